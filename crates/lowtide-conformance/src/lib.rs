@@ -1,0 +1,1 @@
+//! The operator suite that every lowtide back end must pass.

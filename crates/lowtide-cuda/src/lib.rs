@@ -1,0 +1,1 @@
+//! The CUDA back end of lowtide, on the driver and NVRTC alone.

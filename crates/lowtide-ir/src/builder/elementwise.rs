@@ -1,0 +1,154 @@
+//! Elementwise operators and reductions.
+
+use crate::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, Result, Scalar, UnaryOp, bail, broadcast_shapes, ensure};
+
+/// The second operand of an arithmetic method: a node, or a number that takes the first operand's element type.
+#[derive(Clone, Copy, Debug)]
+pub enum Operand {
+    Node(NodeId),
+    Number(Scalar),
+}
+
+impl From<NodeId> for Operand {
+    fn from(id: NodeId) -> Self {
+        Self::Node(id)
+    }
+}
+
+impl<T: Into<Scalar>> From<T> for Operand {
+    fn from(value: T) -> Self {
+        Self::Number(value.into())
+    }
+}
+
+impl Builder {
+    pub fn unary(&mut self, op: UnaryOp, x: NodeId) -> Result<NodeId> {
+        let dtype = self.dtype(x);
+        ensure!(op.accepts(dtype), Input, "{op:?} is not defined on {dtype}");
+        self.push(Op::Unary(op), &[x], dtype, self.shape(x).to_vec())
+    }
+
+    pub fn binary(&mut self, op: BinaryOp, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
+        let b = match b.into() {
+            Operand::Node(id) => id,
+            Operand::Number(value) => self.scalar(self.dtype(a), value),
+        };
+        let dtype = self.common_dtype(format_args!("{op:?}"), &[a, b])?;
+        ensure!(op.accepts(dtype), Input, "{op:?} is not defined on {dtype}");
+        let shape = broadcast_shapes(self.shape(a), self.shape(b))?;
+        let number = self.node(b).constant.as_ref().and_then(|constant| constant.splat()).map(Scalar::to_f64);
+        match (op, number) {
+            (BinaryOp::Mul | BinaryOp::Div | BinaryOp::Pow, Some(1.0)) => self.broadcast(a, &shape),
+            (BinaryOp::Pow, Some(2.0)) if shape == self.shape(a) => self.mul(a, a),
+            _ => self.push(Op::Binary(op), &[a, b], if op.is_comparison() { DType::Bool } else { dtype }, shape),
+        }
+    }
+
+    pub fn add(&mut self, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
+        self.binary(BinaryOp::Add, a, b)
+    }
+
+    pub fn sub(&mut self, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
+        self.binary(BinaryOp::Sub, a, b)
+    }
+
+    pub fn mul(&mut self, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
+        self.binary(BinaryOp::Mul, a, b)
+    }
+
+    pub fn div(&mut self, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
+        self.binary(BinaryOp::Div, a, b)
+    }
+
+    /// `min(max(x, low), high)`.
+    pub fn clamp(&mut self, x: NodeId, low: impl Into<Operand>, high: impl Into<Operand>) -> Result<NodeId> {
+        let raised = self.binary(BinaryOp::Max, x, low)?;
+        self.binary(BinaryOp::Min, raised, high)
+    }
+
+    /// The remainder with the sign of the divisor, as Python's `%`.
+    pub fn floor_rem(&mut self, a: NodeId, b: NodeId) -> Result<NodeId> {
+        let (remainder, off_by_one) = self.truncated_remainder(a, b)?;
+        let corrected = self.add(remainder, b)?;
+        self.select(off_by_one, corrected, remainder)
+    }
+
+    /// The quotient rounded down, as Python's `//`.
+    pub fn floor_div(&mut self, a: NodeId, b: NodeId) -> Result<NodeId> {
+        let (remainder, off_by_one) = self.truncated_remainder(a, b)?;
+        let multiple = self.sub(a, remainder)?;
+        let quotient = self.div(multiple, b)?;
+        let correction = self.cast(off_by_one, self.dtype(a))?;
+        let quotient = self.sub(quotient, correction)?;
+        if !self.dtype(a).is_float() {
+            return Ok(quotient);
+        }
+        let rounded = self.unary(UnaryOp::Round, quotient)?;
+        let (by_zero, infinite) = (self.binary(BinaryOp::Equal, b, 0.0)?, self.div(a, b)?);
+        self.select(by_zero, infinite, rounded)
+    }
+
+    /// C's remainder, and where its sign differs from the divisor's.
+    fn truncated_remainder(&mut self, a: NodeId, b: NodeId) -> Result<(NodeId, NodeId)> {
+        let remainder = self.binary(BinaryOp::Rem, a, b)?;
+        let (negative, divisor_negative) =
+            (self.binary(BinaryOp::Less, remainder, 0.0)?, self.binary(BinaryOp::Less, b, 0.0)?);
+        let signs_differ = self.binary(BinaryOp::Xor, negative, divisor_negative)?;
+        let inexact = self.cast(remainder, DType::Bool)?;
+        Ok((remainder, self.binary(BinaryOp::And, signs_differ, inexact)?))
+    }
+
+    pub fn select(&mut self, condition: NodeId, if_true: NodeId, if_false: NodeId) -> Result<NodeId> {
+        let dtype = self.common_dtype("Select", &[if_true, if_false])?;
+        ensure!(self.dtype(condition) == DType::Bool, Input, "a condition must be bool, not {}", self.dtype(condition));
+        let shape = broadcast_shapes(self.shape(if_true), self.shape(if_false))?;
+        let shape = broadcast_shapes(&shape, self.shape(condition))?;
+        self.push(Op::Select, &[condition, if_true, if_false], dtype, shape)
+    }
+
+    pub fn cast(&mut self, x: NodeId, dtype: DType) -> Result<NodeId> {
+        if self.dtype(x) == dtype { Ok(x) } else { self.push(Op::Cast, &[x], dtype, self.shape(x).to_vec()) }
+    }
+
+    /// Reduces over `axes`, in any order. They remain with size 1 if `keep_axes`. `Mean` needs floats, `Sum` and
+    /// `Product` refuse bool, and `ArgMax` and `ArgMin` take one axis.
+    pub fn reduce(&mut self, op: ReduceOp, x: NodeId, axes: &[usize], keep_axes: bool) -> Result<NodeId> {
+        let (mut shape, mut count, dtype) = (self.shape(x).to_vec(), 1, self.dtype(x));
+        let mut axes = axes.to_vec();
+        axes.sort_unstable();
+        ensure!(axes.windows(2).all(|pair| pair[0] != pair[1]), Input, "{op:?} is given an axis twice");
+        for &axis in &axes {
+            count *= self.check_axis(x, axis)?;
+            shape[axis] = 1;
+        }
+        let gives_index = matches!(op, ReduceOp::ArgMax | ReduceOp::ArgMin);
+        ensure!(!gives_index || axes.len() == 1, Input, "{op:?} takes one axis, not {}", axes.len());
+        let defined = match op {
+            ReduceOp::Mean => dtype.is_float(),
+            ReduceOp::Sum | ReduceOp::Product => dtype != DType::Bool,
+            _ => true,
+        };
+        ensure!(defined, Input, "{op:?} is not defined on {dtype}");
+        let reduced = match (count, op) {
+            (0, ReduceOp::Sum) => self.full(dtype, &shape, 0.0)?,
+            (0, ReduceOp::Product) => self.full(dtype, &shape, 1.0)?,
+            (0, ReduceOp::Mean) => self.full(dtype, &shape, f64::NAN)?,
+            (0, ReduceOp::Max | ReduceOp::Min) if dtype == DType::Bool => {
+                self.full(dtype, &shape, op == ReduceOp::Min)?
+            }
+            (0, _) => bail!(Input, "{op:?} over an empty axis of {} has no value", self.ty(x)),
+            (1, _) if !gives_index => x,
+            _ => {
+                let op = Op::Reduce { op, axes: axes.clone() };
+                self.push(op, &[x], if gives_index { DType::I64 } else { dtype }, shape)?
+            }
+        };
+        if keep_axes { Ok(reduced) } else { self.squeeze(reduced, &axes) }
+    }
+
+    pub fn cumsum(&mut self, x: NodeId, axis: usize) -> Result<NodeId> {
+        self.check_axis(x, axis)?;
+        ensure!(self.dtype(x) != DType::Bool, Input, "CumSum is not defined on bool");
+        self.push(Op::CumSum { axis }, &[x], self.dtype(x), self.shape(x).to_vec())
+    }
+}

@@ -1,0 +1,150 @@
+//! Resizing, as a table of source indices and weights for each axis.
+
+use crate::{Builder, DType, NodeId, Op, Result, Scalar, ensure};
+
+/// Where output element `i` lies on the input's axis. `scale` is input elements for each output element.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Coordinates {
+    /// `(i + 0.5) * scale - 0.5`.
+    HalfPixel { scale: f64 },
+    /// `i * scale + offset`. Aligned corners are `scale = (input - 1) / (output - 1)`.
+    Affine { scale: f64, offset: f64 },
+}
+
+impl Coordinates {
+    /// The first and last elements of both axes coincide.
+    pub fn align_corners(input: usize, output: usize) -> Self {
+        let scale = if output > 1 { input.saturating_sub(1) as f64 / (output - 1) as f64 } else { 0.0 };
+        Self::Affine { scale, offset: 0.0 }
+    }
+
+    fn scale(self) -> f64 {
+        let (Self::HalfPixel { scale } | Self::Affine { scale, .. }) = self;
+        scale
+    }
+
+    /// In f32, as the frameworks compute it: that decides ties when the nearest element is taken.
+    fn position(self, i: usize) -> f64 {
+        match self {
+            Self::HalfPixel { scale } => f64::from((i as f32 + 0.5) * scale as f32) - 0.5,
+            Self::Affine { scale, offset } => f64::from(i as f32 * scale as f32) + offset,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    Floor,
+    Ceil,
+    HalfUp,
+    HalfDown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Interpolation {
+    Nearest(Rounding),
+    Linear,
+    /// Keys' cubic with this coefficient: -0.75 in PyTorch, -0.5 in Pillow.
+    Cubic(f64),
+}
+
+impl Builder {
+    /// Resizes one axis to `size`.
+    ///
+    /// With `antialias`, the filter widens when shrinking. Taps outside the input repeat its edge, or with
+    /// `exclude_outside` are dropped and the rest reweighted, as Pillow and PyTorch's antialiasing do.
+    #[expect(clippy::too_many_arguments, reason = "the frameworks vary each of these on its own")]
+    pub fn resize_axis(
+        &mut self,
+        x: NodeId,
+        axis: usize,
+        size: usize,
+        coordinates: Coordinates,
+        interpolation: Interpolation,
+        antialias: bool,
+        exclude_outside: bool,
+    ) -> Result<NodeId> {
+        let input = self.check_axis(x, axis)? as i64;
+        ensure!(input > 0, Input, "axis {axis} of {} is empty, so it cannot be resized", self.ty(x));
+        let scale = coordinates.scale();
+        ensure!(
+            scale.abs() < 1e9 && coordinates.position(0).abs() < 1e9,
+            Input,
+            "{coordinates:?} is not a valid scale"
+        );
+        if size as i64 == input && scale == 1.0 && coordinates.position(0) == 0.0 {
+            return Ok(x);
+        }
+        let (radius, coefficient) = match interpolation {
+            Interpolation::Nearest(rounding) => {
+                let indices = self.tabulate(DType::I32, &[size], |i| {
+                    Scalar::Int(round(coordinates.position(i), rounding).clamp(0, input - 1))
+                })?;
+                return self.gather(x, indices, axis, false);
+            }
+            Interpolation::Linear => (1.0, None),
+            Interpolation::Cubic(coefficient) => (2.0, Some(coefficient)),
+        };
+        let width = if antialias { scale.max(1.0) } else { 1.0 };
+        let taps = (2.0 * radius * width).ceil() as usize;
+        self.resample(x, axis, size, taps, |i| {
+            let centre = coordinates.position(i);
+            let first = (centre - radius * width).floor() as i64 + 1;
+            let sources = (first..first + taps as i64).filter(|at| !exclude_outside || (0..input).contains(at));
+            let weigh = |at: i64| filter(((at as f64 - centre) / width).abs(), coefficient);
+            let total: f64 = sources.clone().map(weigh).sum();
+            sources.map(|at| (at.clamp(0, input - 1) as usize, weigh(at) / total)).collect()
+        })
+    }
+
+    /// Element `i` of `size` along `axis` is the sum of the (index, weight) pairs of `row(i)`, at most `taps` of them.
+    /// An input of u8 gives f32.
+    pub fn resample(
+        &mut self,
+        x: NodeId,
+        axis: usize,
+        size: usize,
+        taps: usize,
+        row: impl Fn(usize) -> Vec<(usize, f64)>,
+    ) -> Result<NodeId> {
+        let input = self.check_axis(x, axis)?;
+        ensure!(
+            size.saturating_mul(taps.max(1)) <= 1 << 24,
+            Unsupported,
+            "resizing to {size} with {taps} taps is too large"
+        );
+        ensure!(i32::try_from(input).is_ok_and(|n| n > 0), Input, "an axis of {input} elements cannot be resized");
+        let rows: Vec<_> = (0..size).map(row).collect();
+        ensure!(rows.iter().flatten().all(|&(index, _)| index < input), Internal, "a tap lies outside its axis");
+        let taps = rows.iter().map(Vec::len).max().unwrap_or(0).max(1);
+        let entry = |n: usize| rows[n / taps].get(n % taps).copied().unwrap_or((0, 0.0));
+        let indices = self.tabulate(DType::I32, &[size, taps], |n| Scalar::Int(entry(n).0 as i64))?;
+        let weights = self.tabulate(DType::F32, &[size, taps], |n| Scalar::Float(entry(n).1))?;
+        let mut shape = self.shape(x).to_vec();
+        shape[axis] = size;
+        let is_bytes = self.dtype(x) == DType::U8;
+        let build = |builder: &mut Self, [x]: [NodeId; 1]| {
+            builder.push(Op::Resample { axis }, &[x, indices, weights], DType::F32, shape)
+        };
+        if is_bytes { build(self, [x]) } else { self.in_f32("resizing", [x], build) }
+    }
+}
+
+fn round(position: f64, rounding: Rounding) -> i64 {
+    (match rounding {
+        Rounding::Floor => position.floor(),
+        Rounding::Ceil => position.ceil(),
+        Rounding::HalfUp => (position + 0.5).floor(),
+        Rounding::HalfDown => (position - 0.5).ceil(),
+    }) as i64
+}
+
+/// The triangle filter, or Keys' cubic with a coefficient.
+fn filter(distance: f64, cubic: Option<f64>) -> f64 {
+    match cubic {
+        None => (1.0 - distance).max(0.0),
+        Some(a) if distance < 1.0 => ((a + 2.0) * distance - (a + 3.0)) * distance * distance + 1.0,
+        Some(a) if distance < 2.0 => (((distance - 5.0) * distance + 8.0) * distance - 4.0) * a,
+        Some(_) => 0.0,
+    }
+}

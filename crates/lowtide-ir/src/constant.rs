@@ -1,0 +1,261 @@
+//! Tensors that are known before any call.
+//!
+//! A constant is a recipe, not data: tracing a model reads no weights, and a recipe's fingerprint lets every plan of a
+//! model find the one copy that was already made from it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use crate::{Array, DType, Layout, Op, Result, Scalar, Span, Storage, TensorType, ensure, evaluate};
+
+/// Results up to this many elements are computed at once when their operands are at hand: shape arithmetic, mostly.
+const EAGER_ELEMENTS: usize = 64;
+
+/// The largest tensor that folding computes in memory.
+pub const MAX_FOLDED_BYTES: usize = 1 << 30;
+
+/// Recipes are evaluated and dropped recursively, so longer chains are left to run in the plan.
+const MAX_DEPTH: u32 = 200;
+
+/// How much of a file is held at a time while a strided tensor is gathered from it.
+const READ_WINDOW_BYTES: usize = 256 << 10;
+
+#[derive(Clone)]
+pub struct Constant(Arc<Inner>);
+
+struct Inner {
+    ty: TensorType,
+    fingerprint: u128,
+    depth: u32,
+    reads_storage: bool,
+    recipe: Recipe,
+}
+
+enum Recipe {
+    /// A view of an array in memory.
+    Literal(Arc<Array>, Layout),
+    /// A view of a file's elements, cast to the constant's element type.
+    Stored(Storage, DType, Layout),
+    Computed(Op, Vec<Constant>),
+}
+
+/// A 128-bit hash, wide enough to stand for the value.
+pub fn fingerprint(value: &impl Hash) -> u128 {
+    let mut hasher = Xxh3Default::new();
+    value.hash(&mut hasher);
+    hasher.digest128()
+}
+
+impl Constant {
+    pub fn literal(array: Array) -> Self {
+        let (ty, id) = (array.ty().clone(), fingerprint(&array));
+        let layout = Layout::contiguous(&ty.shape);
+        Self::new(ty, id, Recipe::Literal(Arc::new(array), layout))
+    }
+
+    /// A view of little-endian elements in `storage`, at any alignment. Refuses one that reaches outside it.
+    pub fn stored(storage: Storage, dtype: DType, layout: Layout) -> Result<Self> {
+        let ty = TensorType::new(dtype, layout.shape.clone())?;
+        let available = i128::from(storage.size() / dtype.size() as u64);
+        let (mut low, mut high) = (layout.offset as i128, layout.offset as i128);
+        for (&size, &stride) in layout.shape.iter().zip(&layout.strides) {
+            let reach = (size as i128 - 1) * stride as i128;
+            (low, high) = (low + reach.min(0), high + reach.max(0));
+        }
+        ensure!(
+            layout.strides.len() == ty.rank() && (ty.elements() == 0 || (low >= 0 && high < available)),
+            Model,
+            "a stored tensor of type {ty} reaches outside its {} bytes of data. The file is damaged: export it again",
+            storage.size()
+        );
+        if ty.elements() == 0 {
+            return Ok(Self::literal(Array::zeros(ty)));
+        }
+        // Also clears the strides of axes of size 1, which the check above does not bound.
+        let layout = layout.broadcast(&ty.shape);
+        let id = fingerprint(&(storage.identity(), dtype, &layout));
+        Ok(Self::new(ty, id, Recipe::Stored(storage, dtype, layout)))
+    }
+
+    /// The result of `op`, of type `ty`, on constant operands, unless it is better computed in the plan.
+    pub(crate) fn apply(op: &Op, operands: Vec<Self>, ty: &TensorType) -> Result<Option<Self>> {
+        let id = fingerprint(&(op, ty, &operands));
+        let direct = match (&operands[0].0.recipe, op) {
+            (Recipe::Stored(storage, dtype, layout), Op::Cast) if *dtype == operands[0].ty().dtype => {
+                Some(Recipe::Stored(storage.clone(), *dtype, layout.clone()))
+            }
+            (Recipe::Stored(storage, dtype, layout), _) => {
+                layout.view(op, &ty.shape).map(|view| Recipe::Stored(storage.clone(), *dtype, view))
+            }
+            (Recipe::Literal(array, layout), _) => {
+                layout.view(op, &ty.shape).map(|view| Recipe::Literal(array.clone(), view))
+            }
+            (Recipe::Computed(..), _) => None,
+        };
+        if let Some(recipe) = direct {
+            return Ok(Some(Self::new(ty.clone(), id, recipe)));
+        }
+        let at_hand = |operand: &Self| {
+            matches!(operand.0.recipe, Recipe::Literal(..)) && operand.ty().elements() <= 64 * EAGER_ELEMENTS
+        };
+        let eager = ty.elements() <= EAGER_ELEMENTS && operands.iter().all(at_hand);
+        let constant = Self::new(ty.clone(), id, Recipe::Computed(op.clone(), operands));
+        if eager {
+            return Ok(Some(Self::literal(constant.read()?)));
+        }
+        Ok((constant.0.depth <= MAX_DEPTH && ty.bytes() <= MAX_FOLDED_BYTES).then_some(constant))
+    }
+
+    fn new(ty: TensorType, fingerprint: u128, recipe: Recipe) -> Self {
+        let (depth, reads_storage) = match &recipe {
+            Recipe::Literal(..) => (0, false),
+            Recipe::Stored(..) => (0, true),
+            Recipe::Computed(_, operands) => (
+                1 + operands.iter().map(|operand| operand.0.depth).max().unwrap_or(0),
+                operands.iter().any(Self::reads_storage),
+            ),
+        };
+        Self(Arc::new(Inner { ty, fingerprint, depth, reads_storage, recipe }))
+    }
+
+    pub fn ty(&self) -> &TensorType {
+        &self.0.ty
+    }
+
+    /// Equal fingerprints mean equal values.
+    pub fn fingerprint(&self) -> u128 {
+        self.0.fingerprint
+    }
+
+    /// Whether any of it comes from a model file's tensors.
+    pub fn reads_storage(&self) -> bool {
+        self.0.reads_storage
+    }
+
+    /// Whether reading part of it costs only that part.
+    pub fn is_streamed(&self) -> bool {
+        !matches!(self.0.recipe, Recipe::Computed(..))
+    }
+
+    /// The value of every element, if that is one value and is known without reading a file.
+    pub fn splat(&self) -> Option<Scalar> {
+        let Recipe::Literal(array, layout) = &self.0.recipe else { return None };
+        (layout.extent().len() == 1).then(|| array.get(layout.offset as usize))
+    }
+
+    /// Computes the whole tensor.
+    pub fn read(&self) -> Result<Array> {
+        let mut uses = HashMap::new();
+        self.count_uses(&mut uses);
+        self.compute(&mut uses).map(Arc::unwrap_or_clone)
+    }
+
+    /// Computes part of the first axis. It costs as much as [`Constant::read`] unless [`Constant::is_streamed`].
+    pub fn read_rows(&self, rows: std::ops::Range<usize>) -> Result<Array> {
+        let span = Span::new(rows.start, rows.len());
+        match &self.0.recipe {
+            Recipe::Literal(array, layout) => Ok(array.select(&layout.sliced(0, span))),
+            Recipe::Stored(storage, dtype, layout) => {
+                Ok(read_stored(storage, *dtype, &layout.sliced(0, span))?.cast(self.ty().dtype))
+            }
+            Recipe::Computed(..) => Ok(self.read()?.select(&Layout::contiguous(&self.ty().shape).sliced(0, span))),
+        }
+    }
+
+    /// Tells the file that the bytes behind these rows have been copied, where no other element lies among them.
+    pub fn release_rows(&self, rows: std::ops::Range<usize>) {
+        let Recipe::Stored(storage, dtype, layout) = &self.0.recipe else { return };
+        let part = layout.sliced(0, Span::new(rows.start, rows.len()));
+        let (extent, size) = (part.extent(), dtype.size() as u64);
+        if extent.len() == part.elements() {
+            storage.release(extent.start as u64 * size..extent.end as u64 * size);
+        }
+    }
+
+    fn count_uses(&self, uses: &mut Uses) {
+        let (count, _) = uses.entry(self.fingerprint()).or_default();
+        *count += 1;
+        if let (1, Recipe::Computed(_, operands)) = (*count, &self.0.recipe) {
+            operands.iter().for_each(|operand| operand.count_uses(uses));
+        }
+    }
+
+    /// Computes shared operands once, and holds them only until their last use.
+    fn compute(&self, uses: &mut Uses) -> Result<Arc<Array>> {
+        let (count, held) = uses.remove(&self.fingerprint()).unwrap_or((1, None));
+        let ty = self.ty();
+        ensure!(ty.bytes() <= MAX_FOLDED_BYTES, Unsupported, "a constant of type {ty} is too large to compute at load");
+        let array = match (held, &self.0.recipe) {
+            (Some(array), _) => array,
+            (None, Recipe::Literal(array, layout)) => Arc::new(array.select(layout)),
+            (None, Recipe::Stored(storage, dtype, layout)) => {
+                Arc::new(read_stored(storage, *dtype, layout)?.cast(ty.dtype))
+            }
+            (None, Recipe::Computed(op, operands)) => {
+                let arrays = operands.iter().map(|operand| operand.compute(uses)).collect::<Result<Vec<_>>>()?;
+                Arc::new(evaluate::apply(op, &arrays.iter().map(Arc::as_ref).collect::<Vec<_>>(), ty)?)
+            }
+        };
+        if count > 1 {
+            uses.insert(self.fingerprint(), (count - 1, Some(array.clone())));
+        }
+        Ok(array)
+    }
+}
+
+/// For each fingerprint, the uses to come and the value if it has been computed.
+type Uses = HashMap<u128, (usize, Option<Arc<Array>>)>;
+
+fn read_stored(storage: &Storage, dtype: DType, layout: &Layout) -> Result<Array> {
+    let mut array = Array::zeros(TensorType { dtype, shape: layout.shape.clone() });
+    if layout.elements() == 0 {
+        return Ok(array);
+    }
+    if layout.is_contiguous() {
+        storage.read_at(layout.offset as u64 * dtype.size() as u64, array.bytes_mut())?;
+    } else {
+        gather_stored(storage, layout, &mut array, &Layout::contiguous(&layout.shape))?;
+    }
+    Ok(array)
+}
+
+/// Halves the view along its longest stride until a part is small enough to read whole.
+fn gather_stored(storage: &Storage, from: &Layout, target: &mut Array, to: &Layout) -> Result<()> {
+    let (dtype, extent) = (target.dtype(), from.extent());
+    let longest = (0..from.rank()).filter(|&axis| from.shape[axis] > 1).max_by_key(|&axis| from.strides[axis].abs());
+    let mostly_gaps = extent.len() > 4 * from.elements() && extent.len() * dtype.size() > 4096;
+    if let Some(axis) = longest.filter(|_| mostly_gaps || extent.len() * dtype.size() > READ_WINDOW_BYTES) {
+        let half = from.shape[axis] / 2;
+        return [Span::new(0, half), Span::new(half, from.shape[axis] - half)]
+            .into_iter()
+            .try_for_each(|span| gather_stored(storage, &from.sliced(axis, span), target, &to.sliced(axis, span)));
+    }
+    let mut window = Array::zeros(TensorType { dtype, shape: vec![extent.len()] });
+    storage.read_at(extent.start as u64 * dtype.size() as u64, window.bytes_mut())?;
+    target.copy_from(to, &window, &Layout { offset: from.offset - extent.start, ..from.clone() });
+    Ok(())
+}
+
+impl PartialEq for Constant {
+    fn eq(&self, other: &Self) -> bool {
+        self.fingerprint() == other.fingerprint()
+    }
+}
+
+impl Eq for Constant {}
+
+impl Hash for Constant {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.fingerprint().hash(state);
+    }
+}
+
+impl fmt::Debug for Constant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Constant({}, {:08x})", self.ty(), self.fingerprint() as u32)
+    }
+}

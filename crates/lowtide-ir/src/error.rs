@@ -1,0 +1,91 @@
+//! The one error type that every layer of lowtide reports.
+
+use std::fmt;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, and so who can put it right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The file cannot be read, is damaged, or holds no runnable model.
+    Model,
+    /// The model is sound, but needs something that lowtide cannot compute exactly.
+    Unsupported,
+    /// An argument or option does not suit the model.
+    Input,
+    /// The request does not fit the runtime's limit, or the machine.
+    MemoryLimit,
+    /// The device, its driver or its compiler is missing or failed.
+    Device,
+    /// The model or its runtime was closed.
+    Closed,
+    /// A fault in lowtide itself.
+    Internal,
+}
+
+/// A failure, with a message that gives its cause and, where there is one, the remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Says where the failure happened: `place: message`.
+    pub fn at(self, place: impl fmt::Display) -> Self {
+        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+    }
+
+    /// Adds a sentence that tells the user what to do.
+    pub fn with_remedy(self, remedy: impl fmt::Display) -> Self {
+        Self { kind: self.kind, message: format!("{}. {remedy}", self.message.trim_end_matches('.')) }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Makes an [`Error`]: `error!(Input, "axis {axis} is out of range")`.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns an [`Error`] from the enclosing function.
+#[macro_export]
+macro_rules! bail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::error!($kind, $($message)+))
+    };
+}
+
+/// Returns an [`Error`] from the enclosing function unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            $crate::bail!($kind, $($message)+);
+        }
+    }};
+}

@@ -1,0 +1,172 @@
+//! The reference evaluator: the meaning of every operator, written plainly and summed in f64.
+//!
+//! It folds constants, and it is what the back ends are tested against.
+
+mod layers;
+mod scalar;
+mod windows;
+
+pub use scalar::{binary, unary};
+
+use crate::{Array, Graph, Layout, Op, ReduceOp, Result, Scalar, Span, TensorType, bail, ensure};
+
+/// Computes a graph's outputs.
+pub fn run(graph: &Graph, inputs: &[Array]) -> Result<Vec<Array>> {
+    let declared = graph.inputs().iter().map(|&id| &graph[id].ty);
+    ensure!(declared.eq(inputs.iter().map(Array::ty)), Input, "the inputs do not have the graph's types");
+    let needed = graph.needed(|_| false);
+    let mut last_use = vec![0; graph.node_count()];
+    for id in graph.ids().filter(|id| needed[id.index()]) {
+        graph[id].operands.iter().for_each(|operand| last_use[operand.index()] = id.index());
+    }
+    graph.outputs().iter().for_each(|output| last_use[output.index()] = usize::MAX);
+    let mut values: Vec<Option<Array>> = vec![None; graph.node_count()];
+    for id in graph.ids().filter(|id| needed[id.index()]) {
+        let node = &graph[id];
+        let operands: Vec<&Array> = node.operands.iter().flat_map(|operand| &values[operand.index()]).collect();
+        values[id.index()] = Some(match (&node.op, &node.constant) {
+            (Op::Input(index), _) => inputs[*index].clone(),
+            (Op::Constant, Some(constant)) => constant.read()?,
+            (op, _) => apply(op, &operands, &node.ty).map_err(|error| error.at(&node.origin))?,
+        });
+        for operand in node.operands.iter().filter(|operand| last_use[operand.index()] == id.index()) {
+            values[operand.index()] = None;
+        }
+    }
+    Ok(graph.outputs().iter().flat_map(|output| values[output.index()].clone()).collect())
+}
+
+/// Computes one operator, on operands that the builder has checked.
+pub(crate) fn apply(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Array> {
+    let (x, whole) = (operands[0], Layout::contiguous(&ty.shape));
+    let mut result = Array::zeros(ty.clone());
+    let spread = |index: usize| {
+        let operand: &Array = operands[index];
+        layout_of(operand).broadcast(&ty.shape).positions().map(move |position| operand.get(position))
+    };
+    match op {
+        Op::Input(_) | Op::Constant => bail!(Internal, "{op:?} has nothing to compute"),
+        Op::Unary(op) => fill(&mut result, x.iter().map(|value| unary(*op, value))),
+        Op::Binary(op) => {
+            for (index, (a, b)) in spread(0).zip(spread(1)).enumerate() {
+                result.set(index, binary(*op, a, b)?);
+            }
+        }
+        Op::Select => {
+            let choices = spread(0).zip(spread(1).zip(spread(2)));
+            fill(&mut result, choices.map(|(condition, (a, b))| if condition.to_bool() { a } else { b }));
+        }
+        Op::Cast => result = x.clone().cast(ty.dtype),
+        Op::Reshape | Op::Broadcast | Op::Permute(_) | Op::Slice { .. } => {
+            let Some(view) = layout_of(x).view(op, &ty.shape) else { bail!(Internal, "{op:?} is not a view") };
+            result.copy_from(&whole, x, &view);
+        }
+        Op::Concat { axis } => {
+            let mut start = 0;
+            for part in operands {
+                let len = part.shape()[*axis];
+                result.copy_from(&whole.sliced(*axis, Span::new(start, len)), part, &layout_of(part));
+                start += len;
+            }
+        }
+        Op::Pad { amounts, value } => {
+            fill(&mut result, std::iter::repeat_n(*value, ty.elements()));
+            let spans = amounts.iter().zip(x.shape()).map(|([before, _], &size)| Span::new(*before, size));
+            result.copy_from(&whole.region(spans), x, &layout_of(x));
+        }
+        Op::Update { spans } => {
+            result = x.clone();
+            result.copy_from(&whole.region(spans.iter().copied()), operands[1], &layout_of(operands[1]));
+        }
+        Op::Gather { axis, from_end } => gather(x, operands[1], *axis, *from_end, &mut result)?,
+        Op::Reduce { op, axes } => {
+            let order: Vec<usize> = (0..ty.rank()).filter(|axis| !axes.contains(axis)).chain(axes.clone()).collect();
+            let mut values = layout_of(x).permuted(&order).positions().map(|position| x.get(position));
+            for index in 0..ty.elements() {
+                result.set(index, reduce(*op, values.by_ref().take(x.ty().elements() / ty.elements()))?);
+            }
+        }
+        Op::CumSum { axis } => {
+            for line in lines(&ty.shape, *axis) {
+                let mut sum = Scalar::Int(0).cast(ty.dtype);
+                for position in line {
+                    sum = binary(crate::BinaryOp::Add, sum, x.get(position))?;
+                    result.set(position, sum);
+                }
+            }
+        }
+        Op::Conv { window, groups } => windows::conv(x, operands[1], window, *groups, false, &mut result),
+        Op::ConvTranspose { window, groups } => windows::conv(x, operands[1], window, *groups, true, &mut result),
+        Op::Pool { window, kind } => windows::pool(x, window, *kind, &mut result),
+        Op::Resample { axis } => windows::resample(x, operands[1], operands[2], *axis, &mut result),
+        Op::MatMul => layers::matmul(x, operands[1], &mut result),
+        Op::Softmax { axis, log } => layers::map_lines(x, *axis, &mut result, |line| layers::softmax(line, *log)),
+        Op::Normalize { axis, epsilon, centered } => {
+            layers::map_lines(x, *axis, &mut result, |line| layers::normalize(line, epsilon.0.into(), *centered));
+        }
+        Op::Attention(options) => layers::attention(operands, options, &mut result),
+    }
+    Ok(result)
+}
+
+/// The position that a gather's index selects on an axis of `size`.
+pub(crate) fn resolve_index(index: i64, size: usize, from_end: bool) -> Result<usize> {
+    let resolved = if from_end && index < 0 { index + size as i64 } else { index };
+    ensure!((0..size as i64).contains(&resolved), Input, "index {index} is out of range for an axis of {size}");
+    Ok(resolved as usize)
+}
+
+fn layout_of(array: &Array) -> Layout {
+    Layout::contiguous(array.shape())
+}
+
+fn fill(result: &mut Array, values: impl Iterator<Item = Scalar>) {
+    values.enumerate().for_each(|(index, value)| result.set(index, value));
+}
+
+/// The row-major positions of each line along `axis`.
+fn lines(shape: &[usize], axis: usize) -> impl Iterator<Item = impl Iterator<Item = usize> + Clone + use<>> + use<> {
+    let layout = Layout::contiguous(shape);
+    let (len, stride) = (shape[axis], layout.strides[axis] as usize);
+    layout.sliced(axis, Span::new(0, 1)).positions().map(move |start| (0..len).map(move |i| start + i * stride))
+}
+
+fn gather(data: &Array, indices: &Array, axis: usize, from_end: bool, result: &mut Array) -> Result<()> {
+    let size = data.shape()[axis];
+    let row = data.shape()[axis + 1..].iter().product::<usize>() * data.dtype().size();
+    let indices =
+        indices.iter().map(|index| resolve_index(index.to_i64(), size, from_end)).collect::<Result<Vec<_>>>()?;
+    for (n, target) in result.bytes_mut().chunks_mut(row).enumerate() {
+        let source = n / indices.len() * size + indices[n % indices.len()];
+        target.copy_from_slice(&data.bytes()[source * row..][..row]);
+    }
+    Ok(())
+}
+
+fn reduce(op: ReduceOp, mut values: impl Iterator<Item = Scalar>) -> Result<Scalar> {
+    use crate::BinaryOp::{Add, Less, Max, Min, Mul};
+    let Some(mut total) = values.next() else { bail!(Internal, "a reduction is empty") };
+    let (mut count, mut best_index) = (1, 0);
+    for value in values {
+        total = match op {
+            ReduceOp::Sum | ReduceOp::Mean => binary(Add, total, value)?,
+            ReduceOp::Product => binary(Mul, total, value)?,
+            ReduceOp::Max => binary(Max, total, value)?,
+            ReduceOp::Min => binary(Min, total, value)?,
+            ReduceOp::ArgMax | ReduceOp::ArgMin => {
+                let beats =
+                    if op == ReduceOp::ArgMax { binary(Less, total, value) } else { binary(Less, value, total) };
+                if beats?.to_bool() || (value.to_f64().is_nan() && !total.to_f64().is_nan()) {
+                    (total, best_index) = (value, count);
+                }
+                total
+            }
+        };
+        count += 1;
+    }
+    Ok(match op {
+        ReduceOp::Mean => Scalar::Float(total.to_f64() / count as f64),
+        ReduceOp::ArgMax | ReduceOp::ArgMin => Scalar::Int(best_index),
+        _ => total,
+    })
+}

@@ -1,0 +1,74 @@
+//! A static graph: what remains of a program once its input shapes are known.
+
+use std::ops::Index;
+use std::sync::Arc;
+
+use crate::{Constant, Op, TensorType};
+
+/// A node, and so the one tensor that it gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct NodeId(pub(crate) u32);
+
+impl NodeId {
+    /// The node's position in its graph, for tables kept beside it.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub operands: Vec<NodeId>,
+    pub ty: TensorType,
+    /// The value, when it depends on no input.
+    pub constant: Option<Constant>,
+    /// The source's layer, for errors and reports.
+    pub origin: Arc<str>,
+}
+
+/// Nodes in an order where operands come first. Only a [`Builder`](crate::Builder) makes one, so it is well typed.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) inputs: Vec<NodeId>,
+    pub(crate) outputs: Vec<NodeId>,
+}
+
+impl Graph {
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
+        (0..self.nodes.len() as u32).map(NodeId)
+    }
+
+    pub fn inputs(&self) -> &[NodeId] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[NodeId] {
+        &self.outputs
+    }
+
+    /// For each node, whether an output needs it. The operands of nodes that `is_leaf` accepts are not followed.
+    pub fn needed(&self, is_leaf: impl Fn(NodeId) -> bool) -> Vec<bool> {
+        let mut needed = vec![false; self.nodes.len()];
+        self.outputs.iter().for_each(|output| needed[output.index()] = true);
+        for id in self.ids().rev() {
+            if needed[id.index()] && !is_leaf(id) {
+                self[id].operands.iter().for_each(|operand| needed[operand.index()] = true);
+            }
+        }
+        needed
+    }
+}
+
+impl Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.index()]
+    }
+}

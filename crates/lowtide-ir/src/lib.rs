@@ -1,0 +1,32 @@
+//! lowtide's intermediate representation: static graphs over a small closed set of operators.
+//!
+//! Importers add nodes through a [`Builder`], which infers their types and folds constants. [`evaluate`] defines what
+//! each operator means.
+
+#![forbid(unsafe_code)]
+
+mod array;
+mod builder;
+mod constant;
+mod error;
+pub mod evaluate;
+mod graph;
+mod layout;
+mod op;
+mod storage;
+mod tree;
+mod types;
+
+pub use array::{Array, Element};
+pub use builder::{
+    Builder, ChannelOrder, Coordinates, Image, ImageLayout, Interpolation, MAX_NODES, Operand, PadMode, Rounding,
+};
+pub use constant::{Constant, MAX_FOLDED_BYTES, fingerprint};
+pub use error::{Error, ErrorKind, Result};
+pub use graph::{Graph, Node, NodeId};
+pub use half::{bf16, f16};
+pub use layout::{Layout, coalesce, inverse_permutation};
+pub use op::{Attention, BinaryOp, Op, PoolKind, Real, ReduceOp, Span, UnaryOp, Window, WindowAxis};
+pub use storage::{ByteSource, Storage};
+pub use tree::Tree;
+pub use types::{DType, MAX_ELEMENTS, MAX_RANK, Scalar, ShapeText, TensorType, broadcast_shapes, resolve_axis};

@@ -1,0 +1,102 @@
+//! Bytes that stay in a model file until they are needed.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::{Result, ensure};
+
+/// Random access to bytes that never change: a read gives what the first read gave, or fails.
+pub trait ByteSource: Send + Sync {
+    fn size(&self) -> u64;
+
+    /// Fills `buffer` from `offset`. [`Storage`] has checked that the range lies inside the source.
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// A hint that `range` now lives elsewhere, so a copy in memory may go. It stays readable.
+    fn release(&self, _range: Range<u64>) {}
+}
+
+impl ByteSource for Vec<u8> {
+    fn size(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        buffer.copy_from_slice(&self[offset as usize..][..buffer.len()]);
+        Ok(())
+    }
+}
+
+/// A bounds-checked window on a [`ByteSource`]. Cloning is cheap.
+///
+/// Weights are shared between plans by the identity of their storage, so an importer makes its storages once, when it
+/// opens the file, and not in each trace.
+#[derive(Clone)]
+pub struct Storage {
+    source: Arc<dyn ByteSource>,
+    source_id: u64,
+    start: u64,
+    size: u64,
+}
+
+impl Storage {
+    pub fn new(source: Arc<dyn ByteSource>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { size: source.size(), source, source_id: NEXT_ID.fetch_add(1, Ordering::Relaxed), start: 0 }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The `size` bytes from `offset`.
+    pub fn window(&self, offset: u64, size: u64) -> Result<Self> {
+        self.check(offset, size)?;
+        Ok(Self { start: self.start + offset, size, ..self.clone() })
+    }
+
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.check(offset, buffer.len() as u64)?;
+        self.source.read_at(self.start + offset, buffer)
+    }
+
+    /// Reads the whole window. The caller bounds its size.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.size as usize];
+        self.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn release(&self, range: Range<u64>) {
+        self.source.release(self.start + range.start..self.start + range.end);
+    }
+
+    pub(crate) fn identity(&self) -> (u64, u64) {
+        (self.source_id, self.start)
+    }
+
+    fn check(&self, offset: u64, size: u64) -> Result<()> {
+        ensure!(
+            offset.checked_add(size).is_some_and(|end| end <= self.size),
+            Model,
+            "the file refers to {size} bytes at offset {offset}, but only {} are there. It is damaged or cut short: \
+             copy or export it again",
+            self.size
+        );
+        Ok(())
+    }
+}
+
+impl From<Vec<u8>> for Storage {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::new(Arc::new(bytes))
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Storage({} bytes at {})", self.size, self.start)
+    }
+}

@@ -1,0 +1,194 @@
+//! Who holds how many bytes, and the limit on their sum. Memory is charged here before it is allocated.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::Bytes;
+
+/// What some bytes are for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Purpose {
+    /// A GPU's context and code, or the stacks of threads.
+    Device,
+    Weights,
+    Plans,
+    Arena,
+}
+
+impl Purpose {
+    pub fn name(self) -> &'static str {
+        ["device", "weights", "plans", "arena"][self as usize]
+    }
+}
+
+/// The bytes that one owner holds for one purpose.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// A model's name, or `runtime`.
+    pub owner: Arc<str>,
+    pub purpose: Purpose,
+    pub bytes: usize,
+}
+
+/// Clones share one set of books.
+#[derive(Clone, Debug, Default)]
+pub struct Ledger(Arc<Mutex<Books>>);
+
+#[derive(Debug, Default)]
+struct Books {
+    limit: Option<usize>,
+    total: usize,
+    peak: usize,
+    held: BTreeMap<(Purpose, Arc<str>), usize>,
+}
+
+impl Books {
+    fn entries(&self) -> Vec<Entry> {
+        self.held
+            .iter()
+            .map(|((purpose, owner), &bytes)| Entry { owner: owner.clone(), purpose: *purpose, bytes })
+            .collect()
+    }
+
+    fn check(&self, needed: usize) -> Result<(), OverLimit> {
+        let limit = self.limit.unwrap_or(usize::MAX);
+        if needed <= limit - self.total {
+            return Ok(());
+        }
+        let mut largest = self.entries();
+        largest.sort_by_key(|entry| std::cmp::Reverse(entry.bytes));
+        largest.truncate(3);
+        Err(OverLimit { needed, available: limit - self.total, limit, largest })
+    }
+}
+
+impl Ledger {
+    pub fn new(limit: Option<usize>) -> Self {
+        Self(Arc::new(Mutex::new(Books { limit, ..Books::default() })))
+    }
+
+    pub fn limit(&self) -> Option<usize> {
+        self.books().limit
+    }
+
+    pub fn total(&self) -> usize {
+        self.books().total
+    }
+
+    /// The highest total so far.
+    pub fn peak(&self) -> usize {
+        self.books().peak
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        self.books().entries()
+    }
+
+    /// Whether `needed` more bytes would fit now.
+    pub fn check(&self, needed: usize) -> Result<(), OverLimit> {
+        self.books().check(needed)
+    }
+
+    /// A charge of no bytes, to be resized.
+    pub fn open(&self, owner: &Arc<str>, purpose: Purpose) -> Charge {
+        Charge { ledger: self.clone(), account: (purpose, owner.clone()), bytes: 0 }
+    }
+
+    pub fn charge(&self, owner: &Arc<str>, purpose: Purpose, bytes: usize) -> Result<Charge, OverLimit> {
+        let mut charge = self.open(owner, purpose);
+        charge.resize(bytes)?;
+        Ok(charge)
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Bytes on the books until it is dropped. It lives beside the memory that it stands for.
+#[derive(Debug)]
+pub struct Charge {
+    ledger: Ledger,
+    account: (Purpose, Arc<str>),
+    bytes: usize,
+}
+
+impl Charge {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Changes nothing if the new size does not fit.
+    pub fn resize(&mut self, bytes: usize) -> Result<(), OverLimit> {
+        let mut books = self.ledger.books();
+        books.check(bytes.saturating_sub(self.bytes))?;
+        books.total = books.total - self.bytes + bytes;
+        books.peak = books.peak.max(books.total);
+        match books.held.get(&self.account).unwrap_or(&0) - self.bytes + bytes {
+            0 => books.held.remove(&self.account),
+            held => books.held.insert(self.account.clone(), held),
+        };
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    /// Shrinks to `bytes`, if it is larger.
+    pub fn shrink(&mut self, bytes: usize) {
+        self.resize(bytes.min(self.bytes)).expect("giving bytes back always fits");
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.shrink(0);
+    }
+}
+
+/// A request that does not fit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OverLimit {
+    pub needed: usize,
+    pub available: usize,
+    pub limit: usize,
+    /// Those who hold the most, largest first.
+    pub largest: Vec<Entry>,
+}
+
+impl fmt::Display for OverLimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [needed, available, limit] = [self.needed, self.available, self.limit].map(Bytes);
+        write!(f, "{needed} is needed, but {available} of the limit of {limit} is available")?;
+        write!(f, " ({} short)", Bytes(self.needed - self.available))?;
+        for (index, Entry { owner, purpose, bytes }) in self.largest.iter().enumerate() {
+            let lead = if index == 0 { ". The largest owners are" } else { "," };
+            write!(f, "{lead} {owner} {} ({})", purpose.name(), Bytes(*bytes))?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for OverLimit {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refuses_with_the_numbers_and_changes_nothing() {
+        let (ledger, owner) = (Ledger::new(Some(1000)), Arc::from("face.pt"));
+        let mut weights = ledger.charge(&owner, Purpose::Weights, 700).unwrap();
+        let refusal = ledger.charge(&owner, Purpose::Arena, 301).unwrap_err();
+        assert_eq!(
+            refusal.to_string(),
+            "301 B is needed, but 300 B of the limit of 1000 B is available (1 B short). \
+             The largest owners are face.pt weights (700 B)"
+        );
+        assert!(weights.resize(1001).is_err());
+        assert_eq!((weights.bytes(), ledger.total()), (700, 700));
+        weights.resize(1000).unwrap();
+        drop(weights);
+        assert_eq!((ledger.total(), ledger.peak(), ledger.entries()), (0, 1000, Vec::new()));
+    }
+}

@@ -1,0 +1,11 @@
+//! Counting memory, taking it from the kernel, and reading the kernel's own count.
+
+mod ledger;
+mod mapping;
+mod process;
+mod size;
+
+pub use ledger::{Charge, Entry, Ledger, OverLimit, Purpose};
+pub use mapping::{Mapping, page_size};
+pub use process::{ProcessMemory, trim_heap};
+pub use size::{Bytes, NotASize};

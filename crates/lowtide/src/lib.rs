@@ -1,0 +1,1 @@
+//! An inference runtime that tells you the memory first, never exceeds it, and gives it all back.
