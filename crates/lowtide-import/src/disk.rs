@@ -1,0 +1,42 @@
+//! Model files read straight from disk.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use lowtide_ir::{ByteSource, Result, Storage, ensure, error};
+
+use crate::Files;
+
+/// Reads with `pread`, and trusts that nobody rewrites a file while it is open.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DiskFiles;
+
+impl Files for DiskFiles {
+    fn open(&self, path: &Path) -> Result<Storage> {
+        let cannot_open = |cause| error!(Model, "cannot open {}: {cause}", path.display());
+        // Asked before opening, because opening a pipe would block.
+        let metadata = path.metadata().map_err(cannot_open)?;
+        ensure!(metadata.is_file(), Model, "{} is not a regular file", path.display());
+        let file = File::open(path).map_err(cannot_open)?;
+        Ok(Storage::new(Arc::new(DiskFile { file, size: metadata.len(), path: path.to_owned() })))
+    }
+}
+
+struct DiskFile {
+    file: File,
+    size: u64,
+    path: PathBuf,
+}
+
+impl ByteSource for DiskFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let read = self.file.read_exact_at(buffer, offset);
+        read.map_err(|cause| error!(Model, "cannot read {}: {cause}", self.path.display()))
+    }
+}

@@ -1,0 +1,28 @@
+//! Reads model files and traces them to lowtide graphs.
+
+#![forbid(unsafe_code)]
+
+mod disk;
+mod program;
+mod recognise;
+mod zip;
+
+use std::path::Path;
+
+pub use disk::DiskFiles;
+use lowtide_ir::{Result, error};
+pub use program::{Description, Dimension, Files, ImportOptions, OperatorUse, Parameter, Program};
+use recognise::Format;
+
+/// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
+pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
+    let _ = options;
+    match recognise::recognise(path, files)? {
+        Format::TorchScript(_archive) => Err(error!(Unsupported, "TorchScript files cannot be opened yet")),
+        Format::TorchExport(_archive) => Err(error!(Unsupported, "torch.export files cannot be opened yet")),
+
+        Format::Onnx(_file) => Err(error!(Unsupported, "ONNX files cannot be opened yet")),
+
+        Format::TensorFlow(_kind) => Err(error!(Unsupported, "TensorFlow files cannot be opened yet")),
+    }
+}
