@@ -1,0 +1,174 @@
+//! A case: a named graph with seeded inputs and weights, and the answers that it must give.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
+
+use lowtide_ir::{Array, Builder, Constant, DType, Graph, Layout, NodeId, Result, Scalar, TensorType};
+use lowtide_ir::{ensure, evaluate};
+
+use crate::compare::Bound;
+use crate::random::Random;
+
+type Build = dyn Fn(&mut Net) -> Result<Vec<NodeId>> + Send + Sync;
+
+pub struct Case {
+    name: String,
+    build: Box<Build>,
+    /// Kept, because the reference is slow and a process may test several back ends.
+    fixture: OnceLock<Result<Fixture>>,
+}
+
+pub(crate) struct Fixture {
+    pub graph: Graph,
+    pub inputs: Vec<Input>,
+    pub expected: Vec<Array>,
+    pub bound: Bound,
+}
+
+pub(crate) struct Input {
+    /// The caller's buffer, from its lowest address.
+    pub stored: Array,
+    pub layout: Layout,
+    /// Other contents, on which the call must fail.
+    pub faulty: Option<Array>,
+}
+
+impl Input {
+    pub fn contents(&self, faulty: bool) -> &Array {
+        self.faulty.as_ref().filter(|_| faulty).unwrap_or(&self.stored)
+    }
+}
+
+impl Case {
+    /// `build` gives the graph's outputs. The name seeds its random numbers.
+    pub fn new(
+        name: impl Into<String>,
+        build: impl Fn(&mut Net) -> Result<Vec<NodeId>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: name.into(), build: Box::new(build), fixture: OnceLock::new() }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The graph, for tools that compile the suite's kernels without running them.
+    pub fn graph(&self) -> Result<Graph> {
+        self.built().map(|(net, outputs)| net.builder.finish(outputs))
+    }
+
+    pub(crate) fn fixture(&self) -> Result<&Fixture> {
+        self.fixture.get_or_init(|| self.evaluate()).as_ref().map_err(Clone::clone)
+    }
+
+    fn built(&self) -> Result<(Net, Vec<NodeId>)> {
+        let random = Random::named(&self.name);
+        let mut net = Net { builder: Builder::new(), random, inputs: Vec::new(), bound: Bound::Summed };
+        let outputs = (self.build)(&mut net)?;
+        Ok((net, outputs))
+    }
+
+    fn evaluate(&self) -> Result<Fixture> {
+        let (Net { builder, inputs, bound, .. }, outputs) = self.built()?;
+        let graph = builder.finish(outputs);
+        let reference = |faulty: bool| {
+            let values: Vec<Array> = inputs.iter().map(|input| input.contents(faulty).select(&input.layout)).collect();
+            evaluate::run(&graph, &values)
+        };
+        if inputs.iter().any(|input| input.faulty.is_some()) {
+            ensure!(reference(true).is_err(), Internal, "the reference accepts the faulty inputs");
+        }
+        Ok(Fixture { expected: reference(false)?, graph, inputs, bound })
+    }
+}
+
+/// A [`Builder`] that also makes up the values of inputs and weights. Floats have a magnitude of about 1.
+pub struct Net {
+    builder: Builder,
+    inputs: Vec<Input>,
+    pub(crate) random: Random,
+    pub(crate) bound: Bound,
+}
+
+impl Net {
+    /// An input of random f32.
+    pub fn floats(&mut self, shape: &[usize]) -> NodeId {
+        self.typed(DType::F32, shape)
+    }
+
+    /// An input of random elements.
+    pub fn typed(&mut self, dtype: DType, shape: &[usize]) -> NodeId {
+        self.laid_out(dtype, Layout::contiguous(shape))
+    }
+
+    /// An input of random elements that the caller holds with these strides.
+    pub fn laid_out(&mut self, dtype: DType, mut layout: Layout) -> NodeId {
+        let extent = layout.extent();
+        layout.offset -= extent.start;
+        let (low, high) = match dtype {
+            DType::Bool => (0.0, 2.0),
+            DType::U8 | DType::U16 | DType::U32 => (0.0, 256.0),
+            _ if dtype.is_float() => (-2.0, 2.0),
+            _ => (-100.0, 100.0),
+        };
+        let stored = self.uniform(dtype, &[extent.len()], low, high);
+        self.add_input(Input { stored, layout, faulty: None })
+    }
+
+    /// An input with these contents.
+    pub fn given(&mut self, stored: Array) -> NodeId {
+        self.add_input(Input { layout: Layout::contiguous(stored.shape()), stored, faulty: None })
+    }
+
+    /// An input that first holds `faulty`, which must fail the call, and then `sound`, which must work again.
+    pub fn faulty(&mut self, faulty: Array, sound: Array) -> NodeId {
+        self.add_input(Input { layout: Layout::contiguous(sound.shape()), stored: sound, faulty: Some(faulty) })
+    }
+
+    /// Random elements from `low` up to `high`.
+    pub fn uniform(&mut self, dtype: DType, shape: &[usize], low: f64, high: f64) -> Array {
+        Array::from_fn(TensorType { dtype, shape: shape.to_vec() }, |_| {
+            let value = self.random.uniform(low, high);
+            Scalar::Float(if dtype.is_float() { value } else { value.floor() })
+        })
+    }
+
+    /// Random f32 weights, scaled so that a sum of `terms` products keeps the magnitude of its input.
+    pub fn weights(&mut self, shape: &[usize], terms: usize) -> Result<NodeId> {
+        let limit = (3.0 / terms as f64).sqrt();
+        self.parameters(shape, -limit, limit)
+    }
+
+    /// Random f32 constants from `low` up to `high`.
+    pub fn parameters(&mut self, shape: &[usize], low: f64, high: f64) -> Result<NodeId> {
+        let values = self.uniform(DType::F32, shape, low, high);
+        self.stored(&values)
+    }
+
+    /// A constant that is streamed as a model file's would be.
+    pub fn stored(&mut self, values: &Array) -> Result<NodeId> {
+        let layout = Layout::contiguous(values.shape());
+        let constant = Constant::stored(values.bytes().to_vec().into(), values.dtype(), layout)?;
+        Ok(self.constant(constant))
+    }
+
+    fn add_input(&mut self, input: Input) -> NodeId {
+        let ty = TensorType { dtype: input.stored.dtype(), shape: input.layout.shape.clone() };
+        self.inputs.push(input);
+        self.builder.input(ty)
+    }
+}
+
+impl Deref for Net {
+    type Target = Builder;
+
+    fn deref(&self) -> &Builder {
+        &self.builder
+    }
+}
+
+impl DerefMut for Net {
+    fn deref_mut(&mut self) -> &mut Builder {
+        &mut self.builder
+    }
+}
