@@ -1,0 +1,93 @@
+"""Compares lowtide with the real frameworks on full-size models: `python -m scripts.compare COMMAND [MODEL...]`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from .command import Lowtide
+from .exported import Exported, Request
+from .frameworks import FORMATS, MODELS, export_all
+from .outputs import compare_outputs
+from .speed import PEERS, compare_speed
+
+COMMANDS = """commands:
+  export    write the models, their inputs and the framework's outputs
+  outputs   compare outputs, and fail if an error is over its bound
+  speed     compare latency and peak memory with ONNX Runtime (CPU) or PyTorch (GPU)
+  photo     run ResNet-50 and the face model on photos, through the image flags
+"""
+
+
+def words(text: str) -> list[str]:
+    return text.split(",")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m scripts.compare", epilog=COMMANDS, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("command", choices=["export", "outputs", "speed", "photo"])
+    add("models", nargs="*", help=f"{', '.join(MODELS)}, torchvision:NAME, timm:NAME or transformers:TYPE")
+    add("--formats", type=words, help=f"any of {','.join(FORMATS)}, or all (default: traced,scripted)")
+    add("--lowtide", type=Path, default=Path("target/release/lowtide"), help="the command to test")
+    add("--folder", type=Path, default=Path("build/models"), help="where exported models are kept")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--precisions", type=words, help="any of f32,tf32,f16 (default: all that the device has)")
+    add("--batch", type=int, default=1)
+    add("--threads", type=int, default=2, help="for each engine and each export")
+    add("--jobs", type=int, default=1, help="exports and comparisons at once")
+    add("--offline", action="store_true", help="download nothing; weights that are not cached are random")
+    add("--sweep", action="store_true", help="accept refusals, and models that their own library cannot build")
+    add("--rounds", type=int, default=3, help="fresh processes for each engine, in speed")
+    add("--seconds", type=float, default=2.0, help="timed in each round")
+    arguments = parser.parse_intermixed_args()
+    if arguments.formats == ["all"]:
+        arguments.formats = FORMATS
+    if unknown := set(arguments.formats or []) - set(FORMATS):
+        parser.error(f"unknown format {unknown.pop()!r}: choose from {', '.join(FORMATS)}")
+    if arguments.command != "export" and not arguments.lowtide.is_file():
+        parser.error(f"{arguments.lowtide} does not exist: run `cargo build --release`, or pass --lowtide")
+    return arguments
+
+
+def all_built(models: Mapping[str, Exported | str]) -> dict[str, Exported]:
+    if failures := [f"{name}: {reason}" for name, reason in models.items() if isinstance(reason, str)]:
+        raise SystemExit("\n".join(failures))
+    return {name: exported for name, exported in models.items() if isinstance(exported, Exported)}
+
+
+def main() -> bool:
+    arguments = parse_arguments()
+    command, device = arguments.command, arguments.device
+    if arguments.offline:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    names = ["face", "resnet50"] if command == "photo" else arguments.models or MODELS
+    formats = arguments.formats or (["traced", "scripted"] if command in ("export", "outputs") else ["traced"])
+    precisions = arguments.precisions or (["tf32", "f32", "f16"] if device == "cuda" else ["f32"])
+    also = {"speed": [PEERS[device].file_format], "photo": ["traced"]}.get(command, [])
+    written = tuple(dict.fromkeys(formats + also))
+    requests = [Request(name, written, arguments.folder, arguments.batch, device, arguments.threads) for name in names]
+    models = export_all(requests, arguments.jobs)
+    lowtide = Lowtide(arguments.lowtide.resolve(), device, arguments.threads)
+
+    if command == "outputs":
+        return compare_outputs(lowtide, models, formats, precisions, arguments.jobs, arguments.sweep)
+    if command == "photo":
+        from .photo import compare_photos
+
+        return compare_photos(lowtide, all_built(models), precisions[0])
+    if command == "speed":
+        compare_speed(lowtide, all_built(models), formats, precisions, arguments.rounds, arguments.seconds)
+        return True
+    for name, exported in all_built(models).items():
+        print(f"{name} ({exported.weights} weights) in {exported.folder}: {', '.join(exported.files.values())}")
+        for file_format, reason in exported.unwritable.items():
+            print(f"  not written as {file_format}: {reason}")
+    return True
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

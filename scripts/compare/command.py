@@ -1,0 +1,46 @@
+"""Calls the `lowtide` command, and prints tables."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .exported import Arrays, read_arrays
+
+
+class LowtideError(Exception):
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+@dataclass(frozen=True)
+class Lowtide:
+    executable: Path
+    device: str
+    threads: int
+
+    def call(self, command: str, arguments: Sequence[str | Path], precision: str | None = None) -> Any:
+        flags = ["--json", "--device", self.device, "--threads", str(self.threads)]
+        flags += ["--precision", precision] if precision else []
+        done = subprocess.run([self.executable, command, *arguments, *flags], capture_output=True, text=True)
+        if done.returncode == 0:
+            return json.loads(done.stdout)
+        if done.stdout.startswith("{"):
+            raise LowtideError(**json.loads(done.stdout)["error"])
+        raise LowtideError("crash", f"exit status {done.returncode}: {done.stderr.strip()[-200:]}")
+
+    def outputs(self, arguments: Sequence[str | Path], precision: str | None = None) -> Arrays:
+        with tempfile.TemporaryDirectory() as folder:
+            result = Path(folder) / "result.npz"
+            self.call("run", [*arguments, "-o", result], precision)
+            return read_arrays(result)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        cells = (" ".join(cell.split()).replace("|", "\\|") for cell in row)
+        print("| " + " | ".join(cells) + " |")

@@ -1,0 +1,1 @@
+"""Models and file formats of PyTorch."""
