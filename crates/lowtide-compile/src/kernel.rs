@@ -1,7 +1,8 @@
 //! The work that a back end is asked to do. Each kernel computes what the reference evaluator computes for the
 //! operators that it came from.
 //!
-//! Every operand has at least one element, and no kernel's output overlaps its inputs. Strides may be anything (zero
+//! Every operand has at least one element, and no element of a kernel's output is also an input, though the two may
+//! interleave in one buffer. Strides may be anything (zero
 //! and negative too, in inputs) unless a field says otherwise. "Float" operands are f32, or f16 where the plan's
 //! precision is `F16`, in any mix; arithmetic on them is f32 or that precision.
 
@@ -239,6 +240,11 @@ pub struct AttentionKernel {
     pub options: Attention,
     /// `[B, H, Q, E]`.
     pub output: Operand,
+}
+
+impl AttentionKernel {
+    /// The most that `D` and `E` can be.
+    pub const MAX_WIDTH: usize = 256;
 }
 
 impl Kernel {

@@ -2,15 +2,50 @@
 //!
 //! Everything here is pure. It needs no device, and reads no weights.
 
+#![deny(unsafe_code)]
+
+pub mod arena;
+#[expect(unsafe_code, reason = "it declares the one unsafe method of the back ends")]
 mod backend;
+mod check;
+mod fuse;
 mod kernel;
+mod lower;
 mod plan;
+mod rewrite;
+mod usage;
 mod weight;
 
+use lowtide_ir::{Graph, Result};
+
 pub use backend::{Backend, Call, Executable, Lane, Memory, Precision, ReadRows, Target, WriteBytes};
+pub use check::check;
 pub use kernel::{
     Action, Activation, AttentionKernel, Conv, CumSum, Epilogue, FilterShape, Gather, Instruction, Kernel, Map, MatMul,
     Operand, Pool, Reduce, Resample, RowOp, Rows,
 };
 pub use plan::{ALIGNMENT, Buffer, BufferId, Fault, Place, Plan, Port, Step};
 pub use weight::Weight;
+
+/// How the caller's tensors lie in memory. Missing entries are contiguous and not staged.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub inputs: Vec<InputLayout>,
+    /// See [`Port::buffer`].
+    pub staged_outputs: Vec<bool>,
+    /// For tests: gives every buffer in the arena bytes of its own, and this gap around them.
+    pub guard_bytes: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct InputLayout {
+    /// In elements. The port's buffer runs from the lowest address that they reach to the highest.
+    pub strides: Option<Vec<isize>>,
+    pub staged: bool,
+}
+
+pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Plan> {
+    let plan = lower::lower(&rewrite::rewrite(graph)?, target, options)?;
+    check(&plan)?;
+    Ok(plan)
+}

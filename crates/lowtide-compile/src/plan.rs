@@ -75,6 +75,11 @@ pub enum Fault {
 }
 
 impl Plan {
+    pub(crate) fn empty(precision: Precision) -> Self {
+        let (inputs, outputs) = (Vec::new(), Vec::new());
+        Self { precision, steps: Vec::new(), buffers: Vec::new(), weights: Vec::new(), inputs, outputs, arena_bytes: 0 }
+    }
+
     pub fn buffer(&self, id: BufferId) -> &Buffer {
         &self.buffers[id.0]
     }

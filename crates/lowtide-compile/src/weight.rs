@@ -9,6 +9,9 @@ use crate::{ALIGNMENT, FilterShape, Target, WriteBytes};
 /// How much of a weight is in flight while it is copied.
 const CHUNK_BYTES: usize = 256 << 10;
 
+/// How much is read ahead of a weight whose rows are scattered over the file, since each read crosses all of it.
+const SLAB_BYTES: usize = 2 << 20;
+
 /// A recipe for a weight's bytes. Plans of one model that have equal keys share those bytes.
 #[derive(Clone, Debug)]
 pub struct Weight {
@@ -36,13 +39,10 @@ impl Weight {
         }
     }
 
-    pub fn is_filter(&self) -> bool {
-        self.filter.is_some()
-    }
-
-    /// Whether it comes from the model file's tensors, and not from shapes and literals alone.
-    pub fn reads_storage(&self) -> bool {
-        self.source.reads_storage()
+    /// Whether it is a filter made from the file's tensors alone, and so is no by-product of one input shape.
+    pub fn is_stored_filter(&self) -> bool {
+        let stored = Constant::reads_storage;
+        stored(&self.source) && self.filter.as_ref().is_some_and(|(_, scale)| scale.as_ref().is_none_or(stored))
     }
 
     /// Streams [`Weight::bytes`] bytes to `write`, and lets the file drop its copy of what has been read.
@@ -55,7 +55,7 @@ impl Weight {
         };
         match &self.filter {
             Some((shape, scale)) => {
-                let (rows, scale) = (Rows::new(&self.source)?, scale.as_ref().map(Constant::read).transpose()?);
+                let (mut rows, scale) = (Rows::new(&self.source)?, scale.as_ref().map(Constant::read).transpose()?);
                 let mut read = |range: Range<usize>| {
                     let mut part = rows.read(range.clone())?;
                     if let Some(scale) = &scale {
@@ -70,7 +70,7 @@ impl Weight {
             }
             None if self.source.ty().bytes() <= CHUNK_BYTES => counted(self.source.read()?.bytes())?,
             None => {
-                let (rows, TensorType { shape, .. }) = (Rows::new(&self.source)?, self.source.ty());
+                let (mut rows, TensorType { shape, .. }) = (Rows::new(&self.source)?, self.source.ty());
                 let step = (CHUNK_BYTES / (self.source.ty().bytes() / shape[0])).max(1);
                 for first in (0..shape[0]).step_by(step) {
                     counted(rows.read(first..shape[0].min(first + step))?.bytes())?;
@@ -83,23 +83,35 @@ impl Weight {
     }
 }
 
-/// Reads a constant's rows in ascending order: from the file where that is possible, or else from one evaluation.
+/// Reads a constant's rows in ascending order.
 struct Rows<'a> {
     source: &'a Constant,
-    computed: Option<Array>,
+    /// Rows that were read ahead, from the one with this index on.
+    slab: Option<(usize, Array)>,
 }
 
 impl<'a> Rows<'a> {
     fn new(source: &'a Constant) -> Result<Self> {
-        Ok(Self { source, computed: (!source.is_streamed()).then(|| source.read()).transpose()? })
+        Ok(Self { source, slab: (!source.is_streamed()).then(|| source.read()).transpose()?.map(|whole| (0, whole)) })
     }
 
-    fn read(&self, rows: Range<usize>) -> Result<Array> {
-        if let Some(whole) = &self.computed {
-            return Ok(whole.select(&Layout::contiguous(whole.shape()).sliced(0, Span::new(rows.start, rows.len()))));
+    fn read(&mut self, rows: Range<usize>) -> Result<Array> {
+        if self.source.is_row_major() {
+            let part = self.source.read_rows(rows.clone())?;
+            self.source.release_rows(0..rows.end);
+            return Ok(part);
         }
-        let part = self.source.read_rows(rows.clone())?;
-        self.source.release_rows(0..rows.end);
+        let (first, slab) = match self.slab.take() {
+            Some((first, slab)) if first <= rows.start && rows.end <= first + slab.shape()[0] => (first, slab),
+            stale => {
+                drop(stale);
+                let ty = self.source.ty();
+                let chunks = (SLAB_BYTES / (ty.bytes() / ty.shape[0] * rows.len()).max(1)).max(1);
+                (rows.start, self.source.read_rows(rows.start..ty.shape[0].min(rows.start + chunks * rows.len()))?)
+            }
+        };
+        let part = slab.select(&Layout::contiguous(slab.shape()).sliced(0, Span::new(rows.start - first, rows.len())));
+        self.slab = Some((first, slab));
         Ok(part)
     }
 

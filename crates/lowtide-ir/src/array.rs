@@ -184,7 +184,8 @@ fn copy_strided<T: bytemuck::Pod>(target: &mut [u64], to: &Layout, source: &[u64
     let (target, source): (&mut [T], &[T]) = (bytemuck::cast_slice_mut(target), bytemuck::cast_slice(source));
     let (mut to, mut from) = (to.clone(), from.clone());
     coalesce(&mut [&mut to, &mut from]);
-    let last = to.rank() - 1;
+    // A short last axis, such as a filter's width, would spend the time on stepping from row to row.
+    let last = (0..to.rank()).rfind(|&axis| to.shape[axis] >= 8).unwrap_or(to.rank() - 1);
     let (len, to_step, from_step) = (to.shape[last], to.strides[last], from.strides[last]);
     (to.shape[last], from.shape[last]) = (1, 1);
     for (to_row, from_row) in to.positions().zip(from.positions()) {

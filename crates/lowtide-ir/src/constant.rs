@@ -10,10 +10,13 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::{Array, DType, Layout, Op, Result, Scalar, Span, Storage, TensorType, ensure, evaluate};
+use crate::{Array, DType, Layout, Op, Result, Scalar, Span, Storage, TensorType, coalesce, ensure, evaluate};
 
 /// Results up to this many elements are computed at once when their operands are at hand: shape arithmetic, mostly.
 const EAGER_ELEMENTS: usize = 64;
+
+/// Stored tensors up to this size are read at once: they are shapes, axes and factors that passes want to see.
+const AT_HAND_ELEMENTS: usize = 16;
 
 /// The largest tensor that folding computes in memory.
 pub const MAX_FOLDED_BYTES: usize = 1 << 30;
@@ -77,6 +80,9 @@ impl Constant {
         }
         // Also clears the strides of axes of size 1, which the check above does not bound.
         let layout = layout.broadcast(&ty.shape);
+        if ty.elements() <= AT_HAND_ELEMENTS {
+            return Ok(Self::literal(read_stored(&storage, dtype, &layout)?));
+        }
         let id = fingerprint(&(storage.identity(), dtype, &layout));
         Ok(Self::new(ty, id, Recipe::Stored(storage, dtype, layout)))
     }
@@ -139,6 +145,11 @@ impl Constant {
     /// Whether reading part of it costs only that part.
     pub fn is_streamed(&self) -> bool {
         !matches!(self.0.recipe, Recipe::Computed(..))
+    }
+
+    /// Whether it lies in a file row after row.
+    pub fn is_row_major(&self) -> bool {
+        matches!(&self.0.recipe, Recipe::Stored(_, _, layout) if layout.is_contiguous())
     }
 
     /// The value of every element, if that is one value and is known without reading a file.
@@ -223,20 +234,34 @@ fn read_stored(storage: &Storage, dtype: DType, layout: &Layout) -> Result<Array
     Ok(array)
 }
 
-/// Halves the view along its longest stride until a part is small enough to read whole.
+/// Halves the view along its longest stride until a part is small enough to rearrange in the cache.
 fn gather_stored(storage: &Storage, from: &Layout, target: &mut Array, to: &Layout) -> Result<()> {
-    let (dtype, extent) = (target.dtype(), from.extent());
+    let (dtype, size, order) = (target.dtype(), target.dtype().size(), from.order());
+    let mut runs = from.permuted(&order);
+    coalesce(&mut [&mut runs]);
+    let last = runs.rank() - 1;
+    // Long runs are read one by one. Short ones are read together with the gaps between them.
+    let by_runs = runs.strides[last] == 1 && runs.shape[last] * size >= 64;
+    let held = if by_runs { from.elements() } else { from.extent().len() };
     let longest = (0..from.rank()).filter(|&axis| from.shape[axis] > 1).max_by_key(|&axis| from.strides[axis].abs());
-    let mostly_gaps = extent.len() > 4 * from.elements() && extent.len() * dtype.size() > 4096;
-    if let Some(axis) = longest.filter(|_| mostly_gaps || extent.len() * dtype.size() > READ_WINDOW_BYTES) {
+    if let Some(axis) = longest.filter(|_| held * size > READ_WINDOW_BYTES) {
         let half = from.shape[axis] / 2;
         return [Span::new(0, half), Span::new(half, from.shape[axis] - half)]
             .into_iter()
             .try_for_each(|span| gather_stored(storage, &from.sliced(axis, span), target, &to.sliced(axis, span)));
     }
-    let mut window = Array::zeros(TensorType { dtype, shape: vec![extent.len()] });
-    storage.read_at(extent.start as u64 * dtype.size() as u64, window.bytes_mut())?;
-    target.copy_from(to, &window, &Layout { offset: from.offset - extent.start, ..from.clone() });
+    let mut window = Array::zeros(TensorType { dtype, shape: vec![held] });
+    let view = if by_runs {
+        let pieces = window.bytes_mut().chunks_mut(runs.shape[last] * size);
+        for (start, piece) in runs.sliced(last, Span::new(0, 1)).positions().zip(pieces) {
+            storage.read_at((start * size) as u64, piece)?;
+        }
+        Layout::ordered(&from.shape, &order)
+    } else {
+        storage.read_at(from.extent().start as u64 * size as u64, window.bytes_mut())?;
+        Layout { offset: from.offset - from.extent().start, ..from.clone() }
+    };
+    target.copy_from(to, &window, &view);
     Ok(())
 }
 

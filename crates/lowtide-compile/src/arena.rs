@@ -1,0 +1,109 @@
+//! The memory planner: gives each buffer an offset, so that buffers alive at the same time never share a byte.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use crate::ALIGNMENT;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub bytes: usize,
+    /// The steps during which the buffer is in use.
+    pub alive: RangeInclusive<usize>,
+}
+
+impl Request {
+    fn padded(&self) -> usize {
+        self.bytes.next_multiple_of(ALIGNMENT)
+    }
+
+    fn duration(&self) -> usize {
+        self.alive.end() - self.alive.start() + 1
+    }
+}
+
+/// Requests with a higher one are placed first.
+type Priority = fn(&Request) -> (usize, usize);
+
+/// The most bytes alive at once. No placement needs fewer.
+pub fn lower_bound(requests: &[Request]) -> usize {
+    let starts = requests.iter().map(|request| (*request.alive.start(), request.padded() as i128));
+    let ends = requests.iter().map(|request| (request.alive.end() + 1, -(request.padded() as i128)));
+    let mut changes: Vec<_> = starts.chain(ends).collect();
+    changes.sort_unstable();
+    let totals = changes.iter().scan(0, |alive, (_, change)| {
+        *alive += change;
+        Some(*alive)
+    });
+    totals.max().unwrap_or(0).try_into().unwrap_or(usize::MAX)
+}
+
+/// An offset for each request, and the size of the arena.
+///
+/// The best placement is NP-hard to find. First fit is close to it in one of a few orders, so those are tried until one
+/// meets the lower bound.
+pub fn place(requests: &[Request]) -> (Vec<usize>, usize) {
+    let priorities: [Priority; 4] = [
+        |request| (request.bytes, 0),
+        |request| (request.bytes.saturating_mul(request.duration()), 0),
+        |request| (request.bytes, *request.alive.end()),
+        |request| (*request.alive.end(), request.bytes),
+    ];
+    let bound = lower_bound(requests);
+    let mut best = first_fit(requests, priorities[0]);
+    for priority in &priorities[1..] {
+        if best.1 > bound {
+            best = std::cmp::min_by_key(best, first_fit(requests, *priority), |(_, size)| *size);
+        }
+    }
+    best
+}
+
+fn first_fit(requests: &[Request], priority: Priority) -> (Vec<usize>, usize) {
+    let mut order: Vec<usize> = (0..requests.len()).collect();
+    order.sort_by_key(|&index| Reverse(priority(&requests[index])));
+    let (mut offsets, mut size) = (vec![0usize; requests.len()], 0);
+    // Class `k` holds (first step, index) of placed buffers that live at most 2^k steps. That bounds how far back a
+    // search must look, so long graphs are planned in about linear time.
+    let mut placed: Vec<BTreeSet<(usize, usize)>> = Vec::new();
+    let mut taken = Vec::new();
+    for index in order {
+        let request = &requests[index];
+        let (first, last) = (*request.alive.start(), *request.alive.end());
+        taken.clear();
+        for (class, members) in placed.iter().enumerate() {
+            let nearby = members.range((first.saturating_sub(1 << class), 0)..=(last, usize::MAX));
+            let conflicts = nearby.map(|&(_, other)| other).filter(|&other| *requests[other].alive.end() >= first);
+            taken.extend(
+                conflicts.map(|other| (offsets[other], offsets[other].saturating_add(requests[other].padded()))),
+            );
+        }
+        taken.sort_unstable();
+        let mut offset = 0usize;
+        for &(start, end) in &taken {
+            if offset.saturating_add(request.padded()) <= start {
+                break;
+            }
+            offset = offset.max(end);
+        }
+        offsets[index] = offset;
+        size = size.max(offset.saturating_add(request.padded()));
+        let class = request.duration().next_power_of_two().ilog2() as usize;
+        placed.resize_with(placed.len().max(class + 1), BTreeSet::new);
+        placed[class].insert((first, index));
+    }
+    (offsets, size)
+}
+
+/// Gives every buffer bytes of its own, with `gap` bytes or more on both sides, so that tests can see stray writes.
+pub fn place_apart(requests: &[Request], gap: usize) -> (Vec<usize>, usize) {
+    let gap = gap.next_multiple_of(ALIGNMENT);
+    let mut end = gap;
+    let next = |request: &Request| {
+        let offset = end;
+        end += request.padded() + gap;
+        offset
+    };
+    (requests.iter().map(next).collect(), end)
+}

@@ -1,0 +1,79 @@
+//! Recognises activations that a framework spelled out in arithmetic.
+//!
+//! Exporters associate and factor the same formula in many ways. So a small expression in one tensor is identified by
+//! its values, not its shape: within the few operators allowed here, agreeing at all the probes is being the same.
+
+use std::collections::BTreeSet;
+
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, Result, Scalar, UnaryOp, evaluate};
+
+use super::number;
+
+const ACTIVATIONS: [UnaryOp; 5] =
+    [UnaryOp::Silu, UnaryOp::Gelu, UnaryOp::GeluTanh, UnaryOp::HardSigmoid, UnaryOp::HardSwish];
+
+const MAX_NODES: usize = 12;
+
+/// What rounding a formula's constants to f32 can change. The two GELUs differ by a thousand times this.
+const TOLERANCE: f64 = 3e-7;
+
+pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
+    if builder.dtype(id) != DType::F32 || builder.node(id).constant.is_some() {
+        return Ok(None);
+    }
+    // Walks back from `id`, latest node first. Whenever one node is left, the body is a function of it alone.
+    let (mut body, mut frontier) = (Vec::new(), BTreeSet::from([id]));
+    while let Some(latest) =
+        frontier.pop_last().filter(|&node| body.len() < MAX_NODES && is_allowed(&builder.node(node).op))
+    {
+        body.push(latest);
+        frontier.extend(builder.node(latest).operands.iter().filter(|&&operand| number(builder, operand).is_none()));
+        let (Some(&x), 1, 2..) = (frontier.first(), frontier.len(), body.len()) else { continue };
+        let agrees = |activation: &UnaryOp| {
+            probes().all(|probe| {
+                let expected = evaluate::unary(*activation, probe.into()).to_f64();
+                let scale = if *activation == UnaryOp::HardSigmoid { 1.0 } else { expected.abs().max(1.0) };
+                (value_at(builder, &body, probe) - expected).abs() <= TOLERANCE * scale
+            })
+        };
+        if let Some(activation) = ACTIVATIONS.into_iter().find(agrees) {
+            let (result, shape) = (builder.unary(activation, x)?, builder.shape(id).to_vec());
+            return builder.reshape(result, &shape).map(Some);
+        }
+    }
+    Ok(None)
+}
+
+fn is_allowed(op: &Op) -> bool {
+    use {BinaryOp::*, UnaryOp::*};
+    matches!(
+        op,
+        Op::Binary(Add | Sub | Mul | Div | Pow | Min | Max)
+            | Op::Unary(Neg | Relu | Erf | Tanh | Sigmoid | HardSigmoid)
+    )
+}
+
+/// Close together where the activations bend, and then out to the ends of f32, where a stray clamp would show.
+fn probes() -> impl Iterator<Item = f64> {
+    let near = (1..=24).map(|step| f64::from(step) * 0.27).chain([1e-3, 0.05, 3.0, 10.0, 100.0, 1e5, 1e12, 3e38]);
+    near.flat_map(|probe| [probe, -probe])
+}
+
+/// The value of `body`, whose result comes first, when the one tensor that it reads holds `x`.
+fn value_at(builder: &Builder, body: &[NodeId], x: f64) -> f64 {
+    let mut values = [0.0; MAX_NODES];
+    for (index, &id) in body.iter().enumerate().rev() {
+        let node = builder.node(id);
+        let operand = |which: usize| {
+            let id = node.operands[which];
+            let computed = body.iter().position(|&member| member == id).map(|at| values[at]);
+            Scalar::Float(computed.or_else(|| number(builder, id)).unwrap_or(x))
+        };
+        values[index] = match node.op {
+            Op::Unary(op) => evaluate::unary(op, operand(0)).to_f64(),
+            Op::Binary(op) => evaluate::binary(op, operand(0), operand(1)).map_or(f64::NAN, Scalar::to_f64),
+            _ => f64::NAN,
+        };
+    }
+    values[0]
+}

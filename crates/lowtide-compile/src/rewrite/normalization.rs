@@ -1,0 +1,103 @@
+//! Recognises layer norm and RMS norm that a framework spelled out in reductions.
+
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, Result, UnaryOp};
+
+use super::{binary, either_way, number, operand_of};
+
+/// `sqrt(mean(deviation²) + epsilon)` over `axes`.
+struct Spread {
+    deviation: NodeId,
+    axes: Vec<usize>,
+    epsilon: f64,
+}
+
+/// `deviation / spread`, or `deviation * (1 / spread)`.
+pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
+    let divided = binary(builder, id, BinaryOp::Div).and_then(|[x, divisor]| Some((x, spread(builder, divisor)?)));
+    let multiplied =
+        either_way(builder, id, BinaryOp::Mul).filter_map(|[x, factor]| Some((x, inverse_spread(builder, factor)?)));
+    match divided.into_iter().chain(multiplied).find(|(x, spread)| *x == spread.deviation) {
+        Some((_, spread)) if builder.shape(id) == builder.shape(spread.deviation) => normalize(builder, &spread),
+        _ => Ok(None),
+    }
+}
+
+/// `x * factor + (bias - mean * factor)` with `factor = scale / spread`, as TensorFlow and Keras write it.
+pub fn recognise_distributed(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
+    let candidates = either_way(builder, id, BinaryOp::Add).flat_map(|[product, shift]| {
+        either_way(builder, product, BinaryOp::Mul).map(move |[x, factor]| (x, factor, shift))
+    });
+    let found = candidates.into_iter().find_map(|(x, factor, shift)| {
+        let scaled = either_way(builder, factor, BinaryOp::Mul).map(|[inverse, scale]| (inverse, Some(scale)));
+        let (spread, scale) = scaled
+            .chain([(factor, None)])
+            .find_map(|(inverse, scale)| Some((inverse_spread(builder, inverse)?, scale)))?;
+        let (_, mean) = centring(builder, &spread).filter(|(source, _)| *source == x)?;
+        let negate = Op::Unary(UnaryOp::Neg);
+        let is_moved_mean = |id| either_way(builder, id, BinaryOp::Mul).any(|pair| pair == [mean, factor]);
+        let is_negated = |id| {
+            operand_of(builder, id, &negate).is_some_and(is_moved_mean)
+                || either_way(builder, id, BinaryOp::Mul)
+                    .any(|[a, b]| b == factor && operand_of(builder, a, &negate) == Some(mean))
+        };
+        let subtracted = binary(builder, shift, BinaryOp::Sub).filter(|[_, term]| is_moved_mean(*term));
+        let added = either_way(builder, shift, BinaryOp::Add).find(|[_, term]| is_negated(*term));
+        let bias = subtracted.or(added).map(|[bias, _]| bias);
+        (bias.is_some() || is_negated(shift)).then_some((spread, scale, bias))
+    });
+    let Some((spread, scale, bias)) = found else { return Ok(None) };
+    let Some(mut result) = normalize(builder, &spread)? else { return Ok(None) };
+    for (op, vector) in [(BinaryOp::Mul, scale), (BinaryOp::Add, bias)] {
+        result = vector.map_or(Ok(result), |vector| builder.binary(op, result, vector))?;
+    }
+    Ok(Some(result))
+}
+
+fn normalize(builder: &mut Builder, spread: &Spread) -> Result<Option<NodeId>> {
+    let (x, centered) = centring(builder, spread).map_or((spread.deviation, false), |(x, _)| (x, true));
+    match spread.axes[..] {
+        _ if builder.dtype(x) != DType::F32 => Ok(None),
+        [axis] => builder.normalize_axis(x, axis, spread.epsilon, centered).map(Some),
+        [first, ..] if first + spread.axes.len() == builder.rank(x) => {
+            builder.normalize(x, first, spread.epsilon, centered).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// `(x, mean)`, if the deviation is `x - mean(x)` over the same axes.
+fn centring(builder: &Builder, spread: &Spread) -> Option<(NodeId, NodeId)> {
+    let [x, mean] = binary(builder, spread.deviation, BinaryOp::Sub)?;
+    (operand_of(builder, mean, &Op::Reduce { op: ReduceOp::Mean, axes: spread.axes.clone() })? == x)
+        .then_some((x, mean))
+}
+
+fn spread(builder: &Builder, id: NodeId) -> Option<Spread> {
+    under_root(builder, operand_of(builder, id, &Op::Unary(UnaryOp::Sqrt)).or_else(|| base_of_power(builder, id, 0.5))?)
+}
+
+fn inverse_spread(builder: &Builder, id: NodeId) -> Option<Spread> {
+    if let Some([one, divisor]) = binary(builder, id, BinaryOp::Div) {
+        return spread(builder, divisor).filter(|_| number(builder, one) == Some(1.0));
+    }
+    under_root(
+        builder,
+        operand_of(builder, id, &Op::Unary(UnaryOp::Rsqrt)).or_else(|| base_of_power(builder, id, -0.5))?,
+    )
+}
+
+fn base_of_power(builder: &Builder, id: NodeId, exponent: f64) -> Option<NodeId> {
+    binary(builder, id, BinaryOp::Pow)
+        .filter(|[_, power]| number(builder, *power) == Some(exponent))
+        .map(|[base, _]| base)
+}
+
+/// `mean(deviation²) + epsilon`.
+fn under_root(builder: &Builder, id: NodeId) -> Option<Spread> {
+    either_way(builder, id, BinaryOp::Add).find_map(|[variance, epsilon]| {
+        let Op::Reduce { op: ReduceOp::Mean, axes } = &builder.node(variance).op else { return None };
+        let [deviation, again] = binary(builder, builder.node(variance).operands[0], BinaryOp::Mul)?;
+        let is_square = deviation == again && builder.shape(id) == builder.shape(variance);
+        Some(Spread { deviation, axes: axes.clone(), epsilon: number(builder, epsilon)? }).filter(|_| is_square)
+    })
+}

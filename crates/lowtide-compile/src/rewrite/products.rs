@@ -1,0 +1,54 @@
+//! Brings products into the forms that the kernels take.
+
+use lowtide_ir::{Builder, DType, NodeId, Op, PadMode, Result, Scalar, WindowAxis};
+
+/// `W · x` is `(xᵀ · Wᵀ)ᵀ`, in which the constant can be packed ahead of time.
+pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
+    let node = builder.node(id);
+    let (Op::MatMul, &[left, right]) = (&node.op, &node.operands[..]) else { return Ok(None) };
+    let is_weight =
+        builder.rank(left) == 2 && builder.node(left).constant.as_ref().is_some_and(|left| left.reads_storage());
+    if !is_weight || builder.node(right).constant.is_some() {
+        return Ok(None);
+    }
+    let flip = |builder: &mut Builder, x| builder.transpose(x, builder.rank(x) - 2, builder.rank(x) - 1);
+    let (rows, matrix) = (flip(builder, right)?, flip(builder, left)?);
+    let product = builder.matmul(rows, matrix)?;
+    flip(builder, product).map(Some)
+}
+
+/// A filter that depends on the input cannot be packed, so its convolution becomes a product with gathered windows.
+pub fn unfold_variable_filter(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
+    let node = builder.node(id);
+    let (Op::Conv { window, groups } | Op::ConvTranspose { window, groups }) = node.op else { return Ok(None) };
+    let (x, weights, transposed) = (node.operands[0], node.operands[1], matches!(node.op, Op::ConvTranspose { .. }));
+    if builder.node(weights).constant.is_some() {
+        return Ok(None);
+    }
+    let (input, shape) = (builder.shape(x).to_vec(), node.ty.shape.clone());
+    // Taps that meet no input read one extra row or column of zeros.
+    let mut windows = builder.pad(x, &[[0, 0], [0, 0], [0, 1], [0, 1]], PadMode::Constant(Scalar::Float(0.0)))?;
+    for axis in [1, 0] {
+        let (size, count) = (input[axis + 2], shape[axis + 2]);
+        let indices = builder.tabulate(DType::I32, &[window[axis].size, count], |n| {
+            let source = source(&window[axis], n % count, n / count, transposed);
+            Scalar::Int(source.filter(|&source| source < size).unwrap_or(size) as i64)
+        })?;
+        windows = builder.gather(windows, indices, axis + 2, false)?;
+    }
+    let depth = input[1] / groups * window[0].size * window[1].size;
+    let columns = builder.permute(windows, &[0, 1, 2, 4, 3, 5])?;
+    let columns = builder.reshape(columns, &[shape[0], groups, depth, shape[2] * shape[3]])?;
+    let rows = builder.reshape(weights, &[groups, shape[1] / groups, depth])?;
+    let product = builder.matmul(rows, columns)?;
+    builder.reshape(product, &shape).map(Some)
+}
+
+/// The input index that reaches output `position` through `tap`.
+fn source(window: &WindowAxis, position: usize, tap: usize, transposed: bool) -> Option<usize> {
+    if !transposed {
+        return usize::try_from(window.source(position, tap)).ok();
+    }
+    let distance = usize::try_from(position as isize - window.source(0, tap)).ok()?;
+    distance.is_multiple_of(window.stride).then_some(distance / window.stride)
+}
