@@ -6,11 +6,15 @@
 //! Operators that are f32 only also take f16 and bf16 here: those are widened, and the result is rounded back.
 
 mod convolution;
+mod einsum;
+mod einsum;
 mod elementwise;
 mod image;
 mod layers;
 mod movement;
 mod pooling;
+mod recurrent;
+mod recurrent;
 mod resize;
 
 use std::collections::HashMap;
@@ -19,6 +23,8 @@ use std::sync::Arc;
 pub use elementwise::Operand;
 pub use image::{ChannelOrder, Image, ImageLayout};
 pub use movement::PadMode;
+pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
+pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use resize::{Coordinates, Interpolation, Rounding};
 
 use crate::{Array, Constant, DType, Graph, Node, NodeId, Op, Result, Scalar, TensorType, ensure, fingerprint};
