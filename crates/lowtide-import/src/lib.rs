@@ -2,13 +2,16 @@
 
 #![forbid(unsafe_code)]
 
+mod aten;
 mod disk;
 mod program;
 mod recognise;
+mod torchscript;
 mod zip;
 
 use std::path::Path;
 
+pub use aten::supported_operators;
 pub use disk::DiskFiles;
 use lowtide_ir::{Result, error};
 pub use program::{Description, Dimension, Files, ImportOptions, OperatorUse, Parameter, Program};
@@ -16,9 +19,8 @@ use recognise::Format;
 
 /// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
 pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
-    let _ = options;
     match recognise::recognise(path, files)? {
-        Format::TorchScript(_archive) => Err(error!(Unsupported, "TorchScript files cannot be opened yet")),
+        Format::TorchScript(archive) => torchscript::open(&archive, options),
         Format::TorchExport(_archive) => Err(error!(Unsupported, "torch.export files cannot be opened yet")),
 
         Format::Onnx(_file) => Err(error!(Unsupported, "ONNX files cannot be opened yet")),

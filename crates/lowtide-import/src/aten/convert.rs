@@ -1,0 +1,79 @@
+//! Copies, and changes of element type, device or memory format. Devices mean nothing here.
+
+use lowtide_ir::{DType, Layout, NodeId, Op, Result, ensure};
+
+use super::{Call, Entry, Value, fresh, general};
+
+pub(super) const OPERATORS: &[Entry] = &[
+    general("to", "self other:T non_blocking=False copy=False memory_format=None", |c| {
+        convert(c, c.promoted(&["other"]))
+    }),
+    general("to", "self dtype:i non_blocking:b=False copy:b=False memory_format=None", to),
+    general("to", "self device:s dtype:i=None non_blocking:b=False copy:b=False memory_format=None", to),
+    general("to", "self non_blocking:b=False copy:b=False", to),
+    general("to", "self .. non_blocking=False copy=False memory_format=None", to),
+    general("_to_copy", "self .. non_blocking=False memory_format=None copy=True", to),
+    general("clone lift_fresh_copy detach_copy alias_copy", "self memory_format=None copy=True", to),
+    general("type_as", "self other", |c| convert(c, c.promoted(&["other"]))),
+    general("_cast_Float", "self non_blocking=False", |c| convert(c, DType::F32)),
+    general("_cast_Long", "self non_blocking=False", |c| convert(c, DType::I64)),
+    general("contiguous", "self memory_format=0", to),
+    general("cpu cuda lift_fresh resolve_conj resolve_neg conj real positive", "self", |c| Ok(c.value("self").clone())),
+    general("requires_grad_", "self requires_grad=True", |c| Ok(c.value("self").clone())),
+    general("detach alias prim::data", "self", |c| {
+        let source = c.tensor("self")?;
+        let axes = (0..c.tensors.shape(source).len()).collect();
+        c.tensors.view(source, Op::Permute(axes), &[]).map(Value::Tensor)
+    }),
+    fresh("copy", "self src non_blocking=False", |c| {
+        let target = c.tensor("self")?;
+        let (source, shape) = (c.operand("src", c.tensors.dtype(target))?, c.tensors.shape(target).to_vec());
+        spread_over(c, source, &shape)
+    }),
+];
+
+/// Broadcasts as assignment does, where the source may also have extra leading axes of size 1.
+pub(super) fn spread_over(c: &mut Call, source: NodeId, shape: &[usize]) -> Result<NodeId> {
+    let extra: Vec<usize> = (0..c.rank(source).saturating_sub(shape.len())).collect();
+    let source = c.builder().squeeze(source, &extra)?;
+    c.builder().broadcast(source, shape)
+}
+
+/// The axes from outermost to innermost that `memory_format` asks for, unless it preserves the operand's.
+pub(super) fn requested_order(c: &mut Call, rank: usize) -> Result<Option<Vec<usize>>> {
+    Ok(match c.optional("memory_format", Call::int)? {
+        Some(0) => Some((0..rank).collect()),
+        Some(format @ (2 | 3)) => {
+            ensure!(rank as i64 == format + 2, Input, "a tensor with {rank} axes cannot have its channels last");
+            Some([0].into_iter().chain(2..rank).chain([1]).collect())
+        }
+        _ => None,
+    })
+}
+
+fn to(c: &mut Call) -> Result<Value> {
+    let dtype = c.dtype_or(c.promoted(&["self"]))?;
+    convert(c, dtype)
+}
+
+/// The tensor itself if nothing has to change, and otherwise a copy.
+fn convert(c: &mut Call, dtype: DType) -> Result<Value> {
+    let (source, y) = (c.tensor("self")?, c.operand("self", dtype)?);
+    let shape = c.shape(y);
+    let (order, layout) = (requested_order(c, shape.len())?, c.tensors.layout(source).cloned());
+    let wanted =
+        order.clone().or_else(|| layout.as_ref().map(Layout::order)).map(|order| Layout::ordered(&shape, &order));
+    let may_stay = dtype == c.tensors.dtype(source) && !c.flag("copy")?;
+    let is_in_order = match (order, layout) {
+        (None, _) => Some(true),
+        (Some(order), Some(layout)) if layout.permuted(&order).is_contiguous() => Some(true),
+        // `to` goes by a guess at the format, and leaves some tensors with gaps alone.
+        (_, Some(_)) if c.name == "contiguous" => Some(false),
+        _ => None,
+    };
+    Ok(Value::Tensor(match is_in_order {
+        Some(true) if may_stay => source,
+        None if may_stay => c.tensors.possible_alias(source, y, wanted),
+        _ => c.tensors.create(y, wanted),
+    }))
+}

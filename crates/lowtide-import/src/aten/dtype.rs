@@ -1,0 +1,77 @@
+//! PyTorch's element types and their promotion.
+
+use lowtide_ir::{DType, Result, bail};
+
+const CODES: [(i64, DType); 12] = {
+    use DType::*;
+    [
+        (0, U8),
+        (1, I8),
+        (2, I16),
+        (3, I32),
+        (4, I64),
+        (5, F16),
+        (6, F32),
+        (7, F64),
+        (11, Bool),
+        (15, BF16),
+        (27, U16),
+        (28, U32),
+    ]
+};
+
+pub(crate) fn dtype_from_code(code: i64) -> Result<DType> {
+    match (CODES.iter().find(|(known, _)| *known == code), code) {
+        (Some((_, dtype)), _) => Ok(*dtype),
+        (_, 8..=10) => bail!(Unsupported, "the model uses complex numbers. Express them as pairs of real tensors"),
+        (_, 12..=14 | 16 | 17) => bail!(Unsupported, "the model is quantised. {}", super::EXPORT_UNQUANTISED),
+        _ => bail!(Unsupported, "the model uses PyTorch's element type {code}. Convert it to float32 before export"),
+    }
+}
+
+pub(crate) fn dtype_code(dtype: DType) -> i64 {
+    CODES.iter().find(|(_, known)| *known == dtype).map_or(-1, |(code, _)| *code)
+}
+
+/// Bool, then integers, then floats.
+pub(super) fn category(dtype: DType) -> u8 {
+    u8::from(dtype != DType::Bool) + u8::from(dtype.is_float())
+}
+
+/// `torch.promote_types`.
+pub(super) fn promote(a: DType, b: DType) -> DType {
+    match (a, b) {
+        (DType::U8, DType::I8) | (DType::I8, DType::U8) => DType::I16,
+        (DType::F16, DType::BF16) | (DType::BF16, DType::F16) => DType::F32,
+        _ => std::cmp::max_by_key(a, b, |&dtype| (category(dtype), dtype.size())),
+    }
+}
+
+/// How strongly an operand pulls the result towards its own type.
+#[derive(Clone, Copy)]
+pub(super) enum Priority {
+    Dimensioned,
+    ZeroDimensional,
+    Number,
+}
+
+/// `torch.result_type`: an operand of lower priority counts only if it is of a higher category.
+pub(super) fn result_type(operands: impl IntoIterator<Item = (Priority, DType)>) -> DType {
+    let mut by_priority = [None; 3];
+    for (priority, dtype) in operands {
+        let so_far = &mut by_priority[priority as usize];
+        *so_far = Some(so_far.map_or(dtype, |other| promote(other, dtype)));
+    }
+    let stronger = |high, low| if category(low) > category(high) { low } else { high };
+    by_priority.into_iter().flatten().reduce(stronger).unwrap_or(DType::F32)
+}
+
+/// The type of a result that is never an integer.
+pub(super) fn floating(dtype: DType) -> DType {
+    if dtype.is_float() { dtype } else { DType::F32 }
+}
+
+/// The type in which PyTorch does the arithmetic inside one operator.
+pub(super) fn widened(dtype: DType) -> DType {
+    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
+}

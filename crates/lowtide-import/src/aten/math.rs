@@ -1,0 +1,117 @@
+//! Elementwise functions of one tensor.
+
+use std::f64::consts::{LN_2, LN_10, PI};
+
+use lowtide_ir::BinaryOp::{Atan2, Or, Pow};
+use lowtide_ir::UnaryOp::{self, Abs, Cos, Erf, Exp, Expm1, Log, Log1p, Not, Round, Sign, Sin, Sqrt, Trunc};
+use lowtide_ir::{DType, NodeId, Result};
+
+use super::dtype::floating;
+use super::formula::Term;
+use super::{Call, Entry, pointwise};
+
+pub(super) const OPERATORS: &[Entry] = &[
+    pointwise("neg negative", "self", |c| unary(c, UnaryOp::Neg)),
+    pointwise("abs absolute prim::abs", "self", |c| unary(c, Abs)),
+    pointwise("sign sgn", "self", |c| unary(c, Sign)),
+    pointwise("bitwise_not", "self", |c| unary(c, Not)),
+    pointwise("logical_not", "self", |c| c.formula_of(DType::Bool, ["self"], |[x]| x.apply(Not))),
+    pointwise("floor", "self", |c| round(c, UnaryOp::Floor)),
+    pointwise("ceil", "self", |c| round(c, UnaryOp::Ceil)),
+    pointwise("trunc fix", "self", |c| round(c, Trunc)),
+    pointwise("round", "self", |c| round(c, Round)),
+    pointwise("round", "self decimals", |c| {
+        let decimals = c.float("decimals")?;
+        let power = 10f64.powf(decimals.abs());
+        c.float_formula(|x| {
+            if decimals < 0.0 { (x / power).apply(Round) * power } else { (x * power).apply(Round) / power }
+        })
+    }),
+    pointwise("frac", "self", |c| c.float_formula(|x| x - x.apply(Trunc))),
+    pointwise("square", "self", |c| c.formula_of(c.promoted(&["self"]), ["self"], |[x]| x * x)),
+    pointwise("reciprocal", "self", |c| c.float_formula(|x| x.number(1.0) / x)),
+    pointwise("sqrt", "self", |c| float_unary(c, Sqrt)),
+    pointwise("rsqrt", "self", |c| float_unary(c, UnaryOp::Rsqrt)),
+    pointwise("exp", "self", |c| float_unary(c, Exp)),
+    pointwise("exp2 special_exp2", "self", |c| c.float_formula(|x| x.number(2.0).with(Pow, x))),
+    pointwise("expm1 special_expm1", "self", |c| float_unary(c, Expm1)),
+    pointwise("log", "self", |c| float_unary(c, Log)),
+    pointwise("log1p special_log1p", "self", |c| float_unary(c, Log1p)),
+    pointwise("log2", "self", |c| c.float_formula(|x| logarithm(x, 2.0, LN_2))),
+    pointwise("log10", "self", |c| c.float_formula(|x| logarithm(x, 10.0, LN_10))),
+    pointwise("logit special_logit", "self eps=None", |c| {
+        let margin = c.optional("eps", Call::float)?;
+        c.float_formula(|x| {
+            let x = margin.map_or(x, |margin| x.max(margin).min(1.0 - margin));
+            (x / (-x + 1.0)).apply(Log)
+        })
+    }),
+    pointwise("erf special_erf", "self", |c| float_unary(c, Erf)),
+    pointwise("erfc special_erfc", "self", |c| {
+        // In f64, because the difference cancels.
+        let dtype = floating(c.promoted(&["self"]));
+        c.float_formula(|x| (-x.cast(DType::F64).apply(Erf) + 1.0).cast(dtype))
+    }),
+    pointwise("sin", "self", |c| float_unary(c, Sin)),
+    pointwise("cos", "self", |c| float_unary(c, Cos)),
+    pointwise("tan", "self", |c| c.float_formula(|x| x.apply(Sin) / x.apply(Cos))),
+    pointwise("asin arcsin", "self", |c| c.float_formula(|x| x.with(Atan2, cosine_from_sine(x)))),
+    pointwise("acos arccos", "self", |c| c.float_formula(|x| cosine_from_sine(x).with(Atan2, x))),
+    pointwise("atan arctan", "self", |c| c.float_formula(|x| x.with(Atan2, 1.0))),
+    pointwise("tanh", "self", |c| float_unary(c, UnaryOp::Tanh)),
+    pointwise("sinh", "self", |c| c.float_formula(|x| (x.apply(Expm1) - (-x).apply(Expm1)) * 0.5)),
+    pointwise("cosh", "self", |c| c.float_formula(|x| (x.apply(Exp) + (-x).apply(Exp)) * 0.5)),
+    pointwise("atanh arctanh", "self", |c| c.float_formula(|x| (x.apply(Log1p) - (-x).apply(Log1p)) * 0.5)),
+    pointwise("deg2rad", "self", |c| c.float_formula(|x| x * (PI / 180.0))),
+    pointwise("rad2deg", "self", |c| c.float_formula(|x| x * (180.0 / PI))),
+    pointwise("isnan", "self", |c| c.float_formula(|x| x.is_nan())),
+    pointwise("isinf", "self", |c| c.float_formula(|x| x.apply(Abs).equals(f64::INFINITY))),
+    pointwise("isposinf", "self", |c| c.float_formula(|x| x.equals(f64::INFINITY))),
+    pointwise("isneginf", "self", |c| c.float_formula(|x| x.equals(f64::NEG_INFINITY))),
+    pointwise("isfinite", "self", |c| c.float_formula(|x| x.apply(Abs).below(f64::INFINITY))),
+    pointwise("signbit", "self", |c| c.float_formula(|x| x.below(0.0).with(Or, (x.number(1.0) / x).below(0.0)))),
+    pointwise("nan_to_num", "self nan=None posinf=None neginf=None", nan_to_num),
+];
+
+pub(super) fn unary(c: &mut Call, op: UnaryOp) -> Result<NodeId> {
+    let x = c.node("self")?;
+    c.builder().unary(op, x)
+}
+
+/// Integers give floats.
+pub(super) fn float_unary(c: &mut Call, op: UnaryOp) -> Result<NodeId> {
+    let x = c.operand("self", floating(c.promoted(&["self"])))?;
+    c.builder().unary(op, x)
+}
+
+fn round(c: &mut Call, op: UnaryOp) -> Result<NodeId> {
+    if c.promoted(&["self"]).is_float() { unary(c, op) } else { c.node("self") }
+}
+
+/// Exact at powers of the base, where models go on to round the result.
+fn logarithm(x: Term<'_>, base: f64, log_of_base: f64) -> Term<'_> {
+    let estimate = x.apply(Log) / log_of_base;
+    let whole = estimate.apply(Round);
+    x.number(base).with(Pow, whole).equals(x).choose(whole, estimate)
+}
+
+fn cosine_from_sine(x: Term<'_>) -> Term<'_> {
+    ((-x + 1.0) * (x + 1.0)).apply(Sqrt)
+}
+
+fn nan_to_num(c: &mut Call) -> Result<NodeId> {
+    let largest = match c.promoted(&["self"]) {
+        DType::F16 => lowtide_ir::f16::MAX.to_f64(),
+        DType::BF16 => lowtide_ir::bf16::MAX.to_f64(),
+        DType::F32 => f32::MAX.into(),
+        DType::F64 => f64::MAX,
+        _ => return c.node("self"),
+    };
+    let nan = c.optional("nan", Call::float)?.unwrap_or(0.0);
+    let high = c.optional("posinf", Call::float)?.unwrap_or(largest);
+    let low = c.optional("neginf", Call::float)?.unwrap_or(-largest);
+    c.float_formula(|x| {
+        let bounded = x.equals(f64::NEG_INFINITY).choose(x.number(low), x);
+        x.is_nan().choose(x.number(nan), x.equals(f64::INFINITY).choose(x.number(high), bounded))
+    })
+}

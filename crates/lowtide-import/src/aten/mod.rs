@@ -1,0 +1,218 @@
+//! PyTorch's operators in lowtide's, shared by TorchScript and torch.export.
+//!
+//! Each family of operators is a file with a table. An entry gives names, a signature (see [`signature`]) and a
+//! function. In-place and `out=` variants need no entry: [`Binding::call`] derives them.
+
+mod activation;
+mod arithmetic;
+mod attention;
+mod call;
+mod convert;
+mod convolution;
+mod dtype;
+mod einsum;
+mod factory;
+mod formula;
+mod indexing;
+mod linear;
+mod math;
+mod metadata;
+mod movement;
+mod normalization;
+pub(crate) mod number;
+mod pooling;
+mod recurrent;
+mod reduction;
+mod resize;
+mod scatter;
+mod signature;
+mod tensors;
+mod view;
+
+use std::collections::HashMap;
+
+use call::Call;
+pub(crate) use call::describe;
+use lowtide_ir::{Error, NodeId, Result, Tree, bail, error};
+pub(crate) use tensors::{StoredTensor, Tensor, Tensors};
+
+/// An argument or result. Devices are strings, and dtypes are TorchScript's codes.
+pub(crate) type Value = Tree<Tensor>;
+
+const FAMILIES: &[&[Entry]] = &[
+    activation::OPERATORS,
+    arithmetic::OPERATORS,
+    attention::OPERATORS,
+    convert::OPERATORS,
+    convolution::OPERATORS,
+    einsum::OPERATORS,
+    factory::OPERATORS,
+    indexing::OPERATORS,
+    linear::OPERATORS,
+    math::OPERATORS,
+    metadata::OPERATORS,
+    movement::OPERATORS,
+    normalization::OPERATORS,
+    pooling::OPERATORS,
+    recurrent::OPERATORS,
+    reduction::OPERATORS,
+    resize::OPERATORS,
+    scatter::OPERATORS,
+    view::OPERATORS,
+];
+
+pub(crate) const EXPORT_IN_EVAL_MODE: &str =
+    "Call `model.eval()` before tracing or exporting, and save the model again";
+pub(crate) const EXPORT_UNQUANTISED: &str =
+    "Export the floating-point model, before quantisation or mobile optimisation";
+
+/// One overload. Entries that share a name are tried in order.
+struct Entry {
+    /// Separated by spaces. Those without a namespace are in `aten::`.
+    names: &'static str,
+    signature: &'static str,
+    lower: Lower,
+}
+
+type LowerToNode = fn(&mut Call) -> Result<NodeId>;
+
+/// The variants differ in the strides that PyTorch gives the result, which decide what later aliases it.
+#[derive(Clone, Copy)]
+enum Lower {
+    /// A new tensor with its axes ordered in memory as the operands' are.
+    Pointwise(LowerToNode),
+    /// A new tensor that is contiguous if all operands are.
+    Fresh(LowerToNode),
+    /// A new tensor that is always contiguous.
+    Dense(LowerToNode),
+    /// Anything else: views, several tensors, or plain values.
+    General(fn(&mut Call) -> Result<Value>),
+}
+
+const fn pointwise(names: &'static str, signature: &'static str, lower: LowerToNode) -> Entry {
+    Entry { names, signature, lower: Lower::Pointwise(lower) }
+}
+
+const fn fresh(names: &'static str, signature: &'static str, lower: LowerToNode) -> Entry {
+    Entry { names, signature, lower: Lower::Fresh(lower) }
+}
+
+const fn dense(names: &'static str, signature: &'static str, lower: LowerToNode) -> Entry {
+    Entry { names, signature, lower: Lower::Dense(lower) }
+}
+
+const fn general(names: &'static str, signature: &'static str, lower: fn(&mut Call) -> Result<Value>) -> Entry {
+    Entry { names, signature, lower: Lower::General(lower) }
+}
+
+/// The PyTorch operators that lowtide computes, sorted. Their in-place and `out=` variants work too.
+pub fn supported_operators() -> Vec<String> {
+    let qualify = |name: &str| if name.contains("::") { name.to_owned() } else { format!("aten::{name}") };
+    let mut names: Vec<String> = Catalogue::new().0.into_keys().map(qualify).collect();
+    names.sort();
+    names
+}
+
+/// The tables by name. Built for each file and then dropped, so that nothing outlives a model.
+pub(crate) struct Catalogue(HashMap<&'static str, Vec<&'static Entry>>);
+
+impl Catalogue {
+    pub fn new() -> Self {
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        for entry in FAMILIES.iter().copied().flatten() {
+            entry.names.split_whitespace().for_each(|name| by_name.entry(name).or_default().push(entry));
+        }
+        Self(by_name)
+    }
+
+    /// Looks up a name such as `aten::add_`.
+    pub fn find(&self, name: &str) -> Option<Binding> {
+        let name = name.strip_prefix("aten::").unwrap_or(name);
+        let bind = |name: &str, in_place| {
+            self.0.get_key_value(name).map(|(name, overloads)| Binding { name, overloads: overloads.clone(), in_place })
+        };
+        bind(name, false).or_else(|| match name.strip_prefix("__i") {
+            Some(rest) => bind(&format!("__{rest}"), true),
+            None => bind(name.strip_suffix('_')?, true),
+        })
+    }
+}
+
+/// An operator's overloads.
+pub(crate) struct Binding {
+    name: &'static str,
+    overloads: Vec<&'static Entry>,
+    in_place: bool,
+}
+
+impl Binding {
+    pub fn call(
+        &self,
+        tensors: &mut Tensors,
+        positional: Vec<Value>,
+        mut keywords: Vec<(&str, Value)>,
+    ) -> Result<Value> {
+        let out = keywords.iter().position(|(name, _)| *name == "out").map(|index| keywords.remove(index).1);
+        let first = positional.first().and_then(Value::tensor).copied();
+        let Some(entry) = self.overloads.iter().find(|entry| signature::fits(entry.signature, &positional, &keywords))
+        else {
+            let keywords = keywords.iter().map(|(name, value)| format!("{name}={}", describe(value)));
+            let given: Vec<String> = positional.iter().map(|value| describe(value).into()).chain(keywords).collect();
+            bail!(Unsupported, "lowtide lacks the form of this operator that takes ({})", given.join(", "));
+        };
+        let mut call = Call::new(self.name, tensors, signature::bind(entry.signature, positional, keywords))?;
+        let result = match entry.lower {
+            Lower::Pointwise(lower) => lower(&mut call).map(|node| call.pointwise_result(node)),
+            Lower::Fresh(lower) => lower(&mut call).map(|node| call.fresh_result(node)),
+            Lower::Dense(lower) => lower(&mut call).map(|node| call.dense_result(node)),
+            Lower::General(lower) => lower(&mut call),
+        }?;
+        let target = match (&out, first) {
+            (Some(Value::Tensor(out)), _) => *out,
+            (None, Some(first)) if self.in_place => first,
+            (None | Some(Value::None), _) if !self.in_place => return Ok(result),
+            _ => bail!(Model, "the target of an in-place operator is not a tensor"),
+        };
+        let Value::Tensor(result) = result else { bail!(Unsupported, "lowtide lacks this in-place form") };
+        if self.in_place && tensors.share_memory(target, result) {
+            tensors.rebind(target, result);
+        } else {
+            tensors.store(target, result, out.is_some())?;
+        }
+        Ok(Value::Tensor(target))
+    }
+}
+
+/// Why an operator with no entry is refused.
+pub(crate) fn missing_operator(name: &str) -> Error {
+    let (namespace, short) = name.split_once("::").unwrap_or(("", name));
+    let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| short.starts_with(prefix));
+    if namespace.contains("quantized") || namespace == "prepacked" || short.contains("quantize") {
+        error!(Unsupported, "the model is quantised or prepacked, which lowtide cannot run. {EXPORT_UNQUANTISED}")
+    } else if short.to_lowercase().contains("mkldnn") {
+        error!(Unsupported, "the model went through `optimize_for_inference`, which saves it without its weights")
+            .with_remedy("Save it before that step")
+    } else if starts(&["rand", "bernoulli", "normal", "uniform", "multinomial", "poisson", "exponential"]) {
+        error!(Unsupported, "the operator draws random numbers, which lowtide cannot reproduce")
+            .with_remedy("Call `model.eval()` before exporting, or pass the noise in as an input")
+    } else if starts(&["unique", "_unique", "nms", "batched_nms", "bincount", "_pack_padded"]) {
+        value_dependent("the shape of the result")
+    } else {
+        error!(Unsupported, "lowtide does not have this operator").with_remedy(
+            "Export the model without it, and apply it to the results. `lowtide inspect` lists all that are missing",
+        )
+    }
+}
+
+pub(crate) fn value_dependent(what: &str) -> Error {
+    error!(Unsupported, "{what} depends on the values in a tensor, so the memory cannot be planned from shapes")
+        .with_remedy("Export the part of the model before this step, and do the rest on its results")
+}
+
+/// PyTorch programs declare their inputs and outputs, so others cannot be chosen.
+pub(crate) fn reject_renaming(options: &crate::ImportOptions) -> Result<()> {
+    if options.inputs.is_some() || options.outputs.is_some() {
+        bail!(Input, "inputs and outputs cannot be chosen by name in a PyTorch file. Leave those options out");
+    }
+    Ok(())
+}

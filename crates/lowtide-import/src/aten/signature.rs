@@ -1,0 +1,71 @@
+//! Binds arguments to a signature such as `self dim:i keepdim=False`.
+//!
+//! Parameters are separated by spaces. `=` gives a default. A letter after `:` tells overloads apart: `T` a tensor,
+//! and, each also allowing `None`, `i` an int, `n` a number, `b` a bool, `s` a string and `L` a list. `..` stands for
+//! the options of tensor factories.
+
+use super::Value;
+
+const TENSOR_OPTIONS: &str = "dtype:i=None layout:i=None device:s=None pin_memory=None";
+
+struct Parameter {
+    name: &'static str,
+    hint: &'static str,
+    default: Option<&'static str>,
+}
+
+fn parameters(signature: &'static str) -> impl Iterator<Item = Parameter> {
+    let words = signature.split_ascii_whitespace().map(|word| if word == ".." { TENSOR_OPTIONS } else { word });
+    words.flat_map(str::split_ascii_whitespace).map(|word| {
+        let (declared, default) = word.split_once('=').map_or((word, None), |(left, right)| (left, Some(right)));
+        let (name, hint) = declared.split_once(':').unwrap_or((declared, ""));
+        Parameter { name, hint, default }
+    })
+}
+
+/// Whether every argument has a parameter, and every parameter a value. So no argument is ever dropped unseen.
+pub(super) fn fits(signature: &'static str, positional: &[Value], keywords: &[(&str, Value)]) -> bool {
+    let mut positional = positional.iter();
+    let mut named = 0;
+    let filled = parameters(signature).all(|parameter| {
+        let by_name =
+            || keywords.iter().find(|(name, _)| *name == parameter.name).inspect(|_| named += 1).map(|(_, v)| v);
+        positional.next().or_else(by_name).map_or(parameter.default.is_some(), |value| suits(parameter.hint, value))
+    });
+    filled && positional.next().is_none() && named == keywords.len()
+}
+
+fn suits(hint: &str, value: &Value) -> bool {
+    match (hint, value) {
+        ("", _) | ("T", Value::Tensor(_)) => true,
+        ("T", _) => false,
+        (_, Value::None) | ("i", Value::Int(_)) | ("b", Value::Bool(_)) | ("s", Value::Str(_)) => true,
+        ("n", Value::Int(_) | Value::Float(_)) | ("L", Value::List(_) | Value::Tuple(_)) => true,
+        _ => false,
+    }
+}
+
+/// A value for every parameter, from arguments that [`fits`] accepted.
+pub(super) fn bind(
+    signature: &'static str,
+    positional: Vec<Value>,
+    mut keywords: Vec<(&str, Value)>,
+) -> Vec<(&'static str, Value)> {
+    let mut positional = positional.into_iter();
+    let bound = parameters(signature).map(|Parameter { name, default, .. }| {
+        let by_name = || keywords.iter().position(|(given, _)| *given == name).map(|at| keywords.swap_remove(at).1);
+        (name, positional.next().or_else(by_name).unwrap_or_else(|| parse_default(default.unwrap_or("None"))))
+    });
+    bound.collect()
+}
+
+fn parse_default(text: &str) -> Value {
+    match text {
+        "None" => Value::None,
+        "True" | "False" => Value::Bool(text == "True"),
+        "[]" => Value::List(Vec::new()),
+        _ => {
+            text.parse().map(Value::Int).or(text.parse().map(Value::Float)).unwrap_or_else(|_| Value::Str(text.into()))
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! PyTorch's mutable, aliasing tensors on top of an immutable graph.
+//!
+//! A tensor is a chain of views that ends at a base. A write is carried up the chain to give the base a new node, and
+//! other views of that base are recomputed when they are next read. PyTorch's strides are tracked because they decide
+//! whether `reshape` and `contiguous` alias. Where they are not known, the result is a copy in the same *family* as its
+//! source: after a write to one, reading the other is refused rather than guessed.
+
+use lowtide_ir::{Builder, Constant, DType, Layout, NodeId, Op, Result, ShapeText, Span, Storage};
+use lowtide_ir::{bail, ensure, inverse_permutation};
+
+use super::dtype::category;
+
+const MAX_VIEWS: usize = 1 << 21;
+
+/// A tensor's identity, as in Python.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tensor(usize);
+
+/// A parameter, buffer or constant of a model file.
+#[derive(Clone, Debug)]
+pub(crate) struct StoredTensor {
+    constant: Constant,
+    layout: Layout,
+}
+
+impl StoredTensor {
+    /// `offset`, `sizes` and `strides` count elements, and come unchecked from the file.
+    pub fn new(storage: Storage, dtype: DType, offset: i64, sizes: &[i64], strides: &[i64]) -> Result<Self> {
+        let sound = sizes.iter().chain(strides).chain([&offset]).all(|n| (0..1 << 44).contains(n));
+        ensure!(
+            sound && sizes.len() == strides.len(),
+            Model,
+            "a stored tensor has sizes {sizes:?} and strides {strides:?}"
+        );
+        let layout = Layout {
+            shape: sizes.iter().map(|&size| size as usize).collect(),
+            strides: strides.iter().map(|&stride| stride as isize).collect(),
+            offset: offset as isize,
+        };
+        let constant = Constant::stored(storage, dtype, layout.clone())?;
+        let layout = if layout.elements() == 0 { Layout::contiguous(&layout.shape) } else { layout };
+        Ok(Self { constant, layout })
+    }
+}
+
+struct View {
+    /// The view that this one is taken from, and how.
+    parent: Option<(usize, Op)>,
+    base: usize,
+    family: usize,
+    /// The value as of `version`.
+    node: NodeId,
+    version: u32,
+    layout: Option<Layout>,
+}
+
+struct Family {
+    /// How many writes there have been.
+    version: u32,
+    /// It belongs to the model, so a write would outlast the call.
+    stored: bool,
+}
+
+pub(crate) struct Tensors<'a> {
+    pub builder: &'a mut Builder,
+    /// The view behind each tensor. `unsqueeze_` and the like change it.
+    identities: Vec<usize>,
+    views: Vec<View>,
+    families: Vec<Family>,
+}
+
+impl<'a> Tensors<'a> {
+    pub fn new(builder: &'a mut Builder) -> Self {
+        Self { builder, identities: Vec::new(), views: Vec::new(), families: Vec::new() }
+    }
+
+    /// A tensor with memory of its own.
+    pub fn create(&mut self, node: NodeId, layout: Option<Layout>) -> Tensor {
+        self.families.push(Family { version: 0, stored: false });
+        self.add_base(node, layout, self.families.len() - 1)
+    }
+
+    pub fn contiguous(&mut self, node: NodeId) -> Tensor {
+        self.create(node, Some(Layout::contiguous(self.builder.shape(node))))
+    }
+
+    pub fn stored(&mut self, stored: &StoredTensor) -> Tensor {
+        let node = self.builder.constant(stored.constant.clone());
+        self.families.push(Family { version: 0, stored: true });
+        self.add_base(node, Some(stored.layout.clone()), self.families.len() - 1)
+    }
+
+    /// Refuses writes from now on, as for a stored tensor.
+    pub fn make_stored(&mut self, tensor: Tensor) {
+        let family = self.view_of(tensor).family;
+        self.families[family].stored = true;
+    }
+
+    /// A tensor that may share memory with `source` in a way that is not tracked.
+    pub fn possible_alias(&mut self, source: Tensor, node: NodeId, layout: Option<Layout>) -> Tensor {
+        self.add_base(node, layout, self.view_of(source).family)
+    }
+
+    /// The view `op` of `source`. `shape` is the result's, and matters to `Reshape` and `Broadcast` only.
+    pub fn view(&mut self, source: Tensor, op: Op, shape: &[usize]) -> Result<Tensor> {
+        let operand = self.read(source)?;
+        let node = apply_view(self.builder, operand, &op, shape)?;
+        let View { base, family, version, ref layout, .. } = *self.view_of(source);
+        let layout = layout.as_ref().and_then(|layout| layout.view(&op, self.builder.shape(node)));
+        Ok(self.add(View { parent: Some((self.identities[source.0], op)), base, family, node, version, layout }))
+    }
+
+    pub fn shape(&self, tensor: Tensor) -> &[usize] {
+        self.builder.shape(self.view_of(tensor).node)
+    }
+
+    pub fn dtype(&self, tensor: Tensor) -> DType {
+        self.builder.dtype(self.view_of(tensor).node)
+    }
+
+    /// PyTorch's strides, where they are known.
+    pub fn layout(&self, tensor: Tensor) -> Option<&Layout> {
+        self.view_of(tensor).layout.as_ref()
+    }
+
+    /// The tensor that owns the memory of `tensor`.
+    pub fn base(&mut self, tensor: Tensor) -> Tensor {
+        self.identities.push(self.view_of(tensor).base);
+        Tensor(self.identities.len() - 1)
+    }
+
+    pub fn share_memory(&self, a: Tensor, b: Tensor) -> bool {
+        self.view_of(a).family == self.view_of(b).family
+    }
+
+    /// Makes `tensor` stand for the view that `other` is.
+    pub fn rebind(&mut self, tensor: Tensor, other: Tensor) {
+        self.identities[tensor.0] = self.identities[other.0];
+    }
+
+    /// The tensor's present value.
+    pub fn read(&mut self, tensor: Tensor) -> Result<NodeId> {
+        ensure!(self.views.len() < MAX_VIEWS, Unsupported, "the model makes more than {MAX_VIEWS} tensors in a call");
+        let mut at = self.identities[tensor.0];
+        let version = self.families[self.views[at].family].version;
+        let mut stale = Vec::new();
+        while self.views[at].version != version {
+            let Some((parent, op)) = &self.views[at].parent else {
+                bail!(
+                    Unsupported,
+                    "a tensor is read after an in-place write to another that may share its memory. Add `.clone()` \
+                     before the write, and export the model again"
+                );
+            };
+            stale.push((at, op.clone()));
+            at = *parent;
+        }
+        let mut node = self.views[at].node;
+        for (at, op) in stale.into_iter().rev() {
+            let shape = self.builder.shape(self.views[at].node).to_vec();
+            node = apply_view(self.builder, node, &op, &shape)?;
+            (self.views[at].node, self.views[at].version) = (node, version);
+        }
+        Ok(node)
+    }
+
+    /// Writes `source` into `target`, as an in-place operator does, or with `resize` an `out=` argument.
+    pub fn store(&mut self, target: Tensor, source: Tensor, resize: bool) -> Result<()> {
+        let (from, to) = (self.dtype(source), self.dtype(target));
+        ensure!(category(from) <= category(to), Input, "a result of type {from} cannot be stored in a tensor of {to}");
+        self.require_writable(target)?;
+        let node = self.read(source)?;
+        let node = self.builder.cast(node, to)?;
+        let (given, held) = (self.shape(source), self.shape(target));
+        if given == held {
+            return self.write(target, node);
+        }
+        ensure!(resize, Input, "a result of shape {} does not fit in place in {}", ShapeText(given), ShapeText(held));
+        let family = self.view_of(target).family;
+        self.families[family].version += 1;
+        let resized = self.add_base(node, None, family);
+        self.rebind(target, resized);
+        Ok(())
+    }
+
+    fn require_writable(&self, tensor: Tensor) -> Result<()> {
+        ensure!(
+            !self.families[self.view_of(tensor).family].stored,
+            Unsupported,
+            "the model writes to one of its own parameters or buffers, so it keeps state between calls. If it was \
+             saved in training mode, call `model.eval()` and export it again; otherwise pass the state in and out"
+        );
+        Ok(())
+    }
+
+    fn write(&mut self, target: Tensor, mut node: NodeId) -> Result<()> {
+        // Brings the whole chain up to date.
+        self.read(target)?;
+        let mut at = self.identities[target.0];
+        let family = &mut self.families[self.views[at].family];
+        family.version += 1;
+        loop {
+            (self.views[at].node, self.views[at].version) = (node, family.version);
+            let Some((parent, op)) = &self.views[at].parent else { return Ok(()) };
+            node = undo_view(self.builder, self.views[*parent].node, op, node)?;
+            at = *parent;
+        }
+    }
+
+    fn view_of(&self, tensor: Tensor) -> &View {
+        &self.views[self.identities[tensor.0]]
+    }
+
+    fn add_base(&mut self, node: NodeId, layout: Option<Layout>, family: usize) -> Tensor {
+        let version = self.families[family].version;
+        self.add(View { parent: None, base: self.views.len(), family, node, version, layout })
+    }
+
+    fn add(&mut self, view: View) -> Tensor {
+        self.identities.push(self.views.len());
+        self.views.push(view);
+        Tensor(self.identities.len() - 1)
+    }
+}
+
+fn apply_view(builder: &mut Builder, x: NodeId, op: &Op, shape: &[usize]) -> Result<NodeId> {
+    match op {
+        Op::Reshape => builder.reshape(x, shape),
+        Op::Broadcast => builder.broadcast(x, shape),
+        Op::Permute(axes) => builder.permute(x, axes),
+        Op::Slice { axis, span } => builder.slice(x, *axis, *span),
+        _ => bail!(Internal, "{op:?} is not a view"),
+    }
+}
+
+/// The value of `parent` once its view `op` has been overwritten with `written`.
+fn undo_view(builder: &mut Builder, parent: NodeId, op: &Op, written: NodeId) -> Result<NodeId> {
+    let shape = builder.shape(parent).to_vec();
+    match op {
+        Op::Permute(axes) => builder.permute(written, &inverse_permutation(axes)),
+        Op::Slice { axis, span } => replace_slice(builder, parent, *axis, *span, written),
+        _ if builder.ty(written).elements() == builder.ty(parent).elements() => builder.reshape(written, &shape),
+        _ => bail!(Unsupported, "the model writes in place to an expanded tensor. Add `.clone()` after `expand`"),
+    }
+}
+
+pub(super) fn replace_slice(
+    builder: &mut Builder,
+    x: NodeId,
+    axis: usize,
+    span: Span,
+    patch: NodeId,
+) -> Result<NodeId> {
+    let mut spans: Vec<Span> = builder.shape(x).iter().map(|&size| Span::new(0, size)).collect();
+    spans[axis] = span;
+    builder.update(x, &spans, patch)
+}

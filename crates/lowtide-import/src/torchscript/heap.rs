@@ -1,0 +1,225 @@
+//! The interpreter's values, and the budget that bounds its time and memory.
+
+use std::sync::Arc;
+
+use lowtide_ir::{Result, Scalar, Tree, bail, ensure};
+
+use super::pickle::ItemId;
+use crate::aten::Tensor;
+
+/// One for each expression evaluated and each element stored. The largest real models take under a million.
+const BUDGET: usize = 1 << 23;
+const MAX_VALUE_NESTING: usize = 32;
+
+/// Containers are indices into the [`Heap`], so values are cheap to copy and never drop recursively.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Value {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    /// Also a device.
+    Str(Arc<str>),
+    Tensor(Tensor),
+    Tuple(usize),
+    List(usize),
+    /// Keys and values alternate.
+    Dict(usize),
+    Object(usize),
+    /// A function, class or enum member, by its qualified name.
+    Global(Arc<str>),
+}
+
+impl Value {
+    pub fn number(&self) -> Option<Scalar> {
+        match *self {
+            Self::Bool(value) => Some(Scalar::Bool(value)),
+            Self::Int(value) => Some(Scalar::Int(value)),
+            Self::Float(value) => Some(Scalar::Float(value)),
+            _ => None,
+        }
+    }
+}
+
+impl From<Scalar> for Value {
+    fn from(number: Scalar) -> Self {
+        match number {
+            Scalar::Bool(value) => Self::Bool(value),
+            Scalar::Int(value) => Self::Int(value),
+            Scalar::Float(value) => Self::Float(value),
+        }
+    }
+}
+
+pub(super) struct Object {
+    pub class: Arc<str>,
+    /// Such as `layer1.0.conv1`.
+    pub path: Arc<str>,
+    /// Where its attributes lie in the file.
+    pub source: Option<ItemId>,
+    /// Attributes that the code has set.
+    pub assigned: Vec<(Box<str>, Value)>,
+    /// It outlives the call, so it must not change.
+    pub persistent: bool,
+}
+
+struct Container {
+    items: Vec<Value>,
+    persistent: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Heap {
+    containers: Vec<Container>,
+    pub objects: Vec<Object>,
+    spent: usize,
+}
+
+pub(super) fn keeps_state(what: std::fmt::Arguments<'_>) -> lowtide_ir::Error {
+    lowtide_ir::error!(Unsupported, "the model {what}, so it keeps state between calls")
+        .with_remedy("Export it with the state passed in as arguments and returned among the results")
+}
+
+impl Heap {
+    pub fn spend(&mut self, cost: usize) -> Result<()> {
+        self.spent = self.spent.saturating_add(cost);
+        ensure!(
+            self.spent < BUDGET,
+            Unsupported,
+            "the model's code runs for more than {BUDGET} steps. It may never end"
+        );
+        Ok(())
+    }
+
+    pub fn container(&mut self, items: Vec<Value>, persistent: bool) -> Result<usize> {
+        self.spend(items.len() + 2)?;
+        self.containers.push(Container { items, persistent });
+        Ok(self.containers.len() - 1)
+    }
+
+    pub fn list(&mut self, items: Vec<Value>) -> Result<Value> {
+        self.container(items, false).map(Value::List)
+    }
+
+    pub fn tuple(&mut self, items: Vec<Value>) -> Result<Value> {
+        self.container(items, false).map(Value::Tuple)
+    }
+
+    pub fn text(&mut self, text: &str) -> Result<Value> {
+        self.spend(text.len() / 16)?;
+        Ok(Value::Str(text.into()))
+    }
+
+    pub fn object(&mut self, class: Arc<str>, path: Arc<str>, source: Option<ItemId>) -> Result<usize> {
+        self.spend(4 + path.len() / 16)?;
+        self.objects.push(Object { class, path, source, assigned: Vec::new(), persistent: false });
+        Ok(self.objects.len() - 1)
+    }
+
+    pub fn items(&self, container: usize) -> &[Value] {
+        &self.containers[container].items
+    }
+
+    pub fn copy_items(&mut self, container: usize) -> Result<Vec<Value>> {
+        self.spend(self.items(container).len())?;
+        Ok(self.items(container).to_vec())
+    }
+
+    pub fn items_mut(&mut self, container: usize) -> Result<&mut Vec<Value>> {
+        let container = &mut self.containers[container];
+        if container.persistent {
+            return Err(keeps_state(format_args!("changes one of its own lists or dicts")));
+        }
+        Ok(&mut container.items)
+    }
+
+    pub fn make_persistent(&mut self, container: usize) {
+        self.containers[container].persistent = true;
+    }
+
+    pub fn import<T>(&mut self, tree: &Tree<T>, tensor: &mut impl FnMut(&T) -> Tensor) -> Result<Value> {
+        Ok(match tree {
+            Tree::Tensor(inner) => Value::Tensor(tensor(inner)),
+            Tree::None => Value::None,
+            Tree::Bool(value) => Value::Bool(*value),
+            Tree::Int(value) => Value::Int(*value),
+            Tree::Float(value) => Value::Float(*value),
+            Tree::Str(text) => self.text(text)?,
+            Tree::Tuple(items) | Tree::List(items) => {
+                let items = items.iter().map(|item| self.import(item, tensor)).collect::<Result<_>>()?;
+                if matches!(tree, Tree::List(_)) { self.list(items)? } else { self.tuple(items)? }
+            }
+            Tree::Dict(entries) => {
+                let items = entries.iter().flat_map(|(key, value)| [key, value]).map(|item| self.import(item, tensor));
+                let items = items.collect::<Result<_>>()?;
+                Value::Dict(self.container(items, false)?)
+            }
+        })
+    }
+
+    pub fn export(&mut self, value: &Value) -> Result<Tree<Tensor>> {
+        self.export_nested(value, 0)
+    }
+
+    fn export_nested(&mut self, value: &Value, depth: usize) -> Result<Tree<Tensor>> {
+        ensure!(depth < MAX_VALUE_NESTING, Unsupported, "a value nests more than {MAX_VALUE_NESTING} levels deep");
+        let mut children = |container: usize| -> Result<Vec<_>> {
+            self.copy_items(container)?.iter().map(|item| self.export_nested(item, depth + 1)).collect()
+        };
+        Ok(match value {
+            Value::None => Tree::None,
+            Value::Bool(value) => Tree::Bool(*value),
+            Value::Int(value) => Tree::Int(*value),
+            Value::Float(value) => Tree::Float(*value),
+            Value::Tensor(tensor) => Tree::Tensor(*tensor),
+            Value::Tuple(container) => Tree::Tuple(children(*container)?),
+            Value::List(container) => Tree::List(children(*container)?),
+            Value::Dict(container) => {
+                let mut items = children(*container)?.into_iter();
+                Tree::Dict(std::iter::from_fn(|| items.next().zip(items.next())).collect())
+            }
+            Value::Str(text) | Value::Global(text) => {
+                self.spend(text.len() / 16).map(|()| Tree::Str(text.to_string()))?
+            }
+            Value::Object(object) => bail!(
+                Unsupported,
+                "an object of class `{}` is passed on or returned. Use tensors, tuples, lists and dicts in its place",
+                self.objects[*object].class
+            ),
+        })
+    }
+
+    /// Python's `==`.
+    pub fn equal(&mut self, a: &Value, b: &Value) -> Result<bool> {
+        if let (Value::Tuple(_) | Value::List(_) | Value::Dict(_), _) = (a, b) {
+            let (a, b) = (self.export(a)?, self.export(b)?);
+            ensure!(a.tensors().is_empty(), Unsupported, "the model compares containers of tensors");
+            return Ok(match (&a, &b) {
+                (Tree::Dict(a), Tree::Dict(b)) => self
+                    .spend(a.len() * b.len())
+                    .map(|()| a.len() == b.len() && a.iter().all(|entry| b.contains(entry)))?,
+                _ => a == b,
+            });
+        }
+        self.spend(if let Value::Str(text) = a { 1 + text.len() / 256 } else { 1 })?;
+        Ok(a == b)
+    }
+
+    /// The first of every `stride`-th item that equals `wanted`.
+    pub fn position(&mut self, container: usize, stride: usize, wanted: &Value) -> Result<Option<usize>> {
+        for index in (0..self.items(container).len()).step_by(stride) {
+            if self.equal(&self.items(container)[index].clone(), wanted)? {
+                return Ok(Some(index));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn set_entry(&mut self, dict: usize, key: Value, value: Value) -> Result<()> {
+        match self.position(dict, 2, &key)? {
+            Some(index) => self.items_mut(dict)?[index + 1] = value,
+            None => self.items_mut(dict)?.extend([key, value]),
+        }
+        Ok(())
+    }
+}

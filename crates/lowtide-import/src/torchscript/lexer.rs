@@ -1,0 +1,127 @@
+//! Splits TorchScript source into tokens, turning indentation into `Indent` and `Dedent`.
+
+use lowtide_ir::{Result, bail, error};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Token<'a> {
+    Name(&'a str),
+    Number(&'a str),
+    /// Without its quotes, and still escaped.
+    Str(&'a str),
+    Symbol(u8),
+    Newline,
+    Indent,
+    Dedent,
+    End,
+}
+
+pub(super) fn tokenize(source: &str) -> Result<Vec<Token<'_>>> {
+    let bytes = source.as_bytes();
+    let scan = |from: usize, keep: fn(u8) -> bool| from + bytes[from..].iter().take_while(|&&byte| keep(byte)).count();
+    let mut tokens = Vec::new();
+    let mut indents = vec![0];
+    let mut open_brackets = 0usize;
+    let (mut at, mut line_start) = (0, Some(0));
+    while let Some(&byte) = bytes.get(at) {
+        let start = at;
+        at += 1;
+        match byte {
+            b' ' | b'\t' | b'\r' => continue,
+            b'#' => {
+                at = scan(at, |byte| byte != b'\n');
+                continue;
+            }
+            b'\n' => {
+                if open_brackets == 0 {
+                    tokens.extend(line_start.is_none().then_some(Token::Newline));
+                    line_start = Some(at);
+                }
+                continue;
+            }
+            _ => {}
+        }
+        if let Some(line_start) = line_start.take() {
+            indent_to(start - line_start, &mut indents, &mut tokens);
+        }
+        tokens.push(match byte {
+            b'0'..=b'9' => {
+                at = end_of_number(bytes, at);
+                Token::Number(&source[start..at])
+            }
+            b'"' | b'\'' => {
+                while bytes.get(at).is_some_and(|&next| next != byte) {
+                    at += if bytes[at] == b'\\' { 2 } else { 1 };
+                }
+                let text = source.get(start + 1..at).filter(|_| at < bytes.len());
+                at += 1;
+                Token::Str(text.ok_or_else(|| error!(Model, "a string is not closed"))?)
+            }
+            _ if is_name_byte(byte) => {
+                at = scan(at, is_name_byte);
+                Token::Name(&source[start..at])
+            }
+            _ => {
+                match byte {
+                    b'(' | b'[' | b'{' => open_brackets += 1,
+                    b')' | b']' | b'}' if open_brackets == 0 => bail!(Model, "a bracket closes but never opened"),
+                    b')' | b']' | b'}' => open_brackets -= 1,
+                    _ => {}
+                }
+                Token::Symbol(byte)
+            }
+        });
+    }
+    tokens.extend(line_start.is_none().then_some(Token::Newline));
+    indent_to(0, &mut indents, &mut tokens);
+    Ok(tokens)
+}
+
+fn is_name_byte(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'_' || !byte.is_ascii()
+}
+
+fn end_of_number(bytes: &[u8], mut at: usize) -> usize {
+    while let Some(&byte) = bytes.get(at) {
+        let exponent_sign = matches!(byte, b'+' | b'-') && bytes[at - 1] == b'e';
+        if !(byte.is_ascii_alphanumeric() || byte == b'.' || exponent_sign) {
+            break;
+        }
+        at += 1;
+    }
+    at
+}
+
+fn indent_to(column: usize, indents: &mut Vec<usize>, tokens: &mut Vec<Token<'_>>) {
+    while indents.pop_if(|open| *open > column).is_some() {
+        tokens.push(Token::Dedent);
+    }
+    if indents.last().is_some_and(|&open| open < column) {
+        indents.push(column);
+        tokens.push(Token::Indent);
+    }
+}
+
+/// Undoes the escapes of a string literal. PyTorch writes unprintable bytes in octal.
+pub(super) fn unescape(text: &str) -> String {
+    let mut bytes = text.bytes().peekable();
+    let mut plain = Vec::with_capacity(text.len());
+    while let Some(byte) = bytes.next() {
+        let escaped = if byte == b'\\' { bytes.next() } else { None };
+        plain.push(match escaped {
+            None => byte,
+            Some(b'a') => 7,
+            Some(b'b') => 8,
+            Some(b't') => b'\t',
+            Some(b'n') => b'\n',
+            Some(b'v') => 11,
+            Some(b'f') => 12,
+            Some(b'r') => b'\r',
+            Some(first @ b'0'..=b'7') => {
+                let rest = std::iter::from_fn(|| bytes.next_if(u8::is_ascii_digit)).take(2);
+                rest.fold(first - b'0', |value, digit| value.wrapping_mul(8).wrapping_add(digit - b'0'))
+            }
+            Some(other) => other,
+        });
+    }
+    String::from_utf8_lossy(&plain).into_owned()
+}

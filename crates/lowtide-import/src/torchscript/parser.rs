@@ -1,0 +1,254 @@
+//! Parses the classes, functions and statements of one source file.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use lowtide_ir::{Error, Result, ensure, error};
+
+use super::lexer::{Token, tokenize, unescape};
+use super::syntax::{Class, Definition, Expression, Function, FunctionParameter, Slot, Statement, Type};
+use crate::aten::Catalogue;
+
+/// Blocks and brackets inside one another. Bounds the stack of every walk over the tree.
+const MAX_NESTING: usize = 150;
+
+/// The definitions of a file, by their unqualified names.
+pub(super) fn parse(source: &str, catalogue: &Catalogue) -> Result<Vec<(String, Definition)>> {
+    let mut parser = Parser { tokens: tokenize(source)?, at: 0, nesting: 0, locals: HashMap::new(), catalogue };
+    let mut definitions = Vec::new();
+    loop {
+        match parser.advance() {
+            Token::End => return Ok(definitions),
+            Token::Name("def") => definitions.push((parser.name()?.into(), Definition::Function(parser.function()?))),
+            Token::Name("class") => definitions.push((parser.name()?.into(), Definition::Class(parser.class()?))),
+            Token::Name("import" | "op_version_set") => parser.skip_line(),
+            other => return Err(unexpected(other)),
+        }
+    }
+}
+
+pub(super) fn unexpected(token: Token<'_>) -> Error {
+    match token {
+        Token::Name(text) | Token::Number(text) | Token::Str(text) => error!(Model, "unexpected `{text}` in the code"),
+        Token::Symbol(symbol) => error!(Model, "unexpected `{}` in the code", symbol.escape_ascii()),
+        _ => error!(Model, "unexpected end of a line or block in the code"),
+    }
+}
+
+pub(super) struct Parser<'a> {
+    tokens: Vec<Token<'a>>,
+    at: usize,
+    nesting: usize,
+    /// The variables of the function being parsed.
+    pub locals: HashMap<&'a str, Slot>,
+    pub catalogue: &'a Catalogue,
+}
+
+impl<'a> Parser<'a> {
+    pub fn peek(&self, ahead: usize) -> Token<'a> {
+        self.tokens.get(self.at + ahead).copied().unwrap_or(Token::End)
+    }
+
+    pub fn advance(&mut self) -> Token<'a> {
+        let token = self.peek(0);
+        self.at += 1;
+        token
+    }
+
+    fn accept_token(&mut self, token: Token<'_>) -> bool {
+        let found = self.peek(0) == token;
+        self.at += usize::from(found);
+        found
+    }
+
+    fn expect_token(&mut self, token: Token<'_>) -> Result<()> {
+        if self.accept_token(token) { Ok(()) } else { Err(unexpected(self.peek(0))) }
+    }
+
+    pub fn accept(&mut self, symbol: u8) -> bool {
+        self.accept_token(Token::Symbol(symbol))
+    }
+
+    pub fn expect(&mut self, symbol: u8) -> Result<()> {
+        self.expect_token(Token::Symbol(symbol))
+    }
+
+    pub fn name(&mut self) -> Result<&'a str> {
+        match self.advance() {
+            Token::Name(name) => Ok(name),
+            other => Err(unexpected(other)),
+        }
+    }
+
+    pub fn string(&mut self) -> Result<String> {
+        match self.advance() {
+            Token::Str(text) => Ok(unescape(text)),
+            other => Err(unexpected(other)),
+        }
+    }
+
+    /// `first` and the `.name` parts that follow it.
+    pub fn dotted(&mut self, first: &str) -> Result<String> {
+        let mut path = first.to_owned();
+        while self.accept(b'.') {
+            path.push('.');
+            path.push_str(self.name()?);
+        }
+        Ok(path)
+    }
+
+    /// Items separated by commas, up to and including `close`.
+    pub fn separated<T>(&mut self, close: u8, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = Vec::new();
+        while !self.accept(close) {
+            items.push(item(self)?);
+            if !self.accept(b',') {
+                self.expect(close)?;
+                break;
+            }
+        }
+        Ok(items)
+    }
+
+    pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        ensure!(self.nesting < MAX_NESTING, Unsupported, "the code nests more than {MAX_NESTING} levels deep");
+        self.nesting += 1;
+        let parsed = parse(self);
+        self.nesting -= 1;
+        parsed
+    }
+
+    pub fn slot(&mut self, name: &'a str) -> Slot {
+        let next = self.locals.len();
+        *self.locals.entry(name).or_insert(next)
+    }
+
+    pub fn declared_type(&mut self) -> Result<Type> {
+        if self.accept(b'(') {
+            // The argument of `Tuple[()]`.
+            return self.expect(b')').map(|()| Type::default());
+        }
+        let first = self.name()?;
+        let name = self.dotted(first)?;
+        let mut arguments = Vec::new();
+        if self.accept(b'[') {
+            arguments = self.nested(|parser| parser.separated(b']', Self::declared_type))?;
+            arguments.retain(|argument| !argument.name.is_empty());
+        }
+        Ok(Type { name, arguments })
+    }
+
+    fn skip_line(&mut self) {
+        while !matches!(self.advance(), Token::Newline | Token::End) {}
+    }
+
+    fn open_block(&mut self) -> Result<()> {
+        self.expect(b':')?;
+        self.expect_token(Token::Newline)?;
+        self.expect_token(Token::Indent)
+    }
+
+    fn class(&mut self) -> Result<Arc<Class>> {
+        let mut class = Class::default();
+        if self.accept(b'(') {
+            class.base = self.name()?.to_owned();
+            self.expect(b')')?;
+        }
+        self.open_block()?;
+        while !self.accept_token(Token::Dedent) {
+            match self.name()? {
+                "def" => _ = class.methods.insert(self.name()?.to_owned(), self.function()?),
+                "pass" | "__annotations__" | "__parameters__" | "__buffers__" => self.skip_line(),
+                name => {
+                    if self.accept(b':') {
+                        class.fields.push((name.to_owned(), self.declared_type()?));
+                    }
+                    if self.accept(b'=') {
+                        class.constants.insert(name.to_owned(), self.expression()?);
+                    }
+                    self.expect_token(Token::Newline)?;
+                }
+            }
+        }
+        Ok(Arc::new(class))
+    }
+
+    fn function(&mut self) -> Result<Arc<Function>> {
+        self.locals.clear();
+        self.expect(b'(')?;
+        let mut parameters = Vec::new();
+        self.separated(b')', |parser| {
+            if !parser.accept(b'*') {
+                let name = parser.name()?;
+                ensure!(parser.slot(name) == parameters.len(), Model, "the parameter `{name}` is declared twice");
+                let declared = if parser.accept(b':') { parser.declared_type()? } else { Type::default() };
+                let default = if parser.accept(b'=') { Some(parser.expression()?) } else { None };
+                parameters.push(FunctionParameter { name: name.to_owned(), declared, default });
+            }
+            Ok(())
+        })?;
+        let returns = if self.accept(b'-') && self.accept(b'>') { self.declared_type()? } else { Type::default() };
+        let body = self.block()?;
+        Ok(Arc::new(Function { parameters, returns, body, slots: self.locals.len() }))
+    }
+
+    fn block(&mut self) -> Result<Vec<Statement>> {
+        self.open_block()?;
+        let mut statements = Vec::new();
+        while !self.accept_token(Token::Dedent) {
+            statements.extend(self.nested(Self::statement)?);
+        }
+        Ok(statements)
+    }
+
+    fn statement(&mut self) -> Result<Option<Statement>> {
+        let keyword = self.advance();
+        Ok(Some(match keyword {
+            Token::Name("pass") => return self.expect_token(Token::Newline).map(|()| None),
+            Token::Name("if") => {
+                let (condition, then) = (self.expression()?, self.block()?);
+                let otherwise = if self.accept_token(Token::Name("else")) { self.block()? } else { Vec::new() };
+                Statement::If(condition, then, otherwise)
+            }
+            Token::Name("while") => Statement::While(self.expression()?, self.block()?),
+            Token::Name("for") => {
+                let counter = self.name()?;
+                self.expect_token(Token::Name("in"))?;
+                self.expect_token(Token::Name("range"))?;
+                Statement::For(self.slot(counter), self.expression()?, self.block()?)
+            }
+            Token::Name("with") => {
+                let manager = self.expression()?;
+                let name = if self.accept_token(Token::Name("as")) { Some(self.name()?) } else { None };
+                Statement::With(manager, name.map(|name| self.slot(name)), self.block()?)
+            }
+            Token::Name("def") => {
+                let name = self.name()?;
+                self.expect(b'(')?;
+                self.expect(b')')?;
+                Statement::Fork(self.slot(name), self.block()?)
+            }
+            _ => {
+                self.at -= usize::from(keyword != Token::Name("return"));
+                let statement = match keyword {
+                    Token::Name("return") => Statement::Return(self.expression_list()?),
+                    _ => self.assignment()?,
+                };
+                self.expect_token(Token::Newline)?;
+                statement
+            }
+        }))
+    }
+
+    fn assignment(&mut self) -> Result<Statement> {
+        let first: Expression = self.expression_list()?;
+        if self.accept(b':') {
+            self.declared_type()?;
+        }
+        Ok(if self.accept(b'=') {
+            Statement::Assign(first, self.expression_list()?)
+        } else {
+            Statement::Evaluate(first)
+        })
+    }
+}

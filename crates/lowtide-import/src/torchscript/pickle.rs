@@ -1,0 +1,292 @@
+//! Reads PyTorch's pickles into plain data. Nothing that a pickle names is ever run.
+//!
+//! Items refer to each other by index, so sharing, cycles and deep nesting cost nothing to build or drop.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use lowtide_ir::{DType, Error, Result, Storage, bail, ensure, error};
+
+use crate::aten::{EXPORT_UNQUANTISED, StoredTensor};
+use crate::zip::Archive;
+
+const MAX_OPCODES: usize = 1 << 22;
+
+pub(super) type ItemId = usize;
+
+pub(super) enum Item {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Str(Arc<str>),
+    Tuple(Vec<ItemId>),
+    List(Vec<ItemId>),
+    /// Keys and values alternate.
+    Dict(Vec<ItemId>),
+    Global(Arc<str>),
+    Object {
+        class: Arc<str>,
+        state: Option<ItemId>,
+    },
+    Enum {
+        class: Arc<str>,
+        value: ItemId,
+    },
+    Storage(Box<(Storage, DType)>),
+    Tensor(Box<StoredTensor>),
+}
+
+/// The items of all pickles of an archive.
+#[derive(Default)]
+pub(super) struct Pickles {
+    pub items: Vec<Item>,
+    storages: HashMap<String, Storage>,
+}
+
+fn damaged(what: impl std::fmt::Display) -> Error {
+    error!(Model, "the pickle is damaged ({what}). Copy or export the file again")
+}
+
+impl Pickles {
+    /// Reads `NAME.pkl`, whose tensors are in the folder `NAME`, and gives its top item.
+    pub fn load(&mut self, archive: &Archive, name: &str) -> Result<ItemId> {
+        let bytes = archive.read(&format!("{name}.pkl"))?;
+        let (stack, marks, memo) = Default::default();
+        Machine { pickles: self, archive, folder: name, bytes: &bytes, stack, marks, memo }.run()
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.storages.values().map(Storage::size).sum()
+    }
+
+    /// The names and values of an object's attributes, alternating.
+    pub fn attributes(&self, object: ItemId) -> &[ItemId] {
+        match &self.items[object] {
+            Item::Object { state: Some(state), .. } if let Item::Dict(entries) = &self.items[*state] => entries,
+            _ => &[],
+        }
+    }
+
+    pub fn attribute(&self, object: ItemId, name: &str) -> Option<ItemId> {
+        let mut pairs = self.attributes(object).chunks_exact(2);
+        pairs.find(|pair| matches!(&self.items[pair[0]], Item::Str(key) if **key == *name)).map(|pair| pair[1])
+    }
+}
+
+struct Machine<'a> {
+    pickles: &'a mut Pickles,
+    archive: &'a Archive,
+    folder: &'a str,
+    /// What is still to be read.
+    bytes: &'a [u8],
+    stack: Vec<ItemId>,
+    marks: Vec<usize>,
+    memo: HashMap<usize, ItemId>,
+}
+
+impl<'a> Machine<'a> {
+    fn run(&mut self) -> Result<ItemId> {
+        for _ in 0..MAX_OPCODES {
+            match self.take(1)?[0] {
+                b'.' => return self.pop(),
+                opcode => self.step(opcode)?,
+            }
+        }
+        bail!(Unsupported, "the pickle has more than {MAX_OPCODES} parts. Store long lists as tensors")
+    }
+
+    fn step(&mut self, opcode: u8) -> Result<()> {
+        match opcode {
+            0x80 => _ = self.take(1)?,
+            b'(' => self.marks.push(self.stack.len()),
+            b'q' | b'r' => {
+                let (key, top) = (self.unsigned(if opcode == b'q' { 1 } else { 4 })?, self.pop()?);
+                self.memo.insert(key, top);
+                self.stack.push(top);
+            }
+            b'h' | b'j' => {
+                let key = self.unsigned(if opcode == b'h' { 1 } else { 4 })?;
+                self.stack.push(*self.memo.get(&key).ok_or_else(|| damaged("a reference leads nowhere"))?);
+            }
+            b'a' | b'e' | b's' | b'u' | b'b' => self.extend(opcode)?,
+            b'R' => {
+                let (argument, function) = (self.pop()?, self.pop()?);
+                let result = self.reduce(function, argument)?;
+                self.stack.push(result);
+            }
+            _ => {
+                let item = self.create(opcode)?;
+                let id = self.add(item);
+                self.stack.push(id);
+            }
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, opcode: u8) -> Result<Item> {
+        Ok(match opcode {
+            b'N' => Item::None,
+            0x88 | 0x89 => Item::Bool(opcode == 0x88),
+            b'K' => Item::Int(self.unsigned(1)? as i64),
+            b'M' => Item::Int(self.unsigned(2)? as i64),
+            b'J' => Item::Int(self.signed(4)?),
+            0x8a => Item::Int(self.unsigned(1).and_then(|size| self.signed(size))?),
+            b'G' => Item::Float(f64::from_bits((self.signed(8)? as u64).swap_bytes())),
+            b'X' => Item::Str(String::from_utf8_lossy(self.unsigned(4).and_then(|size| self.take(size))?).into()),
+            b')' => Item::Tuple(Vec::new()),
+            0x85..=0x87 => Item::Tuple(self.pop_last(usize::from(opcode - 0x84))?),
+            b't' => Item::Tuple(self.pop_marked()?),
+            b']' => Item::List(Vec::new()),
+            b'}' => Item::Dict(Vec::new()),
+            b'c' => global(format!("{}.{}", self.line()?, self.line()?))?,
+            0x81 => match self.pop().and_then(|_| self.pop()).map(|class| &self.pickles.items[class])? {
+                Item::Global(class) => Item::Object { class: class.clone(), state: None },
+                _ => return Err(damaged("an object has no class")),
+            },
+            b'Q' => self.pop().and_then(|id| self.storage(id))?,
+            _ => return Err(damaged(format_args!("opcode {opcode:#04x} is not one that PyTorch writes"))),
+        })
+    }
+
+    /// Adds to the list, dict or object below the operands.
+    fn extend(&mut self, opcode: u8) -> Result<()> {
+        let added = match opcode {
+            b'a' | b'b' => self.pop_last(1)?,
+            b's' => self.pop_last(2)?,
+            _ => self.pop_marked()?,
+        };
+        match (opcode, self.stack.last().map(|&target| &mut self.pickles.items[target])) {
+            (b'a' | b'e', Some(Item::List(items))) => items.extend(added),
+            (b's' | b'u', Some(Item::Dict(entries))) if added.len().is_multiple_of(2) => entries.extend(added),
+            (b'b', Some(Item::Object { state, .. })) => *state = Some(added[0]),
+            _ => return Err(damaged("items are added to something that cannot hold them")),
+        }
+        Ok(())
+    }
+
+    fn reduce(&mut self, function: ItemId, argument: ItemId) -> Result<ItemId> {
+        let Item::Global(name) = &self.pickles.items[function] else { return Err(damaged("a call has no function")) };
+        let arguments = if let Item::Tuple(items) = &self.pickles.items[argument] { &items[..] } else { &[] };
+        let item = match (&**name, arguments) {
+            (class, _) if class.starts_with("__torch__.") => Item::Enum { class: name.clone(), value: argument },
+            (wrapper, [inner, ..]) if wrapper.starts_with("torch.jit._pickle.") => return Ok(*inner),
+            ("collections.OrderedDict", []) => Item::Dict(Vec::new()),
+            ("torch.device", _) => Item::Str("cpu".into()),
+            ("torch._utils._rebuild_tensor_v2", &[storage, offset, sizes, strides, ..]) => {
+                let (Item::Storage(storage), Item::Int(offset)) =
+                    (&self.pickles.items[storage], &self.pickles.items[offset])
+                else {
+                    return Err(damaged("a tensor has no data"));
+                };
+                let (storage, dtype) = (**storage).clone();
+                Item::Tensor(Box::new(StoredTensor::new(
+                    storage,
+                    dtype,
+                    *offset,
+                    &self.ints(sizes)?,
+                    &self.ints(strides)?,
+                )?))
+            }
+            _ => bail!(
+                Unsupported,
+                "the model holds a value made by `{name}`. Only dense, real tensors and plain data can be read"
+            ),
+        };
+        Ok(self.add(item))
+    }
+
+    /// A persistent id: `("storage", class, key, device, elements)`.
+    fn storage(&mut self, id: ItemId) -> Result<Item> {
+        let items = &self.pickles.items;
+        let parts = if let Item::Tuple(parts) = &items[id] { parts.get(1..3) } else { None };
+        let Some((Item::Global(class), Item::Str(key))) = parts.map(|parts| (&items[parts[0]], &items[parts[1]]))
+        else {
+            return Err(damaged("a tensor's data has no name"));
+        };
+        let dtype = match class.strip_prefix("torch.").and_then(|class| class.strip_suffix("Storage")) {
+            Some("Bool") => DType::Bool,
+            Some("Byte") => DType::U8,
+            Some("Char") => DType::I8,
+            Some("Short") => DType::I16,
+            Some("Int") => DType::I32,
+            Some("Long") => DType::I64,
+            Some("Half") => DType::F16,
+            Some("BFloat16") => DType::BF16,
+            Some("Float") => DType::F32,
+            Some("Double") => DType::F64,
+            _ => bail!(Unsupported, "the model holds a `{class}`. Convert its tensors to float32 before export"),
+        };
+        let name = format!("{}/{key}", self.folder);
+        let storage = self.pickles.storages.get(&name).cloned().map_or_else(|| self.archive.storage(&name), Ok)?;
+        self.pickles.storages.insert(name, storage.clone());
+        Ok(Item::Storage(Box::new((storage, dtype))))
+    }
+
+    fn ints(&self, id: ItemId) -> Result<Vec<i64>> {
+        let int = |&id: &ItemId| if let Item::Int(value) = self.pickles.items[id] { Some(value) } else { None };
+        let ints = match &self.pickles.items[id] {
+            Item::Tuple(items) | Item::List(items) if items.len() <= 64 => items.iter().map(int).collect(),
+            _ => None,
+        };
+        ints.ok_or_else(|| damaged("a tensor has no shape"))
+    }
+
+    fn add(&mut self, item: Item) -> ItemId {
+        self.pickles.items.push(item);
+        self.pickles.items.len() - 1
+    }
+
+    fn pop(&mut self) -> Result<ItemId> {
+        self.stack.pop().ok_or_else(|| damaged("an operand is missing"))
+    }
+
+    fn pop_last(&mut self, count: usize) -> Result<Vec<ItemId>> {
+        let start = self.stack.len().checked_sub(count).ok_or_else(|| damaged("an operand is missing"))?;
+        Ok(self.stack.split_off(start))
+    }
+
+    fn pop_marked(&mut self) -> Result<Vec<ItemId>> {
+        let start = self.marks.pop().filter(|&start| start <= self.stack.len());
+        Ok(self.stack.split_off(start.ok_or_else(|| damaged("a mark is missing"))?))
+    }
+
+    fn take(&mut self, count: usize) -> Result<&'a [u8]> {
+        self.bytes.split_off(..count).ok_or_else(|| damaged("it ends early"))
+    }
+
+    fn line(&mut self) -> Result<String> {
+        let length = self.bytes.iter().position(|&byte| byte == b'\n').unwrap_or(self.bytes.len());
+        Ok(String::from_utf8_lossy(&self.take(length + 1)?[..length]).into_owned())
+    }
+
+    fn unsigned(&mut self, size: usize) -> Result<usize> {
+        Ok(self.take(size)?.iter().rev().fold(0, |value, &byte| value << 8 | usize::from(byte)))
+    }
+
+    fn signed(&mut self, size: usize) -> Result<i64> {
+        ensure!(size <= 8, Unsupported, "the model holds an integer of more than 64 bits");
+        let bytes = self.take(size)?;
+        let sign = if bytes.last().is_some_and(|&byte| byte >= 0x80) { -1 } else { 0 };
+        Ok(bytes.iter().rev().fold(sign, |value, &byte| value << 8 | i64::from(byte)))
+    }
+}
+
+fn global(name: String) -> Result<Item> {
+    let native = name.strip_prefix("__torch__.torch.classes.");
+    let is_packed = native.is_some_and(|class| {
+        ["quantized.", "rnn.", "xnnpack.", "sparse."].iter().any(|family| class.starts_with(family))
+    });
+    if is_packed
+        || name == "torch._utils._rebuild_qtensor"
+        || name.starts_with("torch.QInt")
+        || name.starts_with("torch.QUInt")
+    {
+        bail!(
+            Unsupported,
+            "the model is quantised or prepacked (`{name}`), which lowtide cannot run. {EXPORT_UNQUANTISED}"
+        );
+    }
+    ensure!(native.is_none(), Unsupported, "the model holds the C++ class `{name}`, which only PyTorch can run");
+    Ok(Item::Global(name.into()))
+}
