@@ -19,7 +19,6 @@ mod types;
 
 pub use array::{Array, Element};
 pub use builder::{Activate, Activated, Cell, Recurrence, RecurrentState};
-pub use builder::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use builder::{
     Builder, ChannelOrder, Coordinates, Image, ImageLayout, Interpolation, MAX_NODES, Operand, PadMode, Rounding,
 };

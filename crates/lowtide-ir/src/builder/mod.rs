@@ -7,13 +7,11 @@
 
 mod convolution;
 mod einsum;
-mod einsum;
 mod elementwise;
 mod image;
 mod layers;
 mod movement;
 mod pooling;
-mod recurrent;
 mod recurrent;
 mod resize;
 
@@ -23,7 +21,6 @@ use std::sync::Arc;
 pub use elementwise::Operand;
 pub use image::{ChannelOrder, Image, ImageLayout};
 pub use movement::PadMode;
-pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use resize::{Coordinates, Interpolation, Rounding};
 
