@@ -1,1 +1,29 @@
-//! The CPU back end of lowtide.
+//! Runs plans on the host's processor, in f32.
+//!
+//! Each kernel of a plan is prepared into a *job*, which fixes its blocking, its share of the threads and its scratch.
+//! Running a job allocates nothing. Vector code is written once, over a small trait, and compiled for every [`Isa`].
+
+mod attention;
+mod backend;
+mod conv;
+mod copy;
+mod element;
+mod elementwise;
+mod epilogue;
+mod gather;
+mod isa;
+mod job;
+mod lane;
+mod map;
+mod matmul;
+mod memory;
+mod pooling;
+mod reduce;
+mod resample;
+mod rows;
+mod simd;
+mod threads;
+mod tile;
+
+pub use backend::{CpuBackend, CpuOptions};
+pub use isa::Isa;

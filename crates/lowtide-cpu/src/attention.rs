@@ -1,0 +1,197 @@
+//! Attention that holds the scores of one tile of queries against one block of keys, and no more.
+//!
+//! Each query keeps its largest score and its sum of weights so far. The output holds the weighted sum of values, which
+//! is rescaled whenever the largest score grows, and divided at the end.
+
+use std::ops::Range;
+
+use lowtide_compile::AttentionKernel;
+use lowtide_ir::Attention;
+
+use crate::copy::{Matrix, copy};
+use crate::elementwise::map;
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, even_size, part, pieces};
+use crate::matmul::pack_panel;
+use crate::rows::{exponentiate, largest};
+use crate::simd::{Simd, Vector, dispatch};
+use crate::tile::{TILE_ROWS, multiply_panel, padded, tiles};
+
+const MAX_KEYS: usize = 256;
+/// Enough queries to pay for packing the keys and values.
+const MAX_QUERIES: usize = 256;
+/// Weights below `exp` of this change no sum, and their products would be slow subnormal numbers.
+const NEGLIGIBLE: f32 = -69.0;
+
+pub struct AttentionJob {
+    simd: Simd,
+    query: View<4>,
+    key: View<4>,
+    value: View<4>,
+    bias: Option<View<4>>,
+    output: View<4>,
+    options: Attention,
+    /// A unit is one block of queries, of one head.
+    blocks: usize,
+    keys_at_once: usize,
+    /// Where the packed values, the scores, a row of the bias and the queries' totals start in the scratch, after the
+    /// packed keys.
+    offsets: [usize; 4],
+    split: Split,
+}
+
+/// A query's softmax so far.
+#[derive(Clone, Copy)]
+struct Totals {
+    largest: f32,
+    weight: f32,
+}
+
+impl AttentionJob {
+    pub fn new(kernel: &AttentionKernel, machine: Machine) -> Self {
+        let [query, key, value, output] =
+            [&kernel.query, &kernel.key, &kernel.value, &kernel.output].map(View::<4>::new);
+        let ([batch, heads, queries, depth], [_, _, keys, width], simd) = (query.shape, value.shape, machine.simd);
+        let blocks =
+            queries.div_ceil(MAX_QUERIES).max(machine.threads.div_ceil(batch * heads).min(queries.div_ceil(24)));
+        let (keys_at_once, block_queries) = (padded(even_size(keys, MAX_KEYS)), queries.div_ceil(blocks));
+        let mut floats = 0;
+        let offsets = [depth, padded(width), TILE_ROWS, 1].map(|rows| {
+            floats += rows * keys_at_once;
+            floats
+        });
+        let cycles = (block_queries + 8) * keys * (depth + width + 32) / simd.lanes() / 2;
+        let bytes = floats * size_of::<f32>() + block_queries * size_of::<Totals>();
+        let split = machine.split(batch * heads * blocks, cycles).with_scratch(bytes);
+        let (bias, options) = (kernel.bias.as_ref().map(View::new), kernel.options);
+        Self { simd, query, key, value, bias, output, options, blocks, keys_at_once, offsets, split }
+    }
+
+    unsafe fn run_unit(&self, task: &Task, unit: usize) {
+        let ([_, heads, query_count, depth], [_, _, key_count, width]) = (self.query.shape, self.value.shape);
+        let (simd, head) = (self.simd, [unit / self.blocks / heads, unit / self.blocks % heads]);
+        let queries = part(query_count, self.blocks, unit % self.blocks);
+        let [query, key, value, output] =
+            [&self.query, &self.key, &self.value, &self.output].map(|view| view.matrix(task.buffers, head));
+        let bias = self.bias.map(|bias| bias.matrix(task.buffers, head));
+        let [packed_values, scores, bias_row, totals] = self.offsets.map(|offset| task.scratch.wrapping_add(offset));
+        let scores = Matrix::row_major(scores, self.keys_at_once);
+        let key_panel = |first: usize| {
+            Matrix::row_major(task.scratch.wrapping_add(first * depth), simd.panel().min(self.keys_at_once - first))
+        };
+        let value_panel = |first: usize| {
+            let start = packed_values.wrapping_add(first * self.keys_at_once);
+            Matrix::row_major(start, simd.panel().min(padded(width) - first))
+        };
+        let visible = |queries_end: usize| if self.options.causal { key_count.min(queries_end) } else { key_count };
+        // SAFETY: the caller's promise; the scratch has the parts that `new` laid out, and no other unit has these
+        // queries.
+        unsafe {
+            for keys in pieces(visible(queries.end), self.keys_at_once) {
+                for columns in pieces(keys.len(), simd.panel()) {
+                    let source = key.from(keys.start + columns.start, 0).transposed();
+                    pack_panel(simd, source, key_panel(columns.start), [depth, columns.len()]);
+                }
+                for columns in pieces(width, simd.panel()) {
+                    let source = value.from(keys.start, columns.start);
+                    pack_panel(simd, source, value_panel(columns.start), [keys.len(), columns.len()]);
+                }
+                for rows in tiles(queries.len()) {
+                    let totals = totals.cast::<Totals>().add(rows.start);
+                    let rows = queries.start + rows.start..queries.start + rows.end;
+                    let keys = keys.start..keys.end.min(visible(rows.end));
+                    if keys.is_empty() {
+                        continue;
+                    }
+                    for columns in pieces(keys.len(), simd.panel()) {
+                        let matrices =
+                            [query.from(rows.start, 0), key_panel(columns.start), scores.from(0, columns.start)];
+                        multiply_panel(simd, matrices, [rows.len(), depth, columns.len()], false);
+                    }
+                    let tile = Scores { job: self, rows: rows.clone(), keys: keys.clone(), scores, bias, bias_row };
+                    dispatch!(simd, weigh(&tile, totals, output));
+                    for columns in pieces(width, simd.panel()) {
+                        let matrices = [scores, value_panel(columns.start), output.from(rows.start, columns.start)];
+                        multiply_panel(simd, matrices, [rows.len(), keys.len(), columns.len()], keys.start > 0);
+                    }
+                    if keys.end == visible(rows.end) {
+                        dispatch!(simd, divide(self, rows, totals, output));
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Job for AttentionJob {
+    fn split(&self) -> Split {
+        self.split
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        // SAFETY: the caller's promise.
+        context.run(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
+    }
+}
+
+/// The products of a tile of queries with a block of keys.
+struct Scores<'a> {
+    job: &'a AttentionJob,
+    rows: Range<usize>,
+    keys: Range<usize>,
+    scores: Matrix<f32>,
+    bias: Option<Matrix<f32>>,
+    bias_row: *mut f32,
+}
+
+/// Turns scores into weights, and brings the rows' totals and outputs to the same scale.
+#[inline(always)]
+unsafe fn weigh<V: Vector>(tile: &Scores, totals: *mut Totals, output: Matrix<f32>) {
+    let Scores { job, rows, keys, .. } = tile;
+    let (scale, len, width) = (V::splat(job.options.scale.0), keys.len(), job.output.shape[3]);
+    for (index, query) in rows.clone().enumerate() {
+        let row = tile.scores.at(index, 0);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match tile.bias.map(|bias| bias.from(query, keys.start)) {
+                None => map!(V, [score] = [row], row, len => score * scale),
+                Some(mut bias) => {
+                    if bias.column_stride != 1 {
+                        copy(job.simd, bias, Matrix::row_major(tile.bias_row, 0), [1, len]);
+                        bias.start = tile.bias_row;
+                    }
+                    map!(V, [score, bias] = [row, bias.start], row, len => score.mul_add(scale, bias));
+                }
+            }
+            if job.options.causal {
+                ((query + 1).saturating_sub(keys.start)..len).for_each(|key| *row.add(key) = f32::NEG_INFINITY);
+            }
+            // A finite start keeps a row that is masked so far from making NaN.
+            let before = if keys.start == 0 { Totals { largest: f32::MIN, weight: 0.0 } } else { *totals.add(index) };
+            let largest = largest::<V>(row, len).max(before.largest);
+            let mut weight = exponentiate::<V>(row, row, len, largest, NEGLIGIBLE) as f32;
+            if keys.start > 0 {
+                let decay = (before.largest - largest).exp();
+                weight += before.weight * decay;
+                map!(V, [sum] = [output.at(query, 0)], output.at(query, 0), width => sum * V::splat(decay));
+            }
+            *totals.add(index) = Totals { largest, weight };
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn divide<V: Vector>(job: &AttentionJob, rows: Range<usize>, totals: *const Totals, output: Matrix<f32>) {
+    for (index, query) in rows.enumerate() {
+        let (row, width) = (output.at(query, 0), job.output.shape[3]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let weight = (*totals.add(index)).weight;
+            if weight == 0.0 && job.options.zero_masked_rows {
+                row.write_bytes(0, width);
+            } else {
+                let factor = V::splat(1.0 / weight);
+                map!(V, [sum] = [row], row, width => sum * factor);
+            }
+        }
+    }
+}

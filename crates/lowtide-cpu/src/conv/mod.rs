@@ -1,0 +1,90 @@
+//! Convolution on channels-last tensors.
+
+mod dense;
+mod lanewise;
+mod packing;
+
+use lowtide_compile::{BufferId, Conv};
+use lowtide_ir::{Window, WindowAxis};
+
+use crate::epilogue::{Pixels, Recipe};
+use crate::job::{Buffers, Job, Machine, View};
+
+pub use packing::Packing;
+
+pub fn prepare(conv: &Conv, machine: Machine) -> Box<dyn Job> {
+    let layer = Layer::new(conv, machine);
+    if layer.packing.is_lanewise {
+        Box::new(lanewise::LanewiseJob::new(layer, machine))
+    } else {
+        Box::new(dense::DenseJob::new(layer, machine))
+    }
+}
+
+/// What every method of convolution needs.
+#[derive(Clone, Copy)]
+struct Layer {
+    input: View<4>,
+    output: View<4>,
+    residual: View<4>,
+    window: Window,
+    packed: BufferId,
+    packing: Packing,
+    recipe: Recipe,
+    /// Each output pixel reads the input pixel with its own indices, and no other.
+    is_pointwise: bool,
+}
+
+impl Layer {
+    fn new(conv: &Conv, machine: Machine) -> Self {
+        let (recipe, residual) = Recipe::new(conv);
+        let (input, output) = (View::<4>::new(&conv.input), View::<4>::new(&conv.output));
+        let mut layer = Self {
+            input,
+            output,
+            residual,
+            window: conv.window,
+            packed: conv.packed,
+            packing: Packing::new(&conv.filter, machine.simd),
+            recipe,
+            is_pointwise: conv.window.iter().enumerate().all(|(axis, window)| {
+                let last = window.source(output.shape[axis + 1] - 1, 0);
+                window.size == 1 && window.padding[0] == 0 && last < input.shape[axis + 1] as isize
+            }),
+        };
+        if layer.is_pointwise {
+            layer.flatten();
+        }
+        layer
+    }
+
+    /// Makes a pointwise layer's rows as long as its strides allow.
+    fn flatten(&mut self) {
+        for axis in 1..3 {
+            self.input.shape[axis] = self.output.shape[axis];
+            self.input.strides[axis] *= self.window[axis - 1].stride as isize;
+        }
+        self.window = [WindowAxis::POINT; 2];
+        let mut views = [&mut self.input, &mut self.output, &mut self.residual];
+        for axis in [1, 0] {
+            let len = views[0].shape[2];
+            if len == 1 || views.iter().all(|view| view.strides[axis] == view.strides[2] * len as isize) {
+                for view in &mut views {
+                    view.strides[2] = view.strides[if len == 1 { axis } else { 2 }];
+                    (view.shape[2], view.shape[axis]) = (len * view.shape[axis], 1);
+                }
+            }
+        }
+    }
+
+    fn pixel_count(&self) -> usize {
+        self.output.shape[..3].iter().product()
+    }
+
+    /// `count` output pixels along a row, from image, row and column.
+    #[inline(always)]
+    fn pixels<const N: usize>(&self, buffers: &Buffers, first: [usize; 3], count: usize) -> Pixels<N> {
+        let [output, residual] = [&self.output, &self.residual].map(|view| (view.at(buffers, first), view.strides[2]));
+        Pixels::spaced(count, output, (residual.0.cast_const(), residual.1))
+    }
+}

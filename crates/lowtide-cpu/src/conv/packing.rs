@@ -1,0 +1,178 @@
+//! The layout of packed filters.
+//!
+//! Output channels are cut into panels. A panel has one row for each tap and input channel, in that order, holding that
+//! weight for all its output channels. So a kernel reads a filter from start to end.
+
+use std::ops::Range;
+
+use lowtide_compile::{FilterShape, ReadRows, WriteBytes};
+use lowtide_ir::{Array, Result};
+
+use crate::copy::load_transposed;
+use crate::job::pieces;
+use crate::memory;
+use crate::simd::{MAX_LANES, Simd, Vector, dispatch, unroll};
+
+/// The floats that are read or written at a time.
+const CHUNK: usize = 64 << 10;
+/// Packing holds one whole panel, so filters with very long rows get narrower ones.
+const MAX_PANEL_FLOATS: usize = 2 << 20;
+/// Padding to whole vectors is allowed up to this many floats, or a 32nd of the filter.
+const FREE_PADDING: usize = 8 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Packing {
+    pub shape: FilterShape,
+    pub simd: Simd,
+    /// Groups are so small that a panel is one vector that spans several. Otherwise each has panels of its own.
+    pub is_lanewise: bool,
+    /// The width of a full panel.
+    width: usize,
+    /// The channels that are cut into panels together: a group's, or all if it is lanewise.
+    span: usize,
+    /// The same with the padding of its last panel.
+    padded_span: usize,
+}
+
+/// Where a panel is in the filter, and which channels it is for.
+#[derive(Clone, Copy)]
+pub struct Panel {
+    pub offset: usize,
+    pub stride: usize,
+    pub channel: usize,
+    pub width: usize,
+    pub group: usize,
+}
+
+impl Packing {
+    pub fn new(shape: &FilterShape, simd: Simd) -> Self {
+        let lanes = simd.lanes();
+        let FilterShape { groups, outputs, inputs, .. } = *shape;
+        let is_lanewise = groups > 1 && outputs < lanes && lanes.is_multiple_of(outputs) && inputs <= outputs;
+        let span = if is_lanewise { shape.rows() } else { outputs };
+        let mut width = if is_lanewise { lanes } else { simd.panel() };
+        while width > lanes && width * shape.row_len() > MAX_PANEL_FLOATS {
+            width /= 2;
+        }
+        let padding = (span.next_multiple_of(lanes) - span) * (shape.rows() / span) * shape.row_len();
+        let pads = is_lanewise || padding <= FREE_PADDING.max(shape.rows() * shape.row_len() / 32);
+        let padded_span = if pads { span.next_multiple_of(lanes) } else { span };
+        Self { shape: *shape, simd, is_lanewise, width, span, padded_span }
+    }
+
+    /// With room to read a whole vector from the last row of a panel that is not padded.
+    pub fn bytes(&self) -> usize {
+        (self.shape.rows() / self.span * self.padded_span * self.shape.row_len() + MAX_LANES) * size_of::<f32>()
+    }
+
+    pub fn panel_count(&self) -> usize {
+        self.shape.rows() / self.span * self.span.div_ceil(self.width)
+    }
+
+    pub fn panel(&self, index: usize) -> Panel {
+        let each = self.span.div_ceil(self.width);
+        let (group, first) = (index / each, index % each * self.width);
+        Panel {
+            offset: (group * self.padded_span + first) * self.shape.row_len(),
+            stride: self.width.min(self.padded_span - first),
+            channel: group * self.span + first,
+            width: self.width.min(self.span - first),
+            group,
+        }
+    }
+
+    pub fn pack(&self, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()> {
+        let (row_len, lanes) = (self.shape.row_len(), self.simd.lanes());
+        let mut rows = RowReader { read, shape: self.shape, chunk: None, held: 0..0 };
+        let mut buffer = Buffer::new((self.panel(0).stride + lanes.min(self.span)) * row_len)?;
+        let (packed, staging) = buffer.floats().split_at_mut(self.panel(0).stride * row_len);
+        for panel in (0..self.panel_count()).map(|index| self.panel(index)) {
+            let packed = &mut packed[..panel.stride * row_len];
+            for columns in pieces(panel.width, lanes) {
+                let source = rows.get(panel.channel + columns.start..panel.channel + columns.end, staging)?;
+                dispatch!(self.simd, interleave(&self.shape, source, packed, columns.start));
+            }
+            packed.chunks(CHUNK).try_for_each(|chunk| write(bytemuck::cast_slice(chunk)))?;
+        }
+        write(&[0; MAX_LANES * size_of::<f32>()])
+    }
+}
+
+/// Turns up to a vector's worth of rows into the columns of `panel` from `column` on. Padding becomes zero.
+#[inline(always)]
+fn interleave<V: Vector>(shape: &FilterShape, rows: &[f32], panel: &mut [f32], column: usize) {
+    let (row_len, taps) = (shape.row_len(), shape.height * shape.width);
+    let (count, stride) = (rows.len() / row_len, panel.len() / row_len);
+    assert!(column < stride);
+    let (mut input, mut tap) = (0, 0);
+    for first in (0..row_len).step_by(V::LANES) {
+        // SAFETY: there are `count` rows, each with `row_len - first` elements from here on.
+        let square =
+            unsafe { load_transposed::<V>(rows.as_ptr().add(first), row_len as isize, count, row_len - first) };
+        unroll!(long line < MAX_LANES => {
+            if line < V::LANES && first + line < row_len {
+                let at = (tap * shape.inputs + input) * stride + column;
+                // SAFETY: the panel has a row of `stride` for each tap of each input, and the store ends with the row.
+                unsafe { square[line].store_some(panel.as_mut_ptr().add(at), stride - column) };
+                (input, tap) = if tap + 1 == taps { (input + 1, 0) } else { (input, tap + 1) };
+            }
+        });
+    }
+}
+
+/// Working memory. `malloc` might keep a large block after it is freed.
+enum Buffer {
+    Small(Vec<f32>),
+    Large(lowtide_memory::Mapping),
+}
+
+impl Buffer {
+    fn new(floats: usize) -> Result<Self> {
+        Ok(if floats <= CHUNK { Self::Small(vec![0.0; floats]) } else { Self::Large(memory::map(floats * 4)?) })
+    }
+
+    fn floats(&mut self) -> &mut [f32] {
+        match self {
+            Self::Small(floats) => floats,
+            Self::Large(mapping) => bytemuck::cast_slice_mut(mapping),
+        }
+    }
+}
+
+/// Reads a filter a chunk at a time, and hands its rows out in other amounts.
+struct RowReader<'a, 'b> {
+    read: &'a mut ReadRows<'b>,
+    shape: FilterShape,
+    chunk: Option<Array>,
+    held: Range<usize>,
+}
+
+impl RowReader<'_, '_> {
+    /// The rows that follow the last ones. They are gathered in `staging` if they span chunks.
+    fn get<'a>(&'a mut self, rows: Range<usize>, staging: &'a mut [f32]) -> Result<&'a [f32]> {
+        let row_len = self.shape.row_len();
+        let mut next = rows.start;
+        while next < rows.end {
+            if next == self.held.end {
+                let count = (CHUNK / row_len).max(1);
+                let count = if count > MAX_LANES { count - count % MAX_LANES } else { count };
+                self.held = next..self.shape.rows().min(next + count);
+                self.chunk = None;
+                self.chunk = Some((self.read)(self.held.clone())?);
+            }
+            let part = next..rows.end.min(self.held.end);
+            if part == rows {
+                return Ok(self.held_rows(part));
+            }
+            let target = &mut staging[(next - rows.start) * row_len..][..part.len() * row_len];
+            next = part.end;
+            target.copy_from_slice(self.held_rows(part));
+        }
+        Ok(&staging[..rows.len() * row_len])
+    }
+
+    fn held_rows(&self, rows: Range<usize>) -> &[f32] {
+        let (floats, row_len) = (self.chunk.as_ref().map_or(&[][..], Array::as_slice), self.shape.row_len());
+        &floats[(rows.start - self.held.start) * row_len..][..rows.len() * row_len]
+    }
+}

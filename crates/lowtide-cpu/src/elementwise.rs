@@ -1,0 +1,135 @@
+//! Elementwise operators on runs of f32. Truth values are 0.0 and 1.0.
+//!
+//! # Safety
+//! Every function reads `len` elements at each source, and writes as many at each target. A target may be one of the
+//! sources, but must not overlap one otherwise.
+
+use lowtide_ir::{BinaryOp, UnaryOp};
+
+use crate::simd::{Rounding, Simd, Vector, dispatch, math};
+
+/// Maps each source to the target with the same index.
+pub unsafe fn unary(simd: Simd, op: UnaryOp, sources: &[*const f32], targets: &[*mut f32], len: usize) {
+    let function: fn(f32) -> f32 = match op {
+        UnaryOp::Expm1 => f32::exp_m1,
+        UnaryOp::Log => f32::ln,
+        UnaryOp::Log1p => f32::ln_1p,
+        UnaryOp::Sin => f32::sin,
+        UnaryOp::Cos => f32::cos,
+        // SAFETY: the caller's promise.
+        _ => return unsafe { dispatch!(simd, vector_unary(op, sources, targets, len)) },
+    };
+    for (source, target) in sources.iter().zip(targets) {
+        // SAFETY: the caller's promise.
+        (0..len).for_each(|index| unsafe { *target.add(index) = function(*source.add(index)) });
+    }
+}
+
+pub unsafe fn binary(simd: Simd, op: BinaryOp, [a, b]: [*const f32; 2], target: *mut f32, len: usize) {
+    let function: fn(f32, f32) -> f32 = match op {
+        BinaryOp::Rem => |a, b| a % b,
+        BinaryOp::Pow => f32::powf,
+        BinaryOp::Atan2 => f32::atan2,
+        // SAFETY: the caller's promise.
+        _ => return unsafe { dispatch!(simd, vector_binary(op, [a, b], target, len)) },
+    };
+    // SAFETY: the caller's promise.
+    (0..len).for_each(|index| unsafe { *target.add(index) = function(*a.add(index), *b.add(index)) });
+}
+
+/// The sources are the condition, the value if it is true, and the value if it is not.
+pub unsafe fn select(simd: Simd, sources: [*const f32; 3], target: *mut f32, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { dispatch!(simd, vector_select(sources, target, len)) }
+}
+
+/// `map!(V, [a, b] = sources, target, len => a + b)`: a loop over vectors, in the calling function.
+macro_rules! map {
+    ($vector:ty, [$($name:ident),*] = $sources:expr, $target:expr, $len:expr => $value:expr) => {{
+        let ([$($name),*], target, len): ([*const f32; _], *mut f32, usize) = ($sources, $target, $len);
+        let whole = len - len % <$vector>::LANES;
+        let mut at = 0;
+        while at < whole {
+            $(let $name = <$vector>::load($name.add(at));)*
+            $value.store(target.add(at));
+            at += <$vector>::LANES;
+        }
+        if whole < len {
+            $(let $name = <$vector>::load_first($name.add(whole), len - whole);)*
+            $value.store_first(target.add(whole), len - whole);
+        }
+    }};
+}
+pub(crate) use map;
+
+#[inline(always)]
+fn truth<V: Vector>(mask: V::Mask) -> V {
+    V::select(mask, V::splat(1.0), V::zero())
+}
+
+#[inline(always)]
+unsafe fn vector_unary<V: Vector>(op: UnaryOp, sources: &[*const f32], targets: &[*mut f32], len: usize) {
+    macro_rules! each {
+        ($x:ident => $value:expr) => {
+            for (&source, &target) in sources.iter().zip(targets) {
+                // SAFETY: the caller's promise.
+                unsafe { map!(V, [$x] = [source], target, len => $value) }
+            }
+        };
+    }
+    match op {
+        UnaryOp::Neg => each!(x => x.negate()),
+        UnaryOp::Abs => each!(x => x.abs()),
+        UnaryOp::Sign => each!(x => truth::<V>(V::zero().less(x)) - truth(x.less(V::zero()))),
+        UnaryOp::Relu => each!(x => V::zero().max(x)),
+        UnaryOp::Not => each!(x => truth::<V>(x.equal(V::zero()))),
+        UnaryOp::Floor => each!(x => x.round(Rounding::Down)),
+        UnaryOp::Ceil => each!(x => x.round(Rounding::Up)),
+        UnaryOp::Trunc => each!(x => x.round(Rounding::TowardsZero)),
+        UnaryOp::Round => each!(x => x.round(Rounding::Nearest)),
+        UnaryOp::Sqrt => each!(x => x.sqrt()),
+        UnaryOp::Rsqrt => each!(x => V::splat(1.0) / x.sqrt()),
+        UnaryOp::Exp => each!(x => math::exp(x)),
+        UnaryOp::Tanh => each!(x => math::tanh(x)),
+        UnaryOp::Erf => each!(x => math::erf(x)),
+        UnaryOp::Sigmoid => each!(x => math::sigmoid(x)),
+        UnaryOp::Silu => each!(x => math::silu(x)),
+        UnaryOp::Gelu => each!(x => math::gelu(x)),
+        UnaryOp::GeluTanh => each!(x => math::gelu_tanh(x)),
+        UnaryOp::HardSigmoid => each!(x => math::hard_sigmoid(x)),
+        UnaryOp::HardSwish => each!(x => x * math::hard_sigmoid(x)),
+        UnaryOp::Expm1 | UnaryOp::Log | UnaryOp::Log1p | UnaryOp::Sin | UnaryOp::Cos => {
+            unreachable!("{op:?} is left to the C library")
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn vector_binary<V: Vector>(op: BinaryOp, sources: [*const f32; 2], target: *mut f32, len: usize) {
+    macro_rules! each {
+        ($a:ident, $b:ident => $value:expr) => {
+            // SAFETY: the caller's promise.
+            unsafe { map!(V, [$a, $b] = sources, target, len => $value) }
+        };
+    }
+    match op {
+        BinaryOp::Add => each!(a, b => a + b),
+        BinaryOp::Sub => each!(a, b => a - b),
+        BinaryOp::Mul | BinaryOp::And => each!(a, b => a * b),
+        BinaryOp::Div => each!(a, b => a / b),
+        BinaryOp::PRelu => each!(a, b => math::prelu(a, b)),
+        BinaryOp::Min => each!(a, b => math::smaller(a, b)),
+        BinaryOp::Max | BinaryOp::Or => each!(a, b => math::larger(a, b)),
+        BinaryOp::Equal => each!(a, b => truth::<V>(a.equal(b))),
+        BinaryOp::Less => each!(a, b => truth::<V>(a.less(b))),
+        BinaryOp::LessEqual => each!(a, b => truth::<V>(a.less_equal(b))),
+        BinaryOp::Xor => each!(a, b => a.xor(b)),
+        BinaryOp::Rem | BinaryOp::Pow | BinaryOp::Atan2 => unreachable!("{op:?} is left to the C library"),
+    }
+}
+
+#[inline(always)]
+unsafe fn vector_select<V: Vector>(sources: [*const f32; 3], target: *mut f32, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { map!(V, [condition, a, b] = sources, target, len => V::select(condition.equal(V::zero()), b, a)) }
+}

@@ -1,0 +1,101 @@
+//! Runs a plan's steps in order, in one arena and on one thread pool.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use lowtide_compile::{Call, Executable, Lane, Memory, Plan, Precision};
+use lowtide_ir::{Result, bail, ensure, error};
+
+use crate::job::{self, Buffers, Context, Failure, Job, Machine};
+use crate::memory::HostMemory;
+use crate::threads::Pool;
+
+/// What `malloc` adds to each block, at most.
+pub const ALLOCATION_OVERHEAD: usize = 24;
+
+pub struct CpuLane {
+    machine: Machine,
+    arena: HostMemory,
+    pool: Pool,
+}
+
+impl CpuLane {
+    pub fn new(machine: Machine) -> Result<Self> {
+        Ok(Self { machine, arena: HostMemory::new(0)?, pool: Pool::new(machine.threads)? })
+    }
+}
+
+struct CpuExecutable {
+    plan: Arc<Plan>,
+    weights: Box<[usize]>,
+    jobs: Box<[Box<dyn Job>]>,
+    uses_workers: bool,
+}
+
+impl Executable for CpuExecutable {}
+
+pub fn executable_bytes(plan: &Plan, machine: Machine) -> usize {
+    let jobs = plan.steps.iter().map(|step| {
+        let job = job::prepare(&step.kernel, machine);
+        size_of_val(&job) + size_of_val(&*job) + ALLOCATION_OVERHEAD + job.heap_bytes()
+    });
+    size_of::<CpuExecutable>() + plan.weights.len() * size_of::<usize>() + 3 * ALLOCATION_OVERHEAD + jobs.sum::<usize>()
+}
+
+impl Lane for CpuLane {
+    fn resize_arena(&mut self, bytes: usize) -> Result<()> {
+        // The new pages are not resident until they are written, so the two arenas never count together.
+        self.arena = HostMemory::new(bytes)?;
+        Ok(())
+    }
+
+    fn arena(&mut self) -> &mut dyn Memory {
+        &mut self.arena
+    }
+
+    fn prepare(&mut self, plan: &Arc<Plan>, weights: &[usize]) -> Result<Box<dyn Executable>> {
+        ensure!(plan.precision == Precision::F32, Internal, "the CPU was given a plan in {}", plan.precision);
+        let jobs: Box<[_]> = plan.steps.iter().map(|step| job::prepare(&step.kernel, self.machine)).collect();
+        for (job, step) in jobs.iter().zip(&plan.steps) {
+            let scratch = step.scratch.map_or(0, |scratch| plan.buffer(scratch).bytes);
+            ensure!(job.scratch_bytes() <= scratch, Internal, "the plan was made for another device");
+        }
+        let uses_workers = jobs.iter().any(|job| job.split().threads > 1);
+        Ok(Box::new(CpuExecutable { plan: plan.clone(), weights: weights.into(), jobs, uses_workers }))
+    }
+
+    unsafe fn run(
+        &mut self,
+        executable: &mut dyn Executable,
+        call: Call,
+        mut timings: Option<&mut [Duration]>,
+    ) -> Result<()> {
+        let Some(CpuExecutable { plan, weights, jobs, uses_workers }) = (executable as &dyn Any).downcast_ref() else {
+            bail!(Internal, "the CPU was given another device's executable")
+        };
+        // Asking for the process's id is a system call, which would double the cost of a tiny model.
+        if *uses_workers {
+            self.pool.restart_after_fork()?;
+        }
+        let buffers = Buffers { plan, arena: self.arena.address(), weights, call };
+        let mut context = Context { buffers, scratch: None, pool: &mut self.pool };
+        for (index, (job, step)) in jobs.iter().zip(&plan.steps).enumerate() {
+            let timing = timings.as_mut().and_then(|timings| timings.get_mut(index)).map(|slot| (slot, Instant::now()));
+            context.scratch = step.scratch;
+            // SAFETY: the caller vouches for the buffers, and `prepare` checked the scratch.
+            match catch_unwind(AssertUnwindSafe(|| unsafe { job.run(&mut context) })) {
+                Ok(Ok(())) => {}
+                Ok(Err(Failure::Fault(fault))) => return Err(plan.fault(index, fault)),
+                Ok(Err(Failure::Panic)) | Err(_) => {
+                    return Err(error!(Internal, "the {} kernel panicked", step.kernel.name()).at(&step.origin));
+                }
+            }
+            if let Some((slot, start)) = timing {
+                *slot = start.elapsed();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,183 @@
+//! Runs a program on one block. Values are dense arrays of their [`Class`].
+
+use std::ptr::null_mut;
+
+use lowtide_compile::{Action, Fault, Map};
+use lowtide_ir::{BinaryOp, DType, Scalar, UnaryOp, evaluate};
+
+use super::MapJob;
+use super::program::{Program, Step};
+use crate::copy::{Matrix, convert, copy};
+use crate::element::{Class, Elements, Stored, with_stored};
+use crate::elementwise;
+
+pub struct Interpreter<'a> {
+    job: &'a MapJob,
+    registers: *mut u8,
+    /// Where each value is: in its register, or where the input or output already has it in that form.
+    values: [*mut u8; Map::MAX_INSTRUCTIONS],
+    /// For kept values, the address that they were loaded from for the block before.
+    kept: [*mut u8; Map::MAX_INSTRUCTIONS],
+    last_extent: [usize; 2],
+}
+
+impl<'a> Interpreter<'a> {
+    #[inline(always)]
+    pub fn new(job: &'a MapJob, registers: *mut u8) -> Self {
+        Self { job, registers, values: [null_mut(); _], kept: [null_mut(); _], last_extent: [0; 2] }
+    }
+
+    /// `block` gives the block of the job's stream with that index.
+    ///
+    /// # Safety
+    /// The blocks are accessible over `extent`, which the registers have room for, and no other thread uses the output's.
+    pub unsafe fn run(
+        &mut self,
+        program: &Program,
+        extent: [usize; 2],
+        block: &impl Fn(usize) -> Matrix<u8>,
+    ) -> Result<(), Fault> {
+        let MapJob { simd, ref streams, register_bytes, .. } = *self.job;
+        let (len, last) = (extent[0] * extent[1], program.steps.len() - 1);
+        let (output, output_type) = (block(streams.len() - 1), streams[streams.len() - 1].dtype);
+        let is_in_form = |block: Matrix<u8>, dtype: DType| Class::of(dtype).dtype() == dtype && block.is_dense(extent);
+        let is_like_last = std::mem::replace(&mut self.last_extent, extent) == extent;
+        for (index, step) in program.steps.iter().enumerate() {
+            let target = if index == last && !step.is_kept && is_in_form(output, output_type) {
+                output.start
+            } else {
+                self.registers.wrapping_add(step.register * register_bytes)
+            };
+            self.values[index] = target;
+            // SAFETY: the caller's promise; earlier values stay where they are until their last use.
+            unsafe {
+                match step.action {
+                    Action::Load(input) => {
+                        let (source, dtype) = (block(input), streams[input].dtype);
+                        let is_held = std::mem::replace(&mut self.kept[index], source.start) == source.start;
+                        let target = Matrix::row_major(target, extent[1]);
+                        if is_in_form(source, dtype) {
+                            self.values[index] = source.start;
+                        } else if step.is_kept && is_like_last && is_held {
+                        } else if dtype == DType::F32 {
+                            copy(simd, source.cast(), target.cast(), extent);
+                        } else {
+                            with_stored!(dtype, T => convert(source.cast(), target.cast(), extent, T::widen));
+                        }
+                    }
+                    Action::Literal(_) if is_like_last => {}
+                    Action::Literal(value) => with_stored!(Class::of(step.dtype).dtype(), T => {
+                        std::slice::from_raw_parts_mut(target.cast(), len).fill(T::from_scalar(value.cast(step.dtype)));
+                    }),
+                    _ => self.compute(&program.steps, step, target, len)?,
+                }
+            }
+        }
+        let result = Matrix::row_major(self.values[last], extent[1]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match output_type {
+                _ if result.start == output.start => {}
+                DType::F32 => copy(simd, result.cast(), output.cast(), extent),
+                _ => with_stored!(output_type, T => convert(result.cast(), output.cast(), extent, T::narrow)),
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn compute(&self, steps: &[Step], step: &Step, target: *mut u8, len: usize) -> Result<(), Fault> {
+        let (simd, class) = (self.job.simd, Class::of(step.dtype));
+        let class_of = |value: usize| Class::of(steps[value].dtype);
+        let floats = |value: usize| self.values[value].cast::<f32>().cast_const();
+        let elements = |value: usize| Elements { dtype: class_of(value).dtype(), start: self.values[value] };
+        let result = Elements { dtype: class.dtype(), start: target };
+        // SAFETY: the caller's promise; every value has `len` elements of its class.
+        unsafe {
+            match step.action {
+                Action::Load(_) | Action::Literal(_) => unreachable!("`run` makes these"),
+                Action::Unary(op, a) if class == Class::F32 => {
+                    elementwise::unary(simd, op, &[floats(a)], &[target.cast()], len);
+                }
+                Action::Unary(op, a) => unary(op, elements(a), result, len),
+                Action::Binary(op, a, b) if class_of(a) == Class::F32 => {
+                    if op == BinaryOp::Pow && steps[b].action == Action::Literal(Scalar::Float(3.0)) {
+                        elementwise::binary(simd, BinaryOp::Mul, [floats(a); 2], target.cast(), len);
+                        elementwise::binary(simd, BinaryOp::Mul, [target.cast(), floats(a)], target.cast(), len);
+                    } else {
+                        elementwise::binary(simd, op, [floats(a), floats(b)], target.cast(), len);
+                    }
+                }
+                Action::Binary(op, a, b) => binary(op, [elements(a), elements(b)], result, len)?,
+                Action::Select(condition, a, b) if class == Class::F32 => {
+                    elementwise::select(simd, [condition, a, b].map(floats), target.cast(), len);
+                }
+                Action::Select(condition, a, b) => {
+                    for index in 0..len {
+                        let chosen = self.values[if *floats(condition).add(index) != 0.0 { a } else { b }];
+                        *target.cast::<u64>().add(index) = *chosen.cast::<u64>().add(index);
+                    }
+                }
+                Action::Cast(a) => match class_of(a) {
+                    Class::F32 => cast::<f32>(self.values[a], step.dtype, target, len),
+                    Class::F64 => cast::<f64>(self.values[a], step.dtype, target, len),
+                    Class::I64 => cast::<i64>(self.values[a], step.dtype, target, len),
+                },
+            }
+            if matches!(step.action, Action::Unary(..) | Action::Binary(..))
+                && ![class.dtype(), DType::Bool].contains(&step.dtype)
+            {
+                with_stored!(step.dtype, T => {
+                    let values = std::slice::from_raw_parts_mut(target.cast(), len);
+                    values.iter_mut().for_each(|value| *value = T::narrow(*value).widen());
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+unsafe fn cast<S: Stored>(source: *const u8, dtype: DType, target: *mut u8, len: usize) {
+    // SAFETY: the caller's promise; a cast has a register apart from its operand's.
+    let source = unsafe { std::slice::from_raw_parts(source.cast::<S>(), len) };
+    with_stored!(dtype, T => {
+        // SAFETY: as above.
+        let target = unsafe { std::slice::from_raw_parts_mut(target.cast(), len) };
+        target.iter_mut().zip(source).for_each(|(target, value)| *target = T::from_scalar(value.to_scalar()).widen());
+    })
+}
+
+/// On integers and f64, which are rare enough to leave to the reference evaluator.
+unsafe fn unary(op: UnaryOp, source: Elements, target: Elements, len: usize) {
+    // SAFETY: the caller's promise.
+    (0..len).for_each(|index| unsafe { target.set(index, evaluate::unary(op, source.get(index))) });
+}
+
+/// As [`unary`], but the arithmetic of indices and masks has loops of its own.
+unsafe fn binary(op: BinaryOp, [a, b]: [Elements; 2], target: Elements, len: usize) -> Result<(), Fault> {
+    macro_rules! each {
+        ($ty:ty, $function:expr) => {
+            for index in 0..len {
+                *target.start.cast::<$ty>().add(index) =
+                    $function(*a.start.cast::<i64>().add(index), *b.start.cast::<i64>().add(index));
+            }
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (a.dtype, op) {
+            (DType::I64, BinaryOp::Add) => each!(i64, i64::wrapping_add),
+            (DType::I64, BinaryOp::Sub) => each!(i64, i64::wrapping_sub),
+            (DType::I64, BinaryOp::Mul) => each!(i64, i64::wrapping_mul),
+            (DType::I64, BinaryOp::Equal) => each!(f32, |a, b| f32::from(a == b)),
+            (DType::I64, BinaryOp::Less) => each!(f32, |a, b| f32::from(a < b)),
+            (DType::I64, BinaryOp::LessEqual) => each!(f32, |a, b| f32::from(a <= b)),
+            _ => {
+                for index in 0..len {
+                    let value = evaluate::binary(op, a.get(index), b.get(index));
+                    target.set(index, value.map_err(|_| Fault::DivisionByZero)?);
+                }
+            }
+        }
+    }
+    Ok(())
+}

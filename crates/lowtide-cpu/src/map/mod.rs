@@ -1,0 +1,176 @@
+//! Fused elementwise code, interpreted a block at a time.
+//!
+//! A block is a small matrix: part of the last axis by part of one other. Each instruction is a vector loop over the
+//! whole block, which stays in the first-level cache, so interpreting costs little.
+
+mod interpreter;
+mod program;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use lowtide_compile::{Action, Fault, Map, Operand};
+use lowtide_ir::{DType, MAX_RANK};
+
+use crate::copy::{Matrix, copy_elements};
+use crate::job::{Buffers, Context, Failure, Job, Machine, Outcome, Split, Task, View, even_size};
+use crate::lane::ALLOCATION_OVERHEAD;
+use crate::simd::{MAX_LANES, Simd};
+use interpreter::Interpreter;
+use program::Program;
+
+/// What a block's registers may take together.
+const REGISTER_BYTES: usize = 16 << 10;
+const MAX_BLOCK: usize = 1024;
+const MAX_COPIED_BLOCK: usize = 4096;
+
+pub struct MapJob {
+    simd: Simd,
+    /// The inputs, then the output.
+    streams: Box<[Stream]>,
+    /// The outer axes, then the blocks' rows, then their columns.
+    shape: Box<[usize]>,
+    block: [usize; 2],
+    /// `None` is a plain copy of the first input.
+    program: Option<Program>,
+    register_bytes: usize,
+    /// A unit is one block.
+    split: Split,
+}
+
+/// An operand, with its axes in the job's order.
+struct Stream {
+    origin: View<0>,
+    dtype: DType,
+    strides: Box<[isize]>,
+}
+
+impl Stream {
+    fn block(&self, buffers: &Buffers, index: &[usize]) -> Matrix<u8> {
+        let offset: isize = index.iter().zip(&self.strides).map(|(&index, &stride)| index as isize * stride).sum();
+        let start = self.origin.start::<u8>(buffers).wrapping_offset(offset * self.dtype.size() as isize);
+        Matrix::new(start, self.strides[index.len() - 2], self.strides[index.len() - 1])
+    }
+}
+
+impl MapJob {
+    pub fn new(map: &Map, machine: Machine) -> Self {
+        let (axes, transposes) = order_axes(map);
+        let shape: Box<[usize]> =
+            axes.iter().map(|axis| axis.map_or(1, |axis| map.output.layout.shape[axis])).collect();
+        let stream = |operand: &Operand| Stream {
+            origin: View::new(operand),
+            dtype: operand.dtype,
+            strides: axes.iter().map(|axis| axis.map_or(0, |axis| operand.layout.strides[axis])).collect(),
+        };
+        let is_copy = matches!(&map.code[..], [only] if only.action == Action::Load(0))
+            && map.inputs[0].dtype == map.output.dtype
+            && map.output.dtype != DType::Bool;
+        let program = (!is_copy).then(|| Program::new(map));
+        let limit = program.as_ref().map_or(MAX_COPIED_BLOCK, |program| {
+            (REGISTER_BYTES / (program.registers * program.element_bytes)).clamp(256, MAX_BLOCK)
+        });
+        let [.., height, width] = shape[..] else { unreachable!("there are two axes at least") };
+        let widest = if transposes { limit / height.min(2 * MAX_LANES) } else { limit };
+        let cut = |len: usize, limit: usize| match even_size(len, limit) {
+            size if size > MAX_LANES / 2 && (transposes || size > 4 * MAX_LANES) => {
+                size.next_multiple_of(MAX_LANES).min(len)
+            }
+            size => size,
+        };
+        let columns = cut(width, widest);
+        let block = [cut(height, limit / columns), columns];
+        let blocks =
+            shape[..shape.len() - 2].iter().product::<usize>() * height.div_ceil(block[0]) * width.div_ceil(columns);
+        let cycles = 40 + (block[0] * columns).div_ceil(machine.simd.lanes()) * (2 * map.code.len() + 6);
+        let register_bytes = program
+            .as_ref()
+            .map_or(0, |program| (block[0] * columns).next_multiple_of(MAX_LANES) * program.element_bytes);
+        let scratch = program.as_ref().map_or(0, |program| program.registers * register_bytes);
+        Self {
+            simd: machine.simd,
+            streams: map.inputs.iter().chain([&map.output]).map(stream).collect(),
+            shape,
+            block,
+            program,
+            register_bytes,
+            split: machine.split(blocks, cycles).with_scratch(scratch),
+        }
+    }
+
+    unsafe fn run_task(&self, task: Task) -> Result<(), Fault> {
+        let rank = self.shape.len();
+        let step = |axis: usize| if axis + 2 < rank { 1 } else { self.block[axis + 2 - rank] };
+        let (mut index, mut rest) = ([0; MAX_RANK + 2], task.units.start);
+        let index = &mut index[..rank];
+        for axis in (0..rank).rev() {
+            if rest > 0 {
+                let count = self.shape[axis].div_ceil(step(axis));
+                (index[axis], rest) = (rest % count * step(axis), rest / count);
+            }
+        }
+        let mut interpreter = Interpreter::new(self, task.scratch.cast());
+        for _ in task.units {
+            let extent = [rank - 2, rank - 1].map(|axis| step(axis).min(self.shape[axis] - index[axis]));
+            let block = |stream: usize| self.streams[stream].block(task.buffers, index);
+            // SAFETY: the caller's promise; the block is cut to the operands' shape, and no other unit has it.
+            unsafe {
+                match &self.program {
+                    Some(program) => interpreter.run(program, extent, &block)?,
+                    None => {
+                        let (size, output) = (self.streams[0].dtype.size(), block(self.streams.len() - 1));
+                        copy_elements(self.simd, size, block(0), output, extent);
+                    }
+                }
+            }
+            for axis in (0..rank).rev() {
+                index[axis] += step(axis);
+                if index[axis] < self.shape[axis] {
+                    break;
+                }
+                index[axis] = 0;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Puts the axis of the blocks' rows next to last, and says whether some input is transposed in a block. `None` stands
+/// for an axis of size 1.
+fn order_axes(map: &Map) -> (Vec<Option<usize>>, bool) {
+    let shape = &map.output.layout.shape;
+    let Some(last) = shape.len().checked_sub(1) else { return (vec![None; 2], false) };
+    // An input that is contiguous along another axis is read along that one.
+    let crossing =
+        map.inputs.iter().map(|input| &input.layout.strides).find_map(|strides| {
+            (0..last).find(|&axis| strides[axis] == 1 && shape[axis] > 1 && strides[last].abs() > 1)
+        });
+    let is_roomy = |axis: &usize| shape[*axis] * shape[last] >= 64;
+    let rows = (crossing.filter(is_roomy))
+        .or_else(|| last.checked_sub(1).filter(is_roomy))
+        .or_else(|| (0..last).max_by_key(|&axis| shape[axis]));
+    let outer = (0..last).map(Some).filter(|&axis| axis != rows);
+    (outer.chain([rows, Some(last)]).collect(), rows.is_some() && rows == crossing)
+}
+
+impl Job for MapJob {
+    fn split(&self) -> Split {
+        self.split
+    }
+
+    fn heap_bytes(&self) -> usize {
+        let axes = (self.streams.len() + 1) * (size_of_val(&*self.shape) + ALLOCATION_OVERHEAD);
+        let code = self.program.as_ref().map_or(0, |program| size_of_val(&*program.steps));
+        size_of_val(&*self.streams) + axes + code + 2 * ALLOCATION_OVERHEAD
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        let failed = AtomicBool::new(false);
+        context.run(self.split, &|task| {
+            // SAFETY: the caller's promise.
+            if unsafe { self.run_task(task) }.is_err() {
+                failed.store(true, Ordering::Relaxed);
+            }
+        })?;
+        if failed.into_inner() { Err(Failure::Fault(Fault::DivisionByZero)) } else { Ok(()) }
+    }
+}

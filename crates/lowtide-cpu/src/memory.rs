@@ -1,0 +1,46 @@
+//! The host's memory, as a device's.
+
+use std::ops::Range;
+
+use lowtide_compile::Memory;
+use lowtide_ir::{Result, bail, error};
+use lowtide_memory::{Bytes, Mapping};
+
+pub struct HostMemory(Mapping);
+
+impl HostMemory {
+    pub fn new(bytes: usize) -> Result<Self> {
+        map(bytes).map(Self)
+    }
+
+    fn range(&self, offset: usize, len: usize) -> Result<Range<usize>> {
+        match offset.checked_add(len) {
+            Some(end) if end <= self.0.len() => Ok(offset..end),
+            _ => bail!(Internal, "{len} bytes at offset {offset} reach outside a buffer of {}", self.0.len()),
+        }
+    }
+}
+
+pub fn map(bytes: usize) -> Result<Mapping> {
+    Mapping::with_huge_pages(bytes).map_err(|cause| {
+        error!(MemoryLimit, "the system refused {} of memory: {cause}", Bytes(bytes))
+            .with_remedy("Free some memory, or use a smaller model or input")
+    })
+}
+
+impl Memory for HostMemory {
+    fn address(&self) -> usize {
+        self.0.as_ptr().expose_provenance()
+    }
+
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(&self.0[self.range(offset, bytes.len())?]);
+        Ok(())
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let range = self.range(offset, bytes.len())?;
+        self.0[range].copy_from_slice(bytes);
+        Ok(())
+    }
+}

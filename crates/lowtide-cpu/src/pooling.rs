@@ -1,0 +1,132 @@
+//! Max and average pooling, with channels across the lanes.
+
+use std::ops::Range;
+
+use lowtide_compile::Pool;
+use lowtide_ir::{PoolKind, Window, WindowAxis};
+
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
+use crate::simd::{Simd, Vector, dispatch, math, unroll};
+
+/// The taps of window number `position` that read one of the first `len` elements.
+pub fn taps_inside(axis: &WindowAxis, position: usize, len: usize) -> Range<usize> {
+    let first = axis.source(position, 0);
+    let taps_before = |index: isize| {
+        let distance = (index - first).max(0) as usize;
+        axis.size.min(if axis.dilation == 1 { distance } else { distance.div_ceil(axis.dilation) })
+    };
+    taps_before(0)..taps_before(len as isize)
+}
+
+pub struct PoolJob {
+    simd: Simd,
+    input: View<4>,
+    output: View<4>,
+    window: Window,
+    kind: PoolKind,
+    /// A unit is one output pixel.
+    split: Split,
+}
+
+impl PoolJob {
+    pub fn new(pool: &Pool, machine: Machine) -> Self {
+        let (output, simd) = (View::<4>::new(&pool.output), machine.simd);
+        let taps = pool.window[0].size.saturating_mul(pool.window[1].size);
+        let cycles = taps.saturating_mul(3 * output.shape[3].div_ceil(simd.lanes())).saturating_add(30);
+        let split = machine.split(output.shape[..3].iter().product(), cycles);
+        Self { simd, input: View::new(&pool.input), output, window: pool.window, kind: pool.kind, split }
+    }
+}
+
+impl Job for PoolJob {
+    fn split(&self) -> Split {
+        self.split
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        // SAFETY: the caller's promise.
+        context.run(self.split, &|task| unsafe { dispatch!(self.simd, pool(self, task)) })
+    }
+}
+
+/// The taps of one output pixel that are inside the input.
+struct Patch {
+    first: *const f32,
+    counts: [usize; 2],
+    strides: [isize; 2],
+    /// For an average.
+    divisor: Option<f32>,
+    target: *mut f32,
+}
+
+#[inline(always)]
+unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
+    let PoolJob { input, output, window, .. } = job;
+    let [_, height, width, channels] = output.shape;
+    let mut at = [task.units.start / width / height, task.units.start / width % height, task.units.start % width];
+    for _ in task.units {
+        let taps = [0, 1].map(|axis| taps_inside(&window[axis], at[axis + 1], input.shape[axis + 1]));
+        let offset = |axis: usize| window[axis].source(at[axis + 1], taps[axis].start) * input.strides[axis + 1];
+        let padded =
+            |axis: usize| taps_inside(&window[axis], at[axis + 1], input.shape[axis + 1] + window[axis].padding[1]).end;
+        let patch = Patch {
+            first: input.at::<f32, 1>(task.buffers, [at[0]]).wrapping_offset(offset(0) + offset(1)),
+            counts: [taps[0].len(), taps[1].len()],
+            strides: [0, 1].map(|axis| window[axis].dilation as isize * input.strides[axis + 1]),
+            divisor: match job.kind {
+                PoolKind::Max => None,
+                PoolKind::Average { count_padding: true } => Some((padded(0) * padded(1)) as f32),
+                PoolKind::Average { count_padding: false } => Some((taps[0].len() * taps[1].len()) as f32),
+            },
+            target: output.at(task.buffers, at),
+        };
+        let wide = channels - channels % (4 * V::LANES);
+        // SAFETY: the caller's promise; the patch has only taps inside the input.
+        unsafe {
+            for channel in (0..wide).step_by(4 * V::LANES) {
+                combine::<V, 4>(&patch, channel, V::LANES);
+            }
+            for channel in (wide..channels).step_by(V::LANES) {
+                combine::<V, 1>(&patch, channel, channels - channel);
+            }
+        }
+        at = match at {
+            [image, y, x] if x + 1 < width => [image, y, x + 1],
+            [image, y, _] if y + 1 < height => [image, y + 1, 0],
+            [image, ..] => [image + 1, 0, 0],
+        };
+    }
+}
+
+#[inline(always)]
+unsafe fn combine<V: Vector, const VECTORS: usize>(patch: &Patch, channel: usize, lanes: usize) {
+    let neutral = V::splat(if patch.divisor.is_some() { 0.0 } else { f32::NEG_INFINITY });
+    let mut totals = [neutral; VECTORS];
+    // SAFETY: the caller's promise.
+    unsafe {
+        for y in 0..patch.counts[0] as isize {
+            // A sum for each row keeps the rounding error of a large window small.
+            let mut row = [neutral; VECTORS];
+            for x in 0..patch.counts[1] as isize {
+                let source = patch.first.wrapping_offset(y * patch.strides[0] + x * patch.strides[1]).add(channel);
+                unroll!(vector < VECTORS => {
+                    let value = V::load_some(source.add(vector * V::LANES), lanes);
+                    match patch.divisor {
+                        Some(_) => row[vector] = row[vector] + value,
+                        None => totals[vector] = math::larger(value, totals[vector]),
+                    }
+                });
+            }
+            if patch.divisor.is_some() {
+                unroll!(vector < VECTORS => { totals[vector] = totals[vector] + row[vector] });
+            }
+        }
+        unroll!(vector < VECTORS => {
+            let result = match patch.divisor {
+                Some(divisor) => totals[vector] / V::splat(divisor),
+                None => totals[vector],
+            };
+            result.store_some(patch.target.add(channel + vector * V::LANES), lanes);
+        });
+    }
+}

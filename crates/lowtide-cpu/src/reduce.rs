@@ -1,0 +1,227 @@
+//! Reductions and running sums along the middle axis of `[outer, count, inner]`.
+
+use std::ops::Range;
+
+use lowtide_compile::{CumSum, Operand, Reduce};
+use lowtide_ir::{DType, ReduceOp, Scalar};
+
+use crate::element::Elements;
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, pieces};
+use crate::rows;
+use crate::simd::{Simd, Vector, dispatch, inlined, math, unroll};
+
+/// The lines that are side by side in a unit.
+const BAND: usize = 64;
+/// Rows that are summed apart, to keep the rounding error of a long sum small.
+const SUMMED_AT_ONCE: usize = 256;
+
+/// The lines along the middle axis. A unit is a band of them.
+struct Lines {
+    input: (View<3>, DType),
+    output: (View<3>, DType),
+    split: Split,
+}
+
+impl Lines {
+    fn new(input: &Operand, output: &Operand, machine: Machine, lanes: usize) -> Self {
+        let view = View::<3>::new(input);
+        let [outer, count, inner] = view.shape;
+        let split = machine.split(outer * inner.div_ceil(BAND), 20 + 4 * count * inner.min(BAND) / lanes);
+        Self { input: (view, input.dtype), output: (View::new(output), output.dtype), split }
+    }
+
+    fn elements(&self, task: &Task) -> [Elements; 2] {
+        [&self.input, &self.output].map(|&(view, dtype)| Elements { dtype, start: view.start(task.buffers) })
+    }
+
+    /// The outer index and the inner ones of each unit.
+    fn bands(&self, units: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let inner = self.input.0.shape[2];
+        let bands = inner.div_ceil(BAND);
+        units.map(move |unit| match bands {
+            1 => (unit, 0..inner),
+            _ => (unit / bands, unit % bands * BAND..inner.min((unit % bands + 1) * BAND)),
+        })
+    }
+}
+
+pub struct ReduceJob {
+    simd: Simd,
+    op: ReduceOp,
+    is_vectorised: bool,
+    lines: Lines,
+}
+
+impl ReduceJob {
+    pub fn new(reduce: &Reduce, machine: Machine) -> Self {
+        let Reduce { op, input, output } = reduce;
+        let is_vectorised = (input.dtype, output.dtype) == (DType::F32, DType::F32) && *op != ReduceOp::Product;
+        let lines = Lines::new(input, output, machine, if is_vectorised { machine.simd.lanes() } else { 1 });
+        Self { simd: machine.simd, op: *op, is_vectorised, lines }
+    }
+
+    /// For every type and operator, one line at a time.
+    unsafe fn reduce_scalars(&self, task: Task) {
+        let ([input, output], [_, count, inner]) = (self.lines.elements(&task), self.lines.input.0.shape);
+        for (outer, columns) in self.lines.bands(task.units) {
+            for column in columns {
+                let line = (0..count).map(|row| (outer * count + row) * inner + column);
+                // SAFETY: the caller's promise, and no other unit has this line.
+                unsafe {
+                    let result = match input.dtype {
+                        DType::F32 => {
+                            reduce_floats(self.op, line.map(|at| (*input.start.cast::<f32>().add(at)).into()))
+                        }
+                        dtype if dtype.is_float() => reduce_floats(self.op, line.map(|at| input.get(at).to_f64())),
+                        _ => reduce_integers(self.op, line.map(|at| input.get(at).to_i64())),
+                    };
+                    output.set(outer * inner + column, result);
+                }
+            }
+        }
+    }
+}
+
+impl Job for ReduceJob {
+    fn split(&self) -> Split {
+        self.lines.split
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        // SAFETY: the caller's promise.
+        context.run(self.lines.split, &|task| unsafe {
+            if self.is_vectorised {
+                dispatch!(self.simd, reduce_vectors(self, task))
+            } else {
+                self.reduce_scalars(task)
+            }
+        })
+    }
+}
+
+fn reduce_floats(op: ReduceOp, values: impl ExactSizeIterator<Item = f64>) -> Scalar {
+    let count = values.len() as f64;
+    match op {
+        ReduceOp::Sum => Scalar::Float(values.sum()),
+        ReduceOp::Mean => Scalar::Float(values.sum::<f64>() / count),
+        ReduceOp::Product => Scalar::Float(values.product()),
+        _ => extreme(op, values),
+    }
+}
+
+fn reduce_integers(op: ReduceOp, values: impl ExactSizeIterator<Item = i64>) -> Scalar {
+    let count = values.len() as f64;
+    match op {
+        ReduceOp::Sum => Scalar::Int(values.fold(0, i64::wrapping_add)),
+        ReduceOp::Mean => Scalar::Float(values.fold(0, i64::wrapping_add) as f64 / count),
+        ReduceOp::Product => Scalar::Int(values.fold(1, i64::wrapping_mul)),
+        _ => extreme(op, values),
+    }
+}
+
+/// The first largest or smallest value, or its index. NaN wins.
+fn extreme<T: Copy + PartialOrd + Into<Scalar>>(op: ReduceOp, values: impl Iterator<Item = T>) -> Scalar {
+    let seeks_largest = matches!(op, ReduceOp::Max | ReduceOp::ArgMax);
+    let is_nan = |value: T| value.partial_cmp(&value).is_none();
+    let best = values.enumerate().reduce(|best, next| {
+        let holds = if seeks_largest { best.1 >= next.1 } else { best.1 <= next.1 };
+        if holds || is_nan(best.1) { best } else { next }
+    });
+    let Some((index, value)) = best else { unreachable!("every operand has an element") };
+    if matches!(op, ReduceOp::Max | ReduceOp::Min) { value.into() } else { Scalar::Int(index as i64) }
+}
+
+#[inline(always)]
+unsafe fn reduce_vectors<V: Vector>(job: &ReduceJob, task: Task) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match job.op {
+            ReduceOp::Max => reduce_with::<V>(job, task, f32::NEG_INFINITY, math::larger),
+            ReduceOp::Min => reduce_with::<V>(job, task, f32::INFINITY, math::smaller),
+            _ => reduce_with::<V>(job, task, 0.0, V::add),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn reduce_with<V: Vector>(job: &ReduceJob, task: Task, neutral: f32, combine: impl Fn(V, V) -> V + Copy) {
+    let [input, output] = job.lines.elements(&task).map(|elements| elements.start.cast::<f32>());
+    let [_, count, inner] = job.lines.input.0.shape;
+    let divisor = if job.op == ReduceOp::Mean { count as f32 } else { 1.0 };
+    for (outer, columns) in job.lines.bands(task.units) {
+        // SAFETY: the caller's promise, and no other unit has this band.
+        unsafe {
+            let (source, target) = (input.add(outer * count * inner), output.add(outer * inner));
+            if inner == 1 {
+                *target = if neutral == 0.0 {
+                    (rows::sum(count, inlined!(|at, lanes| V::load_some(source.add(at), lanes))) / f64::from(divisor))
+                        as f32
+                } else {
+                    rows::fold(count, neutral, inlined!(|at, lanes| V::load_some(source.add(at), lanes)), combine)
+                };
+                continue;
+            }
+            for first in columns.clone().step_by(4 * V::LANES) {
+                let width = columns.end - first;
+                let mut totals = [V::splat(neutral); 4];
+                for rows in pieces(count, SUMMED_AT_ONCE) {
+                    let mut parts = [V::splat(neutral); 4];
+                    for row in rows {
+                        unroll!(vector < 4 => {
+                            let at = vector * V::LANES;
+                            if at < width {
+                                let value = V::load_some(source.add(row * inner + first + at), width - at);
+                                parts[vector] = combine(value, parts[vector]);
+                            }
+                        });
+                    }
+                    unroll!(vector < 4 => { totals[vector] = combine(totals[vector], parts[vector]) });
+                }
+                unroll!(vector < 4 => {
+                    let at = vector * V::LANES;
+                    if at < width {
+                        (totals[vector] / V::splat(divisor)).store_some(target.add(first + at), width - at);
+                    }
+                });
+            }
+        }
+    }
+}
+
+pub struct CumSumJob(Lines);
+
+impl CumSumJob {
+    pub fn new(kernel: &CumSum, machine: Machine) -> Self {
+        Self(Lines::new(&kernel.input, &kernel.output, machine, 1))
+    }
+
+    unsafe fn run_task(&self, task: Task) {
+        let ([input, output], [_, count, inner]) = (self.0.elements(&task), self.0.input.0.shape);
+        for (outer, columns) in self.0.bands(task.units) {
+            for column in columns {
+                let mut sum = Scalar::Int(0);
+                for at in (0..count).map(|row| (outer * count + row) * inner + column) {
+                    // SAFETY: the caller's promise, and no other unit has this line.
+                    unsafe {
+                        sum = match input.get(at) {
+                            Scalar::Float(value) => Scalar::Float(sum.to_f64() + value),
+                            value => Scalar::Int(sum.to_i64().wrapping_add(value.to_i64())),
+                        };
+                        output.set(at, sum);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Job for CumSumJob {
+    fn split(&self) -> Split {
+        self.0.split
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        // SAFETY: the caller's promise.
+        context.run(self.0.split, &|task| unsafe { self.run_task(task) })
+    }
+}

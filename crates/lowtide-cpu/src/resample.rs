@@ -1,0 +1,130 @@
+//! Weighted sums of a few neighbours along one axis: resizing and adaptive pooling.
+
+use lowtide_compile::Resample;
+use lowtide_ir::DType;
+
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, pieces};
+use crate::simd::{MAX_LANES, Simd, Vector, dispatch, unroll};
+
+pub struct ResampleJob {
+    simd: Simd,
+    input: View<4>,
+    indices: View<2>,
+    weights: View<2>,
+    output: View<4>,
+    reads_bytes: bool,
+    /// A unit is the output's last axis.
+    split: Split,
+}
+
+impl ResampleJob {
+    pub fn new(resample: &Resample, machine: Machine) -> Self {
+        let (output, indices, simd) =
+            (View::<4>::new(&resample.output), View::<2>::new(&resample.indices), machine.simd);
+        let cycles = (indices.shape[1] + 1) * 3 * output.shape[3].div_ceil(simd.lanes());
+        Self {
+            simd,
+            input: View::new(&resample.input),
+            indices,
+            weights: View::new(&resample.weights),
+            output,
+            reads_bytes: resample.input.dtype == DType::U8,
+            split: machine.split(output.shape[..3].iter().product(), cycles),
+        }
+    }
+}
+
+impl Job for ResampleJob {
+    fn split(&self) -> Split {
+        self.split
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        // SAFETY: the caller's promise.
+        context.run(self.split, &|task| unsafe { dispatch!(self.simd, resample(self, task)) })
+    }
+}
+
+trait Sample: Copy + Into<f32> {
+    /// As [`Vector::load_some`].
+    unsafe fn load<V: Vector>(from: *const Self, count: usize) -> V;
+}
+
+impl Sample for f32 {
+    #[inline(always)]
+    unsafe fn load<V: Vector>(from: *const f32, count: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { V::load_some(from, count) }
+    }
+}
+
+impl Sample for u8 {
+    #[inline(always)]
+    unsafe fn load<V: Vector>(from: *const u8, count: usize) -> V {
+        let mut lanes = [0.0; MAX_LANES];
+        for (lane, value) in lanes.iter_mut().enumerate().take(count.min(V::LANES)) {
+            // SAFETY: the caller's promise.
+            *value = unsafe { *from.add(lane) }.into();
+        }
+        V::from_array(&lanes)
+    }
+}
+
+#[inline(always)]
+unsafe fn resample<V: Vector>(job: &ResampleJob, task: Task) {
+    // SAFETY: the caller's promise.
+    unsafe { if job.reads_bytes { resample_from::<V, u8>(job, task) } else { resample_from::<V, f32>(job, task) } }
+}
+
+#[inline(always)]
+unsafe fn resample_from<V: Vector, T: Sample>(job: &ResampleJob, task: Task) {
+    let ([_, planes, len, inner], taps, stride) = (job.output.shape, job.indices.shape[1], job.input.strides[2]);
+    let (indices, weights) = (job.indices.start::<i32>(task.buffers), job.weights.start::<f32>(task.buffers));
+    let output = job.output.start::<f32>(task.buffers);
+    for line in task.units.start / len..task.units.end.div_ceil(len) {
+        let source = job.input.at::<T, 2>(task.buffers, [line / planes, line % planes]);
+        for unit in task.units.start.max(line * len)..task.units.end.min((line + 1) * len) {
+            let first = (unit - line * len) * taps;
+            // SAFETY: the caller's promise, and the plan's that the indices are in range.
+            unsafe {
+                let terms = (first..first + taps)
+                    .map(|tap| (source.offset(*indices.add(tap) as isize * stride).cast_const(), *weights.add(tap)))
+                    .filter(|&(_, weight)| weight != 0.0);
+                let target = output.add(unit * inner);
+                if inner <= 3 {
+                    for index in 0..inner {
+                        *target.add(index) = terms.clone().map(|(row, weight)| weight * (*row.add(index)).into()).sum();
+                    }
+                    continue;
+                }
+                let wide = inner - inner % (4 * V::LANES);
+                for columns in pieces(wide, 4 * V::LANES) {
+                    mix::<V, T, 4>(terms.clone(), target, columns.start, V::LANES);
+                }
+                for column in (wide..inner).step_by(V::LANES) {
+                    mix::<V, T, 1>(terms.clone(), target, column, inner - column);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn mix<V: Vector, T: Sample, const VECTORS: usize>(
+    terms: impl Iterator<Item = (*const T, f32)>,
+    target: *mut f32,
+    column: usize,
+    lanes: usize,
+) {
+    let mut sums = [V::zero(); VECTORS];
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (row, weight) in terms {
+            unroll!(vector < VECTORS => {
+                let value = T::load::<V>(row.add(column + vector * V::LANES), lanes);
+                sums[vector] = value.mul_add(V::splat(weight), sums[vector]);
+            });
+        }
+        unroll!(vector < VECTORS => { sums[vector].store_some(target.add(column + vector * V::LANES), lanes) });
+    }
+}

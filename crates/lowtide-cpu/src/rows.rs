@@ -1,0 +1,165 @@
+//! Softmax and normalisation of contiguous rows, and the folds over a row that they share with other kernels.
+
+use lowtide_compile::{RowOp, Rows};
+
+use crate::elementwise::map;
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
+use crate::simd::{Simd, Vector, dispatch, inlined, math, unroll};
+
+/// Elements that are summed in f32 before the sum moves to f64.
+const SUMMED_AT_ONCE: usize = 2048;
+
+pub struct RowsJob {
+    simd: Simd,
+    op: RowOp,
+    input: View<2>,
+    output: View<2>,
+    split: Split,
+}
+
+impl RowsJob {
+    pub fn new(rows: &Rows, machine: Machine) -> Self {
+        let (input, simd) = (View::<2>::new(&rows.input), machine.simd);
+        let split = machine.split(input.shape[0], 80 + 12 * input.shape[1] / simd.lanes());
+        Self { simd, op: rows.op, input, output: View::new(&rows.output), split }
+    }
+}
+
+impl Job for RowsJob {
+    fn split(&self) -> Split {
+        self.split
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        // SAFETY: the caller's promise.
+        context.run(self.split, &|task| unsafe { dispatch!(self.simd, transform(self, task)) })
+    }
+}
+
+/// Combines `term(index, lanes)` over `0..len`, a vector at a time. `term` may ignore lanes beyond `lanes`.
+#[inline(always)]
+pub fn fold<V: Vector>(len: usize, neutral: f32, term: impl Fn(usize, usize) -> V, combine: impl Fn(V, V) -> V) -> f32 {
+    let mut totals = [V::splat(neutral); 4];
+    let mut at = 0;
+    while at + 4 * V::LANES <= len {
+        unroll!(vector < 4 => { totals[vector] = combine(totals[vector], term(at + vector * V::LANES, V::LANES)) });
+        at += 4 * V::LANES;
+    }
+    let mut total = combine(combine(totals[0], totals[1]), combine(totals[2], totals[3]));
+    while at < len {
+        total = combine(total, term(at, len - at).keep_first(len - at, V::splat(neutral)));
+        at += V::LANES;
+    }
+    total.fold(combine)
+}
+
+/// As [`fold`], with an error that does not grow with the length.
+#[inline(always)]
+pub fn sum<V: Vector>(len: usize, term: impl Fn(usize, usize) -> V) -> f64 {
+    let mut total = 0.0;
+    for first in (0..len).step_by(SUMMED_AT_ONCE) {
+        let len = SUMMED_AT_ONCE.min(len - first);
+        total += f64::from(fold(len, 0.0, inlined!(|at, lanes| term(first + at, lanes)), V::add));
+    }
+    total
+}
+
+/// It may miss a NaN.
+///
+/// # Safety
+/// The row has `len` elements.
+#[inline(always)]
+pub unsafe fn largest<V: Vector>(row: *const f32, len: usize) -> f32 {
+    // SAFETY: the caller's promise.
+    fold(len, f32::NEG_INFINITY, inlined!(|at, lanes| unsafe { V::load_some(row.add(at), lanes) }), V::max)
+}
+
+/// Writes `exp(source - shift)`, or zero where the exponent is below `floor`, and gives their sum.
+///
+/// # Safety
+/// Both rows have `len` elements. They may be the same.
+#[inline(always)]
+pub unsafe fn exponentiate<V: Vector>(source: *const f32, target: *mut f32, len: usize, shift: f32, floor: f32) -> f64 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        sum(
+            len,
+            inlined!(|at, lanes| {
+                let power = math::exp_above(V::load_some(source.add(at), lanes) - V::splat(shift), floor);
+                power.store_some(target.add(at), lanes);
+                power
+            }),
+        )
+    }
+}
+
+#[inline(always)]
+unsafe fn transform<V: Vector>(job: &RowsJob, task: Task) {
+    let len = job.input.shape[1];
+    let (input, output) = (job.input.start::<f32>(task.buffers), job.output.start::<f32>(task.buffers));
+    for row in task.units {
+        // SAFETY: the caller's promise, and no other unit has this row.
+        unsafe {
+            let (source, target) = (input.add(row * len).cast_const(), output.add(row * len));
+            match job.op {
+                RowOp::Softmax { log } => softmax::<V>(source, target, len, log),
+                RowOp::Normalize { epsilon, centered, scale, bias } => {
+                    let vectors =
+                        [scale, bias].map(|vector| vector.map(|id| task.buffers.address::<f32>(id).cast_const()));
+                    normalize::<V>(source, target, len, epsilon, centered, vectors);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn softmax<V: Vector>(source: *const f32, target: *mut f32, len: usize, log: bool) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let shift = largest::<V>(source, len);
+        let total = exponentiate::<V>(source, target, len, shift, math::EXP_FLOOR) as f32;
+        if log {
+            let (shift, log_total) = (V::splat(shift), V::splat(total.ln()));
+            map!(V, [x] = [source], target, len => x - shift - log_total);
+        } else {
+            let factor = V::splat(1.0 / total);
+            map!(V, [x] = [target], target, len => x * factor);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn normalize<V: Vector>(
+    source: *const f32,
+    target: *mut f32,
+    len: usize,
+    epsilon: f32,
+    centered: bool,
+    [scale, bias]: [Option<*const f32>; 2],
+) {
+    let share = 1.0 / len as f64;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let total = if centered { sum(len, inlined!(|at, lanes| V::load_some(source.add(at), lanes))) } else { 0.0 };
+        let mean = V::splat((total / len as f64) as f32);
+        let squares = sum(
+            len,
+            inlined!(|at, lanes| {
+                let deviation = V::load_some(source.add(at), lanes) - mean;
+                deviation * deviation
+            }),
+        );
+        let factor = V::splat(1.0 / ((squares * share) as f32 + epsilon).sqrt());
+        for at in (0..len).step_by(V::LANES) {
+            let mut value = (V::load_some(source.add(at), len - at) - mean) * factor;
+            if let Some(scale) = scale {
+                value = value * V::load(scale.add(at));
+            }
+            if let Some(bias) = bias {
+                value = value + V::load(bias.add(at));
+            }
+            value.store_some(target.add(at), len - at);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Eight lanes, with AVX2 and FMA.
+
+use std::arch::x86_64::*;
+
+use super::{Rounding, Vector, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(__m256);
+
+impl std::ops::Add for Avx2 {
+    type Output = Self;
+    intrinsics! { fn add(self, other: Self) -> Self = Self(_mm256_add_ps(self.0, other.0)); }
+}
+
+impl std::ops::Sub for Avx2 {
+    type Output = Self;
+    intrinsics! { fn sub(self, other: Self) -> Self = Self(_mm256_sub_ps(self.0, other.0)); }
+}
+
+impl std::ops::Mul for Avx2 {
+    type Output = Self;
+    intrinsics! { fn mul(self, other: Self) -> Self = Self(_mm256_mul_ps(self.0, other.0)); }
+}
+
+impl std::ops::Div for Avx2 {
+    type Output = Self;
+    intrinsics! { fn div(self, other: Self) -> Self = Self(_mm256_div_ps(self.0, other.0)); }
+}
+
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    const PANEL_VECTORS: usize = 2;
+    type Mask = __m256;
+
+    #[inline(always)]
+    fn enable<R>(code: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma")]
+        #[inline(never)]
+        fn enabled<R>(code: impl FnOnce() -> R) -> R {
+            code()
+        }
+        // SAFETY: only `dispatch` names this type, with a `Simd` that proves that the processor has these features.
+        unsafe { enabled(code) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm256_loadu_ps(from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's promise; lanes outside the mask are not touched.
+        unsafe { Self(_mm256_maskload_ps(from, first_lanes(count))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        // SAFETY: the caller's promise; lanes outside the mask are not touched.
+        unsafe { _mm256_maskstore_ps(to, first_lanes(count), self.0) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value));
+        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_ps(self.0, factor.0, addend.0));
+        fn min(self, other: Self) -> Self = Self(_mm256_min_ps(self.0, other.0));
+        fn max(self, other: Self) -> Self = Self(_mm256_max_ps(self.0, other.0));
+        fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
+        fn round(self, rounding: Rounding) -> Self = Self(match rounding {
+            Rounding::Nearest => _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0),
+            Rounding::Down => _mm256_round_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0),
+            Rounding::Up => _mm256_round_ps::<{ _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC }>(self.0),
+            Rounding::TowardsZero => _mm256_round_ps::<{ _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC }>(self.0),
+        });
+        fn and(self, other: Self) -> Self = Self(_mm256_and_ps(self.0, other.0));
+        fn xor(self, other: Self) -> Self = Self(_mm256_xor_ps(self.0, other.0));
+        fn shift_to_exponent(self) -> Self =
+            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))));
+        fn less(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0);
+        fn less_equal(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0);
+        fn equal(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0);
+        fn select(mask: __m256, if_true: Self, if_false: Self) -> Self =
+            Self(_mm256_blendv_ps(if_false.0, if_true.0, mask));
+        fn zip(self, other: Self) -> [Self; 2] = {
+            let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            [Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high))]
+        };
+        fn permute(self, indices: Self) -> Self = Self(_mm256_permutevar8x32_ps(self.0, _mm256_castps_si256(indices.0)));
+    }
+}
+
+intrinsics! {
+    fn first_lanes(count: usize) -> __m256i =
+        _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}

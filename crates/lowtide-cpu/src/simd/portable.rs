@@ -1,0 +1,122 @@
+//! Four lanes in plain Rust, which the compiler turns into SSE2 or NEON.
+
+use super::{Rounding, Vector};
+
+#[derive(Clone, Copy)]
+#[repr(align(16))]
+pub struct Portable([f32; 4]);
+
+/// An array of what the expression gives for each lane.
+macro_rules! lanes {
+    ($lane:ident => $value:expr) => {
+        lanes!($lane => $value; 0 1 2 3)
+    };
+    ($lane:ident => $value:expr; $($index:literal)*) => {
+        [$({
+            let $lane: usize = $index;
+            $value
+        }),*]
+    };
+}
+
+/// Methods that work lane by lane.
+macro_rules! lanewise {
+    ($(fn $name:ident($($parameters:tt)*) = $lane:ident => $value:expr;)*) => {$(
+        #[inline(always)]
+        fn $name($($parameters)*) -> Self {
+            Self(lanes!($lane => $value))
+        }
+    )*};
+}
+
+macro_rules! operators {
+    ($($operator:ident $name:ident $symbol:tt),*) => {$(
+        impl std::ops::$operator for Portable {
+            type Output = Self;
+            lanewise! { fn $name(self, other: Self) = i => self.0[i] $symbol other.0[i]; }
+        }
+    )*};
+}
+operators!(Add add +, Sub sub -, Mul mul *, Div div /);
+
+impl Vector for Portable {
+    const LANES: usize = 4;
+    const PANEL_VECTORS: usize = 2;
+    type Mask = [bool; 4];
+
+    #[inline(never)]
+    fn enable<R>(code: impl FnOnce() -> R) -> R {
+        code()
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { from.cast::<[f32; 4]>().read() })
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<[f32; 4]>().write(self.0) }
+    }
+
+    #[inline(never)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self(lanes!(i => if i < count { unsafe { *from.add(i) } } else { 0.0 }))
+    }
+
+    #[inline(never)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        // SAFETY: the caller's promise.
+        lanes!(i => if i < count { unsafe { *to.add(i) = self.0[i] } });
+    }
+
+    lanewise! {
+        fn splat(value: f32) = _i => value;
+        fn mul_add(self, factor: Self, addend: Self) = i => {
+            // Without an instruction for it, a fused product is a call to a slow library function.
+            if cfg!(target_arch = "aarch64") {
+                self.0[i].mul_add(factor.0[i], addend.0[i])
+            } else {
+                self.0[i] * factor.0[i] + addend.0[i]
+            }
+        };
+        fn min(self, other: Self) = i => if self.0[i] < other.0[i] { self.0[i] } else { other.0[i] };
+        fn max(self, other: Self) = i => if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] };
+        fn sqrt(self) = i => self.0[i].sqrt();
+        fn round(self, rounding: Rounding) = i => match rounding {
+            Rounding::Nearest => self.0[i].round_ties_even(),
+            Rounding::Down => self.0[i].floor(),
+            Rounding::Up => self.0[i].ceil(),
+            Rounding::TowardsZero => self.0[i].trunc(),
+        };
+        fn and(self, other: Self) = i => f32::from_bits(self.0[i].to_bits() & other.0[i].to_bits());
+        fn xor(self, other: Self) = i => f32::from_bits(self.0[i].to_bits() ^ other.0[i].to_bits());
+        fn shift_to_exponent(self) = i => f32::from_bits(self.0[i].to_bits() << 23);
+        fn select(mask: [bool; 4], if_true: Self, if_false: Self) = i => if mask[i] { if_true.0[i] } else { if_false.0[i] };
+        fn permute(self, indices: Self) = i => self.0[indices.0[i].to_bits() as usize % 4];
+    }
+
+    #[inline(always)]
+    fn less(self, other: Self) -> [bool; 4] {
+        lanes!(i => self.0[i] < other.0[i])
+    }
+
+    #[inline(always)]
+    fn less_equal(self, other: Self) -> [bool; 4] {
+        lanes!(i => self.0[i] <= other.0[i])
+    }
+
+    #[inline(always)]
+    fn equal(self, other: Self) -> [bool; 4] {
+        lanes!(i => self.0[i] == other.0[i])
+    }
+
+    #[inline(always)]
+    fn zip(self, other: Self) -> [Self; 2] {
+        let (a, b) = (self.0, other.0);
+        [Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]])]
+    }
+}
