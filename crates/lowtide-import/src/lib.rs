@@ -5,7 +5,9 @@
 mod aten;
 mod disk;
 mod program;
+mod protobuf;
 mod recognise;
+mod tensorflow;
 mod torchscript;
 mod zip;
 
@@ -16,6 +18,7 @@ pub use disk::DiskFiles;
 use lowtide_ir::{Result, error};
 pub use program::{Description, Dimension, Files, ImportOptions, OperatorUse, Parameter, Program};
 use recognise::Format;
+pub use tensorflow::supported_operators as supported_tensorflow_operators;
 
 /// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
 pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
@@ -25,6 +28,6 @@ pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<B
 
         Format::Onnx(_file) => Err(error!(Unsupported, "ONNX files cannot be opened yet")),
 
-        Format::TensorFlow(_kind) => Err(error!(Unsupported, "TensorFlow files cannot be opened yet")),
+        Format::TensorFlow(file) => tensorflow::open(&file, files, options),
     }
 }

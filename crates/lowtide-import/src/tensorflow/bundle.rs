@@ -1,0 +1,89 @@
+//! A checkpoint: an index, and shards that hold the tensors' raw bytes.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use lowtide_ir::{Result, Storage, TensorType, bail, ensure, error};
+
+use super::proto::{DataType, PartialShape, Tensor, read_shape, stored_tensor};
+use super::table;
+use crate::Files;
+use crate::protobuf::Message;
+
+pub(super) struct Bundle<'a> {
+    files: &'a dyn Files,
+    folder: PathBuf,
+    shard_count: i64,
+    shards: HashMap<i64, Storage>,
+    /// Unparsed `BundleEntryProto`s by key.
+    entries: HashMap<Vec<u8>, Vec<u8>>,
+}
+
+impl<'a> Bundle<'a> {
+    /// Reads the index of the SavedModel in `model_folder`, keeping the entries of the `wanted` keys.
+    pub fn open(files: &'a dyn Files, model_folder: &Path, wanted: &HashSet<&[u8]>) -> Result<Self> {
+        let folder = model_folder.join("variables");
+        let index = files.open(&folder.join("variables.index"));
+        let index =
+            index.map_err(|error| error.with_remedy("Copy the SavedModel's whole folder, with its variables"))?;
+        let mut bundle = Self { files, folder, shard_count: 0, shards: HashMap::new(), entries: HashMap::new() };
+        let read = table::for_each_entry(&index, |key, value| {
+            if key.is_empty() {
+                bundle.read_header(value)?;
+            } else if wanted.contains(key) {
+                bundle.entries.insert(key.to_vec(), value.to_vec());
+            }
+            Ok(())
+        });
+        read.map_err(|error| error.at("variables/variables.index"))?;
+        Ok(bundle)
+    }
+
+    fn read_header(&mut self, header: &[u8]) -> Result<()> {
+        let mut header = Message::new(header.to_vec().into());
+        while let Some(field) = header.next_field()? {
+            match field.number {
+                1 => self.shard_count = field.int()?,
+                2 => ensure!(field.int()? == 0, Unsupported, "the checkpoint was written on a big-endian machine"),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub fn tensor(&mut self, key: &str) -> Result<Tensor> {
+        let Some(entry) = self.entries.get(key.as_bytes()) else {
+            bail!(Model, "the checkpoint has no tensor {key}. Its files may belong to another model");
+        };
+        let mut entry = Message::new(entry.clone().into());
+        let (mut data_type, mut shape) = (DataType::default(), PartialShape(Some(Vec::new())));
+        let (mut shard, mut offset, mut size) = (0, 0, 0);
+        while let Some(field) = entry.next_field()? {
+            match field.number {
+                1 => data_type = DataType::new(field.int()?),
+                2 => shape = read_shape(field.message()?)?,
+                3 => shard = field.int()?,
+                4 => offset = field.int()? as u64,
+                5 => size = field.int()? as u64,
+                7 => bail!(Unsupported, "{key} is partitioned into slices. Export the model without partitioning"),
+                _ => {}
+            }
+        }
+        let dtype = match data_type.dtype() {
+            Ok(dtype) => dtype,
+            Err(error) => return Ok(Tensor::Unsupported(error)),
+        };
+        let sizes = shape.complete().ok_or_else(|| error!(Model, "{key} has the incomplete shape {shape}"))?;
+        stored_tensor(self.shard(shard)?.window(offset, size)?, TensorType::new(dtype, sizes)?).map(Tensor::Whole)
+    }
+
+    fn shard(&mut self, number: i64) -> Result<&Storage> {
+        let count = self.shard_count;
+        ensure!((0..count).contains(&number), Model, "the checkpoint refers to shard {number} of {count}");
+        if !self.shards.contains_key(&number) {
+            let path = self.folder.join(format!("variables.data-{number:05}-of-{count:05}"));
+            self.shards.insert(number, self.files.open(&path)?);
+        }
+        Ok(&self.shards[&number])
+    }
+}

@@ -1,0 +1,63 @@
+//! Finds the inputs whose values decide a shape, a branch or the length of a loop.
+
+use std::collections::HashSet;
+
+use super::link::{Body, Edge, Node, callers};
+use super::ops::Control;
+
+/// The graph's arguments that reach an operand which must be known while tracing.
+pub(super) fn decisive_arguments(bodies: &[Body]) -> HashSet<usize> {
+    let mut pending: Vec<(usize, Edge)> = Vec::new();
+    for (number, body) in bodies.iter().enumerate() {
+        for node in &body.nodes {
+            let is_known = |index| node.operator.is_some_and(|operator| operator.must_know(index, node.inputs.len()));
+            pending.extend(
+                (0..node.inputs.len()).filter(|&index| is_known(index)).map(|index| (number, node.inputs[index])),
+            );
+            if node.control() == Some(Control::While) {
+                pending.extend(result(bodies, node.callees[0], 0));
+            }
+        }
+    }
+    let callers = callers(bodies);
+    let (mut seen, mut decisive) = (HashSet::new(), HashSet::new());
+    while let Some((body, mut edge)) = pending.pop() {
+        let node = &bodies[body].nodes[edge.node];
+        if node.callees.is_empty() && node.control() != Some(Control::IdentityN) {
+            edge.output = 0;
+        }
+        if !seen.insert((body, edge)) {
+            continue;
+        }
+        match node.argument {
+            Some(argument) if body == 0 => drop(decisive.insert(argument)),
+            Some(argument) => {
+                for &(caller, call) in &callers[body] {
+                    pending.extend(passed(bodies, caller, &bodies[caller].nodes[call], argument));
+                }
+            }
+            None => {}
+        }
+        match node.control() {
+            Some(Control::While) => pending.extend(passed(bodies, body, node, edge.output)),
+            Some(Control::Call | Control::If | Control::Case) => {
+                pending.extend(node.callees.iter().filter_map(|&callee| result(bodies, callee, edge.output)));
+            }
+            Some(Control::IdentityN) => pending.extend(node.inputs.get(edge.output).map(|&input| (body, input))),
+            _ if node.operator.is_some_and(|operator| operator.reads_shapes_only) => {}
+            _ => pending.extend(node.inputs.iter().map(|&input| (body, input))),
+        }
+    }
+    decisive
+}
+
+fn result(bodies: &[Body], body: usize, index: usize) -> Option<(usize, Edge)> {
+    bodies[body].results.get(index).map(|&edge| (body, edge))
+}
+
+/// What `call`, a node of `caller`, may pass as an argument.
+fn passed(bodies: &[Body], caller: usize, call: &Node, argument: usize) -> impl Iterator<Item = (usize, Edge)> {
+    let selectors = usize::from(matches!(call.control(), Some(Control::If | Control::Case)));
+    let carried = (call.control() == Some(Control::While)).then(|| result(bodies, call.callees[1], argument));
+    call.inputs.get(selectors + argument).map(|&input| (caller, input)).into_iter().chain(carried.flatten())
+}

@@ -1,0 +1,140 @@
+//! TensorFlow's GraphDef and SavedModel files.
+//!
+//! Opening a file parses it (`proto`), chooses its inputs and outputs (`interface`), keeps what those need (`link`,
+//! `schedule`) and finds the variables in the checkpoint (`variables`). Each trace then runs the nodes (`trace`),
+//! spelling every operator in lowtide's own (`ops`).
+
+mod bundle;
+mod decisive;
+mod inputs;
+mod interface;
+mod link;
+mod ops;
+mod proto;
+mod schedule;
+mod table;
+mod trace;
+mod value;
+mod variables;
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+use inputs::Input;
+use interface::Interface;
+use link::{Body, Node};
+use lowtide_ir::{Builder, NodeId, Result, Tree, ensure};
+pub use ops::supported_operators;
+use proto::{FunctionDef, Tensor};
+use value::Value;
+
+use crate::recognise::TensorFlowFile;
+use crate::{Description, Files, ImportOptions, OperatorUse, Parameter, Program};
+
+/// How deeply calls, branches and loops may nest. Tracing recurses once for each level.
+const MAX_NESTING: usize = 48;
+
+struct TensorFlowProgram {
+    description: Description,
+    inputs: Vec<Input>,
+    /// The graph, then the functions that it calls.
+    bodies: Vec<Body>,
+}
+
+pub(crate) fn open(source: &TensorFlowFile, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
+    let meta = proto::read(source)?;
+    let Interface { mut inputs, is_open, outputs, signature } = Interface::choose(&meta, options)?;
+    let sources = variables::Sources::find(&meta)?;
+    let graph = FunctionDef {
+        arguments: inputs.iter().filter(|input| !input.has_default).map(|input| input.tensor.clone()).collect(),
+        nodes: meta.graph.nodes,
+        results: outputs.iter().map(|(_, info)| info.tensor.clone()).collect(),
+        targets: Vec::new(),
+    };
+    let mut bodies = link::link(graph, &meta.graph.library)?;
+    inputs::connect(&mut inputs, is_open, &mut bodies, meta.graph.producer)?;
+    sources.load(&mut bodies, files, source.path.parent().unwrap_or(Path::new("")))?;
+
+    let mut notes = Vec::new();
+    if let Some(signature) = signature.filter(|_| meta.signatures.len() > 1) {
+        let others = interface::list(meta.signatures.keys().filter(|name| **name != signature));
+        notes.push(format!("This is signature {signature}. The others are {others}"));
+    }
+    if nodes(&bodies).any(|node| matches!(&node.def.op[..], "Assert" | "CheckNumerics" | "CheckNumericsV2")) {
+        notes
+            .push("The graph's assertions about shapes are checked, and those about the inputs' values are not".into());
+    }
+    let output = |(name, info): (String, proto::TensorInfo)| Parameter {
+        name,
+        dtype: info.data_type.and_then(|data_type| data_type.dtype().ok()),
+        // Old signatures write an unknown shape as a scalar's.
+        shape: inputs::dimensions(&info.shape).filter(|sizes| !sizes.is_empty()),
+        ..Parameter::default()
+    };
+    let description = Description {
+        format: format_name(source, &meta.release),
+        inputs: inputs.iter().map(Input::parameter).collect(),
+        outputs: outputs.into_iter().map(output).collect(),
+        stored_bytes: stored_bytes(&bodies),
+        notes,
+    };
+    Ok(Box::new(TensorFlowProgram { description, inputs, bodies }))
+}
+
+fn nodes(bodies: &[Body]) -> impl Iterator<Item = &Node> {
+    bodies.iter().flat_map(|body| &body.nodes)
+}
+
+fn format_name(source: &TensorFlowFile, release: &str) -> String {
+    let kind = if source.saved_model { "TensorFlow SavedModel" } else { "TensorFlow GraphDef" };
+    match (release, source.text) {
+        ("", false) => kind.into(),
+        ("", true) => format!("{kind} (text)"),
+        (_, false) => format!("{kind} (written by {release})"),
+        (_, true) => format!("{kind} (text, written by {release})"),
+    }
+}
+
+fn stored_bytes(bodies: &[Body]) -> u64 {
+    let mut seen = HashSet::new();
+    let constants = nodes(bodies).filter_map(|node| match node.def.attribute("value")? {
+        proto::Attribute::Tensor(Tensor::Whole(constant) | Tensor::Repeating(constant, _)) => Some(constant),
+        _ => None,
+    });
+    constants.filter(|constant| seen.insert(constant.fingerprint())).map(|constant| constant.ty().bytes() as u64).sum()
+}
+
+impl Program for TensorFlowProgram {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn operators(&self) -> Vec<OperatorUse> {
+        let mut uses = BTreeMap::new();
+        for node in nodes(&self.bodies) {
+            let name = node.operator.map_or(&node.def.op[..], |operator| operator.name);
+            uses.entry(name).or_insert_with(|| OperatorUse {
+                name: name.to_owned(),
+                supported: node.operator.is_some(),
+                location: format!("node {}", node.def.name),
+            });
+        }
+        uses.into_values().collect()
+    }
+
+    fn trace(&self, builder: &mut Builder, arguments: &[Option<Tree<NodeId>>]) -> Result<Tree<NodeId>> {
+        let (expected, given) = (self.inputs.len(), arguments.len());
+        ensure!(given == expected, Input, "the model takes {expected} inputs, but was given {given}");
+        let mut values = Vec::new();
+        for (input, argument) in self.inputs.iter().zip(arguments) {
+            values.push(input.accept(builder, argument.as_ref())?.map(Value::Tensor));
+        }
+        let results = trace::Tracer::new(builder, &self.bodies).run(0, values)?;
+        let mut entries = Vec::new();
+        for (Parameter { name, .. }, result) in self.description.outputs.iter().zip(results) {
+            let tensor = result.tensor().map_err(|error| error.at(format_args!("output {name}")))?;
+            entries.push((Tree::Str(name.clone()), Tree::Tensor(tensor)));
+        }
+        Ok(if entries.len() == 1 { entries.remove(0).1 } else { Tree::Dict(entries) })
+    }
+}

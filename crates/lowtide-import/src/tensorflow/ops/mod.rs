@@ -1,0 +1,238 @@
+//! TensorFlow's operators, spelled in lowtide's. Each family has a file with a table of them.
+
+mod batching;
+mod call;
+mod convolution;
+mod elementwise;
+mod gather;
+mod layers;
+mod lists;
+mod movement;
+mod pooling;
+mod quantize;
+mod reduce;
+mod resize;
+mod shapes;
+mod slices;
+mod sources;
+mod window;
+
+pub(super) use batching::Tiled;
+use call::Call;
+use lowtide_ir::{BinaryOp, Builder, Error, NodeId, Result, UnaryOp, bail, error};
+
+use super::proto::NodeDef;
+use super::value::Value;
+
+const FAMILIES: [&[Operator]; 15] = [
+    sources::OPERATORS,
+    CONTROL,
+    elementwise::OPERATORS,
+    shapes::OPERATORS,
+    convolution::OPERATORS,
+    layers::OPERATORS,
+    pooling::OPERATORS,
+    reduce::OPERATORS,
+    slices::OPERATORS,
+    movement::OPERATORS,
+    gather::OPERATORS,
+    batching::OPERATORS,
+    resize::OPERATORS,
+    quantize::OPERATORS,
+    lists::OPERATORS,
+];
+
+const CONTROL: &[Operator] = &[
+    control("Identity", Control::Identity),
+    control("RefIdentity", Control::Identity),
+    control("ReadVariableOp", Control::Identity),
+    control("PlaceholderWithDefault", Control::Identity),
+    control("StopGradient", Control::Identity),
+    control("PreventGradient", Control::Identity),
+    control("Snapshot", Control::Identity),
+    control("CheckNumerics", Control::Identity),
+    control("CheckNumericsV2", Control::Identity),
+    control("Print", Control::Identity),
+    control("IdentityN", Control::IdentityN),
+    control("PartitionedCall", Control::Call),
+    control("StatefulPartitionedCall", Control::Call),
+    control("If", Control::If).knowing(&[0]),
+    control("StatelessIf", Control::If).knowing(&[0]),
+    control("Case", Control::Case).knowing(&[0]),
+    control("StatelessCase", Control::Case).knowing(&[0]),
+    control("While", Control::While),
+    control("StatelessWhile", Control::While),
+    control("Switch", Control::Switch).knowing(&[1]).giving(&["output_false", "output_true"]),
+    control("RefSwitch", Control::Switch).knowing(&[1]).giving(&["output_false", "output_true"]),
+    control("_SwitchN", Control::SwitchN).knowing(&[1]),
+    control("Merge", Control::Merge).giving(&["output", "value_index"]),
+    control("Enter", Control::Enter),
+    control("RefEnter", Control::Enter),
+    control("Exit", Control::Exit),
+    control("NextIteration", Control::NextIteration),
+    control("LoopCond", Control::LoopCond).knowing(&[0]),
+];
+
+pub(super) struct Operator {
+    pub name: &'static str,
+    pub lowering: Lowering,
+    /// The inputs whose values must be known while tracing. Negative ones count from the end.
+    known: &'static [isize],
+    /// The names of its outputs, if it has several, by which functions refer to them.
+    outputs: &'static [&'static str],
+    pub reads_shapes_only: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Lowering {
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    One(fn(&mut Call) -> Result<NodeId>),
+    Many(fn(&mut Call) -> Result<Vec<Value>>),
+    Control(Control),
+}
+
+/// Operators that route values of any kind. The tracer carries them out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Control {
+    Identity,
+    IdentityN,
+    Call,
+    If,
+    Case,
+    While,
+    Switch,
+    SwitchN,
+    Merge,
+    Enter,
+    Exit,
+    NextIteration,
+    LoopCond,
+}
+
+const fn operator(name: &'static str, lowering: Lowering) -> Operator {
+    Operator { name, lowering, known: &[], outputs: &[], reads_shapes_only: false }
+}
+
+const fn one(name: &'static str, lower: fn(&mut Call) -> Result<NodeId>) -> Operator {
+    operator(name, Lowering::One(lower))
+}
+
+const fn many(name: &'static str, lower: fn(&mut Call) -> Result<Vec<Value>>) -> Operator {
+    operator(name, Lowering::Many(lower))
+}
+
+const fn control(name: &'static str, control: Control) -> Operator {
+    operator(name, Lowering::Control(control))
+}
+
+impl Operator {
+    const fn knowing(self, known: &'static [isize]) -> Self {
+        Self { known, ..self }
+    }
+
+    const fn giving(self, outputs: &'static [&'static str]) -> Self {
+        Self { outputs, ..self }
+    }
+
+    const fn reading_shapes_only(self) -> Self {
+        Self { reads_shapes_only: true, ..self }
+    }
+
+    pub fn must_know(&self, input: usize, input_count: usize) -> bool {
+        self.known.contains(&(input as isize)) || self.known.contains(&(input as isize - input_count as isize))
+    }
+
+    pub fn output_position(&self, output: &str) -> Option<usize> {
+        if self.outputs.is_empty() { Some(0) } else { self.outputs.iter().position(|name| *name == output) }
+    }
+}
+
+fn operators() -> impl Iterator<Item = &'static Operator> {
+    FAMILIES.into_iter().flatten()
+}
+
+/// The names of the TensorFlow operators that lowtide has, sorted.
+pub fn supported_operators() -> Vec<&'static str> {
+    let mut names: Vec<_> = operators().map(|operator| operator.name).collect();
+    names.sort_unstable();
+    names
+}
+
+pub(super) fn find(name: &str) -> Option<&'static Operator> {
+    operators().find(|operator| operator.name == name)
+}
+
+/// Gives the node's outputs, and the work that they took beyond the usual.
+pub(super) fn lower(
+    operator: &Operator,
+    node: &NodeDef,
+    inputs: &[Value],
+    builder: &mut Builder,
+    tiled: &mut Tiled,
+) -> Result<(Vec<Value>, usize)> {
+    let call = &mut Call { builder, node, operator, inputs, tiled, work: 0 };
+    let outputs = match operator.lowering {
+        Lowering::Unary(op) => vec![Value::Tensor(call.builder.unary(op, call.input(0)?)?)],
+        Lowering::Binary(op) => vec![Value::Tensor(call.builder.binary(op, call.input(0)?, call.input(1)?)?)],
+        Lowering::One(lower) => vec![Value::Tensor(lower(call)?)],
+        Lowering::Many(lower) => lower(call)?,
+        Lowering::Control(control) => bail!(Internal, "{control:?} has no lowering"),
+    };
+    Ok((outputs, call.work))
+}
+
+/// How many of an operator's inputs matter. The rest only make up a message.
+pub(super) fn inputs_needed(op: &str) -> usize {
+    match op {
+        "PrintV2" => 0,
+        "Assert" | "Print" => 1,
+        _ => usize::MAX,
+    }
+}
+
+/// How many outputs a node has that are worth returning.
+pub(super) fn output_count(node: &NodeDef) -> usize {
+    let count = match &node.op[..] {
+        "Split" | "SplitV" => node.int("num_split").ok(),
+        "Unpack" => node.int("num").ok(),
+        "ShapeN" => node.int("N").ok(),
+        "TopKV2" => Some(2),
+        "IdentityN" | "While" | "StatelessWhile" => node.ints("T").ok().map(|types| types.len() as i64),
+        _ => node.attribute("Tout").and(node.ints("Tout").ok()).map(|types| types.len() as i64),
+    };
+    count.map_or(1, |count| count.clamp(0, 1 << 17) as usize)
+}
+
+pub(super) fn changes_state(op: &str) -> bool {
+    const PREFIXES: [&str; 9] = [
+        "Assign",
+        "ResourceApply",
+        "ResourceScatter",
+        "ResourceSparseApply",
+        "ResourceStridedSliceAssign",
+        "SparseApply",
+        "StridedSliceAssign",
+        "Apply",
+        "Scatter",
+    ];
+    op != "ScatterNd" && PREFIXES.iter().any(|prefix| op.starts_with(prefix))
+}
+
+/// Why an operator that lowtide lacks cannot run.
+pub(super) fn refusal(node: &NodeDef) -> Error {
+    const SHAPED_BY_VALUES: [&str; 5] = ["Where", "Unique", "NonMaxSuppression", "DynamicPartition", "ListDiff"];
+    let op = &node.op[..];
+    if changes_state(op) {
+        error!(Unsupported, "{node} changes a variable, and state that changes between calls is not supported")
+            .with_remedy("Export the model for inference, with any state as an input and an output")
+    } else if SHAPED_BY_VALUES.iter().any(|prefix| op.starts_with(prefix)) {
+        error!(Unsupported, "{node} gives a shape that depends on values, so memory cannot be planned")
+            .with_remedy("Choose `outputs` that come before this node, and do the rest outside the model")
+    } else if op.contains("Random") || op == "TruncatedNormal" {
+        error!(Unsupported, "{node} draws random numbers. Export the model for inference, without dropout or noise")
+    } else {
+        error!(Unsupported, "{node} is not supported")
+            .with_remedy("`lowtide inspect` lists all that is missing; `inputs` and `outputs` can leave it out")
+    }
+}

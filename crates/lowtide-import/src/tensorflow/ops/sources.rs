@@ -1,0 +1,81 @@
+//! Constants, variables, generated tensors, and nodes that give nothing.
+
+use std::rc::Rc;
+
+use lowtide_ir::{DType, NodeId, Result, Scalar, ShapeText, bail, ensure, error};
+
+use super::{Call, Operator, Value, many, one};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("Const", constant),
+    many("VarHandleOp", constant),
+    many("VariableV2", constant),
+    many("Variable", constant),
+    many("NoOp", |_| Ok(Vec::new())),
+    many("PrintV2", |_| Ok(Vec::new())),
+    many("Assert", assert),
+    many("OptionalNone", for_gradients),
+    many("OptionalFromValue", for_gradients),
+    one("Placeholder", |_| bail!(Input, "the placeholder is not given a value")),
+    one("EnsureShape", ensure_shape),
+    one("VarIsInitializedOp", |c| Ok(c.builder.scalar(DType::Bool, true))).reading_shapes_only(),
+    one("Fill", fill).knowing(&[0]),
+    one("ZerosLike", |c| filled_like(c, 0.0)).reading_shapes_only(),
+    one("OnesLike", |c| filled_like(c, 1.0)).reading_shapes_only(),
+    one("Range", range).knowing(&[0, 1, 2]),
+    one("LinSpace", linear_space).knowing(&[0, 1, 2]),
+];
+
+fn constant(c: &mut Call) -> Result<Vec<Value>> {
+    let added = c.node.tensor("value")?.add_to(c.builder);
+    Ok(vec![added.map_or_else(|error| Value::Unavailable(Rc::new(error.at(c.node))), Value::Tensor)])
+}
+
+/// A branch passes on what its gradient would need, in case it is ever trained.
+fn for_gradients(c: &mut Call) -> Result<Vec<Value>> {
+    Ok(vec![Value::Unavailable(Rc::new(error!(Unsupported, "{} gives an optional value", c.node)))])
+}
+
+fn assert(c: &mut Call) -> Result<Vec<Value>> {
+    let condition = c.builder.node(c.input(0)?).constant.as_ref().and_then(|constant| constant.splat());
+    ensure!(condition.is_none_or(Scalar::to_bool), Input, "the model's own assertion fails for these inputs");
+    Ok(Vec::new())
+}
+
+fn ensure_shape(c: &mut Call) -> Result<NodeId> {
+    let (x, expected) = (c.input(0)?, c.node.shape("shape")?);
+    let shape = c.builder.shape(x);
+    ensure!(expected.admits(shape), Input, "it expects shape {expected}, but was given {}", ShapeText(shape));
+    Ok(x)
+}
+
+fn fill(c: &mut Call) -> Result<NodeId> {
+    let value = c.builder.reshape(c.input(1)?, &[])?;
+    c.builder.broadcast(value, &c.sizes(0)?)
+}
+
+fn filled_like(c: &mut Call, value: f64) -> Result<NodeId> {
+    let ty = c.builder.ty(c.input(0)?).clone();
+    c.builder.full(ty.dtype, &ty.shape, value)
+}
+
+fn range(c: &mut Call) -> Result<NodeId> {
+    let (dtype, bounds) = (c.builder.dtype(c.input(0)?), [c.number(0)?, c.number(1)?, c.number(2)?]);
+    let [start, limit, step] = bounds.map(Scalar::to_f64);
+    ensure!(step != 0.0 && (limit - start) / step >= 0.0, Input, "{start} never reaches {limit} in steps of {step}");
+    if dtype.is_float() {
+        // Rounded as TensorFlow rounds, since that decides whether the limit itself is reached.
+        let round = |value: f64| Scalar::Float(value).cast(dtype).to_f64();
+        let count = round(round(limit - start) / step).ceil() as usize;
+        return c.tabulate(dtype, &[count], |index| Scalar::Float(start + round(index as f64 * step)));
+    }
+    let [start, limit, step] = bounds.map(Scalar::to_i64);
+    let count = limit.abs_diff(start).div_ceil(step.unsigned_abs().max(1)) as usize;
+    c.tabulate(dtype, &[count], |index| Scalar::Int(start.wrapping_add(step.wrapping_mul(index as i64))))
+}
+
+fn linear_space(c: &mut Call) -> Result<NodeId> {
+    let (start, stop, count) = (c.number(0)?.to_f64(), c.number(1)?.to_f64(), c.size(2)?);
+    let step = (stop - start) / count.saturating_sub(1).max(1) as f64;
+    c.tabulate(c.builder.dtype(c.input(0)?), &[count], |index| Scalar::Float(start + index as f64 * step))
+}

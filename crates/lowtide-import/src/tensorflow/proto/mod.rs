@@ -1,0 +1,54 @@
+//! TensorFlow's protobuf messages, reduced to what inference needs.
+
+mod graph;
+mod node;
+mod saved_model;
+mod schema;
+mod tensor;
+mod text;
+
+pub(super) use graph::{FunctionDef, GraphDef, Library, Reference};
+use lowtide_ir::Result;
+pub(super) use node::{Attribute, NodeDef};
+pub(super) use saved_model::{MetaGraph, Signature, TensorInfo};
+pub(super) use tensor::{DataType, PartialShape, Tensor, read_shape, stored_tensor};
+
+use crate::protobuf::{Field, Message};
+use crate::recognise::TensorFlowFile;
+
+/// Reads a file in either encoding. A bare `GraphDef` becomes a meta graph with nothing around it.
+pub(super) fn read(source: &TensorFlowFile) -> Result<MetaGraph> {
+    let root = if source.saved_model { schema::Kind::SavedModel } else { schema::Kind::Graph };
+    let message = Message::new(if source.text { text::to_binary(&source.file, root)? } else { source.file.clone() });
+    if source.saved_model {
+        return MetaGraph::choose(message);
+    }
+    Ok(MetaGraph { graph: GraphDef::read(message)?, ..MetaGraph::default() })
+}
+
+/// The first field of `message` with this number.
+fn find(mut message: Message, number: u32) -> Result<Option<Field>> {
+    while let Some(field) = message.next_field()? {
+        if field.number == number {
+            return Ok(Some(field));
+        }
+    }
+    Ok(None)
+}
+
+fn find_string(message: Message, number: u32) -> Result<String> {
+    find(message, number)?.map_or(Ok(String::new()), |field| field.string())
+}
+
+/// One entry of a map with string keys.
+fn map_entry(entry: &Field) -> Result<(String, Option<Field>)> {
+    let (mut message, mut key, mut value) = (entry.message()?, String::new(), None);
+    while let Some(field) = message.next_field()? {
+        match field.number {
+            1 => key = field.string()?,
+            2 => value = Some(field),
+            _ => {}
+        }
+    }
+    Ok((key, value))
+}

@@ -1,0 +1,237 @@
+//! Element types, shapes and `TensorProto`.
+
+use std::fmt;
+
+use lowtide_ir::{Array, Builder, Constant, DType, Error, Layout, NodeId, Result, Scalar, Span, Storage, TensorType};
+use lowtide_ir::{bf16, ensure, error, f16};
+
+use super::find;
+use crate::protobuf::{Field, Message};
+
+/// Tensors up to this size are read at once, so that shape arithmetic and loop counters never wait for the file.
+const SMALL_ELEMENTS: usize = 64;
+
+/// TensorFlow's names for its element types, in the order of their numbers. Quantised types are their integers.
+const DATA_TYPES: [(&str, Option<DType>); 24] = [
+    ("INVALID", None),
+    ("FLOAT", Some(DType::F32)),
+    ("DOUBLE", Some(DType::F64)),
+    ("INT32", Some(DType::I32)),
+    ("UINT8", Some(DType::U8)),
+    ("INT16", Some(DType::I16)),
+    ("INT8", Some(DType::I8)),
+    ("STRING", None),
+    ("COMPLEX64", None),
+    ("INT64", Some(DType::I64)),
+    ("BOOL", Some(DType::Bool)),
+    ("QINT8", Some(DType::I8)),
+    ("QUINT8", Some(DType::U8)),
+    ("QINT32", Some(DType::I32)),
+    ("BFLOAT16", Some(DType::BF16)),
+    ("QINT16", Some(DType::I16)),
+    ("QUINT16", Some(DType::U16)),
+    ("UINT16", Some(DType::U16)),
+    ("COMPLEX128", None),
+    ("HALF", Some(DType::F16)),
+    ("RESOURCE", None),
+    ("VARIANT", None),
+    ("UINT32", Some(DType::U32)),
+    ("UINT64", None),
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct DataType(usize);
+
+impl DataType {
+    pub const FLOAT: Self = Self(1);
+    pub const INT32: Self = Self(3);
+    pub const STRING: Self = Self(7);
+    pub const INT64: Self = Self(9);
+
+    pub fn new(number: i64) -> Self {
+        // A reference to a variable has its type's number plus 100.
+        Self((if (100..200).contains(&number) { number - 100 } else { number }) as usize)
+    }
+
+    /// The number of `DT_FLOAT` or its like. A type that is newer than the table gets one that is refused.
+    pub(super) fn number_of(name: &str) -> Option<usize> {
+        let name = name.strip_prefix("DT_")?.trim_end_matches("_REF");
+        Some(DATA_TYPES.iter().position(|(known, _)| *known == name).unwrap_or(0))
+    }
+
+    pub fn dtype(self) -> Result<DType> {
+        let dtype = DATA_TYPES.get(self.0).and_then(|(_, dtype)| *dtype);
+        dtype.ok_or_else(|| error!(Unsupported, "tensors of type {self} are not supported"))
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match DATA_TYPES.get(self.0) {
+            Some((name, _)) => f.write_str(&name.to_lowercase()),
+            None => write!(f, "number {}", self.0),
+        }
+    }
+}
+
+/// A shape whose rank, or any of whose sizes, may be unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PartialShape(pub Option<Vec<Option<usize>>>);
+
+impl PartialShape {
+    pub fn admits(&self, shape: &[usize]) -> bool {
+        self.0.as_ref().is_none_or(|sizes| {
+            sizes.len() == shape.len() && sizes.iter().zip(shape).all(|(size, given)| size.is_none_or(|n| n == *given))
+        })
+    }
+
+    pub fn complete(&self) -> Option<Vec<usize>> {
+        self.0.as_ref()?.iter().copied().collect()
+    }
+}
+
+impl fmt::Display for PartialShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size_text = |size: &Option<usize>| size.map_or("?".into(), |size| size.to_string());
+        match self.0.as_deref() {
+            None => f.write_str("any"),
+            Some([]) => f.write_str("scalar"),
+            Some(sizes) => f.write_str(&sizes.iter().map(size_text).collect::<Vec<_>>().join("x")),
+        }
+    }
+}
+
+pub(crate) fn read_shape(mut message: Message) -> Result<PartialShape> {
+    let mut sizes = Vec::new();
+    while let Some(field) = message.next_field()? {
+        match field.number {
+            2 => sizes.push(usize::try_from(find(field.message()?, 1)?.map_or(Ok(0), |size| size.int())?).ok()),
+            3 if field.int()? != 0 => return Ok(PartialShape(None)),
+            _ => {}
+        }
+    }
+    Ok(PartialShape(Some(sizes)))
+}
+
+#[derive(Clone)]
+pub(crate) enum Tensor {
+    Whole(Constant),
+    /// The first elements. The last of them repeats to fill the shape.
+    Repeating(Constant, Vec<usize>),
+    Strings(Vec<String>),
+    /// An error only if the model needs the value.
+    Unsupported(Error),
+}
+
+impl Tensor {
+    pub(super) fn read(mut message: Message) -> Result<Self> {
+        let (mut data_type, mut shape) = (DataType::default(), PartialShape(Some(Vec::new())));
+        let (mut content, mut strings, mut numbers) = (None, Vec::new(), Numbers::default());
+        while let Some(field) = message.next_field()? {
+            match field.number {
+                1 => data_type = DataType::new(field.int()?),
+                2 => shape = read_shape(field.message()?)?,
+                4 => content = Some(field.storage()?).filter(|content| content.size() > 0),
+                5..=7 | 10 | 11 | 13 | 16 => numbers.push(field)?,
+                8 => strings.push(field.string()?),
+                _ => {}
+            }
+        }
+        let dtype = match data_type.dtype() {
+            Ok(dtype) => dtype,
+            Err(_) if data_type == DataType::STRING => return Ok(Self::Strings(strings)),
+            Err(error) => return Ok(Self::Unsupported(error)),
+        };
+        let sizes = shape.complete().ok_or_else(|| error!(Model, "a constant has the incomplete shape {shape}"))?;
+        let ty = TensorType::new(dtype, sizes)?;
+        if let Some(content) = content.or(numbers.window(&ty)?) {
+            return stored_tensor(content, ty).map(Self::Whole);
+        }
+        numbers.into_tensor(ty)
+    }
+
+    pub fn add_to(&self, builder: &mut Builder) -> Result<NodeId> {
+        match self {
+            Self::Whole(constant) => Ok(builder.constant(constant.clone())),
+            Self::Repeating(head, shape) => {
+                let (given, head) = (head.ty().elements(), builder.constant(head.clone()));
+                let last = builder.slice(head, 0, Span::new(given - 1, 1))?;
+                if given == 1 {
+                    return builder.broadcast(last, shape);
+                }
+                let rest = builder.broadcast(last, &[shape.iter().product::<usize>() - given])?;
+                let whole = builder.concat(&[head, rest], 0)?;
+                builder.reshape(whole, shape)
+            }
+            Self::Strings(_) => Err(error!(Unsupported, "tensors of type string are not supported")),
+            Self::Unsupported(error) => Err(error.clone()),
+        }
+    }
+}
+
+/// A tensor whose raw elements are exactly `content`.
+pub(crate) fn stored_tensor(content: Storage, ty: TensorType) -> Result<Constant> {
+    let size = content.size();
+    ensure!(size == ty.bytes() as u64, Model, "a tensor of type {ty} has {size} bytes of data. The file is damaged");
+    if ty.elements() <= SMALL_ELEMENTS {
+        return Array::from_bytes(ty, &content.to_vec()?).map(Constant::literal);
+    }
+    Constant::stored(content, ty.dtype, Layout::contiguous(&ty.shape))
+}
+
+/// The typed lists of a `TensorProto`.
+#[derive(Default)]
+struct Numbers {
+    /// The latest field, unread while it may turn out to be the whole tensor.
+    pending: Option<Field>,
+    floats: Vec<f32>,
+    doubles: Vec<f64>,
+    ints: Vec<i64>,
+}
+
+impl Numbers {
+    fn push(&mut self, field: Field) -> Result<()> {
+        self.flush()?;
+        self.pending = Some(field);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        match self.pending.take() {
+            Some(field) if field.number == 5 => field.push_floats(&mut self.floats),
+            Some(field) if field.number == 6 => field.push_doubles(&mut self.doubles),
+            Some(field) => field.push_ints(&mut self.ints),
+            None => Ok(()),
+        }
+    }
+
+    /// A packed run of all the floats is as good as `tensor_content`, and can stay in the file too.
+    fn window(&self, ty: &TensorType) -> Result<Option<Storage>> {
+        let Some(field) = self.pending.as_ref().filter(|field| field.is_packed()) else { return Ok(None) };
+        let is_raw = matches!((field.number, ty.dtype), (5, DType::F32) | (6, DType::F64));
+        let is_alone = self.floats.is_empty() && self.doubles.is_empty();
+        Ok(Some(field.storage()?).filter(|run| is_raw && is_alone && run.size() == ty.bytes() as u64))
+    }
+
+    fn into_tensor(mut self, ty: TensorType) -> Result<Tensor> {
+        self.flush()?;
+        let given = match ty.dtype {
+            DType::F32 => self.floats.len(),
+            DType::F64 => self.doubles.len(),
+            _ => self.ints.len(),
+        };
+        let element = |index: usize| match (ty.dtype, index.min(given.saturating_sub(1))) {
+            _ if given == 0 => Scalar::Int(0),
+            (DType::F32, index) => Scalar::Float(self.floats[index].into()),
+            (DType::F64, index) => Scalar::Float(self.doubles[index]),
+            (DType::F16, index) => Scalar::Float(f16::from_bits(self.ints[index] as u16).into()),
+            (DType::BF16, index) => Scalar::Float(bf16::from_bits(self.ints[index] as u16).into()),
+            (_, index) => Scalar::Int(self.ints[index]),
+        };
+        if ty.elements() <= given.max(1) {
+            return Ok(Tensor::Whole(Constant::literal(Array::from_fn(ty.clone(), element))));
+        }
+        let head = Array::from_fn(TensorType::new(ty.dtype, [given.max(1)])?, element);
+        Ok(Tensor::Repeating(Constant::literal(head), ty.shape))
+    }
+}

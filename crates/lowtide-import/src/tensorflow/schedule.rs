@@ -1,0 +1,122 @@
+//! Orders a body's nodes, and recovers the loops that TensorFlow 1, and freezing, spell as cycles.
+//!
+//! Such a loop is a frame: values come in through `Enter`, go round through `NextIteration` and `Merge`, and leave
+//! through `Exit`.
+
+use std::collections::HashMap;
+
+use lowtide_ir::{Result, ensure, error};
+
+use super::MAX_NESTING;
+use super::link::{Edge, Node};
+use super::ops::Control;
+
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    Node(usize),
+    Loop(usize),
+}
+
+/// The whole body, or one round of a loop.
+#[derive(Default)]
+pub(super) struct Frame {
+    pub steps: Vec<Step>,
+    /// The `Enter` nodes whose value is for the first round only.
+    pub initial: Vec<usize>,
+    /// The `NextIteration` nodes.
+    pub carried: Vec<usize>,
+    pub exits: Vec<usize>,
+    parent: usize,
+    depth: usize,
+}
+
+pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
+    let earlier = |node: &Node| {
+        let all = node.inputs.iter().map(|edge| edge.node).chain(node.after.iter().copied());
+        all.filter(|&other| nodes[other].control() != Some(Control::NextIteration)).collect()
+    };
+    let needs: Vec<Vec<usize>> = nodes.iter().map(earlier).collect();
+    let roots = || results.iter().map(|edge| edge.node);
+    let (mut frames, mut named) = (vec![Frame::default()], HashMap::new());
+    // The frame that each node runs in, and the one where its value is seen.
+    let (mut runs_in, mut seen_in) = (vec![0; nodes.len()], vec![0; nodes.len()]);
+    for position in needs_first(&needs, roots())? {
+        let seen = needs[position].iter().map(|&other| seen_in[other]);
+        let frame = seen.max_by_key(|&frame: &usize| frames[frame].depth).unwrap_or(0);
+        let def = &nodes[position].def;
+        (runs_in[position], seen_in[position]) = (frame, frame);
+        match nodes[position].control() {
+            Some(Control::Enter) => {
+                let depth = frames[frame].depth + 1;
+                ensure!(depth <= MAX_NESTING, Unsupported, "{def}: loops nest deeper than the limit of {MAX_NESTING}");
+                let name = def.text("frame_name").map_err(|error| error.at(def))?;
+                let inner = *named.entry((frame, name)).or_insert_with(|| {
+                    frames.push(Frame { parent: frame, depth, ..Frame::default() });
+                    frames.len() - 1
+                });
+                seen_in[position] = inner;
+                if !def.flag("is_constant")? {
+                    frames[inner].initial.push(position);
+                }
+            }
+            Some(Control::Exit) => {
+                ensure!(frame != 0, Model, "{def} leaves a loop, but is in none");
+                seen_in[position] = frames[frame].parent;
+                frames[frame].exits.push(position);
+            }
+            Some(Control::NextIteration) => frames[frame].carried.push(position),
+            _ => {}
+        }
+    }
+    if let Some(inside) = roots().find(|&node| seen_in[node] != 0) {
+        return Err(error!(Input, "{} lies inside a loop, so it cannot be an output", nodes[inside].def));
+    }
+
+    // A loop is one step of the frame around it, numbered after the nodes. It needs all that its nodes need.
+    let loop_step = |frame: usize| nodes.len() + frame - 1;
+    let mut step_needs = vec![Vec::new(); loop_step(frames.len())];
+    for (position, needs) in needs.iter().enumerate() {
+        for &other in needs {
+            let is_exit = nodes[other].control() == Some(Control::Exit);
+            let (needed, home) =
+                if is_exit { (loop_step(runs_in[other]), seen_in[other]) } else { (other, runs_in[other]) };
+            let (mut step, mut frame) = (position, runs_in[position]);
+            while frame != home {
+                ensure!(frame != 0, Model, "{} takes a value from inside another loop", nodes[position].def);
+                (step, frame) = (loop_step(frame), frames[frame].parent);
+            }
+            step_needs[step].push(needed);
+        }
+    }
+    for step in needs_first(&step_needs, roots())? {
+        let (frame, step) = match step.checked_sub(nodes.len()) {
+            Some(inner) => (frames[inner + 1].parent, Step::Loop(inner + 1)),
+            None => (runs_in[step], Step::Node(step)),
+        };
+        frames[frame].steps.push(step);
+    }
+    Ok(frames)
+}
+
+/// Every item, each after all that it needs. Going depth first from `roots` makes the order independent of the file's.
+fn needs_first(needs: &[Vec<usize>], roots: impl Iterator<Item = usize>) -> Result<Vec<usize>> {
+    let (mut order, mut path) = (Vec::with_capacity(needs.len()), Vec::new());
+    let (mut entered, mut done) = (vec![false; needs.len()], vec![false; needs.len()]);
+    for root in roots.chain(0..needs.len()) {
+        if !std::mem::replace(&mut entered[root], true) {
+            path.push((root, needs[root].iter()));
+        }
+        while let Some((item, rest)) = path.last_mut() {
+            if let Some(&next) = rest.find(|&&next| !done[next]) {
+                ensure!(!entered[next], Model, "the graph has a cycle that is not a loop. The file is damaged");
+                entered[next] = true;
+                path.push((next, needs[next].iter()));
+            } else {
+                done[*item] = true;
+                order.push(*item);
+                path.pop();
+            }
+        }
+    }
+    Ok(order)
+}
