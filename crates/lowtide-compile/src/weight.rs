@@ -45,6 +45,11 @@ impl Weight {
         stored(&self.source) && self.filter.as_ref().is_some_and(|(_, scale)| scale.as_ref().is_none_or(stored))
     }
 
+    /// About what the recipe holds on the heap, where it is a table made while tracing.
+    pub fn literal_bytes(&self) -> usize {
+        if self.filter.is_none() && !self.source.reads_storage() { self.bytes } else { 0 }
+    }
+
     /// Streams [`Weight::bytes`] bytes to `write`, and lets the file drop its copy of what has been read.
     pub fn write(&self, target: &dyn Target, write: &mut WriteBytes) -> Result<()> {
         let mut left = self.bytes;

@@ -134,6 +134,11 @@ impl Charge {
         Ok(())
     }
 
+    /// Moves the bytes to a new charge, and leaves none in this one.
+    pub fn take(&mut self) -> Self {
+        Self { ledger: self.ledger.clone(), account: self.account.clone(), bytes: std::mem::take(&mut self.bytes) }
+    }
+
     /// Shrinks to `bytes`, if it is larger.
     pub fn shrink(&mut self, bytes: usize) {
         self.resize(bytes.min(self.bytes)).expect("giving bytes back always fits");

@@ -1,1 +1,94 @@
 //! An inference runtime that tells you the memory first, never exceeds it, and gives it all back.
+//!
+//! ```no_run
+//! use lowtide::{ModelOptions, RuntimeOptions, Tensor};
+//!
+//! # fn main() -> lowtide::Result<()> {
+//! let options = RuntimeOptions::default().with_memory_limit(256 << 20);
+//! let model = lowtide::load("face.pt", &options, &ModelOptions::default())?;
+//! let pixels = vec![0f32; 3 * 112 * 112];
+//! let features = model.run_one(&Tensor::from_slice(&pixels, &[1, 3, 112, 112])?)?;
+//! println!("{}", model.memory());
+//! model.close();
+//! println!("{:?}", features.as_slice::<f32>()?);
+//! # Ok(())
+//! # }
+//! ```
+
+mod argument;
+mod call;
+mod device;
+mod files;
+mod footprint;
+mod lanes;
+mod loaded;
+mod model;
+mod options;
+mod report;
+mod runtime;
+mod source;
+mod tensor;
+mod weights;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use argument::{Argument, Value};
+pub use device::Device;
+pub use footprint::{MemoryPlan, plan};
+pub use lowtide_compile::Precision;
+pub use lowtide_import::{Description, Dimension, OperatorUse, Parameter};
+use lowtide_ir::error;
+pub use lowtide_ir::{
+    Array, ChannelOrder, DType, Element, Error, ErrorKind, Image, ImageLayout, Interpolation, MAX_RANK, Result,
+    Rounding, Scalar, ShapeText, TensorType, Tree, bf16, f16,
+};
+use lowtide_memory::OverLimit;
+pub use lowtide_memory::{Bytes, Entry, ProcessMemory, Purpose};
+pub use model::{Model, StepTime};
+pub use options::{ModelOptions, RuntimeOptions};
+pub use report::MemoryReport;
+pub use runtime::Runtime;
+pub use tensor::{Blob, Tensor};
+
+/// Loads a model in a runtime of its own, which closes with it.
+pub fn load(path: impl AsRef<Path>, runtime: &RuntimeOptions, model: &ModelOptions) -> Result<Model> {
+    let mut model = Runtime::new(runtime)?.load(path, model)?;
+    model.owns_runtime = true;
+    Ok(model)
+}
+
+/// What a model file holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inspection {
+    pub description: Description,
+    /// Every operator that the model may reach. One that is not supported matters only if a call does reach it.
+    pub operators: Vec<OperatorUse>,
+}
+
+/// Reads a model file's description, without its weights.
+pub fn inspect(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Inspection> {
+    guarded(|| {
+        let program = source::Source::open(path.as_ref(), options)?.program;
+        Ok(Inspection { description: program.description().clone(), operators: program.operators() })
+    })
+}
+
+/// Turns a panic into an error: lowtide lives in someone else's process.
+fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(error!(Internal, "lowtide failed: {}. Please report this", text.unwrap_or("a panic with no message")))
+    })
+}
+
+/// Locks despite an earlier panic, which [`guarded`] has reported. State is only changed once the work has succeeded.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn over_limit(what: impl std::fmt::Display, over: &OverLimit) -> Error {
+    error!(MemoryLimit, "no room for {what}: {over}. Raise the memory limit, use a smaller input, or close a model")
+}

@@ -1,0 +1,165 @@
+//! A loaded model.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use lowtide_compile::Precision;
+use lowtide_import::Description;
+use lowtide_ir::{Result, TensorType, Tree, bail, error};
+
+use crate::argument::result_device;
+use crate::lanes::Held;
+use crate::loaded::{Loaded, Prepared};
+use crate::{Argument, Device, MemoryReport, Runtime, Tensor, Value, guarded, lock};
+
+/// What the runtime and a model's handle share. `None` once the model is closed.
+pub(crate) type ModelState = Arc<Mutex<Option<Loaded>>>;
+
+/// A model in a [`Runtime`]. Any number of threads may call it. Dropping it closes it.
+///
+/// The first call at each set of input shapes makes a plan, and claims its memory or is refused. Later calls allocate
+/// nothing but their results.
+pub struct Model {
+    pub(crate) runtime: Runtime,
+    pub(crate) owns_runtime: bool,
+    pub(crate) state: ModelState,
+    pub(crate) name: Arc<str>,
+    pub(crate) description: Description,
+    pub(crate) precision: Precision,
+}
+
+/// One step of a plan, and how long it took.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepTime {
+    /// The source's layer.
+    pub layer: Arc<str>,
+    pub kernel: &'static str,
+    /// Of its result, as the kernel sees it.
+    pub shape: Vec<usize>,
+    /// The arithmetic in its products, at two operations for each multiply-add.
+    pub flops: u64,
+    pub time: Duration,
+}
+
+impl Model {
+    /// Runs the model, and gives what its source gives: a tensor, or a tuple, list or dict.
+    ///
+    /// Results are on the GPU if an argument is, and otherwise on the host. They are complete when this returns.
+    pub fn run(&self, arguments: &[Argument]) -> Result<Value<'static>> {
+        let device = result_device(arguments);
+        self.with_plan(arguments, device, |prepared, held| {
+            let mut outputs = allocate_outputs(prepared, held, device)?;
+            prepared.run(held, arguments, &mut outputs, device, None)?;
+            let mut outputs = outputs.into_iter();
+            prepared.outputs.try_map(&mut |_| outputs.next().ok_or_else(|| error!(Internal, "an output is missing")))
+        })
+    }
+
+    /// [`Model::run`] for a model that takes one tensor and gives one.
+    pub fn run_one(&self, input: &Tensor) -> Result<Tensor<'static>> {
+        match self.run(&[input.into()])? {
+            Tree::Tensor(output) => Ok(output),
+            _ => bail!(Input, "{} does not give a bare tensor. Use run()", self.name),
+        }
+    }
+
+    /// Runs the model into the caller's tensors, in the order of [`Tree::tensors`]. At a planned shape it allocates
+    /// nothing. The outputs are contiguous, on one device, and of the types that [`Model::output_types`] gives.
+    pub fn run_into(&self, arguments: &[Argument], outputs: &mut [Tensor]) -> Result<()> {
+        let device = outputs.first().map_or_else(|| result_device(arguments), Tensor::device);
+        self.with_plan(arguments, device, |prepared, held| prepared.run(held, arguments, outputs, device, None))
+    }
+
+    /// What [`Model::run`] would give, with types in place of tensors. It plans as a call does, and takes
+    /// [placeholders](Tensor::placeholder).
+    pub fn output_types(&self, arguments: &[Argument]) -> Result<Arc<Tree<TensorType>>> {
+        self.with_plan(arguments, result_device(arguments), |prepared, _| Ok(prepared.outputs.clone()))
+    }
+
+    /// Runs the model once, timing each step.
+    pub fn profile(&self, arguments: &[Argument]) -> Result<Vec<StepTime>> {
+        let device = result_device(arguments);
+        self.with_plan(arguments, device, |prepared, held| {
+            let (mut outputs, steps) = (allocate_outputs(prepared, held, device)?, &prepared.plan.steps);
+            let mut times = vec![Duration::ZERO; steps.len()];
+            prepared.run(held, arguments, &mut outputs, device, Some(&mut times))?;
+            let timed = steps.iter().zip(times).map(|(step, time)| StepTime {
+                layer: step.origin.clone(),
+                kernel: step.kernel.name(),
+                shape: step.kernel.output().layout.shape.clone(),
+                flops: step.kernel.flops(),
+                time,
+            });
+            Ok(timed.collect())
+        })
+    }
+
+    /// The file's name, as reports show it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    pub fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+
+    /// The memory of the model's whole runtime.
+    pub fn memory(&self) -> MemoryReport {
+        self.runtime.memory()
+    }
+
+    /// Waits for calls in progress, and gives back the model's weights, its plans, and the part of the arenas that no
+    /// other model needs. A model from [`load`](crate::load) closes its runtime too. Closing twice does nothing.
+    pub fn close(&self) {
+        if self.owns_runtime {
+            self.runtime.close();
+        } else if !self.is_closed() {
+            self.runtime.unload(&self.state);
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.state).is_none()
+    }
+
+    fn with_plan<T>(
+        &self,
+        arguments: &[Argument],
+        results: Device,
+        body: impl FnOnce(&Prepared, &mut Held) -> Result<T>,
+    ) -> Result<T> {
+        guarded(|| {
+            let (shared, closed) = (&*self.runtime.0, || error!(Closed, "{} is closed. Load it again", self.name));
+            let mut held = shared.lanes.hold_one().map_err(|_| closed())?;
+            let prepared =
+                lock(&self.state).as_mut().ok_or_else(closed)?.prepared(arguments, results, shared, &mut held)?;
+            body(&prepared, &mut held)
+        })
+    }
+}
+
+fn allocate_outputs(prepared: &Prepared, held: &Held, device: Device) -> Result<Vec<Tensor<'static>>> {
+    prepared.plan.outputs.iter().map(|port| Tensor::allocate(&port.ty, device, &*held.backend)).collect()
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Model({:?} on {})", self.name, self.runtime.device())
+    }
+}

@@ -1,0 +1,112 @@
+//! Choices for a runtime and for a model. Start from `default()` and set the fields that you need.
+
+use std::path::PathBuf;
+
+use lowtide_compile::Precision;
+use lowtide_import::ImportOptions;
+use lowtide_ir::{Image, Result, ensure};
+
+use crate::Device;
+
+/// Far beyond any machine, and low enough that a typing slip cannot exhaust one.
+const MAX_THREADS: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct RuntimeOptions {
+    pub device: Device,
+    /// The most bytes that the runtime may hold on its device. Results are the caller's, and do not count.
+    pub memory_limit: Option<usize>,
+    /// CPU threads for each call, the caller's included. By default the process's cores are shared out among
+    /// `concurrency` calls.
+    pub threads: Option<usize>,
+    /// How many calls run at once, each in an arena of its own. Further callers wait their turn.
+    pub concurrency: usize,
+    /// A `CUcontext` to run in, in place of the device's primary context. It must outlive the runtime and its results.
+    pub cuda_context: Option<usize>,
+    /// Leaves the stack limit of a CUDA context that lowtide creates at the driver's default, which costs memory.
+    pub keep_cuda_stack_limit: bool,
+    /// Folders in which to look for NVRTC before the usual places.
+    pub nvrtc_folders: Vec<PathBuf>,
+}
+
+impl Default for RuntimeOptions {
+    fn default() -> Self {
+        Self {
+            device: Device::Cpu,
+            memory_limit: None,
+            threads: None,
+            concurrency: 1,
+            cuda_context: None,
+            keep_cuda_stack_limit: false,
+            nvrtc_folders: Vec::new(),
+        }
+    }
+}
+
+impl RuntimeOptions {
+    pub fn with_device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    pub fn with_memory_limit(self, bytes: usize) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    pub fn with_concurrency(self, concurrency: usize) -> Self {
+        Self { concurrency, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        for (name, count) in [("threads", self.threads.unwrap_or(1)), ("concurrency", self.concurrency)] {
+            ensure!((1..=MAX_THREADS).contains(&count), Input, "{name} must be from 1 to {MAX_THREADS}, not {count}");
+        }
+        ensure!(
+            self.cuda_context.is_none() || self.device != Device::Cpu,
+            Input,
+            "a CUDA context was given, but the device is cpu. Set the device to cuda"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn threads_per_call(&self) -> usize {
+        // This respects the process's affinity and its cgroup's quota.
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.unwrap_or_else(|| (cores() / self.concurrency).max(1))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ModelOptions {
+    /// The default is f32 on the CPU, which has no other, and tf32 on a GPU that has it.
+    pub precision: Option<Precision>,
+    /// Makes the model take pictures, which are resized and normalised on its device.
+    pub image: Option<Image>,
+    /// The inputs that `image` applies to. Empty means the first.
+    pub image_inputs: Vec<String>,
+    /// The TorchScript method or SavedModel signature to run, in place of the format's default.
+    pub entry: Option<String>,
+    /// An ONNX or TensorFlow graph's inputs by name, in place of those that the file declares or implies.
+    pub inputs: Option<Vec<String>>,
+    /// Its outputs by name, likewise.
+    pub outputs: Option<Vec<String>>,
+}
+
+impl ModelOptions {
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision: Some(precision), ..self }
+    }
+
+    pub fn with_image(self, image: Image) -> Self {
+        Self { image: Some(image), ..self }
+    }
+
+    pub(crate) fn for_import(&self) -> ImportOptions {
+        ImportOptions { entry: self.entry.clone(), inputs: self.inputs.clone(), outputs: self.outputs.clone() }
+    }
+}

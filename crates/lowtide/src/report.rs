@@ -1,0 +1,66 @@
+//! What a runtime holds now.
+
+use std::fmt;
+
+use lowtide_memory::{Bytes, Entry, ProcessMemory};
+
+use crate::Device;
+
+/// The ledger of a runtime's device, beside the figures of the operating system and the driver. It prints as a table.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct MemoryReport {
+    pub device: Device,
+    pub entries: Vec<Entry>,
+    pub total_bytes: usize,
+    /// The highest total so far.
+    pub peak_bytes: usize,
+    pub limit_bytes: Option<usize>,
+    /// Of the whole process, where the operating system tells.
+    pub process: Option<ProcessMemory>,
+    /// What the whole process holds on the GPU, where the driver tells. Containers often hide it.
+    pub driver_bytes: Option<usize>,
+}
+
+impl MemoryReport {
+    /// What the operating system or the driver counts for the whole process on this device.
+    pub fn measured_bytes(&self) -> Option<usize> {
+        if self.device == Device::Cpu { self.process.map(|process| process.resident_bytes) } else { self.driver_bytes }
+    }
+
+    /// The measured bytes less the ledger's: program code, results and whatever else the process holds. It is negative
+    /// while claimed memory is still untouched.
+    pub fn other_bytes(&self) -> Option<i64> {
+        self.measured_bytes().map(|measured| measured as i64 - self.total_bytes as i64)
+    }
+
+    /// The table's labels and figures.
+    pub fn rows(&self) -> Vec<(String, String)> {
+        let owned = |entry: &Entry| {
+            (format!("{} {}", entry.owner.escape_debug(), entry.purpose.name()), Bytes(entry.bytes).to_string())
+        };
+        let mut rows: Vec<_> = self.entries.iter().map(owned).collect();
+        let mut add = |label: &str, bytes: Option<usize>| {
+            rows.extend(bytes.map(|bytes| (label.to_owned(), Bytes(bytes).to_string())))
+        };
+        add("lowtide total", Some(self.total_bytes));
+        add("limit", self.limit_bytes);
+        if let Some(other) = self.other_bytes() {
+            let label = if other < 0 { "less: claimed, not yet in use" } else { "rest of the process" };
+            add(label, Some(other.unsigned_abs() as usize));
+        }
+        add("process on the GPU (driver)", self.driver_bytes);
+        add("process resident (OS)", self.process.map(|process| process.resident_bytes));
+        add("process peak resident (OS)", self.process.map(|process| process.peak_resident_bytes));
+        rows
+    }
+}
+
+impl fmt::Display for MemoryReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.rows();
+        let width = rows.iter().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
+        write!(f, "memory on {}", self.device)?;
+        rows.iter().try_for_each(|(label, bytes)| write!(f, "\n  {label:<width$}  {bytes:>11}"))
+    }
+}

@@ -1,0 +1,327 @@
+//! Tensors that go into and come out of models.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use lowtide_compile::Backend;
+use lowtide_ir::{
+    Array, DType, Element, Layout, MAX_ELEMENTS, MAX_RANK, Result, ShapeText, TensorType, bail, ensure, error,
+};
+use lowtide_memory::{Bytes, Mapping};
+
+use crate::Device;
+
+/// From this size on, a tensor is mapped from the kernel, so that dropping it surely gives the memory back.
+const MAPPED_BYTES: usize = 128 << 10;
+
+/// A strided array on some device. It owns its elements, or borrows them for `'a`.
+///
+/// A model's results own theirs and nothing else, and stay valid after the model and its runtime are closed. Wrapping
+/// memory that exists already allocates nothing.
+pub struct Tensor<'a> {
+    dtype: DType,
+    rank: usize,
+    shape: [usize; MAX_RANK],
+    strides: [isize; MAX_RANK],
+    /// Of the element whose indices are all 0. A placeholder has none.
+    address: usize,
+    device: Device,
+    stream: Option<usize>,
+    writable: bool,
+    _owner: Option<Box<dyn Send + Sync>>,
+    _borrow: PhantomData<&'a [u8]>,
+}
+
+/// Somebody else's memory, for [`Tensor::from_blob`].
+#[derive(Clone, Copy, Debug)]
+pub struct Blob<'s> {
+    /// The address of the element whose indices are all 0.
+    pub address: usize,
+    pub dtype: DType,
+    pub shape: &'s [usize],
+    /// In elements; zero and negative ones are allowed. `None` is row-major with no gaps.
+    pub strides: Option<&'s [isize]>,
+    pub device: Device,
+    /// A CUDA stream whose work so far must finish before the elements are touched. 0 is the default stream.
+    pub stream: Option<usize>,
+    /// Whether it may serve as an output.
+    pub writable: bool,
+}
+
+impl<'s> Blob<'s> {
+    /// Contiguous, read-only host memory.
+    pub fn new(address: usize, dtype: DType, shape: &'s [usize]) -> Self {
+        Self { address, dtype, shape, strides: None, device: Device::Cpu, stream: None, writable: false }
+    }
+}
+
+impl Tensor<'static> {
+    /// On the host.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let bytes = Self::placeholder(dtype, shape)?.bytes();
+        if bytes < MAPPED_BYTES {
+            let mut words = vec![0u64; bytes.div_ceil(8)];
+            return Self::owning(words.as_mut_ptr() as usize, dtype, shape, Device::Cpu, Box::new(words));
+        }
+        let mapping = Mapping::new(bytes)
+            .map_err(|cause| error!(MemoryLimit, "cannot map {} for a tensor: {cause}", Bytes(bytes)))?;
+        Self::owning(mapping.as_ptr() as usize, dtype, shape, Device::Cpu, Box::new(mapping))
+    }
+
+    pub fn from_vec<T: Element + Send + Sync>(mut elements: Vec<T>, shape: &[usize]) -> Result<Self> {
+        Tensor::from_slice(&elements, shape)?;
+        Self::owning(elements.as_mut_ptr() as usize, T::DTYPE, shape, Device::Cpu, Box::new(elements))
+    }
+
+    /// A copy of little-endian, row-major `bytes`, which need no alignment.
+    pub fn copy_from_bytes(bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::placeholder(dtype, shape)?.check_size(bytes.len())?;
+        let mut tensor = Self::zeros(dtype, shape)?;
+        tensor.as_bytes_mut()?.copy_from_slice(bytes);
+        Ok(tensor)
+    }
+
+    /// A type with no elements behind it. It serves for planning, and cannot be run.
+    pub fn placeholder(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::describe(Blob::new(0, dtype, shape))
+    }
+
+    /// With elements that hold anything.
+    pub(crate) fn allocate(ty: &TensorType, device: Device, backend: &dyn Backend) -> Result<Self> {
+        if device == Device::Cpu {
+            return Self::zeros(ty.dtype, &ty.shape);
+        }
+        let memory = backend.allocate(ty.bytes().max(1))?;
+        Self::owning(memory.address(), ty.dtype, &ty.shape, device, Box::new(memory))
+    }
+
+    pub(crate) fn owning(
+        address: usize,
+        dtype: DType,
+        shape: &[usize],
+        device: Device,
+        owner: Box<dyn Send + Sync>,
+    ) -> Result<Self> {
+        let blob = Blob { device, writable: true, ..Blob::new(address, dtype, shape) };
+        Ok(Self { _owner: Some(owner), ..Self::describe(blob)? })
+    }
+}
+
+impl<'a> Tensor<'a> {
+    pub fn from_slice<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
+        let tensor = Self::describe(Blob::new(elements.as_ptr() as usize, T::DTYPE, shape))?;
+        tensor.check_size(size_of_val(elements)).map(|()| tensor)
+    }
+
+    /// For use as an output.
+    pub fn from_mut_slice<T: Element>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
+        let tensor =
+            Self::describe(Blob { writable: true, ..Blob::new(elements.as_mut_ptr() as usize, T::DTYPE, shape) })?;
+        tensor.check_size(size_of_val(elements)).map(|()| tensor)
+    }
+
+    /// Wraps host or GPU memory without copying it. Refuses a null or misaligned address.
+    ///
+    /// # Safety
+    /// For `'a`, the bytes from the lowest element that the blob describes to the highest are allocated on its device.
+    /// While this tensor is in use nothing else writes them or, if it is writable, reads them.
+    pub unsafe fn from_blob(blob: Blob) -> Result<Self> {
+        let tensor = Self::describe(blob)?;
+        if tensor.elements() > 0 {
+            ensure!(blob.address != 0, Input, "a tensor's data is a null pointer");
+            let (address, dtype) = (blob.address, blob.dtype);
+            ensure!(
+                address.is_multiple_of(dtype.size()),
+                Input,
+                "the address {address:#x} is not aligned for {dtype}. Copy the tensor"
+            );
+            let extent = tensor.extent();
+            let in_range = address.checked_add_signed(extent.start).and(address.checked_add_signed(extent.end));
+            ensure!(in_range.is_some(), Input, "the strides {:?} reach outside the address space", tensor.strides());
+        }
+        Ok(tensor)
+    }
+
+    fn describe(blob: Blob) -> Result<Self> {
+        let Blob { address, dtype, shape: sizes, device, stream, writable, .. } = blob;
+        let (rank, mut shape, mut strides) = (sizes.len(), [1; MAX_RANK], [0; MAX_RANK]);
+        ensure!(rank <= MAX_RANK, Input, "a tensor has {rank} axes; the limit is {MAX_RANK}");
+        ensure!(blob.strides.is_none_or(|given| given.len() == rank), Input, "a tensor needs one stride for each axis");
+        let mut row_major = 1usize;
+        for axis in (0..rank).rev() {
+            // The stride of an axis that never moves means nothing, and libraries fill it in differently.
+            let given = blob.strides.filter(|_| sizes[axis] > 1 && !sizes.contains(&0));
+            (shape[axis], strides[axis]) = (sizes[axis], given.map_or(row_major as isize, |given| given[axis]));
+            row_major = row_major.saturating_mul(sizes[axis].max(1));
+            let reach = strides[axis].unsigned_abs().saturating_mul(sizes[axis]);
+            ensure!(
+                reach.max(row_major) <= MAX_ELEMENTS,
+                Input,
+                "a tensor of shape {} is larger than any memory",
+                ShapeText(sizes)
+            );
+        }
+        Ok(Self { dtype, rank, shape, strides, address, device, stream, writable, _owner: None, _borrow: PhantomData })
+    }
+
+    fn check_size(&self, bytes: usize) -> Result<()> {
+        let (shape, dtype, needed) = (ShapeText(self.shape()), self.dtype, self.bytes());
+        ensure!(bytes == needed, Input, "a tensor of {shape}:{dtype} needs {needed} bytes, but was given {bytes}");
+        Ok(())
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank]
+    }
+
+    /// In elements.
+    pub fn strides(&self) -> &[isize] {
+        &self.strides[..self.rank]
+    }
+
+    pub fn ty(&self) -> TensorType {
+        TensorType { dtype: self.dtype, shape: self.shape().to_vec() }
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    pub fn stream(&self) -> Option<usize> {
+        self.stream
+    }
+
+    /// The address, on its device, of the element whose indices are all 0.
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// Of the elements alone, without any gaps between them.
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.size()
+    }
+
+    /// Row-major with no gaps.
+    pub fn is_contiguous(&self) -> bool {
+        let mut axes = self.shape().iter().zip(self.strides()).rev();
+        axes.try_fold(1, |expected, (&size, &stride)| (stride == expected).then_some(expected * size.max(1) as isize))
+            .is_some()
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Borrows the elements to read them.
+    pub fn view(&self) -> Tensor<'_> {
+        Tensor { writable: false, _owner: None, _borrow: PhantomData, ..*self }
+    }
+
+    /// Borrows the elements, and may write them if this tensor may.
+    pub fn view_mut(&mut self) -> Tensor<'_> {
+        Tensor { _owner: None, _borrow: PhantomData, ..*self }
+    }
+
+    /// The elements of a contiguous tensor on the host.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.check_element::<T>()?;
+        Ok(bytemuck::try_cast_slice(self.as_bytes()?).unwrap_or_default())
+    }
+
+    pub fn as_slice_mut<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.check_element::<T>()?;
+        Ok(bytemuck::try_cast_slice_mut(self.as_bytes_mut()?).unwrap_or_default())
+    }
+
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        ensure!(self.is_contiguous(), Input, "the tensor is strided. Use to_host() for a contiguous copy");
+        self.host_span()
+    }
+
+    pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        ensure!(self.writable, Input, "the tensor is read-only");
+        match self.as_bytes()?.len() {
+            0 => Ok(&mut []),
+            // SAFETY: as in `host_span`. A writable tensor has its bytes to itself, and is borrowed exclusively.
+            len => Ok(unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, len) }),
+        }
+    }
+
+    /// A contiguous copy on the host, from any device and layout.
+    pub fn to_host(&self) -> Result<Tensor<'static>> {
+        let span = self.span()?;
+        let fetch = |bytes: &mut [u8]| match self.device {
+            Device::Cuda(ordinal) if !bytes.is_empty() => {
+                lowtide_cuda::copy_to_host(ordinal, span.start, self.stream, bytes)
+            }
+            Device::Cuda(_) => Ok(()),
+            Device::Cpu => self.host_span().map(|source| bytes.copy_from_slice(source)),
+        };
+        let mut copy = Tensor::zeros(self.dtype, self.shape())?;
+        if self.is_contiguous() {
+            return fetch(copy.as_bytes_mut()?).map(|()| copy);
+        }
+        let size = self.dtype.size();
+        let mut whole = Tensor::zeros(DType::U8, &[span.len()])?;
+        let source = whole.as_bytes_mut()?;
+        fetch(source)?;
+        let offset = ((self.address - span.start) / size) as isize;
+        let positions = Layout { shape: self.shape().to_vec(), strides: self.strides().to_vec(), offset }.positions();
+        for (element, position) in copy.as_bytes_mut()?.chunks_mut(size).zip(positions) {
+            element.copy_from_slice(&source[position * size..][..size]);
+        }
+        Ok(copy)
+    }
+
+    /// A copy on the heap, whose elements can be read without knowing their type.
+    pub fn to_array(&self) -> Result<Array> {
+        Array::from_bytes(self.ty(), self.to_host()?.as_bytes()?)
+    }
+
+    /// The addresses from the lowest element to the end of the highest. A placeholder has none.
+    pub(crate) fn span(&self) -> Result<Range<usize>> {
+        ensure!(self.address != 0 || self.elements() == 0, Input, "a placeholder has no elements. Give a real tensor");
+        let extent = self.extent();
+        Ok(self.address.wrapping_add_signed(extent.start)..self.address.wrapping_add_signed(extent.end))
+    }
+
+    /// In bytes, around [`Tensor::address`].
+    fn extent(&self) -> Range<isize> {
+        let size = self.dtype.size() as isize;
+        let reaches = self.shape().iter().zip(self.strides()).map(|(&len, stride)| (len as isize - 1) * stride * size);
+        if self.elements() == 0 {
+            0..0
+        } else {
+            reaches.fold(0..size, |all, reach| all.start + reach.min(0)..all.end + reach.max(0))
+        }
+    }
+
+    fn host_span(&self) -> Result<&[u8]> {
+        match (self.device, self.span()?) {
+            (Device::Cpu, span) if span.is_empty() => Ok(&[]),
+            // SAFETY: every constructor ensures that the span is allocated, and unwritten while `self` is borrowed.
+            (Device::Cpu, span) => Ok(unsafe { std::slice::from_raw_parts(span.start as *const u8, span.len()) }),
+            (device, _) => bail!(Input, "the tensor is on {device}. Use to_host() to read it"),
+        }
+    }
+
+    fn check_element<T: Element>(&self) -> Result<()> {
+        ensure!(T::DTYPE == self.dtype, Input, "the tensor holds {}, not {}", self.dtype, T::DTYPE);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Tensor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}:{} on {})", ShapeText(self.shape()), self.dtype, self.device)
+    }
+}

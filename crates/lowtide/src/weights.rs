@@ -1,0 +1,97 @@
+//! A model's weights on its device: one copy of each, shared by all of its plans.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use lowtide_compile::{Backend, Memory, Target, Weight};
+use lowtide_ir::Result;
+use lowtide_memory::Charge;
+
+/// One allocation, holding the weights that one plan was the first to need.
+pub(crate) struct Block {
+    memory: Box<dyn Memory>,
+    charge: Charge,
+}
+
+#[derive(Default)]
+pub(crate) struct Weights {
+    /// By [`Weight::key`]: a block and an offset in it.
+    places: HashMap<u128, (Weak<Block>, usize)>,
+    /// Blocks that outlive plans. The rest hold by-products of an input shape, and go with the plans that use them.
+    lasting: Vec<Arc<Block>>,
+}
+
+/// A plan's weights, which stay allocated while this lives.
+#[derive(Default)]
+pub(crate) struct Bound {
+    pub addresses: Vec<usize>,
+    blocks: Vec<Arc<Block>>,
+}
+
+/// What a block of these weights takes from the device.
+pub(crate) fn block_bytes<'a>(weights: impl IntoIterator<Item = &'a Weight>, target: &dyn Target) -> usize {
+    let bytes = weights.into_iter().fold(0, |sum: usize, weight| sum.saturating_add(weight.bytes));
+    // A GPU's driver packs small allocations into pages that they share.
+    if bytes < target.page_bytes() / 2 {
+        bytes.next_multiple_of(4096)
+    } else {
+        bytes.next_multiple_of(target.page_bytes())
+    }
+}
+
+impl Weights {
+    pub fn missing<'a>(&self, wanted: &'a [Weight]) -> Vec<&'a Weight> {
+        let is_present =
+            |weight: &Weight| self.places.get(&weight.key).is_some_and(|(block, _)| block.strong_count() > 0);
+        wanted.iter().filter(|weight| !is_present(weight)).collect()
+    }
+
+    /// Makes the `missing` weights, in a block that takes over `charge` if all goes well.
+    pub fn add(
+        &mut self,
+        missing: &[&Weight],
+        charge: &mut Charge,
+        backend: &dyn Backend,
+        target: &dyn Target,
+    ) -> Result<Arc<Block>> {
+        let mut memory = backend.allocate(charge.bytes())?;
+        let (mut offsets, mut end) = (Vec::new(), 0);
+        for weight in missing {
+            offsets.push(end);
+            weight.write(target, &mut |bytes| {
+                end += bytes.len();
+                memory.write(end - bytes.len(), bytes)
+            })?;
+        }
+        let block = Arc::new(Block { memory, charge: charge.take() });
+        self.places.retain(|_, (block, _)| block.strong_count() > 0);
+        self.places
+            .extend(missing.iter().zip(offsets).map(|(weight, offset)| (weight.key, (Arc::downgrade(&block), offset))));
+        Ok(block)
+    }
+
+    pub fn keep(&mut self, block: Arc<Block>) {
+        self.lasting.push(block);
+    }
+
+    /// Every one of `wanted` is present.
+    pub fn bind(&self, wanted: &[Weight]) -> Option<Bound> {
+        let mut bound = Bound::default();
+        for weight in wanted {
+            let (block, offset) = self.places.get(&weight.key)?;
+            let block = block.upgrade()?;
+            bound.addresses.push(block.memory.address() + offset);
+            if !bound.blocks.iter().any(|known| Arc::ptr_eq(known, &block)) {
+                bound.blocks.push(block);
+            }
+        }
+        Some(bound)
+    }
+
+    /// The bytes that `bound` holds beyond the lasting weights.
+    pub fn passing_bytes(&self, bound: &Bound) -> usize {
+        let passing =
+            bound.blocks.iter().filter(|block| !self.lasting.iter().any(|lasting| Arc::ptr_eq(lasting, block)));
+        passing.map(|block| block.charge.bytes()).sum()
+    }
+}
