@@ -3,23 +3,28 @@
 //! Holding a lane is also what keeps a model's memory in place during a call: whatever takes memory away holds all.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use lowtide_compile::{Backend, Lane};
-use lowtide_ir::{Result, error};
-use lowtide_memory::Charge;
+use lowtide_ir::{Result, ensure};
+use lowtide_memory::{Charge, Ledger, Purpose};
 
-use crate::{lock, over_limit};
+use crate::opened::{Opened, RUNTIME};
+use crate::{RuntimeOptions, lock, over_limit};
 
 pub(crate) struct Lanes {
-    count: usize,
     state: Mutex<State>,
     changed: Condvar,
+    /// `None` while the runtime is asleep or closed.
+    opened: Mutex<Option<Opened>>,
+    options: RuntimeOptions,
+    ledger: Ledger,
 }
 
 struct State {
     idle: Vec<Slot>,
-    /// `None` once the runtime is closed.
-    backend: Option<Arc<dyn Backend>>,
+    is_closed: bool,
+    last_used: Instant,
     /// Callers are served in order of arrival, so that none starves.
     next_ticket: u64,
     serving: u64,
@@ -44,40 +49,54 @@ pub(crate) struct Slot {
 pub(crate) struct Held<'a> {
     lanes: &'a Lanes,
     pub slot: Slot,
-    pub backend: Arc<dyn Backend>,
 }
 
 impl Lanes {
-    pub fn new(backend: Arc<dyn Backend>, count: usize, charge: Charge) -> Self {
-        let idle = (0..count).rev().map(|index| Slot { index, ..Slot::default() }).collect();
-        let state = State { idle, backend: Some(backend), next_ticket: 0, serving: 0, arenas: vec![0; count], charge };
-        Self { count, state: Mutex::new(state), changed: Condvar::new() }
+    pub fn new(opened: Opened, options: RuntimeOptions, ledger: Ledger) -> Self {
+        let state = State {
+            idle: (0..options.concurrency).rev().map(|index| Slot { index, ..Slot::default() }).collect(),
+            is_closed: false,
+            last_used: Instant::now(),
+            next_ticket: 0,
+            serving: 0,
+            arenas: vec![0; options.concurrency],
+            charge: ledger.open(&RUNTIME.into(), Purpose::Arena),
+        };
+        Self { state: Mutex::new(state), changed: Condvar::new(), opened: Mutex::new(Some(opened)), options, ledger }
     }
 
     pub fn count(&self) -> usize {
-        self.count
+        self.options.concurrency
     }
 
-    pub fn backend(&self) -> Option<Arc<dyn Backend>> {
-        lock(&self.state).backend.clone()
+    pub fn reported_bytes(&self) -> Option<usize> {
+        lock(&self.opened).as_ref()?.backend.reported_bytes()
     }
 
     pub fn hold_one(&self) -> Result<Held<'_>> {
-        self.in_turn(1, |idle, backend| Held {
-            lanes: self,
-            slot: idle.pop().unwrap_or_default(),
-            backend: backend.clone(),
-        })
+        self.in_turn(1, |idle| Held { lanes: self, slot: idle.pop().unwrap_or_default() })
     }
 
     /// Waits for the calls in progress, and keeps new ones waiting.
     pub fn hold_all(&self) -> Result<Vec<Held<'_>>> {
-        self.in_turn(self.count, |idle, backend| {
-            idle.drain(..).map(|slot| Held { lanes: self, slot, backend: backend.clone() }).collect()
-        })
+        self.in_turn(self.count(), |idle| self.take_all(idle))
     }
 
-    fn in_turn<T>(&self, needed: usize, take: impl FnOnce(&mut Vec<Slot>, &Arc<dyn Backend>) -> T) -> Result<T> {
+    /// Every lane if none has been held for `timeout`, or else the least time until that can be so.
+    pub fn hold_all_if_unused(&self, timeout: Duration) -> Result<Vec<Held<'_>>, Duration> {
+        let mut state = lock(&self.state);
+        let is_busy = state.idle.len() < self.count() || state.serving != state.next_ticket;
+        match timeout.saturating_sub(if is_busy { Duration::ZERO } else { state.last_used.elapsed() }) {
+            Duration::ZERO => Ok(self.take_all(&mut state.idle)),
+            wait => Err(wait),
+        }
+    }
+
+    fn take_all(&self, idle: &mut Vec<Slot>) -> Vec<Held<'_>> {
+        idle.drain(..).map(|slot| Held { lanes: self, slot }).collect()
+    }
+
+    fn in_turn<T>(&self, needed: usize, take: impl FnOnce(&mut Vec<Slot>) -> T) -> Result<T> {
         let mut state = lock(&self.state);
         let ticket = state.next_ticket;
         state.next_ticket += 1;
@@ -85,8 +104,8 @@ impl Lanes {
         let state = &mut *self.changed.wait_while(state, waiting).unwrap_or_else(PoisonError::into_inner);
         state.serving += 1;
         self.wake_waiters(state);
-        let backend = state.backend.as_ref().ok_or_else(|| error!(Closed, "the runtime is closed. Make a new one"))?;
-        Ok(take(&mut state.idle, backend))
+        ensure!(!state.is_closed, Closed, "the runtime is closed. Make a new one");
+        Ok(take(&mut state.idle))
     }
 
     fn wake_waiters(&self, state: &State) {
@@ -98,7 +117,7 @@ impl Lanes {
 
     /// How much more would be charged for arenas of `bytes`.
     pub fn growth(&self, bytes: usize) -> usize {
-        bytes.saturating_mul(self.count).saturating_sub(lock(&self.state).charge.bytes())
+        bytes.saturating_mul(self.count()).saturating_sub(lock(&self.state).charge.bytes())
     }
 
     /// Records one arena's size, if the limit allows it.
@@ -106,21 +125,44 @@ impl Lanes {
         let mut state = lock(&self.state);
         let others = state.arenas.iter().enumerate().filter(|(other, _)| *other != index).map(|(_, &bytes)| bytes);
         let largest = others.fold(bytes, usize::max);
-        state.charge.resize(largest.saturating_mul(self.count)).map_err(|over| over_limit("the arena", &over))?;
+        state.charge.resize(largest.saturating_mul(self.count())).map_err(|over| over_limit("the arena", &over))?;
         state.arenas[index] = bytes;
         Ok(())
     }
 
-    /// Ends the lanes, which are `all` held, and lets go of the device. Those who wait are told that it is closed.
-    pub fn close(&self, mut all: Vec<Held>) {
-        all.iter_mut().for_each(Held::shut);
-        lock(&self.state).backend = None;
+    /// Joins the threads of `all` the lanes, unmaps their arenas and lets go of the device. No executable may remain.
+    /// The next use opens them again.
+    pub fn release_device(&self, all: &mut [Held]) {
+        for Held { slot, .. } in all {
+            *slot = Slot { index: slot.index, ..Slot::default() };
+        }
+        *lock(&self.opened) = None;
+        let mut state = lock(&self.state);
+        state.arenas.fill(0);
+        state.charge.shrink(0);
+    }
+
+    /// Refuses all who ask for a lane from now on.
+    pub fn close(&self) {
+        lock(&self.state).is_closed = true;
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.state).is_closed
     }
 }
 
 impl Held<'_> {
+    /// Wakes the device if it is asleep.
+    pub fn backend(&self) -> Result<Arc<dyn Backend>> {
+        let Lanes { opened, options, ledger, .. } = self.lanes;
+        let mut opened = lock(opened);
+        let awake = opened.take().map_or_else(|| Opened::new(options, ledger), Ok)?;
+        Ok(opened.insert(awake).backend.clone())
+    }
+
     pub fn lane(&mut self) -> Result<&mut dyn Lane> {
-        let lane = self.slot.lane.take().map_or_else(|| self.backend.open_lane(), Ok)?;
+        let lane = self.slot.lane.take().map_or_else(|| self.backend()?.open_lane(), Ok)?;
         Ok(self.slot.lane.insert(lane).as_mut())
     }
 
@@ -140,18 +182,13 @@ impl Held<'_> {
         }
         self.lanes.account(self.slot.index, self.slot.arena_bytes).and(resized)
     }
-
-    /// Joins the lane's threads and unmaps its arena. No executable that it prepared may run afterwards.
-    pub fn shut(&mut self) {
-        (self.slot.lane, self.slot.arena_bytes) = (None, 0);
-        self.lanes.account(self.slot.index, 0).expect("giving bytes back always fits");
-    }
 }
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
         let mut state = lock(&self.lanes.state);
         state.idle.push(std::mem::take(&mut self.slot));
+        state.last_used = Instant::now();
         self.lanes.wake_waiters(&state);
     }
 }

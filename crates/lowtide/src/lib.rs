@@ -18,11 +18,15 @@
 mod argument;
 mod call;
 mod device;
+mod engine;
 mod files;
 mod footprint;
+mod fork;
+mod idle;
 mod lanes;
 mod loaded;
 mod model;
+mod opened;
 mod options;
 mod report;
 mod runtime;
@@ -76,8 +80,9 @@ pub fn inspect(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Inspect
     })
 }
 
-/// Turns a panic into an error: lowtide lives in someone else's process.
+/// Keeps forks waiting and turns a panic into an error: lowtide lives in someone else's process.
 fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _inside = fork::enter();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(error!(Internal, "lowtide failed: {}. Please report this", text.unwrap_or("a panic with no message")))

@@ -7,9 +7,9 @@ use lowtide_ir::{Result, ShapeText, TensorType, Tree, error};
 use lowtide_memory::{Charge, Purpose, trim_heap};
 
 use crate::argument::{for_each_tensor, signature};
+use crate::engine::Engine;
 use crate::footprint::{arena_bytes, heap_bytes, plan_bytes};
 use crate::lanes::Held;
-use crate::runtime::Shared;
 use crate::source::{Compiled, Source};
 use crate::weights::{Bound, Weights, block_bytes};
 use crate::{Argument, Device, over_limit};
@@ -21,10 +21,19 @@ pub(crate) struct Loaded {
     /// The least recently used first.
     plans: Vec<Arc<Prepared>>,
     weights: Weights,
-    /// The claim for the weights, until the first plan makes them.
-    loading: Option<Charge>,
+    stage: Stage,
+    /// The most that a plan has needed since the last trim.
+    largest_arena: usize,
     source: Source,
     target: Arc<dyn Target>,
+}
+
+enum Stage {
+    /// Nothing is held but the parsed program.
+    Asleep,
+    /// The file's copy and the claim for the weights are held, until the first plan makes them.
+    Loading(Charge),
+    Running,
 }
 
 /// A plan with its weights in place.
@@ -42,20 +51,34 @@ pub(crate) struct Prepared {
 }
 
 impl Loaded {
-    pub fn new(source: Source, target: Arc<dyn Target>, runtime: &Shared) -> Result<Self> {
-        let claim = source.loading_bytes(runtime.device, target.precision());
+    pub fn new(source: Source, target: Arc<dyn Target>, engine: &Engine) -> Result<Self> {
+        let (plans, weights) = (Vec::new(), Weights::default());
+        let mut loaded = Self { plans, weights, stage: Stage::Asleep, largest_arena: 0, source, target };
+        loaded.wake(engine).map(|()| loaded)
+    }
+
+    fn wake(&mut self, engine: &Engine) -> Result<()> {
+        let Self { source, target, stage: Stage::Asleep, .. } = &*self else { return Ok(()) };
+        let claim = source.loading_bytes(engine.device, target.precision());
         let refuse = |over| over_limit(format_args!("the weights of {}", source.name), &over);
-        let loading = runtime.ledger.charge(&source.name, Purpose::Weights, claim).map_err(refuse)?;
-        source.files.take_copy()?;
-        Ok(Self { plans: Vec::new(), weights: Weights::default(), loading: Some(loading), source, target })
+        let charge = engine.ledger.charge(&source.name, Purpose::Weights, claim).map_err(refuse)?;
+        source.files.take_copy().inspect_err(|_| source.files.drop_copy())?;
+        self.stage = Stage::Loading(charge);
+        Ok(())
     }
 
     pub fn trim(&mut self) {
-        self.plans = Vec::new();
+        (self.plans, self.largest_arena) = (Vec::new(), 0);
+    }
+
+    pub fn sleep(&mut self) {
+        self.trim();
+        self.source.files.drop_copy();
+        (self.weights, self.stage) = (Weights::default(), Stage::Asleep);
     }
 
     pub fn largest_arena(&self) -> usize {
-        self.plans.iter().map(|prepared| prepared.arena_bytes).max().unwrap_or(0)
+        self.largest_arena
     }
 
     /// The plan for a call, from the cache or newly admitted.
@@ -63,7 +86,7 @@ impl Loaded {
         &mut self,
         arguments: &[Argument],
         results: Device,
-        runtime: &Shared,
+        engine: &Engine,
         held: &mut Held,
     ) -> Result<Arc<Prepared>> {
         let signature = signature(self.source.parameters(), arguments, results)?;
@@ -71,9 +94,12 @@ impl Loaded {
             self.plans[position..].rotate_left(1);
             return Ok(self.plans[self.plans.len() - 1].clone());
         }
-        let compiled = self.source.compile(arguments, runtime.device, results, &*self.target)?;
-        self.make_room(&compiled.plan, arguments, runtime)?;
-        let prepared = Arc::new(self.admit(compiled, signature, runtime, held)?);
+        let compiled = self.source.compile(arguments, engine.device, results, &*self.target)?;
+        held.backend()?;
+        self.wake(engine)?;
+        self.make_room(&compiled.plan, arguments, engine)?;
+        let prepared = Arc::new(self.admit(compiled, signature, engine, held)?);
+        self.largest_arena = self.largest_arena.max(prepared.arena_bytes);
         self.plans.push(prepared.clone());
         let mut cached: usize = self.plans.iter().map(|prepared| prepared.cached_bytes).sum();
         while cached > PLAN_CACHE_BYTES && self.plans.len() > 2 {
@@ -83,14 +109,14 @@ impl Loaded {
     }
 
     /// Refuses a plan that does not fit the limit, before any of it is allocated. Older plans make way if that helps.
-    fn make_room(&mut self, plan: &Plan, arguments: &[Argument], runtime: &Shared) -> Result<()> {
+    fn make_room(&mut self, plan: &Plan, arguments: &[Argument], engine: &Engine) -> Result<()> {
         loop {
             let target = &*self.target;
             let needed = block_bytes(self.weights.missing(&plan.weights), target)
-                .saturating_add(plan_bytes(plan, runtime.device, target, runtime.lanes.count()))
-                .saturating_add(runtime.lanes.growth(arena_bytes(plan, target)))
-                .saturating_sub(self.loading.as_ref().map_or(0, Charge::bytes));
-            let Err(over) = runtime.ledger.check(needed) else { return Ok(()) };
+                .saturating_add(plan_bytes(plan, engine.device, target, engine.lanes.count()))
+                .saturating_add(engine.lanes.growth(arena_bytes(plan, target)))
+                .saturating_sub(if let Stage::Loading(charge) = &self.stage { charge.bytes() } else { 0 });
+            let Err(over) = engine.ledger.check(needed) else { return Ok(()) };
             if self.plans.iter().map(|prepared| prepared.cached_bytes).sum::<usize>() < over.needed - over.available {
                 let mut shapes = Vec::new();
                 for_each_tensor(arguments, |tensor| shapes.push(ShapeText(tensor.shape()).to_string()));
@@ -104,37 +130,39 @@ impl Loaded {
         &mut self,
         Compiled { plan, outputs }: Compiled,
         signature: u128,
-        runtime: &Shared,
+        engine: &Engine,
         held: &mut Held,
     ) -> Result<Prepared> {
-        let (target, name, lanes) = (self.target.clone(), self.source.name.clone(), runtime.lanes.count());
+        let (target, name, lanes) = (self.target.clone(), self.source.name.clone(), engine.lanes.count());
         let refuse = |over| over_limit(format_args!("planning {name}"), &over);
-        let is_first = self.loading.is_some();
+        let is_first = matches!(self.stage, Stage::Loading(_));
         let missing = self.weights.missing(&plan.weights);
-        let mut unclaimed = runtime.ledger.open(&name, Purpose::Weights);
-        let charge = self.loading.as_mut().unwrap_or(&mut unclaimed);
+        let mut unclaimed = engine.ledger.open(&name, Purpose::Weights);
+        let charge = if let Stage::Loading(charge) = &mut self.stage { charge } else { &mut unclaimed };
         charge.resize(block_bytes(missing.iter().copied(), &*target)).map_err(refuse)?;
-        let block =
-            (!missing.is_empty()).then(|| self.weights.add(&missing, charge, &*held.backend, &*target)).transpose()?;
+        let block = (!missing.is_empty())
+            .then(|| self.weights.add(&missing, charge, &*held.backend()?, &*target))
+            .transpose()?;
         if let Some(block) =
             block.as_ref().filter(|_| is_first || missing.iter().any(|weight| weight.is_stored_filter()))
         {
             self.weights.keep(block.clone());
         }
-        if self.loading.take().is_some() {
+        if is_first {
+            self.stage = Stage::Running;
             self.source.files.drop_copy();
             trim_heap();
         }
 
         let weights =
             self.weights.bind(&plan.weights).ok_or_else(|| error!(Internal, "a weight of {name} is missing"))?;
-        let charge = runtime
+        let charge = engine
             .ledger
-            .charge(&name, Purpose::Plans, plan_bytes(&plan, runtime.device, &*target, lanes))
+            .charge(&name, Purpose::Plans, plan_bytes(&plan, engine.device, &*target, lanes))
             .map_err(refuse)?;
         let arena_bytes = arena_bytes(&plan, &*target);
         held.grow_arena(arena_bytes)?;
-        let on_host = if runtime.device == Device::Cpu { 0 } else { heap_bytes(&plan) };
+        let on_host = if engine.device == Device::Cpu { 0 } else { heap_bytes(&plan) };
         Ok(Prepared {
             executables: (0..lanes).map(|_| Mutex::default()).collect(),
             cached_bytes: charge.bytes() + on_host + self.weights.passing_bytes(&weights),

@@ -1,20 +1,19 @@
 //! A loaded model.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use lowtide_compile::Precision;
 use lowtide_import::Description;
-use lowtide_ir::{Result, TensorType, Tree, bail, error};
+use lowtide_ir::{Error, ErrorKind, Result, TensorType, Tree, bail, error};
+use lowtide_memory::page_size;
 
 use crate::argument::result_device;
+use crate::engine::ModelState;
 use crate::lanes::Held;
-use crate::loaded::{Loaded, Prepared};
-use crate::{Argument, Device, MemoryReport, Runtime, Tensor, Value, guarded, lock};
-
-/// What the runtime and a model's handle share. `None` once the model is closed.
-pub(crate) type ModelState = Arc<Mutex<Option<Loaded>>>;
+use crate::loaded::Prepared;
+use crate::{Argument, Device, MemoryReport, Runtime, Tensor, Value, fork, guarded, lock};
 
 /// A model in a [`Runtime`]. Any number of threads may call it. Dropping it closes it.
 ///
@@ -78,6 +77,24 @@ impl Model {
         self.with_plan(arguments, result_device(arguments), |prepared, _| Ok(prepared.outputs.clone()))
     }
 
+    /// Takes now all that calls with these arguments, which may be [placeholders](Tensor::placeholder), will need on
+    /// every lane: a service that does not fit then fails when it starts. Smaller shapes need no larger arena. The
+    /// memory stays until [`Runtime::trim`] or the idle timeout.
+    pub fn reserve(&self, arguments: &[Argument]) -> Result<()> {
+        guarded(|| {
+            for held in &mut self.runtime.hold_lanes().map_err(|error| self.explain(error))? {
+                let prepared = self.prepared(arguments, result_device(arguments), held)?;
+                drop(prepared.ready(held)?);
+                if self.runtime.device() == Device::Cpu {
+                    // The kernel backs a page only once it is written.
+                    let arena = held.lane()?.arena();
+                    (0..prepared.arena_bytes).step_by(page_size()).try_for_each(|page| arena.write(page, &[0]))?;
+                }
+            }
+            Ok(())
+        })
+    }
+
     /// Runs the model once, timing each step.
     pub fn profile(&self, arguments: &[Argument]) -> Result<Vec<StepTime>> {
         let device = result_device(arguments);
@@ -124,11 +141,12 @@ impl Model {
         if self.owns_runtime {
             self.runtime.close();
         } else if !self.is_closed() {
-            self.runtime.unload(&self.state);
+            self.runtime.engine().unload(&self.state);
         }
     }
 
     pub fn is_closed(&self) -> bool {
+        let _inside = fork::enter();
         lock(&self.state).is_none()
     }
 
@@ -139,17 +157,32 @@ impl Model {
         body: impl FnOnce(&Prepared, &mut Held) -> Result<T>,
     ) -> Result<T> {
         guarded(|| {
-            let (shared, closed) = (&*self.runtime.0, || error!(Closed, "{} is closed. Load it again", self.name));
-            let mut held = shared.lanes.hold_one().map_err(|_| closed())?;
-            let prepared =
-                lock(&self.state).as_mut().ok_or_else(closed)?.prepared(arguments, results, shared, &mut held)?;
-            body(&prepared, &mut held)
+            let mut held = self.runtime.hold_lane().map_err(|error| self.explain(error))?;
+            body(&*self.prepared(arguments, results, &mut held)?, &mut held)
         })
+    }
+
+    fn prepared(&self, arguments: &[Argument], results: Device, held: &mut Held) -> Result<Arc<Prepared>> {
+        lock(&self.state).as_mut().ok_or_else(|| self.closed())?.prepared(
+            arguments,
+            results,
+            self.runtime.engine(),
+            held,
+        )
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Closed { self.closed() } else { error }
+    }
+
+    fn closed(&self) -> Error {
+        error!(Closed, "{} is closed. Load it again", self.name)
     }
 }
 
 fn allocate_outputs(prepared: &Prepared, held: &Held, device: Device) -> Result<Vec<Tensor<'static>>> {
-    prepared.plan.outputs.iter().map(|port| Tensor::allocate(&port.ty, device, &*held.backend)).collect()
+    let backend = held.backend()?;
+    prepared.plan.outputs.iter().map(|port| Tensor::allocate(&port.ty, device, &*backend)).collect()
 }
 
 impl Drop for Model {

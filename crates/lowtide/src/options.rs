@@ -1,6 +1,7 @@
 //! Choices for a runtime and for a model. Start from `default()` and set the fields that you need.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use lowtide_compile::Precision;
 use lowtide_import::ImportOptions;
@@ -22,6 +23,9 @@ pub struct RuntimeOptions {
     pub threads: Option<usize>,
     /// How many calls run at once, each in an arena of its own. Further callers wait their turn.
     pub concurrency: usize,
+    /// After so long without a call, the runtime gives back everything: arenas, plans, weights, threads and the GPU's
+    /// context. The next call reads the weights again from the model's file, which is kept open.
+    pub idle_timeout: Option<Duration>,
     /// A `CUcontext` to run in, in place of the device's primary context. It must outlive the runtime and its results.
     pub cuda_context: Option<usize>,
     /// Leaves the stack limit of a CUDA context that lowtide creates at the driver's default, which costs memory.
@@ -37,6 +41,7 @@ impl Default for RuntimeOptions {
             memory_limit: None,
             threads: None,
             concurrency: 1,
+            idle_timeout: None,
             cuda_context: None,
             keep_cuda_stack_limit: false,
             nvrtc_folders: Vec::new(),
@@ -61,7 +66,16 @@ impl RuntimeOptions {
         Self { concurrency, ..self }
     }
 
+    pub fn with_idle_timeout(self, timeout: Duration) -> Self {
+        Self { idle_timeout: Some(timeout), ..self }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            self.idle_timeout.is_none_or(|timeout| timeout >= Duration::from_millis(1)),
+            Input,
+            "the idle timeout must be at least a millisecond. Leave it out to keep the memory"
+        );
         for (name, count) in [("threads", self.threads.unwrap_or(1)), ("concurrency", self.concurrency)] {
             ensure!((1..=MAX_THREADS).contains(&count), Input, "{name} must be from 1 to {MAX_THREADS}, not {count}");
         }

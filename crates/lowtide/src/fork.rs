@@ -1,0 +1,81 @@
+//! Lets a process fork at any moment.
+//!
+//! A child has only the thread that forked, so a lock or a lane that another thread held would never come back. A fork
+//! therefore waits until no thread is inside lowtide, and holds new ones at the door. Spawning a program the usual way
+//! (`posix_spawn`, `vfork`) runs no handlers and does not wait.
+
+use std::cell::Cell;
+use std::sync::Once;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+static THREADS_INSIDE: AtomicUsize = AtomicUsize::new(0);
+static FORKS_WAITING: AtomicUsize = AtomicUsize::new(0);
+static GENERATION: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    /// It has no destructor, so it does not keep the library from being unloaded.
+    static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Keeps forks waiting while it lives.
+pub(crate) struct Inside {
+    is_outermost: bool,
+}
+
+pub(crate) fn enter() -> Inside {
+    static HANDLERS: Once = Once::new();
+    // SAFETY: the handlers touch only atomics. The C library forgets them if this library is unloaded.
+    HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+    if IS_INSIDE.replace(true) {
+        return Inside { is_outermost: false };
+    }
+    loop {
+        THREADS_INSIDE.fetch_add(1, SeqCst);
+        if FORKS_WAITING.load(SeqCst) == 0 {
+            return Inside { is_outermost: true };
+        }
+        THREADS_INSIDE.fetch_sub(1, SeqCst);
+        wait_for_zero(&FORKS_WAITING);
+    }
+}
+
+/// Differs between a process and its forked children.
+pub(crate) fn generation() -> usize {
+    GENERATION.load(SeqCst)
+}
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        if self.is_outermost {
+            IS_INSIDE.set(false);
+            THREADS_INSIDE.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+/// Polls, since anything that could wake a sleeper has a lock of its own to be caught by the fork.
+fn wait_for_zero(count: &AtomicUsize) {
+    while count.load(SeqCst) != 0 {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+extern "C" fn before() {
+    FORKS_WAITING.fetch_add(1, SeqCst);
+    // A GPU driver may fork to start a tool while lowtide is calling it. That child never returns to lowtide.
+    if !IS_INSIDE.get() {
+        wait_for_zero(&THREADS_INSIDE);
+    }
+}
+
+extern "C" fn in_parent() {
+    FORKS_WAITING.fetch_sub(1, SeqCst);
+}
+
+extern "C" fn in_child() {
+    FORKS_WAITING.store(0, SeqCst);
+    THREADS_INSIDE.store(usize::from(IS_INSIDE.get()), SeqCst);
+    GENERATION.fetch_add(1, SeqCst);
+}
