@@ -1,0 +1,194 @@
+//! Operators that run a subgraph. Branches are decided and loops unrolled while tracing.
+
+use std::collections::HashSet;
+
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, Result, Span, bail, ensure, error, resolve_axis};
+
+use super::call::{Call, Value, depends_on_values, known, single};
+use super::model::{Declared, Graph};
+use super::ops::{Operator, control};
+use super::trace::{Scope, Tracer};
+use crate::Dimension;
+
+pub const OPERATORS: &[Operator] = &[
+    control("If", branch).with("then_branch else_branch").fixing(&[0]),
+    control("Loop", repeat).with("body").fixing(&[0, 1]),
+    control("Scan", scan).with(
+        "body num_scan_inputs directions scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
+    ),
+    control("SequenceMap", sequence_map).with("body"),
+];
+
+fn branch<'m>(tracer: &mut Tracer<'m, '_>, c: &Call<'m>, scope: &Scope<'m, '_>) -> Result<Vec<Value>> {
+    let (condition, branches) = (c.input(0)?, [c.graph("then_branch")?, c.graph("else_branch")?]);
+    if let Some(value) = known(tracer.builder, condition)? {
+        return tracer.run(branches[usize::from(!single(&value)?.to_bool())], Vec::new(), scope);
+    }
+    // Both branches will run, and a selection keeps one result. That is the same only if neither can fail.
+    let refusal = || depends_on_values(&c.node.inputs[0]);
+    let mut results = Vec::new();
+    for graph in branches {
+        let values = tracer.run(graph, Vec::new(), scope)?;
+        let tensors = values.iter().map(|value| value.tensor().map_err(|_| refusal())).collect::<Result<Vec<_>>>()?;
+        if can_fail(tracer.builder, &tensors, graph, scope)? {
+            return Err(refusal());
+        }
+        results.push(tensors);
+    }
+    let b = &mut *tracer.builder;
+    if !results[0].iter().map(|&x| b.ty(x)).eq(results[1].iter().map(|&x| b.ty(x))) {
+        return Err(refusal());
+    }
+    b.set_origin(c.node.name.clone());
+    let condition = b.reshape(condition, &[])?;
+    results[0].iter().zip(&results[1]).map(|(&yes, &no)| Ok(b.select(condition, yes, no)?.into())).collect()
+}
+
+/// Whether a branch computes an index or an integer divisor, which its condition may be there to guard.
+fn can_fail(b: &mut Builder, results: &[NodeId], branch: &Graph, scope: &Scope) -> Result<bool> {
+    let mut seen = HashSet::new();
+    for name in &branch.captures {
+        seen.extend(scope.get(b, name)?.tensor());
+    }
+    let mut pending = results.to_vec();
+    while let Some(id) = pending.pop() {
+        let node = b.node(id);
+        if node.constant.is_some() || !seen.insert(id) {
+            continue;
+        }
+        let second = node.operands.get(1).and_then(|&operand| b.node(operand).constant.as_ref());
+        let is_safe = match node.op {
+            Op::Binary(BinaryOp::Div | BinaryOp::Rem) if node.ty.dtype.is_integer() => {
+                second.and_then(|divisor| divisor.splat()).is_some_and(|divisor| divisor.to_bool())
+            }
+            Op::Gather { axis, from_end } => {
+                let size = b.shape(node.operands[0])[axis] as i64;
+                let valid = if from_end { -size..size } else { 0..size };
+                known(b, node.operands[1])?.is_some_and(|all| all.iter().all(|index| valid.contains(&index.to_i64())))
+            }
+            _ => true,
+        };
+        if !is_safe {
+            return Ok(true);
+        }
+        pending.extend(&node.operands);
+    }
+    Ok(false)
+}
+
+fn repeat<'m>(tracer: &mut Tracer<'m, '_>, c: &Call<'m>, scope: &Scope<'m, '_>) -> Result<Vec<Value>> {
+    let body = c.graph("body")?;
+    let limit = c.known_scalar(tracer.builder, 0)?.map_or(i64::MAX, |limit| limit.to_i64());
+    let mut goes_on = c.known_scalar(tracer.builder, 1)?.is_none_or(|condition| condition.to_bool());
+    let mut carried = c.inputs.get(2..).unwrap_or_default().to_vec();
+    let Some(scanned) = body.outputs.get(1 + carried.len()..) else { bail!(Model, "its body has too few outputs") };
+    let mut columns = vec![Vec::new(); scanned.len()];
+    let mut step = 0;
+    while goes_on && step < limit {
+        let counters = [tracer.builder.scalar(DType::I64, step), tracer.builder.scalar(DType::Bool, true)];
+        let mut results = tracer.run(body, counters.map(Value::Tensor).into_iter().chain(carried).collect(), scope)?;
+        append(&mut columns, results.split_off(results.len() - scanned.len()))?;
+        carried = results.split_off(1);
+        step += 1;
+        if step < limit {
+            let condition = known(tracer.builder, results[0].tensor()?)?;
+            goes_on = single(&condition.ok_or_else(|| depends_on_values(&body.outputs[0].name))?)?.to_bool();
+        }
+    }
+    tracer.builder.set_origin(c.node.name.clone());
+    for (column, declared) in columns.iter().zip(scanned) {
+        carried.push(stack(tracer.builder, column, 0, declared)?.into());
+    }
+    Ok(carried)
+}
+
+fn scan<'m>(tracer: &mut Tracer<'m, '_>, c: &Call<'m>, scope: &Scope<'m, '_>) -> Result<Vec<Value>> {
+    if c.opset > 8 {
+        let results = scan_once(tracer, c, scope, &c.all_inputs()?, "scan_input_directions")?;
+        return Ok(results.into_iter().map(Value::Tensor).collect());
+    }
+    // In opset 8, everything has a batch axis first.
+    ensure!(c.optional(0)?.is_none(), Unsupported, "lowtide lacks `sequence_lens`. Export with opset 9 or later");
+    let inputs = c.inputs.iter().skip(1).map(Value::tensor).collect::<Result<Vec<_>>>()?;
+    let declared = &c.graph("body")?.outputs;
+    let mut columns = vec![Vec::new(); declared.len()];
+    for item in 0..tracer.builder.shape(c.input(1)?).first().copied().unwrap_or(0) {
+        let inputs = inputs.iter().map(|&x| pick(tracer.builder, x, 0, item)).collect::<Result<Vec<_>>>()?;
+        append(&mut columns, scan_once(tracer, c, scope, &inputs, "directions")?.into_iter().map(Value::Tensor))?;
+    }
+    columns.iter().map(|column| Ok(tracer.builder.stack(column, 0)?.into())).collect()
+}
+
+fn scan_once<'m>(
+    tracer: &mut Tracer<'m, '_>,
+    c: &Call<'m>,
+    scope: &Scope<'m, '_>,
+    inputs: &[NodeId],
+    directions: &str,
+) -> Result<Vec<NodeId>> {
+    let body = c.graph("body")?;
+    let states = inputs.len().checked_sub(c.count("num_scan_inputs", None)?).filter(|&n| n <= body.outputs.len());
+    let states = states.ok_or_else(|| error!(Model, "its inputs do not suit its body"))?;
+    let entry = |name: &str, index: usize| c.ints(name).map(|all| all.and_then(|all| all.get(index)).map_or(0, |n| *n));
+    let (mut sources, mut steps) = (Vec::new(), None);
+    for (index, &x) in inputs[states..].iter().enumerate() {
+        let axis = resolve_axis(entry("scan_input_axes", index)?, tracer.builder.rank(x))?;
+        let length = tracer.builder.shape(x)[axis];
+        ensure!(*steps.get_or_insert(length) == length, Input, "the inputs that it scans differ in length");
+        sources.push((if entry(directions, index)? == 1 { tracer.builder.flip(x, axis)? } else { x }, axis));
+    }
+    let mut carried: Vec<Value> = inputs[..states].iter().map(|&x| x.into()).collect();
+    let mut columns = vec![Vec::new(); body.outputs.len() - states];
+    for step in 0..steps.unwrap_or(0) {
+        for &(x, axis) in &sources {
+            carried.push(pick(tracer.builder, x, axis, step)?.into());
+        }
+        carried = tracer.run(body, carried, scope)?;
+        append(&mut columns, carried.split_off(states))?;
+    }
+    tracer.builder.set_origin(c.node.name.clone());
+    let mut results = carried.iter().map(Value::tensor).collect::<Result<Vec<_>>>()?;
+    for (index, (mut column, declared)) in columns.into_iter().zip(&body.outputs[states..]).enumerate() {
+        if entry("scan_output_directions", index)? == 1 {
+            column.reverse();
+        }
+        results.push(stack(tracer.builder, &column, entry("scan_output_axes", index)?, declared)?);
+    }
+    Ok(results)
+}
+
+fn sequence_map<'m>(tracer: &mut Tracer<'m, '_>, c: &Call<'m>, scope: &Scope<'m, '_>) -> Result<Vec<Value>> {
+    let (body, length) = (c.graph("body")?, c.sequence(0)?.len());
+    let mut columns = vec![Vec::new(); body.outputs.len()];
+    for index in 0..length {
+        let inputs = c.inputs.iter().map(|input| match input {
+            Value::Sequence(tensors) if tensors.len() == length => Ok(tensors[index].into()),
+            Value::Sequence(_) => bail!(Input, "its sequences differ in length"),
+            other => Ok(other.clone()),
+        });
+        append(&mut columns, tracer.run(body, inputs.collect::<Result<_>>()?, scope)?)?;
+    }
+    columns.into_iter().map(Value::sequence).collect()
+}
+
+fn pick(b: &mut Builder, x: NodeId, axis: usize, index: usize) -> Result<NodeId> {
+    let row = b.slice(x, axis, Span::new(index, 1))?;
+    b.squeeze(row, &[axis])
+}
+
+fn append(columns: &mut [Vec<NodeId>], row: impl IntoIterator<Item = Value>) -> Result<()> {
+    columns.iter_mut().zip(row).try_for_each(|(column, value)| value.tensor().map(|tensor| column.push(tensor)))
+}
+
+/// With no steps, only the body's declaration says what type the empty result has.
+fn stack(b: &mut Builder, column: &[NodeId], axis: i64, declared: &Declared) -> Result<NodeId> {
+    if let Some(&first) = column.first() {
+        return b.stack(column, resolve_axis(axis, b.rank(first) + 1)?);
+    }
+    let (Some(Ok(dtype)), Some(shape)) = (&declared.dtype, &declared.shape) else {
+        bail!(Unsupported, "it runs no steps, and its body does not declare the type of its results");
+    };
+    let mut shape: Vec<usize> = shape.iter().map(|size| if let Dimension::Fixed(n) = size { *n } else { 0 }).collect();
+    shape.insert(resolve_axis(axis, shape.len() + 1)?, 0);
+    b.full(*dtype, &shape, 0.0)
+}

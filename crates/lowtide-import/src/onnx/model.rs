@@ -1,0 +1,104 @@
+//! An ONNX file in memory: its graphs and functions, with the large tensors left in the file.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use lowtide_ir::{Constant, DType, Result};
+
+use super::ops::Operator;
+use crate::Dimension;
+
+pub struct Model {
+    pub graph: Graph,
+    /// The version of the standard operators.
+    pub opset: Option<i64>,
+    pub functions: HashMap<String, Function>,
+    pub stored_bytes: u64,
+}
+
+impl Model {
+    /// The model's own function that `node` calls. Standard operators cannot be redefined.
+    pub fn function(&self, node: &Node) -> Option<&Function> {
+        self.functions.get(&node.kind).filter(|_| node.operator.is_none())
+    }
+}
+
+#[derive(Default)]
+pub struct Graph {
+    /// In an order where producers come first, once the graph is scheduled.
+    pub nodes: Vec<Node>,
+    pub initializers: HashMap<String, Tensor>,
+    pub inputs: Vec<Declared>,
+    pub outputs: Vec<Declared>,
+    /// The types of intermediate values, where the file gives them.
+    pub intermediates: Vec<Declared>,
+    /// The names that it uses and does not define.
+    pub captures: Vec<String>,
+}
+
+/// A tensor that lowtide cannot read is an error only if the model uses it.
+pub type Tensor = Result<Constant>;
+
+pub struct Function {
+    pub body: Graph,
+    pub opset: Option<i64>,
+    pub defaults: Vec<(String, Attribute)>,
+}
+
+/// A value's name, and as much of its type as the file gives.
+#[derive(Clone, Default)]
+pub struct Declared {
+    pub name: String,
+    pub dtype: Option<Result<DType>>,
+    pub shape: Option<Vec<Dimension>>,
+    pub sequence: bool,
+    pub optional: bool,
+}
+
+pub struct Node {
+    /// The operator's name, after its domain unless that is the standard one.
+    pub kind: String,
+    pub operator: Option<&'static Operator>,
+    pub name: Arc<str>,
+    /// An empty name stands for an input that is left out, or an output that nothing uses.
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    pub attributes: Vec<(String, Attribute)>,
+}
+
+impl Node {
+    pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
+        self.attributes.iter().filter_map(|(_, attribute)| match attribute {
+            Attribute::Graph(graph) => Some(&**graph),
+            _ => None,
+        })
+    }
+
+    /// Every name that it reads, those that its subgraphs capture included.
+    pub fn uses(&self) -> impl Iterator<Item = &str> {
+        let captured = self.subgraphs().flat_map(|graph| &graph.captures);
+        self.inputs.iter().chain(captured).map(String::as_str).filter(|name| !name.is_empty())
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at `{}`", self.kind.escape_debug(), self.name.escape_debug())
+    }
+}
+
+pub enum Attribute {
+    Int(i64),
+    Float(f32),
+    Text(String),
+    Tensor(Tensor),
+    Graph(Box<Graph>),
+    Ints(Vec<i64>),
+    Floats(Vec<f32>),
+    Texts(Vec<String>),
+    /// In a function: the caller's attribute of this name.
+    Reference(String),
+    /// Of a type that no supported operator reads.
+    Other,
+}

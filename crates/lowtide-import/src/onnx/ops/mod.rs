@@ -1,0 +1,182 @@
+//! The operator tables: a file for each family, which spells its operators in lowtide's primitives.
+
+mod activation;
+mod attention;
+mod convolution;
+mod create;
+mod index;
+mod linear;
+mod loss;
+mod math;
+mod microsoft;
+mod normalization;
+mod pooling;
+mod quantized;
+mod recurrent;
+mod reduce;
+mod resize;
+mod sampling;
+mod scatter;
+mod sequence;
+mod shape;
+mod signal;
+
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Operand, Result, Scalar, UnaryOp, bail};
+
+use super::call::{Call, Value};
+use super::model::Node;
+use super::trace::{Scope, Tracer};
+
+const FAMILIES: &[&[Operator]] = &[
+    activation::OPERATORS,
+    attention::OPERATORS,
+    convolution::OPERATORS,
+    create::OPERATORS,
+    index::OPERATORS,
+    linear::OPERATORS,
+    loss::OPERATORS,
+    math::OPERATORS,
+    microsoft::OPERATORS,
+    normalization::OPERATORS,
+    pooling::OPERATORS,
+    quantized::OPERATORS,
+    recurrent::OPERATORS,
+    reduce::OPERATORS,
+    resize::OPERATORS,
+    sampling::OPERATORS,
+    scatter::OPERATORS,
+    sequence::OPERATORS,
+    shape::OPERATORS,
+    signal::OPERATORS,
+    super::control::OPERATORS,
+];
+
+pub fn all() -> impl Iterator<Item = &'static Operator> {
+    FAMILIES.iter().copied().flatten()
+}
+
+type Lower<T> = fn(&mut Builder, &Call) -> Result<T>;
+type LowerControl = for<'m> fn(&mut Tracer<'m, '_>, &Call<'m>, &Scope<'m, '_>) -> Result<Vec<Value>>;
+
+#[derive(Clone, Copy)]
+pub enum Lowering {
+    One(Lower<NodeId>),
+    /// May leave out trailing outputs that nothing uses.
+    Many(Lower<Vec<NodeId>>),
+    Value(Lower<Value>),
+    Control(LowerControl),
+}
+
+#[derive(Clone, Copy)]
+pub struct Operator {
+    pub name: &'static str,
+    pub lowering: Lowering,
+    /// The attributes that the lowering accounts for, separated by spaces. Any other is refused.
+    attributes: &'static str,
+    /// Inputs that are read while tracing. The model's inputs that reach them are traced as constants.
+    pub fixed: &'static [usize],
+    /// An input that is read while tracing, but is data by nature, so that no model input is fixed for its sake.
+    pub constant_only: Option<usize>,
+    /// An input whose elements do not matter.
+    pub shape_only: Option<usize>,
+    /// It takes several steps, so 16-bit floats are widened first and rounded once at the end.
+    pub widens: bool,
+}
+
+const fn operator(name: &'static str, lowering: Lowering) -> Operator {
+    Operator { name, lowering, attributes: "", fixed: &[], constant_only: None, shape_only: None, widens: false }
+}
+
+const fn one(name: &'static str, lower: Lower<NodeId>) -> Operator {
+    operator(name, Lowering::One(lower))
+}
+
+const fn many(name: &'static str, lower: Lower<Vec<NodeId>>) -> Operator {
+    operator(name, Lowering::Many(lower))
+}
+
+const fn value(name: &'static str, lower: Lower<Value>) -> Operator {
+    operator(name, Lowering::Value(lower))
+}
+
+pub const fn control(name: &'static str, lower: LowerControl) -> Operator {
+    operator(name, Lowering::Control(lower))
+}
+
+impl Operator {
+    pub const fn with(self, attributes: &'static str) -> Self {
+        Self { attributes, ..self }
+    }
+
+    pub const fn fixing(self, fixed: &'static [usize]) -> Self {
+        Self { fixed, ..self }
+    }
+
+    const fn on_constant(self, input: usize) -> Self {
+        Self { constant_only: Some(input), ..self }
+    }
+
+    const fn measuring(self, input: usize) -> Self {
+        Self { shape_only: Some(input), ..self }
+    }
+
+    const fn widened(self) -> Self {
+        Self { widens: true, ..self }
+    }
+
+    /// Names that start with an underscore are the notes of other tools.
+    pub fn check(&self, node: &Node) -> Result<()> {
+        let is_known = |name: &str| name.starts_with('_') || self.attributes.split(' ').any(|known| known == name);
+        match node.attributes.iter().find(|(name, _)| !is_known(name)) {
+            Some((name, _)) => bail!(Unsupported, "lowtide lacks its attribute `{}`", name.escape_debug()),
+            None => Ok(()),
+        }
+    }
+}
+
+/// `0, 1, ..` along an axis that has `trailing` axes of size 1 after it.
+fn iota(b: &mut Builder, len: usize, trailing: usize) -> Result<NodeId> {
+    b.tabulate(DType::I64, &[&[len], &vec![1; trailing][..]].concat(), |index| Scalar::Int(index as i64))
+}
+
+fn full_like(b: &mut Builder, x: NodeId, dtype: DType, value: impl Into<Scalar>) -> Result<NodeId> {
+    let shape = b.shape(x).to_vec();
+    b.full(dtype, &shape, value)
+}
+
+/// `x` where `condition` holds, and `otherwise` elsewhere.
+fn keep_where(b: &mut Builder, condition: NodeId, x: NodeId, otherwise: impl Into<Scalar>) -> Result<NodeId> {
+    let otherwise = b.scalar(b.dtype(x), otherwise);
+    b.select(condition, x, otherwise)
+}
+
+/// `replacement` where `condition` holds, and `x` elsewhere.
+fn replace_where(b: &mut Builder, condition: NodeId, replacement: impl Into<Scalar>, x: NodeId) -> Result<NodeId> {
+    let replacement = b.scalar(b.dtype(x), replacement);
+    b.select(condition, replacement, x)
+}
+
+fn not_equal(b: &mut Builder, x: NodeId, other: impl Into<Operand>) -> Result<NodeId> {
+    let equal = b.binary(BinaryOp::Equal, x, other)?;
+    b.unary(UnaryOp::Not, equal)
+}
+
+fn is_between(b: &mut Builder, x: NodeId, low: i64, high: i64) -> Result<NodeId> {
+    let nearest = b.clamp(x, low, high)?;
+    b.binary(BinaryOp::Equal, nearest, x)
+}
+
+/// `x * factor + offset`.
+fn affine(b: &mut Builder, x: NodeId, factor: impl Into<Operand>, offset: impl Into<Operand>) -> Result<NodeId> {
+    let scaled = b.mul(x, factor)?;
+    b.add(scaled, offset)
+}
+
+fn add_optional(b: &mut Builder, x: NodeId, term: Option<NodeId>) -> Result<NodeId> {
+    term.map_or(Ok(x), |term| b.add(x, term))
+}
+
+/// Applies each of `ops` in turn.
+fn chain(b: &mut Builder, x: NodeId, ops: &[UnaryOp]) -> Result<NodeId> {
+    ops.iter().try_fold(x, |x, &op| b.unary(op, x))
+}

@@ -1,0 +1,184 @@
+//! Reductions, running totals and top-k.
+
+use lowtide_ir::BinaryOp::{self, And, Equal, Less, Or, Xor};
+use lowtide_ir::ReduceOp::{self, ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
+use lowtide_ir::UnaryOp::{Abs, Exp, Log, Log1p, Neg, Sqrt};
+use lowtide_ir::{Builder, DType, NodeId, PadMode, Result, Scalar, ensure, resolve_axis};
+
+use super::{Operator, affine, chain, iota, keep_where, many, not_equal, one, replace_where};
+use crate::onnx::call::{Call, missing, resolve_axes, single, size};
+
+/// Top-k makes a pass over its input for each result.
+const MAX_TOP_K: usize = 1024;
+
+const fn reduction(name: &'static str, lower: fn(&mut Builder, &Call) -> Result<NodeId>) -> Operator {
+    one(name, lower).with("axes keepdims noop_with_empty_axes").fixing(&[1])
+}
+
+pub const OPERATORS: &[Operator] = &[
+    reduction("ReduceSum", |b, c| reduce(b, c, Sum, c.input(0)?)),
+    reduction("ReduceProd", |b, c| reduce(b, c, Product, c.input(0)?)),
+    reduction("ReduceMax", |b, c| reduce(b, c, Max, c.input(0)?)),
+    reduction("ReduceMin", |b, c| reduce(b, c, Min, c.input(0)?)),
+    reduction("ReduceMean", |b, c| in_floats(b, c, |b, x| reduce(b, c, Mean, x))),
+    reduction("ReduceL1", |b, c| b.unary(Abs, c.input(0)?).and_then(|x| reduce(b, c, Sum, x))),
+    reduction("ReduceSumSquare", |b, c| sum_square(b, c, c.input(0)?)).widened(),
+    reduction("ReduceL2", |b, c| in_floats(b, c, |b, x| sum_square(b, c, x).and_then(|x| b.unary(Sqrt, x)))).widened(),
+    reduction("ReduceLogSum", |b, c| in_floats(b, c, |b, x| reduce(b, c, Sum, x).and_then(|x| b.unary(Log, x))))
+        .widened(),
+    reduction("ReduceLogSumExp", |b, c| in_floats(b, c, |b, x| log_sum_exp(b, c, x))).widened(),
+    one("ArgMax", |b, c| arg(b, c, ArgMax)).with("axis keepdims select_last_index"),
+    one("ArgMin", |b, c| arg(b, c, ArgMin)).with("axis keepdims select_last_index"),
+    one("CumSum", |b, c| cumulative(b, c, Sum)).with("exclusive reverse").fixing(&[1]),
+    one("CumProd", |b, c| cumulative(b, c, Product)).with("exclusive reverse").fixing(&[1]).widened(),
+    one("LogCumSumExp", log_cum_sum_exp).with("axis").widened(),
+    // Results are always sorted, which `sorted = 0` allows.
+    many("TopK", top_k).with("axis k largest sorted").fixing(&[1]),
+];
+
+/// The value that leaves a reduction unchanged.
+pub fn identity(op: ReduceOp, dtype: DType) -> Scalar {
+    let unused_bits = 64 - 8 * dtype.size();
+    let (lowest, highest) = match dtype {
+        DType::Bool => (false.into(), true.into()),
+        DType::U8 | DType::U16 | DType::U32 => (0.into(), ((u64::MAX >> unused_bits) as i64).into()),
+        _ if dtype.is_float() => (f64::NEG_INFINITY.into(), f64::INFINITY.into()),
+        _ => ((i64::MIN >> unused_bits).into(), (i64::MAX >> unused_bits).into()),
+    };
+    match op {
+        Max | ArgMax => lowest,
+        Min | ArgMin => highest,
+        Product => Scalar::Int(1),
+        Sum | Mean => Scalar::Int(0),
+    }
+}
+
+fn axes(b: &Builder, c: &Call, x: NodeId) -> Result<Vec<usize>> {
+    let axes = c.ints_or_input(b, "axes", 1)?.unwrap_or_default();
+    if axes.is_empty() && !c.flag("noop_with_empty_axes")? {
+        return Ok((0..b.rank(x)).collect());
+    }
+    resolve_axes(&axes, b.rank(x))
+}
+
+fn reduce(b: &mut Builder, c: &Call, op: ReduceOp, x: NodeId) -> Result<NodeId> {
+    reduce_over(b, op, x, &axes(b, c, x)?, c.int("keepdims", 1)? != 0)
+}
+
+/// In ONNX, even a maximum over nothing has a value.
+fn reduce_over(b: &mut Builder, op: ReduceOp, mut x: NodeId, axes: &[usize], keep_axes: bool) -> Result<NodeId> {
+    if matches!(op, Max | Min) && b.ty(x).elements() == 0 {
+        let shape: Vec<_> =
+            (0..b.rank(x)).map(|axis| if axes.contains(&axis) { 1 } else { b.shape(x)[axis] }).collect();
+        x = b.full(b.dtype(x), &shape, identity(op, b.dtype(x)))?;
+    }
+    b.reduce(op, x, axes, keep_axes)
+}
+
+/// Integers go through f64.
+fn in_floats(b: &mut Builder, c: &Call, apply: impl Fn(&mut Builder, NodeId) -> Result<NodeId>) -> Result<NodeId> {
+    let dtype = b.dtype(c.input(0)?);
+    let x = b.cast(c.input(0)?, if dtype.is_float() { dtype } else { DType::F64 })?;
+    let result = apply(b, x)?;
+    b.cast(result, dtype)
+}
+
+fn sum_square(b: &mut Builder, c: &Call, x: NodeId) -> Result<NodeId> {
+    let squares = b.mul(x, x)?;
+    reduce(b, c, Sum, squares)
+}
+
+fn log_sum_exp(b: &mut Builder, c: &Call, x: NodeId) -> Result<NodeId> {
+    let largest = reduce_over(b, Max, x, &axes(b, c, x)?, true)?;
+    let magnitude = b.unary(Abs, largest)?;
+    let is_finite = b.binary(Less, magnitude, f64::INFINITY)?;
+    let shift = keep_where(b, is_finite, largest, 0.0)?;
+    let shifted = b.sub(x, shift)?;
+    let terms = b.unary(Exp, shifted)?;
+    let total = reduce(b, c, Sum, terms)?;
+    let shape = b.shape(total).to_vec();
+    let (logarithm, shift) = (b.unary(Log, total)?, b.reshape(shift, &shape)?);
+    b.add(logarithm, shift)
+}
+
+fn arg(b: &mut Builder, c: &Call, op: ReduceOp) -> Result<NodeId> {
+    let (x, keep_axis) = (c.input(0)?, c.int("keepdims", 1)? != 0);
+    let axis = c.axis(0, b.rank(x))?;
+    if !c.flag("select_last_index")? {
+        return b.reduce(op, x, &[axis], keep_axis);
+    }
+    let (last, flipped) = (b.shape(x)[axis] as i64 - 1, b.flip(x, axis)?);
+    let from_end = b.reduce(op, flipped, &[axis], keep_axis)?;
+    affine(b, from_end, -1i64, last)
+}
+
+/// Moves the elements along `axis` by `places`, and fills the start.
+fn shift(b: &mut Builder, x: NodeId, axis: usize, places: usize, filler: Scalar) -> Result<NodeId> {
+    let mut amounts = vec![[0, 0]; b.rank(x)];
+    amounts[axis] = [places as i64, -(places as i64)];
+    b.pad(x, &amounts, PadMode::Constant(filler))
+}
+
+/// An inclusive running total, in a logarithmic number of passes.
+fn running(
+    b: &mut Builder,
+    x: NodeId,
+    axis: usize,
+    identity: Scalar,
+    combine: fn(&mut Builder, NodeId, NodeId) -> Result<NodeId>,
+) -> Result<NodeId> {
+    (0..b.shape(x)[axis].next_power_of_two().ilog2()).try_fold(x, |x, pass| {
+        let earlier = shift(b, x, axis, 1 << pass, identity)?;
+        combine(b, x, earlier)
+    })
+}
+
+fn cumulative(b: &mut Builder, c: &Call, op: ReduceOp) -> Result<NodeId> {
+    let mut x = c.input(0)?;
+    let (axis, identity) = (resolve_axis(single(&c.known(b, 1)?)?.to_i64(), b.rank(x))?, identity(op, b.dtype(x)));
+    let turn = |b: &mut Builder, x| if c.flag("reverse")? { b.flip(x, axis) } else { Ok(x) };
+    x = turn(b, x)?;
+    if c.flag("exclusive")? {
+        x = shift(b, x, axis, 1, identity)?;
+    }
+    let totals = if op == Sum { b.cumsum(x, axis)? } else { running(b, x, axis, identity, |b, x, y| b.mul(x, y))? };
+    turn(b, totals)
+}
+
+fn log_cum_sum_exp(b: &mut Builder, c: &Call) -> Result<NodeId> {
+    let x = c.input(0)?;
+    running(b, x, c.axis(0, b.rank(x))?, f64::NEG_INFINITY.into(), |b, x, y| {
+        // Equal infinities have no difference.
+        let (are_equal, difference) = (b.binary(Equal, x, y)?, b.sub(x, y)?);
+        let difference = replace_where(b, are_equal, 0.0, difference)?;
+        let (larger, excess) = (b.binary(BinaryOp::Max, x, y)?, chain(b, difference, &[Abs, Neg, Exp, Log1p])?);
+        b.add(larger, excess)
+    })
+}
+
+/// Takes the best remaining element `k` times. Of equal ones, the first comes first.
+fn top_k(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
+    let x = c.input(0)?;
+    let k = size(c.known_scalar(b, 1)?.map(Scalar::to_i64).or(c.maybe_int("k")?).ok_or_else(|| missing("k"))?)?;
+    let (axis, op) = (c.axis(-1, b.rank(x))?, if c.int("largest", 1)? != 0 { Max } else { Min });
+    let mut shape = b.shape(x).to_vec();
+    ensure!(k <= shape[axis], Input, "axis {axis} of {} has fewer than {k} elements", b.ty(x));
+    ensure!(k <= MAX_TOP_K, Unsupported, "it takes {k} elements; the limit is {MAX_TOP_K}");
+    let (positions, is_nan) = (iota(b, shape[axis], shape.len() - axis - 1)?, not_equal(b, x, x)?);
+    shape[axis] = 0;
+    let (mut remains, mut picks) = (b.scalar(DType::Bool, true), vec![b.full(DType::I64, &shape, 0i64)?]);
+    for _ in 0..k {
+        let candidates = keep_where(b, remains, x, identity(op, b.dtype(x)))?;
+        let best = b.reduce(op, candidates, &[axis], true)?;
+        let is_best = b.binary(Equal, x, best)?;
+        let is_best = b.binary(Or, is_best, is_nan)?;
+        let is_best = b.binary(And, is_best, remains)?;
+        let is_best = b.cast(is_best, DType::U8)?;
+        let pick = b.reduce(ArgMax, is_best, &[axis], true)?;
+        let is_picked = b.binary(Equal, positions, pick)?;
+        remains = b.binary(Xor, remains, is_picked)?;
+        picks.push(pick);
+    }
+    let indices = b.concat(&picks, axis)?;
+    Ok(vec![b.gather_elements(x, indices, axis, false)?, indices])
+}
