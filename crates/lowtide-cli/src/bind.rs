@@ -1,0 +1,196 @@
+//! Decides which of a model's parameters each word of the command line is for.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use lowtide::{Array, DType, Dimension, Parameter, Result, TensorType, Tree};
+use lowtide_ir::{bail, ensure, error};
+
+use crate::files::{self, Contents, Picture};
+use crate::literal;
+use crate::shape::ShapeFlag;
+
+pub enum Input {
+    Value(Tree<Array>),
+    /// Only its type is known.
+    Type(TensorType),
+    /// One for each call, or one for all.
+    Pictures(Vec<Picture>),
+}
+
+impl Input {
+    pub fn picture(&self, call: usize) -> Option<&Picture> {
+        let Self::Pictures(pictures) = self else { return None };
+        pictures.get(call).filter(|_| pictures.len() > 1 || call == 0)
+    }
+}
+
+pub struct Bound {
+    /// For each parameter.
+    pub inputs: Vec<Option<Input>>,
+}
+
+impl Bound {
+    pub fn calls(&self) -> usize {
+        let count = |input: &Input| if let Input::Pictures(pictures) = input { pictures.len() } else { 1 };
+        self.inputs.iter().flatten().map(count).max().unwrap_or(1)
+    }
+}
+
+struct Binder<'a> {
+    parameters: &'a [Parameter],
+    inputs: Vec<Option<Input>>,
+}
+
+/// Named words go first, and the others fill the remaining parameters in order. With `shapes`, parameters that are
+/// still left take the shapes that they declare.
+pub fn bind(parameters: &[Parameter], words: &[OsString], shapes: Option<&[ShapeFlag]>) -> Result<Bound> {
+    let mut binder = Binder { parameters, inputs: parameters.iter().map(|_| None).collect() };
+    let words: Vec<_> = words.iter().map(|word| split_name(word)).collect();
+    for named in [true, false] {
+        for &(name, value) in words.iter().filter(|(name, _)| name.is_some() == named) {
+            binder.add_word(name, value)?;
+        }
+        for flag in shapes.into_iter().flatten().filter(|flag| flag.name.is_some() == named) {
+            let index = binder.find(flag.name.as_deref())?;
+            let dtype = flag.dtype.or(parameters[index].dtype).unwrap_or(DType::F32);
+            binder.set(index, Input::Type(TensorType::new(dtype, flag.shape.clone())?))?;
+        }
+    }
+    for (parameter, input) in parameters.iter().zip(&mut binder.inputs) {
+        if input.is_none() && !parameter.optional {
+            let name = &parameter.name;
+            ensure!(
+                shapes.is_some(),
+                Input,
+                "the model's input {name:?} is missing. Give it as {name}=FILE or {name}=VALUE"
+            );
+            *input = Some(Input::Type(declared_type(parameter)?));
+        }
+    }
+    Ok(Bound { inputs: binder.inputs })
+}
+
+/// A file that exists is never split, since paths may hold `=` too.
+fn split_name(word: &OsStr) -> (Option<&str>, &OsStr) {
+    match word.to_str().and_then(|text| text.split_once('=')) {
+        Some((name, value)) if !Path::new(word).exists() => (Some(name), value.as_ref()),
+        _ => (None, word),
+    }
+}
+
+/// With a batch of 1 where the first axis is free.
+fn declared_type(parameter: &Parameter) -> Result<TensorType> {
+    let name = &parameter.name;
+    ensure!(
+        !parameter.decides_shape && parameter.annotation.is_none(),
+        Input,
+        "the model needs the value of its input {name:?}. Give it as {name}=FILE or {name}=VALUE"
+    );
+    let size = |(axis, dimension): (usize, &Dimension)| match dimension {
+        Dimension::Fixed(size) => Some(*size),
+        Dimension::Free(_) => (axis == 0).then_some(1),
+    };
+    match parameter.shape.as_ref().and_then(|shape| shape.iter().enumerate().map(size).collect::<Option<Vec<_>>>()) {
+        Some(shape) => TensorType::new(parameter.dtype.unwrap_or(DType::F32), shape),
+        None => bail!(
+            Input,
+            "the file does not fix the shape of the input {name:?}. Give one, as in --shape {name}=1x3x224x224"
+        ),
+    }
+}
+
+impl Binder<'_> {
+    fn add_word(&mut self, name: Option<&str>, word: &OsStr) -> Result<()> {
+        let path = Path::new(word);
+        let parameter = self.find(name).map(|index| (index, &self.parameters[index]));
+        // A file named `1` does not get in the way of a number.
+        if let (Ok((index, parameter)), Some(text)) = (&parameter, word.to_str()) {
+            let takes_files = parameter.annotation.as_ref().is_none_or(|declared| declared.contains("Tensor"));
+            if !(takes_files && path.exists()) {
+                let at_input = |error: lowtide::Error| error.at(format_args!("input {:?}", parameter.name));
+                if let Some(value) = literal::parse(text, parameter).map_err(at_input)? {
+                    return self.set(*index, Input::Value(value));
+                }
+                let declared = parameter.annotation.as_deref().unwrap_or_default();
+                ensure!(
+                    takes_files,
+                    Input,
+                    "the input {:?} takes a value of type {declared}, not {text:?}",
+                    parameter.name
+                );
+            }
+        }
+        match files::read(path)? {
+            Contents::Array(array) => self.set(parameter?.0, Input::Value(Tree::Tensor(array))),
+            Contents::Archive(arrays) => self.add_archive(name, arrays).map_err(|error| error.at(path.display())),
+            Contents::Picture(picture) => self.add_picture(name, picture),
+        }
+    }
+
+    /// An archive is one list, tuple or dict if the parameter wants that, and otherwise holds several inputs.
+    fn add_archive(&mut self, name: Option<&str>, arrays: Vec<(String, Array)>) -> Result<()> {
+        let next = self.find(name);
+        let declared = next.as_ref().ok().and_then(|&index| self.parameters[index].annotation.as_deref());
+        let container =
+            ["Dict", "Tuple", "List"].into_iter().find(|kind| declared.is_some_and(|text| text.contains(kind)));
+        let count = arrays.len();
+        let entries = arrays.into_iter().map(|(key, array)| (key, Tree::Tensor(array)));
+        let whole = match container {
+            Some("Dict") => Tree::Dict(entries.map(|(key, value)| (Tree::Str(key), value)).collect()),
+            Some("Tuple") => Tree::Tuple(entries.map(|(_, value)| value).collect()),
+            Some(_) => Tree::List(entries.map(|(_, value)| value).collect()),
+            None => {
+                ensure!(
+                    name.is_none() || count == 1,
+                    Input,
+                    "it holds {count} arrays for one input. Leave out the name"
+                );
+                for (key, value) in entries {
+                    let by_key = self.find(Some(&key));
+                    let in_order = name.is_some() || (by_key.is_err() && (count == 1 || key.starts_with("arr_")));
+                    self.set(if in_order { self.find(name)? } else { by_key? }, Input::Value(value))?;
+                }
+                return Ok(());
+            }
+        };
+        self.set(next?, Input::Value(whole))
+    }
+
+    /// Pictures beyond the inputs that the model needs are further calls on the last input that took one.
+    fn add_picture(&mut self, name: Option<&str>, picture: Picture) -> Result<()> {
+        let next = self.find(name);
+        let is_needed = name.is_some() || next.as_ref().is_ok_and(|&index| !self.parameters[index].optional);
+        let earlier = self.inputs.iter_mut().rev().find_map(|input| match input {
+            Some(Input::Pictures(pictures)) if !is_needed => Some(pictures),
+            _ => None,
+        });
+        match earlier {
+            Some(pictures) => pictures.push(picture),
+            None => self.set(next?, Input::Pictures(vec![picture]))?,
+        }
+        Ok(())
+    }
+
+    /// The parameter of that name, or else the first that has no input yet.
+    fn find(&self, name: Option<&str>) -> Result<usize> {
+        let takes = || match self.parameters {
+            [] => "none".to_owned(),
+            all => all.iter().map(|parameter| format!("{:?}", parameter.name)).collect::<Vec<_>>().join(", "),
+        };
+        let Some(name) = name else {
+            let free = self.inputs.iter().position(Option::is_none);
+            return free.ok_or_else(|| error!(Input, "too many inputs were given: the model takes {}", takes()));
+        };
+        let names = || self.parameters.iter().map(|parameter| parameter.name.as_str());
+        let loosely = |known: &str| known.trim_end_matches(":0") == name.trim_end_matches(":0");
+        let found = names().position(|known| known == name).or_else(|| names().position(loosely));
+        found.ok_or_else(|| error!(Input, "the model has no input named {name:?}: it takes {}", takes()))
+    }
+
+    fn set(&mut self, index: usize, input: Input) -> Result<()> {
+        let name = &self.parameters[index].name;
+        ensure!(self.inputs[index].replace(input).is_none(), Input, "the input {name:?} is given twice");
+        Ok(())
+    }
+}

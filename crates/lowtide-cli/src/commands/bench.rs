@@ -1,0 +1,161 @@
+//! `lowtide bench`.
+
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use lowtide::{Argument, Array, Model, Result, Scalar, ShapeText, StepTime, Tensor, TensorType};
+use serde_json::{Value, json};
+
+use crate::inputs::{JobFlags, ShapeFlags};
+use crate::terminal::Terminal;
+
+const MIN_CALLS: usize = 5;
+
+/// Bounds the list of times, which would otherwise show up in the peak memory of a tiny model.
+const MAX_CALLS: usize = 100_000;
+
+/// The share of the measuring time that is first spent warming caches and clocks.
+const WARM_UP_SHARE: f64 = 0.1;
+
+const PROFILED_CALLS: usize = 5;
+const SLOWEST_LAYERS: usize = 10;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    shapes: ShapeFlags,
+    /// How long to measure
+    #[arg(long, default_value = "2", value_parser = parse_seconds)]
+    seconds: Duration,
+    /// Show every layer in order, not only the slowest
+    #[arg(long)]
+    layers: bool,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
+    let job = arguments.job.job(Some(&arguments.shapes))?;
+    let inputs = job.arguments(0, make_up)?;
+    let start = Instant::now();
+    let model = job.load(terminal)?;
+    model.run(&inputs).map_err(|error| job.explain(error))?;
+    let first_result = milliseconds(start.elapsed());
+
+    let types = model.output_types(&inputs)?;
+    let outputs = types.tensors().into_iter().map(|ty| Tensor::zeros(ty.dtype, &ty.shape));
+    let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
+    let mut call = || model.run_into(&inputs, &mut outputs);
+    time_calls(&mut call, arguments.seconds.mul_f64(WARM_UP_SHARE), 1)?;
+    let times = time_calls(&mut call, arguments.seconds, MIN_CALLS)?;
+    let [min, p10, median, p90, max] =
+        [0, 10, 50, 90, 100].map(|share| milliseconds(times[(times.len() - 1) * share / 100]));
+    let (memory, layers) = (model.memory(), profile(&model, &inputs)?);
+    let flops = layers.iter().map(|layer| layer.flops).sum::<u64>();
+
+    let rows = [
+        (
+            "median latency",
+            format!("{median:.3} ms"),
+            format!("{} calls, {:.1} GFLOP/s", times.len(), flops as f64 / median / 1e6),
+        ),
+        ("10th percentile", format!("{p10:.3} ms"), format!("fastest {min:.3} ms")),
+        ("90th percentile", format!("{p90:.3} ms"), format!("slowest {max:.3} ms")),
+        ("first result", format!("{first_result:.3} ms"), "with loading".to_owned()),
+    ];
+    terminal.text("\ntime")?;
+    terminal.table(&rows.map(|(label, time, remark)| vec![label.to_owned(), time, remark]), &[1])?;
+    print_layers(&layers, arguments.layers, terminal)?;
+    terminal.text(format_args!("\n{memory}"))?;
+
+    let layer = |step: &StepTime| json!({"layer": *step.layer, "kernel": step.kernel, "shape": step.shape, "flops": step.flops, "ms": milliseconds(step.time)});
+    let figures = json!({
+        "calls": times.len(),
+        "latency_ms": {"median": median, "min": min, "p10": p10, "p90": p90, "max": max},
+        "first_result_ms": first_result,
+        "peak_resident_bytes": memory.process.map(|process| process.peak_resident_bytes),
+        "flops": flops,
+        "layers": layers.iter().map(layer).collect::<Value>(),
+        "memory": crate::json::memory(&memory),
+    });
+    terminal.object(&crate::json::about(&model, figures))
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.trim().trim_end_matches('s').parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("write a number of seconds, such as 2 or 0.5")
+}
+
+/// Floats spread from 0 to 1, since a GPU runs faster on zeros. Integers are 1, which suits both token ids and masks.
+fn make_up(ty: &TensorType) -> Result<Tensor<'static>> {
+    const PERIOD: usize = 1021;
+    let element =
+        |at: usize| Scalar::Float(if ty.dtype.is_float() { (at * 631 % PERIOD) as f64 / PERIOD as f64 } else { 1.0 });
+    let pattern = Array::from_fn(TensorType::new(ty.dtype, [PERIOD])?, element);
+    let mut tensor = Tensor::zeros(ty.dtype, &ty.shape)?;
+    for chunk in tensor.as_bytes_mut()?.chunks_mut(PERIOD * ty.dtype.size()) {
+        chunk.copy_from_slice(&pattern.bytes()[..chunk.len()]);
+    }
+    Ok(tensor)
+}
+
+/// The time of each call, in ascending order.
+fn time_calls(call: &mut impl FnMut() -> Result<()>, duration: Duration, min_calls: usize) -> Result<Vec<Duration>> {
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < min_calls || (start.elapsed() < duration && times.len() < MAX_CALLS) {
+        let before = Instant::now();
+        call()?;
+        times.push(before.elapsed());
+    }
+    times.sort_unstable();
+    Ok(times)
+}
+
+/// Each step with its shortest time in several calls.
+fn profile(model: &Model, inputs: &[Argument]) -> Result<Vec<StepTime>> {
+    let mut best = model.profile(inputs)?;
+    for _ in 1..PROFILED_CALLS {
+        best.iter_mut().zip(model.profile(inputs)?).for_each(|(best, step)| best.time = best.time.min(step.time));
+    }
+    Ok(best)
+}
+
+fn print_layers(layers: &[StepTime], every_layer: bool, terminal: Terminal) -> Result<()> {
+    let total = milliseconds(layers.iter().map(|layer| layer.time).sum());
+    let figures = |time: Duration, flops: u64| {
+        let time = milliseconds(time);
+        let rate = if flops == 0 { String::new() } else { format!("{:.0}", flops as f64 / time / 1e6) };
+        vec![format!("{time:.3}"), format!("{:.1}%", 100.0 * time / total), rate]
+    };
+    let header = |last: &[&str]| {
+        ["ms", "share", "GFLOP/s", "kernel"].iter().chain(last).map(|&title| title.to_owned()).collect()
+    };
+
+    let mut sorted: Vec<&StepTime> = layers.iter().collect();
+    sorted.sort_by_key(|layer| layer.kernel);
+    let mut rows = vec![header(&["steps"])];
+    for kind in sorted.chunk_by(|a, b| a.kernel == b.kernel) {
+        let (time, flops) = (kind.iter().map(|layer| layer.time).sum(), kind.iter().map(|layer| layer.flops).sum());
+        rows.push([figures(time, flops), vec![kind[0].kernel.to_owned(), kind.len().to_string()]].concat());
+    }
+    terminal.text("\nkernels")?;
+    terminal.table(&rows, &[0, 1, 2, 4])?;
+
+    let mut shown: Vec<&StepTime> = layers.iter().collect();
+    if !every_layer {
+        shown.sort_by_key(|layer| std::cmp::Reverse(layer.time));
+        shown.truncate(SLOWEST_LAYERS);
+    }
+    let mut rows = vec![header(&["result", "layer"])];
+    for layer in shown {
+        let names = vec![layer.kernel.to_owned(), ShapeText(&layer.shape).to_string(), layer.layer.to_string()];
+        rows.push([figures(layer.time, layer.flops), names].concat());
+    }
+    terminal.text(if every_layer { "\nlayers" } else { "\nslowest layers" })?;
+    terminal.table(&rows, &[0, 1, 2])
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}

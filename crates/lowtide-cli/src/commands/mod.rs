@@ -1,0 +1,6 @@
+//! A module for each command, with its `Arguments` and its `run`.
+
+pub mod bench;
+pub mod inspect;
+pub mod plan;
+pub mod run;

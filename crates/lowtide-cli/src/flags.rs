@@ -1,0 +1,66 @@
+//! The flags that several commands share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use lowtide::{Bytes, Device, ModelOptions, Precision, RuntimeOptions};
+
+/// Which file to open, and which part of it.
+#[derive(Args)]
+pub struct ModelFlags {
+    /// A TorchScript, torch.export, ONNX or TensorFlow file, or a SavedModel folder
+    #[arg(value_name = "MODEL")]
+    pub path: PathBuf,
+    /// The TorchScript method or SavedModel signature to run
+    #[arg(long, value_name = "NAME", help_heading = "Part of the model")]
+    entry: Option<String>,
+    /// The graph's inputs, in place of those that the file declares
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', help_heading = "Part of the model")]
+    inputs: Option<Vec<String>>,
+    /// The graph's outputs, likewise
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', help_heading = "Part of the model")]
+    outputs: Option<Vec<String>>,
+}
+
+impl ModelFlags {
+    pub fn options(&self) -> ModelOptions {
+        let mut options = ModelOptions::default();
+        (options.entry, options.inputs, options.outputs) =
+            (self.entry.clone(), self.inputs.clone(), self.outputs.clone());
+        options
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Runtime")]
+pub struct RuntimeFlags {
+    /// cpu, cuda or cuda:N
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+    /// CPU threads [default: one for each core]
+    #[arg(long, value_name = "COUNT")]
+    threads: Option<usize>,
+    /// Refuse to hold more than this on the device, as in 512M or "1.5 GiB"
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<Bytes>,
+    /// f32, tf32 or f16 [default: f32 on the CPU, tf32 on a GPU]
+    #[arg(long, value_parser = parse_precision)]
+    pub precision: Option<Precision>,
+}
+
+impl RuntimeFlags {
+    pub fn options(&self) -> RuntimeOptions {
+        let mut options = RuntimeOptions::default().with_device(self.device);
+        (options.threads, options.memory_limit) = (self.threads, self.memory_limit.map(|limit| limit.0));
+        options
+    }
+}
+
+fn parse_precision(text: &str) -> Result<Precision, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "f32" | "fp32" | "float32" => Ok(Precision::F32),
+        "tf32" => Ok(Precision::Tf32),
+        "f16" | "fp16" | "float16" | "half" => Ok(Precision::F16),
+        _ => Err("use f32, tf32 or f16"),
+    }
+}

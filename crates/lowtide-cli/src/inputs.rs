@@ -1,0 +1,124 @@
+//! The inputs that a command line gives, and the calls that they make.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use lowtide::{Argument, Array, DType, Error, ErrorKind, Model, ModelOptions, Parameter, Result, RuntimeOptions};
+use lowtide::{Tensor, TensorType, Tree};
+
+use crate::bind::{Bound, Input, bind};
+use crate::flags::{ModelFlags, RuntimeFlags};
+use crate::image_flags::{ImageFlags, describe};
+use crate::shape::ShapeFlag;
+use crate::terminal::{Terminal, escape};
+
+/// A model, where to run it, and on what.
+#[derive(Args)]
+pub struct JobFlags {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// A .npy, .npz, JPEG or PNG file, or a value such as 16000, for the model's next input or the one named
+    #[arg(value_name = "[NAME=]INPUT", allow_negative_numbers = true)]
+    given: Vec<OsString>,
+    #[command(flatten)]
+    runtime: RuntimeFlags,
+    #[command(flatten)]
+    image: ImageFlags,
+}
+
+/// For commands that need no real values.
+#[derive(Args)]
+pub struct ShapeFlags {
+    /// An input by its shape alone, as in 1x3x112x112 or ids=1,128:i64 [default: what the model declares]
+    #[arg(long = "shape", value_name = "[NAME=]SHAPE[:TYPE]")]
+    pub shapes: Vec<ShapeFlag>,
+}
+
+pub struct Job {
+    pub path: PathBuf,
+    pub runtime: RuntimeOptions,
+    pub model: ModelOptions,
+    parameters: Vec<Parameter>,
+    bound: Bound,
+}
+
+/// Gives a tensor for an input of which only the type is known.
+pub type MakeUp = fn(&TensorType) -> Result<Tensor<'static>>;
+
+impl JobFlags {
+    /// With `shapes`, inputs that are left out take the shapes that the model declares.
+    pub fn job(&self, shapes: Option<&ShapeFlags>) -> Result<Job> {
+        let mut model = self.model.options();
+        model.precision = self.runtime.precision;
+        let parameters = lowtide::inspect(&self.model.path, &model)?.description.inputs;
+        let bound = bind(&parameters, &self.given, shapes.map(|flags| &flags.shapes[..]))?;
+
+        let is_picture = |index: &usize| matches!(bound.inputs[*index], Some(Input::Pictures(_)));
+        let pictured: Vec<&Parameter> = (0..parameters.len()).filter(is_picture).map(|at| &parameters[at]).collect();
+        let receiver = match pictured.first() {
+            // A model that declares bytes takes pixels as they are.
+            Some(first) if first.dtype != Some(DType::U8) || self.image.any_given() => Some(*first),
+            _ => parameters.first().filter(|_| self.image.any_given()),
+        };
+        if let Some(parameter) = receiver {
+            model.image = Some(self.image.image(parameter));
+            model.image_inputs = pictured.iter().map(|parameter| parameter.name.clone()).collect();
+        }
+        Ok(Job { path: self.model.path.clone(), runtime: self.runtime.options(), model, parameters, bound })
+    }
+}
+
+impl Job {
+    /// Loads the model, and says what will run where.
+    pub fn load(&self, terminal: Terminal) -> Result<Model> {
+        let model = lowtide::load(&self.path, &self.runtime, &self.model)?;
+        model.description().notes.iter().for_each(|note| terminal.note(note));
+        let (name, device) = (escape(model.name()), model.runtime().device_description());
+        terminal.text(format_args!("{name} on {device} in {}", model.precision()))?;
+        self.model.image.iter().try_for_each(|image| terminal.text(describe(image)))?;
+        Ok(model)
+    }
+
+    /// One, unless an input was given several pictures.
+    pub fn calls(&self) -> usize {
+        self.bound.calls()
+    }
+
+    /// The first picture of a call.
+    pub fn picture(&self, call: usize) -> Option<&Path> {
+        self.bound.inputs.iter().flatten().find_map(|input| Some(input.picture(call)?.path.as_path()))
+    }
+
+    pub fn arguments(&self, call: usize, make_up: MakeUp) -> Result<Vec<Argument<'_>>> {
+        let given =
+            self.parameters.iter().zip(&self.bound.inputs).filter_map(|(at, input)| Some((at, input.as_ref()?)));
+        let argument = |(parameter, input): (_, &'_ Input)| -> Result<_> {
+            let value = match input {
+                Input::Value(value) => value.try_map(&mut to_tensor)?,
+                Input::Type(ty) => Tree::Tensor(make_up(ty)?),
+                Input::Pictures(pictures) => Tree::Tensor(to_tensor(&pictures[call % pictures.len()].decode()?)?),
+            };
+            Ok((parameter, value))
+        };
+        let values = given.map(argument).collect::<Result<Vec<(&Parameter, _)>>>()?;
+        Ok(values.into_iter().map(|(parameter, value)| Argument::named(&parameter.name, value)).collect())
+    }
+
+    /// Points to the image flags, which are the usual remedy when a picture does not suit a model.
+    pub fn explain(&self, error: Error) -> Error {
+        match &self.model.image {
+            Some(image) if matches!(error.kind(), ErrorKind::Input | ErrorKind::MemoryLimit) => {
+                error.with_remedy(format_args!(
+                    "The model was given {}: set what it expects with --size, --channels and --layout",
+                    describe(image)
+                ))
+            }
+            _ => error,
+        }
+    }
+}
+
+fn to_tensor(array: &Array) -> Result<Tensor<'static>> {
+    Tensor::copy_from_bytes(array.bytes(), array.dtype(), array.shape())
+}

@@ -1,0 +1,55 @@
+//! The JSON forms of what several commands report. Their keys are public names.
+
+use lowtide::{Error, ErrorKind, MemoryReport, Model, Scalar};
+use serde_json::{Value, json};
+
+pub fn error(error: &Error) -> Value {
+    let kind = match error.kind() {
+        ErrorKind::Model => "model",
+        ErrorKind::Unsupported => "unsupported",
+        ErrorKind::Input => "input",
+        ErrorKind::MemoryLimit => "memory_limit",
+        ErrorKind::Device => "device",
+        _ => "internal",
+    };
+    json!({"kind": kind, "message": error.message()})
+}
+
+/// The keys that `run` and `bench` share, followed by those of `rest`.
+pub fn about(model: &Model, rest: Value) -> Value {
+    let mut object = json!({
+        "model": model.name(),
+        "device": model.runtime().device().to_string(),
+        "device_description": model.runtime().device_description(),
+        "precision": model.precision().to_string(),
+    });
+    if let (Some(object), Value::Object(rest)) = (object.as_object_mut(), rest) {
+        object.extend(rest);
+    }
+    object
+}
+
+pub fn memory(report: &MemoryReport) -> Value {
+    let entries = report.entries.iter();
+    let entries =
+        entries.map(|entry| json!({"owner": *entry.owner, "purpose": entry.purpose.name(), "bytes": entry.bytes}));
+    json!({
+        "entries": entries.collect::<Value>(),
+        "total_bytes": report.total_bytes,
+        "peak_bytes": report.peak_bytes,
+        "limit_bytes": report.limit_bytes,
+        "other_bytes": report.other_bytes(),
+        "driver_bytes": report.driver_bytes,
+        "resident_bytes": report.process.map(|process| process.resident_bytes),
+        "peak_resident_bytes": report.process.map(|process| process.peak_resident_bytes),
+    })
+}
+
+/// JSON has no NaN or infinity, so those become `null`.
+pub fn scalar(value: Scalar) -> Value {
+    match value {
+        Scalar::Bool(value) => value.into(),
+        Scalar::Int(value) => value.into(),
+        Scalar::Float(value) => value.into(),
+    }
+}

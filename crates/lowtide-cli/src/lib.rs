@@ -1,0 +1,68 @@
+//! The `lowtide` command. It is a library so that the Python package can offer the same command.
+
+#![forbid(unsafe_code)]
+
+mod bind;
+mod commands;
+mod files;
+mod flags;
+mod image_flags;
+mod inputs;
+mod json;
+mod literal;
+mod outputs;
+mod shape;
+mod summary;
+mod terminal;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{bench, inspect, plan, run};
+use crate::terminal::Terminal;
+
+/// Runs trained neural networks. It tells you the memory first, never exceeds it, and gives it all back.
+#[derive(Parser)]
+#[command(name = "lowtide", bin_name = "lowtide", version)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object in place of text
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a model on arrays or pictures
+    Run(run::Arguments),
+    /// Show a model's format, inputs and outputs, and the operators that lowtide lacks
+    Inspect(inspect::Arguments),
+    /// Work out the memory that a model needs, without running it
+    Plan(plan::Arguments),
+    /// Measure latency, peak memory and the time of each layer
+    Bench(bench::Arguments),
+}
+
+/// Runs a command line, whose first word is the program's name. The exit status is 0 for success, 1 for a failure and
+/// 2 for a command line that cannot be understood.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let CommandLine { command, json } = match CommandLine::try_parse_from(args) {
+        Ok(parsed) => parsed,
+        Err(usage) => {
+            // With its stream closed there is nobody left to tell.
+            usage.print().and_then(|()| std::io::stdout().flush()).ok();
+            return if usage.use_stderr() { 2 } else { 0 };
+        }
+    };
+    let terminal = Terminal { json };
+    let outcome = match command {
+        Command::Run(arguments) => run::run(&arguments, terminal),
+        Command::Inspect(arguments) => inspect::run(&arguments, terminal),
+        Command::Plan(arguments) => plan::run(&arguments, terminal),
+        Command::Bench(arguments) => bench::run(&arguments, terminal),
+    };
+    outcome.map_or_else(|error| terminal.fail(&error), |()| 0)
+}

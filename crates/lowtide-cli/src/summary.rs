@@ -1,0 +1,127 @@
+//! Describes one output, for a reader or as JSON.
+
+use lowtide::{Array, Scalar};
+use serde_json::{Value, json};
+
+use crate::json::scalar;
+use crate::outputs::Output;
+use crate::terminal::escape;
+
+const PRINTED_VALUES: usize = 8;
+const JSON_VALUES: usize = 1 << 16;
+const PRINTED_ROWS: usize = 16;
+
+/// Asks for the highest scores of each row.
+pub struct Ranking {
+    pub top: usize,
+    pub labels: Option<Vec<String>>,
+}
+
+struct Class<'a> {
+    index: usize,
+    label: Option<&'a str>,
+    score: Scalar,
+}
+
+impl Ranking {
+    /// The number of scores in a row, if the array is a vector of them, or a batch of such vectors.
+    pub fn classes(&self, array: &Array) -> Option<usize> {
+        let row = array.shape().get(usize::from(array.shape().len() > 1)..)?;
+        let classes = row.iter().product();
+        let is_labelled = self.labels.as_ref().is_none_or(|labels| labels.len() == classes);
+        (classes > 0 && row.contains(&classes) && is_labelled).then_some(classes)
+    }
+
+    fn rank(&self, array: &Array) -> Option<Vec<Vec<Class<'_>>>> {
+        let classes = self.classes(array)?;
+        let rank_row = |row: usize| {
+            let label = |index: usize| self.labels.as_ref().map(|labels| labels[index].as_str());
+            let class = |index| Class { index, label: label(index), score: array.get(row * classes + index) };
+            let mut ranked: Vec<Class> = (0..classes).map(class).collect();
+            ranked.sort_by(|a, b| b.score.to_f64().total_cmp(&a.score.to_f64()));
+            ranked.truncate(self.top);
+            ranked
+        };
+        Some((0..array.ty().elements() / classes).map(rank_row).collect())
+    }
+}
+
+/// Of the finite elements.
+struct Statistics {
+    min: f64,
+    max: f64,
+    mean: f64,
+    not_finite: usize,
+}
+
+impl Statistics {
+    fn of(array: &Array) -> Self {
+        let finite = array.iter().map(Scalar::to_f64).filter(|value| value.is_finite());
+        let (min, max, sum, count) = finite.fold((f64::NAN, f64::NAN, 0.0, 0), |(min, max, sum, count), value| {
+            (value.min(min), value.max(max), sum + value, count + 1)
+        });
+        Self { min, max, mean: sum / count as f64, not_finite: array.ty().elements() - count }
+    }
+}
+
+pub fn text(name: &str, output: &Output, ranking: Option<&Ranking>) -> String {
+    let name = escape(name);
+    let array = match output {
+        Output::Array(array) => array,
+        Output::Text(text) => return format!("{name}: {text:?}"),
+        Output::None => return format!("{name}: None"),
+    };
+    let mut lines = vec![format!("{name}: {}", array.ty())];
+    let Statistics { min, max, mean, not_finite } = Statistics::of(array);
+    if let Some(rows) = ranking.and_then(|ranking| ranking.rank(array)) {
+        for (row, classes) in rows.iter().enumerate().take(PRINTED_ROWS) {
+            lines.extend((rows.len() > 1).then(|| format!("  row {row}")));
+            lines.extend(classes.iter().map(|Class { index, label, score }| {
+                let class = label.map_or(format!("class {index}"), escape);
+                format!("  {:>9.4}  {class}", score.to_f64())
+            }));
+        }
+        lines.extend((rows.len() > PRINTED_ROWS).then(|| "  ... use --json for the other rows".to_owned()));
+    } else {
+        let mut values: Vec<String> = array.iter().take(PRINTED_VALUES).map(number).collect();
+        if array.ty().elements() > PRINTED_VALUES {
+            let [min, max, mean] = [min, max, mean].map(|value| number(value.into()));
+            lines[0] += &format!(", min {min}, max {max}, mean {mean}");
+            values.push("...".to_owned());
+        }
+        lines.push(format!("  [{}]", values.join(", ")));
+    }
+    lines.extend((not_finite > 0).then(|| format!("  {not_finite} values are NaN or infinite")));
+    lines.join("\n")
+}
+
+pub fn json(name: &str, output: &Output, ranking: Option<&Ranking>) -> Value {
+    let array = match output {
+        Output::Array(array) => array,
+        Output::Text(text) => return json!({"name": name, "value": text}),
+        Output::None => return json!({"name": name, "value": null}),
+    };
+    let Statistics { min, max, mean, not_finite } = Statistics::of(array);
+    let mut object = json!({
+        "name": name, "shape": array.shape(), "dtype": array.dtype().name(),
+        "min": min, "max": max, "mean": mean, "not_finite": not_finite,
+    });
+    if array.ty().elements() <= JSON_VALUES {
+        object["values"] = array.iter().map(scalar).collect();
+    }
+    if let Some(rows) = ranking.and_then(|ranking| ranking.rank(array)) {
+        let class = |class: &Class| json!({"index": class.index, "label": class.label, "score": scalar(class.score)});
+        object["top"] = rows.iter().map(|row| row.iter().map(class).collect::<Value>()).collect();
+    }
+    object
+}
+
+fn number(value: Scalar) -> String {
+    match value {
+        Scalar::Bool(value) => value.to_string(),
+        Scalar::Int(value) => value.to_string(),
+        Scalar::Float(value) if value.fract() == 0.0 && value.abs() < 1e7 => value.to_string(),
+        Scalar::Float(value) if (1e-2..1e7).contains(&value.abs()) => format!("{value:.4}"),
+        Scalar::Float(value) => format!("{value:.3e}"),
+    }
+}

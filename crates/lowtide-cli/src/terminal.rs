@@ -1,0 +1,77 @@
+//! Everything that is printed goes through here, so that names from files stay text and a closed pipe is no crash.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use lowtide::{Error, Result};
+use lowtide_ir::bail;
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy)]
+pub struct Terminal {
+    pub json: bool,
+}
+
+impl Terminal {
+    /// Prints lines, unless JSON was asked for.
+    pub fn text(self, text: impl Display) -> Result<()> {
+        if self.json { Ok(()) } else { print(&escape_lines(text)) }
+    }
+
+    /// Prints the command's one object, if JSON was asked for.
+    pub fn object(self, value: &Value) -> Result<()> {
+        if self.json { print(&value.to_string()) } else { Ok(()) }
+    }
+
+    /// Prints indented columns. Those that `numeric` lists are aligned to the right.
+    pub fn table(self, rows: &[Vec<String>], numeric: &[usize]) -> Result<()> {
+        let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(escape).collect()).collect();
+        let width = |column: usize| rows.iter().flat_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+        // A formatting width above 65,535 panics, and names come from files.
+        let widths: Vec<usize> = (0..).map_while(width).map(|width| width.min(100)).collect();
+        rows.iter().try_for_each(|row| {
+            let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
+                if numeric.contains(&column) { format!("  {cell:>width$}") } else { format!("  {cell:<width$}") }
+            });
+            self.text(cells.collect::<String>().trim_end())
+        })
+    }
+
+    /// Tells the user something without disturbing standard output.
+    pub fn note(self, text: impl Display) {
+        writeln!(io::stderr(), "note: {}", escape(text)).ok();
+    }
+
+    /// Reports the error, and gives the exit status.
+    pub fn fail(self, error: &Error) -> u8 {
+        writeln!(io::stderr(), "error: {}", escape_lines(error)).ok();
+        self.object(&json!({"error": crate::json::error(error)})).ok();
+        1
+    }
+}
+
+fn print(text: &str) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        // The reader has seen enough, as `head` does. Files that were asked for are still written.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => bail!(Input, "cannot print the result: {error}"),
+        _ => Ok(()),
+    }
+}
+
+/// One line, with the characters that would steer a terminal or reorder its text spelled out.
+pub fn escape(text: impl Display) -> String {
+    let mut shown = String::new();
+    for character in text.to_string().chars() {
+        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+fn escape_lines(text: impl Display) -> String {
+    text.to_string().split('\n').map(escape).collect::<Vec<_>>().join("\n")
+}
