@@ -22,8 +22,14 @@ pub const OPERATORS: &[Operator] = &[
 /// The window, and whether a last one may overhang.
 fn placement(b: &Builder, c: &Call) -> Result<(Vec<WindowAxis>, bool)> {
     let input = spatial(b, c.input(0)?)?;
-    let ceil = c.flag("ceil_mode")? && !matches!(auto_pad(c)?, AutoPad::Same { .. });
-    Ok((window(c, &input, &c.sizes("kernel_shape", input.len(), 0)?)?, ceil))
+    let window = window(c, &input, &c.sizes("kernel_shape", input.len(), 0)?)?;
+    if !matches!(auto_pad(c)?, AutoPad::Same { .. }) {
+        return Ok((window, c.flag("ceil_mode")?));
+    }
+    // The padding would be negative, and implementations disagree on whether that moves the windows.
+    let falls_short = |(axis, len): (&WindowAxis, &usize)| len.saturating_sub(1) % axis.stride > axis.reach();
+    ensure!(!window.iter().zip(&input).any(falls_short), Unsupported, "`auto_pad` with a stride wider than the kernel");
+    Ok((window, false))
 }
 
 fn global(b: &mut Builder, op: ReduceOp, x: NodeId) -> Result<NodeId> {
@@ -32,7 +38,13 @@ fn global(b: &mut Builder, op: ReduceOp, x: NodeId) -> Result<NodeId> {
 
 fn average_pool(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let (window, ceil) = placement(b, c)?;
-    b.pool(c.input(0)?, PoolKind::Average { count_padding: c.flag("count_include_pad")? }, &window, ceil)
+    let count_padding = c.flag("count_include_pad")?;
+    ensure!(
+        !(ceil && count_padding && window.iter().any(|axis| axis.dilation > 1)),
+        Unsupported,
+        "ONNX's tests and ONNX Runtime disagree on `ceil_mode` with `count_include_pad` and `dilations`"
+    );
+    b.pool(c.input(0)?, PoolKind::Average { count_padding }, &window, ceil)
 }
 
 fn max_pool(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {

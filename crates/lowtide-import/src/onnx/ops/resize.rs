@@ -132,6 +132,11 @@ fn resize(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let mut stretches = stretches(b, c, is_early, transform == Transform::CropAndResize)?;
     stretches.retain(|s| s.input != s.output || (s.scale != 1.0 && s.input > 0) || s.region != [0.0, 1.0]);
     for stretch in &stretches {
+        ensure!(
+            stretch.input != stretch.output,
+            Unsupported,
+            "ONNX and ONNX Runtime disagree on an axis that is scaled or cropped, yet keeps its size"
+        );
         x = match filter {
             Some(filter) => interpolate(b, c, x, stretch, transform, filter)?,
             None if !is_early => nearest(b, x, stretch, transform, c.choice("nearest_mode", &ROUNDINGS)?)?,
@@ -151,13 +156,15 @@ fn resize(b: &mut Builder, c: &Call) -> Result<NodeId> {
 }
 
 fn nearest(b: &mut Builder, x: NodeId, stretch: &Stretch, transform: Transform, rounding: Rounding) -> Result<NodeId> {
+    /// A position this near to a half counts as one.
+    const TIE: f64 = 1e-6;
     let indices = b.tabulate(DType::I32, &[stretch.output], |i| {
         let position = f64::from(stretch.position(transform, i));
         let index = match rounding {
             Rounding::Floor => position.floor(),
             Rounding::Ceil => position.ceil(),
-            Rounding::HalfUp => (position + 0.5).floor(),
-            Rounding::HalfDown => (position - 0.5).ceil(),
+            Rounding::HalfUp => (position + 0.5 + TIE).floor(),
+            Rounding::HalfDown => (position - 0.5 - TIE).ceil(),
         };
         Scalar::Int((index as i64).min(stretch.input as i64 - 1).max(0))
     })?;

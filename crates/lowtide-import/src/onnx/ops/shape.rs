@@ -119,7 +119,9 @@ fn slice(b: &mut Builder, c: &Call) -> Result<NodeId> {
         let size = b.shape(x)[axis];
         // Unlike Python's, a backward slice that starts before the first element includes it.
         let start = starts[index].max(-(size as i64));
-        x = b.slice(x, axis, Span::python(size, Some(start), Some(ends[index]), steps[index])?)?;
+        // ONNX Runtime reads the largest integer as "to the end", in either direction.
+        let end = Some(ends[index]).filter(|&end| end != i64::MAX && end != i64::from(i32::MAX));
+        x = b.slice(x, axis, Span::python(size, Some(start), end, steps[index])?)?;
     }
     Ok(x)
 }
