@@ -4,10 +4,12 @@
 
 mod aten;
 mod disk;
+mod onnx;
 mod program;
 mod protobuf;
 mod recognise;
 mod tensorflow;
+mod torch_export;
 mod torchscript;
 mod zip;
 
@@ -15,7 +17,8 @@ use std::path::Path;
 
 pub use aten::supported_operators;
 pub use disk::DiskFiles;
-use lowtide_ir::{Result, error};
+use lowtide_ir::Result;
+pub use onnx::supported_operators as supported_onnx_operators;
 pub use program::{Description, Dimension, Files, ImportOptions, OperatorUse, Parameter, Program};
 use recognise::Format;
 pub use tensorflow::supported_operators as supported_tensorflow_operators;
@@ -24,9 +27,9 @@ pub use tensorflow::supported_operators as supported_tensorflow_operators;
 pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
     match recognise::recognise(path, files)? {
         Format::TorchScript(archive) => torchscript::open(&archive, options),
-        Format::TorchExport(_archive) => Err(error!(Unsupported, "torch.export files cannot be opened yet")),
+        Format::TorchExport(archive) => torch_export::open(&archive, options),
 
-        Format::Onnx(_file) => Err(error!(Unsupported, "ONNX files cannot be opened yet")),
+        Format::Onnx(file) => onnx::open(file, path, files, options),
 
         Format::TensorFlow(file) => tensorflow::open(&file, files, options),
     }

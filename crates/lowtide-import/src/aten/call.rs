@@ -43,6 +43,11 @@ pub(super) fn to_size(name: &str, value: i64) -> Result<usize> {
     Ok(value as usize)
 }
 
+/// A number, or a tensor of one element that does not depend on the inputs.
+pub(crate) fn known_number(tensors: &mut Tensors, value: &Value) -> Result<Scalar> {
+    Call::new("", tensors, Vec::new())?.number_from("condition", value)
+}
+
 impl<'c, 'b> Call<'c, 'b> {
     pub fn new(
         name: &'static str,
@@ -118,7 +123,7 @@ impl<'c, 'b> Call<'c, 'b> {
         self.tensors.builder.value(node)?.ok_or_else(|| value_dependent(what))
     }
 
-    pub fn to_scalar(&mut self, name: &str, value: &Value) -> Result<Scalar> {
+    pub fn number_from(&mut self, name: &str, value: &Value) -> Result<Scalar> {
         Ok(match value {
             Value::Bool(value) => Scalar::Bool(*value),
             Value::Int(value) => Scalar::Int(*value),
@@ -134,7 +139,7 @@ impl<'c, 'b> Call<'c, 'b> {
     }
 
     pub fn scalar(&mut self, name: &str) -> Result<Scalar> {
-        self.to_scalar(name, &self.value(name).clone())
+        self.number_from(name, &self.value(name).clone())
     }
 
     pub fn int(&mut self, name: &str) -> Result<i64> {
@@ -163,7 +168,7 @@ impl<'c, 'b> Call<'c, 'b> {
     }
 
     pub fn scalars(&mut self, name: &str) -> Result<Vec<Scalar>> {
-        self.items(name).iter().map(|item| self.to_scalar(name, item)).collect()
+        self.items(name).iter().map(|item| self.number_from(name, item)).collect()
     }
 
     pub fn ints(&mut self, name: &str) -> Result<Vec<i64>> {

@@ -104,7 +104,7 @@ fn from_data(c: &mut Call) -> Result<NodeId> {
         }
         level = next;
     }
-    let numbers = level.iter().map(|item| c.to_scalar("data", item)).collect::<Result<Vec<_>>>()?;
+    let numbers = level.iter().map(|item| c.number_from("data", item)).collect::<Result<Vec<_>>>()?;
     let dtype = c.dtype_or(match numbers.first() {
         Some(Scalar::Bool(_)) => DType::Bool,
         Some(Scalar::Int(_)) => DType::I64,

@@ -23,6 +23,7 @@ pub(crate) mod number;
 mod pooling;
 mod recurrent;
 mod reduction;
+mod refusal;
 mod resize;
 mod scatter;
 mod signature;
@@ -32,8 +33,11 @@ mod view;
 use std::collections::HashMap;
 
 use call::Call;
-pub(crate) use call::describe;
-use lowtide_ir::{Error, NodeId, Result, Tree, bail, error};
+pub(crate) use call::{describe, known_number};
+pub(crate) use dtype::dtype_from_code;
+use lowtide_ir::{NodeId, Result, Tree, bail};
+use refusal::{EXPORT_IN_EVAL_MODE, value_dependent};
+pub(crate) use refusal::{EXPORT_UNQUANTISED, keeps_state, missing_operator, reject_renaming, uses_autocast};
 pub(crate) use tensors::{StoredTensor, Tensor, Tensors};
 
 /// An argument or result. Devices are strings, and dtypes are TorchScript's codes.
@@ -60,11 +64,6 @@ const FAMILIES: &[&[Entry]] = &[
     scatter::OPERATORS,
     view::OPERATORS,
 ];
-
-pub(crate) const EXPORT_IN_EVAL_MODE: &str =
-    "Call `model.eval()` before tracing or exporting, and save the model again";
-pub(crate) const EXPORT_UNQUANTISED: &str =
-    "Export the floating-point model, before quantisation or mobile optimisation";
 
 /// One overload. Entries that share a name are tried in order.
 struct Entry {
@@ -181,38 +180,4 @@ impl Binding {
         }
         Ok(Value::Tensor(target))
     }
-}
-
-/// Why an operator with no entry is refused.
-pub(crate) fn missing_operator(name: &str) -> Error {
-    let (namespace, short) = name.split_once("::").unwrap_or(("", name));
-    let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| short.starts_with(prefix));
-    if namespace.contains("quantized") || namespace == "prepacked" || short.contains("quantize") {
-        error!(Unsupported, "the model is quantised or prepacked, which lowtide cannot run. {EXPORT_UNQUANTISED}")
-    } else if short.to_lowercase().contains("mkldnn") {
-        error!(Unsupported, "the model went through `optimize_for_inference`, which saves it without its weights")
-            .with_remedy("Save it before that step")
-    } else if starts(&["rand", "bernoulli", "normal", "uniform", "multinomial", "poisson", "exponential"]) {
-        error!(Unsupported, "the operator draws random numbers, which lowtide cannot reproduce")
-            .with_remedy("Call `model.eval()` before exporting, or pass the noise in as an input")
-    } else if starts(&["unique", "_unique", "nms", "batched_nms", "bincount", "_pack_padded"]) {
-        value_dependent("the shape of the result")
-    } else {
-        error!(Unsupported, "lowtide does not have this operator").with_remedy(
-            "Export the model without it, and apply it to the results. `lowtide inspect` lists all that are missing",
-        )
-    }
-}
-
-pub(crate) fn value_dependent(what: &str) -> Error {
-    error!(Unsupported, "{what} depends on the values in a tensor, so the memory cannot be planned from shapes")
-        .with_remedy("Export the part of the model before this step, and do the rest on its results")
-}
-
-/// PyTorch programs declare their inputs and outputs, so others cannot be chosen.
-pub(crate) fn reject_renaming(options: &crate::ImportOptions) -> Result<()> {
-    if options.inputs.is_some() || options.outputs.is_some() {
-        bail!(Input, "inputs and outputs cannot be chosen by name in a PyTorch file. Leave those options out");
-    }
-    Ok(())
 }

@@ -16,6 +16,15 @@ pub(crate) fn to_value<T>(number: Scalar) -> Tree<T> {
     }
 }
 
+pub(crate) fn from_value<T>(value: &Tree<T>) -> Option<Scalar> {
+    match *value {
+        Tree::Bool(value) => Some(Bool(value)),
+        Tree::Int(value) => Some(Int(value)),
+        Tree::Float(value) => Some(Float(value)),
+        _ => None,
+    }
+}
+
 /// Looks up an operator of TorchScript, `operator`, `math` or `torch.sym_*` by its name without a namespace.
 pub(crate) fn find(name: &str) -> Option<Arithmetic> {
     Some(match name {
@@ -27,7 +36,8 @@ pub(crate) fn find(name: &str) -> Option<Arithmetic> {
         "remainder" | "mod" => |n| binary(n, modulo, |a, b| (a % b + b) % b),
         "fmod" => |n| floats(n, |[a, b]| a % b),
         "pow" => |n| floats(n, |[a, b]| a.powf(b)),
-        "pow_by_natural" => |n| binary(n, |a, b| a.checked_pow(b.try_into().ok()?), f64::powf),
+        // Unlike TorchScript, Python keeps integers whole.
+        "python_pow" => |n| binary(n, |a, b| a.checked_pow(b.try_into().ok()?), f64::powf),
         "max" | "sym_max" => |n| binary(n, |a, b| Some(a.max(b)), f64::max),
         "min" | "sym_min" => |n| binary(n, |a, b| Some(a.min(b)), f64::min),
         "__lshift__" | "lshift" => |n| binary(n, |a, b| a.checked_shl(b.try_into().ok()?), |_, _| f64::NAN),

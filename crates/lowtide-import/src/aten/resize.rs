@@ -50,11 +50,15 @@ fn resize(c: &mut Call, interpolation: Interpolation) -> Result<NodeId> {
             c.optional("scales_3", Call::float)?,
         ];
     }
-    let sizes = if c.has("output_size") { Some(c.sizes_for("output_size", count)?) } else { None };
+    let scaled = input[2..].iter().zip(&factors).map(|(&from, factor)| (from as f64 * factor.unwrap_or(0.0)) as usize);
+    let sizes = if c.has("output_size") { c.sizes_for("output_size", count)? } else { scaled.collect() };
     let (aligned, antialias) = (c.flag("align_corners")?, c.name.ends_with("_aa"));
+    // PyTorch's kernel for small results ignores the factor wherever the size stays or doubles.
+    let is_small = count > 1 && sizes.iter().fold(0usize, |sum, &size| sum.saturating_add(size)) <= 128;
+    let snaps = is_small && interpolation == Interpolation::Nearest(Rounding::Floor);
     for axis in (0..count).rev() {
-        let (from, factor) = (input[axis + 2], factors[axis].filter(|&factor| factor > 0.0));
-        let to = sizes.as_ref().map_or((from as f64 * factor.unwrap_or(0.0)) as usize, |sizes| sizes[axis]);
+        let (from, to) = (input[axis + 2], sizes[axis]);
+        let factor = factors[axis].filter(|&factor| factor > 0.0 && !(snaps && (to == from || to == 2 * from)));
         ensure!(to > 0, Input, "an axis of {from} is resized to nothing. Use a larger input");
         if to == from && (antialias || interpolation == Interpolation::Linear) {
             continue;

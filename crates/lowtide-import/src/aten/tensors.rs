@@ -9,6 +9,7 @@ use lowtide_ir::{Builder, Constant, DType, Layout, NodeId, Op, Result, ShapeText
 use lowtide_ir::{bail, ensure, inverse_permutation};
 
 use super::dtype::category;
+use super::keeps_state;
 
 const MAX_VIEWS: usize = 1 << 21;
 
@@ -184,13 +185,12 @@ impl<'a> Tensors<'a> {
     }
 
     fn require_writable(&self, tensor: Tensor) -> Result<()> {
-        ensure!(
-            !self.families[self.view_of(tensor).family].stored,
-            Unsupported,
-            "the model writes to one of its own parameters or buffers, so it keeps state between calls. If it was \
-             saved in training mode, call `model.eval()` and export it again; otherwise pass the state in and out"
-        );
-        Ok(())
+        let is_stored = self.families[self.view_of(tensor).family].stored;
+        if is_stored {
+            Err(keeps_state(format_args!("writes to one of its own parameters or buffers")))
+        } else {
+            Ok(())
+        }
     }
 
     fn write(&mut self, target: Tensor, mut node: NodeId) -> Result<()> {

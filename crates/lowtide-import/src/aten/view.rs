@@ -55,6 +55,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     general("select", "self dim index", |c| select_index(c).and_then(|(axis, index)| select(c, axis, index))),
     general("unbind", "self dim=0", |c| {
         let (axis, size) = axis_and_size(c)?;
+        ensure!(size <= MAX_PARTS, Unsupported, "a tensor cannot be split into {size} parts");
         Ok(Value::List((0..size).map(|index| select(c, axis, index)).collect::<Result<_>>()?))
     }),
     general("split unsafe_split split_with_sizes unsafe_split_with_sizes", "self sizes:L dim=0", |c| {
@@ -228,6 +229,7 @@ fn part_count(c: &mut Call, name: &str) -> Result<usize> {
 fn split_evenly(c: &mut Call, part: usize) -> Result<Value> {
     let (_, size) = axis_and_size(c)?;
     ensure!(part > 0 || size == 0, Input, "an axis of {size} cannot be split into empty parts");
+    ensure!(size / part.max(1) <= MAX_PARTS, Unsupported, "an axis of {size} has too many parts of {part}");
     split(c, (0..size.max(1)).step_by(part.max(1)).map(|start| part.min(size - start)))
 }
 

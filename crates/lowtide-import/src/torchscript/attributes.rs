@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use lowtide_ir::{Result, bail, error};
 
-use super::heap::{Value, keeps_state};
+use super::heap::Value;
 use super::interpreter::Interpreter;
 use super::pickle::{Item, ItemId};
+use crate::aten::keeps_state;
 
 /// The path of attribute `name` of the layer at `parent`.
 pub(super) fn child_path(parent: &str, name: &str) -> Arc<str> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use lowtide_ir::{Result, Scalar, Tree, bail, ensure};
 
 use super::pickle::ItemId;
-use crate::aten::Tensor;
+use crate::aten::{Tensor, keeps_state};
 
 /// One for each expression evaluated and each element stored. The largest real models take under a million.
 const BUDGET: usize = 1 << 23;
@@ -73,11 +73,6 @@ pub(super) struct Heap {
     containers: Vec<Container>,
     pub objects: Vec<Object>,
     spent: usize,
-}
-
-pub(super) fn keeps_state(what: std::fmt::Arguments<'_>) -> lowtide_ir::Error {
-    lowtide_ir::error!(Unsupported, "the model {what}, so it keeps state between calls")
-        .with_remedy("Export it with the state passed in as arguments and returned among the results")
 }
 
 impl Heap {

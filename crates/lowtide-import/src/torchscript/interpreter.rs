@@ -129,6 +129,7 @@ impl<'m, 'b> Interpreter<'m, 'b> {
             }
             Statement::With(manager, name, body) => {
                 let manager = self.evaluate(manager, frame)?;
+                self.refuse_autocast(&manager)?;
                 let entered = self.call_method(&manager, "__enter__", Vec::new(), Vec::new())?;
                 if let Some(slot) = name {
                     frame[*slot] = Some(entered);
@@ -140,6 +141,16 @@ impl<'m, 'b> Interpreter<'m, 'b> {
             Statement::Fork(slot, body) => frame[*slot] = self.run(body, frame)?,
         }
         Ok(None)
+    }
+
+    fn refuse_autocast(&mut self, manager: &Value) -> Result<()> {
+        let is_autocast = matches!(manager, &Value::Object(object) if self.heap.objects[object].class.ends_with("amp.autocast_mode.autocast"));
+        let mut has = |name, value| self.attribute(manager, name) == Ok(value);
+        if is_autocast && has("_enabled", Value::Bool(true)) && has("device", Value::Str("cpu".into())) {
+            Err(aten::uses_autocast())
+        } else {
+            Ok(())
+        }
     }
 
     fn integer(&mut self, expression: &'m Expression, frame: &mut Frame) -> Result<i64> {

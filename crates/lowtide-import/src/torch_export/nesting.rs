@@ -1,0 +1,135 @@
+//! How flat inputs and outputs nest in tuples, lists and dicts: PyTorch's tree specs.
+
+use std::collections::HashMap;
+
+use lowtide_ir::{Result, Tree, bail, error};
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::schema::{self, NamedTuple};
+
+pub(super) enum Nesting {
+    Leaf,
+    /// With the field names, if it is a named tuple.
+    Tuple(Vec<Nesting>, Vec<String>),
+    List(Vec<Nesting>),
+    Dict(Vec<(Json, Nesting)>),
+}
+
+#[derive(Deserialize)]
+struct Spec {
+    #[serde(rename = "type")]
+    class: Option<String>,
+    context: Json,
+    children_spec: Vec<Spec>,
+}
+
+fn plain_key<T>(key: &Json) -> Tree<T> {
+    key.as_i64().map_or_else(|| Tree::Str(key_text(key)), Tree::Int)
+}
+
+pub(super) fn key_text(key: &Json) -> String {
+    key.as_str().map_or_else(|| key.to_string(), str::to_owned)
+}
+
+impl Nesting {
+    pub fn parse(json: &str, named_tuples: &HashMap<String, NamedTuple>) -> Result<Self> {
+        let (_version, spec): (u32, Spec) = schema::parse("the call signature", json.as_bytes())?;
+        Ok(Self::from_spec(spec, named_tuples))
+    }
+
+    /// Classes that registered themselves, such as dataclasses, become dicts if their fields are named.
+    fn from_spec(spec: Spec, named_tuples: &HashMap<String, NamedTuple>) -> Self {
+        let children: Vec<Self> =
+            spec.children_spec.into_iter().map(|child| Self::from_spec(child, named_tuples)).collect();
+        let context = spec.context.as_str().unwrap_or_default();
+        let keys = serde_json::from_str::<Vec<Json>>(context).ok().map(|keys| match &keys[..] {
+            [Json::Array(present), Json::Array(_)] => present.clone(),
+            _ => keys,
+        });
+        match (spec.class.as_deref(), keys) {
+            (None, _) => Self::Leaf,
+            (Some("builtins.list"), _) => Self::List(children),
+            (_, Some(keys)) if keys.len() == children.len() => Self::Dict(keys.into_iter().zip(children).collect()),
+            _ => Self::Tuple(
+                children,
+                named_tuples.get(context).map(|class| class.field_names.clone()).unwrap_or_default(),
+            ),
+        }
+    }
+
+    pub fn annotation(&self) -> Option<&'static str> {
+        match self {
+            Self::Leaf => None,
+            Self::Tuple(..) => Some("Tuple"),
+            Self::List(_) => Some("List"),
+            Self::Dict(_) => Some("Dict"),
+        }
+    }
+
+    /// Python's spelling of each leaf, such as `batch['image']`, when the whole is spelled `path`.
+    pub fn paths(&self, path: &str) -> Vec<String> {
+        let indexed = |items: &[Self], fields: &[String]| {
+            let step =
+                |n: usize| fields.get(n).map_or_else(|| format!("{path}[{n}]"), |field| format!("{path}.{field}"));
+            items.iter().enumerate().flat_map(|(n, item)| item.paths(&step(n))).collect()
+        };
+        match self {
+            Self::Leaf => vec![path.to_owned()],
+            Self::Tuple(items, fields) => indexed(items, fields),
+            Self::List(items) => indexed(items, &[]),
+            Self::Dict(entries) => entries
+                .iter()
+                .flat_map(|(key, item)| item.paths(&format!("{path}[{}]", key.to_string().replace('"', "'"))))
+                .collect(),
+        }
+    }
+
+    /// Appends what `given` has at each leaf.
+    pub fn flatten<'a, T: PartialEq>(
+        &self,
+        given: Option<&'a Tree<T>>,
+        leaves: &mut Vec<Option<&'a Tree<T>>>,
+    ) -> Result<()> {
+        match (self, given) {
+            (Self::Leaf, _) => leaves.push(given),
+            (Self::Tuple(items, _) | Self::List(items), Some(Tree::Tuple(given) | Tree::List(given)))
+                if items.len() == given.len() =>
+            {
+                items.iter().zip(given).try_for_each(|(item, given)| item.flatten(Some(given), leaves))?;
+            }
+            (Self::Tuple(items, _) | Self::List(items), _) => {
+                bail!(Input, "expected a tuple or list of {} items", items.len())
+            }
+            (Self::Dict(entries), Some(Tree::Dict(given))) if entries.len() == given.len() => {
+                for (key, item) in entries {
+                    let value = given.iter().find(|(given, _)| *given == plain_key(key));
+                    item.flatten(Some(&value.ok_or_else(|| error!(Input, "the key {key} is missing"))?.1), leaves)?;
+                }
+            }
+            (Self::Dict(entries), _) => {
+                bail!(
+                    Input,
+                    "expected a dict with the keys {}",
+                    Json::from_iter(entries.iter().map(|(key, _)| key.clone()))
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn assemble<T>(&self, leaves: &mut impl Iterator<Item = Tree<T>>) -> Option<Tree<T>> {
+        match self {
+            Self::Leaf => leaves.next(),
+            Self::Tuple(items, _) => {
+                items.iter().map(|item| item.assemble(leaves)).collect::<Option<_>>().map(Tree::Tuple)
+            }
+            Self::List(items) => items.iter().map(|item| item.assemble(leaves)).collect::<Option<_>>().map(Tree::List),
+            Self::Dict(entries) => entries
+                .iter()
+                .map(|(key, item)| Some((plain_key(key), item.assemble(leaves)?)))
+                .collect::<Option<_>>()
+                .map(Tree::Dict),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Evaluates a graph node by node.
+
+use std::collections::{BTreeMap, HashMap};
+
+use lowtide_ir::{Result, Scalar, bail, ensure, error};
+
+use super::schema::{self, Argument, Graph, Node};
+use crate::OperatorUse;
+use crate::aten::number::{self, Arithmetic};
+use crate::aten::{self, Binding, Catalogue, Tensors, Value};
+
+type Variables<'g> = HashMap<&'g str, Value>;
+
+enum Meaning {
+    Aten(Binding),
+    Arithmetic(Arithmetic),
+    GetItem,
+    /// `torch.sym_ite`.
+    Choose,
+    /// A block under `no_grad` or `autocast`.
+    Inline,
+    Cond,
+}
+
+struct Operator {
+    /// Without its overload, as TorchScript names it.
+    name: String,
+    meaning: Option<Meaning>,
+    first_use: String,
+}
+
+/// The operators of a program, by the targets of its nodes.
+#[derive(Default)]
+pub(super) struct Operators(BTreeMap<String, Operator>);
+
+fn location(node: &Node) -> &str {
+    if node.metadata.layer.is_empty() { "forward" } else { &node.metadata.layer }
+}
+
+fn subgraphs(node: &Node) -> impl Iterator<Item = &Graph> {
+    node.inputs
+        .iter()
+        .filter_map(|input| if let Argument::Graph { graph } = &input.arg { Some(&**graph) } else { None })
+}
+
+impl Operators {
+    pub fn add_graph(&mut self, graph: &Graph, catalogue: &Catalogue) {
+        for node in &graph.nodes {
+            if !self.0.contains_key(&node.target) {
+                let (name, meaning) = resolve(&node.target, catalogue);
+                self.0.insert(node.target.clone(), Operator { name, meaning, first_use: location(node).to_owned() });
+            }
+            subgraphs(node).for_each(|inner| self.add_graph(inner, catalogue));
+        }
+    }
+
+    pub fn uses(&self) -> Vec<OperatorUse> {
+        let describe = |operator: &Operator| OperatorUse {
+            name: operator.name.clone(),
+            supported: operator.meaning.is_some(),
+            location: operator.first_use.clone(),
+        };
+        let mut uses: Vec<OperatorUse> = self.0.values().map(describe).collect();
+        uses.sort_by(|a, b| a.name.cmp(&b.name));
+        uses.dedup_by(|a, b| a.name == b.name);
+        uses
+    }
+
+    pub fn run(&self, graph: &Graph, tensors: &mut Tensors, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        ensure!(
+            inputs.len() == graph.inputs.len(),
+            Model,
+            "a graph of {} inputs is given {}",
+            graph.inputs.len(),
+            inputs.len()
+        );
+        let mut variables = Variables::new();
+        graph.inputs.iter().zip(inputs).try_for_each(|(name, input)| assign(name, input, &mut variables))?;
+        for node in &graph.nodes {
+            let operator = &self.0[&node.target];
+            tensors.builder.set_origin(location(node));
+            let done =
+                self.apply(operator, node, tensors, &variables).and_then(|result| match (&node.outputs[..], result) {
+                    (names @ [Argument::Tensor(_), ..], Value::Tuple(items))
+                    | (names @ [_, _, ..], Value::Tuple(items) | Value::List(items)) => {
+                        names.iter().zip(items).try_for_each(|(name, item)| assign(name, item, &mut variables))
+                    }
+                    (names, result) => names.first().map_or(Ok(()), |name| assign(name, result, &mut variables)),
+                });
+            done.map_err(|error| error.at(format_args!("{} in {}", operator.name, location(node))))?;
+        }
+        graph.outputs.iter().map(|output| value(output, &variables)).collect()
+    }
+
+    fn apply(&self, operator: &Operator, node: &Node, tensors: &mut Tensors, variables: &Variables) -> Result<Value> {
+        let Some(meaning) = &operator.meaning else { return Err(aten::missing_operator(&operator.name)) };
+        let (mut positional, mut keywords) = (Vec::new(), Vec::new());
+        for input in &node.inputs {
+            let given = value(&input.arg, variables)?;
+            if input.kind == Some(2) { keywords.push((input.name.as_str(), given)) } else { positional.push(given) }
+        }
+        let malformed = || error!(Model, "the arguments do not suit the operator");
+        match (meaning, &positional[..]) {
+            (Meaning::Aten(binding), _) => binding.call(tensors, positional, keywords),
+            (Meaning::Arithmetic(apply), operands) => {
+                let numbers: Option<Vec<Scalar>> = operands.iter().map(number::from_value).collect();
+                numbers.and_then(|numbers| apply(&numbers)).ok_or_else(malformed)?.map(number::to_value)
+            }
+            (Meaning::GetItem, [Value::List(items) | Value::Tuple(items), Value::Int(index)]) => {
+                Ok(items[lowtide_ir::resolve_axis(*index, items.len())?].clone())
+            }
+            (Meaning::Choose, [Value::Bool(holds), a, b]) => Ok(if *holds { a } else { b }.clone()),
+            (Meaning::Inline, [Value::Str(device), _, Value::Bool(true), ..]) if device == "cpu" => {
+                Err(aten::uses_autocast())
+            }
+            (Meaning::Inline, _) => {
+                let graph = subgraphs(node).next().ok_or_else(malformed)?;
+                let operands = positional.split_off(positional.len().saturating_sub(graph.inputs.len()));
+                self.run(graph, tensors, operands).map(Value::Tuple)
+            }
+            (Meaning::Cond, [condition, _, _, Value::List(operands)]) => {
+                let holds = aten::known_number(tensors, condition)?.to_bool();
+                let branch = subgraphs(node).nth(usize::from(!holds)).ok_or_else(malformed)?;
+                self.run(branch, tensors, operands.clone()).map(Value::Tuple)
+            }
+            _ => Err(malformed()),
+        }
+    }
+}
+
+fn resolve(target: &str, catalogue: &Catalogue) -> (String, Option<Meaning>) {
+    let Some(qualified) = target.strip_prefix("torch.ops.") else {
+        let meaning = match target.rsplit('.').next().unwrap_or_default() {
+            "getitem" => Some(Meaning::GetItem),
+            "sym_ite" => Some(Meaning::Choose),
+            "pow" => number::find("python_pow").map(Meaning::Arithmetic),
+            name => number::find(name).map(Meaning::Arithmetic),
+        };
+        return (target.to_owned(), meaning);
+    };
+    let name = qualified.split('.').take(2).collect::<Vec<_>>().join("::");
+    let meaning = match name.as_str() {
+        "higher_order::wrap_with_set_grad_enabled" | "higher_order::wrap_with_autocast" => Some(Meaning::Inline),
+        "higher_order::cond" => Some(Meaning::Cond),
+        _ => catalogue.find(&name).map(Meaning::Aten),
+    };
+    (name, meaning)
+}
+
+/// An argument in TorchScript's conventions.
+pub(super) fn value(argument: &Argument, variables: &Variables) -> Result<Value> {
+    let variable =
+        |name: &str| variables.get(name).cloned().ok_or_else(|| error!(Model, "`{name}` is used before it is set"));
+    Ok(match argument {
+        Argument::None(_) | Argument::Graph { .. } => Value::None,
+        Argument::Tensor(tensor) => variable(&tensor.name)?,
+        Argument::Tensors(tensors) => {
+            Value::List(tensors.iter().map(|tensor| variable(&tensor.name)).collect::<Result<_>>()?)
+        }
+        Argument::Variable(name) => variable(name)?,
+        Argument::Bool(flag) => Value::Bool(*flag),
+        Argument::Bools(flags) => Value::List(flags.iter().copied().map(Value::Bool).collect()),
+        Argument::Int(number) => Value::Int(*number),
+        Argument::Ints(numbers) => Value::List(numbers.iter().copied().map(Value::Int).collect()),
+        Argument::Float(number) => Value::Float(number.get()),
+        Argument::Floats(numbers) => Value::List(numbers.iter().map(|number| Value::Float(number.get())).collect()),
+        Argument::Str(text) => Value::Str(text.clone()),
+        Argument::Either(inner) => value(inner, variables)?,
+        Argument::Mixed(items) => Value::List(items.iter().map(|item| value(item, variables)).collect::<Result<_>>()?),
+        Argument::ScalarType(code) => Value::Int(schema::torchscript_dtype_code(*code)),
+        Argument::MemoryFormat(format) => Value::Int(match format {
+            1 => 0,
+            2 | 3 => *format,
+            _ => 1,
+        }),
+        Argument::Layout(layout) => Value::Int((*layout != 7).into()),
+        Argument::Device(_) => Value::Str("cpu".into()),
+        Argument::Other(_) => bail!(Unsupported, "an argument is a complex number, an object or a nested list"),
+    })
+}
+
+fn assign<'g>(name: &'g Argument, result: Value, variables: &mut Variables<'g>) -> Result<()> {
+    // Only single values are kept, so that a file cannot make lists that double with each node.
+    let mut set = |name: &'g str, result: Value| {
+        ensure!(!matches!(result, Value::List(_) | Value::Tuple(_)), Model, "`{name}` is given several values");
+        variables.insert(name, result);
+        Ok(())
+    };
+    match (name, result) {
+        (Argument::Tensor(tensor), result) => set(&tensor.name, result),
+        (Argument::Variable(name), result) => set(name, result),
+        (Argument::Tensors(names), Value::List(items) | Value::Tuple(items)) => {
+            let (saved, found) = (names.len(), items.len());
+            ensure!(saved == found, Input, "the model was exported for {saved} parts, but this input gives {found}");
+            names.iter().zip(items).try_for_each(|(tensor, item)| set(&tensor.name, item))
+        }
+        (Argument::Either(inner), result) => assign(inner, result, variables),
+        (Argument::Mixed(names), Value::List(items)) => {
+            names.iter().zip(items).try_for_each(|(name, item)| assign(name, item, variables))
+        }
+        _ => Ok(()),
+    }
+}

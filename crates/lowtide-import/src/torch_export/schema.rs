@@ -1,0 +1,261 @@
+//! The parts of torch.export's JSON schema (version 8) that running a program needs.
+
+use std::collections::HashMap;
+
+use lowtide_ir::{DType, Result, error};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::aten::dtype_from_code;
+
+pub(super) fn parse<T: DeserializeOwned>(name: &str, json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(|cause| {
+        error!(Model, "{name} cannot be read: {cause}").with_remedy("Export the model again, with PyTorch 2.9 or later")
+    })
+}
+
+#[derive(Deserialize)]
+pub(super) struct ExportedProgram {
+    pub graph_module: GraphModule,
+    pub schema_version: SchemaVersion,
+    pub range_constraints: HashMap<String, Range>,
+    #[serde(default)]
+    pub guards_code: Vec<String>,
+    #[serde(default)]
+    pub torch_version: String,
+}
+
+#[derive(Deserialize)]
+pub(super) struct SchemaVersion {
+    pub major: u32,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Range {
+    pub min_val: Option<i64>,
+    pub max_val: Option<i64>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct GraphModule {
+    pub graph: Graph,
+    pub signature: Signature,
+    pub module_call_graph: Vec<ModuleCall>,
+    #[serde(default)]
+    pub treespec_namedtuple_fields: HashMap<String, NamedTuple>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct NamedTuple {
+    pub field_names: Vec<String>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ModuleCall {
+    pub signature: Option<CallSignature>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct CallSignature {
+    pub in_spec: String,
+    pub out_spec: String,
+    pub forward_arg_names: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Signature {
+    pub input_specs: Vec<InputSpec>,
+    pub output_specs: Vec<OutputSpec>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum InputSpec {
+    UserInput(IgnoredAny),
+    ConstantInput(IgnoredAny),
+    Parameter { parameter_name: String },
+    Buffer { buffer_name: String },
+    TensorConstant { tensor_constant_name: String },
+    CustomObj { custom_obj_name: String },
+    Token(IgnoredAny),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum OutputSpec {
+    UserOutput(IgnoredAny),
+    UserInputMutation(IgnoredAny),
+    #[serde(alias = "parameter_mutation")]
+    BufferMutation {
+        #[serde(alias = "parameter_name")]
+        buffer_name: String,
+    },
+    #[serde(alias = "gradient_to_parameter", alias = "gradient_to_user_input")]
+    LossOutput(IgnoredAny),
+    Token(IgnoredAny),
+}
+
+#[derive(Deserialize)]
+pub(super) struct Graph {
+    pub inputs: Vec<Argument>,
+    pub outputs: Vec<Argument>,
+    pub nodes: Vec<Node>,
+    pub tensor_values: HashMap<String, TensorMeta>,
+    pub sym_int_values: HashMap<String, Size>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Node {
+    pub target: String,
+    pub inputs: Vec<NamedArgument>,
+    pub outputs: Vec<Argument>,
+    pub metadata: Metadata,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Metadata {
+    /// The path of the innermost layer.
+    #[serde(default, rename = "nn_module_stack", deserialize_with = "innermost_layer")]
+    pub layer: String,
+}
+
+/// The stack is `key,path,class` for each layer, joined by semicolons.
+fn innermost_layer<'de, D: serde::Deserializer<'de>>(json: D) -> Result<String, D::Error> {
+    let stack = String::deserialize(json)?;
+    let path = stack.rsplit(';').next().and_then(|layer| layer.split(',').nth(1));
+    Ok(path.filter(|path| !path.starts_with("_empty_nn_module_stack")).unwrap_or_default().to_owned())
+}
+
+#[derive(Deserialize)]
+pub(super) struct NamedArgument {
+    pub name: String,
+    pub arg: Argument,
+    /// 1 if it was passed by position.
+    pub kind: Option<u8>,
+}
+
+/// Serves the schema's narrower unions too, such as `SymIntArgument`.
+#[derive(Deserialize)]
+pub(super) enum Argument {
+    #[serde(rename = "as_none")]
+    None(IgnoredAny),
+    #[serde(rename = "as_tensor")]
+    Tensor(Name),
+    #[serde(rename = "as_tensors")]
+    Tensors(Vec<Name>),
+    #[serde(rename = "as_name")]
+    Variable(String),
+    #[serde(rename = "as_bool")]
+    Bool(bool),
+    #[serde(rename = "as_bools")]
+    Bools(Vec<bool>),
+    #[serde(rename = "as_int")]
+    Int(i64),
+    #[serde(rename = "as_ints")]
+    Ints(Vec<i64>),
+    #[serde(rename = "as_float")]
+    Float(Real),
+    #[serde(rename = "as_floats")]
+    Floats(Vec<Real>),
+    #[serde(rename = "as_string")]
+    Str(String),
+    #[serde(rename = "as_sym_int", alias = "as_sym_float", alias = "as_sym_bool", alias = "as_optional_tensor")]
+    Either(Box<Argument>),
+    #[serde(rename = "as_sym_ints", alias = "as_sym_floats", alias = "as_sym_bools", alias = "as_optional_tensors")]
+    Mixed(Vec<Argument>),
+    #[serde(rename = "as_scalar_type")]
+    ScalarType(i64),
+    #[serde(rename = "as_memory_format")]
+    MemoryFormat(i64),
+    #[serde(rename = "as_layout")]
+    Layout(i64),
+    #[serde(rename = "as_device")]
+    Device(IgnoredAny),
+    #[serde(rename = "as_graph")]
+    Graph { graph: Box<Graph> },
+    #[serde(
+        rename = "as_custom_obj",
+        alias = "as_strings",
+        alias = "as_operator",
+        alias = "as_complex",
+        alias = "as_nested_tensors",
+        alias = "as_int_lists",
+        alias = "as_string_to_argument"
+    )]
+    Other(IgnoredAny),
+}
+
+#[derive(Deserialize)]
+pub(super) struct Name {
+    pub name: String,
+}
+
+/// JSON has no infinities or NaN, so those are strings.
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub(super) enum Real {
+    Finite(f64),
+    Spelled(String),
+}
+
+impl Real {
+    pub fn get(&self) -> f64 {
+        match self {
+            Self::Finite(value) => *value,
+            Self::Spelled(text) => text.parse().unwrap_or(f64::NAN),
+        }
+    }
+}
+
+#[derive(Clone, Deserialize)]
+pub(super) struct TensorMeta {
+    pub dtype: i64,
+    pub sizes: Vec<Size>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(super) enum Size {
+    #[serde(rename = "as_int")]
+    Fixed(i64),
+    /// `hint` is its value for the example inputs.
+    #[serde(rename = "as_expr")]
+    Symbolic { expr_str: String, hint: Option<Box<Size>> },
+}
+
+impl Size {
+    pub fn fixed(&self) -> Option<i64> {
+        if let Self::Fixed(size) = self { Some(*size) } else { None }
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Payloads {
+    pub config: HashMap<String, Payload>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Payload {
+    pub path_name: String,
+    pub use_pickle: bool,
+    pub tensor_meta: Option<StoredMeta>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct StoredMeta {
+    pub dtype: i64,
+    pub sizes: Vec<Size>,
+    pub strides: Vec<Size>,
+    pub storage_offset: Size,
+}
+
+/// The schema numbers element types in its own way.
+pub(super) fn torchscript_dtype_code(code: i64) -> i64 {
+    match code {
+        13 => 15,
+        code => code.saturating_sub(1),
+    }
+}
+
+pub(super) fn dtype(code: i64) -> Result<DType> {
+    dtype_from_code(torchscript_dtype_code(code))
+}
