@@ -1,1 +1,28 @@
-//! The CUDA back end of lowtide, on the driver and NVRTC alone.
+//! The CUDA back end of lowtide, on the driver and NVRTC alone. Both are found at run time, so a build needs no toolkit.
+//!
+//! `launch` turns each kernel of a plan into launches of the sources in `kernels/`, without a device. `compiler` makes
+//! machine code of them, `graph` records the launches once, and a lane replays them.
+
+mod arena;
+mod backend;
+mod card;
+mod compiler;
+mod context;
+mod driver;
+mod foreign;
+mod graph;
+mod lane;
+mod launch;
+mod memory;
+mod modules;
+mod nvml;
+mod pack;
+mod target;
+
+pub use backend::{CudaBackend, CudaOptions};
+pub use foreign::{copy_to_host, device_of_pointer};
+pub use target::planning_target;
+
+fn tune(name: &str) -> Option<usize> {
+    std::env::var(format!("TUNE_{name}")).ok()?.parse().ok()
+}

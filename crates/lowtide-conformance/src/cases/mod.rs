@@ -9,7 +9,9 @@ mod movement;
 mod ports;
 mod random_graphs;
 mod reduce;
+mod rewrites;
 mod spatial;
+mod tiles;
 
 use std::sync::LazyLock;
 
@@ -30,6 +32,8 @@ pub fn cases() -> &'static [Case] {
             matmul::add,
             spatial::add,
             attention::add,
+            tiles::add,
+            rewrites::add,
             random_graphs::add,
         ];
         let mut cases = Cases(Vec::new());

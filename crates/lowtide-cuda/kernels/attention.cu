@@ -1,0 +1,139 @@
+// Attention that never stores its scores. A block makes TILE columns of the output for TILE queries, 16 to a warp. It
+// meets the keys TILE at a time, and rescales what it has summed whenever a row's largest score grows.
+#include "panel.cuh"
+
+constexpr int THREADS = 128, TILE = 64;
+constexpr int PANEL_BYTES = TILE * ROW_BYTES, TILE_BYTES = TILE * TILE * sizeof(Factor);
+
+// `[B, H, rows, columns]`.
+template <class T>
+struct Heads {
+    T* data;
+    PixelStrides strides;
+
+    INLINE T* row(int batch, int head, int index) const { return data + strides.offset(batch, head, index); }
+    INLINE i64 pitch() const { return strides.column; }
+};
+
+struct Args {
+    Heads<const Query> query;
+    Heads<const Key> key;
+    Heads<const Value> value;
+    Heads<Output> output;
+    Heads<const Bias> bias;
+    i64 bias_key_stride;
+    Divisor column_tiles, query_tiles, heads;
+    int queries, keys, depth, width, causal, zero_masked_rows;
+    float scale;
+};
+
+typedef float WarpTile[1][TILE / 8][4];
+
+INLINE Factor* element(char* tile, int row, int column) {
+    char* panel = tile + column / PANEL_DEPTH * PANEL_BYTES;
+    return (Factor*)(panel + chunk_offset(row, column % PANEL_DEPTH / CHUNK)) + column % CHUNK;
+}
+
+// Fills a tile from the corner of a matrix with so many rows and columns left, and with zeros beyond them.
+template <bool TRANSPOSE, class T>
+INLINE void load_tile(char* tile, const T* corner, i64 pitch, int rows, int columns) {
+    constexpr int QUADS = TILE * TILE / 4 / THREADS;
+    // Transposing, a warp spreads over rows, so that its stores spread over the banks.
+    const int t = threadIdx.x, first_row = TRANSPOSE ? t / 2 : t / 16, first_column = 4 * (TRANSPOSE ? t % 2 : t % 16);
+    constexpr int ROW_STEP = TRANSPOSE ? 0 : 8, COLUMN_STEP = TRANSPOSE ? 8 : 0;
+    Quad<T> quads[QUADS];
+    UNROLL for (int n = 0; n < QUADS; n++) {
+        const int row = first_row + n * ROW_STEP, column = first_column + n * COLUMN_STEP;
+        quads[n] = load_quad<ALIGNED>(corner + row * pitch + column, row < rows ? columns - column : 0);
+    }
+    UNROLL for (int n = 0; n < QUADS; n++) {
+        const int row = first_row + n * ROW_STEP, column = first_column + n * COLUMN_STEP;
+        Quad<Factor> factors;
+        UNROLL for (int i = 0; i < 4; i++) factors.at[i] = to_factor(quads[n].at[i]);
+        if (!TRANSPOSE) *(Quad<Factor>*)element(tile, row, column) = factors;
+        UNROLL for (int i = 0; i < 4; i++) if (TRANSPOSE) *element(tile, column + i, row) = factors.at[i];
+    }
+}
+
+// Adds the warp's rows of `a` times the transpose of `b`, both of which are zero from `depth` on.
+INLINE void multiply_tiles(WarpTile& sums, const char* a, const char* b, int depth) {
+    const LaneOffsets lane(threadIdx.x / 32 * 16, 0, 0);
+#pragma unroll(PRECISION == F32 ? 1 : 8)
+    for (int slice = 0; slice < TILE / (2 * CHUNK); slice++) {
+        const int panel = slice / SLICES * PANEL_BYTES;
+        if (slice * 2 * CHUNK < depth) multiply_slice<false, false>(sums, a + panel, b + panel, lane, slice % SLICES);
+    }
+}
+
+KERNEL(THREADS) {
+    await_earlier_steps();
+    u32 batch = blockIdx.x;
+    const int first_column = args.column_tiles.take(batch) * TILE, first_query = args.query_tiles.take(batch) * TILE;
+    const int head = args.heads.take(batch);
+    char *const queries = shared_memory(), *const keys = queries + TILE_BYTES;
+    char *const values = keys + TILE_BYTES, *const weights = values + TILE_BYTES;
+    // A thread has two rows, eight apart, and in each two neighbours of every eight columns.
+    const int own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, own_column = threadIdx.x % 4 * 2;
+
+    WarpTile mixed = {};
+    float largest[2] = {-INFINITE, -INFINITE}, totals[2] = {};
+    const int end = args.causal ? min(args.keys, first_query + TILE) : args.keys;
+    for (int first_key = 0; first_key < end; first_key += TILE) {
+        WarpTile scores = {};
+        const int keys_left = args.keys - first_key;
+        for (int d = 0; d < args.depth; d += TILE) {
+            __syncthreads();
+            if (first_key == 0 || args.depth > TILE) {
+                const Query* corner = args.query.row(batch, head, first_query) + d;
+                load_tile<false>(queries, corner, args.query.pitch(), args.queries - first_query, args.depth - d);
+            }
+            load_tile<false>(keys, args.key.row(batch, head, first_key) + d, args.key.pitch(), keys_left, args.depth - d);
+            if (d == 0) {
+                const Value* corner = args.value.row(batch, head, first_key) + first_column;
+                load_tile<true>(values, corner, args.value.pitch(), keys_left, args.width - first_column);
+            }
+            __syncthreads();
+            multiply_tiles(scores, queries, keys, args.depth - d);
+        }
+
+        UNROLL for (int r = 0; r < 2; r++) {
+            const int query = first_query + own_row + 8 * r;
+            const int visible = args.causal ? min(args.keys, query + 1) : args.keys;
+            const Bias* bias = args.bias.row(batch, head, min(query, args.queries - 1));
+            float peak = largest[r];
+            UNROLL for (int n = 0; n < TILE / 4; n++) {
+                const int key = first_key + n / 2 * 8 + own_column + n % 2;
+                float& score = scores[0][n / 2][2 * r + n % 2];
+                const Bias added = args.bias.data && key < visible ? bias[key * args.bias_key_stride] : Bias{};
+                score = key < visible ? fmaf(score, args.scale, number(added)) : -INFINITE;
+                peak = fmaxf(peak, score);
+            }
+            UNROLL for (int lane = 1; lane < 4; lane *= 2) peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, lane));
+            // While a row has only masked scores, its weights must be 0 and not NaN.
+            const float base = peak == -INFINITE ? 0 : peak, shrink = expf(largest[r] - base);
+            largest[r] = peak;
+            totals[r] *= shrink;
+            UNROLL for (int n = 0; n < TILE / 4; n++) {
+                const float weight = expf(scores[0][n / 2][2 * r + n % 2] - base);
+                totals[r] += weight;
+                mixed[0][n / 2][2 * r + n % 2] *= shrink;
+                *element(weights, own_row + 8 * r, n / 2 * 8 + own_column + n % 2) = to_factor(weight);
+            }
+        }
+        __syncwarp();
+        multiply_tiles(mixed, weights, values, keys_left);
+    }
+
+    UNROLL for (int r = 0; r < 2; r++) {
+        UNROLL for (int lane = 1; lane < 4; lane *= 2) totals[r] += __shfl_xor_sync(WHOLE_WARP, totals[r], lane);
+        const int query = first_query + own_row + 8 * r;
+        const bool is_zero = args.zero_masked_rows && totals[r] == 0;
+        const float factor = 1 / totals[r];
+        Output* output = args.output.row(batch, head, query);
+        UNROLL for (int n = 0; n < TILE / 4; n++) {
+            const int column = first_column + n / 2 * 8 + own_column + n % 2;
+            const float value = is_zero ? 0 : mixed[0][n / 2][2 * r + n % 2] * factor;
+            if (query < args.queries && column < args.width) output[column] = cast<Output>(value);
+        }
+    }
+}

@@ -1,0 +1,46 @@
+// Fused elementwise code. The host defines RANK, INPUTS, LITERALS and Output, and writes two macros: LOADS, which
+// reads a quad of each input, and COMPUTE, which sets element `i` of `result`.
+#include "operators.cuh"
+
+// Axes run from the innermost, which is counted in quads, to the outermost.
+struct Operand {
+    void* data;
+    i64 strides[RANK];
+};
+
+struct Args {
+    Operand operands[INPUTS + 1];  // The output is the last.
+    Fault fault;
+    u64 literals[LITERALS];
+    Divisor axes[RANK];
+    u32 rank, row_length, quads;
+};
+
+template <class T>
+INLINE T literal(u64 bits) {
+    T element;
+    memcpy(&element, &bits, sizeof element);
+    return element;
+}
+
+#define ADDRESS(type, n) ((type*)args.operands[n].data + offsets[n])
+#define LOAD(type, n) const Quad<type> input##n = load_quad(ADDRESS(type, n), count, args.operands[n].strides[0]);
+
+KERNEL(256) {
+    await_earlier_steps();
+    u32 index = thread_index();
+    if (index >= args.quads) return;
+    const u32 first = 4 * args.axes[0].take(index);
+    const int count = args.row_length - first;
+    i64 offsets[INPUTS + 1];
+    UNROLL for (int n = 0; n <= INPUTS; n++) offsets[n] = first * args.operands[n].strides[0];
+    UNROLL for (int axis = 1; axis < RANK; axis++) {
+        if (axis >= args.rank) break;
+        const u32 position = args.axes[axis].take(index);
+        UNROLL for (int n = 0; n <= INPUTS; n++) offsets[n] += position * args.operands[n].strides[axis];
+    }
+    LOADS
+    Quad<Output> result;
+    UNROLL for (int i = 0; i < 4; i++) { COMPUTE }
+    store_quad(ADDRESS(Output, INPUTS), result, count, args.operands[INPUTS].strides[0]);
+}

@@ -1,0 +1,99 @@
+//! From kernel sources to machine code, through a cache on disk.
+
+mod cache;
+mod find;
+mod nvrtc;
+mod parallel;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::{Display, Write};
+use std::path::PathBuf;
+
+use lowtide_ir::{Result, fingerprint};
+
+use cache::Cache;
+use nvrtc::Nvrtc;
+use parallel::in_parallel;
+
+/// Without contraction, each operation rounds as the IR says; kernels write `fmaf` where they want it.
+const OPTIONS: [&str; 3] = ["--std=c++17", "--device-as-default-execution-space", "--fmad=false"];
+
+macro_rules! files {
+    ($($name:literal)*) => { &[$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
+}
+
+/// The name and text of all that a source may include.
+const FILES: &[(&str, &str)] = files! {
+    "attention.cu" "common.cuh" "cumsum.cu" "depthwise.cu" "epilogue.cuh" "gather.cu" "map.cu" "operators.cuh"
+    "panel.cuh" "pool.cu" "product.cu" "product_finish.cu" "ptx.cuh" "reduce.cu" "resample.cu" "rows.cu"
+};
+
+/// One variant of a file in `kernels/`. Nothing from a model's file but numbers and operator names reaches it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub file: &'static str,
+    definitions: String,
+}
+
+impl Source {
+    pub fn new(file: &'static str) -> Self {
+        Self { file, definitions: String::new() }
+    }
+
+    /// Defines a macro.
+    pub fn with(mut self, name: &str, value: impl Display) -> Self {
+        let _ = writeln!(self.definitions, "#define {name} {value}");
+        self
+    }
+
+    fn text(&self) -> String {
+        format!("{}#include \"{}\"\n", self.definitions, self.file)
+    }
+}
+
+pub struct Compiler {
+    architecture: usize,
+    /// The driver runs code from NVRTC up to this major version.
+    cuda_major: i32,
+    folders: Vec<PathBuf>,
+    cache: Cache,
+    /// Of all that the code depends on beside its [`Source`].
+    fingerprint: u128,
+}
+
+impl Compiler {
+    pub fn new(architecture: usize, cuda_major: i32, folders: Vec<PathBuf>) -> Self {
+        let fingerprint = fingerprint(&(FILES, OPTIONS, architecture, cuda_major));
+        Self { architecture, cuda_major, folders, cache: Cache::from_environment(), fingerprint }
+    }
+
+    pub fn cached(&self, source: &Source) -> Option<Vec<u8>> {
+        self.cache.read(self.key(source))
+    }
+
+    /// Compiles in parallel, and fills the cache. NVRTC is loaded only for as long as that takes.
+    pub fn compile(&self, sources: &[&Source]) -> Result<Vec<Vec<u8>>> {
+        if sources.is_empty() {
+            return Ok(Vec::new());
+        }
+        let nvrtc = self.open_nvrtc()?;
+        let results = in_parallel(sources, |source| {
+            let (code, _) = nvrtc.compile(&source.text(), FILES, &OPTIONS).map_err(|error| error.at(source.file))?;
+            self.cache.write(self.key(source), &code);
+            Ok(code)
+        });
+        drop(nvrtc);
+        lowtide_memory::trim_heap();
+        results
+    }
+
+    fn open_nvrtc(&self) -> Result<Nvrtc> {
+        let candidates = find::candidates(&self.folders, &|name| std::env::var_os(name));
+        Nvrtc::first_usable(candidates, self.architecture, self.cuda_major)
+    }
+
+    fn key(&self, source: &Source) -> u128 {
+        fingerprint(&(self.fingerprint, source))
+    }
+}

@@ -1,0 +1,136 @@
+//! Compiles the kernels with the real NVRTC, which needs no GPU.
+
+use std::collections::{BTreeSet, HashSet};
+
+use lowtide_compile::{Options, Precision};
+use lowtide_ir::ErrorKind;
+
+use super::*;
+use crate::card::Card;
+use crate::launch::{self, TILES};
+use crate::target::{ContextCost, CudaTarget};
+
+const AMPERE: Card = Card { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10, ..Card::H100 };
+const TURING: Card = Card { architecture: 75, multiprocessors: 40, shared_bytes: 64 << 10, ..Card::H100 };
+const PRECISIONS: [Precision; 3] = [Precision::Tf32, Precision::F16, Precision::F32];
+
+/// The sources that the operator suite runs on a card, each with whether it may have a stack.
+fn suite_sources(card: Card) -> Vec<(Source, bool)> {
+    let (mut sources, mut seen) = (Vec::new(), HashSet::new());
+    for case in lowtide_conformance::cases() {
+        let graph = case.graph().unwrap();
+        for precision in PRECISIONS.into_iter().filter(|&precision| card.precision(Some(precision)).is_ok()) {
+            let target = CudaTarget { card, precision, context: ContextCost::Bare };
+            let plan = lowtide_compile::compile(&graph, &target, &Options::default()).expect(case.name());
+            for (step, launch) in launch::lower(&card, &plan).expect(case.name()) {
+                assert!(launch.grid.shared_bytes <= card.shared_bytes, "{}: {:?}", case.name(), launch.grid);
+                if seen.insert(launch.source.clone()) {
+                    sources.push((launch.source, launch::stack_bytes(&plan.steps[step].kernel) > 0));
+                }
+            }
+        }
+    }
+    sources
+}
+
+fn definition<'a>(source: &'a Source, name: &str) -> &'a str {
+    source.definitions.lines().find_map(|line| line.strip_prefix(&format!("#define {name} "))).unwrap_or_default()
+}
+
+/// What a source exercises: each switch of its file at its precision, and each operator and type of generated code.
+fn features(source: &Source) -> Vec<String> {
+    let tile = ["TILE_M", "TILE_N"].map(|name| definition(source, name)).join("x");
+    let parts: Vec<&str> = match source.file {
+        "map.cu" => source.definitions.split(|c: char| !c.is_alphanumeric()).filter(|word| is_name(word)).collect(),
+        _ => source.definitions.lines().chain([tile.as_str()]).collect(),
+    };
+    parts.iter().map(|part| format!("{} {} {part}", source.file, definition(source, "PRECISION"))).collect()
+}
+
+fn is_name(word: &str) -> bool {
+    word.starts_with(char::is_alphabetic) && !word.starts_with('v') && !word.starts_with("input")
+}
+
+/// A few of the sources that between them have every feature.
+fn covering(sources: Vec<(Source, bool)>, features: impl Fn(&Source) -> Vec<String>) -> Vec<(Source, bool)> {
+    let mut left: Vec<_> = sources.into_iter().map(|entry| (BTreeSet::from_iter(features(&entry.0)), entry)).collect();
+    let mut chosen = Vec::new();
+    while let Some(best) = (0..left.len()).max_by_key(|&index| left[index].0.len()) {
+        let (covered, entry) = left.swap_remove(best);
+        left.iter_mut().for_each(|(features, _)| features.retain(|feature| !covered.contains(feature)));
+        left.retain(|(features, _)| !features.is_empty());
+        chosen.push(entry);
+    }
+    chosen
+}
+
+/// No warning is allowed. A stack is one, since the driver would take memory for it that no plan has counted.
+fn compile_cleanly(card: Card, sources: &[(Source, bool)]) {
+    let nvrtc = Compiler::new(card.architecture, 13, Vec::new()).open_nvrtc().unwrap_or_else(|error| panic!("{error}"));
+    let complaints = in_parallel(sources, |(source, may_have_stack)| {
+        let strict = (!may_have_stack).then_some("--ptxas-options=--warn-on-local-memory-usage");
+        let options: Vec<&str> = OPTIONS.into_iter().chain(strict).collect();
+        let log = nvrtc.compile(&source.text(), FILES, &options).map_or_else(|error| error.to_string(), |(_, log)| log);
+        Ok(if log.is_empty() { log } else { format!("{}{log}\n", source.text()) })
+    });
+    let complaints = complaints.unwrap().concat();
+    assert!(complaints.is_empty(), "for sm_{}:\n{complaints}", card.architecture);
+    println!("{} kernels compiled for sm_{}", sources.len(), card.architecture);
+}
+
+#[test]
+#[ignore = "needs NVRTC: cargo test -p lowtide-cuda --lib -- --ignored nvrtc_"]
+fn nvrtc_compiles_every_kind_of_kernel() {
+    compile_cleanly(Card::H100, &covering(suite_sources(Card::H100), features));
+    // Older cards differ only in the instructions of `ptx.cuh`.
+    let family = |source: &Source| {
+        vec![format!("{} {} {}", source.file, definition(source, "PRECISION"), definition(source, "COPY_INPUT"))]
+    };
+    for card in [AMPERE, TURING] {
+        let mut sources = covering(suite_sources(card), family);
+        sources.retain(|(source, _)| !definition(source, "PRECISION").is_empty());
+        compile_cleanly(card, &sources);
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC, and minutes: run it by name"]
+fn every_variant_compiles_for_older_cards() {
+    for card in [AMPERE, TURING] {
+        let mut sources = suite_sources(card);
+        sources.retain(|(source, _)| source.file != "map.cu");
+        compile_cleanly(card, &sources);
+    }
+}
+
+#[test]
+fn the_suite_reaches_every_file_and_tile() {
+    let sources = suite_sources(Card::H100);
+    for (file, _) in FILES.iter().filter(|(name, _)| name.ends_with(".cu")) {
+        assert!(sources.iter().any(|(source, _)| source.file == *file), "no case runs {file}");
+    }
+    let reached: HashSet<String> = sources.iter().flat_map(|(source, _)| features(source)).collect();
+    let wanted = ["TF32", "F16", "F32"].iter().flat_map(|precision| {
+        TILES.iter().map(move |tile| format!("product.cu {precision} {}x{}", tile.pixels, tile.channels))
+    });
+    let missing: Vec<String> = wanted.filter(|feature| !reached.contains(feature)).collect();
+    assert!(missing.is_empty(), "no case runs {missing:?}");
+}
+
+#[test]
+fn the_cache_key_covers_the_source_the_card_and_the_driver() {
+    let key = |architecture, major, op| {
+        Compiler::new(architecture, major, Vec::new()).key(&Source::new("reduce.cu").with("OP", op))
+    };
+    let keys = [key(90, 13, "Sum"), key(80, 13, "Sum"), key(90, 12, "Sum"), key(90, 13, "Max"), key(90, 13, "Sum")];
+    assert_eq!(HashSet::from(keys).len(), 4);
+}
+
+#[test]
+fn a_missing_nvrtc_says_what_to_install() {
+    let broken = tempfile::NamedTempFile::new().unwrap();
+    let error = Nvrtc::first_usable(vec!["libnvrtc-absent.so".into(), broken.path().into()], 90, 12).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Device);
+    assert!(error.message().contains(&format!("{} does not load", broken.path().display())), "{error}");
+    assert!(error.message().contains("pip install nvidia-cuda-nvrtc-cu12"), "{error}");
+}

@@ -1,0 +1,135 @@
+//! The driver's types and constants, as `cuda.h` declares them.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+/// A context, stream, event, module, function, graph or node. Only the driver looks behind it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Handle(pub usize);
+
+impl Handle {
+    pub const NULL: Self = Self(0);
+}
+
+pub type Status = c_int;
+pub const SUCCESS: Status = 0;
+pub const OUT_OF_MEMORY: Status = 2;
+
+pub const LIMIT_STACK_SIZE: c_int = 0;
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const HOST_ALLOC_DEVICE_MAP: c_uint = 2;
+pub const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
+
+pub const DEVICE_MULTIPROCESSORS: c_int = 16;
+pub const DEVICE_THREADS_PER_MULTIPROCESSOR: c_int = 39;
+pub const DEVICE_CAPABILITY_MAJOR: c_int = 75;
+pub const DEVICE_CAPABILITY_MINOR: c_int = 76;
+pub const DEVICE_SHARED_BYTES_PER_BLOCK: c_int = 97;
+pub const DEVICE_HAS_VIRTUAL_MEMORY: c_int = 102;
+
+pub const POINTER_CONTEXT: c_int = 1;
+pub const POINTER_MEMORY_TYPE: c_int = 2;
+pub const POINTER_DEVICE_ORDINAL: c_int = 9;
+pub const POINTER_RANGE_START: c_int = 11;
+pub const POINTER_RANGE_BYTES: c_int = 12;
+pub const MEMORY_TYPE_DEVICE: usize = 2;
+
+/// `CUmemLocation`.
+#[repr(C)]
+struct Location {
+    kind: c_int,
+    ordinal: c_int,
+}
+
+impl Location {
+    fn device(ordinal: c_int) -> Self {
+        Self { kind: 1, ordinal }
+    }
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub struct PageProperties {
+    kind: c_int,
+    handle_kinds: c_int,
+    location: Location,
+    windows_metadata: usize,
+    flags: [u8; 8],
+}
+
+impl PageProperties {
+    /// Ordinary memory of one device.
+    pub fn on(device: c_int) -> Self {
+        Self { kind: 1, handle_kinds: 0, location: Location::device(device), windows_metadata: 0, flags: [0; 8] }
+    }
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub struct PageAccess {
+    location: Location,
+    flags: c_int,
+}
+
+impl PageAccess {
+    pub fn read_write(device: c_int) -> Self {
+        Self { location: Location::device(device), flags: 3 }
+    }
+}
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub struct KernelNode {
+    pub function: Handle,
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub parameters: *const *const c_void,
+    /// `extra`, `kern` and `ctx`.
+    pub unused: [Handle; 3],
+}
+
+/// `CUgraphEdgeData`.
+#[repr(C)]
+pub struct Edge {
+    from_port: u8,
+    to_port: u8,
+    kind: u8,
+    reserved: [u8; 5],
+}
+
+impl Edge {
+    /// The later kernel starts when the earlier one says so, and itself waits for that one's results.
+    pub const PROGRAMMATIC: Self = Self { from_port: 1, to_port: 0, kind: 1, reserved: [0; 5] };
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
+pub struct LaunchAttribute {
+    pub name: c_int,
+    pub value: AttributeValue,
+}
+
+#[repr(C, align(8))]
+pub struct AttributeValue([c_uint; 16]);
+
+impl LaunchAttribute {
+    /// Clusters of so many blocks along the grid's second axis.
+    pub fn cluster(blocks: c_uint) -> Self {
+        let mut value = [0; 16];
+        value[..3].copy_from_slice(&[1, blocks, 1]);
+        Self { name: 4, value: AttributeValue(value) }
+    }
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig<'a> {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: Option<&'a LaunchAttribute>,
+    pub attribute_count: c_uint,
+}

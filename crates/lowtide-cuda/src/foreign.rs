@@ -1,0 +1,68 @@
+//! Device memory that someone else allocated. None of this needs an open back end.
+
+use std::ffi::c_uint;
+
+use lowtide_ir::{Result, ensure};
+
+use crate::context::{Context, Device};
+use crate::driver::{self, Driver, Handle};
+
+/// The number of the GPU that holds `bytes` bytes at `address`.
+///
+/// Refuses an address that is not device memory, and a range that overruns its allocation. A framework's allocator cuts
+/// many tensors from one allocation, and an overrun into a neighbour cannot be told.
+pub fn device_of_pointer(address: usize, bytes: usize) -> Result<usize> {
+    locate(Driver::get()?, address, bytes).map(|(ordinal, _)| ordinal)
+}
+
+/// Fills `bytes` from `address` on GPU `ordinal`, after the work so far in `stream` or else in the default stream.
+pub fn copy_to_host(ordinal: usize, address: usize, stream: Option<usize>, bytes: &mut [u8]) -> Result<()> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    let driver = Driver::get()?;
+    let (found, owner) = locate(driver, address, bytes.len())?;
+    ensure!(found == ordinal, Input, "the address {address:#x} is on GPU {found}, not on GPU {ordinal}");
+    // Pooled and mapped memory belongs to no one context.
+    let context = if owner == Handle::NULL {
+        Context::primary(Device::new(driver, ordinal)?)
+    } else {
+        Context::borrowed(driver, owner)
+    }?;
+    let (current, stream) = (context.enter()?, Handle(stream.unwrap_or(0)));
+    // SAFETY: the source is device memory, and the copy ends while the slice is borrowed.
+    unsafe {
+        current.copy_to_host(bytes.as_mut_ptr(), address, bytes.len(), stream)?;
+        current.synchronize_stream(stream)
+    }
+}
+
+/// The device and the context of a range.
+fn locate(driver: &Driver, address: usize, bytes: usize) -> Result<(usize, Handle)> {
+    let names = [
+        driver::POINTER_MEMORY_TYPE,
+        driver::POINTER_DEVICE_ORDINAL,
+        driver::POINTER_CONTEXT,
+        driver::POINTER_RANGE_START,
+        driver::POINTER_RANGE_BYTES,
+    ];
+    // Narrower attributes fill the low end of their word.
+    let mut values = [0usize; 5];
+    let places = values.each_mut().map(std::ptr::from_mut);
+    // SAFETY: no attribute is wider than a word, and the driver only looks the address up.
+    unsafe { driver.pointer_attributes(names.len() as c_uint, names.as_ptr(), places.as_ptr(), address) }?;
+    let [kind, ordinal, context, start, size] = values;
+    ensure!(
+        kind == driver::MEMORY_TYPE_DEVICE,
+        Input,
+        "the address {address:#x} is not GPU memory. Pass host memory as a CPU tensor, and check that it was not freed"
+    );
+    let left = (start + size).saturating_sub(address);
+    ensure!(
+        size == 0 || bytes <= left,
+        Input,
+        "a tensor needs {bytes} bytes at {address:#x}, but that GPU allocation ends after {left}. Check its shape, \
+         strides and element type"
+    );
+    Ok((ordinal, Handle(context)))
+}

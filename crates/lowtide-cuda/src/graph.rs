@@ -1,0 +1,208 @@
+//! A plan as one CUDA graph: a chain of kernel nodes with every address filled in.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lowtide_compile::{Call, Executable, Place, Plan};
+use lowtide_ir::Result;
+
+use crate::card::Card;
+use crate::context::{Context, Owned};
+use crate::driver::{Driver, Edge, Handle, KernelNode, LaunchAttribute, LaunchConfig};
+use crate::launch::{self, Grid, Pointer};
+use crate::modules::{Module, Modules};
+
+/// Where the memory lies that does not move between calls.
+pub struct Addresses<'a> {
+    pub arena: usize,
+    pub weights: &'a [usize],
+    pub fault_word: usize,
+}
+
+pub struct Graph {
+    pub plan: Arc<Plan>,
+    instance: Owned,
+    /// Updates to the instance name its nodes.
+    _template: Owned,
+    nodes: Vec<Node>,
+}
+
+impl Executable for Graph {}
+
+struct Node {
+    handle: Handle,
+    step: usize,
+    module: Arc<Module>,
+    grid: Grid,
+    arguments: Vec<u8>,
+    ports: Vec<PortArgument>,
+    /// The instance has older arguments than these.
+    is_stale: bool,
+}
+
+/// An argument that points into the caller's memory.
+struct PortArgument {
+    position: usize,
+    is_output: bool,
+    port: usize,
+    offset: isize,
+}
+
+impl Graph {
+    pub fn new(
+        context: &Arc<Context>,
+        card: &Card,
+        modules: &Modules,
+        plan: &Arc<Plan>,
+        at: &Addresses,
+    ) -> Result<Self> {
+        let launches = launch::lower(card, plan)?;
+        let modules = modules.get(launches.iter().map(|(_, launch)| &launch.source).collect())?;
+        let mut nodes: Vec<_> = launches
+            .iter()
+            .map(|(step, launch)| Node::new(*step, launch, &modules[&launch.source], plan, at))
+            .collect();
+
+        let driver = context.enter()?;
+        let overlaps = card.architecture >= 90 && driver.has_programmatic_edges() && crate::tune("NOPDL").is_none();
+        // SAFETY: each object is destroyed by its own function. Nodes join a live graph, and with overlapping edges
+        // they are still right, since each of these kernels calls `await_earlier_steps`.
+        unsafe {
+            let template = Owned::new(context, |d, graph| d.create_graph(graph, 0), Driver::destroy_graph)?;
+            let mut previous = None;
+            for node in &mut nodes {
+                let (mut handle, graph) = (Handle::NULL, template.raw());
+                let after = if overlaps { &[] } else { previous.as_slice() };
+                let first = after.first().map_or(std::ptr::null(), std::ptr::from_ref);
+                node.describe(|kernel| driver.add_kernel_node(&mut handle, graph, first, after.len(), kernel))?;
+                if let Some(cluster) = node.cluster() {
+                    driver.set_node_attribute(handle, cluster.name, &cluster.value)?;
+                }
+                if let Some(previous) = previous.filter(|_| overlaps) {
+                    driver.add_edges(graph, &previous, &handle, &Edge::PROGRAMMATIC, 1)?;
+                }
+                (node.handle, previous) = (handle, Some(handle));
+            }
+            let instantiate = |d: &Driver, instance: &mut Handle| d.instantiate_graph(instance, template.raw(), 0);
+            let instance = Owned::new(context, instantiate, Driver::destroy_instance)?;
+            Ok(Self { plan: Arc::clone(plan), instance, _template: template, nodes })
+        }
+    }
+
+    /// Points the kernels that touch the caller's memory at this call's.
+    pub fn bind(&mut self, driver: &Driver, call: &Call) -> Result<()> {
+        for node in &mut self.nodes {
+            for argument in &node.ports {
+                let base = if argument.is_output { call.outputs } else { call.inputs }[argument.port];
+                node.is_stale |= set_address(&mut node.arguments, argument.position, base, argument.offset);
+            }
+            if node.is_stale {
+                // SAFETY: the node is the template's, and keeps its function.
+                node.describe(|kernel| unsafe { driver.update_kernel_node(self.instance.raw(), node.handle, kernel) })?;
+                node.is_stale = false;
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// All the memory that it was made with and bound to stays valid until the stream has finished.
+    pub unsafe fn start(&self, driver: &Driver, stream: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { driver.launch_graph(self.instance.raw(), stream) }
+    }
+
+    /// Launches the kernels one by one between events, and waits. Steps do not overlap as they do in the graph, so
+    /// their times add up to more than a call's.
+    ///
+    /// # Safety
+    /// As for [`Graph::start`].
+    pub unsafe fn measure(&self, driver: &Driver, stream: Handle, timings: &mut [Duration]) -> Result<()> {
+        let events = (0..=self.nodes.len()).map(|_| Owned::event(&self.instance.context, true));
+        let events = events.collect::<Result<Vec<_>>>()?;
+        timings.fill(Duration::ZERO);
+        // SAFETY: the caller vouches for the memory, and the events have happened when they are read.
+        unsafe {
+            driver.record_event(events[0].raw(), stream)?;
+            for (node, end) in self.nodes.iter().zip(&events[1..]) {
+                node.describe(|&KernelNode { function, grid, block, shared_bytes, parameters, .. }| {
+                    let cluster = node.cluster();
+                    let (attributes, attribute_count) = (cluster.as_ref(), cluster.is_some().into());
+                    let config = LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
+                    driver.launch(&config, function, parameters, Handle::NULL)
+                })?;
+                driver.record_event(end.raw(), stream)?;
+            }
+            driver.synchronize_stream(stream)?;
+            for (node, pair) in self.nodes.iter().zip(events.windows(2)) {
+                let mut milliseconds = 0.0;
+                driver.elapsed_time(&mut milliseconds, pair[0].raw(), pair[1].raw())?;
+                if let Some(timing) = timings.get_mut(node.step) {
+                    *timing += Duration::try_from_secs_f32(milliseconds / 1000.0).unwrap_or_default();
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Node {
+    fn new(step: usize, launch: &launch::Launch, module: &Arc<Module>, plan: &Plan, at: &Addresses) -> Self {
+        let (mut arguments, mut ports) = (launch.arguments.clone(), Vec::new());
+        for &(position, pointer) in &launch.pointers {
+            let (base, offset) = match pointer {
+                Pointer::FaultWord => (at.fault_word, 0),
+                Pointer::Buffer { id, offset } => match plan.buffer(id).place {
+                    Place::Arena { offset: start, .. } => (at.arena + start, offset),
+                    Place::Weight(index) => (at.weights[index], offset),
+                    ref place @ (Place::Input(port) | Place::Output(port)) => {
+                        ports.push(PortArgument {
+                            position,
+                            is_output: matches!(place, Place::Output(_)),
+                            port,
+                            offset,
+                        });
+                        continue;
+                    }
+                },
+            };
+            set_address(&mut arguments, position, base, offset);
+        }
+        Self {
+            handle: Handle::NULL,
+            step,
+            module: Arc::clone(module),
+            grid: launch.grid,
+            arguments,
+            ports,
+            is_stale: false,
+        }
+    }
+
+    fn cluster(&self) -> Option<LaunchAttribute> {
+        self.grid.is_clustered.then(|| LaunchAttribute::cluster(self.grid.parts as u32))
+    }
+
+    /// Lends the launch in the driver's terms. The driver copies what it needs.
+    fn describe<T>(&self, use_it: impl FnOnce(&KernelNode) -> T) -> T {
+        let parameters = [self.arguments.as_ptr().cast::<c_void>()];
+        use_it(&KernelNode {
+            function: self.module.function,
+            grid: [self.grid.blocks as u32, self.grid.parts as u32, 1],
+            block: [self.grid.threads as u32, 1, 1],
+            shared_bytes: self.grid.shared_bytes as u32,
+            parameters: parameters.as_ptr(),
+            unused: [Handle::NULL; 3],
+        })
+    }
+}
+
+/// Tells whether that changed anything.
+fn set_address(arguments: &mut [u8], position: usize, base: usize, offset: isize) -> bool {
+    let address = (base.wrapping_add_signed(offset) as u64).to_le_bytes();
+    let place = &mut arguments[position..][..address.len()];
+    let changes = *place != address;
+    place.copy_from_slice(&address);
+    changes
+}

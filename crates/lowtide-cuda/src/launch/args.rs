@@ -1,0 +1,149 @@
+//! Fills a kernel's `Args`, field by field and with C's alignment. The kernel checks the total size when it compiles.
+
+use lowtide_compile::{BufferId, Fault, Operand};
+use lowtide_ir::{Result, WindowAxis, ensure};
+
+use super::{Grid, Launch};
+use crate::compiler::Source;
+
+/// Counts are 32-bit and signed on the GPU, and need some room above for the overhang of a last block or window.
+const MAX_COUNT: usize = (1 << 31) - (1 << 26);
+
+const FAULTS: [Fault; 2] = [Fault::IndexOutOfRange, Fault::DivisionByZero];
+
+/// The step and the fault that a kernel left in the lane's word, if any.
+pub fn decode_fault(code: u64) -> Option<(usize, Fault)> {
+    let code = code.checked_sub(1)? as usize;
+    Some((code / FAULTS.len(), FAULTS[code % FAULTS.len()]))
+}
+
+/// An address that is not known until a lane prepares the plan.
+#[derive(Clone, Copy, Debug)]
+pub enum Pointer {
+    /// `offset` counts bytes.
+    Buffer {
+        id: BufferId,
+        offset: isize,
+    },
+    FaultWord,
+}
+
+#[derive(Default)]
+pub struct Args {
+    bytes: Vec<u8>,
+    pointers: Vec<(usize, Pointer)>,
+    largest_count: usize,
+}
+
+impl Args {
+    fn push<const N: usize>(&mut self, bytes: [u8; N]) -> &mut Self {
+        self.bytes.resize(self.bytes.len().next_multiple_of(N), 0);
+        self.bytes.extend(bytes);
+        self
+    }
+
+    fn pointer(&mut self, pointer: Option<Pointer>) -> &mut Self {
+        self.push([0; 8]);
+        self.pointers.extend(pointer.map(|pointer| (self.bytes.len() - 8, pointer)));
+        self
+    }
+
+    /// The start of a buffer, or null.
+    pub fn buffer(&mut self, id: impl Into<Option<BufferId>>) -> &mut Self {
+        self.pointer(id.into().map(|id| Pointer::Buffer { id, offset: 0 }))
+    }
+
+    /// An operand's first element, or null.
+    pub fn operand<'a>(&mut self, operand: impl Into<Option<&'a Operand>>) -> &mut Self {
+        let first =
+            |it: &Operand| Pointer::Buffer { id: it.buffer, offset: it.layout.offset * it.dtype.size() as isize };
+        self.pointer(operand.into().map(first))
+    }
+
+    /// An operand of four axes or null, and `PixelStrides`.
+    pub fn strided<'a>(&mut self, operand: impl Into<Option<&'a Operand>>) -> &mut Self {
+        let operand = operand.into();
+        self.operand(operand).longs([0, 1, 2].map(|axis| operand.map_or(0, |operand| operand.layout.strides[axis])))
+    }
+
+    pub fn fault(&mut self, step: usize, fault: Fault) -> &mut Self {
+        let kind = FAULTS.iter().take_while(|&&other| other != fault).count();
+        self.pointer(Some(Pointer::FaultWord)).longs([(1 + step * FAULTS.len() + kind) as isize])
+    }
+
+    pub fn longs(&mut self, values: impl IntoIterator<Item = isize>) -> &mut Self {
+        values.into_iter().fold(self, |args, value| args.push((value as i64).to_le_bytes()))
+    }
+
+    /// Fields of `int` or `u32`.
+    pub fn counts(&mut self, values: impl IntoIterator<Item = usize>) -> &mut Self {
+        values.into_iter().fold(self, |args, value| args.indexing(value).push((value as u32).to_le_bytes()))
+    }
+
+    /// Notes a count that is no field, but that the kernel reaches in 32 bits.
+    pub fn indexing(&mut self, count: usize) -> &mut Self {
+        self.largest_count = self.largest_count.max(count);
+        self
+    }
+
+    pub fn float(&mut self, value: f32) -> &mut Self {
+        self.push(value.to_le_bytes())
+    }
+
+    pub fn divisors(&mut self, sizes: impl IntoIterator<Item = usize>) -> &mut Self {
+        sizes.into_iter().fold(self, |args, size| {
+            let (magic, shift) = reciprocal(size.clamp(1, MAX_COUNT) as u32);
+            args.counts([size]).push(magic.to_le_bytes()).push(shift.to_le_bytes())
+        })
+    }
+
+    /// Two of `WindowAxis`, over an input `[N, H, W, C]`.
+    pub fn window(&mut self, window: &[WindowAxis; 2], input: &Operand) -> &mut Self {
+        window.iter().zip(&input.layout.shape[1..]).fold(self, |args, (axis, &extent)| {
+            args.indexing(extent + axis.padding[0] + axis.padding[1] + axis.reach());
+            args.counts([extent, axis.size, axis.stride, axis.dilation]).counts(axis.padding)
+        })
+    }
+
+    pub fn launch(&mut self, source: Source, grid: Grid) -> Result<Launch> {
+        let Self { mut bytes, pointers, largest_count } = std::mem::take(self);
+        let largest = largest_count.max(grid.blocks);
+        ensure!(
+            largest <= MAX_COUNT,
+            Unsupported,
+            "it has {largest} pieces of work, and a GPU kernel takes {MAX_COUNT} at most. Use a smaller batch, or the CPU"
+        );
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
+        Ok(Launch { source: source.with("ARGS_BYTES", bytes.len()), grid, arguments: bytes, pointers })
+    }
+}
+
+/// For `n` below 2^31, `n / divisor` is `((n * magic >> 32) + n) >> shift` (Granlund and Montgomery, 1994).
+fn reciprocal(divisor: u32) -> (u32, u32) {
+    let (shift, divisor) = (divisor.next_power_of_two().ilog2(), u64::from(divisor));
+    (((((1 << shift) - divisor) << 32) / divisor + 1) as u32, shift)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reciprocals_divide_exactly() {
+        for divisor in (1..300).chain([65_535, 65_537, 1 << 30, MAX_COUNT as u32]) {
+            let (magic, shift) = reciprocal(divisor);
+            let last_multiple = i32::MAX as u32 / divisor * divisor;
+            for n in [0, 1, divisor - 1, divisor, last_multiple - 1, last_multiple, i32::MAX as u32] {
+                let high = ((u64::from(n) * u64::from(magic)) >> 32) as u32;
+                assert_eq!((high + n) >> shift, n / divisor, "{n} / {divisor}");
+            }
+        }
+    }
+
+    #[test]
+    fn counts_that_would_overflow_on_the_gpu_are_refused() {
+        let launch = |count| Args::default().divisors([count]).launch(Source::new("map.cu"), Grid::flat(1, 256));
+        assert!(launch(MAX_COUNT).is_ok());
+        assert_eq!(launch(1 << 32).unwrap_err().kind(), lowtide_ir::ErrorKind::Unsupported);
+    }
+}

@@ -1,0 +1,74 @@
+//! Writes the code of a fused elementwise kernel, for `map.cu`.
+
+use lowtide_compile::{Action, Fault, Instruction, Kernel, Map};
+use lowtide_ir::{Array, BinaryOp, DType, MAX_RANK, Result, UnaryOp};
+
+use super::{Args, Grid, Launch, Site, quads, type_name};
+use crate::compiler::Source;
+
+/// Up to this rank, all shapes share one kernel.
+const COMMON_RANK: usize = 5;
+
+/// The stack that each thread of a kernel needs. Only sine and cosine have one, to reduce large arguments.
+pub fn stack_bytes(kernel: &Kernel) -> usize {
+    let is_periodic = |it: &Instruction| matches!(it.action, Action::Unary(UnaryOp::Sin | UnaryOp::Cos, _));
+    if matches!(kernel, Kernel::Map(map) if map.code.iter().any(is_periodic)) { 96 } else { 0 }
+}
+
+pub fn lower(site: &Site, map: &Map) -> Result<Launch> {
+    let shape = &map.output.layout.shape;
+    let slots = if shape.len() <= COMMON_RANK { COMMON_RANK } else { shape.len().max(MAX_RANK) };
+    let mut args = Args::default();
+    for operand in map.inputs.iter().chain([&map.output]) {
+        args.operand(operand)
+            .longs(operand.layout.strides.iter().rev().copied().chain(std::iter::repeat(0)).take(slots));
+    }
+    let (compute, literals) = statements(map);
+    let mut axes: Vec<usize> = shape.iter().rev().copied().chain(std::iter::repeat(1)).take(slots).collect();
+    let row_length = axes[0];
+    axes[0] = quads(row_length);
+    let threads = axes.iter().product();
+    args.fault(site.step, Fault::DivisionByZero).longs(literals.iter().copied());
+    args.divisors(axes).counts([shape.len(), row_length, threads]);
+
+    let loads = map.inputs.iter().enumerate().map(|(n, input)| format!("LOAD({}, {n})", type_name(input.dtype)));
+    let source = Source::new("map.cu")
+        .with("RANK", slots)
+        .with("INPUTS", map.inputs.len())
+        .with("LITERALS", literals.len())
+        .with("Output", type_name(map.output.dtype))
+        .with("LOADS", loads.collect::<Vec<_>>().join(" "))
+        .with("COMPUTE", compute);
+    args.launch(source, Grid::flat(threads, 256))
+}
+
+/// The code for one element, and the bits of its literals. Those are arguments, since many come from shapes.
+fn statements(map: &Map) -> (String, Vec<isize>) {
+    let (mut code, mut literals) = (String::new(), Vec::new());
+    for (index, &Instruction { dtype, action }) in map.code.iter().enumerate() {
+        let ty = type_name(dtype);
+        let value = match action {
+            Action::Load(input) => format!("input{input}.at[i]"),
+            Action::Literal(value) => {
+                let mut bits = [0; 8];
+                bits[..dtype.size()].copy_from_slice(Array::scalar(dtype, value).bytes());
+                literals.push(i64::from_le_bytes(bits) as isize);
+                format!("literal<{ty}>(args.literals[{}])", literals.len() - 1)
+            }
+            Action::Unary(UnaryOp::Not, x) if dtype == DType::Bool => format!("!number(v{x})"),
+            Action::Unary(op, x) => format!("{op:?}(wide(v{x}))"),
+            Action::Binary(op, a, b) => {
+                if matches!(op, BinaryOp::Div | BinaryOp::Rem) && !dtype.is_float() {
+                    code += &format!("if (i < count && v{b} == 0) args.fault.raise(); ");
+                }
+                format!("{op:?}(wide(v{a}), wide(v{b}))")
+            }
+            Action::Select(condition, a, b) => format!("number(v{condition}) ? v{a} : v{b}"),
+            Action::Cast(x) => format!("v{x}"),
+        };
+        code += &format!("const {ty} v{index} = cast<{ty}>({value}); ");
+    }
+    // C++ has no empty arrays.
+    literals.resize(literals.len().max(1), 0);
+    (code + &format!("result.at[i] = cast<Output>(v{});", map.code.len() - 1), literals)
+}

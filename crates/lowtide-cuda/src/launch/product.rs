@@ -1,0 +1,166 @@
+//! Convolutions and matrix products, which `product.cu` treats alike.
+
+use lowtide_compile::{Activation, Conv, Epilogue, MatMul, Operand, Precision};
+use lowtide_ir::{DType, Layout, Result, Window, WindowAxis};
+
+use super::tiling::{Problem, ROW_BYTES, Tiling};
+use super::{Args, Grid, Launch, Site, at_precision, quads, shape, type_name};
+use crate::card::Card;
+use crate::compiler::Source;
+use crate::pack::{CHUNK_BYTES, factor_type, row_pitch};
+
+/// For each of `outer x inner` groups, the input's windows times the rows of a filter.
+pub struct Product {
+    /// `[N, H, W, channels of one group, outer, inner]`.
+    input: Operand,
+    /// `[channels of one group, depth, outer, inner]`.
+    filter: Operand,
+    is_packed: bool,
+    window: Window,
+    epilogue: Epilogue,
+    /// `[N, H, W, ..]`, from the first group's first channel.
+    output: Operand,
+    output_group_stride: usize,
+}
+
+fn viewed<const RANK: usize>(operand: &Operand, shape: [usize; RANK], strides: [isize; RANK]) -> Operand {
+    let layout = Layout { shape: shape.into(), strides: strides.into(), offset: operand.layout.offset };
+    Operand { layout, ..*operand }
+}
+
+impl Product {
+    pub fn of_conv(conv: &Conv, precision: Precision) -> Self {
+        let ([images, height, width, _], strides) = (shape(&conv.input), &conv.input.layout.strides);
+        let (filter, pitch) = (conv.filter, row_pitch(&conv.filter, precision));
+        let rows = Layout::contiguous(&[1, filter.groups, filter.outputs, pitch]).permuted(&[2, 3, 0, 1]);
+        Self {
+            input: viewed(
+                &conv.input,
+                [images, height, width, filter.inputs, 1, filter.groups],
+                [strides[0], strides[1], strides[2], 1, 0, filter.inputs as isize],
+            ),
+            filter: Operand { buffer: conv.packed, dtype: factor_type(precision), layout: rows },
+            is_packed: true,
+            window: conv.window,
+            epilogue: conv.epilogue.clone(),
+            output: conv.output.clone(),
+            output_group_stride: filter.outputs,
+        }
+    }
+
+    pub fn of_matmul(MatMul { left, right, output }: &MatMul) -> Self {
+        let ([outer, inner, rows, depth], [.., columns]) = (shape(left), shape::<4>(right));
+        let strides = &left.layout.strides;
+        Self {
+            input: viewed(
+                left,
+                [1, 1, rows, depth, outer, inner],
+                [0, 0, strides[2], strides[3], strides[0], strides[1]],
+            ),
+            filter: Operand { layout: right.layout.permuted(&[3, 2, 0, 1]), ..*right },
+            is_packed: false,
+            window: [WindowAxis::POINT; 2],
+            epilogue: Epilogue::default(),
+            output: viewed(output, [1, 1, rows, columns], [0, 0, columns as isize, 1]),
+            output_group_stride: rows * columns,
+        }
+    }
+
+    fn problem(&self) -> Problem {
+        let [channels, _, outer, inner] = shape(&self.filter);
+        Problem {
+            groups: outer * inner,
+            pixels: self.output.layout.shape[..3].iter().product(),
+            channels,
+            depth: self.window[0].size * self.window[1].size * self.input.layout.shape[3],
+        }
+    }
+
+    pub fn scratch_bytes(&self, card: &Card, precision: Precision) -> usize {
+        let problem = self.problem();
+        let tiling = Tiling::choose(card, precision, &problem);
+        if tiling.needs_finishing() { tiling.parts * problem.output_quads() * size_of::<[f32; 4]>() } else { 0 }
+    }
+
+    pub fn lower(&self, site: &Site) -> Result<Vec<Launch>> {
+        let (problem, precision) = (self.problem(), site.plan.precision);
+        let tiling @ Tiling { tile, parts, steps_per_part, is_clustered } =
+            Tiling::choose(site.card, precision, &problem);
+        let factor = factor_type(precision);
+        let can_copy = |operand: &Operand, axis| {
+            operand.dtype == factor && site.has_vectors(operand, axis, CHUNK_BYTES / factor.size())
+        };
+        let stages = tile.stages_on(site.card);
+        let source = at_precision("product.cu", precision)
+            .with("Input", type_name(self.input.dtype))
+            .with("Filter", type_name(self.filter.dtype))
+            .with("COPY_INPUT", can_copy(&self.input, 3))
+            .with("COPY_FILTER", can_copy(&self.filter, 1))
+            .with("PACKED", self.is_packed)
+            .with("TILE_M", tile.pixels)
+            .with("TILE_N", tile.channels)
+            .with("WARPS_M", tile.warps[0])
+            .with("WARPS_N", tile.warps[1])
+            .with("WARPS_K", tile.warps[2])
+            .with("PREFETCH", crate::tune("PREFETCH").unwrap_or(16))
+            .with("STAGES", stages);
+        let panel_bytes = stages.min(steps_per_part) * (tile.pixels + tile.channels) * ROW_BYTES;
+        let sum_bytes = tile.warps[2] * tile.pixels * (tile.channels + 8) * size_of::<f32>();
+        let grid = Grid {
+            blocks: problem.tiles(&tile),
+            parts,
+            is_clustered,
+            threads: tile.threads(),
+            shared_bytes: panel_bytes.max(sum_bytes),
+        };
+
+        let begin = || epilogue(&self.epilogue, &self.output, problem.channels, self.output_group_stride);
+        let product = begin()
+            .operand(&self.input)
+            .longs(self.input.layout.strides.iter().copied())
+            .operand(&self.filter)
+            .longs(self.filter.layout.strides.iter().copied())
+            .buffer(site.scratch().filter(|_| tiling.needs_finishing()))
+            .window(&self.window, &self.input)
+            .divisors([problem.channels.div_ceil(tile.channels), problem.pixels.div_ceil(tile.pixels)])
+            .divisors([self.filter.layout.shape[3], self.input.layout.shape[3], self.window[1].size])
+            .counts([problem.groups, problem.depth, steps_per_part])
+            .launch(source, grid)?;
+        if !tiling.needs_finishing() {
+            return Ok(vec![product]);
+        }
+        let finish = begin()
+            .buffer(site.scratch())
+            .divisors([quads(problem.channels), problem.pixels])
+            .counts([parts, problem.output_quads()])
+            .launch(Source::new("product_finish.cu"), Grid::flat(problem.output_quads(), 128))?;
+        Ok(vec![product, finish])
+    }
+}
+
+/// Arguments that begin with an `Epilogue`. Each group has `channels`, and starts `group_stride` after the last.
+pub fn epilogue(epilogue: &Epilogue, output: &Operand, channels: usize, group_stride: usize) -> Args {
+    // The numbers are those of `Activation` in `epilogue.cuh`.
+    let (activation, bounds, slopes) = match epilogue.activation {
+        None => (0, None, None),
+        Some(Activation::Clamp(low, high)) => (1, Some([low, high]), None),
+        Some(Activation::PRelu(slopes)) => (2, None, Some(slopes)),
+        Some(Activation::Sigmoid) => (3, None, None),
+        Some(Activation::Tanh) => (4, None, None),
+        Some(Activation::Silu) => (5, None, None),
+        Some(Activation::Gelu) => (6, None, None),
+        Some(Activation::GeluTanh) => (7, None, None),
+        Some(Activation::HardSigmoid) => (8, None, None),
+        Some(Activation::HardSwish) => (9, None, None),
+    };
+    let ([images, height, width], [low, high]) = (shape(output), bounds.unwrap_or_default());
+    let mut args = Args::default();
+    for tensor in [Some(output), epilogue.residual.as_ref()] {
+        let is_half = tensor.is_some_and(|tensor| tensor.dtype == DType::F16);
+        args.strided(tensor).longs([group_stride as isize, is_half.into()]);
+    }
+    args.buffer(epilogue.bias).buffer(slopes).divisors([width, height]);
+    args.counts([channels, activation, epilogue.activate_first.into()]).float(low).float(high);
+    args.counts([images * height * width]);
+    args
+}

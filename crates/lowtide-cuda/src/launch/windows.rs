@@ -1,0 +1,59 @@
+//! Kernels in which a thread reads a small window for four neighbouring channels.
+
+use lowtide_compile::{Conv, Pool, Resample};
+use lowtide_ir::{PoolKind, Result};
+
+use super::product::epilogue;
+use super::{Args, Grid, Launch, Site, quads, shape, type_name, typed};
+use crate::compiler::Source;
+
+/// Neighbours in a row share each weight that they load.
+const DEPTHWISE_PIXELS: usize = 2;
+const MAX_UNROLLED_WIDTH: usize = 7;
+
+pub fn depthwise(site: &Site, conv: &Conv) -> Result<Launch> {
+    let [images, height, width, channels] = shape(&conv.output);
+    let runs = width.div_ceil(DEPTHWISE_PIXELS);
+    let threads = images * height * runs * quads(channels);
+    let source = Source::new("depthwise.cu")
+        .with("Input", type_name(conv.input.dtype))
+        .with("PIXELS", DEPTHWISE_PIXELS)
+        .with("WIDTH", if conv.filter.width <= MAX_UNROLLED_WIDTH { conv.filter.width } else { 0 })
+        .with("MULTIPLIED", conv.filter.outputs > 1)
+        .with("ALIGNED", site.has_vectors(&conv.input, 3, 4));
+    epilogue(&conv.epilogue, &conv.output, channels, 0)
+        .strided(&conv.input)
+        .buffer(conv.packed)
+        .window(&conv.window, &conv.input)
+        .divisors([quads(channels), runs, conv.filter.outputs])
+        .counts([threads])
+        .launch(source, Grid::flat(threads, 128))
+}
+
+pub fn pool(site: &Site, Pool { input, kind, window, output }: &Pool) -> Result<Launch> {
+    let [images, height, width, channels] = shape(output);
+    let threads = images * height * width * quads(channels);
+    let source = typed("pool.cu", input, output)
+        .with("AVERAGE", *kind != PoolKind::Max)
+        .with("ALIGNED", site.has_vectors(input, 3, 4));
+    Args::default()
+        .strided(input)
+        .strided(output)
+        .window(window, input)
+        .divisors([quads(channels), width, height])
+        .counts([channels, (*kind == PoolKind::Average { count_padding: true }).into(), threads])
+        .launch(source, Grid::flat(threads, 256))
+}
+
+pub fn resample(Resample { input, indices, weights, output }: &Resample) -> Result<Launch> {
+    let [outer, middle, positions, inner] = shape(output);
+    let threads = outer * middle * positions * quads(inner);
+    Args::default()
+        .strided(input)
+        .operand(indices)
+        .operand(weights)
+        .operand(output)
+        .divisors([quads(inner), positions, middle])
+        .counts([inner, indices.layout.shape[1], threads])
+        .launch(typed("resample.cu", input, output), Grid::flat(threads, 256))
+}

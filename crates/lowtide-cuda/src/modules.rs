@@ -1,0 +1,73 @@
+//! The kernels that are loaded on the GPU. Each stays for as long as an executable uses it.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use lowtide_ir::Result;
+
+use crate::card::Card;
+use crate::compiler::{Compiler, Source};
+use crate::context::{Context, Owned};
+use crate::driver::{self, Driver, Handle};
+
+pub struct Module {
+    pub function: Handle,
+    _module: Owned,
+}
+
+pub struct Modules {
+    context: Arc<Context>,
+    card: Card,
+    compiler: Compiler,
+    loaded: Mutex<HashMap<Source, Weak<Module>>>,
+}
+
+impl Modules {
+    pub fn new(context: &Arc<Context>, card: Card, compiler: Compiler) -> Self {
+        Self { context: Arc::clone(context), card, compiler, loaded: Mutex::default() }
+    }
+
+    /// A module for each of the sources: one in use, or from the cache, or else newly compiled.
+    pub fn get<'a>(&self, sources: HashSet<&'a Source>) -> Result<HashMap<&'a Source, Arc<Module>>> {
+        // Before the lock, which a forked child may have inherited shut.
+        let _current = self.context.enter()?;
+        let (mut modules, mut missing) = (HashMap::new(), Vec::new());
+        for source in sources {
+            let in_use = self.loaded().get(source).and_then(Weak::upgrade);
+            // Cached code that the driver rejects is compiled again.
+            match in_use.or_else(|| self.load(&self.compiler.cached(source)?).ok()) {
+                Some(module) => drop(modules.insert(source, module)),
+                None => missing.push(source),
+            }
+        }
+        for (source, code) in missing.iter().zip(self.compiler.compile(&missing)?) {
+            modules.insert(source, self.load(&code)?);
+        }
+        let mut loaded = self.loaded();
+        loaded.retain(|_, module| module.strong_count() > 0);
+        loaded.extend(modules.iter().map(|(&source, module)| (source.clone(), Arc::downgrade(module))));
+        Ok(modules)
+    }
+
+    /// Never held while compiling, so that one lane's new model does not hold up the others.
+    fn loaded(&self) -> MutexGuard<'_, HashMap<Source, Weak<Module>>> {
+        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn load(&self, code: &[u8]) -> Result<Arc<Module>> {
+        let (current, mut function) = (self.context.enter()?, Handle::NULL);
+        // SAFETY: the code is NVRTC's whole output, and the function is used only while the module lives.
+        unsafe {
+            let module =
+                Owned::new(&self.context, |d, module| d.load_module(module, code.as_ptr()), Driver::unload_module)?;
+            current.module_function(&mut function, module.raw(), c"run".as_ptr())?;
+            let shared_bytes = self.card.shared_bytes as c_int;
+            current.set_function_attribute(function, driver::FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes)?;
+            if let Some(c) = crate::tune("CARVE") {
+                current.set_function_attribute(function, 9, c as c_int)?;
+            }
+            Ok(Arc::new(Module { function, _module: module }))
+        }
+    }
+}

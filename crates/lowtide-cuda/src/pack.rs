@@ -1,0 +1,90 @@
+//! The two layouts of a convolution's filter.
+//!
+//! For `product.cu` each output channel is a row of `[taps, inputs]`, padded to whole chunks and rounded to the
+//! precision. For `depthwise.cu` it is `[channels / 32, taps, 32]` of f32.
+
+use lowtide_compile::{FilterShape, Precision, ReadRows, WriteBytes};
+use lowtide_ir::{DType, Result, f16};
+
+/// What one asynchronous copy moves.
+pub const CHUNK_BYTES: usize = 16;
+const DEPTHWISE_BLOCK: usize = 32;
+const BATCH_BYTES: usize = 256 << 10;
+
+/// How the factors of a product are stored.
+pub fn factor_type(precision: Precision) -> DType {
+    if precision == Precision::F16 { DType::F16 } else { DType::F32 }
+}
+
+/// Whether groups are too narrow for tensor cores to pay.
+pub fn is_depthwise(shape: &FilterShape) -> bool {
+    shape.inputs == 1 && shape.groups > 1 && shape.outputs < 16
+}
+
+/// Elements from one packed row of a product's filter to the next.
+pub fn row_pitch(shape: &FilterShape, precision: Precision) -> usize {
+    shape.row_len().next_multiple_of(CHUNK_BYTES / factor_type(precision).size())
+}
+
+pub fn packed_bytes(shape: &FilterShape, precision: Precision) -> usize {
+    if is_depthwise(shape) {
+        shape.rows().next_multiple_of(DEPTHWISE_BLOCK) * shape.row_len() * size_of::<f32>()
+    } else {
+        shape.rows() * row_pitch(shape, precision) * factor_type(precision).size()
+    }
+}
+
+pub fn pack(shape: &FilterShape, precision: Precision, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()> {
+    let unit = if is_depthwise(shape) { DEPTHWISE_BLOCK } else { 1 };
+    let batch = (BATCH_BYTES / (shape.row_len() * size_of::<f32>())).max(1).next_multiple_of(unit);
+    for first in (0..shape.rows()).step_by(batch) {
+        let rows = read(first..shape.rows().min(first + batch))?;
+        let (rows, pitch) = (rows.as_slice::<f32>(), row_pitch(shape, precision));
+        match precision {
+            _ if is_depthwise(shape) => write(bytemuck::cast_slice(&interleave(rows, shape.row_len()))),
+            Precision::F32 => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, |weight| weight))),
+            Precision::Tf32 => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, round_to_tf32))),
+            Precision::F16 => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, f16::from_f32))),
+        }?;
+    }
+    Ok(())
+}
+
+fn interleave(rows: &[f32], taps: usize) -> Vec<f32> {
+    let mut packed = vec![0.0; rows.len().next_multiple_of(DEPTHWISE_BLOCK * taps)];
+    for (channel, row) in rows.chunks(taps).enumerate() {
+        let first = channel / DEPTHWISE_BLOCK * DEPTHWISE_BLOCK * taps + channel % DEPTHWISE_BLOCK;
+        packed[first..].iter_mut().step_by(DEPTHWISE_BLOCK).zip(row).for_each(|(place, &weight)| *place = weight);
+    }
+    packed
+}
+
+fn taps_first<T: Copy + Default>(rows: &[f32], shape: &FilterShape, pitch: usize, round: impl Fn(f32) -> T) -> Vec<T> {
+    let taps = shape.height * shape.width;
+    let mut packed = vec![T::default(); rows.len() / shape.row_len() * pitch];
+    for (row, packed) in rows.chunks(shape.row_len()).zip(packed.chunks_mut(pitch)) {
+        for (tap, packed) in packed.chunks_mut(shape.inputs).take(taps).enumerate() {
+            packed.iter_mut().zip(row.chunks_exact(taps)).for_each(|(place, input)| *place = round(input[tap]));
+        }
+    }
+    packed
+}
+
+/// To the nearest value with 10 bits of mantissa, and ties away from zero, as the GPU rounds the other factor.
+fn round_to_tf32(value: f32) -> f32 {
+    if value.is_nan() { f32::NAN } else { f32::from_bits((value.to_bits() + 0x1000) & !0x1fff) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tf32_rounds_to_nearest_and_keeps_what_is_not_finite() {
+        let step = 2f32.powi(-10);
+        assert_eq!(round_to_tf32(1.0 + 0.4 * step), 1.0);
+        assert_eq!(round_to_tf32(-1.0 - 0.6 * step), -1.0 - step);
+        assert_eq!(round_to_tf32(f32::NEG_INFINITY), f32::NEG_INFINITY);
+        assert!(round_to_tf32(f32::from_bits(u32::MAX)).is_nan());
+    }
+}

@@ -1,0 +1,134 @@
+//! The memory promise, as the driver counts it.
+
+use lowtide_compile::Backend;
+use lowtide_cuda::{CudaBackend, CudaOptions, planning_target};
+use lowtide_ir::{Array, ErrorKind};
+
+use crate::support::{ALLOCATIONS, MIB, Network, open, used_bytes};
+
+#[test]
+#[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
+fn gpu_memory_is_within_the_plan_and_all_comes_back() {
+    let before = used_bytes();
+    for keep_stack_limit in [false, true, false] {
+        let backend = CudaBackend::open(CudaOptions { keep_stack_limit, ..CudaOptions::default() }).unwrap();
+        let mut network = Network::load(&backend, true);
+        network.assert_works();
+        let (held, reported) = (used_bytes() - before, backend.reported_bytes());
+        println!(
+            "{} MiB held, {} planned, {:?} reported",
+            held / MIB,
+            network.planned_bytes / MIB,
+            reported.map(|n| n / MIB)
+        );
+        assert!(held <= network.planned_bytes);
+        assert!(reported.is_none_or(|reported| reported.abs_diff(held) <= 16 * MIB));
+        if !keep_stack_limit {
+            assert!(backend.target(None).unwrap().device_bytes() <= planning_target(None).device_bytes());
+        }
+        drop(backend);
+        std::thread::spawn(move || network.assert_works()).join().unwrap();
+        let left = used_bytes().saturating_sub(before);
+        println!("{} MiB left", left / MIB);
+        assert!(left <= 5 * MIB);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
+fn gpu_calls_allocate_nothing_and_repeat_their_bits() {
+    let backend = open();
+    let mut network = Network::load(&backend, false);
+    let bytes = network.input.bytes().len();
+    let mut ports = backend.allocate(4 * bytes).unwrap();
+    (0..2).for_each(|slot| ports.write(slot * bytes, network.input.bytes()).unwrap());
+    let call = |network: &mut Network, slot: usize, output: &mut Array| {
+        let input = ports.address() + slot * bytes;
+        // SAFETY: these are two of the four quarters of `ports`.
+        unsafe { network.run(input, input + 2 * bytes, &[]) }.unwrap();
+        ports.read((slot + 2) * bytes, output.bytes_mut()).unwrap();
+    };
+    let (mut first, mut output) = (network.input.clone(), network.input.clone());
+    call(&mut network, 0, &mut first);
+    network.assert_right(&first);
+    let (used, allocations) = (used_bytes(), ALLOCATIONS.get());
+    for round in 0..10_000 {
+        call(&mut network, round % 2, &mut output);
+        assert!(output == first, "call {round} differs");
+    }
+    assert_eq!(ALLOCATIONS.get(), allocations);
+    assert_eq!(used_bytes(), used);
+}
+
+#[test]
+#[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
+fn gpu_arena_grows_and_shrinks_in_place() {
+    let backend = open();
+    let mut network = Network::load(&backend, true);
+    network.assert_works();
+    let (used, address) = (used_bytes(), network.lane.arena().address());
+    let small = network.plan.arena_bytes.next_multiple_of(backend.target(None).unwrap().page_bytes());
+    network.lane.resize_arena(small + 512 * MIB).unwrap();
+    assert!((used_bytes() - used).abs_diff(512 * MIB) <= 2 * MIB);
+    network.lane.resize_arena(small).unwrap();
+    assert!(used_bytes() <= used + 2 * MIB);
+    assert_eq!(network.lane.resize_arena(1 << 50).unwrap_err().kind(), ErrorKind::MemoryLimit);
+    assert_eq!(backend.allocate(1 << 42).err().unwrap().kind(), ErrorKind::MemoryLimit);
+    assert_eq!(network.lane.arena().address(), address);
+    assert!(network.lane.arena().write(small - 1, &[0; 2]).is_err());
+    network.assert_works();
+}
+
+#[test]
+#[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
+fn gpu_memory_outlives_the_backend() {
+    let before = used_bytes();
+    let mut memory = open().allocate(4).unwrap();
+    let mut read = [0; 4];
+    memory.write(0, b"tide").unwrap();
+    memory.read(0, &mut read).unwrap();
+    assert_eq!(&read, b"tide");
+    drop(memory);
+    assert!(used_bytes() <= before + 5 * MIB);
+}
+
+#[test]
+#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
+fn gpu_in_a_forked_child_gives_an_error() {
+    let backend = open();
+    let mut network = Network::load(&backend, true);
+    network.assert_works();
+    // SAFETY: the child only runs this test's code, and leaves through `_exit`.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let errors =
+            [network.run_staged().err(), backend.allocate(1).err(), CudaBackend::open(CudaOptions::default()).err()];
+        let is_clear = |error: &Option<lowtide_ir::Error>| {
+            error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Device && error.message().contains("forked"))
+        };
+        drop((network, backend));
+        // SAFETY: it has no preconditions.
+        unsafe { libc::_exit(i32::from(!errors.iter().all(is_clear))) };
+    }
+    let mut status = -1;
+    // SAFETY: it only writes the status.
+    unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!(status, 0);
+    network.assert_works();
+}
+
+#[test]
+#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
+fn gpu_objects_may_be_dropped_after_the_driver_has_shut_down() {
+    static KEPT: std::sync::Mutex<Option<(Network, CudaBackend)>> = std::sync::Mutex::new(None);
+    extern "C" fn drop_kept() {
+        drop(KEPT.lock().unwrap().take());
+    }
+    // Handlers run in reverse order, so this one follows the driver's. A crash there fails the process.
+    // SAFETY: the handler lives as long as the process.
+    assert_eq!(unsafe { libc::atexit(drop_kept) }, 0);
+    let backend = open();
+    let mut network = Network::load(&backend, true);
+    network.assert_works();
+    *KEPT.lock().unwrap() = Some((network, backend));
+}
