@@ -81,6 +81,11 @@ impl Loaded {
         self.largest_arena
     }
 
+    pub fn planned_outputs(&self, arguments: &[Argument], results: Device) -> Option<Arc<Tree<TensorType>>> {
+        let signature = signature(self.source.parameters(), arguments, results).ok()?;
+        self.plans.iter().rfind(|prepared| prepared.signature == signature).map(|prepared| prepared.outputs.clone())
+    }
+
     /// The plan for a call, from the cache or newly admitted.
     pub fn prepared(
         &mut self,

@@ -77,6 +77,12 @@ impl Model {
         self.with_plan(arguments, result_device(arguments), |prepared, _| Ok(prepared.outputs.clone()))
     }
 
+    /// [`Model::output_types`] if it is known already. It never plans, and never waits for another call.
+    pub fn planned_output_types(&self, arguments: &[Argument]) -> Option<Arc<Tree<TensorType>>> {
+        let _inside = fork::enter();
+        self.state.try_lock().ok()?.as_ref()?.planned_outputs(arguments, result_device(arguments))
+    }
+
     /// Takes now all that calls with these arguments, which may be [placeholders](Tensor::placeholder), will need on
     /// every lane: a service that does not fit then fails when it starts. Smaller shapes need no larger arena. The
     /// memory stays until [`Runtime::trim`] or the idle timeout.
