@@ -1,4 +1,4 @@
-//! Attention that holds the scores of one tile of queries against one block of keys, and no more.
+//! Attention that holds the scores of a few queries against one block of keys, and no more.
 //!
 //! Each query keeps its largest score and its sum of weights so far. The output holds the weighted sum of values, which
 //! is rescaled whenever the largest score grows, and divided at the end.
@@ -14,9 +14,11 @@ use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, even_size, p
 use crate::matmul::pack_panel;
 use crate::rows::{exponentiate, largest};
 use crate::simd::{Simd, Vector, dispatch};
-use crate::tile::{TILE_ROWS, multiply_panel, padded, tiles};
+use crate::tile::{Lookahead, TILE_ROWS, multiply_panel, padded};
 
 const MAX_KEYS: usize = 256;
+/// Their scores stay in the first-level cache.
+const QUERIES_AT_ONCE: usize = 3 * TILE_ROWS;
 /// Enough queries to pay for packing the keys and values.
 const MAX_QUERIES: usize = 256;
 /// Weights below `exp` of this change no sum, and their products would be slow subnormal numbers.
@@ -55,7 +57,7 @@ impl AttentionJob {
             queries.div_ceil(MAX_QUERIES).max(machine.threads.div_ceil(batch * heads).min(queries.div_ceil(24)));
         let (keys_at_once, block_queries) = (padded(even_size(keys, MAX_KEYS)), queries.div_ceil(blocks));
         let mut floats = 0;
-        let offsets = [depth, padded(width), TILE_ROWS, 1].map(|rows| {
+        let offsets = [depth, padded(width), QUERIES_AT_ONCE.min(queries), 1].map(|rows| {
             floats += rows * keys_at_once;
             floats
         });
@@ -95,7 +97,7 @@ impl AttentionJob {
                     let source = value.from(keys.start, columns.start);
                     pack_panel(simd, source, value_panel(columns.start), [keys.len(), columns.len()]);
                 }
-                for rows in tiles(queries.len()) {
+                for rows in pieces(queries.len(), QUERIES_AT_ONCE) {
                     let totals = totals.cast::<Totals>().add(rows.start);
                     let rows = queries.start + rows.start..queries.start + rows.end;
                     let keys = keys.start..keys.end.min(visible(rows.end));
@@ -105,13 +107,19 @@ impl AttentionJob {
                     for columns in pieces(keys.len(), simd.panel()) {
                         let matrices =
                             [query.from(rows.start, 0), key_panel(columns.start), scores.from(0, columns.start)];
-                        multiply_panel(simd, matrices, [rows.len(), depth, columns.len()], false);
+                        multiply_panel(simd, matrices, [rows.len(), depth, columns.len()], false, Lookahead::NONE);
                     }
                     let tile = Scores { job: self, rows: rows.clone(), keys: keys.clone(), scores, bias, bias_row };
                     dispatch!(simd, weigh(&tile, totals, output));
                     for columns in pieces(width, simd.panel()) {
                         let matrices = [scores, value_panel(columns.start), output.from(rows.start, columns.start)];
-                        multiply_panel(simd, matrices, [rows.len(), keys.len(), columns.len()], keys.start > 0);
+                        multiply_panel(
+                            simd,
+                            matrices,
+                            [rows.len(), keys.len(), columns.len()],
+                            keys.start > 0,
+                            Lookahead::NONE,
+                        );
                     }
                     if keys.end == visible(rows.end) {
                         dispatch!(simd, divide(self, rows, totals, output));
@@ -133,7 +141,7 @@ impl Job for AttentionJob {
     }
 }
 
-/// The products of a tile of queries with a block of keys.
+/// The products of some queries with a block of keys.
 struct Scores<'a> {
     job: &'a AttentionJob,
     rows: Range<usize>,

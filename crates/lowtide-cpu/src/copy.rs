@@ -55,7 +55,8 @@ impl<T> Matrix<T> {
 /// Writes the image of each element of `source` to `target`.
 ///
 /// # Safety
-/// Here and below, both matrices are accessible over `extent` (rows, then columns), and they do not overlap.
+/// Here and below, both matrices are accessible over `extent` (rows, then columns), and they do not overlap,
+/// though here they may be the same.
 #[inline(always)]
 pub unsafe fn convert<T: Copy, U>(source: Matrix<T>, target: Matrix<U>, extent: [usize; 2], image: impl Fn(T) -> U) {
     let (source, target, [rows, columns]) = match extent {

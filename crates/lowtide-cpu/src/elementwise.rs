@@ -6,10 +6,11 @@
 
 use lowtide_ir::{BinaryOp, UnaryOp};
 
+use crate::copy::{Matrix, convert};
 use crate::simd::{Rounding, Simd, Vector, dispatch, math};
 
-/// Maps each source to the target with the same index.
-pub unsafe fn unary(simd: Simd, op: UnaryOp, sources: &[*const f32], targets: &[*mut f32], len: usize) {
+/// On each of some rows, whose column stride is 1.
+pub unsafe fn unary(simd: Simd, op: UnaryOp, source: Matrix<f32>, target: Matrix<f32>, extent: [usize; 2]) {
     let function: fn(f32) -> f32 = match op {
         UnaryOp::Expm1 => f32::exp_m1,
         UnaryOp::Log => f32::ln,
@@ -17,12 +18,10 @@ pub unsafe fn unary(simd: Simd, op: UnaryOp, sources: &[*const f32], targets: &[
         UnaryOp::Sin => f32::sin,
         UnaryOp::Cos => f32::cos,
         // SAFETY: the caller's promise.
-        _ => return unsafe { dispatch!(simd, vector_unary(op, sources, targets, len)) },
+        _ => return unsafe { dispatch!(simd, vector_unary(op, source, target, extent)) },
     };
-    for (source, target) in sources.iter().zip(targets) {
-        // SAFETY: the caller's promise.
-        (0..len).for_each(|index| unsafe { *target.add(index) = function(*source.add(index)) });
-    }
+    // SAFETY: the caller's promise.
+    unsafe { convert(source, target, extent, function) }
 }
 
 pub unsafe fn binary(simd: Simd, op: BinaryOp, [a, b]: [*const f32; 2], target: *mut f32, len: usize) {
@@ -68,12 +67,12 @@ fn truth<V: Vector>(mask: V::Mask) -> V {
 }
 
 #[inline(always)]
-unsafe fn vector_unary<V: Vector>(op: UnaryOp, sources: &[*const f32], targets: &[*mut f32], len: usize) {
+unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matrix<f32>, [rows, len]: [usize; 2]) {
     macro_rules! each {
         ($x:ident => $value:expr) => {
-            for (&source, &target) in sources.iter().zip(targets) {
+            for row in 0..rows {
                 // SAFETY: the caller's promise.
-                unsafe { map!(V, [$x] = [source], target, len => $value) }
+                unsafe { map!(V, [$x] = [source.at(row, 0)], target.at(row, 0), len => $value) }
             }
         };
     }

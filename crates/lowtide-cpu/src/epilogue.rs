@@ -8,9 +8,10 @@ use std::ptr::null;
 use lowtide_compile::{Activation, BufferId, Conv};
 use lowtide_ir::{BinaryOp, UnaryOp};
 
+use crate::copy::Matrix;
 use crate::elementwise;
 use crate::job::{Buffers, View};
-use crate::simd::{Simd, Vector, math, unroll};
+use crate::simd::{MAX_LANES, Simd, Vector, math, prefetch_near, unroll};
 
 /// An epilogue before its buffers have addresses.
 #[derive(Clone, Copy)]
@@ -66,23 +67,26 @@ pub struct Epilogue {
     late_residual: bool,
 }
 
-/// Where the first channel of each of some pixels is.
+/// Evenly spaced pixels. Addresses are those of the first pixel's first channel.
 #[derive(Clone, Copy)]
-pub struct Pixels<const N: usize> {
+pub struct Pixels {
     pub count: usize,
-    pub output: [*mut f32; N],
+    pub output: *mut f32,
+    pub output_stride: isize,
     /// Unused unless the epilogue has a residual.
-    pub residual: [*const f32; N],
+    pub residual: *const f32,
+    pub residual_stride: isize,
 }
 
-impl<const N: usize> Pixels<N> {
-    /// Evenly spaced pixels, from the first's address and their stride.
+impl Pixels {
+    /// `count` of them, from number `first` on.
     #[inline(always)]
-    pub fn spaced(count: usize, output: (*mut f32, isize), residual: (*const f32, isize)) -> Self {
+    pub fn part(self, first: usize, count: usize) -> Self {
         Self {
             count,
-            output: std::array::from_fn(|pixel| output.0.wrapping_offset(pixel as isize * output.1)),
-            residual: std::array::from_fn(|pixel| residual.0.wrapping_offset(pixel as isize * residual.1)),
+            output: self.output.wrapping_offset(first as isize * self.output_stride),
+            residual: self.residual.wrapping_offset(first as isize * self.residual_stride),
+            ..self
         }
     }
 }
@@ -103,71 +107,121 @@ impl Epilogue {
         Self { accumulate: !is_first, ..if is_last { self } else { Self::NONE } }
     }
 
-    /// Stores `width` channels from `channel` on, of the first `count` pixels. Only the last vector may be partial.
+    /// Asks for the lines that [`Epilogue::store`] will touch.
+    #[inline(always)]
+    pub fn prefetch<V: Vector, const ROWS: usize, const VECTORS: usize>(&self, pixels: Pixels, channel: usize) {
+        let fetch = |first: *const f32, stride: isize| {
+            for row in (0..ROWS as isize).map(|row| first.wrapping_offset(row * stride).wrapping_add(channel)) {
+                (0..VECTORS * V::LANES).step_by(MAX_LANES).for_each(|line| prefetch_near(row.wrapping_add(line)));
+            }
+        };
+        fetch(pixels.output, pixels.output_stride);
+        if self.early_residual || self.late_residual {
+            fetch(pixels.residual, pixels.residual_stride);
+        }
+    }
+
+    /// Stores `width` channels from `channel` on, of `ROWS` pixels at most. Only the last vector may be partial.
     /// [`Epilogue::finish`] must follow.
     ///
     /// # Safety
     /// Here and in `finish`, the pixels and the epilogue's vectors have those channels, and no other thread uses them.
     #[inline(always)]
-    pub unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize, const N: usize>(
+    pub unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
         mut sums: [[V; VECTORS]; ROWS],
-        (pixels, count): (&Pixels<N>, usize),
+        pixels: Pixels,
         channel: usize,
         width: usize,
     ) {
+        let last_lanes = width - (VECTORS - 1) * V::LANES;
+        // Visits each sum, with the value or the address that goes with it in a matrix.
         macro_rules! each {
-            ($row:ident, $at:ident, $lanes:ident, $sum:ident => $body:expr) => {
-                for $row in 0..ROWS {
-                    if $row < count {
-                        unroll!(vector < VECTORS => {
-                            let $at = channel + vector * V::LANES;
-                            let $lanes = if vector + 1 < VECTORS { V::LANES } else { width - vector * V::LANES };
-                            let $sum = &mut sums[$row][vector];
-                            $body;
-                        });
-                    }
-                }
+            ($sum:ident, $other:ident in $first:expr, $stride:expr => $body:expr) => {
+                each!($sum, address, lanes in $first, $stride => {
+                    let $other = V::load_some(address, lanes);
+                    $body
+                })
             };
+            ($sum:ident, $address:ident, $lanes:ident in $first:expr, $stride:expr => $body:expr) => {{
+                let (first, stride): (_, isize) = ($first.wrapping_add(channel), $stride);
+                for vector in 0..VECTORS {
+                    let $lanes = if vector + 1 < VECTORS { V::LANES } else { last_lanes };
+                    unroll!(row < ROWS => {
+                        if row < pixels.count {
+                            let $address = first.wrapping_offset(row as isize * stride).wrapping_add(vector * V::LANES);
+                            let $sum = &mut sums[row][vector];
+                            $body;
+                        }
+                    });
+                }
+            }};
         }
         // SAFETY: the caller's promise.
         unsafe {
             if self.accumulate {
-                each!(row, at, lanes, sum => *sum = *sum + V::load_some(pixels.output[row].add(at), lanes));
+                each!(sum, earlier in pixels.output, pixels.output_stride => *sum = *sum + earlier);
             }
             if !self.bias.is_null() {
-                each!(row, at, lanes, sum => *sum = *sum + V::load_some(self.bias.add(at), lanes));
+                let bias = load_row::<V, VECTORS>(self.bias.add(channel), last_lanes);
+                for row in &mut sums {
+                    unroll!(vector < VECTORS => { row[vector] = row[vector] + bias[vector] });
+                }
             }
             if self.early_residual {
-                each!(row, at, lanes, sum => *sum = *sum + V::load_some(pixels.residual[row].add(at), lanes));
+                each!(sum, residual in pixels.residual, pixels.residual_stride => *sum = *sum + residual);
             }
             if let Some([low, high]) = self.clamp {
-                each!(row, _at, _lanes, sum => *sum = math::clamp(*sum, low, high));
+                for row in &mut sums {
+                    unroll!(vector < VECTORS => { row[vector] = math::clamp(row[vector], low, high) });
+                }
             }
             if !self.slopes.is_null() {
-                each!(row, at, lanes, sum => *sum = math::prelu(*sum, V::load_some(self.slopes.add(at), lanes)));
+                let slopes = load_row::<V, VECTORS>(self.slopes.add(channel), last_lanes);
+                for row in &mut sums {
+                    unroll!(vector < VECTORS => { row[vector] = math::prelu(row[vector], slopes[vector]) });
+                }
             }
-            each!(row, at, lanes, sum => sum.store_some(pixels.output[row].add(at), lanes));
+            each!(sum, address, lanes in pixels.output, pixels.output_stride => sum.store_some(address, lanes));
         }
     }
 
     #[inline(always)]
-    pub unsafe fn finish<const N: usize>(&self, simd: Simd, pixels: &Pixels<N>, channel: usize, width: usize) {
-        if self.curve.is_none() && !self.late_residual {
-            return;
+    pub unsafe fn finish(&self, simd: Simd, pixels: Pixels, channel: usize, width: usize) {
+        if self.curve.is_some() || self.late_residual {
+            // SAFETY: the caller's promise.
+            unsafe { self.second_pass(simd, pixels, channel, width) }
         }
-        let targets = pixels.output.map(|pixel| pixel.wrapping_add(channel));
-        let (sources, targets) = (targets.map(<*mut f32>::cast_const), &targets[..pixels.count]);
+    }
+
+    unsafe fn second_pass(&self, simd: Simd, pixels: Pixels, channel: usize, width: usize) {
+        let output = Matrix::new(pixels.output, pixels.output_stride, 1).from(0, channel);
+        let residual = Matrix::new(pixels.residual.cast_mut(), pixels.residual_stride, 1).from(0, channel);
+        let extent = [pixels.count, width];
+        let is_dense = output.is_dense(extent) && (!self.late_residual || residual.is_dense(extent));
+        let [rows, len] = if is_dense { [1, pixels.count * width] } else { extent };
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(curve) = self.curve {
-                elementwise::unary(simd, curve, &sources, targets, width);
+                elementwise::unary(simd, curve, output, output, [rows, len]);
             }
             if self.late_residual {
-                for (&target, residual) in targets.iter().zip(pixels.residual) {
-                    elementwise::binary(simd, BinaryOp::Add, [target, residual.add(channel)], target, width);
+                for row in 0..rows {
+                    let target = output.at(row, 0);
+                    elementwise::binary(simd, BinaryOp::Add, [target, residual.at(row, 0)], target, len);
                 }
             }
         }
     }
+}
+
+#[inline(always)]
+unsafe fn load_row<V: Vector, const VECTORS: usize>(first: *const f32, last_lanes: usize) -> [V; VECTORS] {
+    let mut row = [V::zero(); VECTORS];
+    for (index, vector) in row.iter_mut().enumerate() {
+        let lanes = if index + 1 < VECTORS { V::LANES } else { last_lanes };
+        // SAFETY: the caller's promise.
+        *vector = unsafe { V::load_some(first.add(index * V::LANES), lanes) };
+    }
+    row
 }

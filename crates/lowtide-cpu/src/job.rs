@@ -81,8 +81,11 @@ pub fn even_size(len: usize, limit: usize) -> usize {
 
 /// A kernel with all its decisions made.
 pub trait Job: Send + Sync {
-    /// Its widest split.
     fn split(&self) -> Split;
+
+    fn uses_workers(&self) -> bool {
+        self.split().threads > 1
+    }
 
     fn scratch_bytes(&self) -> usize {
         self.split().scratch_bytes()
@@ -188,6 +191,8 @@ pub struct Task<'a> {
     pub buffers: &'a Buffers<'a>,
     /// This thread's part of the scratch.
     pub scratch: *mut f32,
+    /// Otherwise the scratch holds what this thread's last task of this job left there.
+    pub is_first: bool,
 }
 
 pub struct Context<'a> {
@@ -200,16 +205,17 @@ impl Context<'_> {
     /// Returns when every unit is done.
     pub fn run(&mut self, split: Split, work: &(dyn Fn(Task) + Sync)) -> Outcome {
         let (buffers, scratch) = (&self.buffers, self.scratch);
-        let task = |index: usize, thread: usize| {
+        let task = |index: usize, thread: usize, is_first: bool| {
             let scratch = scratch.map_or(std::ptr::null_mut(), |scratch| buffers.address::<f32>(scratch));
             work(Task {
                 units: part(split.units, split.tasks, index),
                 buffers,
                 scratch: scratch.wrapping_byte_add(thread * split.scratch_each),
+                is_first,
             });
         };
         if split.threads == 1 {
-            (0..split.tasks).for_each(|index| task(index, 0));
+            (0..split.tasks).for_each(|index| task(index, 0, index == 0));
         } else if !self.pool.run(split.tasks as u32, split.threads, &task) {
             return Err(Failure::Panic);
         }

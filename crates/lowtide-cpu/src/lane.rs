@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lowtide_compile::{Call, Executable, Lane, Memory, Plan, Precision};
-use lowtide_ir::{Result, bail, ensure, error};
+use lowtide_ir::{Result, bail, ensure};
 
 use crate::job::{self, Buffers, Context, Failure, Job, Machine};
 use crate::memory::HostMemory;
@@ -62,7 +62,7 @@ impl Lane for CpuLane {
             let scratch = step.scratch.map_or(0, |scratch| plan.buffer(scratch).bytes);
             ensure!(job.scratch_bytes() <= scratch, Internal, "the plan was made for another device");
         }
-        let uses_workers = jobs.iter().any(|job| job.split().threads > 1);
+        let uses_workers = jobs.iter().any(|job| job.uses_workers());
         Ok(Box::new(CpuExecutable { plan: plan.clone(), weights: weights.into(), jobs, uses_workers }))
     }
 
@@ -89,7 +89,7 @@ impl Lane for CpuLane {
                 Ok(Ok(())) => {}
                 Ok(Err(Failure::Fault(fault))) => return Err(plan.fault(index, fault)),
                 Ok(Err(Failure::Panic)) | Err(_) => {
-                    return Err(error!(Internal, "the {} kernel panicked", step.kernel.name()).at(&step.origin));
+                    bail!(Internal, "the {} kernel panicked in step {index} ({})", step.kernel.name(), step.origin)
                 }
             }
             if let Some((slot, start)) = timing {

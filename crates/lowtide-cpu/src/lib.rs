@@ -24,6 +24,7 @@ mod rows;
 mod simd;
 mod threads;
 mod tile;
+mod window;
 
 pub use backend::{CpuBackend, CpuOptions};
 pub use isa::Isa;

@@ -5,7 +5,7 @@ use lowtide_compile::MatMul;
 use crate::copy::{Matrix, copy};
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, even_size, part, pieces};
 use crate::simd::Simd;
-use crate::tile::{multiply_panel, padded};
+use crate::tile::{Lookahead, multiply_panel, padded};
 
 const MAX_DEPTH: usize = 256;
 /// Enough rows to pay for packing a panel.
@@ -61,7 +61,13 @@ impl MatMulJob {
                         let column = first + columns.start;
                         pack_panel(simd, right.from(terms.start, column), panel, [terms.len(), columns.len()]);
                         let extent = [rows.len(), terms.len(), columns.len()];
-                        multiply_panel(simd, [left, panel, output.from(rows.start, column)], extent, terms.start > 0);
+                        multiply_panel(
+                            simd,
+                            [left, panel, output.from(rows.start, column)],
+                            extent,
+                            terms.start > 0,
+                            Lookahead::NONE,
+                        );
                     }
                 }
             }

@@ -1,22 +1,11 @@
 //! Max and average pooling, with channels across the lanes.
 
-use std::ops::Range;
-
 use lowtide_compile::Pool;
-use lowtide_ir::{PoolKind, Window, WindowAxis};
+use lowtide_ir::{PoolKind, Window};
 
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
 use crate::simd::{Simd, Vector, dispatch, math, unroll};
-
-/// The taps of window number `position` that read one of the first `len` elements.
-pub fn taps_inside(axis: &WindowAxis, position: usize, len: usize) -> Range<usize> {
-    let first = axis.source(position, 0);
-    let taps_before = |index: isize| {
-        let distance = (index - first).max(0) as usize;
-        axis.size.min(if axis.dilation == 1 { distance } else { distance.div_ceil(axis.dilation) })
-    };
-    taps_before(0)..taps_before(len as isize)
-}
+use crate::window::{advance, position, taps_inside};
 
 pub struct PoolJob {
     simd: Simd,
@@ -63,7 +52,7 @@ struct Patch {
 unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
     let PoolJob { input, output, window, .. } = job;
     let [_, height, width, channels] = output.shape;
-    let mut at = [task.units.start / width / height, task.units.start / width % height, task.units.start % width];
+    let mut at = position(task.units.start, [height, width]);
     for _ in task.units {
         let taps = [0, 1].map(|axis| taps_inside(&window[axis], at[axis + 1], input.shape[axis + 1]));
         let offset = |axis: usize| window[axis].source(at[axis + 1], taps[axis].start) * input.strides[axis + 1];
@@ -90,11 +79,7 @@ unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
                 combine::<V, 1>(&patch, channel, channels - channel);
             }
         }
-        at = match at {
-            [image, y, x] if x + 1 < width => [image, y, x + 1],
-            [image, y, _] if y + 1 < height => [image, y + 1, 0],
-            [image, ..] => [image + 1, 0, 0],
-        };
+        at = advance(at, 1, [height, width]);
     }
 }
 

@@ -3,11 +3,15 @@
 use lowtide_compile::{RowOp, Rows};
 
 use crate::elementwise::map;
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, pieces};
 use crate::simd::{Simd, Vector, dispatch, inlined, math, unroll};
 
 /// Elements that are summed in f32 before the sum moves to f64.
 const SUMMED_AT_ONCE: usize = 2048;
+
+/// Short rows go through each pass together, so that the processor can overlap their chains of slow operations.
+const ROWS_AT_ONCE: usize = 8;
+const CACHED_FLOATS: usize = 4 << 10;
 
 pub struct RowsJob {
     simd: Simd,
@@ -97,16 +101,22 @@ pub unsafe fn exponentiate<V: Vector>(source: *const f32, target: *mut f32, len:
 unsafe fn transform<V: Vector>(job: &RowsJob, task: Task) {
     let len = job.input.shape[1];
     let (input, output) = (job.input.start::<f32>(task.buffers), job.output.start::<f32>(task.buffers));
-    for row in task.units {
-        // SAFETY: the caller's promise, and no other unit has this row.
+    let at_once = (CACHED_FLOATS / len).clamp(1, ROWS_AT_ONCE);
+    for rows in pieces(task.units.len(), at_once) {
+        // SAFETY: the caller's promise, and no other task has these rows.
         unsafe {
-            let (source, target) = (input.add(row * len).cast_const(), output.add(row * len));
+            let first = (task.units.start + rows.start) * len;
+            let (source, target) = (input.add(first).cast_const(), output.add(first));
             match job.op {
-                RowOp::Softmax { log } => softmax::<V>(source, target, len, log),
+                RowOp::Softmax { log } => {
+                    for row in 0..rows.len() {
+                        softmax::<V>(source.add(row * len), target.add(row * len), len, log);
+                    }
+                }
                 RowOp::Normalize { epsilon, centered, scale, bias } => {
                     let vectors =
                         [scale, bias].map(|vector| vector.map(|id| task.buffers.address::<f32>(id).cast_const()));
-                    normalize::<V>(source, target, len, epsilon, centered, vectors);
+                    normalize::<V>(source, target, [rows.len(), len], epsilon, centered, vectors);
                 }
             }
         }
@@ -133,33 +143,40 @@ unsafe fn softmax<V: Vector>(source: *const f32, target: *mut f32, len: usize, l
 unsafe fn normalize<V: Vector>(
     source: *const f32,
     target: *mut f32,
-    len: usize,
+    [rows, len]: [usize; 2],
     epsilon: f32,
     centered: bool,
     [scale, bias]: [Option<*const f32>; 2],
 ) {
     let share = 1.0 / len as f64;
+    let (mut means, mut factors) = ([0.0; ROWS_AT_ONCE], [0.0; ROWS_AT_ONCE]);
     // SAFETY: the caller's promise.
     unsafe {
-        let total = if centered { sum(len, inlined!(|at, lanes| V::load_some(source.add(at), lanes))) } else { 0.0 };
-        let mean = V::splat((total / len as f64) as f32);
-        let squares = sum(
-            len,
-            inlined!(|at, lanes| {
-                let deviation = V::load_some(source.add(at), lanes) - mean;
-                deviation * deviation
-            }),
-        );
-        let factor = V::splat(1.0 / ((squares * share) as f32 + epsilon).sqrt());
-        for at in (0..len).step_by(V::LANES) {
-            let mut value = (V::load_some(source.add(at), len - at) - mean) * factor;
-            if let Some(scale) = scale {
-                value = value * V::load(scale.add(at));
+        for (row, mean) in means.iter_mut().enumerate().take(if centered { rows } else { 0 }) {
+            *mean = (sum(len, inlined!(|at, lanes| V::load_some(source.add(row * len + at), lanes))) * share) as f32;
+        }
+        for row in 0..rows {
+            let squares = sum(
+                len,
+                inlined!(|at, lanes| {
+                    let deviation = V::load_some(source.add(row * len + at), lanes) - V::splat(means[row]);
+                    deviation * deviation
+                }),
+            );
+            factors[row] = 1.0 / ((squares * share) as f32 + epsilon).sqrt();
+        }
+        for row in 0..rows {
+            let (mean, factor) = (V::splat(means[row]), V::splat(factors[row]));
+            for at in (0..len).step_by(V::LANES) {
+                let mut value = (V::load_some(source.add(row * len + at), len - at) - mean) * factor;
+                if let Some(scale) = scale {
+                    value = value * V::load(scale.add(at));
+                }
+                if let Some(bias) = bias {
+                    value = value + V::load(bias.add(at));
+                }
+                value.store_some(target.add(row * len + at), len - at);
             }
-            if let Some(bias) = bias {
-                value = value + V::load(bias.add(at));
-            }
-            value.store_some(target.add(at), len - at);
         }
     }
 }

@@ -6,8 +6,8 @@ use std::ptr::null;
 
 use crate::copy::Matrix;
 use crate::epilogue::{Epilogue, Pixels};
-use crate::job::part;
-use crate::simd::{MAX_LANES, Simd, Vector, dispatch, prefetch_far, unroll};
+
+use crate::simd::{MAX_LANES, Simd, Vector, dispatch, inlined, prefetch_far, unroll};
 
 /// With a panel of four vectors this fills 32 registers, and with a panel of two it fills 16.
 pub const TILE_ROWS: usize = 6;
@@ -18,6 +18,7 @@ pub struct Segment {
     pub rows: [*const f32; TILE_ROWS],
     /// The panel's row for the first term.
     pub panel: *const f32,
+    /// Not zero.
     pub depth: usize,
 }
 
@@ -30,13 +31,27 @@ pub struct Lookahead {
 
 impl Lookahead {
     pub const NONE: Self = Self { start: null(), step: 0 };
+
+    /// Covers `bytes` in the time of so many terms, if a pair of lines for each term can.
+    pub fn over(start: *const f32, bytes: usize, terms: usize) -> Self {
+        Self { start, step: bytes.div_ceil(terms).min(2 * MAX_LANES * size_of::<f32>()) }
+    }
+
+    pub fn after(self, terms: usize) -> Self {
+        Self { start: self.start.wrapping_byte_add(terms * self.step), ..self }
+    }
 }
 
-pub struct Tile<'a> {
+/// Tiles of one height that follow each other at even distances.
+pub struct Tiles<'a> {
+    pub height: usize,
+    pub count: usize,
+    /// The first tile's. Each later tile's rows are `left_step` elements further on.
     pub segments: &'a [Segment],
+    pub left_step: isize,
     /// Between a panel's rows, which can be read in whole vectors.
     pub panel_stride: usize,
-    pub pixels: &'a Pixels<TILE_ROWS>,
+    pub pixels: Pixels,
     /// The output's first column, and their number, which is one panel at most.
     pub channel: usize,
     pub width: usize,
@@ -44,38 +59,31 @@ pub struct Tile<'a> {
     pub lookahead: Lookahead,
 }
 
-impl Tile<'_> {
+impl Tiles<'_> {
+    /// [`Epilogue::finish`] must follow.
+    ///
     /// # Safety
-    /// All that the tile describes is accessible, and no other thread uses its output.
-    #[inline(always)]
-    pub unsafe fn compute(&self, simd: Simd) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.multiply(simd);
-            self.epilogue.finish(simd, self.pixels, self.channel, self.width);
-        }
-    }
-
+    /// All that the tiles describe is accessible, and no other thread uses their output.
     #[inline(never)]
-    unsafe fn multiply(&self, simd: Simd) {
+    pub unsafe fn multiply(&self, simd: Simd) {
         // SAFETY: the caller's promise.
         unsafe { dispatch!(simd, choose_size(self)) }
     }
 }
 
 #[inline(always)]
-unsafe fn choose_size<V: Vector>(tile: &Tile) {
+unsafe fn choose_size<V: Vector>(tiles: &Tiles) {
     macro_rules! sizes {
         ($($vectors:literal)*) => {
-            match tile.width.div_ceil(V::LANES) {
+            match tiles.width.div_ceil(V::LANES) {
                 $($vectors if const { $vectors <= V::PANEL_VECTORS } => sizes!($vectors; 1 2 3 4 5 6),)*
                 _ => unreachable!("a tile is wider than a panel"),
             }
         };
         ($vectors:literal; $($rows:literal)*) => {
-            match tile.pixels.count {
+            match tiles.height {
                 // SAFETY: the caller's promise.
-                $($rows => V::enable(#[inline(always)] move || unsafe { multiply::<V, $rows, $vectors>(tile) }),)*
+                $($rows => V::enable(inlined!(|| unsafe { multiply::<V, $rows, $vectors>(tiles) })),)*
                 _ => unreachable!("a tile has too many rows"),
             }
         };
@@ -84,40 +92,54 @@ unsafe fn choose_size<V: Vector>(tile: &Tile) {
 }
 
 #[inline(always)]
-unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tile: &Tile) {
-    let mut sums = [[V::zero(); VECTORS]; ROWS];
-    let Lookahead { start: mut ahead, step } = tile.lookahead;
+unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &Tiles) {
+    let Lookahead { start: mut ahead, step } = tiles.lookahead;
     if ahead.is_null() {
-        ahead = std::ptr::from_ref(tile).cast();
+        ahead = std::ptr::from_ref(tiles).cast();
     }
-    // SAFETY: the caller's promise.
-    unsafe {
-        for &Segment { rows, mut panel, depth } in tile.segments {
-            for term in 0..depth {
-                let mut weights = [V::zero(); VECTORS];
-                unroll!(vector < VECTORS => { weights[vector] = V::load(panel.add(vector * V::LANES)) });
-                unroll!(row < ROWS => {
-                    let factor = V::splat(*rows[row].add(term));
-                    unroll!(vector < VECTORS => { sums[row][vector] = factor.mul_add(weights[vector], sums[row][vector]) });
-                });
-                prefetch_far(ahead);
-                (panel, ahead) = (panel.wrapping_add(tile.panel_stride), ahead.wrapping_byte_add(step));
+    for tile in 0..tiles.count {
+        // Reloading these for each tile is cheaper than the many addresses that the compiler would keep up instead.
+        let tiles = std::hint::black_box(tiles);
+        tiles.epilogue.prefetch::<V, ROWS, VECTORS>(tiles.pixels.part(tile * ROWS, ROWS), tiles.channel);
+        let mut sums = [[V::zero(); VECTORS]; ROWS];
+        let first = tile as isize * tiles.left_step;
+        // SAFETY: the caller's promise.
+        unsafe {
+            for &Segment { rows, mut panel, depth } in tiles.segments {
+                let (mut term, end) = (first, first + depth as isize);
+                loop {
+                    // Anywhere later, it makes the compiler hold all the factors at once, and spill sums.
+                    prefetch_far(ahead);
+                    let mut weights = [V::zero(); VECTORS];
+                    for (vector, weight) in weights.iter_mut().enumerate() {
+                        *weight = V::load(panel.add(vector * V::LANES));
+                    }
+                    unroll!(row < ROWS => {
+                        let factor = V::splat(*rows[row].offset(term));
+                        for (sum, weight) in sums[row].iter_mut().zip(weights) {
+                            *sum = factor.mul_add(weight, *sum);
+                        }
+                    });
+                    (panel, ahead) = (panel.wrapping_add(tiles.panel_stride), ahead.wrapping_byte_add(step));
+                    term += 1;
+                    if term == end {
+                        break;
+                    }
+                }
             }
+            let tiles = std::hint::black_box(tiles);
+            tiles.epilogue.store(sums, tiles.pixels.part(tile * ROWS, ROWS), tiles.channel, tiles.width);
         }
-        tile.epilogue.store(sums, (tile.pixels, ROWS), tile.channel, tile.width);
     }
 }
 
-/// The rows of each tile. All are about as high, because a low tile cannot keep the arithmetic units busy.
-pub fn tiles(rows: usize) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> {
+/// The height of the first tile for some rows, and how many tiles have it. The rest are lower by one: a tile that is
+/// much lower could not keep the arithmetic units busy.
+#[inline(always)]
+pub fn leading_tiles(rows: usize) -> (usize, usize) {
     let count = rows.div_ceil(TILE_ROWS);
-    let (high, extra) = (part(rows, count, 0).len(), rows % count);
-    let mut end = 0;
-    (0..count).map(move |index| {
-        let start = end;
-        end += high - usize::from(extra > 0 && index >= extra);
-        start..end
-    })
+    let height = (1..TILE_ROWS).find(|height| height * count >= rows).unwrap_or(TILE_ROWS);
+    (height, rows - (height - 1) * count)
 }
 
 /// The stride for a packed panel or a block of sums of this width: whole cache lines.
@@ -128,26 +150,40 @@ pub fn padded(width: usize) -> usize {
 /// `output = left × panel`, or `+=` if `accumulate`. The extent is rows, depth and width.
 ///
 /// # Safety
-/// As [`Tile::compute`]. All three matrices have a column stride of 1.
+/// As [`Tiles::multiply`]. All three matrices have a column stride of 1.
 pub unsafe fn multiply_panel(
     simd: Simd,
     [left, panel, output]: [Matrix<f32>; 3],
     [rows, depth, width]: [usize; 3],
     accumulate: bool,
+    mut lookahead: Lookahead,
 ) {
     let epilogue = &Epilogue::NONE.for_block(!accumulate, true);
-    for rows in tiles(rows) {
-        let starts = std::array::from_fn(|row| left.at(rows.start + row, 0).cast_const());
-        let tile = Tile {
+    let pixels = Pixels {
+        count: rows,
+        output: output.start,
+        output_stride: output.row_stride,
+        residual: null(),
+        residual_stride: 0,
+    };
+    let mut done = 0;
+    while done < rows {
+        let (height, count) = leading_tiles(rows - done);
+        let starts = std::array::from_fn(|row| left.at(done + row, 0).cast_const());
+        let tiles = Tiles {
+            height,
+            count,
             segments: &[Segment { rows: starts, panel: panel.start, depth }],
+            left_step: height as isize * left.row_stride,
             panel_stride: panel.row_stride as usize,
-            pixels: &Pixels::spaced(rows.len(), (output.at(rows.start, 0), output.row_stride), (null(), 0)),
+            pixels: pixels.part(done, height * count),
             channel: 0,
             width,
             epilogue,
-            lookahead: Lookahead::NONE,
+            lookahead,
         };
         // SAFETY: the caller's promise.
-        unsafe { tile.multiply(simd) };
+        unsafe { tiles.multiply(simd) };
+        (done, lookahead) = (done + height * count, lookahead.after(count * depth));
     }
 }

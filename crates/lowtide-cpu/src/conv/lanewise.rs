@@ -4,53 +4,70 @@ use std::ops::Range;
 
 use super::Layer;
 use crate::epilogue::{Epilogue, Pixels};
-use crate::job::{Context, Job, Machine, Outcome, Split, Task};
-use crate::simd::{MAX_LANES, Vector, dispatch, unroll};
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, pieces};
+use crate::simd::{MAX_LANES, Vector, dispatch, inlined, unroll};
+use crate::window::{advance, taps_inside};
 
 /// The output pixels that are summed at once. With a row of seven weights, they fit in 16 registers.
 const STRIP: usize = 7;
 
+/// The outputs of a unit, which stay in the first-level cache for the epilogue's second pass.
+const UNIT_FLOATS: usize = 3 << 10;
+
 pub struct LanewiseJob {
     layer: Layer,
-    /// For each lane, its group's first input, counted from the vector's. These are the bits of integers.
-    first_inputs: [f32; MAX_LANES],
-    /// A unit is one strip of a row, with all its channels.
+    /// For each of a group's inputs, the lane where each output finds it. These are the bits of integers.
+    picks: [[f32; MAX_LANES]; MAX_LANES / 2],
+    /// A unit is this many pixels of a row, with all their channels.
+    unit_width: usize,
     split: Split,
 }
 
 impl LanewiseJob {
     pub fn new(layer: Layer, machine: Machine) -> Self {
         let ([images, height, width, channels], shape) = (layer.output.shape, layer.packing.shape);
-        let cycles = channels.div_ceil(machine.simd.lanes()) * STRIP * (shape.row_len() + 8);
+        let unit_width = even_size(width.div_ceil(STRIP), UNIT_FLOATS / STRIP / channels) * STRIP;
+        let cycles = channels.div_ceil(machine.simd.lanes()) * unit_width * (shape.row_len() + 8);
+        let pick = |input: usize, lane: usize| f32::from_bits((lane / shape.outputs * shape.inputs + input) as u32);
         Self {
             layer,
-            first_inputs: std::array::from_fn(|lane| f32::from_bits((lane / shape.outputs * shape.inputs) as u32)),
-            split: machine.split(images * height * width.div_ceil(STRIP), cycles),
+            picks: std::array::from_fn(|input| std::array::from_fn(|lane| pick(input, lane))),
+            unit_width,
+            split: machine.split(images * height * width.div_ceil(unit_width), cycles),
         }
     }
 
     unsafe fn run_task(&self, task: Task) {
         let Layer { input, output, window, packing, .. } = &self.layer;
         let ([_, height, width, channels], simd) = (output.shape, packing.simd);
-        let (strips, epilogue) = (width.div_ceil(STRIP), self.layer.recipe.resolve(task.buffers));
-        for unit in task.units {
-            let (image, y, x) = (unit / strips / height, unit / strips % height, unit % strips * STRIP);
-            let (top, left) = (window[0].source(y, 0), window[1].source(x, 0));
-            let corner = top * input.strides[1] + left * input.strides[2];
-            let strip = Strip {
-                job: self,
-                corner: input.at::<f32, 1>(task.buffers, [image]).wrapping_offset(corner),
-                taps_y: crate::pooling::taps_inside(&window[0], y, input.shape[1]),
-                columns: (-left).max(0) as usize..(input.shape[2] as isize - left).max(0) as usize,
-                filter: task.buffers.address(self.layer.packed),
-                pixels: self.layer.pixels(task.buffers, [image, y, x], STRIP.min(width - x)),
-                epilogue: &epilogue,
-            };
+        let (across, epilogue) = (width.div_ceil(self.unit_width), self.layer.recipe.resolve(task.buffers));
+        let (line, column) = (task.units.start / across, task.units.start % across);
+        let mut at = [line / height, line % height, column * self.unit_width];
+        for _ in task.units {
+            let [image, y, x] = at;
+            let pixels = self.layer.pixels(task.buffers, at, self.unit_width.min(width - x));
+            let row =
+                input.at::<f32, 1>(task.buffers, [image]).wrapping_offset(window[0].source(y, 0) * input.strides[1]);
+            let taps_y = taps_inside(&window[0], y, input.shape[1]);
+            let filter = task.buffers.address(self.layer.packed);
             // SAFETY: the caller's promise, and no other unit has these pixels.
             unsafe {
-                dispatch!(simd, convolve(&strip));
-                epilogue.finish(simd, &strip.pixels, 0, channels);
+                for part in pieces(pixels.count, STRIP) {
+                    let left = window[1].source(x + part.start, 0);
+                    let strip = Strip {
+                        job: self,
+                        corner: row.wrapping_offset(left * input.strides[2]),
+                        taps_y: taps_y.clone(),
+                        columns: (-left).max(0) as usize..(input.shape[2] as isize - left).max(0) as usize,
+                        filter,
+                        pixels: pixels.part(part.start, part.len()),
+                        epilogue: &epilogue,
+                    };
+                    dispatch!(simd, convolve(&strip));
+                }
+                epilogue.finish(simd, pixels, 0, channels);
             }
+            at = advance(at, self.unit_width, [height, width]);
         }
     }
 }
@@ -74,84 +91,76 @@ struct Strip<'a> {
     taps_y: Range<usize>,
     columns: Range<usize>,
     filter: *const f32,
-    pixels: Pixels<STRIP>,
+    pixels: Pixels,
     epilogue: &'a Epilogue,
 }
 
 #[inline(always)]
 unsafe fn convolve<V: Vector>(strip: &Strip) {
     let Layer { window: [_, across], packing, .. } = &strip.job.layer;
-    let channels = packing.shape.rows();
-    let whole = channels - channels % V::LANES;
-    macro_rules! sliding {
-        ($(($size:literal, $stride:literal)),*) => {
-            match (packing.shape.outputs, across.dilation, across.size, across.stride) {
-                // SAFETY: the caller's promise.
-                $((1, 1, $size, $stride) => unsafe {
-                    V::enable(#[inline(always)] || slide::<V, $size, $stride>(strip, whole));
-                    whole
-                })*
-                _ => 0,
-            }
-        };
-    }
-    let done = sliding!((3, 1), (3, 2), (5, 1), (5, 2), (7, 1));
     // SAFETY: the caller's promise.
     unsafe {
-        if packing.shape.outputs == 1 {
-            any_window::<V, false>(strip, done..channels);
-        } else {
-            any_window::<V, true>(strip, done..channels);
+        match (packing.shape.outputs, across.dilation, across.size, across.stride) {
+            (1, 1, 3, 1) => V::enable(inlined!(|| slide::<V, 3, 1>(strip))),
+            (1, 1, 3, 2) => V::enable(inlined!(|| slide::<V, 3, 2>(strip))),
+            (1, 1, 5, 1) => V::enable(inlined!(|| slide::<V, 5, 1>(strip))),
+            (1, 1, 5, 2) => V::enable(inlined!(|| slide::<V, 5, 2>(strip))),
+            (1, 1, 7, 1) => V::enable(inlined!(|| slide::<V, 7, 1>(strip))),
+            (1, ..) => V::enable(inlined!(|| any_window::<V, false>(strip))),
+            _ => V::enable(inlined!(|| any_window::<V, true>(strip))),
         }
     }
 }
 
-/// Depthwise with a common window, for the first `channels`: each input is loaded once for all the taps that read it.
+/// Depthwise with a common window: each input is loaded once for all the taps that read it.
 #[inline(always)]
-unsafe fn slide<V: Vector, const SIZE: usize, const STRIDE: usize>(strip: &Strip, channels: usize) {
+unsafe fn slide<V: Vector, const SIZE: usize, const STRIDE: usize>(strip: &Strip) {
     let Layer { input, window: [down, _], .. } = &strip.job.layer;
-    let (row_stride, pixel_stride) = (down.dilation as isize * input.strides[1], input.strides[2]);
+    let (row_stride, pixel_stride, channels) =
+        (down.dilation as isize * input.strides[1], input.strides[2], input.shape[3]);
     let below = |column: usize| (1u32 << column.min(31)) - 1;
     let present = below(strip.columns.end) & !below(strip.columns.start);
     for channel in (0..channels).step_by(V::LANES) {
-        let mut sums = [[V::zero()]; STRIP];
-        // SAFETY: the caller's promise; only taps inside the input are loaded.
+        let (mut sums, lanes) = ([[V::zero()]; STRIP], channels - channel);
+        // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
         unsafe {
             for tap_y in strip.taps_y.clone() {
                 let filter = strip.filter.add((channel * down.size + tap_y * V::LANES) * SIZE);
                 let mut weights = [V::zero(); SIZE];
                 unroll!(tap < SIZE => { weights[tap] = V::load(filter.add(tap * V::LANES)) });
-                let mut source = strip.corner.wrapping_offset(tap_y as isize * row_stride).wrapping_add(channel);
+                // Opaque, or the compiler works out every column's address and test beforehand, and spills them.
+                let (pixel_stride, whole) =
+                    std::hint::black_box((pixel_stride, if lanes >= V::LANES { present } else { 0 }));
+                let mut source =
+                    strip.corner.wrapping_offset(tap_y as isize * row_stride - pixel_stride).wrapping_add(channel);
                 unroll!(long column < (STRIP - 1) * STRIDE + SIZE => {
-                    if present >> column & 1 == 1 {
-                        let value = V::load(source);
-                        for (pixel, [sum]) in sums.iter_mut().enumerate() {
-                            if let Some(&weight) = weights.get(column.wrapping_sub(pixel * STRIDE)) {
-                                *sum = value.mul_add(weight, *sum);
-                            }
+                    source = source.wrapping_offset(pixel_stride);
+                    let value = if whole >> column & 1 == 1 {
+                        V::load(source)
+                    } else {
+                        std::hint::cold_path();
+                        if present >> column & 1 == 1 { V::load_first(source, lanes) } else { V::zero() }
+                    };
+                    for (pixel, [sum]) in sums.iter_mut().enumerate() {
+                        if let Some(&weight) = weights.get(column.wrapping_sub(pixel * STRIDE)) {
+                            *sum = value.mul_add(weight, *sum);
                         }
                     }
-                    source = source.wrapping_offset(pixel_stride);
                 });
-                let _ = source;
             }
-            strip.epilogue.store(sums, (&strip.pixels, strip.pixels.count), channel, V::LANES);
+            strip.epilogue.store(sums, strip.pixels, channel, lanes);
         }
     }
 }
 
 /// With `GROUPED`, each lane picks its input out of the vector of its groups' inputs.
 #[inline(always)]
-unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip, channels: Range<usize>) {
+unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
     let Layer { input, window: [down, across], packing, .. } = &strip.job.layer;
     let shape = packing.shape;
     let (inputs, outputs) = if GROUPED { (shape.inputs, shape.outputs) } else { (1, 1) };
     let pixel_stride = across.stride as isize * input.strides[2];
-    let mut picks = [[0.0; MAX_LANES]; MAX_LANES / 2];
-    for (index, pick) in picks.iter_mut().enumerate().take(inputs) {
-        *pick = strip.job.first_inputs.map(|first| f32::from_bits(first.to_bits() + index as u32));
-    }
-    for channel in channels.clone().step_by(V::LANES) {
+    for channel in (0..shape.rows()).step_by(V::LANES) {
         let mut sums = [[V::zero()]; STRIP];
         let first_input = (channel >> outputs.ilog2()) * inputs;
         let lanes = input.shape[3] - first_input;
@@ -170,7 +179,7 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip, channels: Ra
                     });
                     let tap = tap_y * across.size + tap_x;
                     let filter = strip.filter.add(channel * shape.row_len() + tap * inputs * V::LANES);
-                    for (index, pick) in picks[..inputs].iter().enumerate() {
+                    for (index, pick) in strip.job.picks[..inputs].iter().enumerate() {
                         let (weight, pick) = (V::load(filter.add(index * V::LANES)), V::from_array(pick));
                         unroll!(pixel < STRIP => {
                             let value = if GROUPED { values[pixel].permute(pick) } else { values[pixel] };
@@ -179,7 +188,7 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip, channels: Ra
                     }
                 }
             }
-            strip.epilogue.store(sums, (&strip.pixels, strip.pixels.count), channel, channels.end - channel);
+            strip.epilogue.store(sums, strip.pixels, channel, shape.rows() - channel);
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Convolution on channels-last tensors.
 
+mod block;
 mod dense;
 mod lanewise;
 mod packing;
+mod winograd;
 
 use lowtide_compile::{BufferId, Conv};
 use lowtide_ir::{Window, WindowAxis};
@@ -16,6 +18,8 @@ pub fn prepare(conv: &Conv, machine: Machine) -> Box<dyn Job> {
     let layer = Layer::new(conv, machine);
     if layer.packing.is_lanewise {
         Box::new(lanewise::LanewiseJob::new(layer, machine))
+    } else if let Some(job) = winograd::WinogradJob::new(layer, machine) {
+        Box::new(job)
     } else {
         Box::new(dense::DenseJob::new(layer, machine))
     }
@@ -31,14 +35,20 @@ struct Layer {
     packed: BufferId,
     packing: Packing,
     recipe: Recipe,
-    /// Each output pixel reads the input pixel with its own indices, and no other.
-    is_pointwise: bool,
+    /// The output and the residual go on from row to row as they do from pixel to pixel.
+    rows_join: bool,
 }
 
 impl Layer {
     fn new(conv: &Conv, machine: Machine) -> Self {
-        let (recipe, residual) = Recipe::new(conv);
-        let (input, output) = (View::<4>::new(&conv.input), View::<4>::new(&conv.output));
+        let (recipe, mut residual) = Recipe::new(conv);
+        let (input, mut output) = (View::<4>::new(&conv.input), View::<4>::new(&conv.output));
+
+        if output.shape[2] == 1 {
+            // Any stride is right for one column, and this one lets rows join.
+            let axis = usize::from(output.shape[1] > 1);
+            (output.strides[2], residual.strides[2]) = (output.strides[axis], residual.strides[axis]);
+        }
         let mut layer = Self {
             input,
             output,
@@ -47,14 +57,20 @@ impl Layer {
             packed: conv.packed,
             packing: Packing::new(&conv.filter, machine.simd),
             recipe,
-            is_pointwise: conv.window.iter().enumerate().all(|(axis, window)| {
-                let last = window.source(output.shape[axis + 1] - 1, 0);
-                window.size == 1 && window.padding[0] == 0 && last < input.shape[axis + 1] as isize
-            }),
+            rows_join: false,
         };
-        if layer.is_pointwise {
+        let is_pointwise = conv.window.iter().enumerate().all(|(axis, window)| {
+            let last = window.source(output.shape[axis + 1] - 1, 0);
+            window.size == 1 && window.padding[0] == 0 && last < input.shape[axis + 1] as isize
+        });
+        if is_pointwise {
             layer.flatten();
         }
+        layer.rows_join = [&layer.output, &layer.residual].into_iter().all(|view| {
+            let ([images, height, width, _], [image_stride, row_stride, stride, _]) = (view.shape, view.strides);
+            (height == 1 || row_stride == stride * width as isize)
+                && (images == 1 || image_stride == stride * (height * width) as isize)
+        });
         layer
     }
 
@@ -83,8 +99,13 @@ impl Layer {
 
     /// `count` output pixels along a row, from image, row and column.
     #[inline(always)]
-    fn pixels<const N: usize>(&self, buffers: &Buffers, first: [usize; 3], count: usize) -> Pixels<N> {
-        let [output, residual] = [&self.output, &self.residual].map(|view| (view.at(buffers, first), view.strides[2]));
-        Pixels::spaced(count, output, (residual.0.cast_const(), residual.1))
+    fn pixels(&self, buffers: &Buffers, first: [usize; 3], count: usize) -> Pixels {
+        Pixels {
+            count,
+            output: self.output.at(buffers, first),
+            output_stride: self.output.strides[2],
+            residual: self.residual.at(buffers, first),
+            residual_stride: self.residual.strides[2],
+        }
     }
 }

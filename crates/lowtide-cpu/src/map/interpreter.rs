@@ -96,7 +96,8 @@ impl<'a> Interpreter<'a> {
             match step.action {
                 Action::Load(_) | Action::Literal(_) => unreachable!("`run` makes these"),
                 Action::Unary(op, a) if class == Class::F32 => {
-                    elementwise::unary(simd, op, &[floats(a)], &[target.cast()], len);
+                    let [source, target] = [self.values[a], target].map(|start| Matrix::row_major(start.cast(), 0));
+                    elementwise::unary(simd, op, source, target, [1, len]);
                 }
                 Action::Unary(op, a) => unary(op, elements(a), result, len),
                 Action::Binary(op, a, b) if class_of(a) == Class::F32 => {

@@ -61,6 +61,10 @@ pub(crate) use dispatch;
 
 /// A closure that is compiled as part of its caller, and so for its instruction set.
 macro_rules! inlined {
+    (|| $body:expr) => {
+        #[inline(always)]
+        || $body
+    };
     (|$($parameter:pat_param),*| $body:expr) => {
         #[inline(always)]
         |$($parameter),*| $body
@@ -224,6 +228,17 @@ pub fn prefetch_far<T>(address: *const T) {
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// Asks for a line that will be needed soon. Any address will do.
+#[inline(always)]
+pub fn prefetch_near<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     let _ = address;
 }

@@ -27,8 +27,8 @@ const OPEN: u64 = 1 << 23;
 const ROUND: u64 = OPEN << 1;
 const INSIDE: u64 = OPEN - 1;
 
-/// Takes the index of a task, and that of the thread that runs it.
-type Work<'a> = dyn Fn(usize, usize) + Sync + 'a;
+/// Takes the index of a task, that of the thread that runs it, and whether it is that thread's first of the round.
+type Work<'a> = dyn Fn(usize, usize, bool) + Sync + 'a;
 
 /// Something that has cache lines to itself.
 #[derive(Default)]
@@ -178,9 +178,10 @@ impl Shared {
             Some(if owner == thread { run as u32 as usize } else { (run >> 32) as usize - 1 })
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let mut is_first = true;
             for owner in (thread..threads).chain(0..thread) {
                 while let Some(task) = claim(owner) {
-                    work(task, thread);
+                    work(task, thread, std::mem::take(&mut is_first));
                 }
             }
         }));
@@ -199,3 +200,6 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
         }
     })
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,19 +1,31 @@
-//! The operator suite, on every instruction set that this processor has.
+//! The operator suite on every instruction set that this processor has, and the back end's own tests.
+
+mod accuracy;
+mod cases;
+// The pool's unit tests run here, because as the library's they would compile all the kernels a second time.
+#[path = "../../src/threads/mod.rs"]
+mod threads;
 
 use std::io::Write;
 
-use lowtide_conformance::{Settings, run_suite};
+use lowtide_compile::{Backend, Precision};
+use lowtide_conformance::{Settings, run_cases, run_suite};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
+use lowtide_ir::ErrorKind;
 
 fn conforms(isa: Isa) {
     if !isa.is_available() {
         // Not `eprintln!`, which the test harness would hide.
-        writeln!(std::io::stderr(), "SKIPPED: this processor lacks {isa}").unwrap();
+        std::io::stderr().write_all(format!("SKIPPED: this processor lacks {isa}\n").as_bytes()).unwrap();
         return;
     }
     for threads in [1, 3] {
         let backend = CpuBackend::new(CpuOptions { threads, isa: Some(isa) }).unwrap();
-        run_suite(&backend, &Settings::default()).assert_passed();
+        let reports =
+            [run_suite(&backend, &Settings::default()), run_cases(&backend, &Settings::default(), cases::cases())];
+        // `LOWTIDE_CASES` may select from one list only.
+        reports.iter().for_each(|report| assert!(report.failures.is_empty(), "{report}"));
+        assert!(reports.iter().any(|report| report.passed > 0), "no case was selected");
     }
 }
 
@@ -30,4 +42,25 @@ fn avx2() {
 #[test]
 fn avx512() {
     conforms(Isa::Avx512);
+}
+
+#[test]
+fn options_that_cannot_be_met_are_refused() {
+    let error = CpuBackend::new(CpuOptions { threads: 0, isa: None }).unwrap_err();
+    assert_eq!((error.kind(), error.message()), (ErrorKind::Input, "threads is 0. Choose from 1 to 1024"));
+    let backend = CpuBackend::new(CpuOptions { threads: 1, isa: None }).unwrap();
+    assert!(backend.target(Some(Precision::F16)).is_err_and(|error| error.message().contains("computes in f32")));
+    for isa in Isa::ALL {
+        assert_eq!(CpuBackend::new(CpuOptions { threads: 1, isa: Some(isa) }).is_ok(), isa.is_available());
+    }
+}
+
+#[test]
+fn memory_refuses_access_outside_it() {
+    let mut memory = CpuBackend::new(CpuOptions { threads: 1, isa: None }).unwrap().allocate(8).unwrap();
+    let mut bytes = [0; 2];
+    memory.write(6, &[1, 2]).unwrap();
+    memory.read(6, &mut bytes).unwrap();
+    assert_eq!(bytes, [1, 2]);
+    assert!(memory.write(7, &bytes).is_err() && memory.read(usize::MAX, &mut bytes).is_err());
 }

@@ -1,0 +1,260 @@
+//! 3x3 convolution with up to four times fewer products, by Winograd's method.
+//!
+//! The output is cut into patches of 2x2, 2x4 or 4x4 pixels. Inputs and weights are transformed to values at a grid of
+//! points, and each point is an ordinary matrix product. Transformed weights would be up to four times as large, so they
+//! are not kept: each block of them is made in cache, from the ordinary packed filter, just before it is used.
+
+mod stages;
+mod transform;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Layer;
+use super::dense::DenseJob;
+use crate::copy::Matrix;
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
+use crate::simd::{MAX_LANES, Vector, dispatch, inlined};
+use crate::tile::{Lookahead, TILE_ROWS, multiply_panel, padded};
+
+const TAPS: usize = 9;
+/// The points along the height and the width.
+const GRIDS: [[usize; 2]; 3] = [[4, 4], [4, 6], [6, 6]];
+/// With fewer input channels, the transforms cost more than they save.
+const MIN_INPUTS: usize = 16;
+/// The share of the direct method's time below which this one is chosen.
+const WORTH_PERCENT: usize = 100;
+/// The input channels, and the patches times the points, whose weights and sums fit the second-level cache together.
+const MAX_DEPTH: usize = 64;
+const MAX_ROWS: usize = 1080;
+/// What a thread's transformed inputs may take.
+const MAX_INPUT_BYTES: usize = 1 << 20;
+/// What all threads' scratch may take. Beyond it, memory counts for more than speed.
+const MAX_SCRATCH_BYTES: usize = 16 << 20;
+/// A thread's scratch starts with the index of the block whose inputs it holds.
+const HEADER: usize = MAX_LANES;
+
+pub struct WinogradJob {
+    layer: Layer,
+    grid: [usize; 2],
+    /// The patches down and across an image.
+    patches: [usize; 2],
+    /// A unit is one block of patches times one panel.
+    blocks: usize,
+    /// The input channels that are multiplied at once.
+    depth: usize,
+    /// Of the inputs, the weights and the sums in scratch.
+    shapes: [PlaneShape; 3],
+    split: Split,
+    /// The transforms would spread an infinity or a NaN over a whole patch, so this redoes a layer that has one.
+    exact: DenseJob,
+}
+
+/// Like matrices at even distances.
+#[derive(Clone, Copy)]
+struct PlaneShape {
+    count: usize,
+    row_stride: usize,
+    stride: usize,
+}
+
+impl PlaneShape {
+    fn new(count: usize, rows: usize, columns: usize) -> Self {
+        // An odd number of lines keeps the planes, which are written together, in different sets of the cache.
+        Self { count, row_stride: padded(columns), stride: (rows * padded(columns)) | MAX_LANES }
+    }
+
+    fn floats(self) -> usize {
+        self.count * self.stride
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Planes {
+    first: Matrix<f32>,
+    stride: usize,
+}
+
+impl Planes {
+    #[inline(always)]
+    fn plane(self, index: usize) -> Matrix<f32> {
+        Matrix { start: self.first.start.wrapping_add(index * self.stride), ..self.first }
+    }
+}
+
+impl WinogradJob {
+    /// `None` where the direct method is the better one.
+    pub fn new(layer: Layer, machine: Machine) -> Option<Self> {
+        let shape = layer.packing.shape;
+        let suits = layer.window.iter().all(|axis| axis.size == 3 && axis.stride == 1);
+        if !suits || shape.groups > 1 || shape.inputs < MIN_INPUTS {
+            return None;
+        }
+        let vectors = shape.outputs.div_ceil(machine.simd.lanes());
+        let direct = layer.pixel_count() as f64 * (shape.row_len() * vectors) as f64 * 0.5;
+        let jobs = GRIDS.into_iter().map(|grid| Self::with_grid(layer, machine, grid));
+        let best = jobs
+            .filter(|job| job.scratch_bytes() <= MAX_SCRATCH_BYTES)
+            .min_by(|a, b| a.cycles().total_cmp(&b.cycles()));
+        best.filter(|job| job.cycles() < direct * WORTH_PERCENT as f64 / 100.0)
+    }
+
+    fn with_grid(layer: Layer, machine: Machine, grid: [usize; 2]) -> Self {
+        let (inputs, points, panels) = (layer.packing.shape.inputs, grid[0] * grid[1], layer.packing.panel_count());
+        // A dilated layer is one plain layer for each phase of the dilation.
+        let patches = [0, 1].map(|axis| {
+            let (len, dilation) = (layer.output.shape[axis + 1], layer.window[axis].dilation);
+            len.div_ceil((grid[axis] - 2) * dilation) * dilation.min(len)
+        });
+        let count = layer.output.shape[0] * patches[0] * patches[1];
+        let most = (MAX_INPUT_BYTES / (points * inputs * size_of::<f32>())).clamp(1, MAX_ROWS / points);
+        let threads = machine.threads_for(count.saturating_mul(points * inputs * panels));
+        let mut blocks = count.div_ceil(most);
+        if blocks * panels < 8 * threads {
+            let even = (blocks..).find(|blocks| (blocks * panels).is_multiple_of(threads)).unwrap_or(blocks);
+            blocks = even.min(blocks.max(count.div_ceil(TILE_ROWS)));
+        }
+        let (rows, depth) = (count.div_ceil(blocks), padded(even_size(inputs, MAX_DEPTH)));
+        let width = layer.packing.panel(0).width;
+        let shapes = [
+            PlaneShape::new(points * inputs.div_ceil(depth), rows, depth),
+            PlaneShape::new(points, depth, width),
+            PlaneShape::new(points, rows, width),
+        ];
+        let floats = HEADER + shapes.iter().map(|shape| shape.floats()).sum::<usize>();
+        let split = Split::singly(blocks * panels, threads).with_scratch(floats * size_of::<f32>());
+        Self { layer, grid, patches, blocks, depth, shapes, split, exact: DenseJob::new(layer, machine) }
+    }
+
+    fn patch_count(&self) -> usize {
+        self.layer.output.shape[0] * self.patches[0] * self.patches[1]
+    }
+
+    /// An estimate, in which a vector's multiply-add takes half a cycle.
+    fn cycles(&self) -> f64 {
+        let (shape, lanes) = (self.layer.packing.shape, self.layer.packing.simd.lanes());
+        let [inputs, input_vectors, output_vectors, patches, blocks] = [
+            shape.inputs,
+            shape.inputs.div_ceil(lanes),
+            shape.outputs.div_ceil(lanes),
+            self.patch_count(),
+            self.blocks,
+        ]
+        .map(|count| count as f64);
+        let for_a_point = inputs * output_vectors * (0.55 * patches + 4.5 * blocks)
+            + 6.0 * patches * (input_vectors + output_vectors);
+        (self.grid[0] * self.grid[1]) as f64 * for_a_point
+    }
+
+    /// The image, row and column of each patch's first output pixel.
+    #[inline(always)]
+    fn corners(&self, patches: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
+        let position = |axis: usize, index: usize| match self.layer.window[axis].dilation {
+            1 => index * (self.grid[axis] - 2),
+            dilation => index / dilation * dilation * (self.grid[axis] - 2) + index % dilation,
+        };
+        let [down, across] = self.patches;
+        patches.map(move |at| [at / across / down, position(0, at / across % down), position(1, at % across)])
+    }
+
+    /// Says whether all results were finite.
+    unsafe fn run_unit(&self, task: &Task, unit: usize) -> bool {
+        let simd = self.layer.packing.simd;
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(simd, choose_grid(self, task, unit)) }
+    }
+
+    /// Multiplies one block of channels at every point, and meanwhile fetches the taps that start at `next`.
+    #[inline(never)]
+    unsafe fn multiply(
+        &self,
+        [inputs, weights, sums]: [Planes; 3],
+        extent: [usize; 3],
+        block: usize,
+        next: (*const f32, usize),
+    ) {
+        let (points, terms) = (self.grid[0] * self.grid[1], extent[0].div_ceil(TILE_ROWS) * extent[1]);
+        let (tap_stride, tap_bytes) = (self.layer.packing.shape.inputs * next.1, extent[1] * next.1 * size_of::<f32>());
+        for tap in 0..TAPS {
+            let points = part(points, TAPS, tap);
+            let mut lookahead = Lookahead::over(next.0.wrapping_add(tap * tap_stride), tap_bytes, points.len() * terms);
+            for point in points {
+                let matrices = [
+                    inputs.plane(block * self.grid[0] * self.grid[1] + point),
+                    weights.plane(point),
+                    sums.plane(point),
+                ];
+                // SAFETY: the caller's promise.
+                unsafe { multiply_panel(self.layer.packing.simd, matrices, extent, block > 0, lookahead) };
+                lookahead = lookahead.after(terms);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn choose_grid<V: Vector>(job: &WinogradJob, task: &Task, unit: usize) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match job.grid {
+            [4, 4] => V::enable(inlined!(|| convolve::<V, 4, 4>(job, task, unit))),
+            [4, 6] => V::enable(inlined!(|| convolve::<V, 4, 6>(job, task, unit))),
+            _ => V::enable(inlined!(|| convolve::<V, 6, 6>(job, task, unit))),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob, task: &Task, unit: usize) -> bool {
+    let Layer { packing, packed, recipe, .. } = &job.layer;
+    let (panels, channels) = (packing.panel_count(), packing.shape.inputs);
+    let (block, [panel, next_panel]) = (unit / panels, [unit, unit + 1].map(|unit| packing.panel(unit % panels)));
+    let (patches, filter) =
+        (part(job.patch_count(), job.blocks, block), task.buffers.address::<f32>(*packed).cast_const());
+    let mut free = task.scratch.wrapping_add(HEADER);
+    let planes @ [inputs, weights, sums] = job.shapes.map(|shape| {
+        let first = Matrix::row_major(free, shape.row_stride);
+        free = free.wrapping_add(shape.floats());
+        Planes { first, stride: shape.stride }
+    });
+    // SAFETY: the caller's promise, and no other unit has these patches of this panel.
+    unsafe {
+        if task.scratch.cast::<usize>().replace(block) != block || task.is_first {
+            V::enable(inlined!(|| stages::inputs::<V, H, W>(job, task.buffers, patches.clone(), inputs)));
+        }
+        for (index, terms) in pieces(channels, job.depth).enumerate() {
+            let first = filter.add(panel.offset + terms.start * panel.stride);
+            V::enable(inlined!(|| stages::weights::<V, H, W>(job, &panel, first, terms.len(), weights)));
+            let next = if terms.end < channels {
+                (first.add(terms.len() * panel.stride), panel.stride)
+            } else {
+                (filter.add(next_panel.offset), next_panel.stride)
+            };
+            job.multiply(planes, [patches.len(), terms.len(), panel.width], index, next);
+        }
+        let epilogue = recipe.resolve(task.buffers);
+        V::enable(inlined!(|| stages::outputs::<V, H, W>(job, task.buffers, patches, (&panel, &epilogue), sums)))
+    }
+}
+
+impl Job for WinogradJob {
+    fn split(&self) -> Split {
+        self.split
+    }
+
+    fn uses_workers(&self) -> bool {
+        self.split.threads > 1 || self.exact.uses_workers()
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        let is_finite = AtomicBool::new(true);
+        context.run(self.split, &|task| {
+            // SAFETY: the caller's promise.
+            if !task.units.clone().all(|unit| unsafe { self.run_unit(&task, unit) }) {
+                is_finite.store(false, Ordering::Relaxed);
+            }
+        })?;
+        // SAFETY: the caller's promise.
+        if is_finite.into_inner() { Ok(()) } else { unsafe { self.exact.run(context) } }
+    }
+}

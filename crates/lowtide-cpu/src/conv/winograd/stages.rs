@@ -1,0 +1,151 @@
+//! The three transforms in two dimensions, with `H` by `W` points and channels across the lanes.
+//!
+//! # Safety
+//! Every function needs the plan's buffers, and scratch as [`WinogradJob`] lays it out.
+
+use std::ops::Range;
+
+use super::transform::{self, MAX_POINTS};
+use super::{Planes, WinogradJob};
+use crate::conv::Layer;
+use crate::conv::packing::Panel;
+use crate::epilogue::{Epilogue, Pixels};
+use crate::job::{Buffers, pieces};
+use crate::simd::{Vector, unroll};
+
+/// Writes the patches' inputs: for each block of channels, a plane for each point with a row for each patch.
+#[inline(always)]
+pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
+    job: &WinogradJob,
+    buffers: &Buffers,
+    patches: Range<usize>,
+    planes: Planes,
+) {
+    let Layer { input, window, .. } = &job.layer;
+    let strides = [0, 1].map(|axis| window[axis].dilation as isize * input.strides[axis + 1]);
+    for (row, [image, y, x]) in job.corners(patches).enumerate() {
+        let [top, left] = [window[0].source(y, 0), window[1].source(x, 0)];
+        let corner =
+            input.at::<f32, 1>(buffers, [image]).wrapping_offset(top * input.strides[1] + left * input.strides[2]);
+        let inside = |axis: usize, first: isize, point: usize| {
+            ((first + (point * window[axis].dilation) as isize) as usize) < input.shape[axis + 1]
+        };
+        let present =
+            (0..H * W).fold(0, |mask, at| mask | u64::from(inside(0, top, at / W) && inside(1, left, at % W)) << at);
+        for (block, channels) in pieces(input.shape[3], job.depth).enumerate() {
+            for channel in channels.clone().step_by(V::LANES) {
+                let mut halfway = [[V::zero(); MAX_POINTS]; H];
+                // SAFETY: the caller's promise; only pixels inside the input are loaded.
+                unsafe {
+                    unroll!(i < H => {
+                        let source = corner.wrapping_offset(i as isize * strides[0]).wrapping_add(channel);
+                        let mut line = [V::zero(); MAX_POINTS];
+                        for (j, value) in line.iter_mut().enumerate().take(W) {
+                            if present >> (i * W + j) & 1 == 1 {
+                                *value = V::load_some(source.wrapping_offset(j as isize * strides[1]), channels.end - channel);
+                            }
+                        }
+                        halfway[i] = transform::inputs::<V, W>(line);
+                    });
+                    let target = planes.plane(block * H * W).at(row, channel - channels.start);
+                    unroll!(j < W => {
+                        let mut line = [V::zero(); MAX_POINTS];
+                        for i in 0..H {
+                            line[i] = halfway[i][j];
+                        }
+                        let line = transform::inputs::<V, H>(line);
+                        for (i, value) in line.iter().enumerate().take(H) {
+                            value.store(target.add((j * H + i) * planes.stride));
+                        }
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Writes a plane for each point, with a row for each of `depth` input channels, from their first tap at `first`.
+#[inline(always)]
+pub unsafe fn weights<V: Vector, const H: usize, const W: usize>(
+    job: &WinogradJob,
+    panel: &Panel,
+    first: *const f32,
+    depth: usize,
+    planes: Planes,
+) {
+    let tap_stride = job.layer.packing.shape.inputs * panel.stride;
+    for row in 0..depth {
+        for column in (0..panel.width).step_by(V::LANES) {
+            // SAFETY: the caller's promise; a panel's rows can be read in whole vectors.
+            unsafe {
+                let (source, mut target) = (first.add(row * panel.stride + column), planes.plane(0).at(row, column));
+                let mut halfway = [[V::zero(); MAX_POINTS]; 3];
+                unroll!(i < 3 => {
+                    let line = source.add(3 * i * tap_stride);
+                    let taps = [V::load(line), V::load(line.add(tap_stride)), V::load(line.add(2 * tap_stride))];
+                    halfway[i] = transform::taps::<V, W>(taps);
+                });
+                unroll!(j < W => {
+                    for value in &transform::taps::<V, H>([halfway[0][j], halfway[1][j], halfway[2][j]])[..H] {
+                        value.store(target);
+                        target = target.wrapping_add(planes.stride);
+                    }
+                });
+            }
+        }
+    }
+}
+
+/// Stores the patches' pixels for one panel, from a plane of sums for each point. Says whether all were finite.
+#[inline(always)]
+pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
+    job: &WinogradJob,
+    buffers: &Buffers,
+    patches: Range<usize>,
+    (panel, epilogue): (&Panel, &Epilogue),
+    planes: Planes,
+) -> bool {
+    const SIDE: usize = MAX_POINTS - 2;
+    let Layer { output, window: [down, across], packing, .. } = &job.layer;
+    // Zero, until it meets an infinity or a NaN.
+    let mut witness = V::zero();
+    for (row, [image, y, x]) in job.corners(patches).enumerate() {
+        let count = |side: usize, first: usize, dilation: usize, len: usize| {
+            (0..side).filter(|index| first + index * dilation < len).count()
+        };
+        let (height, width) =
+            (count(H - 2, y, down.dilation, output.shape[1]), count(W - 2, x, across.dilation, output.shape[2]));
+        let lines: [Pixels; SIDE] = std::array::from_fn(|line| {
+            let pixels = job.layer.pixels(buffers, [image, y + line * down.dilation, x], width.min(W - 2));
+            let [output_stride, residual_stride] =
+                [pixels.output_stride, pixels.residual_stride].map(|stride| stride * across.dilation as isize);
+            Pixels { output_stride, residual_stride, ..pixels }
+        });
+        // SAFETY: the caller's promise; only pixels inside the output are stored.
+        unsafe {
+            for column in (0..panel.width).step_by(V::LANES) {
+                let mut halfway = [[V::zero(); MAX_POINTS]; SIDE];
+                let mut source = planes.plane(0).at(row, column);
+                unroll!(j < W => {
+                    let mut line = [V::zero(); MAX_POINTS];
+                    for value in &mut line[..H] {
+                        *value = V::load(source);
+                        source = source.wrapping_add(planes.stride);
+                    }
+                    for (half, value) in halfway.iter_mut().zip(transform::outputs::<V, H>(line)) {
+                        half[j] = value;
+                    }
+                });
+                for (pixels, half) in lines.iter().zip(&halfway).take(height) {
+                    let [a, b, c, d] = transform::outputs::<V, W>(*half);
+                    witness = (a + b + (c + d)).mul_add(V::zero(), witness);
+                    epilogue.store([[a], [b], [c], [d]], *pixels, panel.channel + column, panel.width - column);
+                }
+            }
+            for pixels in &lines[..height] {
+                epilogue.finish(packing.simd, *pixels, panel.channel, panel.width);
+            }
+        }
+    }
+    witness.fold(V::add) == 0.0
+}

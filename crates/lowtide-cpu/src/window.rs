@@ -1,0 +1,30 @@
+//! Where a sliding window is, and what it covers.
+
+use std::ops::Range;
+
+use lowtide_ir::WindowAxis;
+
+/// The taps of window number `position` that read one of the first `len` elements.
+pub fn taps_inside(axis: &WindowAxis, position: usize, len: usize) -> Range<usize> {
+    let first = axis.source(position, 0);
+    let taps_before = |index: isize| {
+        let distance = (index - first).max(0) as usize;
+        axis.size.min(if axis.dilation == 1 { distance } else { distance.div_ceil(axis.dilation) })
+    };
+    taps_before(0)..taps_before(len as isize)
+}
+
+/// The image, row and column of an output pixel, from its number.
+pub fn position(pixel: usize, [height, width]: [usize; 2]) -> [usize; 3] {
+    [pixel / width / height, pixel / width % height, pixel % width]
+}
+
+/// Moves `by` columns on, or to the start of the next row if that passes the end of this one.
+#[inline(always)]
+pub fn advance([image, y, x]: [usize; 3], by: usize, [height, width]: [usize; 2]) -> [usize; 3] {
+    match (x + by < width, y + 1 < height) {
+        (true, _) => [image, y, x + by],
+        (false, true) => [image, y + 1, 0],
+        (false, false) => [image + 1, 0, 0],
+    }
+}

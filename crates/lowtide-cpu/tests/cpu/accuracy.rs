@@ -1,0 +1,50 @@
+//! The relative error of the vectorised functions, over their whole range.
+
+use std::sync::Arc;
+
+use lowtide_compile::{Backend, Call, Options, compile};
+use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
+use lowtide_ir::{Builder, DType, Result, TensorType, UnaryOp, evaluate};
+
+fn apply(isa: Isa, op: UnaryOp, values: &[f32]) -> Result<Vec<f32>> {
+    let backend = CpuBackend::new(CpuOptions { threads: 1, isa: Some(isa) })?;
+    let mut builder = Builder::new();
+    let x = builder.input(TensorType::new(DType::F32, [values.len()])?);
+    let y = builder.unary(op, x)?;
+    let plan = Arc::new(compile(&builder.finish(vec![y]), &*backend.target(None)?, &Options::default())?);
+    let (mut lane, mut results) = (backend.open_lane()?, vec![0.0; values.len()]);
+    lane.resize_arena(plan.arena_bytes)?;
+    let mut executable = lane.prepare(&plan, &[])?;
+    let (inputs, outputs) = (&[values.as_ptr() as usize], &[results.as_mut_ptr() as usize]);
+    // SAFETY: the plan has no weights, and both buffers have its ports' size.
+    unsafe { lane.run(&mut *executable, Call { inputs, outputs, streams: &[] }, None)? };
+    Ok(results)
+}
+
+#[test]
+fn functions_are_right_to_about_a_millionth() {
+    let every_magnitude = (0..u32::MAX).step_by(100_003).map(f32::from_bits);
+    let usual = (-30_000..30_000).map(|step| step as f32 / 3000.0);
+    let values: Vec<f32> =
+        every_magnitude.chain(usual).chain([f32::INFINITY, f32::NEG_INFINITY, 88.72, -103.9]).collect();
+    // Each with the magnitude below which its error is measured absolutely.
+    let functions = [
+        (UnaryOp::Exp, 1e-38),
+        (UnaryOp::Tanh, 1e-38),
+        (UnaryOp::Erf, 1e-38),
+        (UnaryOp::Sigmoid, 1e-32),
+        (UnaryOp::Silu, 1e-30),
+        (UnaryOp::Gelu, 0.5),
+        (UnaryOp::GeluTanh, 0.5),
+    ];
+    for (isa, (op, floor)) in Isa::available().into_iter().flat_map(|isa| functions.map(|function| (isa, function))) {
+        for (&x, got) in values.iter().zip(apply(isa, op, &values).unwrap()) {
+            let wanted = evaluate::unary(op, f64::from(x).into()).to_f64();
+            let is_close = (f64::from(got) - wanted).abs() <= 1e-6 * wanted.abs().max(floor);
+            assert!(
+                is_close || got == wanted as f32 || (got.is_nan() && wanted.is_nan()),
+                "{isa}: {op:?}({x:e}) is {got:e}, not {wanted:e}"
+            );
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Cases for paths that only this back end has: its block sizes, its packings and Winograd's method.
+
+use std::sync::LazyLock;
+
+use lowtide_conformance::{Case, Net};
+use lowtide_ir::{Attention, BinaryOp, DType, NodeId, Real, ReduceOp, Result, UnaryOp, WindowAxis};
+
+const fn window(size: usize, stride: usize, padding: usize, dilation: usize) -> WindowAxis {
+    WindowAxis { size, stride, dilation, padding: [padding; 2] }
+}
+
+const SAME: WindowAxis = window(3, 1, 1, 1);
+
+/// Name, input shape, output channels, window along both axes, and groups.
+const LAYERS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
+    ("winograd_4x4_ragged", [2, 37, 19, 23], 70, SAME, 1),
+    ("winograd_2x4", [1, 136, 10, 15], 80, SAME, 1),
+    ("winograd_2x2", [9, 96, 2, 6], 64, SAME, 1),
+    ("winograd_many_blocks", [1, 16, 44, 47], 32, SAME, 1),
+    ("winograd_no_padding", [1, 32, 18, 21], 32, window(3, 1, 0, 1), 1),
+    ("winograd_wide_padding", [1, 32, 12, 13], 32, window(3, 1, 4, 1), 1),
+    ("winograd_dilated", [1, 48, 23, 22], 48, window(3, 1, 3, 3), 1),
+    ("taps_longer_than_a_block", [1, 700, 3, 9], 20, window(2, 1, 1, 1), 1),
+    ("more_taps_than_segments", [1, 2, 14, 25], 9, window(11, 1, 5, 1), 1),
+    ("unpadded_panels", [1, 2400, 2, 7], 66, window(1, 1, 0, 1), 2),
+    ("streamed_blocks_and_bands", [1, 256, 17, 17], 328, window(1, 1, 0, 1), 1),
+    ("narrowed_panels", [1, 33_000, 1, 1], 67, window(1, 1, 0, 1), 1),
+    ("groups_of_2", [1, 22, 6, 16], 22, SAME, 11),
+    ("groups_of_8", [1, 40, 9, 9], 40, window(3, 2, 1, 1), 5),
+    ("groups_of_3_to_4", [1, 21, 5, 9], 28, window(3, 1, 2, 2), 7),
+    ("depthwise_long_rows", [1, 40, 6, 150], 40, window(5, 1, 2, 1), 40),
+];
+
+pub fn cases() -> &'static [Case] {
+    static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| {
+        let layers = LAYERS.iter().map(|&(name, shape, outputs, axis, groups)| {
+            Case::new(format!("cpu/{name}"), move |net| {
+                let x = net.floats(&shape);
+                let y = conv(net, x, outputs, axis, groups)?;
+                let (bias, residual) = (net.parameters(&[outputs], -1.0, 1.0)?, net.shape(y).to_vec());
+                let (y, residual) = (net.add_channel_bias(y, bias)?, net.floats(&residual));
+                let y = net.unary(UnaryOp::Silu, y)?;
+                Ok(vec![net.add(y, residual)?])
+            })
+        });
+        layers.chain(others()).collect()
+    });
+    &CASES
+}
+
+fn conv(net: &mut Net, x: NodeId, outputs: usize, axis: WindowAxis, groups: usize) -> Result<NodeId> {
+    let inputs = net.shape(x)[1] / groups;
+    let weights = net.weights(&[outputs, inputs, axis.size, axis.size], inputs * axis.size * axis.size)?;
+    net.conv(x, weights, &[axis; 2], groups)
+}
+
+fn others() -> Vec<Case> {
+    vec![
+        Case::new("cpu/winograd_keeps_infinity_and_nan_in_place", |net| {
+            let mut values = net.uniform(DType::F32, &[1, 32, 20, 20], -2.0, 2.0);
+            values.set(45, f64::INFINITY.into());
+            values.set(5 * 400 + 270, f64::NAN.into());
+            let x = net.given(values);
+            Ok(vec![conv(net, x, 32, SAME, 1)?])
+        }),
+        Case::new("cpu/winograd_with_residual_into_a_concat", |net| {
+            let x = net.floats(&[1, 32, 18, 20]);
+            let x = net.unary(UnaryOp::Abs, x)?;
+            let y = conv(net, x, 32, SAME, 1)?;
+            let y = net.add(y, x)?;
+            let y = net.unary(UnaryOp::Relu, y)?;
+            let both = net.concat(&[x, y], 1)?;
+            Ok(vec![conv(net, both, 8, window(1, 1, 0, 1), 1)?])
+        }),
+        Case::new("cpu/matmul_of_transposed_blocks", |net| {
+            let (left, right) = (net.floats(&[270, 200]), net.floats(&[261, 270]));
+            let (left, right) = (net.transpose(left, 0, 1)?, net.transpose(right, 0, 1)?);
+            Ok(vec![net.matmul(left, right)?])
+        }),
+        Case::new("cpu/causal_attention_in_blocks", |net| {
+            let operands = [8, 8, 70].map(|width| net.floats(&[1, 1, 530, width]));
+            let options = Attention { scale: Real(0.4), causal: true, zero_masked_rows: false };
+            Ok(vec![net.attention(operands, None, options)?])
+        }),
+        Case::new("cpu/broadcasts_kept_between_blocks", |net| {
+            let (x, across, down) = (net.floats(&[5, 301, 24]), net.floats(&[5, 1, 24]), net.floats(&[301, 1]));
+            let y = net.mul(x, across)?;
+            let y = net.binary(BinaryOp::Pow, y, 3.0)?;
+            let y = net.add(y, down)?;
+            Ok(vec![net.binary(BinaryOp::Pow, y, 2.0)?])
+        }),
+        Case::new("cpu/long_sums", |net| {
+            let x = net.floats(&[700, 70]);
+            let x = net.unary(UnaryOp::Abs, x)?;
+            [&[0][..], &[0, 1]].into_iter().map(|axes| net.reduce(ReduceOp::Mean, x, axes, false)).collect()
+        }),
+    ]
+}
