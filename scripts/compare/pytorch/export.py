@@ -61,9 +61,10 @@ def export(request: Request) -> Exported:
         try:
             write(module, samples, request.folder / file_name)
             exported.files[file_format] = file_name
-        except (ImportError, OSError):
-            raise
         except Exception as error:  # Each exporter has its own errors for a model that it cannot express.
+            # A missing package or a full disk says nothing about the model, and must not be remembered.
+            if isinstance(error, ImportError) or getattr(error, "errno", None):
+                raise
             exported.unwritable[file_format] = first_line(error)
     exported.save()
     return exported
