@@ -1,0 +1,92 @@
+use std::collections::HashSet;
+
+use lowtide_compile::Plan;
+use lowtide_ir::{Builder, Constant, DType, Graph, Layout, Span, Storage, TensorType, UnaryOp, WindowAxis};
+
+use crate::{compile, plan_of};
+
+fn kernels(plan: &Plan) -> String {
+    plan.steps.iter().map(|step| step.kernel.name()).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn spelled_out_layers_become_single_kernels() {
+    for (case, expected) in [
+        ("silu", "conv"),
+        ("gelu", "conv"),
+        ("gelu_by_erfc", "conv"),
+        ("gelu_tanh", "conv"),
+        ("hard_sigmoid", "conv"),
+        ("hard_swish", "conv"),
+        ("layer_norm", "normalize"),
+        ("layer_norm_distributed", "normalize"),
+        ("rms_norm", "normalize"),
+        ("attention_filled", "elementwise elementwise reduce elementwise attention"),
+        ("attention_guarded", "elementwise attention"),
+        ("attention_in_windows", "elementwise attention"),
+        ("channels_last_stem", "conv pool"),
+    ] {
+        assert_eq!(kernels(&plan_of(&format!("rewrite/{case}"))), expected, "{case}");
+    }
+}
+
+#[test]
+fn near_misses_are_left_alone() {
+    for (case, expected) in [
+        ("almost_gelu", "conv elementwise"),
+        ("almost_hard_sigmoid", "conv elementwise"),
+        ("softmax_over_queries", "elementwise matmul copy softmax matmul"),
+        ("padded_maximum_of_negatives", "conv elementwise copy pool"),
+    ] {
+        assert_eq!(kernels(&plan_of(&format!("rewrite/{case}"))), expected, "{case}");
+    }
+}
+
+#[test]
+fn attention_reads_its_heads_in_place() {
+    for case in ["attention/block", "attention/block_spelled_out"] {
+        assert_eq!(kernels(&plan_of(case)), "normalize conv attention conv", "{case}");
+    }
+}
+
+/// A residual block with batch norm, joined with its input, scaled by its width and given a table of positions.
+fn block(file: &Storage, width: usize) -> lowtide_ir::Result<Graph> {
+    let mut builder = Builder::new();
+    let mut offset = 0;
+    let mut weight = |builder: &mut Builder, shape: &[usize]| {
+        offset += 1;
+        Constant::stored(file.clone(), DType::F32, Layout { offset, ..Layout::contiguous(shape) })
+            .map(|weight| builder.constant(weight))
+    };
+    let window = [WindowAxis { size: 3, padding: [1, 1], ..WindowAxis::POINT }; 2];
+    let input = builder.input(TensorType::new(DType::F32, [1, 32, 8, width])?);
+    let mut layers = vec![input];
+    for layer in 0..3 {
+        let filter = weight(&mut builder, &[32, 32, 3, 3])?;
+        let x = builder.conv(layers[layer], filter, &window, 1)?;
+        let statistics = [weight(&mut builder, &[32])?, weight(&mut builder, &[32])?];
+        let x = builder.batch_norm(x, 1, statistics, [None; 2], 1e-5)?;
+        let x = if layer == 2 { builder.add(x, layers[1])? } else { x };
+        layers.push(builder.unary(UnaryOp::Relu, x)?);
+    }
+    let (joined, filter) = (builder.concat(&[layers[1], layers[3]], 1)?, weight(&mut builder, &[32, 64, 3, 3])?);
+    let x = builder.conv(joined, filter, &window, 1)?;
+    let (x, table) = (builder.div(x, width as f64)?, weight(&mut builder, &[512])?);
+    let positions = builder.slice(table, 0, Span::new(0, width))?;
+    let x = builder.add(x, positions)?;
+    Ok(builder.finish(vec![x]))
+}
+
+#[test]
+fn batch_norm_residuals_and_concatenation_cost_no_steps() {
+    let file = Storage::from(vec![0; 1 << 17]);
+    assert_eq!(kernels(&compile(&block(&file, 20).unwrap())), "copy conv conv conv conv elementwise");
+}
+
+#[test]
+fn every_shape_uses_the_same_weights() {
+    let file = Storage::from(vec![0; 1 << 17]);
+    let keys =
+        |width| compile(&block(&file, width).unwrap()).weights.iter().map(|weight| weight.key).collect::<HashSet<_>>();
+    assert_eq!(keys(20), keys(33));
+}

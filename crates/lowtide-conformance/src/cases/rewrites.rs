@@ -1,0 +1,170 @@
+//! Layers as exporters spell them out. The reference evaluates them as written, so these check the compiler's rewrites,
+//! with near misses that it must leave alone.
+
+use std::f64::consts::{FRAC_1_SQRT_2, PI, SQRT_2};
+
+use lowtide_ir::BinaryOp::{self, Add, Div, Max, Min, Mul, Pow};
+use lowtide_ir::UnaryOp::{Erf, Neg, Not, Relu, Rsqrt, Sigmoid, Sqrt, Tanh};
+use lowtide_ir::{DType, NodeId, PadMode, PoolKind, ReduceOp, Result, Scalar};
+
+use super::{Cases, cycled, window};
+use crate::Net;
+
+type Layer = fn(&mut Net, NodeId) -> Result<NodeId>;
+
+const ACTIVATIONS: [(&str, Layer); 8] = [
+    ("silu", |net, x| {
+        let gate = net.unary(Sigmoid, x)?;
+        net.mul(gate, x)
+    }),
+    ("gelu", |net, x| gelu(net, x, SQRT_2)),
+    ("gelu_by_erfc", |net, x| {
+        let inner = arithmetic(net, x, &[(Mul, -FRAC_1_SQRT_2)])?;
+        let erf = net.unary(Erf, inner)?;
+        let (erfc, half) = (arithmetic(net, erf, &[(Mul, -1.0), (Add, 1.0)])?, net.mul(x, 0.5)?);
+        net.mul(half, erfc)
+    }),
+    ("gelu_tanh", |net, x| {
+        let cube = arithmetic(net, x, &[(Pow, 3.0), (Mul, 0.044715)])?;
+        let sum = net.add(x, cube)?;
+        let inner = net.mul(sum, (2.0 / PI).sqrt())?;
+        let tanh = net.unary(Tanh, inner)?;
+        let gate = arithmetic(net, tanh, &[(Add, 1.0), (Mul, 0.5)])?;
+        net.mul(x, gate)
+    }),
+    ("hard_sigmoid", |net, x| arithmetic(net, x, &[(Add, 3.0), (Max, 0.0), (Min, 6.0), (Div, 6.0)])),
+    ("hard_swish", |net, x| {
+        let gate = arithmetic(net, x, &[(Add, 3.0), (Max, 0.0), (Min, 6.0)])?;
+        let product = net.mul(x, gate)?;
+        net.div(product, 6.0)
+    }),
+    ("almost_gelu", |net, x| gelu(net, x, 1.41)),
+    ("almost_hard_sigmoid", |net, x| arithmetic(net, x, &[(Mul, 0.2), (Add, 0.5), (Max, 0.0), (Min, 1.0)])),
+];
+
+const NORMS: [(&str, Layer); 4] = [
+    ("layer_norm", |net, x| {
+        let (_, deviation, variance) = moments(net, x, 2)?;
+        let spread = net.unary(Sqrt, variance)?;
+        let normed = net.div(deviation, spread)?;
+        net.batch_normed(normed, 2)
+    }),
+    ("layer_norm_distributed", |net, x| {
+        let (mean, _, variance) = moments(net, x, 2)?;
+        let (inverse, scale) = (net.unary(Rsqrt, variance)?, net.per_channel(x, 2, 0.5, 1.5)?);
+        let (factor, negated) = (net.mul(inverse, scale)?, net.unary(Neg, mean)?);
+        let (moved, scaled) = (net.mul(negated, factor)?, net.mul(x, factor)?);
+        let bias = net.per_channel(x, 2, -1.0, 1.0)?;
+        let shift = net.add(moved, bias)?;
+        net.add(scaled, shift)
+    }),
+    ("rms_norm", |net, x| {
+        let variance = mean_square(net, x, 2)?;
+        let inverse = net.unary(Rsqrt, variance)?;
+        net.mul(inverse, x)
+    }),
+    ("mean_over_another_axis", |net, x| {
+        let (_, deviation, _) = moments(net, x, 1)?;
+        let variance = mean_square(net, deviation, 2)?;
+        let spread = net.unary(Sqrt, variance)?;
+        net.div(deviation, spread)
+    }),
+];
+
+/// From scores `[4, 3, 9, 9]` to the weights of the values.
+const ATTENTIONS: [(&str, Layer); 4] = [
+    ("attention_filled", |net, scores| filled(net, scores, -1e9).and_then(|scores| net.softmax(scores, 3, false))),
+    ("attention_guarded", |net, scores| {
+        let scores = filled(net, scores, f64::NEG_INFINITY)?;
+        let shares = net.softmax(scores, 3, false)?;
+        let is_number = net.binary(BinaryOp::Equal, shares, shares)?;
+        let (is_nan, zero) = (net.unary(Not, is_number)?, net.scalar(DType::F32, 0.0));
+        net.select(is_nan, zero, shares)
+    }),
+    ("attention_in_windows", |net, scores| {
+        let (positions, mask) = (net.parameters(&[3, 9, 9], -1.0, 1.0)?, net.parameters(&[2, 1, 9, 9], -3.0, 0.0)?);
+        let scores = net.add(scores, positions)?;
+        let windows = net.reshape(scores, &[2, 2, 3, 9, 9])?;
+        let masked = net.add(windows, mask)?;
+        let scores = net.reshape(masked, &[4, 3, 9, 9])?;
+        net.softmax(scores, 3, false)
+    }),
+    ("softmax_over_queries", |net, scores| net.softmax(scores, 2, false)),
+];
+
+pub fn add(cases: &mut Cases) {
+    for (name, activation) in ACTIVATIONS {
+        cases.one(format!("rewrite/{name}"), move |net| {
+            let x = net.floats(&[7, 24]);
+            let x = net.linear(x, 40)?;
+            activation(net, x)
+        });
+    }
+    for (name, norm) in NORMS {
+        cases.one(format!("rewrite/{name}"), move |net| {
+            let x = net.floats(&[2, 5, 40]);
+            norm(net, x)
+        });
+    }
+    for (name, shares) in ATTENTIONS {
+        cases.one(format!("rewrite/{name}"), move |net| {
+            let [query, key, value] = [(); 3].map(|()| net.floats(&[4, 3, 9, 16]));
+            let (query, keys) = (net.mul(query, 0.25)?, net.transpose(key, 2, 3)?);
+            let scores = net.matmul(query, keys)?;
+            let shares = shares(net, scores)?;
+            net.matmul(shares, value)
+        });
+    }
+    cases.one("rewrite/channels_last_stem", |net| stem(net, true));
+    cases.one("rewrite/padded_maximum_of_negatives", |net| stem(net, false));
+}
+
+fn arithmetic(net: &mut Net, x: NodeId, steps: &[(BinaryOp, f64)]) -> Result<NodeId> {
+    steps.iter().try_fold(x, |x, &(op, number)| net.binary(op, x, number))
+}
+
+fn gelu(net: &mut Net, x: NodeId, divisor: f64) -> Result<NodeId> {
+    let inner = net.div(x, divisor)?;
+    let erf = net.unary(Erf, inner)?;
+    let gate = net.add(erf, 1.0)?;
+    let product = net.mul(x, gate)?;
+    net.mul(product, 0.5)
+}
+
+fn mean_square(net: &mut Net, x: NodeId, axis: usize) -> Result<NodeId> {
+    let squares = net.binary(Pow, x, 2.0)?;
+    let mean = net.reduce(ReduceOp::Mean, squares, &[axis], true)?;
+    net.add(mean, 1e-5)
+}
+
+/// The mean, the deviation from it, and the variance with its epsilon.
+fn moments(net: &mut Net, x: NodeId, axis: usize) -> Result<(NodeId, NodeId, NodeId)> {
+    let mean = net.reduce(ReduceOp::Mean, x, &[axis], true)?;
+    let deviation = net.sub(x, mean)?;
+    Ok((mean, deviation, mean_square(net, deviation, axis)?))
+}
+
+/// Masks some keys of each query, and all keys of one.
+fn filled(net: &mut Net, scores: NodeId, filler: f64) -> Result<NodeId> {
+    let hidden: Vec<bool> = (0..81).map(|at| at % 4 == 0 || at / 9 == 2).collect();
+    let (hidden, filler) = (net.given(cycled(DType::Bool, &[9, 9], &hidden)), net.scalar(DType::F32, filler));
+    net.select(hidden, filler, scores)
+}
+
+/// The start of a ResNet as Keras exports it: channels last, with the padding apart from the windows.
+fn stem(net: &mut Net, rectified: bool) -> Result<NodeId> {
+    let padded_channels_first = |net: &mut Net, x: NodeId, by: i64| {
+        let x = net.pad(x, &[[0, 0], [by, by], [by, by], [0, 0]], PadMode::Constant(Scalar::Float(0.0)))?;
+        net.permute(x, &[0, 3, 1, 2])
+    };
+    let x = net.floats(&[1, 20, 20, 3]);
+    let x = padded_channels_first(net, x, 3)?;
+    let x = net.conv_layer(x, 24, &[window(7, 2, 0); 2], 1)?;
+    let x = net.permute(x, &[0, 2, 3, 1])?;
+    let x = net.biased(x, 3)?;
+    let x = net.batch_normed(x, 3)?;
+    let x = if rectified { net.unary(Relu, x)? } else { x };
+    let x = padded_channels_first(net, x, 1)?;
+    let x = net.pool(x, PoolKind::Max, &[window(3, 2, 0); 2], false)?;
+    net.permute(x, &[0, 2, 3, 1])
+}

@@ -1,0 +1,50 @@
+//! The public API, and each rule of the memory promise as the operating system or the driver sees it.
+//!
+//! Every scenario runs in a process of its own, on the CPU and, as `gpu_NAME`, on a GPU. They are short and use small
+//! models, unless `LOWTIDE_STRESS` names a folder of full-size ones, as `scripts/stress.sh` does.
+
+/// Makes the tests of a function that takes a [`Setup`](setup::Setup).
+macro_rules! scenarios {
+    (cpu: $($name:ident),+) => {$(
+        mod $name {
+            #[test]
+            fn cpu() {
+                crate::setup::isolated(concat!(module_path!(), "::cpu"), lowtide::Device::Cpu, super::$name);
+            }
+        }
+    )+};
+    (gpu: $($name:ident),+) => {$(
+        mod $name {
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn gpu_only() {
+                crate::setup::isolated(concat!(module_path!(), "::gpu_only"), lowtide::Device::Cuda(0), super::$name);
+            }
+        }
+    )+};
+    ($($name:ident),+) => {$(
+        mod $name {
+            #[test]
+            fn cpu() {
+                crate::setup::isolated(concat!(module_path!(), "::cpu"), lowtide::Device::Cpu, super::$name);
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn gpu_too() {
+                crate::setup::isolated(concat!(module_path!(), "::gpu_too"), lowtide::Device::Cuda(0), super::$name);
+            }
+        }
+    )+};
+}
+
+mod calls;
+mod faults;
+mod flat;
+mod forks;
+mod hooks;
+mod limit;
+mod returned;
+mod setup;
+mod threads;
+mod wide;
