@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use lowtide::{Bytes, Device, ModelOptions, Precision, RuntimeOptions};
+use lowtide::{Bytes, Device, Error, Inspection, ModelOptions, Precision, RuntimeOptions};
 
 /// Which file to open, and which part of it.
 #[derive(Args)]
@@ -28,6 +28,13 @@ impl ModelFlags {
         (options.entry, options.inputs, options.outputs) =
             (self.entry.clone(), self.inputs.clone(), self.outputs.clone());
         options
+    }
+
+    /// An error names the file, since a command line has several.
+    pub fn inspect(&self) -> Result<Inspection, Error> {
+        let path = self.path.display().to_string();
+        lowtide::inspect(&self.path, &self.options())
+            .map_err(|error| if error.message().contains(&path) { error } else { error.at(path) })
     }
 }
 

@@ -51,7 +51,7 @@ impl JobFlags {
     pub fn job(&self, shapes: Option<&ShapeFlags>) -> Result<Job> {
         let mut model = self.model.options();
         model.precision = self.runtime.precision;
-        let parameters = lowtide::inspect(&self.model.path, &model)?.description.inputs;
+        let parameters = self.model.inspect()?.description.inputs;
         let bound = bind(&parameters, &self.given, shapes.map(|flags| &flags.shapes[..]))?;
 
         let is_picture = |index: &usize| matches!(bound.inputs[*index], Some(Input::Pictures(_)));

@@ -4,7 +4,7 @@ use lowtide::{Array, DType, Parameter, Result, Scalar, TensorType, Tree};
 use lowtide_ir::{bail, ensure};
 use serde_json::Value;
 
-/// The value for `parameter`: a tensor unless it declares a plain type. `None` if the text is no literal.
+/// The value for `parameter`: a tensor unless it declares a plain type. `None` if the text is no such literal.
 pub fn parse(text: &str, parameter: &Parameter) -> Result<Option<Tree<Array>>> {
     let declared = parameter.annotation.as_deref();
     if declared == Some("str") || (declared == Some("Optional[str]") && text != "None") {
@@ -12,6 +12,9 @@ pub fn parse(text: &str, parameter: &Parameter) -> Result<Option<Tree<Array>>> {
     }
     let Some(value) = read(text) else { return Ok(None) };
     match declared {
+        Some("int") if !value.is_i64() => Ok(None),
+        Some("float") if !value.is_number() => Ok(None),
+        Some("bool") if !value.is_boolean() => Ok(None),
         Some(declared) if value.is_null() || !declared.contains("Tensor") => Ok(Some(plain(&value, declared))),
         _ => tensor(&value, parameter).map(|array| Some(Tree::Tensor(array))),
     }

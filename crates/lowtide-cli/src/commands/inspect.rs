@@ -14,7 +14,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { model }: &Arguments, terminal: Terminal) -> Result<()> {
-    let inspection = lowtide::inspect(&model.path, &model.options())?;
+    let inspection = model.inspect()?;
     let (description, operators) = (&inspection.description, &inspection.operators);
     let missing: Vec<&OperatorUse> = operators.iter().filter(|operator| !operator.supported).collect();
 
@@ -59,7 +59,8 @@ fn parameter_row(parameter: &Parameter) -> Vec<String> {
         (None, None) => "tensor".to_owned(),
     };
     let dtype = parameter.dtype.map_or(String::new(), |dtype| format!(":{dtype}"));
-    let remarks = [(parameter.optional, "optional"), (parameter.decides_shape, "its values decide a shape")];
+    let decides_shape = parameter.decides_shape && parameter.annotation.is_none();
+    let remarks = [(parameter.optional, "optional"), (decides_shape, "its values decide a shape")];
     let remarks: Vec<&str> = remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark)).collect();
     vec![parameter.name.clone(), shape + &dtype, remarks.join(", ")]
 }

@@ -37,11 +37,14 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
     let top = arguments.top.map(usize::from).or(labels.as_ref().map(|_| DEFAULT_TOP));
     let ranking = top.map(|top| Ranking { top, labels });
     let job = arguments.job.job(None)?;
+    let inputs_of = |call| job.arguments(call, |ty| Tensor::zeros(ty.dtype, &ty.shape));
+    // Before loading, so that a bad picture fails at once, and decoding adds nothing to the peak.
+    let mut first = Some(inputs_of(0)?);
     let model = job.load(terminal)?;
 
     let mut results = Vec::new();
     for call in 0..job.calls() {
-        let inputs = job.arguments(call, |ty| Tensor::zeros(ty.dtype, &ty.shape))?;
+        let inputs = first.take().map_or_else(|| inputs_of(call), Ok)?;
         let result = model.run(&inputs).map_err(|error| job.explain(error))?;
         let outputs = named(&result).into_iter().map(|(name, leaf)| Ok((name, Output::from_leaf(leaf)?)));
         let outputs = outputs.collect::<Result<Vec<_>>>()?;
