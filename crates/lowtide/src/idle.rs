@@ -1,13 +1,13 @@
 //! The thread that puts an unused runtime to sleep. It runs only while there is something to give back.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use lowtide_ir::{Result, error};
 
 use crate::engine::Engine;
+use crate::thread::Thread;
 use crate::{fork, lock};
 
 pub(crate) struct IdleTimer {
@@ -16,10 +16,35 @@ pub(crate) struct IdleTimer {
 }
 
 struct Watcher {
-    thread: JoinHandle<()>,
-    /// Set by either side: the thread is to end, or has decided to.
-    ending: Arc<AtomicBool>,
+    thread: Thread,
+    signal: Arc<Signal>,
     generation: usize,
+}
+
+#[derive(Default)]
+struct Signal {
+    /// Set by either side: the thread is to end, or has decided to.
+    ending: AtomicBool,
+    waiting: Mutex<()>,
+    woken: Condvar,
+}
+
+impl Signal {
+    fn is_ending(&self) -> bool {
+        self.ending.load(Ordering::SeqCst)
+    }
+
+    /// Waits, and says whether it is time to end.
+    fn ends_within(&self, time: Duration) -> bool {
+        drop(self.woken.wait_timeout_while(lock(&self.waiting), time, |()| !self.is_ending()));
+        self.is_ending()
+    }
+
+    fn end(&self) {
+        let _waiting = lock(&self.waiting);
+        self.ending.store(true, Ordering::SeqCst);
+        self.woken.notify_one();
+    }
 }
 
 impl IdleTimer {
@@ -32,24 +57,21 @@ impl IdleTimer {
         let mut watcher = lock(&self.watcher);
         if watcher
             .as_ref()
-            .is_some_and(|watcher| watcher.generation == fork::generation() && !watcher.ending.load(Ordering::SeqCst))
+            .is_some_and(|watcher| watcher.generation == fork::generation() && !watcher.signal.is_ending())
         {
             return Ok(());
         }
         watcher.take().into_iter().for_each(Watcher::end);
-        let (ending, timeout) = (Arc::new(AtomicBool::new(false)), self.timeout);
-        let (engine, flag) = (engine.clone(), ending.clone());
-        let thread = thread::Builder::new().name("lowtide-idle".into()).spawn(move || {
+        let (signal, timeout) = (Arc::new(Signal::default()), self.timeout);
+        let (engine, heard) = (engine.clone(), signal.clone());
+        let thread = Thread::spawn(c"lowtide-idle", move || {
             let mut wait = timeout;
-            while !flag.load(Ordering::SeqCst) {
-                thread::park_timeout(wait);
-                if !flag.load(Ordering::SeqCst) {
-                    wait = engine.sleep_if_unused(timeout, &flag);
-                }
+            while !heard.ends_within(wait) {
+                wait = engine.sleep_if_unused(timeout, &heard.ending);
             }
         });
         let thread = thread.map_err(|cause| error!(MemoryLimit, "cannot start the idle timer's thread: {cause}"))?;
-        *watcher = Some(Watcher { thread, ending, generation: fork::generation() });
+        *watcher = Some(Watcher { thread, signal, generation: fork::generation() });
         Ok(())
     }
 
@@ -65,12 +87,10 @@ impl IdleTimer {
 
 impl Watcher {
     fn end(self) {
-        if self.generation != fork::generation() {
-            // The thread stayed behind in the parent.
-            return std::mem::forget(self.thread);
+        // After a fork, the thread stayed behind in the parent.
+        if self.generation == fork::generation() {
+            self.signal.end();
+            self.thread.join();
         }
-        self.ending.store(true, Ordering::SeqCst);
-        self.thread.thread().unpark();
-        self.thread.join().ok();
     }
 }

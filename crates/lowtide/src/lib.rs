@@ -32,6 +32,7 @@ mod report;
 mod runtime;
 mod source;
 mod tensor;
+mod thread;
 mod weights;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
