@@ -1,0 +1,84 @@
+// Exceptions. Include <lowtide.hpp>, not this file.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "../lowtide.h"
+
+namespace lowtide {
+
+/// `what()` gives the cause and, where there is one, the remedy.
+struct Error : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+/// The file cannot be read, is damaged, or holds no runnable model.
+struct ModelError : Error {
+    using Error::Error;
+};
+
+/// The model is sound, but needs something that lowtide cannot compute exactly.
+struct UnsupportedError : Error {
+    using Error::Error;
+};
+
+/// An argument or option is malformed, or does not suit the model.
+struct InputError : Error {
+    using Error::Error;
+};
+
+/// The request does not fit the runtime's limit, or the machine. What worked before still works.
+struct MemoryLimitError : Error {
+    using Error::Error;
+};
+
+/// The device, its driver or its compiler is missing or failed.
+struct DeviceError : Error {
+    using Error::Error;
+};
+
+/// The model or its runtime was closed.
+struct ClosedError : Error {
+    using Error::Error;
+};
+
+namespace detail {
+
+template <typename T> using Owned = std::unique_ptr<T, void (*)(T *)>;
+
+inline void check(lowtide_error *status) {
+    const Owned<lowtide_error> error(status, lowtide_error_free);
+    if (!error) return;
+    switch (error->kind) {
+    case LOWTIDE_ERROR_MODEL: throw ModelError(error->message);
+    case LOWTIDE_ERROR_UNSUPPORTED: throw UnsupportedError(error->message);
+    case LOWTIDE_ERROR_INPUT: throw InputError(error->message);
+    case LOWTIDE_ERROR_MEMORY_LIMIT: throw MemoryLimitError(error->message);
+    case LOWTIDE_ERROR_DEVICE: throw DeviceError(error->message);
+    case LOWTIDE_ERROR_CLOSED: throw ClosedError(error->message);
+    default: throw Error(error->message);
+    }
+}
+
+/// Calls a C function whose last parameter is the place for its result.
+template <typename Result, typename Function, typename... Arguments>
+Result call(Function function, const Arguments &...arguments) {
+    Result result{};
+    check(function(arguments..., &result));
+    return result;
+}
+
+/// C would read only as far as a zero byte, and so take another name for this one.
+inline const char *c_string(const std::string &text) {
+    if (text.find('\0') != std::string::npos) throw InputError("a name, path or string holds a zero byte");
+    return text.c_str();
+}
+
+inline std::string string(const char *text) {
+    return text ? text : "";
+}
+
+} // namespace detail
+} // namespace lowtide

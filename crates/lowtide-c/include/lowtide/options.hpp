@@ -1,0 +1,182 @@
+// Devices and options, with setters that chain. Include <lowtide.hpp>, not this file.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "error.hpp"
+
+namespace lowtide {
+
+enum class Precision : lowtide_precision {
+    Default = LOWTIDE_PRECISION_DEFAULT,
+    F32 = LOWTIDE_PRECISION_F32,
+    Tf32 = LOWTIDE_PRECISION_TF32,
+    F16 = LOWTIDE_PRECISION_F16,
+};
+
+enum class Interpolation : lowtide_interpolation {
+    Linear = LOWTIDE_INTERPOLATION_LINEAR,
+    Nearest = LOWTIDE_INTERPOLATION_NEAREST,
+    Cubic = LOWTIDE_INTERPOLATION_CUBIC,
+};
+
+enum class ChannelOrder : lowtide_channel_order {
+    Rgb = LOWTIDE_CHANNELS_RGB,
+    Bgr = LOWTIDE_CHANNELS_BGR,
+    Gray = LOWTIDE_CHANNELS_GRAY,
+};
+
+enum class ImageLayout : lowtide_image_layout {
+    Nchw = LOWTIDE_LAYOUT_NCHW,
+    Nhwc = LOWTIDE_LAYOUT_NHWC,
+};
+
+/// "cpu", "cuda" or "cuda:1".
+class Device {
+public:
+    Device() = default;
+    Device(const char *name) : device_(detail::call<lowtide_device>(lowtide_device_parse, name)) {}
+    Device(const std::string &name) : Device(detail::c_string(name)) {}
+    explicit Device(lowtide_device device) : device_(device) {}
+
+    static Device cpu() { return {}; }
+    static Device cuda(int index = 0) { return Device(lowtide_device{LOWTIDE_DEVICE_CUDA, index}); }
+
+    bool is_cpu() const { return device_.kind == LOWTIDE_DEVICE_CPU; }
+    bool is_cuda() const { return device_.kind == LOWTIDE_DEVICE_CUDA; }
+    int index() const { return device_.index; }
+    lowtide_device get() const { return device_; }
+
+    friend bool operator==(Device a, Device b) { return a.device_.kind == b.device_.kind && a.index() == b.index(); }
+    friend bool operator!=(Device a, Device b) { return !(a == b); }
+
+private:
+    lowtide_device device_{};
+};
+
+namespace detail {
+
+template <typename C> C zeroed() {
+    C fields{};
+    fields.struct_size = sizeof fields;
+    return fields;
+}
+
+inline std::vector<const char *> c_strings(const std::vector<std::string> &texts) {
+    std::vector<const char *> pointers;
+    for (const std::string &text : texts) pointers.push_back(c_string(text));
+    return pointers;
+}
+
+/// The body of a setter.
+template <typename Self, typename Field, typename Given> Self &set(Self *self, Field &field, Given value) {
+    field = static_cast<Field>(std::move(value));
+    return *self;
+}
+
+} // namespace detail
+
+/// How a picture of H x W x C pixels becomes a model's input: resized, cropped, then (pixel * scale - mean) / std.
+class Image {
+public:
+    Image &size(int height, int width) {
+        fields_.height = height;
+        return detail::set(this, fields_.width, width);
+    }
+    Image &shorter_side(int pixels) { return detail::set(this, fields_.shorter_side, pixels); }
+    Image &interpolation(Interpolation method) { return detail::set(this, fields_.interpolation, method); }
+    Image &antialias(bool on) { return detail::set(this, fields_.no_antialias, !on); }
+    Image &scale(float factor) { return detail::set(this, fields_.scale, factor); }
+    Image &mean(float all) { return mean(all, all, all); }
+    Image &mean(float first, float second, float third) { return per_channel(fields_.mean, first, second, third); }
+    Image &std(float all) { return std(all, all, all); }
+    Image &std(float first, float second, float third) { return per_channel(fields_.std, first, second, third); }
+    Image &channels(ChannelOrder order) { return detail::set(this, fields_.channels, order); }
+    Image &layout(ImageLayout axes) { return detail::set(this, fields_.layout, axes); }
+
+    const lowtide_image *get() const { return &fields_; }
+
+private:
+    Image &per_channel(float *field, float first, float second, float third) {
+        field[0] = first;
+        field[1] = second;
+        field[2] = third;
+        return *this;
+    }
+
+    lowtide_image fields_ = detail::zeroed<lowtide_image>();
+};
+
+class RuntimeOptions {
+public:
+    RuntimeOptions &device(Device where) { return detail::set(this, fields_.device, where.get()); }
+    RuntimeOptions &memory_limit(int64_t bytes) { return detail::set(this, fields_.memory_limit, bytes); }
+    RuntimeOptions &threads(int count) { return detail::set(this, fields_.threads, count); }
+    RuntimeOptions &concurrency(int calls) { return detail::set(this, fields_.concurrency, calls); }
+    RuntimeOptions &idle_timeout(std::chrono::duration<double> time) {
+        return detail::set(this, fields_.idle_timeout, time.count());
+    }
+    /// A `CUcontext` that outlives the runtime and its results on the GPU. It also sets the device.
+    RuntimeOptions &cuda_context(void *context) {
+        fields_.device.kind = LOWTIDE_DEVICE_CUDA;
+        return detail::set(this, fields_.cuda_context, context);
+    }
+    RuntimeOptions &keep_cuda_stack_limit(bool on) { return detail::set(this, fields_.keep_cuda_stack_limit, on); }
+    RuntimeOptions &nvrtc_folders(std::vector<std::string> paths) {
+        return detail::set(this, nvrtc_folders_, std::move(paths));
+    }
+
+    /// Calls `body` with the C form of these options, which lasts until it returns.
+    template <typename Body> auto lend(Body body) const {
+        const auto folders = detail::c_strings(nvrtc_folders_);
+        lowtide_runtime_options fields = fields_;
+        fields.nvrtc_folders = folders.data();
+        fields.nvrtc_folder_count = folders.size();
+        return body(&fields);
+    }
+
+private:
+    lowtide_runtime_options fields_ = detail::zeroed<lowtide_runtime_options>();
+    std::vector<std::string> nvrtc_folders_;
+};
+
+class ModelOptions {
+public:
+    ModelOptions &precision(Precision arithmetic) { return detail::set(this, precision_, arithmetic); }
+    /// Makes the named inputs take pictures, or with no names the first input.
+    ModelOptions &image(const Image &how, std::vector<std::string> names = {}) {
+        image_ = how;
+        return detail::set(this, image_inputs_, std::move(names));
+    }
+    ModelOptions &entry(std::string name) { return detail::set(this, entry_, std::move(name)); }
+    ModelOptions &inputs(std::vector<std::string> names) { return detail::set(this, inputs_, std::move(names)); }
+    ModelOptions &outputs(std::vector<std::string> names) { return detail::set(this, outputs_, std::move(names)); }
+
+    /// Calls `body` with the C form of these options, which lasts until it returns.
+    template <typename Body> auto lend(Body body) const {
+        const auto pictures = detail::c_strings(image_inputs_);
+        const auto input_names = detail::c_strings(inputs_), output_names = detail::c_strings(outputs_);
+        auto fields = detail::zeroed<lowtide_model_options>();
+        fields.precision = precision_;
+        fields.image = image_ ? image_->get() : nullptr;
+        fields.image_inputs = pictures.data();
+        fields.image_input_count = pictures.size();
+        fields.entry = entry_ ? detail::c_string(*entry_) : nullptr;
+        fields.inputs = input_names.data();
+        fields.input_count = input_names.size();
+        fields.outputs = output_names.data();
+        fields.output_count = output_names.size();
+        return body(&fields);
+    }
+
+private:
+    lowtide_precision precision_ = LOWTIDE_PRECISION_DEFAULT;
+    std::optional<Image> image_;
+    std::optional<std::string> entry_;
+    std::vector<std::string> image_inputs_, inputs_, outputs_;
+};
+
+} // namespace lowtide

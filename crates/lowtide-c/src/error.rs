@@ -1,0 +1,86 @@
+//! Errors
+//!
+//! An error is returned, not kept for the thread: thread-local storage would stop `dlclose` from unloading the library.
+
+use std::ffi::c_char;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use lowtide_ir::{ErrorKind, Result, error};
+
+use crate::handle::Record;
+use crate::pointer::Out;
+
+/// What went wrong. Later releases may add kinds.
+pub type lowtide_error_kind = i32;
+/// The file cannot be read, is damaged, or holds no runnable model.
+pub const LOWTIDE_ERROR_MODEL: lowtide_error_kind = 1;
+/// The model is sound, but needs something that lowtide cannot compute exactly.
+pub const LOWTIDE_ERROR_UNSUPPORTED: lowtide_error_kind = 2;
+/// An argument or option is malformed, or does not suit the model.
+pub const LOWTIDE_ERROR_INPUT: lowtide_error_kind = 3;
+/// The request does not fit the runtime's limit, or the machine.
+pub const LOWTIDE_ERROR_MEMORY_LIMIT: lowtide_error_kind = 4;
+/// The device, its driver or its compiler is missing or failed.
+pub const LOWTIDE_ERROR_DEVICE: lowtide_error_kind = 5;
+/// The model or its runtime was closed.
+pub const LOWTIDE_ERROR_CLOSED: lowtide_error_kind = 6;
+/// A fault in lowtide itself.
+pub const LOWTIDE_ERROR_INTERNAL: lowtide_error_kind = 7;
+
+#[repr(C)]
+pub struct lowtide_error {
+    /// The cause and, where there is one, the remedy.
+    pub message: *const c_char,
+    pub kind: lowtide_error_kind,
+    reserved: i32,
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn lowtide_error_free(error: Record<lowtide_error>) {
+    error.free();
+}
+
+/// The version of the library that is running, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn lowtide_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Null for success.
+pub(crate) type Status = Record<lowtide_error>;
+
+/// The body of an exported function that can fail.
+pub(crate) fn attempt(body: impl FnOnce() -> Result<()>) -> Status {
+    let Err(error) = guarded(body) else { return Status::default() };
+    let kind = match error.kind() {
+        ErrorKind::Model => LOWTIDE_ERROR_MODEL,
+        ErrorKind::Unsupported => LOWTIDE_ERROR_UNSUPPORTED,
+        ErrorKind::Input => LOWTIDE_ERROR_INPUT,
+        ErrorKind::MemoryLimit => LOWTIDE_ERROR_MEMORY_LIMIT,
+        ErrorKind::Device => LOWTIDE_ERROR_DEVICE,
+        ErrorKind::Closed => LOWTIDE_ERROR_CLOSED,
+        _ => LOWTIDE_ERROR_INTERNAL,
+    };
+    Record::new(|parts| lowtide_error { message: parts.text(error.message()), kind, reserved: 0 })
+}
+
+/// The body of one that also has a result.
+pub(crate) fn give<T: Default>(out: Out<T>, body: impl FnOnce() -> Result<T>) -> Status {
+    attempt(|| out.fill(|| guarded(body)))
+}
+
+/// The body of one that has no way to report a failure, and gives zero in its place.
+pub(crate) fn quietly<T: Default>(body: impl FnOnce() -> Result<T>) -> T {
+    guarded(body).unwrap_or_default()
+}
+
+/// The body of one that frees something, whose destructor may reach a device.
+pub(crate) fn freeing(body: impl FnOnce()) {
+    drop(catch_unwind(AssertUnwindSafe(body)));
+}
+
+/// A panic that reached C would abort the caller's process.
+fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body))
+        .unwrap_or_else(|_| Err(error!(Internal, "lowtide failed, and said why on standard error. Please report this")))
+}

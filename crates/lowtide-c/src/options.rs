@@ -1,0 +1,186 @@
+//! Options
+
+use std::ffi::c_void;
+use std::time::Duration;
+
+use lowtide::{ChannelOrder, Image, ImageLayout, Interpolation, ModelOptions, Rounding, RuntimeOptions};
+use lowtide_ir::{Result, bail, ensure, error};
+
+use crate::device::{lowtide_device, lowtide_precision, read_precision};
+use crate::pointer::{Extensible, Items, Text, Versioned, size};
+
+#[repr(C)]
+pub struct lowtide_runtime_options {
+    pub struct_size: usize,
+    pub device: lowtide_device,
+    /// The most bytes that the runtime may hold on its device. Results do not count. 0 is no limit.
+    pub memory_limit: i64,
+    /// CPU threads for each call, the caller's included. 0 shares out the process's cores.
+    pub threads: i32,
+    /// How many calls run at once, each in an arena of its own. Further callers wait. 0 is 1.
+    pub concurrency: i32,
+    /// After this many seconds without a call, the runtime gives everything back until the next. 0 is never.
+    pub idle_timeout: f64,
+    /// A `CUcontext` to run in, in place of the primary one. It must outlive the runtime and its results on the GPU.
+    /// The device's kind must be CUDA; the context decides its index.
+    pub cuda_context: *mut c_void,
+    /// Folders in which to look for NVRTC before the usual places.
+    pub nvrtc_folders: Items<Text>,
+    pub nvrtc_folder_count: usize,
+    /// Not 0: leaves the stack limit of a context that lowtide creates at the driver's default, which costs memory.
+    pub keep_cuda_stack_limit: i32,
+    reserved: i32,
+}
+
+pub type lowtide_interpolation = i32;
+pub const LOWTIDE_INTERPOLATION_LINEAR: lowtide_interpolation = 0;
+/// As Pillow's.
+pub const LOWTIDE_INTERPOLATION_NEAREST: lowtide_interpolation = 1;
+/// As Pillow's, or with `no_antialias` as OpenCV's.
+pub const LOWTIDE_INTERPOLATION_CUBIC: lowtide_interpolation = 2;
+
+/// The channels that a model takes.
+pub type lowtide_channel_order = i32;
+pub const LOWTIDE_CHANNELS_RGB: lowtide_channel_order = 0;
+pub const LOWTIDE_CHANNELS_BGR: lowtide_channel_order = 1;
+pub const LOWTIDE_CHANNELS_GRAY: lowtide_channel_order = 2;
+
+/// The axes that a model takes.
+pub type lowtide_image_layout = i32;
+pub const LOWTIDE_LAYOUT_NCHW: lowtide_image_layout = 0;
+pub const LOWTIDE_LAYOUT_NHWC: lowtide_image_layout = 1;
+
+/// How a picture of H x W x C or N x H x W x C pixels, RGB or grey, becomes a model's input. On the model's device it
+/// is resized, cropped, and normalised to (pixel * scale - mean) / std.
+#[repr(C)]
+pub struct lowtide_image {
+    pub struct_size: usize,
+    /// The size that the model takes. 0 and 0 keep the picture's.
+    pub height: i32,
+    pub width: i32,
+    /// Resizes the shorter side to this and crops the centre. With 0 the picture is stretched.
+    pub shorter_side: i32,
+    pub interpolation: lowtide_interpolation,
+    /// Not 0: shrinks without averaging, as OpenCV does. Pillow and torchvision average.
+    pub no_antialias: i32,
+    /// 0 is 1/255.
+    pub scale: f32,
+    /// For each of the model's channels, in its order.
+    pub mean: [f32; 3],
+    /// Three zeros are three ones.
+    pub std: [f32; 3],
+    pub channels: lowtide_channel_order,
+    pub layout: lowtide_image_layout,
+}
+
+#[repr(C)]
+pub struct lowtide_model_options {
+    pub struct_size: usize,
+    pub precision: lowtide_precision,
+    reserved: i32,
+    /// Makes the model take pictures.
+    pub image: Versioned<lowtide_image>,
+    /// The inputs that `image` applies to. None means the first.
+    pub image_inputs: Items<Text>,
+    pub image_input_count: usize,
+    /// The TorchScript method or SavedModel signature to run, in place of the format's default.
+    pub entry: Text,
+    /// An ONNX or TensorFlow graph's inputs by name, in place of those that the file declares or implies.
+    pub inputs: Items<Text>,
+    pub input_count: usize,
+    /// Its outputs by name, likewise.
+    pub outputs: Items<Text>,
+    pub output_count: usize,
+}
+
+// SAFETY: `repr(C)`, with its size first and only numbers and pointers after.
+unsafe impl Extensible for lowtide_runtime_options {
+    const FIRST_SIZE: usize = 72;
+}
+
+// SAFETY: as above.
+unsafe impl Extensible for lowtide_image {
+    const FIRST_SIZE: usize = 64;
+}
+
+// SAFETY: as above.
+unsafe impl Extensible for lowtide_model_options {
+    const FIRST_SIZE: usize = 80;
+}
+
+pub(crate) fn read_runtime_options(given: &Versioned<lowtide_runtime_options>) -> Result<RuntimeOptions> {
+    let (given, mut options) = (given.read("lowtide_runtime_options")?, RuntimeOptions::default());
+    check_reserved(given.reserved)?;
+    options.device = given.device.read()?;
+    options.memory_limit = unless_zero(given.memory_limit, "memory_limit")?;
+    options.threads = unless_zero(given.threads, "threads")?;
+    options.concurrency = unless_zero(given.concurrency, "concurrency")?.unwrap_or(options.concurrency);
+    let timeout = Duration::try_from_secs_f64(given.idle_timeout)
+        .map_err(|_| error!(Input, "idle_timeout must be a number of seconds from 0, not {}", given.idle_timeout))?;
+    options.idle_timeout = (given.idle_timeout != 0.0).then_some(timeout);
+    options.cuda_context = Some(given.cuda_context as usize).filter(|&context| context != 0);
+    options.keep_cuda_stack_limit = given.keep_cuda_stack_limit != 0;
+    for folder in given.nvrtc_folders.get(given.nvrtc_folder_count, "nvrtc_folders")? {
+        options.nvrtc_folders.push(folder.path("one of nvrtc_folders")?.to_owned());
+    }
+    Ok(options)
+}
+
+pub(crate) fn read_model_options(given: &Versioned<lowtide_model_options>) -> Result<ModelOptions> {
+    let (given, mut options) = (given.read("lowtide_model_options")?, ModelOptions::default());
+    check_reserved(given.reserved)?;
+    options.precision = read_precision(given.precision)?;
+    options.image = (!given.image.is_null()).then(|| read_image(&given.image.read("lowtide_image")?)).transpose()?;
+    options.image_inputs = names(&given.image_inputs, given.image_input_count, "image_inputs")?.unwrap_or_default();
+    options.entry = given.entry.optional("entry")?.map(str::to_owned);
+    options.inputs = names(&given.inputs, given.input_count, "inputs")?;
+    options.outputs = names(&given.outputs, given.output_count, "outputs")?;
+    Ok(options)
+}
+
+fn read_image(given: &lowtide_image) -> Result<Image> {
+    let default = Image::default();
+    let (height, width) = (unless_zero(given.height, "an image's height")?, unless_zero(given.width, "its width")?);
+    ensure!(height.is_some() == width.is_some(), Input, "an image needs both a height and a width, or neither");
+    let antialias = given.no_antialias == 0;
+    Ok(Image {
+        size: height.zip(width),
+        shorter_side: unless_zero(given.shorter_side, "an image's shorter_side")?,
+        interpolation: match given.interpolation {
+            LOWTIDE_INTERPOLATION_LINEAR => Interpolation::Linear,
+            LOWTIDE_INTERPOLATION_NEAREST => Interpolation::Nearest(Rounding::HalfUp),
+            LOWTIDE_INTERPOLATION_CUBIC => Interpolation::Cubic(if antialias { -0.5 } else { -0.75 }),
+            other => bail!(Input, "{other} is not a lowtide_interpolation"),
+        },
+        antialias,
+        scale: if given.scale == 0.0 { default.scale } else { given.scale },
+        mean: given.mean,
+        std: if given.std == [0.0; 3] { default.std } else { given.std },
+        channels: match given.channels {
+            LOWTIDE_CHANNELS_RGB => ChannelOrder::Rgb,
+            LOWTIDE_CHANNELS_BGR => ChannelOrder::Bgr,
+            LOWTIDE_CHANNELS_GRAY => ChannelOrder::Gray,
+            other => bail!(Input, "{other} is not a lowtide_channel_order"),
+        },
+        layout: match given.layout {
+            LOWTIDE_LAYOUT_NCHW => ImageLayout::Nchw,
+            LOWTIDE_LAYOUT_NHWC => ImageLayout::Nhwc,
+            other => bail!(Input, "{other} is not a lowtide_image_layout"),
+        },
+    })
+}
+
+fn unless_zero(value: impl Into<i64>, what: &str) -> Result<Option<usize>> {
+    Ok(Some(size(value.into(), what)?).filter(|&value| value > 0))
+}
+
+fn names(texts: &Items<Text>, count: usize, what: &str) -> Result<Option<Vec<String>>> {
+    let names = texts.get(count, what)?.iter().map(|text| text.get(&format!("one of {what}")).map(str::to_owned));
+    (count > 0).then(|| names.collect()).transpose()
+}
+
+/// So that a later release can give the field a meaning.
+pub(crate) fn check_reserved(reserved: i32) -> Result<()> {
+    ensure!(reserved == 0, Input, "a reserved field is not 0. Fill a struct with zeros before setting its fields");
+    Ok(())
+}
