@@ -1,0 +1,148 @@
+//! Fills in the package's records: memory reports, memory plans and descriptions of files.
+
+use std::path::PathBuf;
+
+use lowtide::{Description, Dimension, MemoryReport, Parameter, TensorType};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use crate::arguments::{self, Arguments};
+use crate::errors::raise;
+use crate::results::to_python;
+use crate::{exit, options};
+
+/// Calls one of the package's classes with keyword arguments.
+macro_rules! record {
+    ($py:expr, $module:literal, $class:ident { $($field:ident: $value:expr),+ $(,)? }) => {{
+        let fields = PyDict::new($py);
+        $(fields.set_item(stringify!($field), $value)?;)+
+        $py.import($module)?.getattr(stringify!($class))?.call((), Some(&fields))
+    }};
+}
+
+fn tuple_of<'py, T>(
+    py: Python<'py>,
+    items: &[T],
+    convert: impl Fn(&T) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    PyTuple::new(py, items.iter().map(convert).collect::<PyResult<Vec<_>>>()?)
+}
+
+pub fn memory<'py>(py: Python<'py>, report: &MemoryReport) -> PyResult<Bound<'py, PyAny>> {
+    let entries = tuple_of(py, &report.entries, |entry| {
+        record!(
+            py,
+            "lowtide._reports",
+            MemoryEntry { owner: &*entry.owner, purpose: entry.purpose.name(), bytes: entry.bytes }
+        )
+    })?;
+    record!(
+        py,
+        "lowtide._reports",
+        MemoryReport {
+            device: report.device.to_string(),
+            entries: entries,
+            total_bytes: report.total_bytes,
+            peak_bytes: report.peak_bytes,
+            limit_bytes: report.limit_bytes,
+            other_bytes: report.other_bytes(),
+            driver_bytes: report.driver_bytes,
+            resident_bytes: report.process.map(|process| process.resident_bytes),
+            peak_resident_bytes: report.process.map(|process| process.peak_resident_bytes),
+            _text: report.to_string(),
+        }
+    )
+}
+
+#[pyfunction]
+pub fn plan<'py>(
+    path: PathBuf,
+    options: &Bound<'py, PyDict>,
+    positional: &Bound<'py, PyTuple>,
+    keywords: &Bound<'py, PyDict>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = options.py();
+    let _inside = exit::enter(py);
+    let (runtime, model, named) =
+        (options::runtime(options)?, options::model(options)?, arguments::named(Some(keywords))?);
+    let inspection = py.detach(|| lowtide::inspect(&path, &model)).map_err(raise)?;
+    let mut arguments = Arguments::new(model.image.is_some());
+    arguments.extend(&inspection.description.inputs, positional, &named)?;
+    let arguments = arguments.as_slice();
+    let plan = py.detach(|| lowtide::plan(&path, &runtime, &model, arguments)).map_err(raise)?;
+    record!(
+        py,
+        "lowtide._reports",
+        MemoryPlan {
+            device: plan.device.to_string(),
+            precision: plan.precision.to_string(),
+            weights_bytes: plan.weights_bytes,
+            arena_bytes: plan.arena_bytes,
+            plan_bytes: plan.plan_bytes,
+            device_bytes: plan.device_bytes,
+            total_bytes: plan.total_bytes,
+            output_bytes: plan.output_bytes,
+            outputs: to_python(py, &plan.outputs, &mut |ty| tensor_type(py, ty))?,
+            _text: plan.to_string(),
+        }
+    )
+}
+
+#[pyfunction]
+pub fn inspect<'py>(path: PathBuf, options: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
+    let py = options.py();
+    let _inside = exit::enter(py);
+    let options = options::model(options)?;
+    let lowtide::Inspection { description, operators, .. } =
+        py.detach(|| lowtide::inspect(path, &options)).map_err(raise)?;
+    let operators = tuple_of(py, &operators, |used| {
+        record!(
+            py,
+            "lowtide._types",
+            Operator { name: &used.name, supported: used.supported, location: &used.location }
+        )
+    })?;
+    record!(
+        py,
+        "lowtide._types",
+        Inspection {
+            format: &description.format,
+            inputs: parameters(py, &description.inputs)?,
+            outputs: parameters(py, &description.outputs)?,
+            stored_bytes: description.stored_bytes,
+            notes: PyTuple::new(py, &description.notes)?,
+            operators: operators,
+        }
+    )
+}
+
+/// A loaded model's inputs, outputs and notes.
+pub fn description<'py>(py: Python<'py>, description: &Description) -> PyResult<Bound<'py, PyAny>> {
+    let notes = PyTuple::new(py, &description.notes)?;
+    (parameters(py, &description.inputs)?, parameters(py, &description.outputs)?, notes).into_bound_py_any(py)
+}
+
+fn parameters<'py>(py: Python<'py>, parameters: &[Parameter]) -> PyResult<Bound<'py, PyTuple>> {
+    let dimension = |dimension: &Dimension| match dimension {
+        Dimension::Fixed(size) => size.into_bound_py_any(py),
+        Dimension::Free(name) => Some(name).filter(|name| !name.is_empty()).into_bound_py_any(py),
+    };
+    tuple_of(py, parameters, |parameter| {
+        record!(
+            py,
+            "lowtide._types",
+            Parameter {
+                name: &parameter.name,
+                dtype: parameter.dtype.map(|dtype| dtype.name()),
+                shape: parameter.shape.as_ref().map(|shape| tuple_of(py, shape, dimension)).transpose()?,
+                annotation: &parameter.annotation,
+                optional: parameter.optional,
+            }
+        )
+    })
+}
+
+fn tensor_type<'py>(py: Python<'py>, ty: &TensorType) -> PyResult<Bound<'py, PyAny>> {
+    record!(py, "lowtide._types", TensorType { shape: &ty.shape, dtype: ty.dtype.name() })
+}

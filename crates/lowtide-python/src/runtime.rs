@@ -1,0 +1,50 @@
+//! What `lowtide.Runtime` holds.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::errors::raise;
+use crate::{exit, options, reports};
+
+#[pyclass(frozen, module = "lowtide._native")]
+pub struct Runtime(pub lowtide::Runtime);
+
+#[pymethods]
+impl Runtime {
+    #[new]
+    fn new(py: Python, options: &Bound<PyDict>, nvrtc_folders: Vec<PathBuf>) -> PyResult<Self> {
+        let _inside = exit::enter(py);
+        let mut options = options::runtime(options)?;
+        options.nvrtc_folders = nvrtc_folders;
+        py.detach(|| lowtide::Runtime::new(&options)).map(Self).map_err(raise)
+    }
+
+    fn device(&self) -> String {
+        self.0.device().to_string()
+    }
+
+    fn device_description(&self) -> &str {
+        self.0.device_description()
+    }
+
+    fn memory<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let _inside = exit::enter(py);
+        reports::memory(py, &py.detach(|| self.0.memory()))
+    }
+
+    fn trim(&self, py: Python) -> PyResult<()> {
+        let _inside = exit::enter(py);
+        py.detach(|| self.0.trim()).map_err(raise)
+    }
+
+    fn close(&self, py: Python) {
+        let _inside = exit::enter(py);
+        py.detach(|| self.0.close());
+    }
+
+    fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+}

@@ -1,0 +1,84 @@
+"""Measures what the Python interface costs: importing it, calling it, and keeping its results."""
+
+import argparse
+import importlib.util
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import lowtide
+import numpy as np
+
+TINY = Path(__file__).parent / "tests/fixtures/methods.pt"
+MIB = 2**20
+
+IMPORT = """
+import os, time, numpy
+resident = lambda: int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+before, start = resident(), time.perf_counter()
+import lowtide
+print(time.perf_counter() - start, resident() - before)
+"""
+
+
+def measure_import() -> None:
+    runs = [subprocess.check_output([sys.executable, "-c", IMPORT]).split() for _ in range(9)]
+    seconds, grown = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
+    print(f"import after NumPy: {seconds * 1e3:.1f} ms, {grown / MIB:.1f} MiB (median of {len(runs)} processes)")
+
+
+def report_call(name: str, call: Callable[[], object]) -> None:
+    call()
+    microseconds = statistics.median(timeit.repeat(call, number=1000, repeat=31)) * 1e3
+    print(f"warm call, {name}: {microseconds:.2f} us (median of 31 rounds)")
+
+
+def measure_calls() -> None:
+    x, out = np.ones((1, 4), np.float32), np.empty((1, 4), np.float32)
+    with lowtide.load(TINY) as model:
+        report_call("NumPy", lambda: model(x))
+        report_call("NumPy with out=", lambda: model(x, out=out))
+        if importlib.util.find_spec("torch"):
+            import torch
+
+            tensor, peer = torch.from_numpy(x), torch.jit.load(TINY)
+            report_call("PyTorch tensors", lambda: model(tensor))
+            with torch.inference_mode():
+                report_call("torch.jit.load itself", lambda: peer(tensor))
+
+
+def measure_kept(model: lowtide.Model, shape: tuple[int, ...], calls: int) -> None:
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    results = [model(x)]
+    first, before, start = results[0].copy(), model.memory().resident_bytes or 0, time.perf_counter()
+    for _ in range(calls):
+        x *= -1
+        results.append(model(x))
+    seconds, grown = time.perf_counter() - start, (model.memory().resident_bytes or 0) - before
+    model.close()
+    own = calls * first.nbytes
+    print(f"{calls} kept results of {model.path.name} on {model.device}, {seconds / calls * 1e3:.3f} ms a call:")
+    print(f"  the process grew by their own {own / MIB:.2f} MiB {(grown - own) / MIB:+.2f} MiB")
+    print(f"  the first is intact after close: {np.array_equal(results[0], first)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--face", type=Path, help="keep this face model's results, in place of a small model's")
+    parser.add_argument("--device", default="cpu", help="for the kept results")
+    parser.add_argument("--calls", type=int, default=10_000)
+    arguments = parser.parse_args()
+    measure_import()
+    if arguments.face:
+        measure_kept(lowtide.load(arguments.face, device=arguments.device), (1, 3, 112, 112), arguments.calls)
+    else:
+        measure_kept(lowtide.load(TINY, entry="embed", device=arguments.device), (1, 4), arguments.calls)
+    measure_calls()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""The `lowtide` command."""
+
+import os
+import signal
+import sys
+
+from . import _native
+from ._options import nvrtc_folders
+
+
+def main() -> int:
+    # Python's own handler would only take note of Ctrl-C until the command returned.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if folders := nvrtc_folders():
+        os.environ["LOWTIDE_NVRTC"] = folders[0]
+    return _native.command(["lowtide", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,63 @@
+"""The rarer kinds of argument and result. The compiled module deals with the rest itself."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import InputError
+
+
+def simplify(value: Any, takes_pictures: bool) -> NDArray[Any] | dict[Any, Any]:
+    """An array or a dict, for an argument that is neither and does not speak DLPack."""
+    pillow = sys.modules.get("PIL.Image")
+    if pillow is not None and isinstance(value, pillow.Image):
+        if not takes_pictures:
+            raise InputError(
+                "a picture needs the model to be loaded with image=lowtide.Image(size=..., mean=..., std=...)"
+            )
+        return pixels(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, memoryview) or hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return np.asarray(value)
+    raise InputError(
+        f"a model cannot take a {type(value).__name__}. Give arrays, numbers, strings and None, or tuples, lists and "
+        "dicts of them"
+    )
+
+
+def pixels(picture: Any) -> NDArray[Any]:
+    """H x W x 3, or H x W x 1 if grey."""
+    # Pillow clips deep grey pictures when it converts them.
+    if picture.mode.startswith("I"):
+        grey = np.asarray(picture)
+        if grey.size and not 0 <= grey.min() <= grey.max() < 2**16:
+            raise InputError("a picture has pixels beyond 16 bits. Scale it to 8 or 16 bits")
+        return grey.astype(np.uint16)[..., None]
+    if picture.mode in ("L", "F"):
+        return np.asarray(picture)[..., None]
+    return np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))
+
+
+def from_numbers(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A number, or nested lists of them, for an input that the file declares to be a tensor of `dtype`."""
+    try:
+        exact = np.asarray(value)
+        if exact.dtype.kind not in "biuf":
+            raise ValueError("they are not all numbers")
+    except (ValueError, TypeError, RuntimeError) as cause:
+        raise InputError(f"the model takes a tensor of {dtype}, and these values make none: {cause}") from cause
+    converted = exact.astype(dtype)
+    if dtype.kind in "biu" and not np.array_equal(converted, exact):
+        raise InputError(f"the model takes a tensor of {dtype}, which cannot hold these values")
+    return converted
+
+
+def importer_of(array: Any) -> Callable[[Any], Any] | None:
+    """The `from_dlpack` of the library that made `array`."""
+    homes = [array.__array_namespace__()] if hasattr(array, "__array_namespace__") else []
+    homes += [sys.modules.get(kind.__module__.partition(".")[0]) for kind in type(array).__mro__]
+    return next((home.from_dlpack for home in homes if hasattr(home, "from_dlpack")), None)

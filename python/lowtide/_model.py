@@ -1,0 +1,193 @@
+"""Runtimes and their models."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from . import _native
+from ._options import FilePath, ModelOptions, Options, RuntimeOptions, checked, nvrtc_folders
+from ._reports import MemoryReport
+from ._types import Parameter, with_placeholders
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from typing_extensions import Self, Unpack
+
+
+def load(path: FilePath, **options: Unpack[Options]) -> Model:
+    """Loads a model in a runtime of its own, which closes with it.
+
+    It takes the options of `Runtime` (device, memory_limit, threads, concurrency, idle_timeout, keep_cuda_stack_limit)
+    and of `Runtime.load` (precision, image, image_inputs, entry, inputs, outputs).
+    """
+    given = checked(options, Options)
+    runtime = Runtime(**{name: given.pop(name) for name in RuntimeOptions.__annotations__ if name in given})
+    try:
+        model = runtime.load(path, **given)
+    except BaseException:
+        # A traceback that someone keeps would otherwise keep the device.
+        runtime.close()
+        raise
+    model._owns_runtime = True
+    return model
+
+
+class Runtime:
+    """Runs models on one device, within one memory limit. Its models share its threads and arenas.
+
+    Args:
+        device: "cpu" (the default), "cuda" or "cuda:N".
+        memory_limit: The most that it may hold on its device, in bytes or as in "1.5GiB". Results do not count.
+        threads: CPU threads for each call. By default the process's cores are shared out among the concurrent calls.
+        concurrency: How many calls run at once, each in an arena of its own (default 1). Further callers wait.
+        idle_timeout: After so many seconds without a call, everything goes back until the next call.
+        keep_cuda_stack_limit: Leave the stack limit of a new CUDA context at the driver's default, which costs memory.
+    """
+
+    def __init__(self, **options: Unpack[RuntimeOptions]) -> None:
+        self._options = checked(options, RuntimeOptions)
+        on_cpu = self._options.get("device") in (None, "cpu")
+        self._native = _native.Runtime(self._options, [] if on_cpu else nvrtc_folders())
+
+    def load(self, path: FilePath, **options: Unpack[ModelOptions]) -> Model:
+        """Opens a TorchScript, torch.export, ONNX or TensorFlow model.
+
+        Args:
+            precision: "f32" on the CPU. On a GPU "tf32" (the default), "f32" or "f16".
+            image: An `Image`, which makes the model take pictures.
+            image_inputs: The inputs that `image` applies to, if not the first.
+            entry: The TorchScript method or SavedModel signature to run.
+            inputs, outputs: An ONNX or TensorFlow graph's ends by name, in place of those that the file gives.
+        """
+        from pathlib import Path
+
+        absolute, given = Path(os.fsdecode(path)).absolute(), checked(options, ModelOptions)
+        model = _native.Model.__new__(Model, self._native, str(absolute), given)
+        model._runtime, model._owns_runtime, model._path, model._options = self, False, absolute, given
+        return model
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._native.device()
+
+    @property
+    def closed(self) -> bool:
+        return self._native.is_closed()
+
+    def memory(self) -> MemoryReport:
+        """Every byte by owner, beside what the operating system and the driver report."""
+        return self._native.memory()
+
+    def trim(self) -> None:
+        """Gives back the arenas and plans. Models keep their weights, and plan again when they are next called."""
+        self._native.trim()
+
+    def close(self) -> None:
+        """Waits for calls in progress, closes every model and lets go of the device. Results stay valid."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Runtime cannot be pickled. Pickle its models, or make a Runtime in each process")
+
+    def __repr__(self) -> str:
+        return f"<lowtide.Runtime on {self._native.device_description()}{', closed' * self.closed}>"
+
+
+class Model(_native.Model):
+    """A model from `load` or `Runtime.load`. Call it as you would call its source, from any number of threads.
+
+        features = model(batch)
+        model(batch, out=features)
+
+    Arguments go by position or by name: arrays of NumPy, PyTorch or any library with DLPack, plain values, and tuples,
+    lists and dicts of them. Results are nested as the source nests them. They are arrays of the arguments' library, on
+    the GPU if an argument is, and they are yours. `out` gives contiguous arrays to write instead, nested likewise.
+
+    The first call at each set of shapes makes a plan, and claims its memory or raises `MemoryLimitError`.
+
+    A model pickles as its absolute path and its options, and unpickles into a runtime of its own.
+    """
+
+    _runtime: Runtime
+    _owns_runtime: bool
+    _path: Path
+    _options: dict[str, Any]
+
+    def __new__(cls, *arguments: object, **options: object) -> Self:
+        raise TypeError("use lowtide.load() or Runtime.load() to get a Model")
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._runtime
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._runtime.device
+
+    @property
+    def precision(self) -> str:
+        return self._precision()
+
+    @property
+    def inputs(self) -> tuple[Parameter, ...]:
+        return self._description()[0]
+
+    @property
+    def outputs(self) -> tuple[Parameter, ...]:
+        return self._description()[1]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What you should know about the file, such as that it was saved in training mode."""
+        return self._description()[2]
+
+    @property
+    def closed(self) -> bool:
+        return self._is_closed()
+
+    def reserve(self, /, *arguments: object, **named: object) -> None:
+        """Takes now the memory that such calls will need, so that a service that does not fit fails when it starts.
+
+        The arguments are those of a call. A shape or a `TensorType` may stand for an array on the host.
+        """
+        self._reserve(*with_placeholders(self.inputs, self._options, arguments, named))
+
+    def memory(self) -> MemoryReport:
+        """The memory of the model's whole runtime."""
+        return self._runtime.memory()
+
+    def close(self) -> None:
+        """Waits for calls in progress, and gives back the model's memory. Results stay valid."""
+        if self._owns_runtime:
+            self._runtime.close()
+        else:
+            self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
+        from functools import partial
+
+        return partial(load, str(self._path), **self._runtime._options, **self._options), ()
+
+    def __repr__(self) -> str:
+        return f"<lowtide.Model {self._path.name!r} on {self.device}{', closed' * self.closed}>"

@@ -1,0 +1,91 @@
+"""What a runtime holds, and what a model will need."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """Prints as a table, shows as one in a notebook, and converts with `dict()`."""
+
+    # A title, and then a label and a figure on each line.
+    _text: str = field(compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as plain values, ready for `json.dumps`."""
+        values = asdict(self)
+        return {name: values[name] for name in self.keys()}
+
+    def keys(self) -> list[str]:
+        return [member.name for member in fields(self) if member.name != "_text"]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.to_dict()[name]
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        title, *lines = escape(self._text).split("\n")
+        cells = (line.rpartition("  ") for line in lines)
+        row = '<tr><td style="text-align: left">{}</td><td style="text-align: right">{}</td></tr>'
+        rows = "".join(row.format(label.strip(), figure) for label, _, figure in cells)
+        return f"<table><caption>{title}</caption>{rows}</table>"
+
+
+@dataclass(frozen=True)
+class MemoryEntry:
+    """The bytes that a model, or "runtime", holds for one purpose: "device", "weights", "plans" or "arena"."""
+
+    owner: str
+    purpose: str
+    bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryReport(Table):
+    """Every byte that a runtime holds on its device, beside what the operating system and the driver report.
+
+    Attributes:
+        total_bytes, peak_bytes: The sum of the entries, now and at its highest. This is what the limit caps.
+        other_bytes: What the process holds on the device beyond the total: code, results and other libraries. It is
+            negative while claimed memory is still untouched.
+        driver_bytes: The whole process on the GPU. Containers often hide it.
+        resident_bytes, peak_resident_bytes: The whole process on the host.
+    """
+
+    device: str
+    entries: tuple[MemoryEntry, ...]
+    total_bytes: int
+    peak_bytes: int
+    limit_bytes: int | None
+    other_bytes: int | None
+    driver_bytes: int | None
+    resident_bytes: int | None
+    peak_resident_bytes: int | None
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryPlan(Table):
+    """What a runtime with this one model holds on its device, at one set of input shapes.
+
+    Attributes:
+        arena_bytes: Intermediate tensors and scratch, for all concurrent calls together.
+        plan_bytes: The compiled steps.
+        device_bytes: The stacks of the CPU's threads, or an estimate of a GPU's context and code.
+        total_bytes: A memory limit of this size is enough.
+        output_bytes: The results of one call. They are the caller's, and are not in the total.
+        outputs: What a call returns, with a `TensorType` for each array.
+    """
+
+    device: str
+    precision: str
+    weights_bytes: int
+    arena_bytes: int
+    plan_bytes: int
+    device_bytes: int
+    total_bytes: int
+    output_bytes: int
+    outputs: Any

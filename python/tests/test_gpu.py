@@ -1,0 +1,211 @@
+"""Run from the repository's root, alone on the GPU, with -s to see the figures. Memory is that of the whole device."""
+
+import ctypes
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import lowtide
+import numpy as np
+import pytest
+from support import DIGITS, METHODS, ROOT, Foreign, Legacy, python
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+# The smallest context takes over 250 MiB, and a small model in a shared one far less.
+SECOND_CONTEXT_MIB = 200
+
+
+def used_mib():
+    command = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+
+@pytest.fixture(scope="module")
+def torch():
+    if shutil.which("nvidia-smi") is None:
+        pytest.skip("there is no NVIDIA GPU")
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch sees no GPU")
+    return torch
+
+
+@pytest.fixture
+def cupy(torch):
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture(scope="module")
+def affine(torch):
+    """It gives x * 2 + 1."""
+    with lowtide.load(METHODS, device="cuda") as model:
+        yield model
+
+
+def context_of(tensor):
+    context, pointer_context = ctypes.c_void_p(), 1
+    get = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute
+    assert get(ctypes.byref(context), pointer_context, ctypes.c_uint64(tensor.data_ptr())) == 0
+    return context.value
+
+
+def share_the_gpu(first):
+    """It runs in a fresh process, and prints MiB above where that started."""
+    import torch
+
+    start, x = used_mib(), np.random.default_rng(0).random((2, 3, 16, 16), "f4")
+    figures = {}
+
+    def use_torch():
+        on_gpu = torch.from_numpy(x).cuda()
+        assert torch.allclose((on_gpu @ on_gpu).sort().values.cpu(), torch.from_numpy(x @ x).sort().values, atol=1e-3)
+        return on_gpu
+
+    if first == "torch":
+        use_torch()
+        figures["alone"] = used_mib() - start
+    model = lowtide.load(DIGITS, device="cuda", precision="f32")
+    expected = model(x)
+    if first == "lowtide":
+        assert not torch.cuda.is_initialized()
+        figures["alone"] = used_mib() - start
+    on_gpu = use_torch()
+    result, allocated_by_lowtide = model(on_gpu), torch.from_dlpack(model(Foreign(on_gpu)))
+    figures["together"] = used_mib() - start
+    assert context_of(allocated_by_lowtide) == context_of(on_gpu) is not None
+    del allocated_by_lowtide
+
+    model.close()
+    figures["closed"] = used_mib() - start
+    assert np.array_equal(on_gpu.cpu().numpy(), x)
+    np.testing.assert_allclose((result + 0).cpu().numpy(), expected, atol=1e-5)
+    use_torch()
+    # A kernel that has not run before, and that needs a stack.
+    assert torch.isfinite(torch.special.zeta(on_gpu.double() + 2, 1)).all()
+    print(json.dumps(figures))
+
+
+def test_one_context_beside_torch_in_either_order(torch):
+    figures = {first: json.loads(python(__file__, first).stdout.splitlines()[-1]) for first in ("torch", "lowtide")}
+    print(f"\nMiB, by who used the GPU first: {figures}")
+    for order in figures.values():
+        assert order["together"] - figures["torch"]["alone"] < SECOND_CONTEXT_MIB
+
+
+def test_gpu_memory_is_flat_over_10000_face_calls(torch, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from scripts.compare.pytorch.models import build
+    from scripts.compare.pytorch.untrained import enliven
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        face = build("face")
+        face.module.eval()
+        enliven(face)
+        (x,) = face.draw(1, 112)
+        expected = face.module(x)
+        torch.jit.trace(face.module, x, check_trace=False).save(tmp_path / "face.pt")
+
+    x = x.cuda().requires_grad_()
+    with lowtide.load(tmp_path / "face.pt", device="cuda") as model:
+        results = [model(x).cpu() for _ in range(10)]
+        before, held = used_mib(), model.memory()
+        results += [model(x).cpu() for _ in range(10_000)]
+        after, still_held = used_mib(), model.memory()
+    error = float((results[0] - expected).norm() / expected.norm())
+    host = (still_held.resident_bytes - held.resident_bytes) / 2**20
+    print(f"\nGPU {before} -> {after} MiB, closed {used_mib()}; host +{host:.1f} MiB; error {error:.1e}\n{held}")
+    assert after <= before and still_held.total_bytes == held.total_bytes
+    assert error < 1e-2
+    torch.testing.assert_close(results[-1], results[0])
+
+
+def test_torch_layouts(torch, affine):
+    x = torch.arange(24.0, device="cuda").reshape(4, 6)
+    for given in (x, x.T, x[1:, 1::2], x.flatten()[1:], x[0].expand(3, 6), x[1, 2], x[:0], x.bfloat16()):
+        torch.testing.assert_close(affine(given), given * 2 + 1, rtol=0, atol=0)
+
+
+def test_host_input_gives_host_output(torch, affine):
+    x = torch.arange(24.0).reshape(4, 6)
+    for given in (x, x.T, x.pin_memory()):
+        torch.testing.assert_close(affine(given), given * 2 + 1, rtol=0, atol=0)
+    np.testing.assert_array_equal(affine(x.numpy()[::-1]), x.numpy()[::-1] * 2 + 1, strict=True)
+    with lowtide.load(METHODS) as on_cpu, pytest.raises(lowtide.InputError, match="on cuda:0"):
+        on_cpu(x.cuda())
+
+
+@pytest.mark.parametrize("source", ["cpu", "cuda"])
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_out(torch, affine, source, target):
+    out = torch.zeros(3, device=target)
+    assert affine(torch.arange(3.0, device=source), out=out) is out and out.tolist() == [1, 3, 5]
+
+
+def test_cupy(cupy, affine):
+    host = np.arange(24, dtype="f4").reshape(4, 6)
+    x = cupy.asarray(host)
+    for view in (lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[::-1]):
+        result = affine(view(x))
+        assert type(result) is cupy.ndarray
+        np.testing.assert_array_equal(result.get(), view(host) * 2 + 1, strict=True)
+    out = cupy.empty_like(x)
+    assert affine(x, out=out) is out and np.array_equal(out.get(), host * 2 + 1)
+
+
+@contextmanager
+def still_busy(torch, stream, write):
+    """Queues `write` behind a tenth of a second of other work."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)
+        write()
+        assert not stream.query()
+        yield
+    torch.cuda.synchronize()
+
+
+# In each of these tests the first round plans, allocates and loads kernels, which may wait for the whole device.
+@pytest.mark.parametrize("wrap", [lambda x: x, Foreign, Legacy], ids=["torch", "versioned", "legacy"])
+def test_a_busy_producer_is_waited_for(torch, affine, wrap):
+    x, out, stream = torch.zeros(1000, device="cuda"), torch.zeros(1000, device="cuda"), torch.cuda.Stream()
+    for value, target in enumerate([None, out, None, out], 1):
+        with still_busy(torch, stream, lambda value=value: x.fill_(value)):
+            result = affine(wrap(x), out=target)
+        assert torch.from_dlpack(result).tolist() == [value * 2 + 1] * 1000
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, Foreign], ids=["torch", "versioned"])
+def test_a_busy_out_is_waited_for(torch, affine, wrap):
+    out, stream = torch.zeros(1000, device="cuda"), torch.cuda.Stream()
+    for _ in range(2):
+        with still_busy(torch, stream, lambda: out.fill_(-1)):
+            affine(np.ones(1000, "f4"), out=wrap(out))
+        assert out.tolist() == [3] * 1000
+
+
+def test_a_busy_cupy_stream_is_waited_for(torch, cupy, affine):
+    x = cupy.zeros(1000, "f4")
+    x.fill(9)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        for value in (1, 2):
+            with still_busy(torch, torch.cuda.ExternalStream(stream.ptr), lambda value=value: x.fill(value)):
+                result = affine(x)
+            assert result.tolist() == [value * 2 + 1] * 1000
+
+
+def test_results_survive_close(torch, cupy):
+    x = torch.arange(3.0, device="cuda")
+    with lowtide.load(METHODS, device=x.device) as model:
+        of_torch, of_cupy, own = model(x), model(cupy.arange(3, dtype="f4")), model(Foreign(x))
+        model(x + 5)
+    assert (type(own), own.device) == (lowtide.Tensor, "cuda:0")
+    for result in (of_torch, of_cupy, np.asarray(own), torch.from_dlpack(own), np.from_dlpack(own, device="cpu")):
+        assert (result + 1).tolist() == [2, 4, 6]
+
+
+if __name__ == "__main__":
+    share_the_gpu(sys.argv[1])
