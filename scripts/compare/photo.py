@@ -20,7 +20,7 @@ PHOTOS = [Path(str(files("sklearn.datasets.images") / name)) for name in ("china
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-# JPEG decoders may round differently, and Pillow rounds again after resizing.
+# The usual PyTorch pipeline resizes with Pillow, which rounds to whole levels. lowtide does not round.
 LEAST_COSINE = 0.999
 
 # What was compared, PyTorch's answer or the bound, lowtide's answer, and whether it passes.

@@ -55,6 +55,7 @@ def export(request: Request) -> Exported:
         exported.own_errors["f32"] = own_error(module, samples, expected, "f64")
     if request.device == "cuda":
         exported.own_errors |= {name: own_error(module, samples, expected, name) for name in ("tf32", "f16")}
+    exported.save()
 
     for file_format in exported.lacks(request.formats):
         file_name, write = FORMATS[file_format]
@@ -66,5 +67,5 @@ def export(request: Request) -> Exported:
             if isinstance(error, ImportError) or getattr(error, "errno", None):
                 raise
             exported.unwritable[file_format] = first_line(error)
-    exported.save()
+        exported.save()
     return exported
