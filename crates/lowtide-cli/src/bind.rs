@@ -19,21 +19,8 @@ pub enum Input {
 }
 
 impl Input {
-    pub fn picture(&self, call: usize) -> Option<&Picture> {
-        let Self::Pictures(pictures) = self else { return None };
-        pictures.get(call).filter(|_| pictures.len() > 1 || call == 0)
-    }
-}
-
-pub struct Bound {
-    /// For each parameter.
-    pub inputs: Vec<Option<Input>>,
-}
-
-impl Bound {
-    pub fn calls(&self) -> usize {
-        let count = |input: &Input| if let Input::Pictures(pictures) = input { pictures.len() } else { 1 };
-        self.inputs.iter().flatten().map(count).max().unwrap_or(1)
+    pub fn pictures(&self) -> &[Picture] {
+        if let Self::Pictures(pictures) = self { pictures } else { &[] }
     }
 }
 
@@ -42,9 +29,11 @@ struct Binder<'a> {
     inputs: Vec<Option<Input>>,
 }
 
+/// The input for each parameter.
+///
 /// Named words go first, and the others fill the remaining parameters in order. With `shapes`, parameters that are
 /// still left take the shapes that they declare.
-pub fn bind(parameters: &[Parameter], words: &[OsString], shapes: Option<&[ShapeFlag]>) -> Result<Bound> {
+pub fn bind(parameters: &[Parameter], words: &[OsString], shapes: Option<&[ShapeFlag]>) -> Result<Vec<Option<Input>>> {
     let mut binder = Binder { parameters, inputs: parameters.iter().map(|_| None).collect() };
     let words: Vec<_> = words.iter().map(|word| split_name(word)).collect();
     for named in [true, false] {
@@ -68,7 +57,7 @@ pub fn bind(parameters: &[Parameter], words: &[OsString], shapes: Option<&[Shape
             *input = Some(Input::Type(declared_type(parameter)?));
         }
     }
-    Ok(Bound { inputs: binder.inputs })
+    Ok(binder.inputs)
 }
 
 /// A file that exists is never split, since paths may hold `=` too.
@@ -104,7 +93,7 @@ impl Binder<'_> {
     fn add_word(&mut self, name: Option<&str>, word: &OsStr) -> Result<()> {
         let path = Path::new(word);
         let parameter = self.find(name).map(|index| (index, &self.parameters[index]));
-        // A file named `1` does not get in the way of a number.
+        // A word that is both a file and a value is the file, if the parameter can take one.
         if let (Ok((index, parameter)), Some(text)) = (&parameter, word.to_str()) {
             let takes_files = parameter.annotation.as_ref().is_none_or(|declared| declared.contains("Tensor"));
             if !(takes_files && path.exists()) {

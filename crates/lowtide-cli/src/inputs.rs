@@ -7,7 +7,7 @@ use clap::Args;
 use lowtide::{Argument, Array, DType, Error, ErrorKind, Model, ModelOptions, Parameter, Result, RuntimeOptions};
 use lowtide::{Tensor, TensorType, Tree};
 
-use crate::bind::{Bound, Input, bind};
+use crate::bind::{Input, bind};
 use crate::flags::{ModelFlags, RuntimeFlags};
 use crate::image_flags::{ImageFlags, describe};
 use crate::shape::ShapeFlag;
@@ -40,7 +40,8 @@ pub struct Job {
     pub runtime: RuntimeOptions,
     pub model: ModelOptions,
     parameters: Vec<Parameter>,
-    bound: Bound,
+    /// For each parameter.
+    inputs: Vec<Option<Input>>,
 }
 
 /// Gives a tensor for an input of which only the type is known.
@@ -52,9 +53,9 @@ impl JobFlags {
         let mut model = self.model.options();
         model.precision = self.runtime.precision;
         let parameters = self.model.inspect()?.description.inputs;
-        let bound = bind(&parameters, &self.given, shapes.map(|flags| &flags.shapes[..]))?;
+        let inputs = bind(&parameters, &self.given, shapes.map(|flags| &flags.shapes[..]))?;
 
-        let is_picture = |index: &usize| matches!(bound.inputs[*index], Some(Input::Pictures(_)));
+        let is_picture = |index: &usize| matches!(inputs[*index], Some(Input::Pictures(_)));
         let pictured: Vec<&Parameter> = (0..parameters.len()).filter(is_picture).map(|at| &parameters[at]).collect();
         let receiver = match pictured.first() {
             // A model that declares bytes takes pixels as they are.
@@ -65,7 +66,7 @@ impl JobFlags {
             model.image = Some(self.image.image(parameter));
             model.image_inputs = pictured.iter().map(|parameter| parameter.name.clone()).collect();
         }
-        Ok(Job { path: self.model.path.clone(), runtime: self.runtime.options(), model, parameters, bound })
+        Ok(Job { path: self.model.path.clone(), runtime: self.runtime.options(), model, parameters, inputs })
     }
 }
 
@@ -82,27 +83,27 @@ impl Job {
 
     /// One, unless an input was given several pictures.
     pub fn calls(&self) -> usize {
-        self.bound.calls()
+        self.inputs.iter().flatten().map(|input| input.pictures().len()).fold(1, usize::max)
     }
 
-    /// The first picture of a call.
+    /// The picture that tells a call from the others.
     pub fn picture(&self, call: usize) -> Option<&Path> {
-        self.bound.inputs.iter().flatten().find_map(|input| Some(input.picture(call)?.path.as_path()))
+        let varying = self.inputs.iter().flatten().map(Input::pictures).find(|all| all.len() == self.calls())?;
+        Some(&varying[call].path)
     }
 
     pub fn arguments(&self, call: usize, make_up: MakeUp) -> Result<Vec<Argument<'_>>> {
-        let given =
-            self.parameters.iter().zip(&self.bound.inputs).filter_map(|(at, input)| Some((at, input.as_ref()?)));
-        let argument = |(parameter, input): (_, &'_ Input)| -> Result<_> {
+        let mut arguments = Vec::new();
+        for (parameter, input) in self.parameters.iter().zip(&self.inputs) {
             let value = match input {
-                Input::Value(value) => value.try_map(&mut to_tensor)?,
-                Input::Type(ty) => Tree::Tensor(make_up(ty)?),
-                Input::Pictures(pictures) => Tree::Tensor(to_tensor(&pictures[call % pictures.len()].decode()?)?),
+                Some(Input::Value(value)) => value.try_map(&mut to_tensor)?,
+                Some(Input::Type(ty)) => Tree::Tensor(make_up(ty)?),
+                Some(Input::Pictures(all)) => Tree::Tensor(to_tensor(&all[call % all.len()].decode()?)?),
+                None => continue,
             };
-            Ok((parameter, value))
-        };
-        let values = given.map(argument).collect::<Result<Vec<(&Parameter, _)>>>()?;
-        Ok(values.into_iter().map(|(parameter, value)| Argument::named(&parameter.name, value)).collect())
+            arguments.push(Argument::named(&parameter.name, value));
+        }
+        Ok(arguments)
     }
 
     /// Points to the image flags, which are the usual remedy when a picture does not suit a model.

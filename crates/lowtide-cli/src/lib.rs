@@ -17,8 +17,10 @@ mod terminal;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use clap::{Parser, Subcommand};
+use lowtide_ir::error;
 
 use crate::commands::{bench, inspect, plan, run};
 use crate::terminal::Terminal;
@@ -58,11 +60,13 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         }
     };
     let terminal = Terminal { json };
-    let outcome = match command {
+    let execute = AssertUnwindSafe(|| match command {
         Command::Run(arguments) => run::run(&arguments, terminal),
         Command::Inspect(arguments) => inspect::run(&arguments, terminal),
         Command::Plan(arguments) => plan::run(&arguments, terminal),
         Command::Bench(arguments) => bench::run(&arguments, terminal),
-    };
+    });
+    // A fault in a decoder must not unwind into the program that embeds this command.
+    let outcome = catch_unwind(execute).unwrap_or_else(|_| Err(error!(Internal, "lowtide failed. Please report this")));
     outcome.map_or_else(|error| terminal.fail(&error), |()| 0)
 }

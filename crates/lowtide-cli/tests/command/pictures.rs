@@ -20,9 +20,7 @@ fn the_example_reads_its_digit_as_pytorch_does() {
 #[test]
 fn decodes_every_kind_of_picture_as_pillow_does() {
     for (name, pixels) in expected("pictures").as_object().unwrap() {
-        // JPEG leaves the rounding of its transforms to the decoder.
-        let tolerance = if name.ends_with(".jpg") { 3.0 } else { 1e-4 };
-        assert_gives(lowtide("run identity.pt --scale 1").arg(name), pixels, tolerance);
+        assert_gives(lowtide("run identity.pt --scale 1").arg(name), pixels, 1e-4);
     }
 }
 
