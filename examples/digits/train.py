@@ -36,7 +36,7 @@ class Digits(nn.Module):
         self.classifier = nn.Linear(32 * (SIDE // 4) ** 2, len(LABELS))
 
     def scores(self, picture: Tensor) -> Tensor:
-        grey = functional.adaptive_avg_pool2d(picture.mean(1, keepdim=True), [self.side, self.side])
+        grey = functional.adaptive_avg_pool2d(picture.mean(1, keepdim=True), (self.side, self.side))
         scores: Tensor = self.classifier(self.features(grey).flatten(1))
         return scores
 
