@@ -156,10 +156,13 @@ struct Scores<'a> {
 unsafe fn weigh<V: Vector>(tile: &Scores, totals: *mut Totals, output: Matrix<f32>) {
     let Scores { job, rows, keys, .. } = tile;
     let (scale, len, width) = (V::splat(job.options.scale.0), keys.len(), job.output.shape[3]);
-    for (index, query) in rows.clone().enumerate() {
-        let row = tile.scores.at(index, 0);
-        // SAFETY: the caller's promise.
-        unsafe {
+    let whole = len.next_multiple_of(V::LANES);
+    let mut tops = [0.0; QUERIES_AT_ONCE];
+    // All rows go through each pass together, so that the processor can overlap their chains of slow operations.
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (index, query) in rows.clone().enumerate() {
+            let row = tile.scores.at(index, 0);
             match tile.bias.map(|bias| bias.from(query, keys.start)) {
                 None => map!(V, [score] = [row], row, len => score * scale),
                 Some(mut bias) => {
@@ -170,14 +173,20 @@ unsafe fn weigh<V: Vector>(tile: &Scores, totals: *mut Totals, output: Matrix<f3
                     map!(V, [score, bias] = [row, bias.start], row, len => score.mul_add(scale, bias));
                 }
             }
-            if job.options.causal {
-                ((query + 1).saturating_sub(keys.start)..len).for_each(|key| *row.add(key) = f32::NEG_INFINITY);
-            }
+            // Masking the rest of the last vector too lets the later passes work on whole vectors.
+            let seen = if job.options.causal { len.min((query + 1).saturating_sub(keys.start)) } else { len };
+            map!(V, [] = [], row.add(seen), whole - seen => V::splat(f32::NEG_INFINITY));
+        }
+        for (index, top) in tops[..rows.len()].iter_mut().enumerate() {
             // A finite start keeps a row that is masked so far from making NaN.
-            let before = if keys.start == 0 { Totals { largest: f32::MIN, weight: 0.0 } } else { *totals.add(index) };
-            let largest = largest::<V>(row, len).max(before.largest);
-            let mut weight = exponentiate::<V>(row, row, len, largest, NEGLIGIBLE) as f32;
+            let before = if keys.start == 0 { f32::MIN } else { (*totals.add(index)).largest };
+            *top = largest::<V>(tile.scores.at(index, 0), whole).max(before);
+        }
+        for (index, (query, largest)) in rows.clone().zip(tops).enumerate() {
+            let row = tile.scores.at(index, 0);
+            let mut weight = exponentiate::<V>(row, row, whole, largest, NEGLIGIBLE) as f32;
             if keys.start > 0 {
+                let before = *totals.add(index);
                 let decay = (before.largest - largest).exp();
                 weight += before.weight * decay;
                 map!(V, [sum] = [output.at(query, 0)], output.at(query, 0), width => sum * V::splat(decay));

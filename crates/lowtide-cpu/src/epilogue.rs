@@ -19,7 +19,7 @@ pub struct Recipe {
     bias: Option<BufferId>,
     activation: Option<Activation>,
     activate_first: bool,
-    has_residual: bool,
+    pub has_residual: bool,
 }
 
 impl Recipe {

@@ -5,7 +5,7 @@ use lowtide_ir::{PoolKind, Window};
 
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
 use crate::simd::{Simd, Vector, dispatch, math, unroll};
-use crate::window::{advance, position, taps_inside};
+use crate::window::{advance, first_tap, position, taps_inside};
 
 pub struct PoolJob {
     simd: Simd,
@@ -55,7 +55,10 @@ unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
     let mut at = position(task.units.start, [height, width]);
     for _ in task.units {
         let taps = [0, 1].map(|axis| taps_inside(&window[axis], at[axis + 1], input.shape[axis + 1]));
-        let offset = |axis: usize| window[axis].source(at[axis + 1], taps[axis].start) * input.strides[axis + 1];
+        let offset = |axis: usize| {
+            (first_tap(&window[axis], at[axis + 1]) + (taps[axis].start * window[axis].dilation) as isize)
+                * input.strides[axis + 1]
+        };
         let padded =
             |axis: usize| taps_inside(&window[axis], at[axis + 1], input.shape[axis + 1] + window[axis].padding[1]).end;
         let patch = Patch {

@@ -3,6 +3,7 @@
 //! Rows are read where they lie, one element at a time, so the left operand is never packed.
 
 use std::ptr::null;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use crate::copy::Matrix;
 use crate::epilogue::{Epilogue, Pixels};
@@ -97,39 +98,64 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
     if ahead.is_null() {
         ahead = std::ptr::from_ref(tiles).cast();
     }
+    // The terms in a turn of the loop. A narrow tile's term is too little work to hide the loop's own instructions.
+    let turn = const { if ROWS + 1 < TILE_ROWS || V::LANES * VECTORS > 32 { 1 } else { 4 } };
     for tile in 0..tiles.count {
         // Reloading these for each tile is cheaper than the many addresses that the compiler would keep up instead.
         let tiles = std::hint::black_box(tiles);
         tiles.epilogue.prefetch::<V, ROWS, VECTORS>(tiles.pixels.part(tile * ROWS, ROWS), tiles.channel);
         let mut sums = [[V::zero(); VECTORS]; ROWS];
-        let first = tile as isize * tiles.left_step;
+        let (first, panel_stride) = (tile as isize * tiles.left_step, tiles.panel_stride);
         // SAFETY: the caller's promise.
         unsafe {
             for &Segment { rows, mut panel, depth } in tiles.segments {
-                let (mut term, end) = (first, first + depth as isize);
-                loop {
+                let rows = rows.map(|row| row.wrapping_offset(first));
+                let unrolled = if turn > 1 { depth - depth % turn } else { 0 };
+                for term in (0..unrolled).step_by(turn) {
                     // Anywhere later, it makes the compiler hold all the factors at once, and spill sums.
                     prefetch_far(ahead);
-                    let mut weights = [V::zero(); VECTORS];
-                    for (vector, weight) in weights.iter_mut().enumerate() {
-                        *weight = V::load(panel.add(vector * V::LANES));
+                    for index in 0..turn {
+                        add_term(&mut sums, &rows, term + index, panel);
+                        panel = panel.wrapping_add(panel_stride);
+                        // As with the prefetch: it keeps each term's loads beside its own products.
+                        compiler_fence(Ordering::SeqCst);
                     }
-                    unroll!(row < ROWS => {
-                        let factor = V::splat(*rows[row].offset(term));
-                        for (sum, weight) in sums[row].iter_mut().zip(weights) {
-                            *sum = factor.mul_add(weight, *sum);
-                        }
-                    });
-                    (panel, ahead) = (panel.wrapping_add(tiles.panel_stride), ahead.wrapping_byte_add(step));
-                    term += 1;
-                    if term == end {
-                        break;
-                    }
+                    ahead = ahead.wrapping_byte_add(turn * step);
+                }
+                if turn == 1 {
+                    std::hint::assert_unchecked(depth > 0);
+                }
+                for term in unrolled..depth {
+                    prefetch_far(ahead);
+                    add_term(&mut sums, &rows, term, panel);
+                    (panel, ahead) = (panel.wrapping_add(panel_stride), ahead.wrapping_byte_add(step));
                 }
             }
             let tiles = std::hint::black_box(tiles);
             tiles.epilogue.store(sums, tiles.pixels.part(tile * ROWS, ROWS), tiles.channel, tiles.width);
         }
+    }
+}
+
+#[inline(always)]
+unsafe fn add_term<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    rows: &[*const f32; TILE_ROWS],
+    term: usize,
+    panel: *const f32,
+) {
+    let mut weights = [V::zero(); VECTORS];
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (vector, weight) in weights.iter_mut().enumerate() {
+            *weight = V::load(panel.add(vector * V::LANES));
+        }
+        unroll!(row < ROWS => {
+            let factor = V::splat(*rows[row].add(term));
+            for (sum, weight) in sums[row].iter_mut().zip(weights) {
+                *sum = factor.mul_add(weight, *sum);
+            }
+        });
     }
 }
 

@@ -4,9 +4,16 @@ use std::ops::Range;
 
 use lowtide_ir::WindowAxis;
 
+/// The input index of the first tap of window number `position`, which may lie in the padding.
+#[inline(always)]
+pub fn first_tap(axis: &WindowAxis, position: usize) -> isize {
+    (position * axis.stride) as isize - axis.padding[0] as isize
+}
+
 /// The taps of window number `position` that read one of the first `len` elements.
+#[inline]
 pub fn taps_inside(axis: &WindowAxis, position: usize, len: usize) -> Range<usize> {
-    let first = axis.source(position, 0);
+    let first = first_tap(axis, position);
     let taps_before = |index: isize| {
         let distance = (index - first).max(0) as usize;
         axis.size.min(if axis.dilation == 1 { distance } else { distance.div_ceil(axis.dilation) })

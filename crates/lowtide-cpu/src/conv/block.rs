@@ -8,7 +8,7 @@ use super::packing::Panel;
 use crate::epilogue::Epilogue;
 use crate::job::Buffers;
 use crate::tile::{Lookahead, Segment, TILE_ROWS, Tiles, leading_tiles};
-use crate::window::advance;
+use crate::window::{advance, first_tap};
 
 /// The terms of a block, which stays in cache while the tiles pass over it.
 pub const MAX_DEPTH: usize = 640;
@@ -51,7 +51,7 @@ impl Block<'_> {
             ([output.shape[1], output.shape[2]], self.panel);
         let source = input.start::<f32>(buffers).wrapping_add(self.panel.group * packing.shape.inputs).cast_const();
         let corner = |[image, y, x]: [usize; 3]| {
-            let [y, x] = [window[0].source(y, 0), window[1].source(x, 0)];
+            let [y, x] = [first_tap(&window[0], y), first_tap(&window[1], x)];
             let offset = image as isize * input.strides[0] + y * input.strides[1] + x * input.strides[2];
             (source.wrapping_offset(offset), y, x)
         };

@@ -63,10 +63,30 @@ impl DenseJob {
         Self { layer, blocks, bands, depth, interior, is_streamed, split: Split::singly(blocks * bands, threads) }
     }
 
+    /// Once the filter is in cache, the time goes to fetching the residual and the output of the unit that starts at
+    /// `pixel`, a share for each panel.
+    fn outputs_ahead(&self, task: &Task, pixel: usize, tiles: usize, panel: usize, terms: &Range<usize>) -> Lookahead {
+        let Layer { output, residual, packing, rows_join, recipe, .. } = &self.layer;
+        let channels = output.shape[3];
+        if !rows_join || [output, residual].iter().any(|view| view.strides[2] != channels as isize) {
+            return Lookahead::NONE;
+        }
+        let panels = packing.panel_count();
+        let for_residual = if recipe.has_residual { panels.div_ceil(2) } else { 0 };
+        let (view, share, shares) = if panel < for_residual {
+            (residual, panel, for_residual)
+        } else {
+            (output, panel - for_residual, panels - for_residual)
+        };
+        let floats = tiles * TILE_ROWS * channels / shares;
+        let start = view.start::<f32>(task.buffers).wrapping_add(pixel * channels + share * floats);
+        Lookahead::over(start, floats * size_of::<f32>(), tiles * packing.depth).after(tiles * terms.start)
+    }
+
     unsafe fn run_unit(&self, task: &Task, unit: usize) {
         let Layer { output, packing, packed, recipe, .. } = &self.layer;
         let (filter, epilogue) = (task.buffers.address::<f32>(*packed).cast_const(), recipe.resolve(task.buffers));
-        let (shape, row_len, pixel_count) = (packing.shape, packing.shape.row_len(), self.layer.pixel_count());
+        let (shape, row_len, pixel_count) = (packing.shape, packing.depth, self.layer.pixel_count());
         let tiles = part(pixel_count.div_ceil(TILE_ROWS), self.blocks, unit / self.bands);
         let [first, end] =
             [tiles.start, tiles.end].map(|tile| part(pixel_count, pixel_count.div_ceil(TILE_ROWS), tile).start);
@@ -88,7 +108,7 @@ impl DenseJob {
                 let lookahead = if self.is_streamed || task.is_first || self.bands > 1 {
                     Lookahead::over(start, next.stride * size_of::<f32>(), tiles.len())
                 } else {
-                    Lookahead::NONE
+                    self.outputs_ahead(task, end, tiles.len(), index, &terms)
                 };
                 let block = Block {
                     layer: &self.layer,

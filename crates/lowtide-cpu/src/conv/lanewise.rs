@@ -6,7 +6,7 @@ use super::Layer;
 use crate::epilogue::{Epilogue, Pixels};
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, pieces};
 use crate::simd::{MAX_LANES, Vector, dispatch, inlined, unroll};
-use crate::window::{advance, taps_inside};
+use crate::window::{advance, first_tap, taps_inside};
 
 /// The output pixels that are summed at once. With a row of seven weights, they fit in 16 registers.
 const STRIP: usize = 7;
@@ -47,13 +47,13 @@ impl LanewiseJob {
             let [image, y, x] = at;
             let pixels = self.layer.pixels(task.buffers, at, self.unit_width.min(width - x));
             let row =
-                input.at::<f32, 1>(task.buffers, [image]).wrapping_offset(window[0].source(y, 0) * input.strides[1]);
+                input.at::<f32, 1>(task.buffers, [image]).wrapping_offset(first_tap(&window[0], y) * input.strides[1]);
             let taps_y = taps_inside(&window[0], y, input.shape[1]);
             let filter = task.buffers.address(self.layer.packed);
             // SAFETY: the caller's promise, and no other unit has these pixels.
             unsafe {
                 for part in pieces(pixels.count, STRIP) {
-                    let left = window[1].source(x + part.start, 0);
+                    let left = first_tap(&window[1], x + part.start);
                     let strip = Strip {
                         job: self,
                         corner: row.wrapping_offset(left * input.strides[2]),
@@ -156,11 +156,11 @@ unsafe fn slide<V: Vector, const SIZE: usize, const STRIDE: usize>(strip: &Strip
 /// With `GROUPED`, each lane picks its input out of the vector of its groups' inputs.
 #[inline(always)]
 unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
-    let Layer { input, window: [down, across], packing, .. } = &strip.job.layer;
+    let Layer { input, output, window: [down, across], packing, .. } = &strip.job.layer;
     let shape = packing.shape;
     let (inputs, outputs) = if GROUPED { (shape.inputs, shape.outputs) } else { (1, 1) };
     let pixel_stride = across.stride as isize * input.strides[2];
-    for channel in (0..shape.rows()).step_by(V::LANES) {
+    for channel in (0..output.shape[3]).step_by(V::LANES) {
         let mut sums = [[V::zero()]; STRIP];
         let first_input = (channel >> outputs.ilog2()) * inputs;
         let lanes = input.shape[3] - first_input;
@@ -172,13 +172,18 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
                     let column = tap_x * across.dilation;
                     let source = row.wrapping_offset(column as isize * input.strides[2]).wrapping_add(first_input);
                     let mut values = [V::zero(); STRIP];
-                    unroll!(pixel < STRIP => {
-                        if strip.columns.contains(&(column + pixel * across.stride)) {
-                            values[pixel] = V::load_some(source.wrapping_offset(pixel as isize * pixel_stride), lanes);
-                        }
-                    });
+                    let is_inside = |pixel: usize| strip.columns.contains(&(column + pixel * across.stride));
+                    if is_inside(0) && is_inside(STRIP - 1) && lanes >= V::LANES {
+                        unroll!(pixel < STRIP => { values[pixel] = V::load(source.offset(pixel as isize * pixel_stride)) });
+                    } else {
+                        unroll!(pixel < STRIP => {
+                            if is_inside(pixel) {
+                                values[pixel] = V::load_some(source.wrapping_offset(pixel as isize * pixel_stride), lanes);
+                            }
+                        });
+                    }
                     let tap = tap_y * across.size + tap_x;
-                    let filter = strip.filter.add(channel * shape.row_len() + tap * inputs * V::LANES);
+                    let filter = strip.filter.add(channel * packing.depth + tap * inputs * V::LANES);
                     for (index, pick) in strip.job.picks[..inputs].iter().enumerate() {
                         let (weight, pick) = (V::load(filter.add(index * V::LANES)), V::from_array(pick));
                         unroll!(pixel < STRIP => {
@@ -188,7 +193,7 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
                     }
                 }
             }
-            strip.epilogue.store(sums, strip.pixels, channel, shape.rows() - channel);
+            strip.epilogue.store(sums, strip.pixels, channel, output.shape[3] - channel);
         }
     }
 }

@@ -24,6 +24,8 @@ const FREE_PADDING: usize = 8 << 10;
 pub struct Packing {
     pub shape: FilterShape,
     pub simd: Simd,
+    /// The terms in each output's sum.
+    pub depth: usize,
     /// Groups are so small that a panel is one vector that spans several. Otherwise each has panels of its own.
     pub is_lanewise: bool,
     /// The width of a full panel.
@@ -57,7 +59,7 @@ impl Packing {
         let padding = (span.next_multiple_of(lanes) - span) * (shape.rows() / span) * shape.row_len();
         let pads = is_lanewise || padding <= FREE_PADDING.max(shape.rows() * shape.row_len() / 32);
         let padded_span = if pads { span.next_multiple_of(lanes) } else { span };
-        Self { shape: *shape, simd, is_lanewise, width, span, padded_span }
+        Self { shape: *shape, simd, depth: shape.row_len(), is_lanewise, width, span, padded_span }
     }
 
     /// With room to read a whole vector from the last row of a panel that is not padded.
@@ -66,14 +68,14 @@ impl Packing {
     }
 
     pub fn panel_count(&self) -> usize {
-        self.shape.rows() / self.span * self.span.div_ceil(self.width)
+        self.span.div_ceil(self.width) * if self.is_lanewise { 1 } else { self.shape.groups }
     }
 
     pub fn panel(&self, index: usize) -> Panel {
         let each = self.span.div_ceil(self.width);
         let (group, first) = (index / each, index % each * self.width);
         Panel {
-            offset: (group * self.padded_span + first) * self.shape.row_len(),
+            offset: (group * self.padded_span + first) * self.depth,
             stride: self.width.min(self.padded_span - first),
             channel: group * self.span + first,
             width: self.width.min(self.span - first),

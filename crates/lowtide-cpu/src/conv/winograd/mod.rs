@@ -16,19 +16,20 @@ use crate::copy::Matrix;
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
 use crate::simd::{MAX_LANES, Vector, dispatch, inlined};
 use crate::tile::{Lookahead, TILE_ROWS, multiply_panel, padded};
+use crate::window;
 
 const TAPS: usize = 9;
 /// The points along the height and the width.
 const GRIDS: [[usize; 2]; 3] = [[4, 4], [4, 6], [6, 6]];
 /// With fewer input channels, the transforms cost more than they save.
 const MIN_INPUTS: usize = 16;
-/// The share of the direct method's time below which this one is chosen.
-const WORTH_PERCENT: usize = 100;
+
 /// The input channels, and the patches times the points, whose weights and sums fit the second-level cache together.
 const MAX_DEPTH: usize = 64;
 const MAX_ROWS: usize = 1080;
+
 /// What a thread's transformed inputs may take.
-const MAX_INPUT_BYTES: usize = 1 << 20;
+const MAX_INPUT_BYTES: usize = 1280 << 10;
 /// What all threads' scratch may take. Beyond it, memory counts for more than speed.
 const MAX_SCRATCH_BYTES: usize = 16 << 20;
 /// A thread's scratch starts with the index of the block whose inputs it holds.
@@ -43,6 +44,8 @@ pub struct WinogradJob {
     blocks: usize,
     /// The input channels that are multiplied at once.
     depth: usize,
+    /// The filter is a single block, so each thread transforms it only once.
+    keeps_weights: bool,
     /// Of the inputs, the weights and the sums in scratch.
     shapes: [PlaneShape; 3],
     split: Split,
@@ -96,7 +99,7 @@ impl WinogradJob {
         let best = jobs
             .filter(|job| job.scratch_bytes() <= MAX_SCRATCH_BYTES)
             .min_by(|a, b| a.cycles().total_cmp(&b.cycles()));
-        best.filter(|job| job.cycles() < direct * WORTH_PERCENT as f64 / 100.0)
+        best.filter(|job| job.cycles() < direct)
     }
 
     fn with_grid(layer: Layer, machine: Machine, grid: [usize; 2]) -> Self {
@@ -107,6 +110,8 @@ impl WinogradJob {
             len.div_ceil((grid[axis] - 2) * dilation) * dilation.min(len)
         });
         let count = layer.output.shape[0] * patches[0] * patches[1];
+        let keeps_weights = panels == 1 && inputs <= MAX_DEPTH;
+
         let most = (MAX_INPUT_BYTES / (points * inputs * size_of::<f32>())).clamp(1, MAX_ROWS / points);
         let threads = machine.threads_for(count.saturating_mul(points * inputs * panels));
         let mut blocks = count.div_ceil(most);
@@ -123,7 +128,7 @@ impl WinogradJob {
         ];
         let floats = HEADER + shapes.iter().map(|shape| shape.floats()).sum::<usize>();
         let split = Split::singly(blocks * panels, threads).with_scratch(floats * size_of::<f32>());
-        Self { layer, grid, patches, blocks, depth, shapes, split, exact: DenseJob::new(layer, machine) }
+        Self { layer, grid, patches, blocks, depth, keeps_weights, shapes, split, exact: DenseJob::new(layer, machine) }
     }
 
     fn patch_count(&self) -> usize {
@@ -138,7 +143,7 @@ impl WinogradJob {
             shape.inputs.div_ceil(lanes),
             shape.outputs.div_ceil(lanes),
             self.patch_count(),
-            self.blocks,
+            if self.keeps_weights { 2 } else { self.blocks },
         ]
         .map(|count| count as f64);
         let for_a_point = inputs * output_vectors * (0.55 * patches + 4.5 * blocks)
@@ -153,8 +158,13 @@ impl WinogradJob {
             1 => index * (self.grid[axis] - 2),
             dilation => index / dilation * dilation * (self.grid[axis] - 2) + index % dilation,
         };
-        let [down, across] = self.patches;
-        patches.map(move |at| [at / across / down, position(0, at / across % down), position(1, at % across)])
+
+        let mut next = window::position(patches.start, self.patches);
+        patches.map(move |_| {
+            let [image, row, column] = next;
+            next = window::advance(next, 1, self.patches);
+            [image, position(0, row), position(1, column)]
+        })
     }
 
     /// Says whether all results were finite.
@@ -224,7 +234,9 @@ unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob,
         }
         for (index, terms) in pieces(channels, job.depth).enumerate() {
             let first = filter.add(panel.offset + terms.start * panel.stride);
-            V::enable(inlined!(|| stages::weights::<V, H, W>(job, &panel, first, terms.len(), weights)));
+            if task.is_first || !job.keeps_weights {
+                V::enable(inlined!(|| stages::weights::<V, H, W>(job, &panel, first, terms.len(), weights)));
+            }
             let next = if terms.end < channels {
                 (first.add(terms.len() * panel.stride), panel.stride)
             } else {

@@ -12,6 +12,7 @@ use crate::conv::packing::Panel;
 use crate::epilogue::{Epilogue, Pixels};
 use crate::job::{Buffers, pieces};
 use crate::simd::{Vector, unroll};
+use crate::window::first_tap;
 
 /// Writes the patches' inputs: for each block of channels, a plane for each point with a row for each patch.
 #[inline(always)]
@@ -23,30 +24,37 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
 ) {
     let Layer { input, window, .. } = &job.layer;
     let strides = [0, 1].map(|axis| window[axis].dilation as isize * input.strides[axis + 1]);
+    let mut halfway = [[V::zero(); MAX_POINTS]; H];
     for (row, [image, y, x]) in job.corners(patches).enumerate() {
-        let [top, left] = [window[0].source(y, 0), window[1].source(x, 0)];
+        let [top, left] = [first_tap(&window[0], y), first_tap(&window[1], x)];
         let corner =
             input.at::<f32, 1>(buffers, [image]).wrapping_offset(top * input.strides[1] + left * input.strides[2]);
-        let inside = |axis: usize, first: isize, point: usize| {
-            ((first + (point * window[axis].dilation) as isize) as usize) < input.shape[axis + 1]
+        let inside = |axis: usize, first: isize, points: usize| {
+            let is_inside =
+                |point: usize| ((first + (point * window[axis].dilation) as isize) as usize) < input.shape[axis + 1];
+            (0..points).fold(0u8, |mask, point| mask | u8::from(is_inside(point)) << point)
         };
-        let present =
-            (0..H * W).fold(0, |mask, at| mask | u64::from(inside(0, top, at / W) && inside(1, left, at % W)) << at);
+        let (rows_inside, columns_inside) = (inside(0, top, H), inside(1, left, W));
         for (block, channels) in pieces(input.shape[3], job.depth).enumerate() {
             for channel in channels.clone().step_by(V::LANES) {
-                let mut halfway = [[V::zero(); MAX_POINTS]; H];
+                let lanes = channels.end - channel;
                 // SAFETY: the caller's promise; only pixels inside the input are loaded.
                 unsafe {
-                    unroll!(i < H => {
+                    for (i, half) in halfway.iter_mut().enumerate() {
                         let source = corner.wrapping_offset(i as isize * strides[0]).wrapping_add(channel);
+                        let present = if rows_inside >> i & 1 == 1 { columns_inside } else { 0 };
                         let mut line = [V::zero(); MAX_POINTS];
-                        for (j, value) in line.iter_mut().enumerate().take(W) {
-                            if present >> (i * W + j) & 1 == 1 {
-                                *value = V::load_some(source.wrapping_offset(j as isize * strides[1]), channels.end - channel);
-                            }
+                        if present == (1 << W) - 1 && lanes >= V::LANES {
+                            unroll!(j < W => { line[j] = V::load(source.offset(j as isize * strides[1])) });
+                        } else {
+                            unroll!(j < W => {
+                                if present >> j & 1 == 1 {
+                                    line[j] = V::load_some(source.wrapping_offset(j as isize * strides[1]), lanes);
+                                }
+                            });
                         }
-                        halfway[i] = transform::inputs::<V, W>(line);
-                    });
+                        *half = transform::inputs::<V, W>(line);
+                    }
                     let target = planes.plane(block * H * W).at(row, channel - channels.start);
                     unroll!(j < W => {
                         let mut line = [V::zero(); MAX_POINTS];
@@ -106,25 +114,27 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
     planes: Planes,
 ) -> bool {
     const SIDE: usize = MAX_POINTS - 2;
-    let Layer { output, window: [down, across], packing, .. } = &job.layer;
+    let Layer { output, residual, window: [down, across], packing, .. } = &job.layer;
     // Zero, until it meets an infinity or a NaN.
     let mut witness = V::zero();
+    let mut halfway = [[V::zero(); MAX_POINTS]; SIDE];
     for (row, [image, y, x]) in job.corners(patches).enumerate() {
         let count = |side: usize, first: usize, dilation: usize, len: usize| {
             (0..side).filter(|index| first + index * dilation < len).count()
         };
         let (height, width) =
             (count(H - 2, y, down.dilation, output.shape[1]), count(W - 2, x, across.dilation, output.shape[2]));
-        let lines: [Pixels; SIDE] = std::array::from_fn(|line| {
-            let pixels = job.layer.pixels(buffers, [image, y + line * down.dilation, x], width.min(W - 2));
-            let [output_stride, residual_stride] =
-                [pixels.output_stride, pixels.residual_stride].map(|stride| stride * across.dilation as isize);
-            Pixels { output_stride, residual_stride, ..pixels }
-        });
+        let first = job.layer.pixels(buffers, [image, y, x], width.min(W - 2));
+        let line = |index: usize| Pixels {
+            output: first.output.wrapping_offset((index * down.dilation) as isize * output.strides[1]),
+            output_stride: first.output_stride * across.dilation as isize,
+            residual: first.residual.wrapping_offset((index * down.dilation) as isize * residual.strides[1]),
+            residual_stride: first.residual_stride * across.dilation as isize,
+            ..first
+        };
         // SAFETY: the caller's promise; only pixels inside the output are stored.
         unsafe {
             for column in (0..panel.width).step_by(V::LANES) {
-                let mut halfway = [[V::zero(); MAX_POINTS]; SIDE];
                 let mut source = planes.plane(0).at(row, column);
                 unroll!(j < W => {
                     let mut line = [V::zero(); MAX_POINTS];
@@ -136,14 +146,14 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
                         half[j] = value;
                     }
                 });
-                for (pixels, half) in lines.iter().zip(&halfway).take(height) {
+                for (index, half) in halfway.iter().enumerate().take(height) {
                     let [a, b, c, d] = transform::outputs::<V, W>(*half);
                     witness = (a + b + (c + d)).mul_add(V::zero(), witness);
-                    epilogue.store([[a], [b], [c], [d]], *pixels, panel.channel + column, panel.width - column);
+                    epilogue.store([[a], [b], [c], [d]], line(index), panel.channel + column, panel.width - column);
                 }
             }
-            for pixels in &lines[..height] {
-                epilogue.finish(packing.simd, *pixels, panel.channel, panel.width);
+            for index in 0..height {
+                epilogue.finish(packing.simd, line(index), panel.channel, panel.width);
             }
         }
     }
