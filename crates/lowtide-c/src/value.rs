@@ -151,14 +151,14 @@ pub extern "C" fn lowtide_value_key(
     index: usize,
     key: Out<Handle<lowtide_value>>,
 ) -> Status {
-    read(&dict, key, |dict| pick(dict.entries()?.0, index))
+    read(&dict, key, |dict| pick(dict.entries()?[0], index))
 }
 
 /// An item of a dict, by its key.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_get(dict: Lent<lowtide_value>, key: Text, item: Out<Handle<lowtide_value>>) -> Status {
     read(&dict, item, |dict| {
-        let ((keys, items), wanted) = (dict.entries()?, key.get("the key")?);
+        let ([keys, items], wanted) = (dict.entries()?, key.get("the key")?);
         let names = keys.iter().map(|key| if let Tree::Str(name) = &key.view { Some(name.as_str()) } else { None });
         match names.clone().position(|name| name == Some(wanted)) {
             Some(index) => pick(items, index),
@@ -227,9 +227,10 @@ impl lowtide_value {
         self.view.tensor().ok_or_else(|| self.is_not("a tensor"))
     }
 
-    fn entries(&self) -> Result<(&[Arc<Self>], &[Arc<Self>])> {
+    /// A dict's keys, and its items.
+    fn entries(&self) -> Result<[&[Arc<Self>]; 2]> {
         match (&self.view, &self.content) {
-            (Tree::Dict(_), Content::Nested { keys, items }) => Ok((keys, items)),
+            (Tree::Dict(_), Content::Nested { keys, items }) => Ok([keys, items]),
             _ => Err(self.is_not("a dict")),
         }
     }
