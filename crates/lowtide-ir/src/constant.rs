@@ -3,7 +3,7 @@
 //! A constant is a recipe, not data: tracing a model reads no weights, and a recipe's fingerprint lets every plan of a
 //! model find the one copy that was already made from it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::hash::Hash;
 use std::sync::Arc;
@@ -21,7 +21,10 @@ const AT_HAND_ELEMENTS: usize = 16;
 /// The largest tensor that folding computes in memory.
 pub const MAX_FOLDED_BYTES: usize = 1 << 30;
 
-/// Recipes are evaluated and dropped recursively, so longer chains are left to run in the plan.
+/// The most multiply-adds in one folded operator. A larger one runs in the plan, on the back end's kernels.
+const MAX_FOLDED_TERMS: usize = 1 << 30;
+
+/// Recipes are evaluated, lowered and dropped recursively, so longer chains are left to run in the plan.
 const MAX_DEPTH: u32 = 200;
 
 /// How much of a file is held at a time while a strided tensor is gathered from it.
@@ -57,7 +60,7 @@ impl Constant {
     pub fn literal(array: Array) -> Self {
         let (ty, id) = (array.ty().clone(), fingerprint(&array));
         let layout = Layout::contiguous(&ty.shape);
-        Self::new(ty, id, Recipe::Literal(Arc::new(array), layout))
+        Self::new(ty, id, 0, Recipe::Literal(Arc::new(array), layout))
     }
 
     /// A view of little-endian elements in `storage`, at any alignment. Refuses one that reaches outside it.
@@ -84,7 +87,7 @@ impl Constant {
             return Ok(Self::literal(read_stored(&storage, dtype, &layout)?));
         }
         let id = fingerprint(&(storage.identity(), dtype, &layout));
-        Ok(Self::new(ty, id, Recipe::Stored(storage, dtype, layout)))
+        Ok(Self::new(ty, id, 0, Recipe::Stored(storage, dtype, layout)))
     }
 
     /// The result of `op`, of type `ty`, on constant operands, unless it is better computed in the plan.
@@ -103,27 +106,28 @@ impl Constant {
             (Recipe::Computed(..), _) => None,
         };
         if let Some(recipe) = direct {
-            return Ok(Some(Self::new(ty.clone(), id, recipe)));
+            let depth = operands[0].0.depth + 1;
+            return Ok((depth <= MAX_DEPTH).then(|| Self::new(ty.clone(), id, depth, recipe)));
         }
         let at_hand = |operand: &Self| {
             matches!(operand.0.recipe, Recipe::Literal(..)) && operand.ty().elements() <= 64 * EAGER_ELEMENTS
         };
-        let eager = ty.elements() <= EAGER_ELEMENTS && operands.iter().all(at_hand);
-        let constant = Self::new(ty.clone(), id, Recipe::Computed(op.clone(), operands));
+        let terms = terms_per_element(op, &operands);
+        let eager = ty.elements() <= EAGER_ELEMENTS && terms <= 64 * EAGER_ELEMENTS && operands.iter().all(at_hand);
+        let depth = 1 + operands.iter().map(|operand| operand.0.depth).max().unwrap_or(0);
+        let constant = Self::new(ty.clone(), id, depth, Recipe::Computed(op.clone(), operands));
         if eager {
             return Ok(Some(Self::literal(constant.read()?)));
         }
-        Ok((constant.0.depth <= MAX_DEPTH && ty.bytes() <= MAX_FOLDED_BYTES).then_some(constant))
+        let is_quick = ty.elements().saturating_mul(terms) <= MAX_FOLDED_TERMS;
+        Ok((is_quick && depth <= MAX_DEPTH && ty.bytes() <= MAX_FOLDED_BYTES).then_some(constant))
     }
 
-    fn new(ty: TensorType, fingerprint: u128, recipe: Recipe) -> Self {
-        let (depth, reads_storage) = match &recipe {
-            Recipe::Literal(..) => (0, false),
-            Recipe::Stored(..) => (0, true),
-            Recipe::Computed(_, operands) => (
-                1 + operands.iter().map(|operand| operand.0.depth).max().unwrap_or(0),
-                operands.iter().any(Self::reads_storage),
-            ),
+    fn new(ty: TensorType, fingerprint: u128, depth: u32, recipe: Recipe) -> Self {
+        let reads_storage = match &recipe {
+            Recipe::Literal(..) => false,
+            Recipe::Stored(..) => true,
+            Recipe::Computed(_, operands) => operands.iter().any(Self::reads_storage),
         };
         Self(Arc::new(Inner { ty, fingerprint, depth, reads_storage, recipe }))
     }
@@ -187,6 +191,23 @@ impl Constant {
         }
     }
 
+    /// About how many elements and products [`Constant::read`] computes.
+    pub fn work(&self) -> usize {
+        let (mut seen, mut pending, mut work) = (HashSet::new(), vec![self], 0usize);
+        while let Some(constant) = pending.pop() {
+            if !seen.insert(constant.fingerprint()) {
+                continue;
+            }
+            let mut terms = 1;
+            if let Recipe::Computed(op, operands) = &constant.0.recipe {
+                pending.extend(operands);
+                terms = terms_per_element(op, operands);
+            }
+            work = work.saturating_add(constant.ty().elements().saturating_mul(terms));
+        }
+        work
+    }
+
     fn count_uses(&self, uses: &mut Uses) {
         let (count, _) = uses.entry(self.fingerprint()).or_default();
         *count += 1;
@@ -215,6 +236,17 @@ impl Constant {
             uses.insert(self.fingerprint(), (count - 1, Some(array.clone())));
         }
         Ok(array)
+    }
+}
+
+fn terms_per_element(op: &Op, operands: &[Constant]) -> usize {
+    let shape = |index: usize| &operands[index].ty().shape;
+    match op {
+        Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Resample { .. } => shape(1)[1..].iter().product(),
+        Op::MatMul => shape(0)[shape(0).len() - 1],
+        Op::Attention(_) => shape(1)[2] * shape(1)[3],
+        Op::Pool { window, .. } => window[0].size * window[1].size,
+        _ => 1,
     }
 }
 

@@ -27,7 +27,14 @@ pub use resize::{Coordinates, Interpolation, Rounding};
 use crate::{Array, Constant, DType, Graph, Node, NodeId, Op, Result, Scalar, TensorType, ensure, fingerprint};
 
 /// The most nodes in a graph.
-pub const MAX_NODES: usize = 1 << 20;
+pub const MAX_NODES: usize = 1 << 19;
+
+// These bound the time and memory that a hostile file can make one trace take.
+/// Requests for nodes, those that give an existing node included.
+const MAX_REQUESTS: usize = 4 * MAX_NODES;
+const MAX_TABLE_BYTES: usize = 128 << 20;
+/// Elements and products computed to decide shapes and branches.
+const MAX_EVALUATION_WORK: usize = 1 << 26;
 
 #[derive(Default)]
 pub struct Builder {
@@ -35,6 +42,9 @@ pub struct Builder {
     origin: Arc<str>,
     /// Nodes by fingerprint, so that a computation that the source repeats is done once.
     seen: HashMap<u128, NodeId>,
+    requests: usize,
+    table_bytes: usize,
+    evaluation_work: std::cell::Cell<usize>,
 }
 
 impl Builder {
@@ -74,7 +84,14 @@ impl Builder {
 
     /// The node's elements, if they depend on no input. This computes them, so use it for shapes and conditions.
     pub fn value(&self, id: NodeId) -> Result<Option<Array>> {
-        self.graph[id].constant.as_ref().map(Constant::read).transpose()
+        let Some(constant) = &self.graph[id].constant else { return Ok(None) };
+        self.evaluation_work.update(|work| work.saturating_add(constant.work()));
+        ensure!(
+            self.evaluation_work.get() <= MAX_EVALUATION_WORK,
+            Unsupported,
+            "deciding the model's shapes takes more than {MAX_EVALUATION_WORK} operations on constants"
+        );
+        constant.read().map(Some)
     }
 
     /// Adds the graph's next input.
@@ -110,9 +127,13 @@ impl Builder {
 
     /// A constant whose row-major element `i` is `element(i)`: ranges, masks and index tables.
     pub fn tabulate(&mut self, dtype: DType, shape: &[usize], element: impl FnMut(usize) -> Scalar) -> Result<NodeId> {
-        const MAX_BYTES: usize = 128 << 20;
         let ty = TensorType::new(dtype, shape)?;
-        ensure!(ty.bytes() <= MAX_BYTES, Unsupported, "a table of type {ty} is over the limit of 128 MiB");
+        self.table_bytes = self.table_bytes.saturating_add(ty.bytes());
+        ensure!(
+            self.table_bytes <= MAX_TABLE_BYTES,
+            Unsupported,
+            "with one of {ty}, ranges and index tables pass 128 MiB"
+        );
         Ok(self.literal(Array::from_fn(ty, element)))
     }
 
@@ -130,6 +151,8 @@ impl Builder {
 
     /// Adds a node whose operands the caller has checked.
     fn push(&mut self, op: Op, operands: &[NodeId], dtype: DType, shape: Vec<usize>) -> Result<NodeId> {
+        self.requests += 1;
+        ensure!(self.requests <= MAX_REQUESTS, Unsupported, "the model runs more than {MAX_REQUESTS} operations");
         let ty = TensorType::new(dtype, shape)?;
         if ty.elements() == 0 {
             return Ok(self.literal(Array::zeros(ty)));

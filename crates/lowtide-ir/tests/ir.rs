@@ -1,0 +1,90 @@
+//! Layouts, constants and the builder's limits. What operators compute is tested against the frameworks, through the
+//! importers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use lowtide_ir::{Builder, ByteSource, Constant, DType, ErrorKind, Layout, ReduceOp, Result, Scalar, Span, Storage};
+use proptest::prelude::*;
+
+/// A permuted, strided and possibly reversed view of a buffer of 4 axes.
+fn views(longest: usize) -> impl Strategy<Value = Layout> {
+    let axis = (1..=longest, prop_oneof![Just(1), Just(1), -2..=2i64].prop_filter("a step moves", |step| *step != 0));
+    (prop::array::uniform4(axis), Just(vec![0, 1, 2, 3]).prop_shuffle()).prop_map(|(axes, order)| {
+        let spans = axes.map(|(size, step)| Span::python(size, None, None, step).unwrap());
+        Layout::contiguous(&axes.map(|(size, _)| size)).region(spans).permuted(&order)
+    })
+}
+
+fn counting(elements: usize) -> Vec<u8> {
+    (0..elements as i32).flat_map(i32::to_le_bytes).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_reshaped_view_keeps_every_element_in_order(layout in views(4), first in 1..5usize, second in 1..5usize) {
+        let elements = layout.elements();
+        let sizes = if elements % (first * second) == 0 { [first, second] } else { [layout.shape[0], 1] };
+        if let Some(view) = layout.reshaped(&[sizes[0], sizes[1], elements / sizes[0] / sizes[1]]) {
+            prop_assert!(view.positions().eq(layout.positions()));
+        }
+        let with_ones = layout.reshaped(&[&[1], &layout.shape[..], &[1]].concat());
+        prop_assert!(with_ones.is_some_and(|view| view.positions().eq(layout.positions())));
+    }
+
+    #[test]
+    fn any_stored_view_is_read_right(layout in views(28)) {
+        let file = Storage::from(counting(layout.extent().end as usize));
+        let array = Constant::stored(file, DType::I32, layout.clone()).unwrap().read().unwrap();
+        prop_assert!(array.as_slice::<i32>().iter().map(|&value| value as usize).eq(layout.positions()));
+    }
+}
+
+#[test]
+fn a_view_outside_its_storage_is_refused() {
+    for (strides, offset) in [([5, 1], 1), ([6, 1], 0), ([-5, 1], 0), ([isize::MAX, isize::MAX], 0)] {
+        let layout = Layout { shape: vec![4, 5], strides: strides.to_vec(), offset };
+        assert_eq!(Constant::stored(counting(20).into(), DType::I32, layout).unwrap_err().kind(), ErrorKind::Model);
+    }
+}
+
+struct Watched(Vec<u8>, AtomicUsize);
+
+impl ByteSource for Watched {
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.1.fetch_add(buffer.len(), Ordering::SeqCst);
+        self.0.read_at(offset, buffer)
+    }
+}
+
+#[test]
+fn folding_reads_nothing_until_asked_and_shared_parts_once() -> Result<()> {
+    let file = Arc::new(Watched(counting(100), AtomicUsize::new(0)));
+    let mut builder = Builder::new();
+    let mut x = builder.constant(Constant::stored(Storage::new(file.clone()), DType::I32, Layout::contiguous(&[100]))?);
+    for _ in 0..20 {
+        x = builder.add(x, x)?;
+    }
+    assert_eq!(file.1.load(Ordering::SeqCst), 0);
+    assert_eq!(builder.value(x)?.unwrap().get(3), Scalar::Int(3 << 20));
+    assert_eq!(file.1.load(Ordering::SeqCst), 400);
+    Ok(())
+}
+
+#[test]
+fn a_trace_has_limits() -> Result<()> {
+    let mut builder = Builder::new();
+    assert_eq!(builder.full(DType::F32, &[1 << 30, 1 << 30], 0.0).unwrap_err().kind(), ErrorKind::MemoryLimit);
+    let ones = builder.full(DType::F32, &[1000, 1000], 1.0)?;
+    let product = builder.matmul(ones, ones)?;
+    let total = builder.reduce(ReduceOp::Sum, product, &[0, 1], false)?;
+    assert!(builder.value(total).unwrap_err().message().contains("deciding the model's shapes"));
+    assert!(builder.tabulate(DType::I64, &[1 << 25], |_| Scalar::Int(0)).unwrap_err().message().contains("128 MiB"));
+    Ok(())
+}
