@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("folder")
     parser.add_argument("output", help="an .npz file, for `names` and `features`")
-    parser.add_argument("--actors", type=int, default=2)
+    parser.add_argument("--actors", type=int, default=2, help="at most")
     parser.add_argument("--memory-limit", default="512MiB", help="for each actor")
     arguments = parser.parse_args()
 
@@ -40,7 +40,7 @@ def main() -> None:
     model.close()
 
     files = ray.data.read_binary_files(arguments.folder, include_paths=True, file_extensions=["jpg", "jpeg", "png"])
-    actors = ray.data.ActorPoolStrategy(size=arguments.actors)
+    actors = ray.data.ActorPoolStrategy(min_size=1, max_size=arguments.actors)
     rows = files.map(Embed, fn_constructor_args=[model], compute=actors, num_cpus=1).take_all()
 
     np.savez(

@@ -1,5 +1,6 @@
 """What a runtime holds, and what a model will need."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -18,6 +19,9 @@ class Table:
 
     def keys(self) -> list[str]:
         return [member.name for member in fields(self) if member.name != "_text"]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
 
     def __getitem__(self, name: str) -> Any:
         return self.to_dict()[name]

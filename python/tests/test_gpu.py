@@ -158,7 +158,7 @@ def test_cupy(cupy, affine):
 
 @contextmanager
 def still_busy(torch, stream, write):
-    """Queues `write` behind a tenth of a second of other work."""
+    """Queues `write` behind a tenth of a second of other work. Its kernel must have run before: loading one waits."""
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         torch.cuda._sleep(200_000_000)
@@ -171,7 +171,7 @@ def still_busy(torch, stream, write):
 # In each of these tests the first round plans, allocates and loads kernels, which may wait for the whole device.
 @pytest.mark.parametrize("wrap", [lambda x: x, Foreign, Legacy], ids=["torch", "versioned", "legacy"])
 def test_a_busy_producer_is_waited_for(torch, affine, wrap):
-    x, out, stream = torch.zeros(1000, device="cuda"), torch.zeros(1000, device="cuda"), torch.cuda.Stream()
+    x, out, stream = torch.ones(1000, device="cuda"), torch.ones(1000, device="cuda"), torch.cuda.Stream()
     for value, target in enumerate([None, out, None, out], 1):
         with still_busy(torch, stream, lambda value=value: x.fill_(value)):
             result = affine(wrap(x), out=target)
@@ -180,7 +180,7 @@ def test_a_busy_producer_is_waited_for(torch, affine, wrap):
 
 @pytest.mark.parametrize("wrap", [lambda x: x, Foreign], ids=["torch", "versioned"])
 def test_a_busy_out_is_waited_for(torch, affine, wrap):
-    out, stream = torch.zeros(1000, device="cuda"), torch.cuda.Stream()
+    out, stream = torch.ones(1000, device="cuda"), torch.cuda.Stream()
     for _ in range(2):
         with still_busy(torch, stream, lambda: out.fill_(-1)):
             affine(np.ones(1000, "f4"), out=wrap(out))

@@ -139,6 +139,25 @@ def test_exit_with_daemon_threads_in_calls(library):
     assert (done.stdout, done.stderr) == ("64\n", "")
 
 
+FORK = """
+import os, sys, threading, warnings, lowtide, numpy
+warnings.simplefilter("ignore", DeprecationWarning)
+model, x = lowtide.load(sys.argv[1], entry="cube", threads=2), numpy.eye(200, dtype="f4")
+def keep_calling():
+    while True:
+        model(x)
+model(x)
+threading.Thread(target=keep_calling, daemon=True).start()
+child = os.fork()
+os.write(1, b"%.1f " % model(x).sum())
+assert child == 0 or os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_forked_child_can_call():
+    assert python("-c", FORK, METHODS).stdout.split() == ["200.0", "200.0"]
+
+
 KEEP = """
 import sys, lowtide, numpy
 model, x = lowtide.load(sys.argv[1], entry="embed"), numpy.ones((1, 4), "f4")

@@ -11,6 +11,7 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 /// A call that never ends must not keep the process alive.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -69,6 +70,14 @@ impl Drop for ExitHandler {
     }
 }
 
+/// A forked child has none of the threads that were inside.
+#[pyfunction]
+fn forget_other_threads() {
+    INSIDE.store(0, SeqCst);
+}
+
 pub fn register(py: Python) -> PyResult<()> {
+    let in_child = [("after_in_child", wrap_pyfunction!(forget_other_threads, py)?)].into_py_dict(py)?;
+    py.import("os")?.call_method("register_at_fork", (), Some(&in_child))?;
     py.import("atexit")?.call_method1("register", (ExitHandler::default(),)).map(drop)
 }
