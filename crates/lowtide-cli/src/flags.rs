@@ -30,11 +30,8 @@ impl ModelFlags {
         options
     }
 
-    /// An error names the file, since a command line has several.
     pub fn inspect(&self) -> Result<Inspection, Error> {
-        let path = self.path.display().to_string();
         lowtide::inspect(&self.path, &self.options())
-            .map_err(|error| if error.message().contains(&path) { error } else { error.at(path) })
     }
 }
 

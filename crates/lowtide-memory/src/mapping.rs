@@ -43,10 +43,21 @@ impl Mapping {
         let mapping = Self::new(len)?;
         #[cfg(target_os = "linux")]
         if len >= HUGE_PAGE {
-            // SAFETY: the range is this mapping, and the advice changes no contents. It is only a hint, so may fail.
-            unsafe { libc::madvise(mapping.start.as_ptr().cast(), len, libc::MADV_HUGEPAGE) };
+            mapping.advise(libc::MADV_HUGEPAGE);
         }
         Ok(mapping)
+    }
+
+    /// For memory of which little is touched, where a system that always uses huge pages would waste megabytes.
+    pub(crate) fn forbid_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        self.advise(libc::MADV_NOHUGEPAGE);
+    }
+
+    #[cfg(target_os = "linux")]
+    fn advise(&self, page_size_hint: libc::c_int) {
+        // SAFETY: the range is this mapping, and the advice changes no contents. It is only a hint, so may fail.
+        unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, page_size_hint) };
     }
 
     /// Valid for reads and writes while the mapping lives and no slice of it is in use.

@@ -5,9 +5,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use lowtide_ir::{Result, error};
+use lowtide_memory::Thread;
 
 use crate::engine::Engine;
-use crate::thread::Thread;
 use crate::{fork, lock};
 
 pub(crate) struct IdleTimer {
@@ -16,7 +16,8 @@ pub(crate) struct IdleTimer {
 }
 
 struct Watcher {
-    thread: Thread,
+    /// Joined on drop.
+    _thread: Thread,
     signal: Arc<Signal>,
     generation: usize,
 }
@@ -61,7 +62,7 @@ impl IdleTimer {
         {
             return Ok(());
         }
-        watcher.take().into_iter().for_each(Watcher::end);
+        *watcher = None;
         let (signal, timeout) = (Arc::new(Signal::default()), self.timeout);
         let (engine, heard) = (engine.clone(), signal.clone());
         let thread = Thread::spawn(c"lowtide-idle", move || {
@@ -71,7 +72,7 @@ impl IdleTimer {
             }
         });
         let thread = thread.map_err(|cause| error!(MemoryLimit, "cannot start the idle timer's thread: {cause}"))?;
-        *watcher = Some(Watcher { thread, signal, generation: fork::generation() });
+        *watcher = Some(Watcher { _thread: thread, signal, generation: fork::generation() });
         Ok(())
     }
 
@@ -81,16 +82,15 @@ impl IdleTimer {
             let _inside = fork::enter();
             lock(&self.watcher).take()
         };
-        watcher.into_iter().for_each(Watcher::end);
+        drop(watcher);
     }
 }
 
-impl Watcher {
-    fn end(self) {
+impl Drop for Watcher {
+    fn drop(&mut self) {
         // After a fork, the thread stayed behind in the parent.
         if self.generation == fork::generation() {
             self.signal.end();
-            self.thread.join();
         }
     }
 }

@@ -32,7 +32,6 @@ mod report;
 mod runtime;
 mod source;
 mod tensor;
-mod thread;
 mod weights;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

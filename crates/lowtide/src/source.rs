@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use lowtide_compile::{InputLayout, Options, Plan, Precision, Target};
 use lowtide_import::{Parameter, Program};
-use lowtide_ir::{Builder, DType, ErrorKind, Graph, NodeId, Result, TensorType, Tree, ensure};
+use lowtide_ir::{Builder, DType, Error, ErrorKind, Graph, NodeId, Result, TensorType, Tree, ensure};
 
 use crate::argument::{bind, find_parameter, for_each_tensor, takes};
 use crate::files::ModelFiles;
@@ -29,7 +29,9 @@ impl Source {
     pub fn open(path: &Path, options: &ModelOptions) -> Result<Self> {
         options.image.as_ref().map(Image::check).transpose()?;
         let files = ModelFiles::default();
-        let program = lowtide_import::open(path, &files, &options.for_import())?;
+        let shown = path.display().to_string();
+        let named = |error: Error| if error.message().contains(&shown) { error } else { error.at(&shown) };
+        let program = lowtide_import::open(path, &files, &options.for_import()).map_err(named)?;
         let parameters = &program.description().inputs;
         let mut images = vec![None; parameters.len()];
         for name in &options.image_inputs {

@@ -4,8 +4,6 @@
 //! before, and then takes tasks from the far ends of the others' runs. The caller never waits for a worker that has not
 //! joined in, so one that is asleep or has lost its core costs nothing.
 
-mod thread;
-
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -15,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use lowtide_ir::{Result, error};
 
-use thread::Thread;
+use lowtide_memory::Thread;
 
 /// How long a worker looks for more work before it sleeps: enough to bridge the small steps between two large ones.
 const PATIENCE: Duration = Duration::from_micros(300);
@@ -75,7 +73,7 @@ impl Pool {
         let mut pool = Self { shared, workers: Vec::with_capacity(threads - 1), process: std::process::id() };
         for index in 1..threads {
             let shared = pool.shared.clone();
-            pool.workers.push(Thread::spawn(Box::new(move || shared.serve(index))).map_err(|cause| {
+            pool.workers.push(Thread::spawn(c"lowtide-cpu", move || shared.serve(index)).map_err(|cause| {
                 error!(Device, "cannot start thread {} of {threads}: {cause}. Ask for fewer threads", index + 1)
             })?);
         }

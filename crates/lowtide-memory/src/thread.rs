@@ -1,24 +1,26 @@
 //! A thread that leaves nothing behind.
 //!
 //! The standard library's threads allocate as they start, which makes glibc give each a malloc arena for good, and
-//! glibc caches their stacks. This one runs on a mapping of its own.
+//! glibc caches their stacks. Spawning one also leaves a thread-local destructor on the spawning thread, which stops
+//! `dlclose` from unloading the library. This one runs on a mapping of its own.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::io;
 use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use lowtide_memory::{Mapping, page_size};
+use crate::{Mapping, page_size};
 
 /// Address space only. The host program's thread-local variables are carved from it too, and may be large.
-const STACK_BYTES: usize = 1 << 20;
+const STACK_BYTES: usize = 8 << 20;
 
-type Body = Box<dyn Fn() + Send + Sync>;
+type Body<'a> = (&'static CStr, Box<dyn Fn() + Send + Sync + 'a>);
 
 /// Joined on drop, so its body must have been told to end.
 pub struct Thread {
     id: libc::pthread_t,
     process: u32,
-    _body: Box<Body>,
+    _body: Box<Body<'static>>,
     _stack: Mapping,
 }
 
@@ -26,20 +28,37 @@ pub struct Thread {
 unsafe impl Send for Thread {}
 
 impl Thread {
-    /// `body` must not panic.
-    pub fn spawn(body: Body) -> io::Result<Self> {
+    /// A panic in `body` ends the thread, and nothing else.
+    pub fn spawn(name: &'static CStr, body: impl Fn() + Send + Sync + 'static) -> io::Result<Self> {
+        Self::start((name, Box::new(body)))
+    }
+
+    /// Runs `body` on up to `count` threads and waits for them all. If none can be started, the caller runs it.
+    pub fn run_on(count: usize, name: &'static CStr, body: &(dyn Fn() + Sync)) {
+        // SAFETY: the threads are joined before this function returns or unwinds, so the borrow outlives them.
+        let start =
+            |_| Self::start(unsafe { std::mem::transmute::<Body<'_>, Body<'static>>((name, Box::new(body))) }).ok();
+        let threads: Vec<Self> = (0..count).filter_map(start).collect();
+        if threads.is_empty() {
+            body();
+        }
+    }
+
+    fn start(body: Body<'static>) -> io::Result<Self> {
         extern "C" fn start(body: *mut c_void) -> *mut c_void {
+            // SAFETY: this is the `Body` below, which lives until this thread has been joined.
+            let (_name, body) = unsafe { &*body.cast::<Body>() };
             #[cfg(target_os = "linux")]
-            // SAFETY: the name is a C string of under 16 bytes.
+            // SAFETY: the name is a C string.
             unsafe {
-                libc::prctl(libc::PR_SET_NAME, c"lowtide-cpu".as_ptr());
+                libc::prctl(libc::PR_SET_NAME, _name.as_ptr());
             }
-            // SAFETY: `spawn` passed a `Body` that lives until this thread has been joined.
-            unsafe { (*body.cast::<Body>())() };
+            drop(catch_unwind(AssertUnwindSafe(body)));
             std::ptr::null_mut()
         }
 
         let (body, stack, guard) = (Box::new(body), Mapping::new(STACK_BYTES)?, page_size());
+        stack.forbid_huge_pages();
         let (mut attributes, mut id) = (MaybeUninit::uninit(), MaybeUninit::uninit());
         // SAFETY: the attributes are initialised before use, and `id` by a successful call. The stack and the body are
         // kept until the thread has been joined.
