@@ -7,6 +7,9 @@ use super::{Call, Entry, Value, dense, fresh, general};
 
 pub(super) const OPERATORS: &[Entry] = &[
     dense("zeros empty", "size .. memory_format:i=None", |c| filled(c, DType::F32, Scalar::Int(0))),
+    general("empty_strided empty_permuted", "size strides ..", |c| {
+        filled(c, DType::F32, Scalar::Int(0)).map(|y| c.opaque_result(y))
+    }),
     dense("ones", "size ..", |c| filled(c, DType::F32, Scalar::Int(1))),
     dense("full", "size fill_value ..", |c| {
         c.scalar("fill_value").and_then(|value| filled(c, c.promoted(&["fill_value"]), value))

@@ -54,7 +54,7 @@ pub(super) const OPERATORS: &[Entry] = &[
         let coordinates = nonzero(c, mask)?;
         c.builder().gather_points(x, &coordinates, false)
     }),
-    dense("nonzero", "self", |c| {
+    dense("nonzero argwhere", "self", |c| {
         let coordinates = c.node("self").and_then(|x| nonzero(c, x))?;
         c.builder().stack(&coordinates, 1)
     }),

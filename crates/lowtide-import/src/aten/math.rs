@@ -62,6 +62,19 @@ pub(super) const OPERATORS: &[Entry] = &[
     pointwise("sinh", "self", |c| c.float_formula(|x| (x.apply(Expm1) - (-x).apply(Expm1)) * 0.5)),
     pointwise("cosh", "self", |c| c.float_formula(|x| (x.apply(Exp) + (-x).apply(Exp)) * 0.5)),
     pointwise("atanh arctanh", "self", |c| c.float_formula(|x| (x.apply(Log1p) - (-x).apply(Log1p)) * 0.5)),
+    pointwise("asinh arcsinh", "self", |c| {
+        c.float_formula(|x| {
+            let size = x.apply(Abs);
+            let root = (size.number(1.0) / (size * size) + 1.0).apply(Sqrt);
+            x.apply(Sign) * (size + size / (size.number(1.0) / size + root)).apply(Log1p)
+        })
+    }),
+    pointwise("acosh arccosh", "self", |c| {
+        c.float_formula(|x| (x - 1.0 + (x - 1.0).apply(Sqrt) * (x + 1.0).apply(Sqrt)).apply(Log1p))
+    }),
+    pointwise("sinc special_sinc", "self", |c| {
+        c.float_formula(|x| x.equals(0.0).choose(x.number(1.0), (x * PI).apply(Sin) / (x * PI)))
+    }),
     pointwise("deg2rad", "self", |c| c.float_formula(|x| x * (PI / 180.0))),
     pointwise("rad2deg", "self", |c| c.float_formula(|x| x * (180.0 / PI))),
     pointwise("isnan", "self", |c| c.float_formula(|x| x.is_nan())),

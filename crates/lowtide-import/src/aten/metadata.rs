@@ -21,6 +21,7 @@ pub(super) const OPERATORS: &[Entry] = &[
         list_or_item(c, layout.strides.iter().map(|&stride| stride as i64).collect())
     }),
     general("len", "self dim=0", |c| Ok(Value::Int(shape(c)?[c.axis("dim", shape(c)?.len())?] as i64))),
+    general("is_same_size", "self other", |c| Ok(Value::Bool(shape(c)? == c.tensors.shape(c.tensor("other")?)))),
     general("dim", "self", |c| Ok(Value::Int(shape(c)?.len() as i64))),
     general("numel sym_numel", "self", |c| Ok(Value::Int(shape(c)?.iter().product::<usize>() as i64))),
     general("element_size", "self", |c| Ok(Value::Int(c.promoted(&["self"]).size() as i64))),
@@ -31,7 +32,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     }),
     general("is_floating_point", "self", |c| Ok(Value::Bool(c.promoted(&["self"]).is_float()))),
     // Strides become unknown only downstream of a tensor that is not contiguous.
-    general("is_contiguous", "self memory_format=0", |c| {
+    general("is_contiguous sym_is_contiguous", "self memory_format=0", |c| {
         let order = requested_order(c, shape(c)?.len())?;
         let layout = c.tensors.layout(c.tensor("self")?);
         Ok(Value::Bool(layout.zip(order).is_some_and(|(layout, order)| layout.permuted(&order).is_contiguous())))

@@ -26,7 +26,9 @@ mod reduction;
 mod refusal;
 mod resize;
 mod scatter;
+mod search;
 mod signature;
+mod slicing;
 mod tensors;
 mod view;
 
@@ -62,6 +64,8 @@ const FAMILIES: &[&[Entry]] = &[
     reduction::OPERATORS,
     resize::OPERATORS,
     scatter::OPERATORS,
+    search::OPERATORS,
+    slicing::OPERATORS,
     view::OPERATORS,
 ];
 
@@ -145,6 +149,11 @@ pub(crate) struct Binding {
 }
 
 impl Binding {
+    /// It runs on constants only, since its result's shape depends on values. Reports list it as missing.
+    pub fn needs_constants(&self) -> bool {
+        matches!(self.name, "nonzero" | "nonzero_numpy" | "argwhere" | "masked_select")
+    }
+
     pub fn call(
         &self,
         tensors: &mut Tensors,
@@ -159,6 +168,12 @@ impl Binding {
             let given: Vec<String> = positional.iter().map(|value| describe(value).into()).chain(keywords).collect();
             bail!(Unsupported, "lowtide lacks the form of this operator that takes ({})", given.join(", "));
         };
+        if let Some(Value::Tensor(out)) = out
+            && signature::is_factory(entry.signature)
+        {
+            keywords.retain(|(name, _)| *name != "dtype");
+            keywords.push(("dtype", Value::Int(dtype::dtype_code(tensors.dtype(out)))));
+        }
         let mut call = Call::new(self.name, tensors, signature::bind(entry.signature, positional, keywords))?;
         let result = match entry.lower {
             Lower::Pointwise(lower) => lower(&mut call).map(|node| call.pointwise_result(node)),

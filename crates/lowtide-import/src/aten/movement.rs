@@ -66,6 +66,7 @@ pub(super) const OPERATORS: &[Entry] = &[
             &shape,
         )
     }),
+    fresh("diff", "self n=1 dim=-1 prepend=None append=None", differences),
     fresh("tril", "self diagonal=0", |c| triangle(c, true)),
     fresh("triu", "self diagonal=0", |c| triangle(c, false)),
 ];
@@ -200,4 +201,21 @@ fn triangle(c: &mut Call, lower: bool) -> Result<NodeId> {
         if lower { b.binary(BinaryOp::LessEqual, column, edge) } else { b.binary(BinaryOp::LessEqual, edge, column) }?;
     let zero = b.scalar(b.dtype(x), 0i64);
     b.select(kept, x, zero)
+}
+
+fn differences(c: &mut Call) -> Result<NodeId> {
+    let (dtype, order) = (c.promoted(&["prepend", "self", "append"]), c.size("n")?);
+    let names: Vec<&str> = ["prepend", "self", "append"]
+        .into_iter()
+        .filter(|&name| name == "self" || (order > 0 && c.has(name)))
+        .collect();
+    let parts = names.into_iter().map(|name| c.operand(name, dtype)).collect::<Result<Vec<_>>>()?;
+    let axis = c.axis("dim", c.rank(parts[0]))?;
+    let b = c.builder();
+    let mut x = b.concat(&parts, axis)?;
+    for len in (0..b.shape(x)[axis]).rev().take(order) {
+        let (later, earlier) = (b.slice(x, axis, Span::new(1, len))?, b.slice(x, axis, Span::new(0, len))?);
+        x = b.binary(if dtype == DType::Bool { BinaryOp::Xor } else { BinaryOp::Sub }, later, earlier)?;
+    }
+    Ok(x)
 }

@@ -19,6 +19,9 @@ pub(crate) fn missing_operator(name: &str) -> Error {
     } else if starts(&["rand", "bernoulli", "normal", "uniform", "multinomial", "poisson", "exponential"]) {
         error!(Unsupported, "the operator draws random numbers, which lowtide cannot reproduce")
             .with_remedy("Call `model.eval()` before exporting, or pass the noise in as an input")
+    } else if short.starts_with("_nested_tensor") {
+        error!(Unsupported, "the model uses nested tensors, whose shapes depend on the values of a mask")
+            .with_remedy("Build `nn.TransformerEncoder` with `enable_nested_tensor=False`, and export it again")
     } else if starts(&["unique", "_unique", "nms", "batched_nms", "bincount", "_pack_padded"]) {
         value_dependent("the shape of the result")
     } else {

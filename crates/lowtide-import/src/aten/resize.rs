@@ -53,8 +53,8 @@ fn resize(c: &mut Call, interpolation: Interpolation) -> Result<NodeId> {
     let scaled = input[2..].iter().zip(&factors).map(|(&from, factor)| (from as f64 * factor.unwrap_or(0.0)) as usize);
     let sizes = if c.has("output_size") { c.sizes_for("output_size", count)? } else { scaled.collect() };
     let (aligned, antialias) = (c.flag("align_corners")?, c.name.ends_with("_aa"));
-    // PyTorch's kernel for small results ignores the factor wherever the size stays or doubles.
-    let is_small = count > 1 && sizes.iter().fold(0usize, |sum, &size| sum.saturating_add(size)) <= 128;
+    // PyTorch's kernel for small images ignores the factor wherever the size stays or doubles.
+    let is_small = count == 2 && sizes.iter().fold(0usize, |sum, &size| sum.saturating_add(size)) <= 128;
     let snaps = is_small && interpolation == Interpolation::Nearest(Rounding::Floor);
     for axis in (0..count).rev() {
         let (from, to) = (input[axis + 2], sizes[axis]);

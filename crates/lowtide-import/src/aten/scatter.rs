@@ -4,8 +4,8 @@ use lowtide_ir::{Builder, DType, NodeId, Result, Scalar, ShapeText, Span, ensure
 
 use super::convert::spread_over;
 use super::indexing::{advanced_indices, index, matches_position};
+use super::slicing::{select_index, slice_span};
 use super::tensors::replace_slice;
-use super::view::{select_index, slice_span};
 use super::{Call, Entry, Value, fresh};
 
 /// Writes that may collide are made one after another, each a pass over the tensor.
@@ -30,6 +30,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     ),
     fresh("index_copy index_fill", "self dim index values", |c| put_along_axis(c, false)),
     fresh("index_add", "self dim index values alpha=1", |c| put_along_axis(c, true)),
+    fresh("masked_scatter", "self mask source", masked_scatter),
     fresh("scatter", "self dim index values", |c| scatter(c, false)),
     fresh("scatter_add", "self dim index values", |c| scatter(c, true)),
 ];
@@ -137,4 +138,20 @@ fn scatter(c: &mut Call, accumulate: bool) -> Result<NodeId> {
         x = write_where(b, x, mask, value, accumulate)?;
     }
     Ok(x)
+}
+
+/// Element `n` of the source goes to the mask's `n`-th true position.
+fn masked_scatter(c: &mut Call) -> Result<NodeId> {
+    let (x, mask, source) = (c.node("self")?, c.operand("mask", DType::Bool)?, c.node("source")?);
+    let shape = lowtide_ir::broadcast_shapes(&c.shape(x), &c.shape(mask))?;
+    let b = c.builder();
+    let (mask, source) = (b.broadcast(mask, &shape)?, b.reshape(source, &[b.ty(source).elements()])?);
+    let flat = b.reshape(mask, &[shape.iter().product()])?;
+    let ones = b.cast(flat, DType::I64)?;
+    let counts = b.cumsum(ones, 0)?;
+    let ranks = b.sub(counts, 1i64)?;
+    let ranks = b.mul(ranks, ones)?;
+    let ranks = b.reshape(ranks, &shape)?;
+    let values = b.gather(source, ranks, 0, false)?;
+    b.select(mask, values, x)
 }

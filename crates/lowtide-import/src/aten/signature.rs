@@ -23,6 +23,10 @@ fn parameters(signature: &'static str) -> impl Iterator<Item = Parameter> {
     })
 }
 
+pub(super) fn is_factory(signature: &str) -> bool {
+    signature.contains("..")
+}
+
 /// Whether every argument has a parameter, and every parameter a value. So no argument is ever dropped unseen.
 pub(super) fn fits(signature: &'static str, positional: &[Value], keywords: &[(&str, Value)]) -> bool {
     let mut positional = positional.iter();

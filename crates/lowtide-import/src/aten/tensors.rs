@@ -14,7 +14,7 @@ use super::keeps_state;
 const MAX_VIEWS: usize = 1 << 21;
 
 /// A tensor's identity, as in Python.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tensor(usize);
 
 /// A parameter, buffer or constant of a model file.

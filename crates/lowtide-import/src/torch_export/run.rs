@@ -57,7 +57,10 @@ impl Operators {
     pub fn uses(&self) -> Vec<OperatorUse> {
         let describe = |operator: &Operator| OperatorUse {
             name: operator.name.clone(),
-            supported: operator.meaning.is_some(),
+            supported: match &operator.meaning {
+                Some(Meaning::Aten(binding)) => !binding.needs_constants(),
+                other => other.is_some(),
+            },
             location: operator.first_use.clone(),
         };
         let mut uses: Vec<OperatorUse> = self.0.values().map(describe).collect();

@@ -17,7 +17,13 @@ pub(super) fn child_path(parent: &str, name: &str) -> Arc<str> {
 impl Interpreter<'_, '_> {
     pub fn constant(&mut self, index: usize) -> Result<Value> {
         let item = self.module.constants.get(index).ok_or_else(|| error!(Model, "constant {index} is missing"))?;
-        self.load(*item, "", "")
+        let value = self.load(*item, "", "")?;
+        if let Value::Tensor(tensor) = value
+            && self.tensors.shape(tensor).is_empty()
+        {
+            self.scalar_constants.insert(tensor);
+        }
+        Ok(value)
     }
 
     pub fn attribute(&mut self, owner: &Value, name: &str) -> Result<Value> {

@@ -61,6 +61,7 @@ fn find(name: &str) -> Option<Function> {
         "is_grad_enabled" | "is_autocast_enabled" | "is_autocast_cpu_enabled" | "has_torch_function" | "is_tracing" => {
             cases!(_, _ => Bool(false))
         }
+        "list_with_default" => cases!(_, [sizes @ List(_), _] => sizes.clone()),
         "is_scripting" => cases!(_, [] => Bool(true)),
         "get_autocast_dtype" => cases!(_, _ => Int(15)),
         "device" => cases!(heap, [Str(_), ..] => heap.text("cpu")?),

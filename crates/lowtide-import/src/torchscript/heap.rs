@@ -8,7 +8,7 @@ use super::pickle::ItemId;
 use crate::aten::{Tensor, keeps_state};
 
 /// One for each expression evaluated and each element stored. The largest real models take under a million.
-const BUDGET: usize = 1 << 23;
+const BUDGET: usize = 1 << 22;
 const MAX_VALUE_NESTING: usize = 32;
 
 /// Containers are indices into the [`Heap`], so values are cheap to copy and never drop recursively.

@@ -1,17 +1,17 @@
 //! Runs TorchScript with concrete shapes. Control flow happens here, and tensor operators go to the graph.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use lowtide_ir::{Builder, Error, Result, bail, ensure, error};
 
+use super::Module;
 use super::heap::{Heap, Value};
 use super::pickle::ItemId;
-use super::syntax::{Arguments, Callee, Definition, Expression, Function, Operator, Statement, Type};
-use super::{Module, upgrade};
-use crate::aten::{self, Tensors};
+use super::syntax::{Arguments, Callee, Definition, Expression, Function, Statement, Type};
+use crate::aten::{self, Tensor, Tensors};
 
-/// Calls, blocks and brackets inside one another. Keeps the native stack under about 300 KiB.
+/// Calls, blocks and brackets inside one another. Keeps an optimised build under 512 KiB of native stack.
 const MAX_DEPTH: usize = 300;
 
 pub(super) type Keywords<'m> = Vec<(&'m str, Value)>;
@@ -23,6 +23,8 @@ pub(super) struct Interpreter<'m, 'b> {
     pub heap: Heap,
     /// The values that stored items have become, so that each keeps one identity.
     pub loaded: HashMap<ItemId, Value>,
+    /// The code's constant tensors that have no axes.
+    pub scalar_constants: HashSet<Tensor>,
     /// The layer and the operator being run. A failure leaves them in place for its message.
     pub path: Arc<str>,
     operator: Option<&'m str>,
@@ -31,8 +33,8 @@ pub(super) struct Interpreter<'m, 'b> {
 
 impl<'m, 'b> Interpreter<'m, 'b> {
     pub fn new(module: &'m Module, builder: &'b mut Builder) -> Self {
-        let (heap, loaded, path) = Default::default();
-        Self { module, tensors: Tensors::new(builder), heap, loaded, path, operator: None, depth: 0 }
+        let (heap, loaded, scalar_constants, path) = Default::default();
+        Self { module, tensors: Tensors::new(builder), heap, loaded, scalar_constants, path, operator: None, depth: 0 }
     }
 
     /// Says where `error` happened.
@@ -249,24 +251,6 @@ impl<'m, 'b> Interpreter<'m, 'b> {
             },
             _ => bail!(Model, "the code calls something that is not a function"),
         }
-    }
-
-    /// Not inlined, so that its large frame is no part of the recursion.
-    #[inline(never)]
-    fn apply(&mut self, operator: &Operator, positional: &[Value], keywords: &Keywords<'m>) -> Result<Value> {
-        if let Some(builtin) = &operator.builtin
-            && (keywords.is_empty() || operator.lowering.is_none())
-            && let Some(result) = builtin.call(&mut self.heap, positional)?
-        {
-            return Ok(result);
-        }
-        let Some(lowering) = &operator.lowering else { return Err(aten::missing_operator(&operator.name)) };
-        let mut positional = positional.iter().map(|value| self.heap.export(value)).collect::<Result<Vec<_>>>()?;
-        let keywords = keywords.iter().map(|(name, value)| Ok((*name, self.heap.export(value)?)));
-        let mut keywords = keywords.collect::<Result<Vec<_>>>()?;
-        upgrade::upgrade(self.module.version, &operator.name, &self.tensors, &mut positional, &mut keywords);
-        let result = lowering.call(&mut self.tensors, positional, keywords)?;
-        self.heap.import(&result, &mut |&tensor| tensor)
     }
 
     /// An empty container matches any element type.

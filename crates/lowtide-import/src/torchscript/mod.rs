@@ -4,6 +4,7 @@
 
 mod attributes;
 mod builtins;
+mod dispatch;
 mod entry;
 mod heap;
 mod interpreter;

@@ -174,7 +174,8 @@ impl<'m> Reachable<'m> {
             Callee::Operator(operator) => {
                 self.operators.entry(&operator.name).or_insert_with(|| OperatorUse {
                     name: operator.name.clone(),
-                    supported: operator.builtin.is_some() || operator.lowering.is_some(),
+                    supported: operator.builtin.is_some()
+                        || operator.lowering.as_ref().is_some_and(|lowering| !lowering.needs_constants()),
                     location: self.module.location(&self.path).to_string(),
                 });
                 if let ("aten::__not__", [Known::Flag(flag)]) = (operator.name.as_str(), &positional[..]) {

@@ -1,0 +1,41 @@
+//! Sends an operator to its meaning for plain values, or else to its lowering for tensors.
+
+use lowtide_ir::{Result, Tree};
+
+use super::heap::Value;
+use super::interpreter::{Interpreter, Keywords};
+use super::syntax::Operator;
+use super::upgrade;
+use crate::aten;
+
+impl Interpreter<'_, '_> {
+    /// Not inlined, so that its large frame is no part of the recursion.
+    #[inline(never)]
+    pub fn apply(&mut self, operator: &Operator, positional: &[Value], keywords: &Keywords<'_>) -> Result<Value> {
+        // A `ModuleList` or `ModuleDict` that is indexed by a variable.
+        if let ("aten::__getitem__", [modules @ Value::Object(_), key]) = (operator.name.as_str(), positional) {
+            let name = super::text::show(&mut self.heap, key)?;
+            return self.attribute(modules, &name);
+        }
+        if let Some(builtin) = &operator.builtin
+            && (keywords.is_empty() || operator.lowering.is_none())
+            && let Some(result) = builtin.call(&mut self.heap, positional)?
+        {
+            return Ok(result);
+        }
+        let Some(lowering) = &operator.lowering else { return Err(aten::missing_operator(&operator.name)) };
+        let mut positional = positional.iter().map(|value| self.heap.export(value)).collect::<Result<Vec<_>>>()?;
+        let keywords = keywords.iter().map(|(name, value)| Ok((*name, self.heap.export(value)?)));
+        let mut keywords = keywords.collect::<Result<Vec<_>>>()?;
+        // A trace stores the 0.5 of `x * 0.5` as an f64 tensor. PyTorch makes it a number again, which promotes less.
+        if let [Tree::Tensor(_), other @ Tree::Tensor(_), ..] = &mut positional[..]
+            && other.tensor().is_some_and(|tensor| self.scalar_constants.contains(tensor))
+            && matches!(operator.name.as_str(), "aten::add" | "aten::sub" | "aten::mul" | "aten::div")
+        {
+            *other = aten::number::to_value(aten::known_number(&mut self.tensors, other)?);
+        }
+        upgrade::upgrade(self.module.version, &operator.name, &self.tensors, &mut positional, &mut keywords);
+        let result = lowering.call(&mut self.tensors, positional, keywords)?;
+        self.heap.import(&result, &mut |&tensor| tensor)
+    }
+}
