@@ -130,7 +130,20 @@ unsafe fn softmax<V: Vector>(source: *const f32, target: *mut f32, len: usize, l
         let shift = largest::<V>(source, len);
         let total = exponentiate::<V>(source, target, len, shift, math::EXP_FLOOR) as f32;
         if log {
-            let (shift, log_total) = (V::splat(shift), V::splat(total.ln()));
+            // Beside one dominant term, which is 1, the others would be rounded out of the total. Its result is theirs.
+            let log_total = if total < 1.5 {
+                let others = sum(
+                    len,
+                    inlined!(|at, lanes| {
+                        let term = V::load_some(target.add(at), lanes);
+                        V::select(term.less(V::splat(0.75)), term, V::zero())
+                    }),
+                );
+                others.ln_1p() as f32
+            } else {
+                total.ln()
+            };
+            let (shift, log_total) = (V::splat(shift), V::splat(log_total));
             map!(V, [x] = [source], target, len => x - shift - log_total);
         } else {
             let factor = V::splat(1.0 / total);
