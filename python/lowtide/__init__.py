@@ -5,14 +5,18 @@ with lowtide.load("face.pt", memory_limit="1GiB") as model:
     print(model.memory())
 """
 
+from typing import TYPE_CHECKING
+
 from ._errors import ClosedError, DeviceError, Error, InputError, MemoryLimitError, ModelError, UnsupportedError
-from ._files import inspect, plan
 from ._model import Model, Runtime, load
 from ._native import Tensor
 from ._native import __version__ as __version__
-from ._options import Image
-from ._reports import MemoryEntry, MemoryPlan, MemoryReport
-from ._types import Inspection, Operator, Parameter, TensorType
+
+if TYPE_CHECKING:
+    from ._files import inspect, plan
+    from ._image import Image
+    from ._reports import MemoryEntry, MemoryPlan, MemoryReport
+    from ._types import Inspection, Operator, Parameter, TensorType
 
 __all__ = [
     "ClosedError",
@@ -38,7 +42,29 @@ __all__ = [
     "plan",
 ]
 
+# Making dataclasses takes longer than all the rest of the import, so these modules wait until they are used.
+_ON_DEMAND = {
+    "._files": ("inspect", "plan"),
+    "._image": ("Image",),
+    "._reports": ("MemoryEntry", "MemoryPlan", "MemoryReport"),
+    "._types": ("Inspection", "Operator", "Parameter", "TensorType"),
+}
+
 # Tracebacks and pickles then use the public names, whichever file defines them.
-for _name in __all__:
-    if _name != "Tensor":
-        globals()[_name].__module__ = __name__
+for _public in (Error, *Error.__subclasses__(), Model, Runtime, load):
+    _public.__module__ = __name__
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for module, names in _ON_DEMAND.items():
+            if name in names:
+                globals()[name] = public = getattr(import_module(module, __name__), name)
+                public.__module__ = __name__
+                return public
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

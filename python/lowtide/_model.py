@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
 from ._options import FilePath, ModelOptions, Options, RuntimeOptions, checked, nvrtc_folders
-from ._reports import MemoryReport
-from ._types import Parameter, with_placeholders
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from typing_extensions import Self, Unpack
+
+    from ._reports import MemoryReport
+    from ._types import Parameter
 
 
 def load(path: FilePath, **options: Unpack[Options]) -> Model:
@@ -165,6 +166,8 @@ class Model(_native.Model):
 
         The arguments are those of a call. A shape or a `TensorType` may stand for an array on the host.
         """
+        from ._types import with_placeholders
+
         self._reserve(*with_placeholders(self.inputs, self._options, arguments, named))
 
     def memory(self) -> MemoryReport:

@@ -3,7 +3,7 @@ from typing import Any, final
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import CapsuleType, Self, disjoint_base
 
-from ._options import Image
+from ._image import Image
 from ._reports import MemoryPlan, MemoryReport
 from ._types import Inspection, Parameter
 

@@ -3,46 +3,14 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from . import _native
 from ._errors import InputError
 
+if TYPE_CHECKING:
+    from ._image import Image
+
 FilePath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-
-
-@dataclass(frozen=True)
-class Image:
-    """How a picture becomes a model's input, on the model's device.
-
-    It is resized, cropped, and normalised to `(pixel * scale - mean) / std`. A picture is a PIL image, or an RGB array
-    of H x W x 3 or N x H x W x 3 (x 1 if grey) in uint8, uint16, or float32 from 0 to 255.
-
-    Attributes:
-        size: Height and width of the result, or one number for a square. None keeps the picture's.
-        mean, std: One number, or one for each of the model's channels.
-        shorter_side: Resize the shorter side to this and crop `size` from the centre, in place of stretching.
-        antialias: Shrink as Pillow and torchvision do. False shrinks as OpenCV does.
-        channels, layout: What the model takes.
-    """
-
-    size: int | tuple[int, int] | None = None
-    mean: float | Sequence[float] = 0.0
-    std: float | Sequence[float] = 1.0
-    scale: float = 1 / 255
-    shorter_side: int | None = None
-    interpolation: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear"
-    antialias: bool = True
-    channels: Literal["rgb", "bgr", "gray"] = "rgb"
-    layout: Literal["nchw", "nhwc"] = "nchw"
-
-    def __post_init__(self) -> None:
-        _native.check_image(self)
-        for name, number in (("size", int), ("mean", float), ("std", float)):
-            given = getattr(self, name)
-            if hasattr(given, "__iter__") and getattr(given, "ndim", 1) > 0:
-                object.__setattr__(self, name, tuple(map(number, given)))
 
 
 class RuntimeOptions(TypedDict, total=False):
@@ -62,7 +30,7 @@ class ImportOptions(TypedDict, total=False):
 
 class ModelOptions(ImportOptions, total=False):
     precision: Literal["f32", "tf32", "f16"] | None
-    image: Image | None
+    image: "Image | None"
     image_inputs: str | Sequence[str] | None
 
 
@@ -76,8 +44,11 @@ def checked(options: Mapping[str, object], known: type) -> dict[str, Any]:
     for name in options:
         if name not in names:
             raise TypeError(f"unexpected option {name!r}. The options here are {', '.join(names)}")
-    if not isinstance(image := options.get("image"), Image | None):
-        raise InputError(f"image must be a lowtide.Image, not {image!r}")
+    if (image := options.get("image")) is not None:
+        from . import Image
+
+        if not isinstance(image, Image):
+            raise InputError(f"image must be a lowtide.Image, not {image!r}")
     copy = {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
     if copy.get("device") is not None:
         copy["device"] = str(copy["device"])

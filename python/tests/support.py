@@ -16,7 +16,8 @@ def numbers(*shape, dtype=np.float32):
 
 
 def assert_same(actual, expected):
-    np.testing.assert_array_equal(actual, expected, strict=True)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(actual, expected)
 
 
 def python(*arguments, timeout=120, **options):

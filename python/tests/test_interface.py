@@ -122,6 +122,11 @@ def test_a_bad_image_option_is_named(name, value):
         lowtide.Image(**{name: value})
 
 
+def test_every_public_name_exists():
+    assert all(getattr(lowtide, name).__module__ == "lowtide" for name in lowtide.__all__)
+    assert not hasattr(lowtide, "absent")
+
+
 def test_an_unknown_option_lists_the_real_ones():
     with pytest.raises(TypeError, match=r"'limit'.*memory_limit"):
         lowtide.load(DIGITS, limit="1GiB")
