@@ -72,6 +72,19 @@ impl Stretch {
         }
     }
 
+    fn nearest(&self, transform: Transform, rounding: Rounding, i: usize) -> i64 {
+        /// A position this near to a half counts as one.
+        const TIE: f64 = 1e-6;
+        let position = f64::from(self.position(transform, i));
+        let index = match rounding {
+            Rounding::Floor => position.floor(),
+            Rounding::Ceil => position.ceil(),
+            Rounding::HalfUp => (position + 0.5 + TIE).floor(),
+            Rounding::HalfDown => (position - 0.5 - TIE).ceil(),
+        };
+        (index as i64).min(self.input as i64 - 1).max(0)
+    }
+
     fn coordinates(&self, transform: Transform) -> Coordinates {
         let (scale, offset) = (1.0 / f64::from(self.scale), self.position(transform, 0).into());
         let corners = self.input.saturating_sub(1) as f64 / self.output.saturating_sub(1).max(1) as f64;
@@ -132,18 +145,22 @@ fn resize(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let mut stretches = stretches(b, c, is_early, transform == Transform::CropAndResize)?;
     stretches.retain(|s| s.input != s.output || (s.scale != 1.0 && s.input > 0) || s.region != [0.0, 1.0]);
     for stretch in &stretches {
+        let early_rounding = if stretch.scale < 1.0 { Rounding::Ceil } else { Rounding::Floor };
+        let rounding = if is_early { early_rounding } else { c.choice("nearest_mode", &ROUNDINGS)? };
+        let source = |i: usize| stretch.nearest(transform, rounding, i);
+        x = match filter {
+            Some(filter) => interpolate(b, c, x, stretch, transform, filter)?,
+            None => {
+                let indices = b.tabulate(DType::I32, &[stretch.output], |i| Scalar::Int(source(i)))?;
+                b.gather(x, indices, stretch.axis, false)?
+            }
+        };
+        let keeps_all = || filter.is_none() && (0..stretch.output).all(|i| source(i) == i as i64);
         ensure!(
-            stretch.input != stretch.output,
+            stretch.input != stretch.output || (transform != Transform::CropAndResize && keeps_all()),
             Unsupported,
             "ONNX and ONNX Runtime disagree on an axis that is scaled or cropped, yet keeps its size"
         );
-        x = match filter {
-            Some(filter) => interpolate(b, c, x, stretch, transform, filter)?,
-            None if !is_early => nearest(b, x, stretch, transform, c.choice("nearest_mode", &ROUNDINGS)?)?,
-            None => {
-                nearest(b, x, stretch, transform, if stretch.scale < 1.0 { Rounding::Ceil } else { Rounding::Floor })?
-            }
-        };
     }
     for stretch in stretches.iter().filter(|_| transform == Transform::CropAndResize) {
         let inside = 0.0..=stretch.input as f32 - 1.0;
@@ -153,22 +170,6 @@ fn resize(b: &mut Builder, c: &Call) -> Result<NodeId> {
         x = keep_where(b, is_inside, x, c.float("extrapolation_value", 0.0)?)?;
     }
     Ok(x)
-}
-
-fn nearest(b: &mut Builder, x: NodeId, stretch: &Stretch, transform: Transform, rounding: Rounding) -> Result<NodeId> {
-    /// A position this near to a half counts as one.
-    const TIE: f64 = 1e-6;
-    let indices = b.tabulate(DType::I32, &[stretch.output], |i| {
-        let position = f64::from(stretch.position(transform, i));
-        let index = match rounding {
-            Rounding::Floor => position.floor(),
-            Rounding::Ceil => position.ceil(),
-            Rounding::HalfUp => (position + 0.5 + TIE).floor(),
-            Rounding::HalfDown => (position - 0.5 - TIE).ceil(),
-        };
-        Scalar::Int((index as i64).min(stretch.input as i64 - 1).max(0))
-    })?;
-    b.gather(x, indices, stretch.axis, false)
 }
 
 fn interpolate(
