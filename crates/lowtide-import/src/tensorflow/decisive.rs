@@ -5,11 +5,15 @@ use std::collections::HashSet;
 use super::link::{Body, Edge, Node, callers};
 use super::ops::Control;
 
+/// An input that is missed past this many steps is refused when it is traced, so stopping is safe.
+const MAX_STEPS: usize = 1 << 22;
+
 /// The graph's arguments that reach an operand which must be known while tracing.
 pub(super) fn decisive_arguments(bodies: &[Body]) -> HashSet<usize> {
     let mut pending: Vec<(usize, Edge)> = Vec::new();
     for (number, body) in bodies.iter().enumerate() {
-        for node in &body.nodes {
+        // The branch around an assertion is passed over when it cannot be decided, which beats a trace for each value.
+        for node in body.nodes.iter().filter(|node| !node.def.name.contains("AssertGuard")) {
             let is_known = |index| node.operator.is_some_and(|operator| operator.must_know(index, node.inputs.len()));
             pending.extend(
                 (0..node.inputs.len()).filter(|&index| is_known(index)).map(|index| (number, node.inputs[index])),
@@ -21,7 +25,8 @@ pub(super) fn decisive_arguments(bodies: &[Body]) -> HashSet<usize> {
     }
     let callers = callers(bodies);
     let (mut seen, mut decisive) = (HashSet::new(), HashSet::new());
-    while let Some((body, mut edge)) = pending.pop() {
+    let mut steps = 0;
+    while let Some((body, mut edge)) = pending.pop().filter(|_| steps < MAX_STEPS) {
         let node = &bodies[body].nodes[edge.node];
         if node.callees.is_empty() && node.control() != Some(Control::IdentityN) {
             edge.output = 0;
@@ -29,6 +34,7 @@ pub(super) fn decisive_arguments(bodies: &[Body]) -> HashSet<usize> {
         if !seen.insert((body, edge)) {
             continue;
         }
+        steps += 1 + node.callees.len() + node.argument.map_or(0, |_| callers[body].len());
         match node.argument {
             Some(argument) if body == 0 => drop(decisive.insert(argument)),
             Some(argument) => {

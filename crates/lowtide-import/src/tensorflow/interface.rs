@@ -128,7 +128,8 @@ fn loose_ends(graph: &GraphDef, nodes: &HashMap<&str, &NodeDef>) -> Result<Vec<S
         ("NoOp" | "Assert" | "PrintV2" | "Placeholder" | "PlaceholderWithDefault" | "Switch" | "Enter", _) => 0,
         (_, "Switch") => 0,
         (op, _) if op.contains("Summary") => 0,
-        ("Const", _) | (_, "Const") if node.name.contains('/') || node.op == "Const" => 1,
+        ("Const", _) => 1,
+        (_, "Const") if node.name.ends_with("/read") || node.name.ends_with("/ReadVariableOp") => 1,
         ("Exit", _) => 2,
         _ => 3,
     };

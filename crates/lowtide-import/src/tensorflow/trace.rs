@@ -1,6 +1,5 @@
 //! Runs linked bodies on shapes and constants. Calls are inlined, branches chosen and loops unrolled.
 
-use std::mem;
 use std::rc::Rc;
 
 use lowtide_ir::{Builder, DType, Error, Result, bail, ensure, error};
@@ -114,7 +113,7 @@ impl<'a> Tracer<'a> {
             return Ok(Outcome::Done(vec![given]));
         }
         self.spend(NODE_WORK + node.inputs.len() + node.after.len()).map_err(|error| error.at(&node.def))?;
-        let mut inputs = node.inputs.iter().map(|&edge| activation.value(edge)).collect::<Result<Vec<_>>>()?;
+        let inputs = node.inputs.iter().map(|&edge| activation.value(edge)).collect::<Result<Vec<_>>>()?;
         let is_dead = inputs.iter().any(|input| matches!(input, Value::Dead))
             || node.after.iter().any(|&other| !activation.is_live(other));
         if is_dead && node.control() != Some(Control::Merge) {
@@ -123,10 +122,13 @@ impl<'a> Tracer<'a> {
         let Some(operator) = node.operator else { return Err(ops::refusal(&node.def)) };
         self.builder.set_origin(node.def.name.clone());
         if let Lowering::Control(control) = operator.lowering {
-            return self.control(control, node, mem::take(&mut inputs));
+            return self.control(control, node, inputs);
         }
         if let Some(error) = unavailable(&inputs) {
             return Ok(Outcome::Unavailable(error));
+        }
+        for (_, input) in inputs.iter().enumerate().filter(|(index, _)| operator.must_know(*index, inputs.len())) {
+            self.spend(input.cost_to_know(self.builder)).map_err(|error| error.at(&node.def))?;
         }
         let (values, work) = ops::lower(operator, &node.def, &inputs, self.builder, &mut self.tiled)
             .map_err(|error| error.at(&node.def))?;
@@ -203,20 +205,25 @@ impl<'a> Tracer<'a> {
     }
 
     /// The number of a branch. As a condition, a scalar is true unless zero and any other tensor unless empty.
-    fn selector(&self, node: &Node, value: &Value, is_condition: bool) -> Result<i64> {
+    fn selector(&mut self, node: &Node, value: &Value, is_condition: bool) -> Result<i64> {
         let id = value.tensor()?;
         if self.builder.rank(id) > 0 && node.control() != Some(Control::Switch) {
             ensure!(is_condition, Model, "{} selects a branch with something other than a scalar", node.def);
             return Ok((self.builder.ty(id).elements() > 0).into());
         }
-        let known = value.known(self.builder).map_err(|error| error.at(&node.def))?;
+        let known = self.spend(value.cost_to_know(self.builder)).and_then(|()| value.known(self.builder));
+        let known = known.map_err(|error| error.at(&node.def))?;
         ensure!(known.ty().elements() == 1, Input, "{} needs one condition, but was given {}", node.def, known.ty());
         Ok(if is_condition { known.get(0).to_bool().into() } else { known.get(0).to_i64() })
     }
 
     fn spend(&mut self, work: usize) -> Result<()> {
         self.work = self.work.saturating_add(work);
-        ensure!(self.work <= MAX_WORK, Unsupported, "the graph unrolls past the limit of about a million operations");
+        ensure!(
+            self.work <= MAX_WORK,
+            Unsupported,
+            "tracing the graph goes past the limit of about a million operations"
+        );
         Ok(())
     }
 }

@@ -39,7 +39,9 @@ enum Source {
     Key(String),
     /// One slice of a larger tensor.
     Slice,
-    /// It is assigned by something other than the checkpoint.
+    /// The model's start-up assigns it after the checkpoint is loaded, as some do for every variable.
+    Constant(Tensor),
+    /// It is assigned by something other than the checkpoint or a constant.
     Computed,
 }
 
@@ -91,7 +93,7 @@ impl Sources {
                 && let Some(variable) = variables.take(1).flatten().next()
             {
                 let is_plain = matches!(&node.op[..], "Assign" | "AssignVariableOp");
-                let restored = node.inputs.get(1).filter(|_| is_plain).and_then(|value| scope.restored(value));
+                let restored = node.inputs.get(1).filter(|_| is_plain).and_then(|value| scope.source(value));
                 self.sources.insert(variable.to_owned(), restored.unwrap_or(Source::Computed));
             }
         }
@@ -103,7 +105,17 @@ impl Sources {
         let nodes = bodies.iter_mut().flat_map(|body| &mut body.nodes).map(|node| &mut node.def);
         let mut variables = Vec::new();
         for node in nodes.filter(|node| is_variable(node)) {
-            variables.push((self.key(node)?, node));
+            match self.sources.get(identity(node)) {
+                Some(Source::Key(key)) => variables.push((key, node)),
+                Some(Source::Constant(value)) => give_value(node, value.clone()),
+                Some(Source::Slice) => {
+                    bail!(Unsupported, "{node} is a slice of a partitioned variable. Export it without partitioning")
+                }
+                Some(Source::Computed) => {
+                    bail!(Unsupported, "{node} is computed when the model loads, not stored. Freeze the graph")
+                }
+                None => return Err(not_frozen(node)),
+            }
         }
         if variables.is_empty() {
             return Ok(());
@@ -111,23 +123,15 @@ impl Sources {
         let mut bundle = Bundle::open(files, folder, &variables.iter().map(|(key, _)| key.as_bytes()).collect())?;
         for (key, node) in variables {
             let value = bundle.tensor(key).and_then(|value| check_declared(node, value));
-            node.attributes.push(("value".into(), Attribute::Tensor(value.map_err(|error| error.at(&*node))?)));
+            let value = value.map_err(|error| error.at(&*node))?;
+            give_value(node, value);
         }
         Ok(())
     }
+}
 
-    fn key(&self, variable: &NodeDef) -> Result<&str> {
-        match self.sources.get(identity(variable)) {
-            Some(Source::Key(key)) => Ok(key),
-            Some(Source::Slice) => {
-                bail!(Unsupported, "{variable} is a slice of a partitioned variable. Export it without partitioning")
-            }
-            Some(Source::Computed) => {
-                bail!(Unsupported, "{variable} is computed when the model loads, not stored. Freeze the graph")
-            }
-            None => Err(not_frozen(variable)),
-        }
-    }
+fn give_value(variable: &mut NodeDef, value: Tensor) {
+    variable.attributes.push(("value".into(), Attribute::Tensor(value)));
 }
 
 fn check_declared(variable: &NodeDef, value: Tensor) -> Result<Tensor> {
@@ -163,10 +167,13 @@ impl<'a> Scope<'a> {
             .or_else(|| self.node(reference).filter(|node| is_variable(node)).map(identity))
     }
 
-    /// The source of a value that comes straight from the checkpoint.
-    fn restored(&self, mut reference: &'a str) -> Option<Source> {
+    /// The source of a value that comes straight from the checkpoint or a constant.
+    fn source(&self, mut reference: &'a str) -> Option<Source> {
         for _ in 0..MAX_IDENTITIES {
             let node = self.node(reference)?;
+            if node.op == "Const" {
+                return node.tensor("value").ok().cloned().map(Source::Constant);
+            }
             if node.op == "RestoreV2" {
                 let string = |input: usize| match self.node(node.inputs.get(input)?)?.tensor("value").ok()? {
                     Tensor::Strings(strings) => strings.get(Reference::parse(reference).index).or(strings.last()),

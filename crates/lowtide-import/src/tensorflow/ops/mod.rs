@@ -229,6 +229,9 @@ pub(super) fn refusal(node: &NodeDef) -> Error {
     } else if SHAPED_BY_VALUES.iter().any(|prefix| op.starts_with(prefix)) {
         error!(Unsupported, "{node} gives a shape that depends on values, so memory cannot be planned")
             .with_remedy("Choose `outputs` that come before this node, and do the rest outside the model")
+    } else if op == "XlaCallModule" {
+        error!(Unsupported, "{node} holds a StableHLO program, as models from JAX do, and no TensorFlow operators")
+            .with_remedy("Export the model from Keras's TensorFlow back end, or as ONNX")
     } else if op.contains("Random") || op == "TruncatedNormal" {
         error!(Unsupported, "{node} draws random numbers. Export the model for inference, without dropout or noise")
     } else {

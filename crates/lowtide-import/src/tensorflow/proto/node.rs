@@ -3,10 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use lowtide_ir::{Error, Result, error};
+use lowtide_ir::{Error, Result, ensure, error};
 
 use super::{DataType, PartialShape, Tensor, find_string, map_entry, read_shape};
 use crate::protobuf::Message;
+
+/// They are searched one by one, at every round of a loop.
+const MAX_ATTRIBUTES: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct NodeDef {
@@ -51,6 +54,7 @@ impl NodeDef {
                 _ => {}
             }
         }
+        ensure!(node.attributes.len() <= MAX_ATTRIBUTES, Model, "{node} has more attributes than any operator");
         Ok(node)
     }
 
