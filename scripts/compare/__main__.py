@@ -17,6 +17,7 @@ COMMANDS = """commands:
   outputs   compare outputs, and fail if an error is over its bound
   speed     compare latency and peak memory with ONNX Runtime (CPU) or PyTorch (GPU)
   photo     run ResNet-50 and the face model on photos, through the image flags
+  cycle     compare the time to load, run and close a frozen Keras model with TensorFlow's
 """
 
 
@@ -29,8 +30,8 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m scripts.compare", epilog=COMMANDS, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("command", choices=["export", "outputs", "speed", "photo"])
-    add("models", nargs="*", help=f"{', '.join(MODELS)}, torchvision:NAME, timm:NAME or transformers:TYPE")
+    add("command", choices=["export", "outputs", "speed", "photo", "cycle"])
+    add("models", nargs="*", help=f"{', '.join(MODELS)}, torchvision:NAME, timm:NAME, transformers:TYPE or keras:NAME")
     add("--formats", type=words, help=f"any of {','.join(FORMATS)}, or all (default: traced,scripted)")
     add("--lowtide", type=Path, default=Path("target/release/lowtide"), help="the command to test")
     add("--folder", type=Path, default=Path("build/models"), help="where exported models are kept")
@@ -66,6 +67,8 @@ def main() -> bool:
         os.environ["HF_HUB_OFFLINE"] = "1"
     names = ["face", "resnet50"] if command == "photo" else arguments.models or MODELS
     formats = arguments.formats or (["traced", "scripted"] if command in ("export", "outputs") else ["traced"])
+    if command == "cycle":
+        names, formats = arguments.models or ["keras:ResNet50"], ["graphdef"]
     precisions = arguments.precisions or (["tf32", "f32", "f16"] if device == "cuda" else ["f32"])
     also = {"speed": [PEERS[device].file_format], "photo": ["traced"]}.get(command, [])
     written = tuple(dict.fromkeys(formats + also))
@@ -79,6 +82,11 @@ def main() -> bool:
         from .photo import compare_photos
 
         return compare_photos(lowtide, all_built(models), precisions[0])
+    if command == "cycle":
+        from .tensorflow.cycle import compare_cycles
+
+        compare_cycles(lowtide, all_built(models), arguments.rounds)
+        return True
     if command == "speed":
         compare_speed(lowtide, all_built(models), formats, precisions, arguments.rounds, arguments.seconds)
         return True

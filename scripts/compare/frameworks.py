@@ -32,6 +32,7 @@ FRAMEWORKS = [
         catalogues=("torchvision", "timm", "transformers"),
         formats=("traced", "scripted", "frozen", "pt2", "pt2-decomposed", "onnx", "onnx-dynamo"),
     ),
+    Framework(module=".tensorflow.export", models=(), catalogues=("keras",), formats=("graphdef", "saved-model")),
 ]
 
 MODELS = [model for framework in FRAMEWORKS for model in framework.models]

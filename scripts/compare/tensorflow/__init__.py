@@ -1,0 +1,1 @@
+"""Keras models, as TensorFlow writes and runs them."""
