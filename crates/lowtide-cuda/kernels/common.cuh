@@ -4,10 +4,10 @@
 #pragma once
 #include "ptx.cuh"
 
-// Each kernel takes one `Args`, which the host fills field by field.
-#define KERNEL(threads)                                                              \
+// Each kernel takes one `Args`, which the host fills field by field. The macro takes its launch bounds.
+#define KERNEL(...)                                                                 \
     static_assert(sizeof(Args) == ARGS_BYTES, "the host fills in other arguments"); \
-    extern "C" __global__ __launch_bounds__(threads) void run(const __grid_constant__ Args args)
+    extern "C" __global__ __launch_bounds__(__VA_ARGS__) void run(const __grid_constant__ Args args)
 
 #define UNROLL _Pragma("unroll")
 #define INFINITE __uint_as_float(0x7f800000)

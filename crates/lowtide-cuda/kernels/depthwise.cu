@@ -26,7 +26,8 @@ INLINE Quad<Input> read_channels(const Args& args, const Input* pixel, int first
     return quad;
 }
 
-KERNEL(128) {
+// Left to choose its own occupancy, the assembler spills registers.
+KERNEL(128, 2) {
     const Epilogue& epilogue = args.epilogue;
     u32 image = min(thread_index(), args.threads - 1);
     const int first = 4 * args.channel_quads.take(image), left = PIXELS * args.runs.take(image);

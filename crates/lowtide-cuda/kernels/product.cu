@@ -97,12 +97,6 @@ struct FilterReader {
             }
         }
     }
-
-    // Brings the eight panels from `step` on into the L2 cache.
-    INLINE void prefetch_panels(const Args& args, int step, int end) const {
-        step += threadIdx.x % 8;
-        UNROLL for (int i = 0; i < ROWS; i++) if (step < end) prefetch(rows[i] + step * PANEL_DEPTH);
-    }
 };
 
 typedef float WarpSums[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
@@ -192,10 +186,7 @@ KERNEL(THREADS) {
         filter.fetch(args, chunks + stage * STAGE_BYTES + FILTER_PANEL, begin + stage);
     }
     if (PACKED) {
-        if (first_pixel == 0) {
-            for (int ahead = 0; ahead < PREFETCH; ahead += 8) filter.prefetch_panels(args, begin + STAGES - 1 + ahead, end);
-            if (threadIdx.x < TILE_QUADS) args.epilogue.prefetch_channels(group, first_channel + own_column());
-        }
+        if (threadIdx.x < TILE_QUADS) args.epilogue.prefetch_channels(group, first_channel + own_column());
         await_earlier_steps();
     }
 #pragma unroll 1

@@ -46,9 +46,17 @@ KERNEL(1024) {
         each([&](float x) { center = SOFTMAX ? fmaxf(center, x) : center + x; });
         center = SOFTMAX ? share<true>(center, lanes) : share<false>(center, lanes) / args.length;
     }
-    each([&](float x) { total += SOFTMAX ? expf(x - center) : (x - center) * (x - center); });
+    // The largest elements, whose terms are 1, are counted apart, so that the logarithm keeps terms far below that.
+    float peaks = 0;
+    each([&](float x) {
+        x -= center;
+        if (SOFTMAX && x == 0) peaks += 1;
+        else total += SOFTMAX ? expf(x) : x * x;
+    });
     total = share<false>(total, lanes);
-    const float factor = 1 / (SOFTMAX ? total : sqrtf(total / args.length + args.epsilon)), shift = logf(total);
+    if (SOFTMAX) peaks = share<false>(peaks, lanes);
+    const float factor = 1 / (SOFTMAX ? peaks + total : sqrtf(total / args.length + args.epsilon));
+    const float shift = log1pf(peaks - 1 + total);
 
     for (int at = first; at < length; at += 4 * lanes) {
         Quad<f32> values = load_floats(input + at, length - at);

@@ -30,6 +30,11 @@ impl Card {
         self.multiprocessors * self.threads_per_multiprocessor
     }
 
+    /// Whether a kernel can start while the one before it still runs.
+    pub fn overlaps_kernels(&self) -> bool {
+        self.architecture >= 90
+    }
+
     /// The precision asked for, or else the card's default.
     pub fn precision(&self, wanted: Option<Precision>) -> Result<Precision> {
         let has_tf32 = self.architecture >= 80;

@@ -65,7 +65,7 @@ impl Graph {
             .collect();
 
         let driver = context.enter()?;
-        let overlaps = card.architecture >= 90 && driver.has_programmatic_edges() && crate::tune("NOPDL").is_none();
+        let overlaps = card.overlaps_kernels() && driver.has_programmatic_edges();
         // SAFETY: each object is destroyed by its own function. Nodes join a live graph, and with overlapping edges
         // they are still right, since each of these kernels calls `await_earlier_steps`.
         unsafe {

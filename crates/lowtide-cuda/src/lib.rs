@@ -22,7 +22,3 @@ mod target;
 pub use backend::{CudaBackend, CudaOptions};
 pub use foreign::{copy_to_host, device_of_pointer};
 pub use target::planning_target;
-
-fn tune(name: &str) -> Option<usize> {
-    std::env::var(format!("TUNE_{name}")).ok()?.parse().ok()
-}

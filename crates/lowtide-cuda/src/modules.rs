@@ -64,8 +64,9 @@ impl Modules {
             current.module_function(&mut function, module.raw(), c"run".as_ptr())?;
             let shared_bytes = self.card.shared_bytes as c_int;
             current.set_function_attribute(function, driver::FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes)?;
-            if let Some(c) = crate::tune("CARVE") {
-                current.set_function_attribute(function, 9, c as c_int)?;
+            // Kernels overlap on a multiprocessor only if they divide its cache and shared memory alike.
+            if self.card.overlaps_kernels() {
+                current.set_function_attribute(function, driver::FUNCTION_SHARED_PERCENT, 100)?;
             }
             Ok(Arc::new(Module { function, _module: module }))
         }

@@ -16,6 +16,14 @@ pub fn factor_type(precision: Precision) -> DType {
     if precision == Precision::F16 { DType::F16 } else { DType::F32 }
 }
 
+/// The precision that a filter is packed for and applied in.
+///
+/// Very short sums take no longer in plain f32, since they wait for memory. Most are a network's first layer, whose
+/// rounding errors all the others would inherit.
+pub fn arithmetic(shape: &FilterShape, precision: Precision) -> Precision {
+    if precision == Precision::Tf32 && shape.row_len() <= 32 { Precision::F32 } else { precision }
+}
+
 /// Whether groups are too narrow for tensor cores to pay.
 pub fn is_depthwise(shape: &FilterShape) -> bool {
     shape.inputs == 1 && shape.groups > 1 && shape.outputs < 16
@@ -40,7 +48,7 @@ pub fn pack(shape: &FilterShape, precision: Precision, read: &mut ReadRows, writ
     for first in (0..shape.rows()).step_by(batch) {
         let rows = read(first..shape.rows().min(first + batch))?;
         let (rows, pitch) = (rows.as_slice::<f32>(), row_pitch(shape, precision));
-        match precision {
+        match arithmetic(shape, precision) {
             _ if is_depthwise(shape) => write(bytemuck::cast_slice(&interleave(rows, shape.row_len()))),
             Precision::F32 => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, |weight| weight))),
             Precision::Tf32 => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, round_to_tf32))),

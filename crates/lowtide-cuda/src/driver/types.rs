@@ -20,6 +20,7 @@ pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const HOST_ALLOC_DEVICE_MAP: c_uint = 2;
 pub const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
+pub const FUNCTION_SHARED_PERCENT: c_int = 9;
 
 pub const DEVICE_MULTIPROCESSORS: c_int = 16;
 pub const DEVICE_THREADS_PER_MULTIPROCESSOR: c_int = 39;

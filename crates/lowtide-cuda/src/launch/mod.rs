@@ -80,7 +80,7 @@ impl Site<'_> {
         let launch = match kernel {
             Kernel::Conv(conv) if is_depthwise(&conv.filter) => windows::depthwise(self, conv),
             Kernel::Conv(conv) => return Product::of_conv(conv, self.plan.precision).lower(self),
-            Kernel::MatMul(product) => return Product::of_matmul(product).lower(self),
+            Kernel::MatMul(product) => return Product::of_matmul(product, self.plan.precision).lower(self),
             Kernel::Reduce(reduce) => return lines::reduce(self, reduce),
             Kernel::Map(map) => map::lower(self, map),
             Kernel::Pool(pool) => windows::pool(self, pool),
@@ -108,10 +108,8 @@ pub fn lower(card: &Card, plan: &Plan) -> Result<Vec<(usize, Launch)>> {
 
 pub fn scratch_bytes(card: &Card, precision: Precision, kernel: &Kernel) -> usize {
     match kernel {
-        Kernel::Conv(conv) if !is_depthwise(&conv.filter) => {
-            Product::of_conv(conv, precision).scratch_bytes(card, precision)
-        }
-        Kernel::MatMul(product) => Product::of_matmul(product).scratch_bytes(card, precision),
+        Kernel::Conv(conv) if !is_depthwise(&conv.filter) => Product::of_conv(conv, precision).scratch_bytes(card),
+        Kernel::MatMul(product) => Product::of_matmul(product, precision).scratch_bytes(card),
         Kernel::Reduce(reduce) => lines::Teams::new(card, reduce).scratch_bytes(),
         _ => 0,
     }

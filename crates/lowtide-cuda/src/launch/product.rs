@@ -7,7 +7,7 @@ use super::tiling::{Problem, ROW_BYTES, Tiling};
 use super::{Args, Grid, Launch, Site, at_precision, quads, shape, type_name};
 use crate::card::Card;
 use crate::compiler::Source;
-use crate::pack::{CHUNK_BYTES, factor_type, row_pitch};
+use crate::pack::{CHUNK_BYTES, arithmetic, factor_type, row_pitch};
 
 /// For each of `outer x inner` groups, the input's windows times the rows of a filter.
 pub struct Product {
@@ -16,6 +16,7 @@ pub struct Product {
     /// `[channels of one group, depth, outer, inner]`.
     filter: Operand,
     is_packed: bool,
+    precision: Precision,
     window: Window,
     epilogue: Epilogue,
     /// `[N, H, W, ..]`, from the first group's first channel.
@@ -41,6 +42,7 @@ impl Product {
             ),
             filter: Operand { buffer: conv.packed, dtype: factor_type(precision), layout: rows },
             is_packed: true,
+            precision: arithmetic(&filter, precision),
             window: conv.window,
             epilogue: conv.epilogue.clone(),
             output: conv.output.clone(),
@@ -48,7 +50,7 @@ impl Product {
         }
     }
 
-    pub fn of_matmul(MatMul { left, right, output }: &MatMul) -> Self {
+    pub fn of_matmul(MatMul { left, right, output }: &MatMul, precision: Precision) -> Self {
         let ([outer, inner, rows, depth], [.., columns]) = (shape(left), shape::<4>(right));
         let strides = &left.layout.strides;
         Self {
@@ -59,6 +61,7 @@ impl Product {
             ),
             filter: Operand { layout: right.layout.permuted(&[3, 2, 0, 1]), ..*right },
             is_packed: false,
+            precision,
             window: [WindowAxis::POINT; 2],
             epilogue: Epilogue::default(),
             output: viewed(output, [1, 1, rows, columns], [0, 0, columns as isize, 1]),
@@ -76,14 +79,14 @@ impl Product {
         }
     }
 
-    pub fn scratch_bytes(&self, card: &Card, precision: Precision) -> usize {
+    pub fn scratch_bytes(&self, card: &Card) -> usize {
         let problem = self.problem();
-        let tiling = Tiling::choose(card, precision, &problem);
+        let tiling = Tiling::choose(card, self.precision, &problem);
         if tiling.needs_finishing() { tiling.parts * problem.output_quads() * size_of::<[f32; 4]>() } else { 0 }
     }
 
     pub fn lower(&self, site: &Site) -> Result<Vec<Launch>> {
-        let (problem, precision) = (self.problem(), site.plan.precision);
+        let (problem, precision) = (self.problem(), self.precision);
         let tiling @ Tiling { tile, parts, steps_per_part, is_clustered } =
             Tiling::choose(site.card, precision, &problem);
         let factor = factor_type(precision);
@@ -102,7 +105,6 @@ impl Product {
             .with("WARPS_M", tile.warps[0])
             .with("WARPS_N", tile.warps[1])
             .with("WARPS_K", tile.warps[2])
-            .with("PREFETCH", crate::tune("PREFETCH").unwrap_or(16))
             .with("STAGES", stages);
         let panel_bytes = stages.min(steps_per_part) * (tile.pixels + tile.channels) * ROW_BYTES;
         let sum_bytes = tile.warps[2] * tile.pixels * (tile.channels + 8) * size_of::<f32>();

@@ -13,6 +13,8 @@ pub const ROW_BYTES: usize = 128;
 /// The most blocks that every card with clusters allows in one.
 const MAX_CLUSTER: usize = 8;
 
+const PARTS: [usize; 11] = [1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64];
+
 /// `[pixels, depth] x [channels, depth]`, for each group.
 pub struct Problem {
     pub groups: usize,
@@ -44,9 +46,8 @@ pub const TILES: &[Tile] = &[
     Tile { pixels: 16, channels: 64, warps: [1, 2, 2], stages: 6 },
     Tile { pixels: 32, channels: 32, warps: [1, 1, 4], stages: 8 },
     Tile { pixels: 64, channels: 32, warps: [2, 1, 4], stages: 6 },
-    Tile { pixels: 64, channels: 64, warps: [2, 2, 2], stages: 5 },
-    Tile { pixels: 128, channels: 64, warps: [4, 2, 1], stages: 3 },
-    Tile { pixels: 128, channels: 128, warps: [2, 4, 1], stages: 3 },
+    Tile { pixels: 64, channels: 64, warps: [2, 2, 1], stages: 4 },
+    Tile { pixels: 128, channels: 64, warps: [2, 2, 1], stages: 3 },
 ];
 
 impl Tile {
@@ -79,44 +80,39 @@ impl Tiling {
     pub fn needs_finishing(&self) -> bool {
         self.parts > 1 && !self.is_clustered
     }
+
     pub fn choose(card: &Card, precision: Precision, problem: &Problem) -> Self {
         let steps = (problem.depth * factor_type(precision).size()).div_ceil(ROW_BYTES);
         let split = |tile, parts| {
             let steps_per_part = steps.div_ceil(parts);
             let parts = steps.div_ceil(steps_per_part);
-            let is_clustered =
-                card.architecture >= 90 && (2..=MAX_CLUSTER).contains(&parts) && crate::tune("NOCLUSTER").is_none();
+            let is_clustered = card.architecture >= 90 && (2..=MAX_CLUSTER).contains(&parts);
             Self { tile, parts, steps_per_part, is_clustered }
         };
-        if let Some(pixels) = crate::tune("M") {
-            let t = |n| crate::tune(n).unwrap();
-            return split(
-                Tile { pixels, channels: t("N"), warps: [t("WM"), t("WN"), t("WK")], stages: t("ST") },
-                crate::tune("PARTS").unwrap_or(1),
-            );
-        }
         let choices = TILES.iter().filter(|tile| tile.fits(card)).flat_map(|&tile| {
-            let most = (2 * card.multiprocessors / problem.tiles(&tile)).clamp(1, steps);
-            (1..=most).map(move |parts| split(tile, parts))
+            // Splitting is for filling the card, and this bounds its scratch too.
+            let most = (3 * card.multiprocessors / problem.tiles(&tile)).max(1);
+            PARTS.into_iter().filter(move |&parts| parts <= most).map(move |parts| split(tile, parts))
         });
-        choices.min_by_key(|choice| choice.cycles(card, precision, problem) as u64).unwrap_or(split(TILES[0], 1))
+        choices.min_by_key(|choice| choice.nanoseconds(card, precision, problem) as u64).unwrap_or(split(TILES[0], 1))
     }
 
-    fn cycles(&self, card: &Card, precision: Precision, problem: &Problem) -> f64 {
+    /// The coefficients are a least-squares fit to the times of 38 layer shapes with many choices, in tf32 and f16 on
+    /// an H100. Only the one for plain f32 is an estimate.
+    fn nanoseconds(&self, card: &Card, precision: Precision, problem: &Problem) -> f64 {
         let Tile { pixels, channels, .. } = self.tile;
-        let area = (pixels * channels) as f64;
-        let arithmetic = area * 32.0 / if precision == Precision::F32 { 90.0 } else { 550.0 };
-        let loading = ((pixels.min(problem.pixels) + channels) * ROW_BYTES) as f64 / 44.0;
-        let rounds = (problem.tiles(&self.tile) * self.parts).div_ceil(card.multiprocessors) as f64;
-        let block = self.steps_per_part as f64 * (arithmetic.max(loading) + 30.0) + area / 8.0 + 200.0;
-        let finishing = 2500.0 + (self.parts * problem.output_quads()) as f64 / 80.0 + 30.0 * self.parts as f64;
-        rounds * block
-            + if self.needs_finishing() {
-                finishing
-            } else if self.is_clustered {
-                1200.0
-            } else {
-                0.0
-            }
+        let (area, steps, parts) = ((pixels * channels) as f64, self.steps_per_part as f64, self.parts as f64);
+        let arithmetic = area * if precision == Precision::F32 { 0.2 } else { 0.029 };
+        let loading = 0.73 * (pixels.min(problem.pixels) + channels) as f64;
+        // Blocks on one multiprocessor share its throughput, but wait side by side.
+        let blocks = (problem.tiles(&self.tile) * self.parts).div_ceil(card.multiprocessors) as f64;
+        let working = blocks * (steps * (arithmetic + loading) + 0.1 * area + 470.0);
+        let waiting = steps * (132.0 + 0.95 * area / self.tile.threads() as f64);
+        let storing = if self.needs_finishing() {
+            2470.0 + 0.003 * parts * problem.output_quads() as f64
+        } else {
+            0.24 * area / parts + if self.is_clustered { 1080.0 + 130.0 * blocks } else { 0.0 }
+        };
+        working + waiting + storing
     }
 }
