@@ -64,6 +64,13 @@ pub(crate) fn open(source: &TensorFlowFile, files: &dyn Files, options: &ImportO
         notes
             .push("The graph's assertions about shapes are checked, and those about the inputs' values are not".into());
     }
+    let redrawn =
+        interface::list(nodes(&bodies).filter(|node| sources.is_redrawn(&node.def)).map(|node| &node.def.name));
+    if !redrawn.is_empty() {
+        notes.push(format!(
+            "TensorFlow draws these variables at random at each load, and lowtide uses their stored values: {redrawn}"
+        ));
+    }
     let output = |(name, info): (String, proto::TensorInfo)| Parameter {
         name,
         dtype: info.data_type.and_then(|data_type| data_type.dtype().ok()),

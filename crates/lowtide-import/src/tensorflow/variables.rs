@@ -16,8 +16,8 @@ use crate::Files;
 
 /// Bounds the walk through functions that call one another many times over.
 const MAX_RESTORE_STEPS: usize = 1 << 22;
-/// The most `Identity` nodes between a restored tensor and its assignment.
-const MAX_IDENTITIES: usize = 16;
+/// The most nodes between a value's source and its assignment.
+const MAX_CHAIN: usize = 16;
 
 pub(super) fn is_variable(node: &NodeDef) -> bool {
     matches!(&node.op[..], "Variable" | "VariableV2" | "VarHandleOp")
@@ -37,6 +37,9 @@ pub(super) fn not_frozen(variable: &NodeDef) -> Error {
 /// Where a variable's value comes from.
 enum Source {
     Key(String),
+    /// It is stored under this key, but the model's start-up then draws it at random. TensorFlow has no one answer
+    /// where that matters, so the stored value stands for the draw.
+    Redrawn(String),
     /// One slice of a larger tensor.
     Slice,
     /// The model's start-up assigns it after the checkpoint is loaded, as some do for every variable.
@@ -93,11 +96,23 @@ impl Sources {
                 && let Some(variable) = variables.take(1).flatten().next()
             {
                 let is_plain = matches!(&node.op[..], "Assign" | "AssignVariableOp");
-                let restored = node.inputs.get(1).filter(|_| is_plain).and_then(|value| scope.source(value));
-                self.sources.insert(variable.to_owned(), restored.unwrap_or(Source::Computed));
+                let value = node.inputs.get(1).filter(|_| is_plain);
+                let source = match self.sources.remove(variable) {
+                    Some(Source::Key(key) | Source::Redrawn(key))
+                        if value.is_some_and(|value| scope.is_random(value)) =>
+                    {
+                        Source::Redrawn(key)
+                    }
+                    _ => value.and_then(|value| scope.source(value)).unwrap_or(Source::Computed),
+                };
+                self.sources.insert(variable.to_owned(), source);
             }
         }
         Ok(())
+    }
+
+    pub fn is_redrawn(&self, node: &NodeDef) -> bool {
+        is_variable(node) && matches!(self.sources.get(identity(node)), Some(Source::Redrawn(_)))
     }
 
     /// Gives each variable of `bodies` a `value`, as a `Const` has. `folder` is the SavedModel's.
@@ -106,7 +121,7 @@ impl Sources {
         let mut variables = Vec::new();
         for node in nodes.filter(|node| is_variable(node)) {
             match self.sources.get(identity(node)) {
-                Some(Source::Key(key)) => variables.push((key, node)),
+                Some(Source::Key(key) | Source::Redrawn(key)) => variables.push((key, node)),
                 Some(Source::Constant(value)) => give_value(node, value.clone()),
                 Some(Source::Slice) => {
                     bail!(Unsupported, "{node} is a slice of a partitioned variable. Export it without partitioning")
@@ -167,9 +182,16 @@ impl<'a> Scope<'a> {
             .or_else(|| self.node(reference).filter(|node| is_variable(node)).map(identity))
     }
 
+    /// Whether a value is an initialiser's: random numbers, scaled and shifted.
+    fn is_random(&self, reference: &str) -> bool {
+        let chain = std::iter::successors(self.node(reference), |node| self.node(node.inputs.first()?));
+        let mut ops = chain.take(MAX_CHAIN).map(|node| &node.op[..]);
+        ops.find(|op| !matches!(*op, "Add" | "AddV2" | "Mul" | "Identity")).is_some_and(ops::is_random)
+    }
+
     /// The source of a value that comes straight from the checkpoint or a constant.
     fn source(&self, mut reference: &'a str) -> Option<Source> {
-        for _ in 0..MAX_IDENTITIES {
+        for _ in 0..MAX_CHAIN {
             let node = self.node(reference)?;
             if node.op == "Const" {
                 return node.tensor("value").ok().cloned().map(Source::Constant);

@@ -58,6 +58,13 @@ fn what_the_model_assigns_at_start_up_replaces_the_checkpoint() {
 }
 
 #[test]
+fn a_variable_that_start_up_draws_at_random_keeps_its_stored_value() {
+    let program = open(&fixture("version_1"), &entry("with_noise")).unwrap();
+    assert_eq!(run(&*program, &[]).unwrap().tensor().unwrap().to_f64s(), [1.0]);
+    assert!(program.description().notes.iter().any(|note| note.contains("at random") && note.ends_with("drawn")));
+}
+
+#[test]
 fn strings_and_state_are_refused_by_name() {
     let refused = |signature, parts| {
         assert_refused(open(&fixture("version_1"), &entry(signature)), ErrorKind::Unsupported, parts)

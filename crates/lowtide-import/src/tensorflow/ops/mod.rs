@@ -219,6 +219,10 @@ pub(super) fn changes_state(op: &str) -> bool {
     op != "ScatterNd" && PREFIXES.iter().any(|prefix| op.starts_with(prefix))
 }
 
+pub(super) fn is_random(op: &str) -> bool {
+    op.contains("Random") || op == "TruncatedNormal"
+}
+
 /// Why an operator that lowtide lacks cannot run.
 pub(super) fn refusal(node: &NodeDef) -> Error {
     const SHAPED_BY_VALUES: [&str; 5] = ["Where", "Unique", "NonMaxSuppression", "DynamicPartition", "ListDiff"];
@@ -232,7 +236,7 @@ pub(super) fn refusal(node: &NodeDef) -> Error {
     } else if op == "XlaCallModule" {
         error!(Unsupported, "{node} holds a StableHLO program, as models from JAX do, and no TensorFlow operators")
             .with_remedy("Export the model from Keras's TensorFlow back end, or as ONNX")
-    } else if op.contains("Random") || op == "TruncatedNormal" {
+    } else if is_random(op) {
         error!(Unsupported, "{node} draws random numbers. Export the model for inference, without dropout or noise")
     } else {
         error!(Unsupported, "{node} is not supported")
