@@ -45,7 +45,7 @@ pub struct InputLayout {
 }
 
 pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Plan> {
-    let plan = lower::lower(&rewrite::rewrite(graph)?, target, options)?;
+    let plan = lower::lower(&rewrite::rewrite(graph, target.precision())?, target, options)?;
     check(&plan)?;
     Ok(plan)
 }

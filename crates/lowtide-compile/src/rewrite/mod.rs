@@ -11,6 +11,8 @@ mod products;
 
 use lowtide_ir::{BinaryOp, Builder, Graph, NodeId, Op, Result};
 
+use crate::Precision;
+
 type Rule = fn(&mut Builder, NodeId) -> Result<Option<NodeId>>;
 
 const RULES: [Rule; 9] = [
@@ -25,14 +27,16 @@ const RULES: [Rule; 9] = [
     products::unfold_variable_filter,
 ];
 
-pub fn rewrite(graph: &Graph) -> Result<Graph> {
+pub fn rewrite(graph: &Graph, precision: Precision) -> Result<Graph> {
+    // Partial sums that were stored as f16 would lose accuracy.
+    let splitting = (precision != Precision::F16).then_some(products::split_huge_transposed_matrix as Rule);
     let needed = graph.needed(|_| false);
     let (mut builder, mut copies) = (Builder::new(), vec![None; graph.node_count()]);
     let renamed =
         |ids: &[NodeId], copies: &[Option<NodeId>]| ids.iter().flat_map(|id| copies[id.index()]).collect::<Vec<_>>();
     for id in graph.ids().filter(|&id| needed[id.index()] || matches!(graph[id].op, Op::Input(_))) {
         let mut copy = builder.copy_node(&graph[id], &renamed(&graph[id].operands, &copies))?;
-        for rule in RULES {
+        for rule in RULES.into_iter().chain(splitting) {
             copy = rule(&mut builder, copy)?.unwrap_or(copy);
         }
         copies[id.index()] = Some(copy);

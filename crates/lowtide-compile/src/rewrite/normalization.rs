@@ -11,27 +11,25 @@ struct Spread {
     epsilon: f64,
 }
 
-/// `deviation / spread`, or `deviation * (1 / spread)`.
+/// `deviation / spread`, or `deviation * (scale / spread)`.
 pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
-    let divided = binary(builder, id, BinaryOp::Div).and_then(|[x, divisor]| Some((x, spread(builder, divisor)?)));
+    let divided =
+        binary(builder, id, BinaryOp::Div).and_then(|[x, divisor]| Some((x, (spread(builder, divisor)?, None))));
     let multiplied =
-        either_way(builder, id, BinaryOp::Mul).filter_map(|[x, factor]| Some((x, inverse_spread(builder, factor)?)));
-    match divided.into_iter().chain(multiplied).find(|(x, spread)| *x == spread.deviation) {
-        Some((_, spread)) if builder.shape(id) == builder.shape(spread.deviation) => normalize(builder, &spread),
+        either_way(builder, id, BinaryOp::Mul).filter_map(|[x, factor]| Some((x, over_spread(builder, factor)?)));
+    match divided.into_iter().chain(multiplied).find(|(x, (spread, _))| *x == spread.deviation) {
+        Some((x, (spread, scale))) if builder.shape(id) == builder.shape(x) => normalize(builder, &spread, scale, None),
         _ => Ok(None),
     }
 }
 
-/// `x * factor + (bias - mean * factor)` with `factor = scale / spread`, as TensorFlow and Keras write it.
+/// `x * factor + (bias - mean * factor)` with `factor = scale / spread`, as TensorFlow writes it.
 pub fn recognise_distributed(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let candidates = either_way(builder, id, BinaryOp::Add).flat_map(|[product, shift]| {
         either_way(builder, product, BinaryOp::Mul).map(move |[x, factor]| (x, factor, shift))
     });
     let found = candidates.into_iter().find_map(|(x, factor, shift)| {
-        let scaled = either_way(builder, factor, BinaryOp::Mul).map(|[inverse, scale]| (inverse, Some(scale)));
-        let (spread, scale) = scaled
-            .chain([(factor, None)])
-            .find_map(|(inverse, scale)| Some((inverse_spread(builder, inverse)?, scale)))?;
+        let (spread, scale) = over_spread(builder, factor)?;
         let (_, mean) = centring(builder, &spread).filter(|(source, _)| *source == x)?;
         let negate = Op::Unary(UnaryOp::Neg);
         let is_moved_mean = |id| either_way(builder, id, BinaryOp::Mul).any(|pair| pair == [mean, factor]);
@@ -45,24 +43,34 @@ pub fn recognise_distributed(builder: &mut Builder, id: NodeId) -> Result<Option
         let bias = subtracted.or(added).map(|[bias, _]| bias);
         (bias.is_some() || is_negated(shift)).then_some((spread, scale, bias))
     });
-    let Some((spread, scale, bias)) = found else { return Ok(None) };
-    let Some(mut result) = normalize(builder, &spread)? else { return Ok(None) };
+    found.map_or(Ok(None), |(spread, scale, bias)| normalize(builder, &spread, scale, bias))
+}
+
+fn normalize(
+    builder: &mut Builder,
+    spread: &Spread,
+    scale: Option<NodeId>,
+    bias: Option<NodeId>,
+) -> Result<Option<NodeId>> {
+    let (x, centered) = centring(builder, spread).map_or((spread.deviation, false), |(x, _)| (x, true));
+    let mut result = match spread.axes[..] {
+        _ if builder.dtype(x) != DType::F32 => return Ok(None),
+        [axis] => builder.normalize_axis(x, axis, spread.epsilon, centered)?,
+        [first, ..] if first + spread.axes.len() == builder.rank(x) => {
+            builder.normalize(x, first, spread.epsilon, centered)?
+        }
+        _ => return Ok(None),
+    };
     for (op, vector) in [(BinaryOp::Mul, scale), (BinaryOp::Add, bias)] {
         result = vector.map_or(Ok(result), |vector| builder.binary(op, result, vector))?;
     }
     Ok(Some(result))
 }
 
-fn normalize(builder: &mut Builder, spread: &Spread) -> Result<Option<NodeId>> {
-    let (x, centered) = centring(builder, spread).map_or((spread.deviation, false), |(x, _)| (x, true));
-    match spread.axes[..] {
-        _ if builder.dtype(x) != DType::F32 => Ok(None),
-        [axis] => builder.normalize_axis(x, axis, spread.epsilon, centered).map(Some),
-        [first, ..] if first + spread.axes.len() == builder.rank(x) => {
-            builder.normalize(x, first, spread.epsilon, centered).map(Some)
-        }
-        _ => Ok(None),
-    }
+/// `scale / spread`, with or without the scale.
+fn over_spread(builder: &Builder, id: NodeId) -> Option<(Spread, Option<NodeId>)> {
+    let scaled = either_way(builder, id, BinaryOp::Mul).map(|[inverse, scale]| (inverse, Some(scale)));
+    scaled.chain([(id, None)]).find_map(|(inverse, scale)| Some((inverse_spread(builder, inverse)?, scale)))
 }
 
 /// `(x, mean)`, if the deviation is `x - mean(x)` over the same axes.

@@ -1,6 +1,6 @@
 //! Brings products into the forms that the kernels take.
 
-use lowtide_ir::{Builder, DType, NodeId, Op, PadMode, Result, Scalar, WindowAxis};
+use lowtide_ir::{Builder, DType, NodeId, Op, PadMode, Result, Scalar, Span, WindowAxis};
 
 /// `W · x` is `(xᵀ · Wᵀ)ᵀ`, in which the constant can be packed ahead of time.
 pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
@@ -15,6 +15,27 @@ pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Op
     let (rows, matrix) = (flip(builder, right)?, flip(builder, left)?);
     let product = builder.matmul(rows, matrix)?;
     flip(builder, product).map(Some)
+}
+
+/// A matrix that is stored `[K, N]` is packed by columns, so none of its bytes can be given back until all are packed. A
+/// huge one becomes a sum of products with blocks of its rows, and only one block at a time is held twice.
+pub fn split_huge_transposed_matrix(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
+    const BLOCK_BYTES: usize = 12 << 20;
+    let node = builder.node(id);
+    let (Op::MatMul, &[x, matrix], None) = (&node.op, &node.operands[..], &node.constant) else { return Ok(None) };
+    let (&[depth, _], Some(stored)) = (builder.shape(matrix), &builder.node(matrix).constant) else { return Ok(None) };
+    let bytes = stored.ty().bytes();
+    if !stored.is_row_major() || bytes <= 2 * BLOCK_BYTES {
+        return Ok(None);
+    }
+    let (rows, mut sum) = (depth.div_ceil(bytes.div_ceil(BLOCK_BYTES)).next_multiple_of(16), None);
+    for first in (0..depth).step_by(rows) {
+        let span = Span::new(first, rows.min(depth - first));
+        let (columns, block) = (builder.slice(x, builder.rank(x) - 1, span)?, builder.slice(matrix, 0, span)?);
+        let term = builder.matmul(columns, block)?;
+        sum = Some(sum.map_or(Ok(term), |sum| builder.add(term, sum))?);
+    }
+    Ok(sum)
 }
 
 /// A filter that depends on the input cannot be packed, so its convolution becomes a product with gathered windows.

@@ -20,6 +20,7 @@ fn spelled_out_layers_become_single_kernels() {
         ("hard_swish", "conv"),
         ("layer_norm", "normalize"),
         ("layer_norm_distributed", "normalize"),
+        ("layer_norm_scaled_early", "normalize"),
         ("rms_norm", "normalize"),
         ("attention_filled", "elementwise elementwise reduce elementwise attention"),
         ("attention_guarded", "elementwise attention"),
@@ -40,6 +41,11 @@ fn near_misses_are_left_alone() {
     ] {
         assert_eq!(kernels(&plan_of(&format!("rewrite/{case}"))), expected, "{case}");
     }
+}
+
+#[test]
+fn a_huge_transposed_matrix_is_packed_in_blocks() {
+    assert_eq!(kernels(&plan_of("rewrite/huge_transposed_matrix")), "conv conv conv elementwise");
 }
 
 #[test]

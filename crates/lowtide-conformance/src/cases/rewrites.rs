@@ -42,7 +42,14 @@ const ACTIVATIONS: [(&str, Layer); 8] = [
     ("almost_hard_sigmoid", |net, x| arithmetic(net, x, &[(Mul, 0.2), (Add, 0.5), (Max, 0.0), (Min, 1.0)])),
 ];
 
-const NORMS: [(&str, Layer); 4] = [
+const NORMS: [(&str, Layer); 5] = [
+    ("layer_norm_scaled_early", |net, x| {
+        let (_, deviation, variance) = moments(net, x, 2)?;
+        let (inverse, scale) = (net.unary(Rsqrt, variance)?, net.per_channel(x, 2, 0.5, 1.5)?);
+        let factor = net.mul(inverse, scale)?;
+        let scaled = net.mul(deviation, factor)?;
+        net.biased(scaled, 2)
+    }),
     ("layer_norm", |net, x| {
         let (_, deviation, variance) = moments(net, x, 2)?;
         let spread = net.unary(Sqrt, variance)?;
@@ -115,6 +122,11 @@ pub fn add(cases: &mut Cases) {
             net.matmul(shares, value)
         });
     }
+    cases.one("rewrite/huge_transposed_matrix", |net| {
+        let (x, matrix) = (net.floats(&[2, 6200]), net.weights(&[6200, 1020], 6200)?);
+        let product = net.matmul(x, matrix)?;
+        net.biased(product, 1)
+    });
     cases.one("rewrite/channels_last_stem", |net| stem(net, true));
     cases.one("rewrite/padded_maximum_of_negatives", |net| stem(net, false));
 }
