@@ -29,8 +29,8 @@ pub fn isolated(path: &str, device: Device, scenario: fn(&Setup)) {
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    // Binaries that were built elsewhere are run from the repository's root.
-    let roots = [Path::new("crates/lowtide"), Path::new(env!("CARGO_MANIFEST_DIR"))];
+    // Cargo runs tests in their crate's folder, and the stress script runs a prebuilt one in the repository's root.
+    let roots = [Path::new("."), Path::new("crates/lowtide")];
     roots.iter().map(|root| root.join("tests/fixtures/runtime").join(name)).find(|path| path.exists()).expect(name)
 }
 
