@@ -47,12 +47,15 @@ KERNEL(THREADS) {
 
     State state = {0, -1};
     const i64 line = (i64)row * args.count * args.inner + column;
-    const u32 first = blockIdx.y * args.lanes.size + lane, step = gridDim.y * args.lanes.size, end = exists ? args.count : 0;
+    const u32 first = blockIdx.y * args.lanes.size + lane, step = gridDim.y * args.lanes.size;
+    const u32 end = exists ? args.count : 0;
     if (args.earlier_parts) {
         for (u32 i = first; i < end; i += step) state = combine(state, args.earlier_parts[line + (i64)i * args.inner]);
     } else {
 #pragma unroll 4
-        for (u32 i = first; i < end; i += step) state = combine(state, {wide(args.input[line + (i64)i * args.inner]), (int)i});
+        for (u32 i = first; i < end; i += step) {
+            state = combine(state, {wide(args.input[line + (i64)i * args.inner]), (int)i});
+        }
     }
 
     State* states = (State*)shared_memory() + threadIdx.x;

@@ -1,4 +1,4 @@
-//! The CUDA back end of lowtide, on the driver and NVRTC alone. Both are found at run time, so a build needs no toolkit.
+//! The CUDA back end of lowtide, on the driver and NVRTC alone. Both are found at run time, so building needs neither.
 //!
 //! `launch` turns each kernel of a plan into launches of the sources in `kernels/`, without a device. `compiler` makes
 //! machine code of them, `graph` records the launches once, and a lane replays them.

@@ -18,11 +18,11 @@ const PRECISIONS: [Precision; 3] = [Precision::Tf32, Precision::F16, Precision::
 fn suite_sources(card: Card) -> Vec<(Source, bool)> {
     let (mut sources, mut seen) = (Vec::new(), HashSet::new());
     for case in lowtide_conformance::cases() {
-        let graph = case.graph().unwrap();
+        let (graph, named) = (case.graph().unwrap(), |error: lowtide_ir::Error| error.at(case.name()));
         for precision in PRECISIONS.into_iter().filter(|&precision| card.precision(Some(precision)).is_ok()) {
             let target = CudaTarget { card, precision, context: ContextCost::Bare };
-            let plan = lowtide_compile::compile(&graph, &target, &Options::default()).expect(case.name());
-            for (step, launch) in launch::lower(&card, &plan).expect(case.name()) {
+            let plan = lowtide_compile::compile(&graph, &target, &Options::default()).map_err(named).unwrap();
+            for (step, launch) in launch::lower(&card, &plan).map_err(named).unwrap() {
                 assert!(launch.grid.shared_bytes <= card.shared_bytes, "{}: {:?}", case.name(), launch.grid);
                 if seen.insert(launch.source.clone()) {
                     sources.push((launch.source, launch::stack_bytes(&plan.steps[step].kernel) > 0));

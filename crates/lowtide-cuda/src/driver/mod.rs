@@ -56,7 +56,8 @@ macro_rules! functions {
                 /// As the driver's documentation says for this function.
                 pub unsafe fn $method(&self, $($argument: $ty),*) -> Result<()> {
                     // SAFETY: the caller keeps the function's contract.
-                    self.invoke(stringify!($symbol), || self.$method.map(|function| unsafe { function($($argument),*) }))
+                    let call = || self.$method.map(|function| unsafe { function($($argument),*) });
+                    self.invoke(stringify!($symbol), call)
                 }
             )*
         }
@@ -88,10 +89,14 @@ functions! {
     free_host = cuMemFreeHost(address: usize);
     copy_to_device = cuMemcpyHtoDAsync_v2(to: usize, from: *const u8, bytes: usize, stream: Handle);
     copy_to_host = cuMemcpyDtoHAsync_v2(to: *mut u8, from: usize, bytes: usize, stream: Handle);
-    pointer_attributes = cuPointerGetAttributes(count: c_uint, names: *const c_int, values: *const *mut usize, address: usize);
+    pointer_attributes = cuPointerGetAttributes(
+        count: c_uint, names: *const c_int, values: *const *mut usize, address: usize
+    );
 
     page_bytes = cuMemGetAllocationGranularity(bytes: &mut usize, properties: &PageProperties, option: c_int);
-    reserve_addresses = cuMemAddressReserve(address: &mut usize, bytes: usize, alignment: usize, hint: usize, flags: u64);
+    reserve_addresses = cuMemAddressReserve(
+        address: &mut usize, bytes: usize, alignment: usize, hint: usize, flags: u64
+    );
     free_addresses = cuMemAddressFree(address: usize, bytes: usize);
     create_pages = cuMemCreate(pages: &mut u64, bytes: usize, properties: &PageProperties, flags: u64);
     release_pages = cuMemRelease(pages: u64);
@@ -116,7 +121,9 @@ functions! {
 
     create_graph = cuGraphCreate(graph: &mut Handle, flags: c_uint);
     destroy_graph = cuGraphDestroy(graph: Handle);
-    add_kernel_node = cuGraphAddKernelNode_v2(node: &mut Handle, graph: Handle, after: *const Handle, count: usize, kernel: &KernelNode);
+    add_kernel_node = cuGraphAddKernelNode_v2(
+        node: &mut Handle, graph: Handle, after: *const Handle, count: usize, kernel: &KernelNode
+    );
     set_node_attribute = cuGraphKernelNodeSetAttribute(node: Handle, name: c_int, value: &AttributeValue);
     add_edges = cuGraphAddDependencies_v2(graph: Handle, from: &Handle, to: &Handle, edge: &Edge, count: usize);
     instantiate_graph = cuGraphInstantiateWithFlags(instance: &mut Handle, graph: Handle, flags: u64);

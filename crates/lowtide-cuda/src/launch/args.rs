@@ -111,7 +111,7 @@ impl Args {
         ensure!(
             largest <= MAX_COUNT,
             Unsupported,
-            "it has {largest} pieces of work, and a GPU kernel takes {MAX_COUNT} at most. Use a smaller batch, or the CPU"
+            "it has {largest} pieces of work, and a GPU kernel takes {MAX_COUNT} at most. Use a smaller batch"
         );
         bytes.resize(bytes.len().next_multiple_of(8), 0);
         Ok(Launch { source: source.with("ARGS_BYTES", bytes.len()), grid, arguments: bytes, pointers })

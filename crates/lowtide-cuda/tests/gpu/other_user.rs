@@ -20,7 +20,8 @@ macro_rules! cuda {
     ($name:ident($($argument:expr),*)) => {{
         // SAFETY: each use passes what `cuda.h` asks for, and no argument is wider than a word.
         let status = unsafe {
-            let function = DRIVER.get::<unsafe extern "C" fn($(cuda!(@word $argument)),*) -> i32>(stringify!($name).as_bytes());
+            type Function = unsafe extern "C" fn($(cuda!(@word $argument)),*) -> i32;
+            let function = DRIVER.get::<Function>(stringify!($name).as_bytes());
             function.unwrap()($($argument as usize),*)
         };
         assert_eq!(status, 0, stringify!($name));
