@@ -1,0 +1,41 @@
+//! Keeps `docs/operators.md` true. `LOWTIDE_UPDATE=1 cargo test -p lowtide-import --test operators_page` rewrites it.
+
+use lowtide_import::{supported_onnx_operators, supported_operators, supported_tensorflow_operators};
+
+const INTRODUCTION: &str = "# Supported operators
+
+This page is generated from the importers' tables. `lowtide inspect MODEL` lists the operators of a model that are not
+here. An operator that is here may still refuse an attribute or element type, and then says which.
+";
+
+fn section(title: &str, page: &str, names: &[impl AsRef<str>]) -> String {
+    let mut text = format!("\n## {title}\n\n{} operators. See [{page}]({page}) for the limits.\n\n", names.len());
+    let mut width = 0;
+    for name in names.iter().map(AsRef::as_ref) {
+        let word = format!("`{}`", name.strip_prefix("aten::").unwrap_or(name));
+        if width > 0 {
+            let fits = width + word.len() < 120;
+            text.push(if fits { ' ' } else { '\n' });
+            width = if fits { width + 1 } else { 0 };
+        }
+        width += word.len();
+        text += &word;
+    }
+    text + "\n"
+}
+
+#[test]
+fn the_page_lists_what_the_importers_support() {
+    let page = [
+        INTRODUCTION,
+        &section("TorchScript and torch.export", "pytorch.md", &supported_operators()),
+        &section("ONNX", "onnx.md", &supported_onnx_operators()),
+        &section("TensorFlow", "tensorflow.md", &supported_tensorflow_operators()),
+    ]
+    .concat();
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operators.md");
+    if std::env::var_os("LOWTIDE_UPDATE").is_some() {
+        std::fs::write(path, &page).unwrap();
+    }
+    assert!(std::fs::read_to_string(path).unwrap() == page, "docs/operators.md is out of date: set LOWTIDE_UPDATE=1");
+}
