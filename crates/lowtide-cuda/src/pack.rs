@@ -18,10 +18,11 @@ pub fn factor_type(precision: Precision) -> DType {
 
 /// The precision that a filter is packed for and applied in.
 ///
-/// Very short sums take no longer in plain f32, since they wait for memory. Most are a network's first layer, whose
-/// rounding errors all the others would inherit.
+/// A layer that reads a picture is a network's first, whose rounding errors all the others inherit. It costs little in
+/// plain f32, as do very short sums, which wait for memory.
 pub fn arithmetic(shape: &FilterShape, precision: Precision) -> Precision {
-    if precision == Precision::Tf32 && shape.row_len() <= 32 { Precision::F32 } else { precision }
+    let reads_picture = shape.groups == 1 && shape.inputs <= 4;
+    if precision == Precision::Tf32 && (reads_picture || shape.row_len() <= 32) { Precision::F32 } else { precision }
 }
 
 /// Whether groups are too narrow for tensor cores to pay.

@@ -72,6 +72,7 @@ impl Product {
     fn problem(&self) -> Problem {
         let [channels, _, outer, inner] = shape(&self.filter);
         Problem {
+            is_packed: self.is_packed,
             groups: outer * inner,
             pixels: self.output.layout.shape[..3].iter().product(),
             channels,

@@ -21,6 +21,8 @@ pub struct Problem {
     pub pixels: usize,
     pub channels: usize,
     pub depth: usize,
+    /// The filter is a weight.
+    pub is_packed: bool,
 }
 
 impl Problem {
@@ -89,7 +91,9 @@ impl Tiling {
             let is_clustered = card.architecture >= 90 && (2..=MAX_CLUSTER).contains(&parts);
             Self { tile, parts, steps_per_part, is_clustered }
         };
-        let choices = TILES.iter().filter(|tile| tile.fits(card)).flat_map(|&tile| {
+        // Gathering both sides of the tallest tile would spill registers.
+        let suits = |tile: &&Tile| tile.fits(card) && (problem.is_packed || tile.pixels <= 64);
+        let choices = TILES.iter().filter(suits).flat_map(|&tile| {
             // Splitting is for filling the card, and this bounds its scratch too.
             let most = (3 * card.multiprocessors / problem.tiles(&tile)).max(1);
             PARTS.into_iter().filter(move |&parts| parts <= most).map(move |parts| split(tile, parts))
