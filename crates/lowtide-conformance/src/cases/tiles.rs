@@ -6,7 +6,8 @@ use super::Cases;
 
 pub fn add(cases: &mut Cases) {
     // Rows, depth and columns, none of them a whole number of tiles.
-    let sizes = [[3, 9000, 1020], [50, 2312, 100], [4100, 264, 30], [1000, 392, 508], [8200, 264, 124], [4100, 264, 508]];
+    let sizes =
+        [[3, 9000, 1020], [50, 2312, 100], [4100, 264, 30], [1000, 392, 508], [8200, 264, 124], [4100, 264, 508]];
     for [rows, depth, columns] in sizes {
         cases.one(format!("tiles/linear_{rows}x{depth}x{columns}"), move |net| {
             // Made from few inputs, and in the arena, where it is aligned.
