@@ -49,7 +49,8 @@ pub fn splat(graph: &Graph, id: NodeId) -> Option<Scalar> {
 /// Whether a product's right side is one constant matrix, which can be packed like a filter.
 pub fn has_constant_matrix(graph: &Graph, product: NodeId) -> bool {
     let right = &graph[graph[product].operands[1]];
-    right.constant.is_some() && right.ty.shape.iter().rev().skip(2).all(|&size| size == 1)
+    right.constant.as_ref().is_some_and(Constant::is_packable)
+        && right.ty.shape.iter().rev().skip(2).all(|&size| size == 1)
 }
 
 /// The layout that the operand of `views`, which are reshapes and permutes, must have for their result to have `layout`.

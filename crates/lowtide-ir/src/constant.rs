@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::{Array, DType, Layout, Op, Result, Scalar, Span, Storage, TensorType, coalesce, ensure, evaluate};
+use crate::stored::read_stored;
+use crate::{Array, DType, Layout, Op, Result, Scalar, Span, Storage, TensorType, ensure, evaluate};
 
 /// Results up to this many elements are computed at once when their operands are at hand: shape arithmetic, mostly.
 const EAGER_ELEMENTS: usize = 64;
@@ -26,9 +27,6 @@ const MAX_FOLDED_TERMS: usize = 1 << 30;
 
 /// Recipes are evaluated, lowered and dropped recursively, so longer chains are left to run in the plan.
 const MAX_DEPTH: u32 = 200;
-
-/// How much of a file is held at a time while a strided tensor is gathered from it.
-const READ_WINDOW_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct Constant(Arc<Inner>);
@@ -151,6 +149,11 @@ impl Constant {
         !matches!(self.0.recipe, Recipe::Computed(..))
     }
 
+    /// Whether it stays a constant through the few views that packing it as a filter takes.
+    pub fn is_packable(&self) -> bool {
+        self.0.depth + 2 <= MAX_DEPTH
+    }
+
     /// Whether it lies in a file row after row.
     pub fn is_row_major(&self) -> bool {
         matches!(&self.0.recipe, Recipe::Stored(_, _, layout) if layout.is_contiguous())
@@ -252,50 +255,6 @@ fn terms_per_element(op: &Op, operands: &[Constant]) -> usize {
 
 /// For each fingerprint, the uses to come and the value if it has been computed.
 type Uses = HashMap<u128, (usize, Option<Arc<Array>>)>;
-
-fn read_stored(storage: &Storage, dtype: DType, layout: &Layout) -> Result<Array> {
-    let mut array = Array::zeros(TensorType { dtype, shape: layout.shape.clone() });
-    if layout.elements() == 0 {
-        return Ok(array);
-    }
-    if layout.is_contiguous() {
-        storage.read_at(layout.offset as u64 * dtype.size() as u64, array.bytes_mut())?;
-    } else {
-        gather_stored(storage, layout, &mut array, &Layout::contiguous(&layout.shape))?;
-    }
-    Ok(array)
-}
-
-/// Halves the view along its longest stride until a part is small enough to rearrange in the cache.
-fn gather_stored(storage: &Storage, from: &Layout, target: &mut Array, to: &Layout) -> Result<()> {
-    let (dtype, size, order) = (target.dtype(), target.dtype().size(), from.order());
-    let mut runs = from.permuted(&order);
-    coalesce(&mut [&mut runs]);
-    let last = runs.rank() - 1;
-    // Long runs are read one by one. Short ones are read together with the gaps between them.
-    let by_runs = runs.strides[last] == 1 && runs.shape[last] * size >= 64;
-    let held = if by_runs { from.elements() } else { from.extent().len() };
-    let longest = (0..from.rank()).filter(|&axis| from.shape[axis] > 1).max_by_key(|&axis| from.strides[axis].abs());
-    if let Some(axis) = longest.filter(|_| held * size > READ_WINDOW_BYTES) {
-        let half = from.shape[axis] / 2;
-        return [Span::new(0, half), Span::new(half, from.shape[axis] - half)]
-            .into_iter()
-            .try_for_each(|span| gather_stored(storage, &from.sliced(axis, span), target, &to.sliced(axis, span)));
-    }
-    let mut window = Array::zeros(TensorType { dtype, shape: vec![held] });
-    let view = if by_runs {
-        let pieces = window.bytes_mut().chunks_mut(runs.shape[last] * size);
-        for (start, piece) in runs.sliced(last, Span::new(0, 1)).positions().zip(pieces) {
-            storage.read_at((start * size) as u64, piece)?;
-        }
-        Layout::ordered(&from.shape, &order)
-    } else {
-        storage.read_at(from.extent().start as u64 * size as u64, window.bytes_mut())?;
-        Layout { offset: from.offset - from.extent().start, ..from.clone() }
-    };
-    target.copy_from(to, &window, &view);
-    Ok(())
-}
 
 impl PartialEq for Constant {
     fn eq(&self, other: &Self) -> bool {

@@ -14,6 +14,7 @@ mod graph;
 mod layout;
 mod op;
 mod storage;
+mod stored;
 mod tree;
 mod types;
 

@@ -33,7 +33,10 @@ pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
             probes().all(|probe| {
                 let expected = evaluate::unary(*activation, probe.into()).to_f64();
                 let scale = if *activation == UnaryOp::HardSigmoid { 1.0 } else { expected.abs().max(1.0) };
-                (value_at(builder, &body, probe) - expected).abs() <= TOLERANCE * scale
+                let value = value_at(builder, &body, probe);
+                // Where it has levelled off it must agree exactly: an epsilon there guards a logarithm or a division.
+                let is_level = probe.abs() >= 1e5 && expected.abs() <= 1.0;
+                if is_level { value as f32 == expected as f32 } else { (value - expected).abs() <= TOLERANCE * scale }
             })
         };
         if let Some(activation) = ACTIVATIONS.into_iter().find(agrees) {

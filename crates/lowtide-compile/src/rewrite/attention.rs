@@ -11,6 +11,9 @@ const MAX_DEPTH: usize = 8;
 /// Added to a score, this or less leaves no trace of it after the softmax.
 const MASKING: f64 = -1e4;
 
+/// This or less also rounds the score itself away, so adding it is the same as replacing the score.
+const SWALLOWING: f64 = -1e30;
+
 /// `scale * query · keys + bias`.
 struct Scores {
     query: NodeId,
@@ -121,7 +124,10 @@ fn scores(builder: &mut Builder, id: NodeId, depth: usize) -> Result<Option<Scor
             for (source, fill, kept_if_true) in [(a, b, true), (b, a, false)] {
                 let filler = builder.node(fill).constant.as_ref().and_then(|constant| constant.splat());
                 let Some(filler) = filler.map(Scalar::to_f64).filter(|&filler| filler <= MASKING) else { continue };
-                if let Some(found) = within(builder, source)?.filter(|found| found.shape == node.ty.shape) {
+                // Under a smaller filler, another mask or a later factor could bring the hidden scores back.
+                let is_alone = |found: &Scores| depth + 1 == MAX_DEPTH && found.bias.is_none();
+                let fits = |found: &Scores| found.shape == node.ty.shape && (filler <= SWALLOWING || is_alone(found));
+                if let Some(found) = within(builder, source)?.filter(fits) {
                     let kept = if kept_if_true { condition } else { builder.unary(UnaryOp::Not, condition)? };
                     return masked(builder, found, kept, filler).map(Some);
                 }
@@ -136,15 +142,14 @@ fn scores(builder: &mut Builder, id: NodeId, depth: usize) -> Result<Option<Scor
 fn masked(builder: &mut Builder, found: Scores, kept: NodeId, filler: f64) -> Result<Scores> {
     let (zero, fill) = (builder.scalar(DType::F32, 0.0), builder.scalar(DType::F32, filler));
     let bias = builder.select(kept, found.bias.unwrap_or(zero), fill)?;
-    let mut query = found.query;
-    // A row that is masked whole has equal scores. A huge filler swallows the product; under a smaller one the product
-    // must be made zero.
-    if filler > -1e30 {
-        let last_axis = Vec::from_iter(builder.rank(kept).checked_sub(1));
-        let any_kept = builder.reduce(ReduceOp::Max, kept, &last_axis, true)?;
-        query = builder.select(any_kept, query, zero)?;
-    }
-    Ok(Scores { query, bias: Some(bias), ..found })
+    // Queries and keys that are hidden whole become zero. Their scores are then equal, and free of the NaN that padding
+    // often holds, as if they had been replaced.
+    let mut unless_hidden = |side: NodeId, from_end: usize| {
+        let across = Vec::from_iter(builder.rank(kept).checked_sub(from_end));
+        let is_seen = builder.reduce(ReduceOp::Max, kept, &across, true)?;
+        builder.select(is_seen, side, zero)
+    };
+    Ok(Scores { query: unless_hidden(found.query, 1)?, keys: unless_hidden(found.keys, 2)?, bias: Some(bias), ..found })
 }
 
 /// Heads too wide for the attention kernels become two products and a softmax.

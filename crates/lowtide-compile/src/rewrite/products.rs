@@ -1,6 +1,6 @@
 //! Brings products into the forms that the kernels take.
 
-use lowtide_ir::{Builder, DType, NodeId, Op, PadMode, Result, Scalar, Span, WindowAxis};
+use lowtide_ir::{Builder, Constant, DType, NodeId, Op, PadMode, Result, Scalar, Span, WindowAxis};
 
 /// `W · x` is `(xᵀ · Wᵀ)ᵀ`, in which the constant can be packed ahead of time.
 pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
@@ -43,7 +43,7 @@ pub fn unfold_variable_filter(builder: &mut Builder, id: NodeId) -> Result<Optio
     let node = builder.node(id);
     let (Op::Conv { window, groups } | Op::ConvTranspose { window, groups }) = node.op else { return Ok(None) };
     let (x, weights, transposed) = (node.operands[0], node.operands[1], matches!(node.op, Op::ConvTranspose { .. }));
-    if builder.node(weights).constant.is_some() {
+    if builder.node(weights).constant.as_ref().is_some_and(Constant::is_packable) {
         return Ok(None);
     }
     let (input, shape) = (builder.shape(x).to_vec(), node.ty.shape.clone());

@@ -22,8 +22,6 @@ fn spelled_out_layers_become_single_kernels() {
         ("layer_norm_distributed", "normalize"),
         ("layer_norm_scaled_early", "normalize"),
         ("rms_norm", "normalize"),
-        ("attention_filled", "elementwise elementwise reduce elementwise attention"),
-        ("attention_guarded", "elementwise attention"),
         ("attention_in_windows", "elementwise attention"),
         ("channels_last_stem", "conv pool"),
     ] {
@@ -32,8 +30,18 @@ fn spelled_out_layers_become_single_kernels() {
 }
 
 #[test]
+fn attention_with_replaced_scores_stores_none() {
+    for case in ["attention_filled", "attention_guarded", "attention_hides_a_key_of_nan"] {
+        let kernels = kernels(&plan_of(&format!("rewrite/{case}")));
+        assert!(kernels.ends_with("attention") && !kernels.contains("matmul"), "{case}: {kernels}");
+    }
+}
+
+#[test]
 fn near_misses_are_left_alone() {
     for (case, expected) in [
+        ("hard_sigmoid_with_epsilon", "conv elementwise"),
+        ("attention_filled_then_scaled", "elementwise matmul elementwise softmax matmul"),
         ("almost_gelu", "conv elementwise"),
         ("almost_hard_sigmoid", "conv elementwise"),
         ("softmax_over_queries", "elementwise matmul copy softmax matmul"),

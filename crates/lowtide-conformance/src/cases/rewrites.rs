@@ -12,7 +12,7 @@ use crate::Net;
 
 type Layer = fn(&mut Net, NodeId) -> Result<NodeId>;
 
-const ACTIVATIONS: [(&str, Layer); 8] = [
+const ACTIVATIONS: [(&str, Layer); 9] = [
     ("silu", |net, x| {
         let gate = net.unary(Sigmoid, x)?;
         net.mul(gate, x)
@@ -37,6 +37,10 @@ const ACTIVATIONS: [(&str, Layer); 8] = [
         let gate = arithmetic(net, x, &[(Add, 3.0), (Max, 0.0), (Min, 6.0)])?;
         let product = net.mul(x, gate)?;
         net.div(product, 6.0)
+    }),
+    ("hard_sigmoid_with_epsilon", |net, x| {
+        let guarded = arithmetic(net, x, &[(Mul, 1.0 / 6.0), (Add, 0.5), (Max, 1e-7), (Min, 1.0)])?;
+        net.unary(Sqrt, guarded)
     }),
     ("almost_gelu", |net, x| gelu(net, x, 1.41)),
     ("almost_hard_sigmoid", |net, x| arithmetic(net, x, &[(Mul, 0.2), (Add, 0.5), (Max, 0.0), (Min, 1.0)])),
@@ -79,7 +83,12 @@ const NORMS: [(&str, Layer); 5] = [
 ];
 
 /// From scores `[4, 3, 9, 9]` to the weights of the values.
-const ATTENTIONS: [(&str, Layer); 4] = [
+const ATTENTIONS: [(&str, Layer); 5] = [
+    ("attention_filled_then_scaled", |net, scores| {
+        let scores = filled(net, scores, -1e4)?;
+        let scores = net.div(scores, 1e4)?;
+        net.softmax(scores, 3, false)
+    }),
     ("attention_filled", |net, scores| filled(net, scores, -1e9).and_then(|scores| net.softmax(scores, 3, false))),
     ("attention_guarded", |net, scores| {
         let scores = filled(net, scores, f64::NEG_INFINITY)?;
@@ -122,6 +131,15 @@ pub fn add(cases: &mut Cases) {
             net.matmul(shares, value)
         });
     }
+    cases.one("rewrite/attention_hides_a_key_of_nan", |net| {
+        let (query, value) = (net.floats(&[2, 9, 16]), net.floats(&[2, 5, 16]));
+        let keys = net.floats_with(&[2, 16, 5], [(4, f64::NAN)]);
+        let (scores, kept) = (net.matmul(query, keys)?, cycled(DType::Bool, &[9, 5], &[true, true, true, true, false]));
+        let (kept, nothing) = (net.given(kept), net.scalar(DType::F32, f64::NEG_INFINITY));
+        let scores = net.select(kept, scores, nothing)?;
+        let shares = net.softmax(scores, 2, false)?;
+        net.matmul(shares, value)
+    });
     cases.one("rewrite/huge_transposed_matrix", |net| {
         let (x, matrix) = (net.floats(&[2, 6200]), net.weights(&[6200, 1020], 6200)?);
         let product = net.matmul(x, matrix)?;
