@@ -1,0 +1,69 @@
+//! Reads a strided view of a file's elements into a dense array, holding little of the file at a time.
+
+use crate::{Array, DType, Layout, Result, Span, Storage, TensorType};
+
+/// How much of a file is held at a time while a view is gathered from it.
+const WINDOW_BYTES: usize = 256 << 10;
+
+/// Columns that are transposed together: a cache line of f32.
+const COLUMNS: usize = 16;
+
+pub(crate) fn read_stored(storage: &Storage, dtype: DType, layout: &Layout) -> Result<Array> {
+    let mut array = Array::zeros(TensorType { dtype, shape: layout.shape.clone() });
+    if layout.elements() == 0 {
+        return Ok(array);
+    }
+    if layout.is_contiguous() {
+        storage.read_at(layout.offset as u64 * dtype.size() as u64, array.bytes_mut())?;
+        return Ok(array);
+    }
+    match (layout.strides[0], layout.shape[0], dtype.size()) {
+        (1, 8.., 2) => read_columns::<u16>(storage, layout, bytemuck::cast_slice_mut(array.bytes_mut()))?,
+        (1, 8.., 4) => read_columns::<u32>(storage, layout, bytemuck::cast_slice_mut(array.bytes_mut()))?,
+        _ => gather(storage, layout, &mut array, &Layout::contiguous(&layout.shape))?,
+    }
+    Ok(array)
+}
+
+/// For a view whose first axis is the file's innermost, as in all of TensorFlow's filters and ONNX's `MatMul` weights.
+fn read_columns<T: bytemuck::Pod>(storage: &Storage, layout: &Layout, target: &mut [T]) -> Result<()> {
+    let (rows, row_len) = (layout.shape[0], target.len() / layout.shape[0]);
+    // The gap keeps columns whose length is a power of two out of each other's cache sets.
+    let pitch = rows + COLUMNS;
+    let mut held = vec![T::zeroed(); pitch * COLUMNS.min(row_len)];
+    let mut starts = layout.sliced(0, Span::new(0, 1)).positions();
+    for first in (0..row_len).step_by(COLUMNS) {
+        let count = COLUMNS.min(row_len - first);
+        for (column, start) in held.chunks_mut(pitch).zip(starts.by_ref().take(count)) {
+            storage.read_at((start * size_of::<T>()) as u64, bytemuck::cast_slice_mut(&mut column[..rows]))?;
+        }
+        if count == COLUMNS {
+            // With its length known, this loop is unrolled and loses its bounds checks.
+            let columns: [&[T]; COLUMNS] = std::array::from_fn(|column| &held[column * pitch..][..rows]);
+            for (row, line) in (0..rows).zip(target.chunks_mut(row_len)) {
+                line[first..][..COLUMNS].iter_mut().zip(&columns).for_each(|(element, column)| *element = column[row]);
+            }
+        } else {
+            for (row, line) in target.chunks_mut(row_len).enumerate() {
+                line[first..].iter_mut().zip(held.chunks(pitch)).for_each(|(element, column)| *element = column[row]);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Halves the view along its longest stride until a part, with the gaps in it, is small enough to read whole.
+fn gather(storage: &Storage, from: &Layout, target: &mut Array, to: &Layout) -> Result<()> {
+    let (dtype, extent) = (target.dtype(), from.extent());
+    let longest = (0..from.rank()).filter(|&axis| from.shape[axis] > 1).max_by_key(|&axis| from.strides[axis].abs());
+    if let Some(axis) = longest.filter(|_| extent.len() * dtype.size() > WINDOW_BYTES) {
+        let half = from.shape[axis] / 2;
+        return [Span::new(0, half), Span::new(half, from.shape[axis] - half)]
+            .into_iter()
+            .try_for_each(|span| gather(storage, &from.sliced(axis, span), target, &to.sliced(axis, span)));
+    }
+    let mut window = Array::zeros(TensorType { dtype, shape: vec![extent.len()] });
+    storage.read_at(extent.start as u64 * dtype.size() as u64, window.bytes_mut())?;
+    target.copy_from(to, &window, &Layout { offset: from.offset - extent.start, ..from.clone() });
+    Ok(())
+}
