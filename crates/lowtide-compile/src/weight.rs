@@ -39,12 +39,6 @@ impl Weight {
         }
     }
 
-    /// Whether it is a filter made from the file's tensors alone, and so is no by-product of one input shape.
-    pub fn is_stored_filter(&self) -> bool {
-        let stored = Constant::reads_storage;
-        stored(&self.source) && self.filter.as_ref().is_some_and(|(_, scale)| scale.as_ref().is_none_or(stored))
-    }
-
     /// About what the recipe holds on the heap, where it is a table made while tracing.
     pub fn literal_bytes(&self) -> usize {
         if self.filter.is_none() && !self.source.reads_storage() { self.bytes } else { 0 }

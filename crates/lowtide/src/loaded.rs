@@ -148,9 +148,7 @@ impl Loaded {
         let block = (!missing.is_empty())
             .then(|| self.weights.add(&missing, charge, &*held.backend()?, &*target))
             .transpose()?;
-        if let Some(block) =
-            block.as_ref().filter(|_| is_first || missing.iter().any(|weight| weight.is_stored_filter()))
-        {
+        if let Some(block) = block.as_ref().filter(|_| is_first) {
             self.weights.keep(block.clone());
         }
         if is_first {

@@ -17,8 +17,9 @@ pub(crate) struct Block {
 pub(crate) struct Weights {
     /// By [`Weight::key`]: a block and an offset in it.
     places: HashMap<u128, (Weak<Block>, usize)>,
-    /// Blocks that outlive plans. The rest hold by-products of an input shape, and go with the plans that use them.
-    lasting: Vec<Arc<Block>>,
+    /// The first plan's block, which outlives it. Later ones mostly hold by-products of an input shape, and go with the
+    /// plans that use them.
+    lasting: Option<Arc<Block>>,
 }
 
 /// A plan's weights, which stay allocated while this lives.
@@ -71,7 +72,7 @@ impl Weights {
     }
 
     pub fn keep(&mut self, block: Arc<Block>) {
-        self.lasting.push(block);
+        self.lasting = Some(block);
     }
 
     /// Every one of `wanted` is present.

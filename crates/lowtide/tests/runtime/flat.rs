@@ -5,12 +5,12 @@ use std::time::Instant;
 use lowtide::{Argument, DType, Device, ModelOptions, Purpose, Tensor};
 
 use crate::hooks::allocations_in;
-use crate::setup::{MIB, Setup, assert_grew_at_most, picture, process, tokens};
+use crate::setup::{MIB, Setup, assert_grew_at_most, fixture, picture, process, tokens};
 use crate::wide::Wide;
 
 scenarios!(a_warm_call_allocates_nothing, calls_add_nothing, picture_sizes_add_nothing, text_lengths_add_nothing);
 scenarios!(new_shapes_reuse_the_weights, reserve_takes_the_memory_at_once);
-scenarios!(cpu: loading_has_no_peak, load_time_follows_the_node_count);
+scenarios!(cpu: weights_cut_to_a_shape_go_with_its_plan, loading_has_no_peak, load_time_follows_the_node_count);
 
 fn a_warm_call_allocates_nothing(setup: &Setup) {
     let model = lowtide::load(setup.model("face", "segmenter.pt"), &setup.options(), &ModelOptions::default()).unwrap();
@@ -103,6 +103,15 @@ fn new_shapes_reuse_the_weights(setup: &Setup) {
     eprintln!("planning a new shape: {:.1?}", times[times.len() / 2]);
     model.runtime().trim().unwrap();
     assert_eq!(weights(), first);
+}
+
+fn weights_cut_to_a_shape_go_with_its_plan(setup: &Setup) {
+    let mut options = setup.exact();
+    options.entry = Some("relative".into());
+    let model = lowtide::load(fixture("encoder.pt"), &setup.options().with_memory_limit(2 * MIB), &options).unwrap();
+    (1..=512).for_each(|len| assert_eq!(model.run_one(&tokens(len)).unwrap().shape(), [1, len, len]));
+    model.runtime().trim().unwrap();
+    assert!(model.memory().total_bytes < MIB / 4);
 }
 
 fn reserve_takes_the_memory_at_once(setup: &Setup) {
