@@ -13,7 +13,7 @@ from pathlib import Path
 import lowtide
 import numpy as np
 
-TINY = Path(__file__).parent / "tests/fixtures/methods.pt"
+TINY = Path(__file__).parents[1] / "python/tests/fixtures/methods.pt"
 MIB = 2**20
 
 IMPORT = """
