@@ -70,8 +70,10 @@ static void reports_are_read_in_place(void) {
     lowtide_memory_report *report;
     lowtide_description *description;
     int64_t sum = 0;
+    /* The second thread's stack puts an entry in the report, on a machine with one core too. */
+    const lowtide_runtime_options options = {sizeof options, .threads = 2};
 
-    OK(lowtide_load(CHAIN, NULL, NULL, &model));
+    OK(lowtide_load(CHAIN, &options, NULL, &model));
     if (!OK(lowtide_model_memory(model, &report)) || !OK(lowtide_model_description(model, &description))) return;
     lowtide_model_free(model);
     for (size_t index = 0; index < report->entry_count; ++index) sum += report->entries[index]->bytes;
