@@ -15,18 +15,20 @@ pub enum Purpose {
     Weights,
     Plans,
     Arena,
+    /// A camera's or video's decoder, frames and packets.
+    Feed,
 }
 
 impl Purpose {
     pub fn name(self) -> &'static str {
-        ["device", "weights", "plans", "arena"][self as usize]
+        ["device", "weights", "plans", "arena", "feed"][self as usize]
     }
 }
 
 /// The bytes that one owner holds for one purpose.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// A model's name, or `runtime`.
+    /// A model's or feed's name, or `runtime`.
     pub owner: Arc<str>,
     pub purpose: Purpose,
     pub bytes: usize,
