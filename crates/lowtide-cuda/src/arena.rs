@@ -38,12 +38,12 @@ impl Arena {
     pub fn resize(&mut self, bytes: usize) -> Result<()> {
         let (before, capacity) = (self.region.bytes, self.reservation.raw().1);
         ensure!(bytes <= capacity, MemoryLimit, "an arena of {bytes} bytes is larger than the GPU's {capacity}");
-        let context = Arc::clone(&self.reservation.context);
-        let current = context.enter()?;
         if bytes <= before {
-            return self.shrink(&current, bytes.next_multiple_of(self.page_bytes));
+            self.shrink(bytes.next_multiple_of(self.page_bytes));
+            return Ok(());
         }
-        self.grow(&current, bytes).inspect_err(|_| drop(self.shrink(&current, before)))
+        let context = Arc::clone(&self.reservation.context);
+        self.grow(&*context.enter()?, bytes).inspect_err(|_| self.shrink(before))
     }
 
     fn grow(&mut self, driver: &Driver, bytes: usize) -> Result<()> {
@@ -63,13 +63,15 @@ impl Arena {
         unsafe { driver.set_access(start, self.end() - start, &PageAccess::read_write(device), 1) }
     }
 
-    fn shrink(&mut self, driver: &Driver, bytes: usize) -> Result<()> {
+    /// It goes on past failures: pages outlive their context, and one that may be gone must not be used again.
+    fn shrink(&mut self, bytes: usize) {
+        let context = &self.reservation.context;
+        let _current = context.enter();
         while self.region.bytes > bytes {
-            // SAFETY: this is one whole mapping, and no work is running in it.
-            unsafe { driver.unmap_pages(self.end() - self.page_bytes, self.page_bytes) }?;
             self.region.bytes -= self.page_bytes;
+            // SAFETY: this is one whole mapping, and no work is running in it.
+            let _ = unsafe { context.device.driver.unmap_pages(self.end(), self.page_bytes) };
         }
-        Ok(())
     }
 
     fn end(&self) -> usize {
@@ -79,6 +81,6 @@ impl Arena {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        let _ = self.resize(0);
+        self.shrink(0);
     }
 }

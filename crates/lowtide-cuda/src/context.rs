@@ -205,9 +205,9 @@ impl Owned {
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        if let Ok(current) = self.context.enter() {
-            // SAFETY: `new` was promised this.
-            let _ = unsafe { (self.destroy)(&current, self.raw) };
-        }
+        // Most objects can be destroyed without their context being current, so it is tried either way.
+        let _current = self.context.enter();
+        // SAFETY: `new` was promised this.
+        let _ = unsafe { (self.destroy)(self.context.device.driver, self.raw) };
     }
 }

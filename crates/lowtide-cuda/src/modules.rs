@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use lowtide_ir::Result;
+use lowtide_ir::{ErrorKind, Result};
 
 use crate::card::Card;
 use crate::compiler::{Compiler, Source};
@@ -36,9 +36,10 @@ impl Modules {
         for source in sources {
             let in_use = self.loaded().get(source).and_then(Weak::upgrade);
             // Cached code that the driver rejects is compiled again.
-            match in_use.or_else(|| self.load(&self.compiler.cached(source)?).ok()) {
-                Some(module) => drop(modules.insert(source, module)),
-                None => missing.push(source),
+            match in_use.map(Ok).or_else(|| Some(self.load(&self.compiler.cached(source)?))) {
+                Some(Ok(module)) => drop(modules.insert(source, module)),
+                Some(Err(error)) if error.kind() == ErrorKind::MemoryLimit => return Err(error),
+                _ => missing.push(source),
             }
         }
         for (source, code) in missing.iter().zip(self.compiler.compile(&missing)?) {

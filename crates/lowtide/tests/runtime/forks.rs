@@ -14,7 +14,7 @@ use crate::wide::Wide;
 scenarios!(cpu: workers_share_the_weights, a_child_sleeps_and_wakes);
 scenarios!(gpu: a_child_cannot_use_the_gpu);
 
-fn fork(work: impl FnOnce()) -> i32 {
+pub fn fork(work: impl FnOnce()) -> i32 {
     // SAFETY: the child runs `work` and leaves without returning to the test harness. The alarm ends one that hangs.
     unsafe {
         let child = libc::fork();
@@ -27,7 +27,7 @@ fn fork(work: impl FnOnce()) -> i32 {
 }
 
 #[track_caller]
-fn assert_succeeds(child: i32) {
+pub fn assert_succeeds(child: i32) {
     let mut status = -1;
     // SAFETY: `status` is valid to write.
     assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));

@@ -39,6 +39,8 @@ macro_rules! scenarios {
 }
 
 mod calls;
+mod device_faults;
+mod driver;
 mod faults;
 mod flat;
 mod forks;
