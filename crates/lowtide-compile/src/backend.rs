@@ -85,6 +85,17 @@ pub trait Memory: Send + Sync {
     fn address(&self) -> usize;
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
     fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Notes that the work which anyone has queued on the device so far may still use it. A framework lets go of a
+    /// tensor as soon as that work is queued.
+    fn note_readers(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for that work, so that it can be filled again.
+    fn await_readers(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A plan made ready for one lane.

@@ -15,6 +15,7 @@ use crate::memory::Allocation;
 use crate::modules::Modules;
 use crate::nvml;
 use crate::target::{ContextCost, CudaTarget};
+use crate::video::VideoDevice;
 
 #[derive(Clone, Debug, Default)]
 pub struct CudaOptions {
@@ -70,6 +71,11 @@ impl CudaBackend {
 
     pub fn ordinal(&self) -> usize {
         self.stream.context.device.id as usize
+    }
+
+    pub fn video(&self) -> VideoDevice {
+        let (modules, stream) = (Arc::clone(&self.modules), Arc::clone(&self.stream));
+        VideoDevice { modules, stream, page_bytes: self.card.page_bytes }
     }
 }
 

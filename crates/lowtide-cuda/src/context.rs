@@ -120,6 +120,10 @@ impl Context {
         Ok(context)
     }
 
+    pub fn handle(&self) -> Handle {
+        self.handle
+    }
+
     /// Makes it the thread's current context for a while.
     pub fn enter(&self) -> Result<Current<'_>> {
         // SAFETY: the context is alive while `self` is.
@@ -198,6 +202,13 @@ impl Owned {
 
     pub fn event(context: &Arc<Context>, is_timed: bool) -> Result<Self> {
         let flags = if is_timed { 0 } else { driver::EVENT_DISABLE_TIMING };
+        // SAFETY: the two functions are a pair.
+        unsafe { Self::new(context, |d, event| d.create_event(event, flags), Driver::destroy_event) }
+    }
+
+    /// An event that a thread waits for without spinning.
+    pub fn sleeping_event(context: &Arc<Context>) -> Result<Self> {
+        let flags = driver::EVENT_DISABLE_TIMING | driver::EVENT_BLOCKING_SYNC;
         // SAFETY: the two functions are a pair.
         unsafe { Self::new(context, |d, event| d.create_event(event, flags), Driver::destroy_event) }
     }

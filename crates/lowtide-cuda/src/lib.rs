@@ -18,6 +18,7 @@ mod modules;
 mod nvml;
 mod pack;
 mod target;
+pub mod video;
 
 pub use backend::{CudaBackend, CudaOptions};
 pub use foreign::{copy_to_host, device_of_pointer};

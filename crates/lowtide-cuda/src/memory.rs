@@ -1,6 +1,6 @@
-//! Device memory for weights and results.
+//! Device memory for weights, results and frames.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use lowtide_compile::Memory;
 use lowtide_ir::{Result, ensure};
@@ -54,6 +54,8 @@ impl Memory for Region {
 /// A region of its own. It keeps the context and one stream alive, and no code.
 pub struct Allocation {
     region: Region,
+    /// Happens when the work that others queued on it has ended.
+    readers: OnceLock<Owned>,
     _memory: Owned<usize>,
 }
 
@@ -62,7 +64,11 @@ impl Allocation {
         // SAFETY: the two functions are a pair.
         let memory =
             unsafe { Owned::new(&stream.context, |d, address| d.allocate(address, bytes.max(1)), Driver::free) }?;
-        Ok(Self { region: Region { stream: Arc::clone(stream), address: memory.raw(), bytes }, _memory: memory })
+        Ok(Self {
+            region: Region { stream: Arc::clone(stream), address: memory.raw(), bytes },
+            readers: OnceLock::new(),
+            _memory: memory,
+        })
     }
 }
 
@@ -77,5 +83,31 @@ impl Memory for Allocation {
 
     fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.region.write(offset, bytes)
+    }
+
+    /// It marks the whole context. The stream that a consumer once named is no guide: it may have used another, or
+    /// destroyed that one. Drivers before CUDA 12.5 cannot do so, and there this call itself waits.
+    fn note_readers(&self) -> Result<()> {
+        let context = &self.region.stream.context;
+        let current = context.enter()?;
+        let readers = match self.readers.get() {
+            Some(readers) => readers,
+            None => Owned::sleeping_event(context).map(|event| self.readers.get_or_init(|| event))?,
+        };
+        // SAFETY: the context is current, and the event is one of its own.
+        unsafe { current.record_context(context.handle(), readers.raw()).or_else(|_| current.synchronize_context()) }
+    }
+
+    fn await_readers(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.readers
+            .get()
+            .map_or(Ok(()), |readers| unsafe { readers.context.enter()?.synchronize_event(readers.raw()) })
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let _ = self.await_readers();
     }
 }

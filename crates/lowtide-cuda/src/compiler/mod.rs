@@ -27,6 +27,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files! {
     "attention.cu" "common.cuh" "cumsum.cu" "depthwise.cu" "epilogue.cuh" "gather.cu" "map.cu" "operators.cuh"
     "panel.cuh" "pool.cu" "product.cu" "product_finish.cu" "ptx.cuh" "reduce.cu" "resample.cu" "rows.cu"
+    "picture.cu"
 };
 
 /// One variant of a file in `kernels/`. Nothing from a model's file but numbers and operator names reaches it.

@@ -16,7 +16,7 @@ const PRECISIONS: [Precision; 3] = [Precision::Tf32, Precision::F16, Precision::
 
 /// The sources that the operator suite runs on a card, each with whether it may have a stack.
 fn suite_sources(card: Card) -> Vec<(Source, bool)> {
-    let (mut sources, mut seen) = (Vec::new(), HashSet::new());
+    let (mut sources, mut seen) = (vec![(crate::video::conversion_source(), false)], HashSet::new());
     for case in lowtide_conformance::cases() {
         let (graph, named) = (case.graph().unwrap(), |error: lowtide_ir::Error| error.at(case.name()));
         for precision in PRECISIONS.into_iter().filter(|&precision| card.precision(Some(precision)).is_ok()) {

@@ -80,6 +80,8 @@ functions! {
     push_context = cuCtxPushCurrent_v2(context: Handle);
     pop_context = cuCtxPopCurrent_v2(context: &mut Handle);
     context_device = cuCtxGetDevice(device: &mut c_int);
+    synchronize_context = cuCtxSynchronize();
+    record_context = cuCtxRecordEvent(context: Handle, event: Handle);
     set_limit = cuCtxSetLimit(limit: c_int, value: usize);
 
     allocate = cuMemAlloc_v2(address: &mut usize, bytes: usize);
@@ -89,6 +91,8 @@ functions! {
     free_host = cuMemFreeHost(address: usize);
     copy_to_device = cuMemcpyHtoDAsync_v2(to: usize, from: *const u8, bytes: usize, stream: Handle);
     copy_to_host = cuMemcpyDtoHAsync_v2(to: *mut u8, from: usize, bytes: usize, stream: Handle);
+    copy_on_device = cuMemcpyDtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: Handle);
+    copy_rows = cuMemcpy2DAsync_v2(copy: &RowCopy, stream: Handle);
     pointer_attributes = cuPointerGetAttributes(
         count: c_uint, names: *const c_int, values: *const *mut usize, address: usize
     );
@@ -111,6 +115,7 @@ functions! {
     create_event = cuEventCreate(event: &mut Handle, flags: c_uint);
     destroy_event = cuEventDestroy_v2(event: Handle);
     record_event = cuEventRecord(event: Handle, stream: Handle);
+    synchronize_event = cuEventSynchronize(event: Handle);
     elapsed_time = cuEventElapsedTime(milliseconds: &mut f32, start: Handle, end: Handle);
 
     load_module = cuModuleLoadData(module: &mut Handle, image: *const u8);
@@ -179,7 +184,7 @@ impl Driver {
     }
 
     /// A forked child has the driver's memory but not its threads, so a call there could hang. None is made.
-    fn invoke(&self, name: &str, call: impl FnOnce() -> Option<Status>) -> Result<()> {
+    pub fn invoke(&self, name: &str, call: impl FnOnce() -> Option<Status>) -> Result<()> {
         ensure!(
             std::process::id() == self.process,
             Device,

@@ -17,6 +17,7 @@ pub const OUT_OF_MEMORY: Status = 2;
 
 pub const LIMIT_STACK_SIZE: c_int = 0;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const HOST_ALLOC_DEVICE_MAP: c_uint = 2;
 pub const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
@@ -76,6 +77,33 @@ pub struct PageAccess {
 impl PageAccess {
     pub fn read_write(device: c_int) -> Self {
         Self { location: Location::device(device), flags: 3 }
+    }
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct RowCopy {
+    ends: [Rows; 2],
+    row_bytes: usize,
+    rows: usize,
+}
+
+#[repr(C)]
+struct Rows {
+    start: [usize; 2],
+    kind: c_int,
+    host: usize,
+    device: usize,
+    array: Handle,
+    pitch: usize,
+}
+
+impl RowCopy {
+    /// Each end is an address, and the bytes from one row to the next.
+    pub fn on_device(from: (usize, usize), to: (usize, usize), row_bytes: usize, rows: usize) -> Self {
+        let kind = MEMORY_TYPE_DEVICE as c_int;
+        let end = |(device, pitch)| Rows { start: [0; 2], kind, host: 0, device, array: Handle::NULL, pitch };
+        Self { ends: [from, to].map(end), row_bytes, rows }
     }
 }
 

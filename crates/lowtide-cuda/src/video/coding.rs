@@ -1,0 +1,199 @@
+//! How a stream is coded, and the hardware decoder that serves it.
+
+use std::ffi::{c_int, c_short, c_uint, c_ulong};
+use std::fmt;
+use std::sync::Arc;
+
+use lowtide_ir::{Result, ensure};
+
+use super::allocation_bytes;
+use super::layouts::{self, Capabilities, DecoderSettings, NewSize, Sequence};
+use super::library::Cuvid;
+use crate::context::{Context, Owned};
+use crate::driver::Driver;
+
+const MACROBLOCK: usize = 16;
+const REMEDY: &str = "Decode it on the CPU, or have it encoded otherwise";
+
+/// With the numbers of `cudaVideoCodec`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    H264 = 4,
+    H265 = 8,
+}
+
+/// In the order of `cudaVideoChromaFormat`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chroma {
+    Gray,
+    Yuv420,
+    Yuv422,
+    Yuv444,
+}
+
+/// What a decoder is made for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Coding {
+    pub codec: Codec,
+    pub chroma: Chroma,
+    /// Of a sample, from 8.
+    pub bits: usize,
+    /// Of the coded picture.
+    pub width: usize,
+    pub height: usize,
+    /// The most pictures that are ever kept, for reference or to be shown later. The decoder has one surface more.
+    pub kept_pictures: usize,
+}
+
+impl Coding {
+    /// Width and height in whole macroblocks, as NVIDIA's parser gives them.
+    pub(super) fn size(&self) -> [usize; 2] {
+        [self.width, self.height].map(|side| side.next_multiple_of(MACROBLOCK))
+    }
+
+    /// The parser asks for more: three spare ones in H.265, and in H.264 often all that the level would allow.
+    pub(super) fn surfaces(&self) -> usize {
+        self.kept_pictures.max(1) + 1
+    }
+
+    /// Three whole planes, and not luma followed by halved and interleaved chroma.
+    pub(super) fn is_planar(&self) -> bool {
+        self.chroma == Chroma::Yuv444
+    }
+
+    /// A wide sample has its bits at the top.
+    pub(super) fn sample_bytes(&self) -> usize {
+        self.bits.div_ceil(8)
+    }
+
+    /// `cudaVideoSurfaceFormat`.
+    fn output_format(&self) -> c_int {
+        2 * c_int::from(self.is_planar()) + c_int::from(self.bits > 8)
+    }
+
+    pub(super) fn describes(&self, sequence: &Sequence) -> bool {
+        let size =
+            [sequence.coded_width, sequence.coded_height].map(|side| (side as usize).next_multiple_of(MACROBLOCK));
+        (size, sequence.chroma, 8 + usize::from(sequence.extra_luma_bits))
+            == (self.size(), self.chroma as c_int, self.bits)
+    }
+
+    /// The driver does not say beforehand what a decoder takes. This covers what it took on an H100 with release 580,
+    /// from 360p to 2160p: the surfaces, one more for output, and working buffers.
+    pub(super) fn decoder_bytes(&self, page_bytes: usize) -> usize {
+        let pixels = self.width.next_multiple_of(64) * self.height.next_multiple_of(64);
+        let surface = pixels * self.sample_bytes() * if self.is_planar() { 6 } else { 3 } / 2;
+        let working = match self.codec {
+            Codec::H264 => (7 << 20) + pixels,
+            Codec::H265 => (8 << 20) + surface * 7 / 6 + pixels * 3,
+        };
+        (self.surfaces() + 1) * allocation_bytes(surface, page_bytes) + working
+    }
+
+    /// Refuses what this card cannot decode, and gives the least width and height that a decoder may be made with.
+    pub(super) fn check(&self, cuvid: &Cuvid, driver: &Driver) -> Result<[usize; 2]> {
+        let (codec, chroma, extra_bits) = (self.codec as c_int, self.chroma as c_int, self.bits as c_uint - 8);
+        let mut able = Capabilities { codec, chroma, extra_bits, ..Capabilities::default() };
+        // SAFETY: it only writes the result.
+        unsafe { cuvid.capabilities(driver, &mut able) }?;
+        ensure!(
+            able.is_supported != 0 && able.output_formats >> self.output_format() & 1 != 0,
+            Unsupported,
+            "this GPU cannot decode {self}. {REMEDY}"
+        );
+        let (Capabilities { max_width, max_height, .. }, [width, height]) = (&able, self.size());
+        ensure!(
+            width <= *max_width as usize
+                && height <= *max_height as usize
+                && width * height / MACROBLOCK.pow(2) <= able.max_macroblocks as usize,
+            Unsupported,
+            "this GPU cannot decode {self}: its largest size is {max_width}x{max_height}. {REMEDY}"
+        );
+        Ok([able.min_width.into(), able.min_height.into()])
+    }
+
+    /// The decoder, and the rows in each plane of its output. That holds the whole coded picture, unscaled.
+    pub(super) fn create_decoder(&self, cuvid: &Cuvid, context: &Arc<Context>) -> Result<(Owned, usize)> {
+        let (current, size) = (context.enter()?, self.size());
+        let least = self.check(cuvid, &current)?;
+        let [width, height] = [0, 1].map(|axis| size[axis].max(least[axis]));
+        let mut settings = DecoderSettings {
+            width: width as c_ulong,
+            height: height as c_ulong,
+            surfaces: self.surfaces() as c_ulong,
+            codec: self.codec as c_int,
+            chroma: self.chroma as c_int,
+            flags: layouts::CREATE_ON_VIDEO_ENGINE,
+            extra_bits: self.bits as c_ulong - 8,
+            max_width: width as c_ulong,
+            max_height: height as c_ulong,
+            display_area: [0, 0, width as c_short, height as c_short],
+            output_format: self.output_format(),
+            output_width: width as c_ulong,
+            output_height: height as c_ulong,
+            output_surfaces: 1,
+            ..DecoderSettings::default()
+        };
+        // SAFETY: the two functions are a pair.
+        let decoder = unsafe {
+            Owned::new(
+                context,
+                |driver, decoder| cuvid.create_decoder(driver, decoder, &mut settings),
+                |driver, decoder| Cuvid::get()?.destroy_decoder(driver, decoder),
+            )
+        }?;
+        if size != [width, height] {
+            let area = [0, 0, size[0] as c_short, size[1] as c_short];
+            let mut smaller = NewSize {
+                size: size.map(|side| side as c_uint),
+                output_size: [width as c_uint, height as c_uint],
+                surfaces: self.surfaces() as c_uint,
+                display_area: area,
+                output_area: area,
+                ..NewSize::default()
+            };
+            // SAFETY: the decoder is alive and idle.
+            let resized = unsafe { cuvid.resize_decoder(&current, decoder.raw(), &mut smaller) };
+            let [width, height] = least;
+            ensure!(
+                resized.is_ok(),
+                Unsupported,
+                "this GPU cannot decode {self}: its least size is {width}x{height}. {REMEDY}"
+            );
+        }
+        Ok((decoder, height))
+    }
+}
+
+impl fmt::Display for Coding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let codec = if self.codec == Codec::H264 { "H.264" } else { "H.265" };
+        let chroma = ["grey", "4:2:0", "4:2:2", "4:4:4"][self.chroma as usize];
+        write!(f, "{}-bit {chroma} {codec} at {}x{}", self.bits, self.width, self.height)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_allowance_covers_what_an_h100_took() {
+        use {Chroma::*, Codec::*};
+        for (codec, chroma, bits, [width, height], kept_pictures, mib) in [
+            (H264, Yuv420, 8, [640, 368], 16, 10.4),
+            (H264, Yuv420, 8, [1280, 720], 5, 21.5),
+            (H264, Yuv420, 8, [1920, 1088], 5, 35.5),
+            (H264, Yuv420, 8, [3840, 2160], 16, 229.6),
+            (H265, Yuv420, 8, [640, 368], 5, 9.6),
+            (H265, Yuv420, 8, [1920, 1088], 5, 45.4),
+            (H265, Yuv420, 8, [3840, 2160], 2, 87.4),
+            (H265, Yuv420, 10, [1920, 1088], 5, 63.3),
+            (H265, Yuv444, 8, [1920, 1088], 5, 61.4),
+        ] {
+            let coding = Coding { codec, chroma, bits, width, height, kept_pictures };
+            let allowed = coding.decoder_bytes(2 << 20) as f64 / f64::from(1 << 20);
+            assert!(allowed > mib - 0.5 && allowed < mib * 1.1 + 4.0, "{coding}: {allowed} MiB for {mib}");
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Feeds access units to NVIDIA's parser, and answers its calls: a new format, a picture to decode, a picture to show.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::ffi::{c_int, c_uint, c_ulong, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr::null;
+
+use lowtide_ir::{Error, ErrorKind, Result};
+
+use super::layouts::{self, CodedPicture, Displayed, Packet, ParserSettings, Sequence};
+use super::library::Cuvid;
+use super::picture::Surfaces;
+use super::{Coding, Picture, VideoDevice};
+use crate::context::Owned;
+use crate::driver::{Driver, Handle};
+
+/// Receives pictures in the order in which they are shown. Its error ends the call that led to it.
+pub type OnPicture<'a> = dyn FnMut(Picture) -> Result<()> + 'a;
+
+/// Decodes streams of one [`Coding`], one after another.
+pub struct Nvdec {
+    /// Made when it is needed, so that dropping it forgets the stream.
+    parser: Option<Owned>,
+    /// The address of the [`Call`] in progress. The parser is told once where to find it.
+    call: Box<Cell<usize>>,
+    surfaces: Surfaces,
+    /// For each surface that holds a picture yet to be shown. The parser's own time stamps are not used: it sorts them
+    /// and makes up others, so that one lost picture would shift the rest.
+    times: Vec<Option<i64>>,
+}
+
+struct Call<'a, 'b> {
+    surfaces: &'a Surfaces,
+    times: &'a mut [Option<i64>],
+    driver: &'a Driver,
+    time: i64,
+    on_picture: &'a mut OnPicture<'b>,
+    is_sound: bool,
+    failure: Option<Error>,
+    panic: Option<Box<dyn Any + Send>>,
+}
+
+impl Nvdec {
+    pub fn new(device: &VideoDevice, coding: Coding) -> Result<Self> {
+        let surfaces = Surfaces::new(device, coding)?;
+        Ok(Self { parser: None, call: Box::default(), surfaces, times: vec![None; coding.surfaces()] })
+    }
+
+    /// Takes one whole access unit with start codes. `Ok(false)` means that it was damaged. After that or an error,
+    /// flush before going on.
+    pub fn decode(&mut self, unit: &[u8], time: i64, on_picture: &mut OnPicture) -> Result<bool> {
+        let (flags, bytes) = (layouts::PACKET_ENDS_PICTURE, unit.len() as c_ulong);
+        Ok(bytes > 0 && self.parse(Packet { flags, bytes, data: unit.as_ptr(), time }, on_picture)?)
+    }
+
+    /// Gives the pictures that were held back for reordering, and forgets the stream. The next must start with
+    /// parameter sets and a key frame.
+    pub fn flush(&mut self, on_picture: &mut OnPicture) -> Result<()> {
+        let end = Packet { flags: layouts::PACKET_ENDS_STREAM, bytes: 0, data: null(), time: 0 };
+        let flushed = if self.parser.is_some() { self.parse(end, on_picture).map(drop) } else { Ok(()) };
+        self.parser = None;
+        self.times.fill(None);
+        flushed
+    }
+
+    fn parse(&mut self, mut packet: Packet, on_picture: &mut OnPicture) -> Result<bool> {
+        let (parser, surfaces, times) = (self.parser()?, &self.surfaces, &mut self.times[..]);
+        let (current, time) = (surfaces.decoder.context.enter()?, packet.time);
+        let mut call =
+            Call { surfaces, times, driver: &current, time, on_picture, is_sound: true, failure: None, panic: None };
+        self.call.set(&raw mut call as usize);
+        // SAFETY: the packet's bytes are borrowed, and the parser calls back only from inside this function.
+        let parsed = unsafe { surfaces.cuvid.parse(&current, parser, &mut packet) };
+        self.call.set(0);
+        if let Some(panic) = call.panic {
+            resume_unwind(panic);
+        }
+        call.failure.map_or(Ok(call.is_sound && parsed.is_ok()), Err)
+    }
+
+    fn parser(&mut self) -> Result<Handle> {
+        if let Some(parser) = &self.parser {
+            return Ok(parser.raw());
+        }
+        let Surfaces { cuvid, coding, decoder, .. } = &self.surfaces;
+        let mut settings = ParserSettings {
+            codec: coding.codec as c_int,
+            surfaces: coding.surfaces() as c_uint,
+            clock_rate: 0,
+            tolerated_damage_percent: 0,
+            display_delay: 0,
+            reserved: [0; 5],
+            user_data: (&raw const *self.call).cast(),
+            on_sequence,
+            on_coded_picture,
+            on_display,
+            unused: [0; 8],
+        };
+        // SAFETY: the two functions are a pair, and the parser is dropped before the cell that it points to.
+        let parser = unsafe {
+            Owned::new(
+                &decoder.context,
+                |driver, parser| cuvid.create_parser(driver, parser, &mut settings),
+                |driver, parser| Cuvid::get()?.destroy_parser(driver, parser),
+            )
+        }?;
+        Ok(self.parser.insert(parser).raw())
+    }
+}
+
+impl Call<'_, '_> {
+    /// Answers with the number of surfaces that the parser may use, or with 0 to refuse a format that is not ours.
+    fn start_sequence(&mut self, sequence: &Sequence) -> c_int {
+        let coding = &self.surfaces.coding;
+        self.is_sound &= coding.describes(sequence);
+        if self.is_sound { coding.surfaces() as c_int } else { 0 }
+    }
+
+    /// # Safety
+    /// `picture` is the parser's whole description.
+    unsafe fn decode(&mut self, picture: *mut CodedPicture) -> Result<c_int> {
+        // SAFETY: the caller vouches for it.
+        let CodedPicture { surface, is_field, is_second_field, .. } = unsafe { picture.read() };
+        let Surfaces { cuvid, decoder, stream, .. } = self.surfaces;
+        let Some(time) = self.times.get_mut(surface as usize).filter(|_| self.is_sound) else {
+            self.is_sound = false;
+            return Ok(0);
+        };
+        // SAFETY: as above, and the decoder has that surface.
+        match unsafe { cuvid.decode(self.driver, decoder.raw(), picture) } {
+            Ok(()) if is_field != 0 && is_second_field != 0 => {}
+            Ok(()) => *time = Some(self.time),
+            Err(error) if error.kind() == ErrorKind::MemoryLimit => return Err(error),
+            Err(_) => {
+                // SAFETY: the stream is alive. This fails if the fault is the context's and not the picture's.
+                unsafe { self.driver.synchronize_stream(stream.raw()) }?;
+                (*time, self.is_sound) = (None, false);
+            }
+        }
+        Ok(1)
+    }
+
+    fn display(&mut self, surface: c_int) -> Result<c_int> {
+        if let Some(time) = self.times.get_mut(surface as usize).and_then(Option::take) {
+            (self.on_picture)(Picture { time, surface, surfaces: self.surfaces, driver: self.driver })?;
+        }
+        Ok(1)
+    }
+}
+
+/// Runs `step` on the call in progress. Its error or panic is kept for the caller, and the parser is told to stop.
+///
+/// # Safety
+/// `user_data` is what the parser was made with.
+unsafe fn answer(user_data: *const c_void, step: impl FnOnce(&mut Call) -> Result<c_int>) -> c_int {
+    // SAFETY: the cell outlives the parser, and holds zero or the address of a call that is waiting for it.
+    let call = unsafe { ((*user_data.cast::<Cell<usize>>()).get() as *mut Call).as_mut() };
+    let Some(call) = call.filter(|call| call.failure.is_none() && call.panic.is_none()) else { return 0 };
+    match catch_unwind(AssertUnwindSafe(|| step(call))) {
+        Ok(Ok(answer)) => return answer,
+        Ok(Err(failure)) => call.failure = Some(failure),
+        Err(panic) => call.panic = Some(panic),
+    }
+    0
+}
+
+unsafe extern "C" fn on_sequence(user_data: *const c_void, sequence: *mut Sequence) -> c_int {
+    // SAFETY: the parser passes its user data, and a description that lasts for this call.
+    unsafe { answer(user_data, |call| Ok(call.start_sequence(&*sequence))) }
+}
+
+unsafe extern "C" fn on_coded_picture(user_data: *const c_void, picture: *mut CodedPicture) -> c_int {
+    // SAFETY: as above.
+    unsafe { answer(user_data, |call| call.decode(picture)) }
+}
+
+unsafe extern "C" fn on_display(user_data: *const c_void, shown: *mut Displayed) -> c_int {
+    // SAFETY: as above. Null marks the end of a stream.
+    unsafe { answer(user_data, |call| shown.as_ref().map_or(Ok(1), |shown| call.display(shown.surface))) }
+}

@@ -1,0 +1,113 @@
+//! A decoded picture, while its surface is on loan from the parser.
+
+use std::collections::HashSet;
+use std::ffi::{c_int, c_uint};
+use std::sync::Arc;
+
+use lowtide_compile::Memory;
+use lowtide_ir::{Result, ensure};
+
+use super::convert::{self, Conversion, Crop, Planes};
+use super::layouts::{self, DecodeStatus, MapSettings};
+use super::library::Cuvid;
+use super::{Coding, VideoDevice};
+use crate::context::Owned;
+use crate::driver::{Driver, Handle, LaunchConfig, RowCopy};
+use crate::modules::Module;
+
+/// A hardware decoder, with what it takes to get pictures out of it.
+pub(super) struct Surfaces {
+    pub cuvid: &'static Cuvid,
+    pub coding: Coding,
+    pub decoder: Owned,
+    pub stream: Owned,
+    plane_rows: usize,
+    kernel: Arc<Module>,
+    /// Waiting for it sleeps, where waiting for the stream would spin a core for each feed.
+    done: Owned,
+}
+
+impl Surfaces {
+    pub fn new(device: &VideoDevice, coding: Coding) -> Result<Self> {
+        let (cuvid, context, source) = (Cuvid::get()?, &device.stream.context, convert::source());
+        let kernel = Arc::clone(&device.modules.get(HashSet::from([&source]))?[&source]);
+        let (decoder, plane_rows) = coding.create_decoder(cuvid, context)?;
+        let (stream, done) = (Owned::stream(context)?, Owned::sleeping_event(context)?);
+        Ok(Self { cuvid, coding, decoder, stream, plane_rows, kernel, done })
+    }
+}
+
+/// Leaving it alone costs nothing. Interlaced fields are woven together.
+pub struct Picture<'a> {
+    /// That of the access unit which held it.
+    pub time: i64,
+    pub(super) surface: c_int,
+    pub(super) surfaces: &'a Surfaces,
+    pub(super) driver: &'a Driver,
+}
+
+impl Picture<'_> {
+    /// Writes it as three bytes for each pixel, and waits for the end.
+    ///
+    /// # Safety
+    /// `frame` is memory of this device, with room for the conversion's size.
+    pub unsafe fn convert(&self, conversion: &Conversion, frame: &mut dyn Memory) -> Result<()> {
+        let Surfaces { coding, kernel, .. } = self.surfaces;
+        conversion.check(coding)?;
+        frame.await_readers()?;
+        self.with_planes(|planes, stream| {
+            let arguments = conversion.arguments(coding, planes, frame.address());
+            let config = LaunchConfig {
+                grid: [arguments.threads.div_ceil(convert::THREADS), 1, 1],
+                block: [convert::THREADS, 1, 1],
+                shared_bytes: 0,
+                stream,
+                attributes: None,
+                attribute_count: 0,
+            };
+            let parameters = [(&raw const arguments).cast()];
+            // SAFETY: the crop lies in the picture, and the caller vouches for the frame.
+            unsafe { self.driver.launch(&config, kernel.function, parameters.as_ptr(), Handle::NULL) }
+        })
+    }
+
+    /// Writes the decoder's own samples, luma and then interleaved chroma, and waits for the end.
+    ///
+    /// # Safety
+    /// `frame` is memory of this device, with a byte and a half for each pixel of `crop`.
+    pub unsafe fn copy_nv12(&self, crop: Crop, frame: &mut dyn Memory) -> Result<()> {
+        let (coding, Crop { left, top, width, height }) = (&self.surfaces.coding, crop);
+        ensure!(coding.bits == 8 && !coding.is_planar(), Unsupported, "{coding} is not NV12");
+        crop.check(coding)?;
+        frame.await_readers()?;
+        self.with_planes(|Planes { address, pitch, rows }, stream| {
+            [(top, 0, height), (rows + top / 2, height, height / 2)].into_iter().try_for_each(|(from, to, count)| {
+                let (from, to) = (address + from * pitch + left, frame.address() + to * width);
+                // SAFETY: as in `convert`.
+                unsafe { self.driver.copy_rows(&RowCopy::on_device((from, pitch), (to, width), width, count), stream) }
+            })
+        })
+    }
+
+    /// Whether the hardware met damage in it. That is known only once it has been written.
+    pub fn is_damaged(&self) -> bool {
+        let (Surfaces { cuvid, decoder, .. }, mut report) = (self.surfaces, DecodeStatus::default());
+        // SAFETY: it only writes the result.
+        let asked = unsafe { cuvid.status(self.driver, decoder.raw(), self.surface, &mut report) };
+        asked.is_ok() && report.status >= layouts::STATUS_ERROR
+    }
+
+    /// Maps it, lets `enqueue` start work on a stream, and waits for that.
+    fn with_planes(&self, enqueue: impl FnOnce(Planes, Handle) -> Result<()>) -> Result<()> {
+        let (Surfaces { cuvid, decoder, stream, done, plane_rows, .. }, driver) = (self.surfaces, self.driver);
+        let mut settings = MapSettings { is_progressive: 1, stream: stream.raw(), ..MapSettings::default() };
+        let (mut address, mut pitch): (usize, c_uint) = (0, 0);
+        // SAFETY: the surface is on loan while `self` lives, and it is unmapped only when the stream is idle.
+        unsafe {
+            cuvid.map(driver, decoder.raw(), self.surface, &mut address, &mut pitch, &mut settings)?;
+            let enqueued = enqueue(Planes { address, pitch: pitch as usize, rows: *plane_rows }, stream.raw());
+            let ended = driver.record_event(done.raw(), stream.raw()).and(driver.synchronize_event(done.raw()));
+            enqueued.and(ended).and(cuvid.unmap(driver, decoder.raw(), address))
+        }
+    }
+}
