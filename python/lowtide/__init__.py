@@ -15,7 +15,7 @@ from ._native import __version__ as __version__
 if TYPE_CHECKING:
     from ._files import inspect, plan
     from ._image import Image
-    from ._reports import MemoryEntry, MemoryPlan, MemoryReport
+    from ._reports import LiveTensor, MemoryEntry, MemoryPlan, MemoryReport, Peak
     from ._types import Inspection, Operator, Parameter, TensorType
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Image",
     "InputError",
     "Inspection",
+    "LiveTensor",
     "MemoryEntry",
     "MemoryLimitError",
     "MemoryPlan",
@@ -33,6 +34,7 @@ __all__ = [
     "ModelError",
     "Operator",
     "Parameter",
+    "Peak",
     "Runtime",
     "Tensor",
     "TensorType",
@@ -46,7 +48,7 @@ __all__ = [
 _ON_DEMAND = {
     "._files": ("inspect", "plan"),
     "._image": ("Image",),
-    "._reports": ("MemoryEntry", "MemoryPlan", "MemoryReport"),
+    "._reports": ("LiveTensor", "MemoryEntry", "MemoryPlan", "MemoryReport", "Peak"),
     "._types": ("Inspection", "Operator", "Parameter", "TensorType"),
 }
 

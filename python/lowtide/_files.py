@@ -34,7 +34,7 @@ def plan(
         arguments: Those of a call. A shape or a `TensorType` may stand for an array. With none, the shapes are those
             that the file declares.
         named: Arguments by name.
-        options: Those of `load`. The memory limit is not applied.
+        options: Those of `load`. A memory limit refuses nothing here, but gives the plan its `largest_batch`.
     """
     path, given = os.fsdecode(path), checked(options, Options)
     parameters = _native.inspect(path, given).inputs

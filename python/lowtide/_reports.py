@@ -58,6 +58,8 @@ class MemoryReport(Table):
             negative while claimed memory is still untouched.
         driver_bytes: The whole process on the GPU. Containers often hide it.
         resident_bytes, peak_resident_bytes: The whole process on the host.
+        file_bytes: The part of `resident_bytes` that is program code and other mapped files.
+        card_bytes: All programs on the GPU together. The driver tells this in containers too.
     """
 
     device: str
@@ -69,6 +71,27 @@ class MemoryReport(Table):
     driver_bytes: int | None
     resident_bytes: int | None
     peak_resident_bytes: int | None
+    file_bytes: int | None = None
+    card_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    """A block of the arena, under the source's layer that makes it: a "tensor", "scratch", "input" or "output"."""
+
+    layer: str
+    role: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The step at which the most bytes of the arena are alive, and what is alive there, the largest first."""
+
+    step: int
+    layer: str
+    bytes: int
+    tensors: tuple[LiveTensor, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,6 +105,11 @@ class MemoryPlan(Table):
         total_bytes: A memory limit of this size is enough.
         output_bytes: The results of one call. They are the caller's, and are not in the total.
         outputs: What a call returns, with a `TensorType` for each array.
+        scratch_bytes: The most scratch that one kernel takes. It is part of `arena_bytes`.
+        packed_bytes, lower_bound_bytes: One call's arena before it is rounded up to pages, and the least that it could
+            be: the most bytes alive at once.
+        largest_batch: With a `memory_limit`, the largest batch that fits it, or 0 if none does.
+        estimates: The names of the figures that are estimates, as some are for a GPU.
     """
 
     device: str
@@ -93,3 +121,9 @@ class MemoryPlan(Table):
     total_bytes: int
     output_bytes: int
     outputs: Any
+    scratch_bytes: int = 0
+    packed_bytes: int = 0
+    lower_bound_bytes: int = 0
+    peak: Peak | None = None
+    largest_batch: int | None = None
+    estimates: tuple[str, ...] = ()

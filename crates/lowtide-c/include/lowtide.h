@@ -560,6 +560,13 @@ typedef struct lowtide_memory_report {
     int64_t threads;
     /// What the whole process holds on the GPU, or -1 where the driver does not tell. Containers often hide it.
     int64_t driver_bytes;
+    /// What is not lowtide's: `resident_bytes` on the CPU or `driver_bytes` on a GPU, less `total_bytes`. It is negative
+    /// while claimed memory is still untouched, and 0 where that figure is -1.
+    int64_t other_bytes;
+    /// The part of `resident_bytes` that is program code and other mapped files, or -1.
+    int64_t file_bytes;
+    /// What all programs together hold on the GPU, or -1. The driver tells this in containers too.
+    int64_t card_bytes;
 } lowtide_memory_report;
 
 /// It works on a closed runtime too.

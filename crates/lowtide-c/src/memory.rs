@@ -109,6 +109,13 @@ pub struct lowtide_memory_report {
     pub threads: i64,
     /// What the whole process holds on the GPU, or -1 where the driver does not tell. Containers often hide it.
     pub driver_bytes: i64,
+    /// What is not lowtide's: `resident_bytes` on the CPU or `driver_bytes` on a GPU, less `total_bytes`. It is negative
+    /// while claimed memory is still untouched, and 0 where that figure is -1.
+    pub other_bytes: i64,
+    /// The part of `resident_bytes` that is program code and other mapped files, or -1.
+    pub file_bytes: i64,
+    /// What all programs together hold on the GPU, or -1. The driver tells this in containers too.
+    pub card_bytes: i64,
 }
 
 /// It works on a closed runtime too.
@@ -154,6 +161,9 @@ fn report_on(runtime: &Runtime) -> Record<lowtide_memory_report> {
         peak_resident_bytes: report.process.map_or(-1, |process| figure(process.peak_resident_bytes)),
         threads: report.process.map_or(-1, |process| figure(process.threads)),
         driver_bytes: report.driver_bytes.map_or(-1, figure),
+        other_bytes: report.other_bytes().unwrap_or(0),
+        file_bytes: report.file_bytes.map_or(-1, figure),
+        card_bytes: report.card_bytes.map_or(-1, figure),
     })
 }
 

@@ -78,6 +78,8 @@ static void reports_are_read_in_place(void) {
     lowtide_model_free(model);
     for (size_t index = 0; index < report->entry_count; ++index) sum += report->entries[index]->bytes;
     CHECK(report->struct_size == sizeof *report && sum > 0 && sum == report->total_bytes);
+    CHECK(report->total_bytes + report->other_bytes == report->resident_bytes && report->card_bytes == -1);
+    CHECK(report->file_bytes > 0 && report->file_bytes < report->resident_bytes);
     CHECK(report->limit_bytes == -1 && report->driver_bytes == -1 && strstr(report->text, "lowtide total"));
     CHECK(description->struct_size == sizeof *description && description->input_count == 1);
     CHECK(description->inputs[0]->rank == 2 && strcmp(description->inputs[0]->axis_names[0], "batch") == 0);

@@ -147,6 +147,8 @@ static void the_plan_is_a_limit_that_is_enough() {
     const Model model = load(DIGITS, RuntimeOptions(options).memory_limit(needed.total_bytes));
     model.reserve({placeholder({8, 3, 32, 32})});
     CHECK(model.memory().total_bytes == needed.total_bytes && model.memory().limit_bytes == needed.total_bytes);
+    const auto report = model.memory();
+    CHECK(report.total_bytes + report.other_bytes.value() == report.resident_bytes && !report.card_bytes);
     THROWS(MemoryLimitError, "no room", model(zeros({512, 3, 32, 32})));
     CHECK(model(zeros({8, 3, 32, 32})).tensor().elements() == 80);
 

@@ -40,6 +40,8 @@ pub fn memory(report: &MemoryReport) -> Value {
         "limit_bytes": report.limit_bytes,
         "other_bytes": report.other_bytes(),
         "driver_bytes": report.driver_bytes,
+        "card_bytes": report.card_bytes,
+        "file_bytes": report.file_bytes,
         "resident_bytes": report.process.map(|process| process.resident_bytes),
         "peak_resident_bytes": report.process.map(|process| process.peak_resident_bytes),
     })

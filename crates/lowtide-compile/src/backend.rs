@@ -78,6 +78,11 @@ pub trait Backend: Send + Sync {
     fn reported_bytes(&self) -> Option<usize> {
         None
     }
+
+    /// Likewise, for all the programs on the device together.
+    fn card_bytes(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// Bytes on a device. Reads and writes are complete when they return, and fail if they reach outside it.

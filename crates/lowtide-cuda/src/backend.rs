@@ -13,7 +13,7 @@ use crate::driver::{self, Driver, Handle};
 use crate::lane::CudaLane;
 use crate::memory::Allocation;
 use crate::modules::Modules;
-use crate::nvml;
+use crate::nvml::Nvml;
 use crate::target::{ContextCost, CudaTarget};
 use crate::video::VideoDevice;
 
@@ -101,6 +101,12 @@ impl Backend for CudaBackend {
     }
 
     fn reported_bytes(&self) -> Option<usize> {
-        nvml::process_bytes(&self.stream.context.device.bus_id().ok()?)
+        let nvml = Nvml::start()?;
+        let processes = nvml.gpu_at(&self.stream.context.device.bus_id().ok()?)?.processes();
+        processes.iter().find(|process| process.id == std::process::id())?.bytes
+    }
+
+    fn card_bytes(&self) -> Option<usize> {
+        Nvml::start()?.gpu_at(&self.stream.context.device.bus_id().ok()?)?.used_bytes()
     }
 }

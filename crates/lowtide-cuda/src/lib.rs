@@ -21,5 +21,6 @@ mod target;
 pub mod video;
 
 pub use backend::{CudaBackend, CudaOptions};
-pub use foreign::{copy_to_host, device_of_pointer};
+pub use foreign::{bus_id, copy_to_host, device_of_pointer};
+pub use nvml::{Gpu, GpuProcess, Nvml};
 pub use target::planning_target;

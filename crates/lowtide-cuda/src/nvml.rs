@@ -1,4 +1,4 @@
-//! The driver's own count of this process's GPU memory, as `nvidia-smi` shows it.
+//! The driver's own count of GPU memory, as `nvidia-smi` shows it. It needs no context, and takes no GPU memory.
 
 use std::ffi::{CString, c_char, c_int, c_uint};
 use std::sync::OnceLock;
@@ -12,37 +12,120 @@ const MAX_PROCESSES: usize = 512;
 /// `nvmlProcessInfo_t`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Process {
+struct ProcessInfo {
     id: c_uint,
     bytes: u64,
     instances: [c_uint; 2],
 }
 
-/// `None` without NVML, and where a container hides the process's id from it.
-pub fn process_bytes(bus_id: &str) -> Option<usize> {
-    // Loaded once: NVML does not survive being unloaded cleanly.
-    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
-    // SAFETY: NVML's initialisers have no preconditions.
-    let library = LIBRARY.get_or_init(|| unsafe { Library::new("libnvidia-ml.so.1") }.ok()).as_ref()?;
-    let bus_id = CString::new(bus_id).ok()?;
-    let mut processes = vec![Process::default(); MAX_PROCESSES];
-    let (mut device, mut count) = (Handle::NULL, MAX_PROCESSES as c_uint);
-    // SAFETY: the types are those of `nvml.h`, the list has room for `count` entries, and NVML counts its users.
-    let is_listed = unsafe {
-        let start: unsafe extern "C" fn() -> c_int = symbol(library, "nvmlInit_v2")?;
-        let stop: unsafe extern "C" fn() -> c_int = symbol(library, "nvmlShutdown")?;
-        let find: unsafe extern "C" fn(*const c_char, &mut Handle) -> c_int =
-            symbol(library, "nvmlDeviceGetHandleByPciBusId_v2")?;
-        let list: unsafe extern "C" fn(Handle, &mut c_uint, *mut Process) -> c_int =
-            symbol(library, "nvmlDeviceGetComputeRunningProcesses_v3")?;
-        if start() != 0 {
-            return None;
+/// `nvmlMemory_v2_t`. Unlike the first version's, its `used` leaves out what the driver reserves for itself.
+#[derive(Default)]
+#[repr(C)]
+struct MemoryInfo {
+    version: c_uint,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+/// One use of the management library, which counts its users.
+pub struct Nvml {
+    library: &'static Library,
+}
+
+#[derive(Clone, Copy)]
+pub struct Gpu<'a> {
+    nvml: &'a Nvml,
+    handle: Handle,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct GpuProcess {
+    /// In a container this may be the id that the host knows it by.
+    pub id: u32,
+    /// `None` where the driver does not tell.
+    pub bytes: Option<usize>,
+}
+
+impl Nvml {
+    /// `None` without the library or a driver.
+    pub fn start() -> Option<Self> {
+        // Loaded once: NVML does not survive being unloaded cleanly.
+        static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
+        // SAFETY: NVML's initialisers have no preconditions.
+        let library = LIBRARY.get_or_init(|| unsafe { Library::new("libnvidia-ml.so.1") }.ok()).as_ref()?;
+        // SAFETY: here and below, the types are those of `nvml.h`.
+        let status = unsafe { symbol::<unsafe extern "C" fn() -> c_int>(library, "nvmlInit_v2")?() };
+        (status == 0).then(|| Self { library })
+    }
+
+    /// Every GPU that may be asked about.
+    pub fn gpus(&self) -> impl Iterator<Item = Gpu<'_>> {
+        let mut count = 0;
+        // SAFETY: it only writes the result.
+        unsafe {
+            let query = symbol::<unsafe extern "C" fn(&mut c_uint) -> c_int>(self.library, "nvmlDeviceGetCount_v2");
+            query.map(|query| query(&mut count));
         }
-        let is_listed =
-            find(bus_id.as_ptr(), &mut device) == 0 && list(device, &mut count, processes.as_mut_ptr()) == 0;
-        stop();
-        is_listed
-    };
-    let own = processes.iter().take(count as usize).find(|process| process.id == std::process::id())?;
-    (is_listed && own.bytes != u64::MAX).then_some(own.bytes as usize)
+        // SAFETY: that function takes an index.
+        (0..count).filter_map(|index| unsafe { self.find::<c_uint>("nvmlDeviceGetHandleByIndex_v2", index) })
+    }
+
+    pub fn gpu_at(&self, bus_id: &str) -> Option<Gpu<'_>> {
+        let bus_id = CString::new(bus_id).ok()?;
+        // SAFETY: that function takes a C string.
+        unsafe { self.find::<*const c_char>("nvmlDeviceGetHandleByPciBusId_v2", bus_id.as_ptr()) }
+    }
+
+    /// # Safety
+    /// `function` takes this key and writes a device's handle.
+    unsafe fn find<Key>(&self, function: &str, key: Key) -> Option<Gpu<'_>> {
+        let mut handle = Handle::NULL;
+        // SAFETY: the caller vouches for the type.
+        let status = unsafe {
+            symbol::<unsafe extern "C" fn(Key, &mut Handle) -> c_int>(self.library, function)?(key, &mut handle)
+        };
+        (status == 0).then_some(Gpu { nvml: self, handle })
+    }
+}
+
+impl Drop for Nvml {
+    fn drop(&mut self) {
+        // SAFETY: this pairs with the start, and no `Gpu` outlives `self`.
+        unsafe { symbol::<unsafe extern "C" fn() -> c_int>(self.library, "nvmlShutdown").map(|stop| stop()) };
+    }
+}
+
+impl Gpu<'_> {
+    /// What all programs together hold on it.
+    pub fn used_bytes(self) -> Option<usize> {
+        type Query = unsafe extern "C" fn(Handle, &mut MemoryInfo) -> c_int;
+        let mut memory = MemoryInfo { version: size_of::<MemoryInfo>() as c_uint | 2 << 24, ..MemoryInfo::default() };
+        // SAFETY: it only writes the result, whose version and size it is told.
+        let status =
+            unsafe { symbol::<Query>(self.nvml.library, "nvmlDeviceGetMemoryInfo_v2")?(self.handle, &mut memory) };
+        (status == 0).then_some(memory.used as usize)
+    }
+
+    /// The processes that compute or draw on it, each once.
+    pub fn processes(self) -> Vec<GpuProcess> {
+        type Query = unsafe extern "C" fn(Handle, &mut c_uint, *mut ProcessInfo) -> c_int;
+        let (mut listed, mut processes) = (vec![ProcessInfo::default(); MAX_PROCESSES], Vec::<GpuProcess>::new());
+        for function in ["nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"] {
+            let mut count = MAX_PROCESSES as c_uint;
+            // SAFETY: the list has room for `count` entries.
+            let status = unsafe {
+                symbol::<Query>(self.nvml.library, function)
+                    .map(|query| query(self.handle, &mut count, listed.as_mut_ptr()))
+            };
+            for &ProcessInfo { id, bytes, .. } in listed.iter().take(if status == Some(0) { count as usize } else { 0 })
+            {
+                if processes.iter().all(|known| known.id != id) {
+                    processes.push(GpuProcess { id, bytes: (bytes != u64::MAX).then_some(bytes as usize) });
+                }
+            }
+        }
+        processes
+    }
 }

@@ -6,7 +6,7 @@ use lowtide_compile::{FilterShape, Kernel, Plan, Precision, ReadRows, Target, Wr
 use lowtide_ir::Result;
 
 use crate::card::Card;
-use crate::{launch, pack};
+use crate::{CudaOptions, launch, pack};
 
 // The driver does not say beforehand what it will take. These cover what it took on an H100 with release 580; smaller
 // cards take less.
@@ -34,11 +34,19 @@ pub struct CudaTarget {
 
 /// The target of an H100 whose context lowtide creates. It needs no driver.
 pub fn planning_target(precision: Option<Precision>) -> Arc<dyn Target> {
-    Arc::new(CudaTarget {
-        card: Card::H100,
-        precision: precision.unwrap_or(Precision::Tf32),
-        context: ContextCost::Bare,
-    })
+    CudaOptions::default().planning_target(precision)
+}
+
+impl CudaOptions {
+    /// The target of an H100 that is opened with these options. It needs no driver.
+    pub fn planning_target(&self, precision: Option<Precision>) -> Arc<dyn Target> {
+        let context = match (self.context, self.keep_stack_limit) {
+            (Some(_), _) => ContextCost::Shared,
+            (None, true) => ContextCost::WithStacks,
+            (None, false) => ContextCost::Bare,
+        };
+        Arc::new(CudaTarget { card: Card::H100, precision: precision.unwrap_or(Precision::Tf32), context })
+    }
 }
 
 impl Target for CudaTarget {

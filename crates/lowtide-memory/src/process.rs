@@ -11,13 +11,19 @@ pub struct ProcessMemory {
 impl ProcessMemory {
     /// `None` where there is no `/proc`.
     pub fn read() -> Option<Self> {
+        Self::read_with_files().map(|(memory, _)| memory)
+    }
+
+    /// With the part of the resident bytes that is program code and other mapped files, from the same reading.
+    pub fn read_with_files() -> Option<(Self, usize)> {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;
         let field = |name: &str| -> Option<usize> {
             status.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
         };
         let resident_bytes = field("VmRSS:")? * 1024;
         let peak_resident_bytes = field("VmHWM:").map_or(resident_bytes, |kib| kib * 1024);
-        Some(Self { resident_bytes, peak_resident_bytes, threads: field("Threads:")? })
+        let file_bytes = field("RssFile:").unwrap_or(0) * 1024;
+        Some((Self { resident_bytes, peak_resident_bytes, threads: field("Threads:")? }, file_bytes))
     }
 }
 

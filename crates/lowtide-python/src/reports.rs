@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lowtide::{Description, Dimension, MemoryReport, Parameter, TensorType};
+use lowtide::{ArenaMap, Description, Dimension, MemoryReport, Parameter, TensorType};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -50,6 +50,8 @@ pub fn memory<'py>(py: Python<'py>, report: &MemoryReport) -> PyResult<Bound<'py
             driver_bytes: report.driver_bytes,
             resident_bytes: report.process.map(|process| process.resident_bytes),
             peak_resident_bytes: report.process.map(|process| process.peak_resident_bytes),
+            file_bytes: report.file_bytes,
+            card_bytes: report.card_bytes,
             _text: report.to_string(),
         }
     )
@@ -71,6 +73,10 @@ pub fn plan<'py>(
     arguments.extend(&inspection.description.inputs, positional, &named)?;
     let arguments = arguments.as_slice();
     let plan = py.detach(|| lowtide::plan(&path, &runtime, &model, arguments)).map_err(raise)?;
+    let largest = py.detach(|| lowtide::largest_batch(&path, &runtime, &model, arguments)).map_err(raise)?;
+    let (arena, mut text) = (&plan.arena, plan.to_string());
+    text.extend(largest.iter().map(|largest| format!("\n  {:<30}{:>12}", "largest batch that fits", largest.batch)));
+    let peak = arena.peak_step.map(|step| peak(py, arena, step)).transpose()?;
     record!(
         py,
         "lowtide._reports",
@@ -84,9 +90,27 @@ pub fn plan<'py>(
             total_bytes: plan.total_bytes,
             output_bytes: plan.output_bytes,
             outputs: to_python(py, &plan.outputs, &mut |ty| tensor_type(py, ty))?,
-            _text: plan.to_string(),
+            scratch_bytes: plan.scratch_bytes,
+            packed_bytes: arena.packed_bytes,
+            lower_bound_bytes: arena.lower_bound_bytes,
+            peak: peak,
+            largest_batch: largest.map(|largest| largest.batch),
+            estimates: PyTuple::new(py, plan.estimates())?,
+            _text: text,
         }
     )
+}
+
+fn peak<'py>(py: Python<'py>, arena: &ArenaMap, step: usize) -> PyResult<Bound<'py, PyAny>> {
+    let tensors = tuple_of(py, &arena.alive_at_peak(), |block| {
+        record!(
+            py,
+            "lowtide._reports",
+            LiveTensor { layer: &*block.layer, role: block.role.name(), bytes: block.bytes }
+        )
+    })?;
+    let at = &arena.steps[step];
+    record!(py, "lowtide._reports", Peak { step: step, layer: &*at.layer, bytes: at.alive_bytes, tensors: tensors })
 }
 
 #[pyfunction]

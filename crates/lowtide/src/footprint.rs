@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use lowtide_compile::{Backend, Buffer, Plan, Precision, Step, Target, Weight};
 use lowtide_cpu::{CpuBackend, CpuOptions};
+use lowtide_cuda::CudaOptions;
 use lowtide_ir::{Result, TensorType, Tree};
 use lowtide_memory::Bytes;
 
 use crate::argument::result_device;
 use crate::source::{Compiled, Source};
 use crate::weights::block_bytes;
-use crate::{Argument, Device, ModelOptions, RuntimeOptions, guarded};
+use crate::{ArenaMap, Argument, Device, ModelOptions, RuntimeOptions, guarded};
 
 /// What a runtime with this one model holds on its device, at one set of input shapes.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +35,10 @@ pub struct MemoryPlan {
     pub output_bytes: usize,
     pub outputs: Tree<TensorType>,
     pub steps: usize,
+    /// The most scratch that one kernel takes, for all concurrent calls together. It is part of `arena_bytes`.
+    pub scratch_bytes: usize,
+    /// The arena of one call: where memory peaks, what is alive there, and how tightly it is packed.
+    pub arena: ArenaMap,
 }
 
 /// Plans a model for `arguments`, which may be [placeholders](crate::Tensor::placeholder). It reads no weights, and
@@ -44,18 +49,39 @@ pub fn plan(
     model: &ModelOptions,
     arguments: &[Argument],
 ) -> Result<MemoryPlan> {
-    guarded(|| {
+    guarded(|| Planner::open(path.as_ref(), runtime, model)?.plan(arguments))
+}
+
+/// Plans one model at any number of shapes.
+pub(crate) struct Planner {
+    pub source: Source,
+    target: Arc<dyn Target>,
+    device: Device,
+    lanes: usize,
+}
+
+impl Planner {
+    pub fn open(path: &Path, runtime: &RuntimeOptions, model: &ModelOptions) -> Result<Self> {
         runtime.check()?;
-        let (source, device, lanes) = (Source::open(path.as_ref(), model)?, runtime.device, runtime.concurrency);
-        let target: Arc<dyn Target> = match device {
+        let source = Source::open(path, model)?;
+        let target = match runtime.device {
             Device::Cpu => cpu_backend(runtime)?.target(model.precision)?,
-            Device::Cuda(_) => lowtide_cuda::planning_target(model.precision),
+            Device::Cuda(_) => {
+                let (context, keep_stack_limit) = (runtime.cuda_context, runtime.keep_cuda_stack_limit);
+                CudaOptions { context, keep_stack_limit, ..CudaOptions::default() }.planning_target(model.precision)
+            }
         };
-        let Compiled { plan, outputs } = source.compile(arguments, device, result_device(arguments), &*target)?;
-        let (device_bytes, weights_bytes) = (device_bytes(&*target, lanes), block_bytes(&plan.weights, &*target));
+        Ok(Self { source, target, device: runtime.device, lanes: runtime.concurrency })
+    }
+
+    pub fn plan(&self, arguments: &[Argument]) -> Result<MemoryPlan> {
+        let (source, target, device, lanes) = (&self.source, &*self.target, self.device, self.lanes);
+        let Compiled { plan, outputs } = source.compile(arguments, device, result_device(arguments), target)?;
+        let (device_bytes, weights_bytes) = (device_bytes(target, lanes), block_bytes(&plan.weights, target));
         let (plan_bytes, arena_bytes) =
-            (plan_bytes(&plan, device, &*target, lanes), arena_bytes(&plan, &*target).saturating_mul(lanes));
+            (plan_bytes(&plan, device, target, lanes), arena_bytes(&plan, target).saturating_mul(lanes));
         let running = weights_bytes.saturating_add(plan_bytes).saturating_add(arena_bytes);
+        let arena = ArenaMap::of(&plan);
         Ok(MemoryPlan {
             device,
             precision: plan.precision,
@@ -67,8 +93,10 @@ pub fn plan(
             output_bytes: plan.outputs.iter().map(|port| port.ty.bytes()).sum(),
             outputs,
             steps: plan.steps.len(),
+            scratch_bytes: arena.scratch_bytes().saturating_mul(lanes),
+            arena,
         })
-    })
+    }
 }
 
 pub(crate) fn cpu_backend(options: &RuntimeOptions) -> Result<CpuBackend> {
@@ -97,22 +125,39 @@ pub(crate) fn heap_bytes(plan: &Plan) -> usize {
         + plan.weights.iter().map(Weight::literal_bytes).sum::<usize>()
 }
 
+impl MemoryPlan {
+    /// The fields that are estimates. A GPU's driver does not say beforehand what its context and a recorded call will
+    /// take, and kernels choose their scratch to suit the card. These figures are for an H100.
+    pub fn estimates(&self) -> &'static [&'static str] {
+        match self.device {
+            Device::Cpu => &[],
+            _ => &["device_bytes", "plan_bytes", "scratch_bytes", "total_bytes"],
+        }
+    }
+
+    /// The table's labels and bytes. An indented label is part of the row before it.
+    pub fn rows(&self) -> Vec<(String, usize)> {
+        let mark = if self.estimates().is_empty() { "" } else { " (estimated)" };
+        let device = if self.device == Device::Cpu { "threads" } else { "context and code" };
+        let parts = [self.weights_bytes, self.arena_bytes, self.plan_bytes, self.device_bytes];
+        let loading = parts.into_iter().fold(self.total_bytes, usize::saturating_sub);
+        let mut rows = vec![
+            ("weights".to_owned(), self.weights_bytes),
+            ("arena".to_owned(), self.arena_bytes),
+            (format!("  scratch, at most{mark}"), self.scratch_bytes),
+            (format!("plan{mark}"), self.plan_bytes),
+            (format!("{device}{mark}"), self.device_bytes),
+        ];
+        rows.extend((loading > 0).then(|| ("more while loading".to_owned(), loading)));
+        rows.push((format!("total{mark}"), self.total_bytes));
+        rows.push(("results (yours, each call)".to_owned(), self.output_bytes));
+        rows
+    }
+}
+
 impl fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "memory needed on {} in {}", self.device, self.precision)?;
-        let device = if self.device == Device::Cpu { "threads" } else { "context and code (estimated)" };
-        let parts = [
-            ("weights", self.weights_bytes),
-            ("arena", self.arena_bytes),
-            ("plan", self.plan_bytes),
-            (device, self.device_bytes),
-        ];
-        let unused =
-            ("more while loading", self.total_bytes.saturating_sub(parts.iter().map(|(_, bytes)| bytes).sum()));
-        for (label, bytes) in parts.into_iter().chain(Some(unused).filter(|(_, bytes)| *bytes > 0)) {
-            writeln!(f, "  {label:<30}{:>12}", Bytes(bytes))?;
-        }
-        writeln!(f, "  {:<30}{:>12}", "total", Bytes(self.total_bytes))?;
-        write!(f, "  {:<30}{:>12}", "results (yours, each call)", Bytes(self.output_bytes))
+        write!(f, "memory needed on {} in {}", self.device, self.precision)?;
+        self.rows().iter().try_for_each(|(label, bytes)| write!(f, "\n  {label:<30}{:>12}", Bytes(*bytes)))
     }
 }

@@ -73,6 +73,10 @@ impl Lanes {
         lock(&self.opened).as_ref()?.backend.reported_bytes()
     }
 
+    pub fn card_bytes(&self) -> Option<usize> {
+        lock(&self.opened).as_ref()?.backend.card_bytes()
+    }
+
     pub fn hold_one(&self) -> Result<Held<'_>> {
         self.in_turn(1, |idle| Held { lanes: self, slot: idle.pop().unwrap_or_default() })
     }

@@ -15,7 +15,9 @@
 //! # }
 //! ```
 
+mod arena_map;
 mod argument;
+mod batch;
 mod call;
 mod device;
 mod engine;
@@ -38,7 +40,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use arena_map::{ArenaBlock, ArenaMap, ArenaStep, BlockRole};
 pub use argument::{Argument, Value};
+pub use batch::{LargestBatch, largest_batch};
 pub use device::Device;
 pub use footprint::{MemoryPlan, plan};
 pub use lowtide_compile::Precision;

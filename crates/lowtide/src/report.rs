@@ -20,6 +20,10 @@ pub struct MemoryReport {
     pub process: Option<ProcessMemory>,
     /// What the whole process holds on the GPU, where the driver tells. Containers often hide it.
     pub driver_bytes: Option<usize>,
+    /// What all programs together hold on the GPU. The driver tells this in containers too.
+    pub card_bytes: Option<usize>,
+    /// The part of the process's resident bytes that is program code and other mapped files. The ledger has none of it.
+    pub file_bytes: Option<usize>,
 }
 
 impl MemoryReport {
@@ -48,8 +52,13 @@ impl MemoryReport {
         if let Some(other) = self.other_bytes() {
             let label = if other < 0 { "less: claimed, not yet in use" } else { "rest of the process" };
             add(label, Some(other.unsigned_abs() as usize));
+            let files = self.file_bytes.filter(|&files| self.device == Device::Cpu && files as i64 <= other);
+            add("  of which code and mapped files", files);
         }
         add("process on the GPU (driver)", self.driver_bytes);
+        if self.driver_bytes.is_none() {
+            add("whole GPU (the driver hides this process)", self.card_bytes);
+        }
         add("process resident (OS)", self.process.map(|process| process.resident_bytes));
         add("process peak resident (OS)", self.process.map(|process| process.peak_resident_bytes));
         rows

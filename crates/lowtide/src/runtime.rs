@@ -85,15 +85,17 @@ impl Runtime {
     /// Every byte by owner, beside what the operating system and the driver report.
     pub fn memory(&self) -> MemoryReport {
         let (_inside, Engine { ledger, lanes, .. }) = (fork::enter(), self.engine());
-        let entries = ledger.entries();
+        let (entries, (process, file_bytes)) = (ledger.entries(), ProcessMemory::read_with_files().unzip());
         MemoryReport {
             device: self.device(),
             total_bytes: entries.iter().map(|entry| entry.bytes).sum(),
             entries,
             peak_bytes: ledger.peak(),
             limit_bytes: ledger.limit(),
-            process: ProcessMemory::read(),
+            process,
             driver_bytes: lanes.reported_bytes(),
+            card_bytes: lanes.card_bytes(),
+            file_bytes,
         }
     }
 

@@ -48,6 +48,11 @@ impl Source {
         &self.program.description().inputs
     }
 
+    /// Whether `tensor`, given for this parameter, is a picture with no axis for the batch.
+    pub fn is_one_picture(&self, parameter: usize, tensor: &Tensor) -> bool {
+        self.images[parameter].is_some() && tensor.shape().len() == 3
+    }
+
     /// What the weights hold on `device` between the load and the first plan, which settles their form.
     ///
     /// On the CPU that is the copy of the file. A GPU holds nothing yet, but the room is claimed, so that a model that

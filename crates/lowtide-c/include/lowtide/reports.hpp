@@ -62,6 +62,10 @@ struct MemoryReport {
     std::optional<int64_t> limit_bytes;
     /// Of the whole process, where the operating system and the driver tell.
     std::optional<int64_t> resident_bytes, peak_resident_bytes, threads, driver_bytes;
+    /// What is not lowtide's: `resident_bytes` on the CPU or `driver_bytes` on a GPU, less `total_bytes`.
+    std::optional<int64_t> other_bytes{};
+    /// The resident program code and mapped files, and what all programs together hold on the GPU.
+    std::optional<int64_t> file_bytes{}, card_bytes{};
 };
 
 template <typename Traits>
@@ -136,6 +140,10 @@ inline MemoryReport take(lowtide_memory_report *given) {
     copy.peak_resident_bytes = known(it->peak_resident_bytes);
     copy.threads = known(it->threads);
     copy.driver_bytes = known(it->driver_bytes);
+    const int64_t measured = it->device.kind == LOWTIDE_DEVICE_CPU ? it->resident_bytes : it->driver_bytes;
+    if (measured >= 0) copy.other_bytes = it->other_bytes;
+    copy.file_bytes = known(it->file_bytes);
+    copy.card_bytes = known(it->card_bytes);
     return copy;
 }
 
