@@ -10,6 +10,8 @@ pub fn error(error: &Error) -> Value {
         ErrorKind::Input => "input",
         ErrorKind::MemoryLimit => "memory_limit",
         ErrorKind::Device => "device",
+        ErrorKind::Feed => "feed",
+        ErrorKind::Timeout => "timeout",
         _ => "internal",
     };
     json!({"kind": kind, "message": error.message()})

@@ -22,6 +22,10 @@ pub enum ErrorKind {
     Closed,
     /// A fault in lowtide itself.
     Internal,
+    /// A camera or video cannot be reached, read or decoded.
+    Feed,
+    /// A read's time ran out. The next one may succeed.
+    Timeout,
 }
 
 /// A failure, with a message that gives its cause and, where there is one, the remedy.

@@ -1,5 +1,6 @@
 //! Counting memory, taking it from the kernel, and reading the kernel's own count.
 
+pub mod fork;
 mod ledger;
 mod mapping;
 mod process;

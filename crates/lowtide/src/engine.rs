@@ -7,6 +7,7 @@ use std::time::Duration;
 use lowtide_ir::Result;
 use lowtide_memory::{Ledger, trim_heap};
 
+use crate::feeds::Feeds;
 use crate::lanes::{Held, Lanes};
 use crate::loaded::Loaded;
 use crate::{Device, fork, lock};
@@ -19,6 +20,7 @@ pub(crate) struct Engine {
     pub ledger: Ledger,
     pub lanes: Lanes,
     pub models: Mutex<Vec<ModelState>>,
+    pub feeds: Feeds,
 }
 
 impl Engine {
@@ -46,7 +48,7 @@ impl Engine {
     }
 
     /// Gives back everything, the device included, if nothing has been used for `timeout`. It then sets `asleep` before
-    /// any call can go on. Otherwise it tells how long to wait before asking again.
+    /// any call can go on. Otherwise it tells how long to wait before asking again. An open feed keeps the device.
     pub fn sleep_if_unused(&self, timeout: Duration, asleep: &AtomicBool) -> Duration {
         let _inside = fork::enter();
         let mut all = match self.lanes.hold_all_if_unused(timeout) {
@@ -54,8 +56,13 @@ impl Engine {
             Err(wait) => return wait,
         };
         self.for_each_model(Loaded::sleep);
-        self.release_device(&mut all);
-        asleep.store(true, Ordering::SeqCst);
+        if self.feeds.is_empty() {
+            self.release_device(&mut all);
+            asleep.store(true, Ordering::SeqCst);
+        } else {
+            self.lanes.release_lanes(&mut all);
+            trim_heap();
+        }
         timeout
     }
 

@@ -137,10 +137,15 @@ impl Lanes {
     /// Joins the threads of `all` the lanes, unmaps their arenas and lets go of the device. No executable may remain.
     /// The next use opens them again.
     pub fn release_device(&self, all: &mut [Held]) {
+        self.release_lanes(all);
+        *lock(&self.opened) = None;
+    }
+
+    /// The same, but the device stays open.
+    pub fn release_lanes(&self, all: &mut [Held]) {
         for Held { slot, .. } in all {
             *slot = Slot { index: slot.index, ..Slot::default() };
         }
-        *lock(&self.opened) = None;
         let mut state = lock(&self.state);
         state.arenas.fill(0);
         state.charge.shrink(0);

@@ -21,9 +21,9 @@ mod batch;
 mod call;
 mod device;
 mod engine;
+mod feeds;
 mod files;
 mod footprint;
-mod fork;
 mod idle;
 mod lanes;
 mod loaded;
@@ -44,6 +44,7 @@ pub use arena_map::{ArenaBlock, ArenaMap, ArenaStep, BlockRole};
 pub use argument::{Argument, Value};
 pub use batch::{LargestBatch, largest_batch};
 pub use device::Device;
+pub use feeds::{Batch, Feed, FeedGroup, Frame, Frames};
 pub use footprint::{MemoryPlan, plan};
 pub use lowtide_compile::Precision;
 pub use lowtide_import::{Description, Dimension, OperatorUse, Parameter};
@@ -52,8 +53,9 @@ pub use lowtide_ir::{
     Array, ChannelOrder, DType, Element, Error, ErrorKind, Image, ImageLayout, Interpolation, MAX_RANK, Result,
     Rounding, Scalar, ShapeText, TensorType, Tree, bf16, f16,
 };
-use lowtide_memory::OverLimit;
 pub use lowtide_memory::{Bytes, Entry, ProcessMemory, Purpose};
+use lowtide_memory::{OverLimit, fork};
+pub use lowtide_video::{BatchRow, Codec, FeedOptions, FeedState, FeedStats, Pixels, Region, Transport, redact};
 pub use model::{Model, StepTime};
 pub use options::{ModelOptions, RuntimeOptions};
 pub use report::MemoryReport;

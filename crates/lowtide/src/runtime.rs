@@ -8,6 +8,7 @@ use lowtide_ir::Result;
 use lowtide_memory::{Ledger, ProcessMemory};
 
 use crate::engine::Engine;
+use crate::feeds::Feeds;
 use crate::idle::IdleTimer;
 use crate::lanes::{Held, Lanes};
 use crate::loaded::Loaded;
@@ -18,7 +19,7 @@ use crate::{Device, MemoryReport, Model, ModelOptions, RuntimeOptions, Tensor, f
 /// Runs models on one device, within one memory limit. Its models share its threads and arenas.
 ///
 /// Clones are handles to the same runtime. It closes when [`Runtime::close`] is called, or when the last handle and the
-/// last model are dropped.
+/// last model and feed are dropped.
 #[derive(Clone)]
 pub struct Runtime(Arc<Owner>);
 
@@ -36,7 +37,7 @@ impl Runtime {
             let opened = Opened::new(options, &ledger)?;
             let (device, description) = (opened.device, opened.backend.name());
             let lanes = Lanes::new(opened, options.clone(), ledger.clone());
-            let engine = Arc::new(Engine { device, ledger, lanes, models: Mutex::default() });
+            let engine = Arc::new(Engine { device, ledger, lanes, models: Mutex::default(), feeds: Feeds::default() });
             let runtime =
                 Self(Arc::new(Owner { engine, timer: options.idle_timeout.map(IdleTimer::new), description }));
             runtime.hold_lane()?;
@@ -104,8 +105,8 @@ impl Runtime {
         guarded(|| self.engine().trim())
     }
 
-    /// Waits for calls in progress, closes every model, joins the threads and lets go of the device. Results stay valid.
-    /// Closing twice does nothing.
+    /// Waits for calls in progress, closes every model and feed, joins the threads and lets go of the device. Results and
+    /// frames stay valid. Closing twice does nothing.
     pub fn close(&self) {
         self.0.close();
     }
@@ -136,6 +137,7 @@ impl Runtime {
 
 impl Owner {
     fn close(&self) {
+        self.engine.feeds.close();
         self.engine.close();
         self.timer.iter().for_each(IdleTimer::stop);
     }

@@ -20,11 +20,11 @@ thread_local! {
 }
 
 /// Keeps forks waiting while it lives.
-pub(crate) struct Inside {
+pub struct Inside {
     is_outermost: bool,
 }
 
-pub(crate) fn enter() -> Inside {
+pub fn enter() -> Inside {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers touch only atomics. The C library forgets them if this library is unloaded.
     HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
@@ -42,7 +42,7 @@ pub(crate) fn enter() -> Inside {
 }
 
 /// Differs between a process and its forked children.
-pub(crate) fn generation() -> usize {
+pub fn generation() -> usize {
     GENERATION.load(SeqCst)
 }
 

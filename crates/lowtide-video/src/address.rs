@@ -1,0 +1,184 @@
+//! Where a feed comes from, and how to speak of it without giving its password away.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::PathBuf;
+
+use lowtide_ir::{Result, bail, ensure, error};
+
+const RTSP_PORT: u16 = 554;
+const HIDDEN: &str = "***";
+/// Cameras also take passwords in their paths and queries, under names that hold one of these.
+const SECRET_NAMES: [&str; 8] = ["pass", "pwd", "psw", "secret", "token", "auth", "key", "sig"];
+
+/// It prints without its password.
+#[derive(Clone)]
+pub struct Address {
+    pub(crate) place: Place,
+    name: String,
+}
+
+#[derive(Clone)]
+pub(crate) enum Place {
+    File(PathBuf),
+    Camera(Camera),
+}
+
+#[derive(Clone)]
+pub(crate) struct Camera {
+    pub host: String,
+    pub port: u16,
+    /// As requests name it, with no user or password.
+    pub url: String,
+    pub credentials: Option<(String, String)>,
+}
+
+/// Whether `source` is an address such as `rtsp://camera/stream`, and so not a path.
+pub fn is_camera(source: &OsStr) -> bool {
+    source.to_string_lossy().trim_start().split_once("://").is_some_and(|(scheme, _)| {
+        !scheme.is_empty() && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-".contains(&byte))
+    })
+}
+
+impl Address {
+    pub fn parse(source: &OsStr) -> Result<Self> {
+        let text = source.to_string_lossy();
+        let name = redact(text.trim());
+        if is_camera(source) {
+            let camera = Camera::parse(text.trim()).map_err(|error| error.at(&name))?;
+            return Ok(Self { place: Place::Camera(camera), name });
+        }
+        // What is not a file may be a mistyped address, whose last part could be a piece of its password.
+        let path = PathBuf::from(source);
+        let file_name = path.file_name().filter(|_| path.exists()).map(|name| name.to_string_lossy().into_owned());
+        Ok(Self { place: Place::File(path), name: file_name.unwrap_or(name) })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl Camera {
+    fn parse(text: &str) -> Result<Self> {
+        let (scheme, rest) = text.split_once("://").unwrap_or_default();
+        ensure!(scheme.eq_ignore_ascii_case("rtsp"), Feed, "lowtide opens rtsp:// addresses and files, and no others");
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        // Guessing wrongly here would send a piece of the password to a name server.
+        let last_at = path.rfind('@').map(|at| authority.len() + at);
+        ensure!(
+            last_at.is_none_or(|at| !rest[..at].contains(':')),
+            Input,
+            "it is unclear where the password ends. Write / in a password as %2F, and @ in a path as %40"
+        );
+        let (user, server) = authority.rsplit_once('@').map_or((None, authority), |(user, rest)| (Some(user), rest));
+        let (server, query) = server.split_at(server.find('?').unwrap_or(server.len()));
+        let (host, port) = match server.rsplit_once(':').filter(|(_, port)| !port.contains(']')) {
+            Some((host, "")) => (host, RTSP_PORT),
+            Some((host, port)) => {
+                (host, port.parse().map_err(|_| error!(Input, "its port is not a number from 0 to 65535"))?)
+            }
+            None => (server, RTSP_PORT),
+        };
+        let host = host.trim_start_matches('[').trim_end_matches(']');
+        if host.is_empty() || !host.bytes().all(|byte| byte.is_ascii_graphic()) {
+            bail!(Input, "it names no camera. Write rtsp://user:password@host:port/path");
+        }
+        let credentials = user.map(|user| {
+            let (name, password) = user.split_once(':').unwrap_or((user, ""));
+            (unescape(name), unescape(password))
+        });
+        let url = format!("rtsp://{server}{}{}", escape(query), escape(path));
+        Ok(Self { host: host.to_owned(), port, url, credentials })
+    }
+}
+
+/// Keeps spaces and line ends from breaking a request.
+pub(crate) fn escape(text: &str) -> String {
+    let spell = |byte: u8| if byte.is_ascii_graphic() { char::from(byte).into() } else { format!("%{byte:02X}") };
+    text.bytes().map(spell).collect()
+}
+
+/// A `%` that starts no escape stands for itself.
+fn unescape(text: &str) -> String {
+    let (mut rest, mut bytes) = (text.as_bytes(), Vec::new());
+    let digit = |byte: &u8| char::from(*byte).to_digit(16);
+    while let [first, tail @ ..] = rest {
+        let escaped = tail.first().and_then(digit).zip(tail.get(1).and_then(digit)).filter(|_| *first == b'%');
+        bytes.push(escaped.map_or(*first, |(high, low)| (high * 16 + low) as u8));
+        rest = &tail[if escaped.is_some() { 2 } else { 0 }..];
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// An address, even a mistyped one, with `***` for all that may be a password. Other text is unchanged.
+pub fn redact(text: &str) -> String {
+    let start = text.find("://").map_or(0, |at| at + 3);
+    let (scheme, rest) = text.split_at(start);
+    let authority_end = rest.find('/').unwrap_or(rest.len());
+    let is_port =
+        |port: &str| port.contains(']') || port.bytes().take_while(|&b| b != b'?').all(|b| b.is_ascii_digit());
+    let password = match (rest.find(':'), rest.rfind('@')) {
+        (Some(colon), Some(at)) if colon < at => Some(colon + 1..at),
+        // The host has been forgotten.
+        (Some(colon), None) if start > 0 && colon < authority_end && !is_port(&rest[colon + 1..authority_end]) => {
+            Some(colon + 1..authority_end)
+        }
+        _ => None,
+    };
+    let mut shown = rest.to_owned();
+    if let Some(password) = password {
+        shown.replace_range(password, HIDDEN);
+    }
+    if start == 0 { shown } else { format!("{scheme}{}", hide_named_secrets(&shown)) }
+}
+
+fn hide_named_secrets(mut rest: &str) -> String {
+    let mut shown = String::new();
+    while let Some((before, after)) = rest.split_once('=') {
+        let name = before.rsplit(['/', '?', '&', ';']).next().unwrap_or_default().to_ascii_lowercase();
+        shown.extend([before, "="]);
+        rest = after;
+        if SECRET_NAMES.iter().any(|secret| name.contains(secret)) {
+            shown.push_str(HIDDEN);
+            rest = &after[after.find('&').unwrap_or(after.len())..];
+        }
+    }
+    shown + rest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn passwords_are_hidden_wherever_they_stand() {
+        for (text, shown) in [
+            ("rtsp://ann:hunter2@cam:8554/a", "rtsp://ann:***@cam:8554/a"),
+            ("rtsp://ann:hu@nt/er 2@cam/a", "rtsp://ann:***@cam/a"),
+            ("rtsp:/ann:hunter2@cam", "rtsp:***@cam"),
+            ("ann:hunter2@cam/a", "ann:***@cam/a"),
+            ("rtsp://ann:hunter2/a", "rtsp://ann:***/a"),
+            ("rtsp://cam/user=ann&Password=hunter2&channel=1", "rtsp://cam/user=ann&Password=***&channel=1"),
+            ("rtsp://cam/user=ann_password=hunter2_channel=1", "rtsp://cam/user=ann_password=***"),
+            ("rtsp://[::1]:554/a?b=c", "rtsp://[::1]:554/a?b=c"),
+            ("clips/key=1.mp4", "clips/key=1.mp4"),
+        ] {
+            assert_eq!(redact(text), shown);
+        }
+    }
+
+    #[test]
+    fn addresses_are_taken_apart() {
+        let camera = Camera::parse("RTSP://a%20b:p@ss%2F#?%@[::1]:8554/x y?z").unwrap();
+        assert_eq!((&*camera.host, camera.port, &*camera.url), ("::1", 8554, "rtsp://[::1]:8554/x%20y?z"));
+        assert_eq!(camera.credentials, Some(("a b".into(), "p@ss/#?%".into())));
+        assert_eq!(Camera::parse("rtsp://cam").unwrap().port, 554);
+        for text in ["rtsp://ann:12/hunter2@cam/a", "rtsp://ann:hunter2", "http://ann:hunter2@cam", "rtsp:///a"] {
+            let message = Address::parse(text.as_ref()).err().unwrap().to_string();
+            assert!(!message.contains("hunter2"), "{message}");
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Keeps a stream's parameter sets, and makes each access unit ready for a decoder that may have just been opened.
+
+use std::collections::BTreeMap;
+
+use super::{Damaged, Role, append_nal, h264, h265, nal_units, require};
+use crate::{Codec, Format};
+
+const MAX_SET_BYTES: usize = 4 << 10;
+
+pub(crate) struct Parser {
+    codec: Codec,
+    /// By role and number, which is the order in which a decoder needs them.
+    sets: BTreeMap<(Role, usize), Set>,
+    has_new_sets: bool,
+    unit: Vec<u8>,
+}
+
+struct Set {
+    nal: Vec<u8>,
+    /// The sequence parameter set that it is or belongs to.
+    sequence: Option<usize>,
+    format: Option<Format>,
+}
+
+pub(crate) enum Unit {
+    Picture {
+        format: Format,
+        is_key: bool,
+    },
+    /// A picture whose parameter sets have not come.
+    Orphan,
+    NoPicture,
+}
+
+impl Parser {
+    pub fn new(codec: Codec) -> Self {
+        Self { codec, sets: BTreeMap::new(), has_new_sets: false, unit: Vec::new() }
+    }
+
+    /// The last picture's unit, with the parameter sets that it needs and nothing that decoding does not.
+    pub fn unit(&self) -> &[u8] {
+        &self.unit
+    }
+
+    /// The stream's format, if there is just one to choose from.
+    pub fn only_format(&self) -> Option<Format> {
+        let mut formats = self.sets.values().filter_map(|set| set.format);
+        formats.next().filter(|_| formats.next().is_none())
+    }
+
+    pub fn parse(&mut self, bytes: &[u8]) -> Result<Unit, Damaged> {
+        let codec = self.codec;
+        let (mut first_slice, mut is_intra, mut is_recovery_point) = (None, true, false);
+        for nal in nal_units(bytes) {
+            match codec.role(nal) {
+                role @ (Role::VideoSet | Role::SequenceSet | Role::PictureSet) => self.keep(role, nal)?,
+                Role::Slice => {
+                    let (picture_set, intra) = if codec == Codec::H264 { h264::slice(nal) } else { h265::slice(nal) }?;
+                    let first = first_slice.get_or_insert((picture_set, codec.is_first_slice(nal), 0));
+                    // A second field may depend on the first.
+                    first.2 += usize::from(codec.is_first_slice(nal));
+                    is_intra &= intra || first.2 > 1;
+                }
+                Role::Supplement => is_recovery_point |= codec == Codec::H264 && h264::is_recovery_point(nal),
+                _ => {}
+            }
+        }
+        let Some((picture_set, is_whole, _)) = first_slice else { return Ok(Unit::NoPicture) };
+        let sequence = self.sets.get(&(Role::PictureSet, picture_set)).and_then(|set| set.sequence);
+        let Some(format) = sequence.and_then(|id| self.sets.get(&(Role::SequenceSet, id))?.format) else {
+            return Ok(Unit::Orphan);
+        };
+        let is_key = is_whole && (is_intra || is_recovery_point);
+        self.unit.clear();
+        if std::mem::take(&mut self.has_new_sets) || is_key {
+            let needed = self.sets.values().filter(|set| set.sequence.is_none() || set.sequence == sequence);
+            needed.for_each(|set| append_nal(&mut self.unit, &set.nal));
+        }
+        self.unit.reserve_exact(bytes.len());
+        // Cameras put private and often malformed data in H.265's supplements, which a strict decoder would refuse.
+        let is_needed = |nal: &&[u8]| match codec.role(nal) {
+            Role::Slice | Role::EndOfSequence => true,
+            Role::Supplement => codec == Codec::H264,
+            _ => false,
+        };
+        nal_units(bytes).filter(is_needed).for_each(|nal| append_nal(&mut self.unit, nal));
+        Ok(Unit::Picture { format, is_key })
+    }
+
+    fn keep(&mut self, role: Role, nal: &[u8]) -> Result<(), Damaged> {
+        require(nal.len() <= MAX_SET_BYTES)?;
+        let is_h264 = self.codec == Codec::H264;
+        let (id, sequence, format) = match role {
+            Role::SequenceSet => {
+                let (id, format) = if is_h264 { h264::sequence_set(nal) } else { h265::sequence_set(nal) }?;
+                (id, Some(id), Some(format))
+            }
+            Role::PictureSet => {
+                let (id, sequence) = if is_h264 { h264::picture_set(nal) } else { h265::picture_set(nal) }?;
+                (id, Some(sequence), None)
+            }
+            _ => (h265::video_set(nal)?, None, None),
+        };
+        let known = self.sets.get(&(role, id));
+        if known.is_some_and(|set| set.nal == nal) {
+            return Ok(());
+        }
+        if known.is_some() && role == Role::SequenceSet && !is_h264 {
+            // In H.265 they lapse with the set that they were written for.
+            self.sets.retain(|_, set| set.sequence != sequence);
+        }
+        self.sets.insert((role, id), Set { nal: nal.to_vec(), sequence, format });
+        self.has_new_sets = true;
+        Ok(())
+    }
+}

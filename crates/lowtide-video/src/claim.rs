@@ -1,0 +1,36 @@
+//! A charge that a feed's thread may change at any moment, even while another thread forks.
+
+use std::fmt::Display;
+
+use lowtide_ir::{Result, error};
+use lowtide_memory::{Charge, Purpose, fork};
+
+use crate::Host;
+
+pub(crate) struct Claim(Option<Charge>);
+
+impl Claim {
+    pub fn new(host: &Host) -> Self {
+        Self(Some(host.ledger.open(&host.name, Purpose::Feed)))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, Charge::bytes)
+    }
+
+    /// Changes nothing if `bytes` do not fit.
+    pub fn resize(&mut self, bytes: usize, what: impl Display) -> Result<()> {
+        let _inside = fork::enter();
+        self.0.iter_mut().try_for_each(|charge| charge.resize(bytes)).map_err(|over| {
+            error!(MemoryLimit, "no room for {what}: {over}")
+                .with_remedy("Raise the memory limit, ask for smaller or fewer frames, or close a feed")
+        })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _inside = fork::enter();
+        self.0 = None;
+    }
+}

@@ -1,0 +1,226 @@
+//! Matroska (RFC 9559), read from front to back. Clusters are entered and never left, so their sizes may be unknown, as
+//! they are in a live recording.
+
+use lowtide_ir::{Result, ensure};
+
+use super::{Reader, cut_short, no_video, unsupported_codec};
+use crate::bitstream::Config;
+use crate::source::{Event, MAX_UNIT_BYTES, Source, Track, microseconds};
+use crate::{Codec, ColourTags};
+
+pub(super) const SIGNATURE: [u8; 4] = [0x1a, 0x45, 0xdf, 0xa3];
+
+const SEGMENT: u64 = 0x1853_8067;
+const INFO: u64 = 0x1549_a966;
+const TIMESTAMP_SCALE: u64 = 0x2a_d7b1;
+const TRACKS: u64 = 0x1654_ae6b;
+const TRACK_ENTRY: u64 = 0xae;
+const TRACK_NUMBER: u64 = 0xd7;
+const TRACK_TYPE: u64 = 0x83;
+const CODEC_ID: u64 = 0x86;
+const CODEC_PRIVATE: u64 = 0x63a2;
+const DEFAULT_DURATION: u64 = 0x23_e383;
+const CONTENT_ENCODINGS: u64 = 0x6d80;
+const VIDEO: u64 = 0xe0;
+const COLOUR: u64 = 0x55b0;
+const MATRIX_COEFFICIENTS: u64 = 0x55b1;
+const RANGE: u64 = 0x55b9;
+const PROJECTION: u64 = 0x7670;
+const POSE_ROLL: u64 = 0x7675;
+const CLUSTER: u64 = 0x1f43_b675;
+const TIMESTAMP: u64 = 0xe7;
+const BLOCK_GROUP: u64 = 0xa0;
+const BLOCK: u64 = 0xa1;
+const SIMPLE_BLOCK: u64 = 0xa3;
+/// All else that may stand in a cluster or a block group.
+const PASSED_OVER: [u64; 13] = [0xec, 0xbf, 0xa7, 0xab, 0x5854, 0xaf, 0x75a1, 0x9b, 0xfa, 0xfb, 0xfd, 0xa4, 0x75a2];
+
+const VIDEO_TRACK: u64 = 1;
+const NANOSECONDS: u64 = 1_000_000_000;
+
+pub(super) struct Matroska<'a> {
+    file: Reader<'a>,
+    video: Video,
+    /// Nanoseconds in a tick.
+    scale: u64,
+    cluster_time: u64,
+    /// The segment says that it is longer than the file.
+    is_cut_short: bool,
+    parameter_sets: Option<Vec<u8>>,
+}
+
+struct Video {
+    number: u64,
+    config: Config,
+    track: Track,
+}
+
+/// A number whose leading zeros give its length, with the bit that ends them.
+fn variable(reader: &mut Reader) -> Result<(u64, u64)> {
+    let first = reader.number(1)? as u8;
+    let further = first.leading_zeros() as usize;
+    if further > 7 {
+        return Err(cut_short());
+    }
+    Ok((u64::from(first) << (8 * further) | reader.number(further)?, 1 << (7 * (further + 1))))
+}
+
+/// An element's name, and its size if that is known.
+fn header(reader: &mut Reader) -> Result<(u64, Option<u64>)> {
+    let ((id, _), (size, marker)) = (variable(reader)?, variable(reader)?);
+    Ok((id, Some(size - marker).filter(|&size| size != marker - 1)))
+}
+
+/// The next child with this name.
+fn next_child<'a>(parent: &mut Reader<'a>, wanted: u64) -> Result<Option<Reader<'a>>> {
+    while parent.left() > 0 {
+        let (id, size) = header(parent)?;
+        let child = parent.part(size.ok_or_else(cut_short)?)?;
+        if id == wanted {
+            return Ok(Some(child));
+        }
+    }
+    Ok(None)
+}
+
+fn find<'a>(parent: &Reader<'a>, path: &[u64]) -> Result<Option<Reader<'a>>> {
+    path.iter()
+        .try_fold(Some(parent.clone()), |parent, &id| parent.map_or(Ok(None), |mut parent| next_child(&mut parent, id)))
+}
+
+fn unsigned(mut element: Reader) -> Result<u64> {
+    if element.left() > 8 { Err(cut_short()) } else { element.number(element.left() as usize) }
+}
+
+fn find_unsigned(parent: &Reader, path: &[u64]) -> Result<Option<u64>> {
+    find(parent, path)?.map(unsigned).transpose()
+}
+
+impl<'a> Matroska<'a> {
+    pub fn open(mut file: Reader<'a>) -> Result<Self> {
+        let (mut scale, mut is_cut_short, mut video) = (NANOSECONDS / 1000, false, None);
+        loop {
+            match header(&mut file)? {
+                (SEGMENT, size) => is_cut_short = size.is_some_and(|size| size > file.left()),
+                (CLUSTER, _) => break,
+                (id, size) => {
+                    let element = file.part(size.ok_or_else(cut_short)?)?;
+                    match id {
+                        INFO => scale = find_unsigned(&element, &[TIMESTAMP_SCALE])?.unwrap_or(scale),
+                        TRACKS => video = Some(Video::choose(element)?),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        let video = video.ok_or_else(no_video)?;
+        let parameter_sets = Some(video.config.parameter_sets.clone());
+        Ok(Self { file, video, scale, cluster_time: 0, is_cut_short, parameter_sets })
+    }
+
+    fn read_element(&mut self) -> Result<Option<Event>> {
+        let (id, size) = header(&mut self.file)?;
+        if matches!(id, SEGMENT | CLUSTER | BLOCK_GROUP) {
+            return Ok(None);
+        }
+        let element = self.file.part(size.ok_or_else(cut_short)?)?;
+        match id {
+            TIMESTAMP => self.cluster_time = unsigned(element)?,
+            BLOCK | SIMPLE_BLOCK => return self.read_block(element),
+            // The names of a segment's own children have four bytes.
+            _ if id >> 28 == 1 || PASSED_OVER.contains(&id) => {}
+            _ => return Err(cut_short()),
+        }
+        Ok(None)
+    }
+
+    fn read_block(&self, mut block: Reader) -> Result<Option<Event>> {
+        const LACING: u64 = 0x06;
+        const INVISIBLE: u64 = 0x08;
+        let (number, marker) = variable(&mut block)?;
+        if number - marker != self.video.number {
+            return Ok(None);
+        }
+        let (offset, flags) = (block.number(2)? as i16, block.number(1)?);
+        let ticks = i128::from(self.cluster_time) + i128::from(offset);
+        let time = Some(microseconds(ticks.saturating_mul(self.scale.into()), NANOSECONDS));
+        Ok(Some(match self.video.config.to_annex_b(&block.rest(MAX_UNIT_BYTES)?) {
+            Ok(bytes) if flags & LACING == 0 => Event::Unit { bytes, time, is_shown: flags & INVISIBLE == 0 },
+            _ => Event::Damage,
+        }))
+    }
+
+    /// Goes to the first cluster after `damage`. With none, the damage is the file's end.
+    fn find_cluster(&mut self, damage: u64) -> Result<()> {
+        self.file.seek(damage + 1)?;
+        let mut last_four = 0u32;
+        while u64::from(last_four) != CLUSTER {
+            last_four = last_four << 8 | self.file.number(1)? as u32;
+        }
+        self.file.seek(self.file.position() - 4)
+    }
+}
+
+impl Source for Matroska<'_> {
+    fn track(&self) -> Track {
+        self.video.track
+    }
+
+    fn next(&mut self) -> Result<Option<Event>> {
+        if let Some(bytes) = self.parameter_sets.take() {
+            return Ok(Some(Event::Parameters(bytes)));
+        }
+        while self.file.left() > 0 {
+            let start = self.file.position();
+            match self.read_element() {
+                Ok(None) => {}
+                Ok(event) => return Ok(event),
+                Err(_) => return self.find_cluster(start).map(|()| Some(Event::Damage)),
+            }
+        }
+        if self.is_cut_short { Err(cut_short()) } else { Ok(None) }
+    }
+}
+
+impl Video {
+    /// The first video track in a codec that lowtide has.
+    fn choose(mut tracks: Reader) -> Result<Self> {
+        let mut refusal = None;
+        while let Some(entry) = next_child(&mut tracks, TRACK_ENTRY)? {
+            if find_unsigned(&entry, &[TRACK_TYPE])? != Some(VIDEO_TRACK) {
+                continue;
+            }
+            let name = find(&entry, &[CODEC_ID])?.ok_or_else(cut_short)?.rest(256)?;
+            match name.split(|&byte| byte == 0).next().unwrap_or_default() {
+                b"V_MPEG4/ISO/AVC" => return Self::read(&entry, Codec::H264),
+                b"V_MPEGH/ISO/HEVC" => return Self::read(&entry, Codec::H265),
+                name => refusal = refusal.or_else(|| Some(unsupported_codec(name))),
+            }
+        }
+        Err(refusal.unwrap_or_else(no_video))
+    }
+
+    fn read(entry: &Reader, codec: Codec) -> Result<Self> {
+        ensure!(
+            find(entry, &[CONTENT_ENCODINGS])?.is_none(),
+            Feed,
+            "its video track is encrypted or has its headers stripped. Repack it: ffmpeg -i FILE -c copy video.mp4"
+        );
+        let record = find(entry, &[CODEC_PRIVATE])?.ok_or_else(cut_short)?.rest(Config::MAX_BYTES)?;
+        let config = Config::parse(codec, &record).map_err(|_| cut_short())?;
+        let mut track = Track::bare(codec);
+        let duration = find_unsigned(entry, &[DEFAULT_DURATION])?.filter(|&duration| duration > 0);
+        track.frame_rate = duration.map(|duration| NANOSECONDS as f64 / duration as f64);
+        let range = find_unsigned(entry, &[VIDEO, COLOUR, RANGE])?;
+        track.presentation.colour = ColourTags {
+            matrix: find_unsigned(entry, &[VIDEO, COLOUR, MATRIX_COEFFICIENTS])?.and_then(ColourTags::matrix_of),
+            is_full_range: range.filter(|range| (1..=2).contains(range)).map(|range| range == 2),
+        };
+        if let Some(roll) = find(entry, &[VIDEO, PROJECTION, POSE_ROLL])? {
+            let (is_double, bits) = (roll.left() == 8, unsigned(roll)?);
+            let anticlockwise = if is_double { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() };
+            track.presentation.quarter_turns = (-anticlockwise / 90.0).round().rem_euclid(4.0) as u8 % 4;
+        }
+        Ok(Self { number: find_unsigned(entry, &[TRACK_NUMBER])?.ok_or_else(cut_short)?, config, track })
+    }
+}

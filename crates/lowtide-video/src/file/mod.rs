@@ -1,0 +1,93 @@
+//! Video files. Their kind is told from their content, and none is ever read whole, nor is its index.
+
+mod matroska;
+mod mp4;
+mod raw;
+mod reader;
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use lowtide_ir::{Error, Result, bail, ensure, error};
+
+pub(crate) use self::reader::{Reader, Storage};
+use crate::source::Source;
+use crate::stop::Stop;
+
+/// Enough to tell every kind.
+const SIGNATURE_BYTES: usize = 192;
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Mp4,
+    Matroska,
+    Raw,
+    Foreign(&'static str),
+}
+
+fn kind(start: &[u8]) -> Option<Kind> {
+    let zeros = start.iter().take_while(|&&byte| byte == 0).count();
+    let has = |at: usize, signature: &[u8]| start.get(at..).is_some_and(|rest| rest.starts_with(signature));
+    Some(match () {
+        () if [b"ftyp", b"styp", b"moov", b"mdat", b"free", b"skip", b"wide"].iter().any(|name| has(4, *name)) => {
+            Kind::Mp4
+        }
+        () if has(0, &matroska::SIGNATURE) => Kind::Matroska,
+        () if has(0, &[0, 0, 1, 0xba]) || has(0, &[0, 0, 1, 0xb3]) => Kind::Foreign("an MPEG program stream"),
+        () if zeros >= 2 && has(zeros, &[1]) => Kind::Raw,
+        () if has(0, b"RIFF") && has(8, b"AVI ") => Kind::Foreign("an AVI file"),
+        () if has(0, b"FLV\x01") => Kind::Foreign("an FLV file"),
+        () if has(0, b"G") && has(188, b"G") => Kind::Foreign("an MPEG transport stream"),
+        () => return None,
+    })
+}
+
+/// Whether a file looks like a video, be it one that lowtide can play or not.
+pub fn is_video(path: &Path) -> bool {
+    let signature = |(file, len)| Reader::new(&file, len).bytes(SIGNATURE_BYTES.min(len as usize));
+    path.is_file() && open_file(path).and_then(signature).is_ok_and(|start| kind(&start).is_some())
+}
+
+fn open_file(path: &Path) -> Result<(File, u64)> {
+    let unreadable = |cause| error!(Feed, "it cannot be read: {cause}. Give a video's path or an rtsp:// address");
+    // Opening a pipe would otherwise wait for its writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(unreadable)?;
+    let metadata = file.metadata().map_err(unreadable)?;
+    ensure!(metadata.is_file(), Feed, "it is a folder, pipe or device. Give a video's path or an rtsp:// address");
+    Ok((file, metadata.len()))
+}
+
+/// Opens a file, and lends its video to `play`.
+pub(crate) fn play(path: &Path, stop: &Stop, play: impl FnOnce(&mut dyn Source) -> Result<()>) -> Result<()> {
+    let (file, len) = open_file(path)?;
+    let storage = (file, stop);
+    play(&mut *open(Reader::new(&storage, len))?)
+}
+
+pub(crate) fn open<'a>(file: Reader<'a>) -> Result<Box<dyn Source + 'a>> {
+    ensure!(file.left() > 0, Feed, "the file is empty");
+    Ok(match kind(&file.clone().bytes(SIGNATURE_BYTES.min(file.left() as usize))?) {
+        Some(Kind::Mp4) => Box::new(mp4::Mp4::open(file)?),
+        Some(Kind::Matroska) => Box::new(matroska::Matroska::open(file)?),
+        Some(Kind::Raw) => Box::new(raw::Raw::open(file)?),
+        Some(Kind::Foreign(what)) => {
+            bail!(Feed, "it is {what}, which lowtide does not read. Repack it: ffmpeg -i FILE -c copy video.mp4")
+        }
+        None => bail!(Feed, "it is not an MP4, Matroska, H.264 or H.265 file"),
+    })
+}
+
+fn cut_short() -> Error {
+    error!(Feed, "the file is cut short or damaged. Record or copy it again")
+}
+
+fn no_video() -> Error {
+    error!(Feed, "the file has no video track")
+}
+
+/// `name` comes from the file or the camera.
+pub(crate) fn unsupported_codec(name: &[u8]) -> Error {
+    let name = name[..name.len().min(32)].escape_ascii();
+    error!(Feed, "its video codec is {name}, and lowtide decodes H.264 and H.265. Encode it as one of those")
+}

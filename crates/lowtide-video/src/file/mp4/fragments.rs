@@ -1,0 +1,147 @@
+//! The samples of a fragmented file, whose `moof` boxes each list those that follow them.
+
+use lowtide_ir::Result;
+
+use super::Sample;
+use super::boxes::{find, next_named, next_partial, require, version};
+use crate::file::{Reader, cut_short};
+
+#[derive(Clone)]
+pub(super) struct Fragments<'a> {
+    file: Reader<'a>,
+    /// The `mvex` box, with each track's defaults.
+    extends: Reader<'a>,
+    track: u32,
+    /// The rest of the present `moof`, and where it starts.
+    moof: Option<(Reader<'a>, u64)>,
+    traf: Option<Traf<'a>>,
+    run: Option<Run<'a>>,
+    /// Where the last sample of any track ended, which is where the next starts unless it says otherwise.
+    offset: u64,
+    pub decode_time: i64,
+}
+
+#[derive(Clone)]
+struct Traf<'a> {
+    rest: Reader<'a>,
+    is_ours: bool,
+    base: u64,
+    /// Description, duration, size and flags.
+    defaults: [u32; 4],
+}
+
+#[derive(Clone)]
+struct Run<'a> {
+    entries: Reader<'a>,
+    fields: u32,
+    left: u32,
+    first_flags: Option<u32>,
+}
+
+/// A field that is there only if its bit is set.
+fn field(reader: &mut Reader, fields: u32, bit: u32) -> Result<Option<u32>> {
+    (fields & bit != 0).then(|| reader.u32()).transpose()
+}
+
+impl<'a> Fragments<'a> {
+    pub fn new(file: Reader<'a>, extends: Reader<'a>, track: u32) -> Self {
+        Self { file, extends, track, moof: None, traf: None, run: None, offset: 0, decode_time: 0 }
+    }
+
+    /// Each sample of any track takes one from `allowance`.
+    pub fn next(&mut self, allowance: &mut u64) -> Result<Option<Sample>> {
+        const NOT_A_KEY: u32 = 0x1_0000;
+        loop {
+            let (Some(run @ Run { left: 1.., .. }), Some(traf)) = (&mut self.run, &self.traf) else {
+                if self.advance()? {
+                    continue;
+                }
+                return Ok(None);
+            };
+            *allowance = allowance.checked_sub(1).ok_or_else(cut_short)?;
+            run.left -= 1;
+            let [description, duration, size, flags] = traf.defaults;
+            let duration = field(&mut run.entries, run.fields, 0x100)?.unwrap_or(duration);
+            let size = field(&mut run.entries, run.fields, 0x200)?.unwrap_or(size);
+            let flags = field(&mut run.entries, run.fields, 0x400)?.or(run.first_flags.take()).unwrap_or(flags);
+            let delay = (field(&mut run.entries, run.fields, 0x800)?.unwrap_or(0) as i32).into();
+            let (offset, decode_time) = (self.offset, self.decode_time);
+            self.offset = offset.saturating_add(size.into());
+            if traf.is_ours {
+                self.decode_time = decode_time.saturating_add(duration.into());
+                return Ok(Some(Sample {
+                    offset,
+                    size,
+                    decode_time,
+                    delay,
+                    is_key: flags & NOT_A_KEY == 0,
+                    description,
+                }));
+            }
+        }
+    }
+
+    /// Takes one step towards the next run, unless the file has ended.
+    fn advance(&mut self) -> Result<bool> {
+        self.run = None;
+        if let Some(traf) = &mut self.traf {
+            let Some(mut entries) = next_named(&mut traf.rest, b"trun")? else {
+                self.traf = None;
+                return Ok(true);
+            };
+            let ((_, fields), left) = (version(&mut entries)?, entries.u32()?);
+            if let Some(offset) = field(&mut entries, fields, 0x1)? {
+                self.offset = traf.base.saturating_add_signed((offset as i32).into());
+            }
+            self.run = Some(Run { first_flags: field(&mut entries, fields, 0x4)?, entries, fields, left });
+        } else if let Some((moof, start)) = &mut self.moof {
+            match (next_named(moof, b"traf")?, *start) {
+                (Some(traf), start) => self.enter_traf(traf, start)?,
+                (None, _) => self.moof = None,
+            }
+        } else {
+            let start = self.file.position();
+            match next_partial(&mut self.file)? {
+                Some((name, moof, true)) if name == *b"moof" => (self.moof, self.offset) = (Some((moof, start)), start),
+                Some((_, _, true)) => {}
+                None if self.file.left() == 0 => return Ok(false),
+                _ => return Err(cut_short()),
+            }
+        }
+        Ok(true)
+    }
+
+    fn enter_traf(&mut self, traf: Reader<'a>, moof_start: u64) -> Result<()> {
+        const EXPLICIT_BASE: u32 = 0x1;
+        const BASE_IS_MOOF: u32 = 0x2_0000;
+        let mut header = require(&traf, &[b"tfhd"])?;
+        let ((_, fields), track) = (version(&mut header)?, header.u32()?);
+        if fields & EXPLICIT_BASE != 0 {
+            self.offset = header.number(8)?;
+        } else if fields & BASE_IS_MOOF != 0 {
+            self.offset = moof_start;
+        }
+        let mut defaults = self.defaults_of(track)?;
+        for (default, bit) in defaults.iter_mut().zip([0x2, 0x8, 0x10, 0x20]) {
+            *default = field(&mut header, fields, bit)?.unwrap_or(*default);
+        }
+        let is_ours = track == self.track;
+        if let Some(mut time) = find(&traf, &[b"tfdt"])?.filter(|_| is_ours) {
+            let (width, _) = version(&mut time)?;
+            self.decode_time = time.number(width)? as i64;
+        }
+        self.traf = Some(Traf { rest: traf, is_ours, base: self.offset, defaults });
+        Ok(())
+    }
+
+    fn defaults_of(&self, track: u32) -> Result<[u32; 4]> {
+        let mut extends = self.extends.clone();
+        while let Some(mut trex) = next_named(&mut extends, b"trex")? {
+            trex.skip(4)?;
+            if trex.u32()? == track {
+                return Ok([trex.u32()?, trex.u32()?, trex.u32()?, trex.u32()?]);
+            }
+        }
+        Ok([1, 0, 0, 0])
+    }
+}

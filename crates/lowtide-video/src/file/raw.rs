@@ -1,0 +1,85 @@
+//! A bare H.264 or H.265 stream, cut into access units.
+
+use lowtide_ir::{Result, bail, ensure};
+
+use super::Reader;
+use crate::Codec;
+use crate::bitstream::{Parser, Role, Unit, find_start_code};
+use crate::source::{Event, MAX_UNIT_BYTES, Source, Track};
+
+const CHUNK_BYTES: u64 = 64 << 10;
+/// A recording that starts between key frames has its first parameter sets further on.
+const SEARCHED_BYTES: u64 = 32 << 20;
+/// A start code, the longer header, and the first byte of a slice.
+const LOOK_AHEAD: usize = 6;
+
+pub(super) struct Raw<'a> {
+    codec: Codec,
+    file: Reader<'a>,
+    buffer: Vec<u8>,
+    /// Where the next unit starts in the buffer.
+    start: usize,
+}
+
+impl<'a> Raw<'a> {
+    /// The codec is the one in which a picture and its parameter sets make sense first.
+    pub fn open(file: Reader<'a>) -> Result<Self> {
+        let start = |codec| Self { codec, file: file.clone(), buffer: Vec::new(), start: 0 };
+        let mut trials = [Codec::H265, Codec::H264].map(|codec| (start(codec), Parser::new(codec)));
+        loop {
+            trials.sort_by_key(|(trial, _)| trial.position());
+            let (trial, parser) = &mut trials[0];
+            let event = if trial.position() < SEARCHED_BYTES { trial.next()? } else { None };
+            let Some(Event::Unit { bytes, .. }) = event else {
+                bail!(Feed, "it holds no H.264 or H.265 picture. It is cut short, or in another codec")
+            };
+            if let Ok(Unit::Picture { .. }) = parser.parse(&bytes) {
+                return Ok(start(trial.codec));
+            }
+        }
+    }
+
+    fn position(&self) -> u64 {
+        self.file.position() - (self.buffer.len() - self.start) as u64
+    }
+
+    /// The length of the next unit.
+    fn find_end(&mut self) -> Result<usize> {
+        let (mut scanned, mut has_slice) = (0, false);
+        loop {
+            let unit = &self.buffer[self.start..];
+            match find_start_code(&unit[scanned..]).map(|at| scanned + at) {
+                Some(at) if at + LOOK_AHEAD <= unit.len() || self.file.left() == 0 => {
+                    let (nal, role) = (&unit[at + 3..], self.codec.role(&unit[at + 3..]));
+                    let leads = self.codec.is_first_slice(nal)
+                        || !matches!(role, Role::Slice | Role::EndOfSequence | Role::Other);
+                    // What comes before any slice can go on its own, so a stream in the other codec piles nothing up.
+                    if (has_slice && leads) || (!has_slice && at as u64 > CHUNK_BYTES) {
+                        return Ok(at);
+                    }
+                    (scanned, has_slice) = (at + 3, has_slice || role == Role::Slice);
+                    continue;
+                }
+                Some(at) => scanned = at,
+                None if self.file.left() == 0 => return Ok(unit.len()),
+                None => scanned = scanned.max(unit.len().saturating_sub(2)),
+            }
+            ensure!(unit.len() <= MAX_UNIT_BYTES, Feed, "the file is damaged: a picture in it never ends");
+            self.buffer.drain(..std::mem::take(&mut self.start));
+            self.buffer.extend(self.file.bytes(self.file.left().min(CHUNK_BYTES) as usize)?);
+        }
+    }
+}
+
+impl Source for Raw<'_> {
+    fn track(&self) -> Track {
+        Track::bare(self.codec)
+    }
+
+    fn next(&mut self) -> Result<Option<Event>> {
+        let len = self.find_end()?;
+        let bytes = self.buffer[self.start..][..len].to_vec();
+        self.start += len;
+        Ok((len > 0).then_some(Event::Unit { bytes, time: None, is_shown: true }))
+    }
+}

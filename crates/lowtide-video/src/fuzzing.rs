@@ -1,0 +1,84 @@
+//! Every parser of this crate, over bytes in memory and with no decoder, for fuzzers and the damage tests.
+
+use std::time::Instant;
+
+use lowtide_ir::{Result, error};
+
+use crate::bitstream::{Parser, Unit};
+use crate::file::{self, Reader, Storage};
+use crate::rtsp::message::{self, Message};
+use crate::rtsp::reorder::Reorder;
+use crate::rtsp::rtp::Assembler;
+use crate::rtsp::sdp;
+use crate::source::{Event, Track};
+use crate::{Address, Conversion, FeedOptions, is_camera};
+
+/// An edit list can play a small file a thousand times over.
+const MAX_EVENTS: usize = 10_000;
+
+impl Storage for &[u8] {
+    fn read(&self, bytes: &mut [u8], at: u64) -> Result<()> {
+        let source = self.get(at as usize..).and_then(|rest| rest.get(..bytes.len()));
+        source.map(|source| bytes.copy_from_slice(source)).ok_or_else(|| error!(Internal, "a read leaves the file"))
+    }
+}
+
+/// Reads `bytes` as what a camera sends, as a camera's address or as a file, by how they start, and counts the pictures.
+pub fn count_pictures(bytes: &[u8]) -> Result<usize> {
+    if bytes.starts_with(b"RTSP/") {
+        return count_in_conversation(bytes);
+    }
+    if let Some(text) = str::from_utf8(bytes).ok().filter(|text| is_camera(text.as_ref())) {
+        return Address::parse(text.as_ref()).map(|_| 0);
+    }
+    let mut source = file::open(Reader::new(&bytes, bytes.len() as u64))?;
+    let mut counter = Counter::new(source.track());
+    for _ in 0..MAX_EVENTS {
+        let Some(event) = source.next()? else { break };
+        counter.accept(event)?;
+    }
+    Ok(counter.pictures)
+}
+
+fn count_in_conversation(mut bytes: &[u8]) -> Result<usize> {
+    let (mut playing, mut reorder, now) = (None, Reorder::default(), Instant::now());
+    while let Some((message, len)) = message::parse(bytes)? {
+        bytes = &bytes[len..];
+        match (message, &mut playing) {
+            (Message::Response(response), None) if !response.body.is_empty() => {
+                let base = response.header("Content-Base").unwrap_or_default();
+                let stream = sdp::parse(&String::from_utf8_lossy(&response.body), base)?;
+                playing = Some((Assembler::new(&stream), Counter::new(Track::bare(stream.codec))));
+            }
+            (Message::Packet { channel: 0, bytes }, Some((assembler, counter))) => {
+                reorder.push(&bytes, now);
+                std::iter::from_fn(|| reorder.pop(now)).for_each(|packet| assembler.accept(&packet));
+                assembler.events.drain(..).try_for_each(|event| counter.accept(event))?;
+            }
+            _ => {}
+        }
+    }
+    Ok(playing.map_or(0, |(_, counter)| counter.pictures))
+}
+
+struct Counter {
+    track: Track,
+    parser: Parser,
+    pictures: usize,
+}
+
+impl Counter {
+    fn new(track: Track) -> Self {
+        Self { track, parser: Parser::new(track.codec), pictures: 0 }
+    }
+
+    fn accept(&mut self, event: Event) -> Result<()> {
+        if let Event::Parameters(bytes) | Event::Unit { bytes, .. } = event
+            && let Ok(Unit::Picture { format, .. }) = self.parser.parse(&bytes)
+        {
+            Conversion::new(&format, self.track.presentation, &FeedOptions::default())?;
+            self.pictures += 1;
+        }
+        Ok(())
+    }
+}

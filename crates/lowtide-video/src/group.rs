@@ -1,0 +1,218 @@
+//! Reading many feeds at once.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use lowtide_ir::{ErrorKind, Result, bail, ensure, error};
+
+use crate::claim::Claim;
+use crate::ring::{Bell, Label, Prospect};
+use crate::slots::{Home, Slot, Slots};
+use crate::{Deadline, Feed, Frame, Hardware, Host, Lease, lock};
+
+/// A loop holds its last batch while it asks for the next.
+const BATCHES: usize = 2;
+/// Another reader may have taken the bell's ring, so nobody relies on it for longer.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
+
+pub struct Group {
+    members: Vec<Member>,
+    bell: Arc<Bell>,
+    buffers: Arc<Buffers>,
+}
+
+struct Member {
+    feed: Arc<Feed>,
+    /// Its failure has been reported.
+    has_failed: AtomicBool,
+}
+
+/// `None` once the group is closed.
+struct Buffers(Mutex<Option<Store>>);
+
+struct Store {
+    slots: Slots,
+    slot_bytes: usize,
+    claim: Claim,
+    hardware: Arc<dyn Hardware>,
+    /// The feed whose size the next batch takes, if it has a frame. It goes round, so that no size starves.
+    turn: usize,
+}
+
+pub struct Batch {
+    /// With room for a frame of every feed.
+    pub lease: Lease,
+    pub rows: Vec<BatchRow>,
+    pub frame_shape: Vec<usize>,
+}
+
+/// Where one frame of a batch came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BatchRow {
+    /// The feed's index in its group.
+    pub feed: usize,
+    pub number: u64,
+    pub time: Duration,
+}
+
+impl Group {
+    /// The feeds are on one device.
+    pub fn new(feeds: Vec<Arc<Feed>>) -> Result<Self> {
+        ensure!(!feeds.is_empty(), Input, "a group needs at least one feed");
+        feeds.iter().try_for_each(|feed| feed.check_process())?;
+        let Some(host) = feeds.iter().find_map(|feed| feed.host()) else {
+            bail!(Closed, "every feed of the group is closed. Open them again")
+        };
+        let host = Host { name: "batches".into(), ..host };
+        let (slots, claim) = (Slots::new(&host.hardware, BATCHES), Claim::new(&host));
+        let store = Store { slots, slot_bytes: 0, claim, hardware: host.hardware, turn: 0 };
+        let bell = Arc::new(Bell::default());
+        feeds.iter().for_each(|feed| feed.ring.attach(&bell));
+        let members = feeds.into_iter().map(|feed| Member { feed, has_failed: AtomicBool::new(false) }).collect();
+        Ok(Self { members, bell, buffers: Arc::new(Buffers(Mutex::new(Some(store)))) })
+    }
+
+    /// The oldest frame of each feed that has one. `None` once every feed has ended, failed or been closed.
+    pub fn read_frames(&self, timeout: Option<Duration>, patience: Duration) -> Result<Option<Vec<(usize, Frame)>>> {
+        let deadline = Deadline::after(timeout);
+        while self.gather(deadline, patience)? {
+            let frames = self.take(|_| true);
+            if !frames.is_empty() {
+                return Ok(Some(frames));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The same for frames of one size, stacked.
+    pub fn read(&self, timeout: Option<Duration>, patience: Duration) -> Result<Option<Batch>> {
+        let deadline = Deadline::after(timeout);
+        while self.gather(deadline, patience)? {
+            if let Some(batch) = self.stack()? {
+                return Ok(Some(batch));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives back the buffers that are not held. The feeds stay open.
+    pub fn close(&self) {
+        if !self.is_inherited() {
+            *lock(&self.buffers.0) = None;
+        }
+    }
+
+    /// Waits for a frame, then for every file's, and for those of the other cameras as long as `patience` lasts. It
+    /// tells whether there are any.
+    fn gather(&self, deadline: Deadline, patience: Duration) -> Result<bool> {
+        self.members[0].feed.check_process()?;
+        let mut patience_end = None;
+        loop {
+            *lock(&self.bell.has_rung) = false;
+            let (mut has_frame, mut awaits_file, mut awaits_camera, mut may_come) = (false, false, false, false);
+            for Member { feed, has_failed } in &self.members {
+                match feed.ring.prospect() {
+                    Prospect::Frame(_) => has_frame = true,
+                    Prospect::Soon if feed.is_live() => awaits_camera = true,
+                    Prospect::Soon => awaits_file = true,
+                    Prospect::Offline => may_come = true,
+                    Prospect::AllHeld(error) => return Err(feed.named(error)),
+                    Prospect::Failure(error) if error.kind() != ErrorKind::Closed => {
+                        if !has_failed.swap(true, Ordering::Relaxed) {
+                            return Err(feed.named(error));
+                        }
+                    }
+                    Prospect::Failure(_) | Prospect::End => {}
+                }
+            }
+            let mut wake = Instant::now() + LONGEST_WAIT;
+            if has_frame {
+                let end = *patience_end.get_or_insert_with(|| Deadline::after(Some(patience)));
+                let is_patient = awaits_camera && !end.has_passed();
+                if !(awaits_file || is_patient) || deadline.has_passed() {
+                    return Ok(true);
+                }
+                wake = end.0.filter(|_| is_patient).map_or(wake, |end| end.min(wake));
+            } else if !(awaits_file || awaits_camera || may_come) {
+                return Ok(false);
+            }
+            ensure!(has_frame || !deadline.has_passed(), Timeout, "no feed of the group gave a frame in time");
+            let has_rung = lock(&self.bell.has_rung);
+            if !*has_rung {
+                drop(Deadline(Some(deadline.0.map_or(wake, |end| end.min(wake)))).wait(&self.bell.rung, has_rung));
+            }
+        }
+    }
+
+    fn take(&self, wanted: impl Fn(&Label) -> bool) -> Vec<(usize, Frame)> {
+        let now = Deadline(Some(Instant::now()));
+        let members = self.members.iter().enumerate();
+        members.filter_map(|(index, member)| Some((index, member.feed.ring.take(now, &wanted).ok()?))).collect()
+    }
+
+    /// No frame is taken until there is room for it, so a refusal loses none.
+    fn stack(&self) -> Result<Option<Batch>> {
+        let mut store = lock(&self.buffers.0);
+        let store = store.as_mut().ok_or_else(|| error!(Closed, "the group is closed. Make a new one"))?;
+        let count = self.members.len();
+        let leader = (0..count).map(|step| (store.turn + step) % count).find_map(|index| {
+            let Prospect::Frame(label) = self.members[index].feed.ring.prospect() else { return None };
+            Some((index, label))
+        });
+        let Some((index, leader)) = leader else { return Ok(None) };
+        let frame_shape = leader.shape();
+        let frame_bytes: usize = frame_shape.iter().product();
+        let mut slot = store.vacancy(frame_bytes * count)?;
+        store.turn = index + 1;
+        let frames = self
+            .take(|label| (label.height, label.width, label.pixels) == (leader.height, leader.width, leader.pixels));
+        let memories: Vec<_> = frames.iter().map(|(_, frame)| frame.lease.memory()).collect();
+        // SAFETY: the feeds and the slot are on this hardware, every frame has this size, and the slot has room for one
+        // of each feed.
+        let stacked = unsafe { store.hardware.stack(&memories, frame_bytes, &mut *slot.memory) };
+        if stacked.is_err() || frames.is_empty() {
+            store.slots.put(slot);
+            return stacked.map(|()| None);
+        }
+        let row = |(feed, Frame { label, .. }): &(usize, Frame)| BatchRow {
+            feed: *feed,
+            number: label.number,
+            time: label.time,
+        };
+        let rows = frames.iter().map(row).collect();
+        Ok(Some(Batch { lease: Lease::new(slot, self.buffers.clone()), rows, frame_shape }))
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.members[0].feed.is_inherited()
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Store {
+    fn vacancy(&mut self, bytes: usize) -> Result<Slot> {
+        if bytes > self.slot_bytes {
+            self.claim.resize(self.slots.bytes_for(bytes), "the group's batches")?;
+            self.slot_bytes = bytes;
+            self.slots.resize(bytes)?;
+        }
+        self.slots.take()?.ok_or_else(|| {
+            error!(Feed, "all {BATCHES} of the group's batches are still held. Let go of one, or copy what you keep")
+        })
+    }
+}
+
+impl Home for Buffers {
+    fn take_back(&self, slot: Slot) {
+        if let Some(store) = &mut *lock(&self.0) {
+            store.slots.put(slot);
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The TCP connection to a camera, on which requests go with their authentication.
+
+use std::io::{self, Read};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use http_auth::{PasswordClient, PasswordParams};
+use lowtide_ir::{Error, Result, bail, ensure, error};
+use socket2::{Domain, SockRef, Socket, Type};
+
+use super::message::{self, Message, Response};
+use crate::address::Camera;
+use crate::stop::Stop;
+
+const READ_BYTES: usize = 32 << 10;
+const UNAUTHORIZED: u16 = 401;
+
+pub(super) struct Connection<'a> {
+    pub socket: TcpStream,
+    camera: &'a Camera,
+    stop: &'a Stop,
+    timeout: Duration,
+    received: Vec<u8>,
+    /// How much of it has been parsed.
+    parsed: usize,
+    sequence: u32,
+    authenticator: Option<PasswordClient>,
+    pub session: Option<String>,
+}
+
+pub(super) fn lost(cause: io::Error) -> Error {
+    error!(Feed, "the connection was lost: {cause}")
+}
+
+impl<'a> Connection<'a> {
+    pub fn open(camera: &'a Camera, timeout: Duration, stop: &'a Stop) -> Result<Self> {
+        let addresses = (&*camera.host, camera.port).to_socket_addrs();
+        let addresses = addresses.map_err(|cause| error!(Feed, "cannot find the camera: {cause}. Check its name"))?;
+        let mut cause = io::ErrorKind::AddrNotAvailable.into();
+        for address in addresses {
+            match connect(address, Instant::now() + timeout, stop) {
+                Ok(socket) => {
+                    let (received, authenticator) = (Vec::new(), None);
+                    return Ok(Self {
+                        socket,
+                        camera,
+                        stop,
+                        timeout,
+                        received,
+                        parsed: 0,
+                        sequence: 0,
+                        authenticator,
+                        session: None,
+                    });
+                }
+                Err(error) => cause = error,
+            }
+            stop.check()?;
+        }
+        bail!(Feed, "cannot connect: {cause}. Check the address and port, and that the camera is on")
+    }
+
+    /// Sends a request and waits for its response, answering a challenge. Packets that come first go to `early`.
+    pub fn request(
+        &mut self,
+        method: &str,
+        url: &str,
+        headers: &str,
+        early: &mut dyn FnMut(u8, &[u8]),
+    ) -> Result<Response> {
+        let mut response = self.exchange(method, url, headers, early)?;
+        if response.status == UNAUTHORIZED {
+            self.accept_challenge(&response)?;
+            response = self.exchange(method, url, headers, early)?;
+        }
+        ensure!(
+            response.status != UNAUTHORIZED,
+            Feed,
+            "the camera refused the user name or password (401). Check them"
+        );
+        Ok(response)
+    }
+
+    fn exchange(
+        &mut self,
+        method: &str,
+        url: &str,
+        headers: &str,
+        early: &mut dyn FnMut(u8, &[u8]),
+    ) -> Result<Response> {
+        self.send(method, url, headers)?;
+        let deadline = Instant::now() + self.timeout;
+        loop {
+            while let Some(message) = self.next_message()? {
+                match message {
+                    Message::Response(response) => return Ok(response),
+                    Message::Packet { channel, bytes } => early(channel, &bytes),
+                    Message::Ignored => {}
+                }
+            }
+            let has_come = self.stop.readable(&[self.socket.as_fd()], deadline)?;
+            ensure!(has_come, Feed, "the camera did not answer {method} within {:?}", self.timeout);
+            self.receive()?;
+        }
+    }
+
+    /// Digest authentication is preferred, since basic authentication shows the password to the network.
+    pub fn accept_challenge(&mut self, response: &Response) -> Result<()> {
+        ensure!(
+            self.camera.credentials.is_some(),
+            Feed,
+            "the camera wants a user name and password (401). Write rtsp://user:password@host/path"
+        );
+        let challenges = response.headers("WWW-Authenticate").filter_map(|text| http_auth::parse_challenges(text).ok());
+        let builder =
+            challenges.flatten().fold(PasswordClient::builder(), |builder, challenge| builder.challenge(&challenge));
+        let refusal = |_| {
+            error!(
+                Feed,
+                "the camera refused the user name or password (401), and offers neither basic nor digest authentication"
+            )
+        };
+        self.authenticator = Some(builder.build().map_err(refusal)?);
+        Ok(())
+    }
+
+    /// Never waits: a camera whose buffer has no room for a request has long stopped reading.
+    pub fn send(&mut self, method: &str, url: &str, headers: &str) -> Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut text =
+            format!("{method} {url} RTSP/1.0\r\nCSeq: {}\r\nUser-Agent: lowtide\r\n{headers}", self.sequence);
+        if let (Some(authenticator), Some((username, password))) = (&mut self.authenticator, &self.camera.credentials) {
+            let answer =
+                authenticator.respond(&PasswordParams { username, password, uri: url, method, body: Some(&[]) });
+            let answer =
+                answer.map_err(|_| error!(Feed, "the user name has characters that the camera cannot take"))?;
+            text.extend(["Authorization: ", &answer, "\r\n"]);
+        }
+        text.extend(self.session.iter().flat_map(|session| ["Session: ", session, "\r\n"]));
+        text.push_str("\r\n");
+        // A plain write to a closed connection would raise SIGPIPE in the host program.
+        let sent = SockRef::from(&self.socket).send_with_flags(text.as_bytes(), libc::MSG_NOSIGNAL).map_err(lost)?;
+        ensure!(sent == text.len(), Feed, "the camera has stopped reading requests");
+        Ok(())
+    }
+
+    /// Reads what has come, without waiting. The caller has parsed all that it could, which bounds the buffer.
+    pub fn receive(&mut self) -> Result<()> {
+        self.received.drain(..std::mem::take(&mut self.parsed));
+        let mut bytes = [0; READ_BYTES];
+        match self.socket.read(&mut bytes) {
+            Ok(0) => bail!(Feed, "the camera closed the connection"),
+            Ok(len) => self.received.extend_from_slice(&bytes[..len]),
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
+            Err(cause) => return Err(lost(cause)),
+        }
+        Ok(())
+    }
+
+    pub fn next_message(&mut self) -> Result<Option<Message>> {
+        let Some((message, len)) = message::parse(&self.received[self.parsed..])? else { return Ok(None) };
+        self.parsed += len;
+        Ok(Some(message))
+    }
+}
+
+fn connect(address: SocketAddr, deadline: Instant, stop: &Stop) -> io::Result<TcpStream> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    match socket.connect(&address.into()) {
+        Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => return Err(cause),
+        _ if !stop.writable(socket.as_fd(), deadline).unwrap_or(false) => return Err(io::ErrorKind::TimedOut.into()),
+        _ => {}
+    }
+    socket.take_error()?.map_or_else(|| Ok(socket.into()), Err)
+}

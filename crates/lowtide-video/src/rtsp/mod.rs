@@ -1,0 +1,214 @@
+//! An RTSP client for one video stream. It runs on its feed's thread, and starts no other.
+
+mod connection;
+pub(crate) mod message;
+pub(crate) mod reorder;
+pub(crate) mod rtp;
+pub(crate) mod sdp;
+mod udp;
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use lowtide_ir::{Result, bail, error};
+
+use self::connection::{Connection, lost};
+use self::message::{Message, Response, parameter};
+use self::rtp::Assembler;
+use self::udp::Ports;
+use crate::address::{Camera, escape};
+use crate::source::{Event, Source, Track};
+use crate::stop::Stop;
+use crate::{FeedOptions, Transport};
+
+const DEFAULT_SESSION_SECONDS: u64 = 60;
+/// Of the events that may pile up while the answer to PLAY is awaited.
+const MAX_EARLY_EVENTS: usize = 16;
+
+pub(crate) struct Session<'a> {
+    connection: Connection<'a>,
+    stop: &'a Stop,
+    timeout: Duration,
+    track: Track,
+    url: String,
+    assembler: Assembler,
+    ports: Option<Ports>,
+    /// Where the packets are, if they come in the connection.
+    channel: u8,
+    keep_alive: KeepAlive,
+    /// When the wait for something to decode began.
+    last_heard: Instant,
+}
+
+struct KeepAlive {
+    method: &'static str,
+    interval: Duration,
+    due: Instant,
+    /// The last one was refused, and has been sent again.
+    is_repeated: bool,
+}
+
+impl<'a> Session<'a> {
+    pub fn open(camera: &'a Camera, options: &FeedOptions, stop: &'a Stop) -> Result<Self> {
+        let mut connection = Connection::open(camera, options.timeout, stop)?;
+        let offer = connection.request("OPTIONS", &camera.url, "", &mut |_, _| {})?;
+        let has_get_parameter = offer.header("Public").is_some_and(|methods| methods.contains("GET_PARAMETER"));
+        let description = connection.request("DESCRIBE", &camera.url, "Accept: application/sdp\r\n", &mut |_, _| {})?;
+        check("DESCRIBE", &description)?;
+        let base = description.header("Content-Base").or(description.header("Content-Location"));
+        let base = base.filter(|base| base.contains("://")).unwrap_or(&camera.url);
+        let stream = sdp::parse(&String::from_utf8_lossy(&description.body), base)?;
+        let mut session = Self {
+            connection,
+            stop,
+            timeout: options.timeout,
+            track: Track { frame_rate: stream.frame_rate, ..Track::bare(stream.codec) },
+            assembler: Assembler::new(&stream),
+            url: stream.session_url,
+            ports: None,
+            channel: 0,
+            keep_alive: KeepAlive {
+                method: if has_get_parameter { "GET_PARAMETER" } else { "OPTIONS" },
+                interval: Duration::ZERO,
+                due: Instant::now(),
+                is_repeated: false,
+            },
+            last_heard: Instant::now(),
+        };
+        session.set_up(&stream.stream_url, options.transport)?;
+        session.play()?;
+        Ok(session)
+    }
+
+    fn set_up(&mut self, url: &str, transport: Transport) -> Result<()> {
+        let mut wanted = "RTP/AVP/TCP;unicast;interleaved=0-1".to_owned();
+        if transport == Transport::Udp {
+            let ports =
+                Ports::bind(&self.connection.socket).map_err(|cause| error!(Feed, "cannot open UDP ports: {cause}"))?;
+            let port = self.ports.insert(ports).media.local_addr().map_err(lost)?.port();
+            wanted = format!("RTP/AVP;unicast;client_port={port}-{}", port + 1);
+        }
+        let response = self.connection.request("SETUP", url, &format!("Transport: {wanted}\r\n"), &mut |_, _| {})?;
+        check("SETUP", &response)?;
+        let granted = response.header("Transport").unwrap_or_default();
+        let first_of = |name| parameter(granted, name)?.split('-').next();
+        self.channel = first_of("interleaved").and_then(|channel| channel.parse().ok()).unwrap_or(0);
+        if let Some(ports) = &mut self.ports {
+            ports.camera_port = first_of("server_port").and_then(|port| port.parse().ok());
+            ports.greet();
+        }
+        let session = response.header("Session");
+        self.connection.session = session.and_then(|session| session.split(';').next()).map(|id| escape(id.trim()));
+        let seconds =
+            session.and_then(|session| parameter(session, "timeout")?.parse().ok()).filter(|&seconds| seconds > 0);
+        self.keep_alive.interval = Duration::from_secs(seconds.unwrap_or(u64::MAX).min(DEFAULT_SESSION_SECONDS)) / 3;
+        Ok(())
+    }
+
+    fn play(&mut self) -> Result<()> {
+        let response = self.connection.request("PLAY", &self.url, "Range: npt=0.000-\r\n", &mut |channel, bytes| {
+            if channel == self.channel && self.assembler.events.len() < MAX_EARLY_EVENTS {
+                self.assembler.accept(bytes);
+            }
+        })?;
+        (self.last_heard, self.keep_alive.due) = (Instant::now(), Instant::now() + self.keep_alive.interval);
+        check("PLAY", &response)
+    }
+
+    /// Handles one thing that has come already, if there is any.
+    fn step(&mut self) -> Result<bool> {
+        if let Some(packet) = self.ports.as_mut().and_then(|ports| ports.reorder.pop(Instant::now())) {
+            self.assembler.accept(&packet);
+            return Ok(true);
+        }
+        match self.connection.next_message()? {
+            Some(Message::Packet { channel, bytes }) if channel == self.channel => self.assembler.accept(&bytes),
+            Some(Message::Response(response)) => self.hear_keep_alive(&response)?,
+            Some(_) => {}
+            None => return Ok(self.ports.as_mut().is_some_and(Ports::receive)),
+        }
+        Ok(true)
+    }
+
+    fn hear_keep_alive(&mut self, response: &Response) -> Result<()> {
+        match response.status {
+            // The camera has changed its nonce.
+            401 => self.connection.accept_challenge(response)?,
+            405 | 501 | 551 => self.keep_alive.method = "OPTIONS",
+            454 => bail!(Feed, "the camera has ended the session (454)"),
+            _ => return Ok(()),
+        }
+        if !std::mem::replace(&mut self.keep_alive.is_repeated, true) {
+            self.connection.send(self.keep_alive.method, &self.url, "")?;
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let deadline = self.keep_alive.due.min(self.last_heard + self.timeout);
+        let connection = self.connection.socket.as_fd();
+        match &self.ports {
+            Some(ports) => {
+                let deadline = ports.reorder.deadline().map_or(deadline, |gap| gap.min(deadline));
+                self.stop.readable(&[connection, ports.media.as_fd()], deadline)?
+            }
+            None => self.stop.readable(&[connection], deadline)?,
+        };
+        self.connection.receive()
+    }
+
+    fn keep_time(&mut self) -> Result<()> {
+        let now = Instant::now();
+        if now >= self.last_heard + self.timeout {
+            let remedy = if self.ports.is_some() { ". If a firewall stops UDP, use TCP" } else { "" };
+            bail!(Feed, "the camera sent no video for {:?}{remedy}", self.timeout);
+        }
+        if now >= self.keep_alive.due {
+            (self.keep_alive.due, self.keep_alive.is_repeated) = (now + self.keep_alive.interval, false);
+            self.ports.iter().for_each(Ports::greet);
+            self.connection.send(self.keep_alive.method, &self.url, "")?;
+        }
+        Ok(())
+    }
+}
+
+impl Source for Session<'_> {
+    fn track(&self) -> Track {
+        self.track
+    }
+
+    fn next(&mut self) -> Result<Option<Event>> {
+        // The time that decoding took is not the camera's silence.
+        self.last_heard = Instant::now();
+        while self.assembler.events.is_empty() {
+            self.stop.check()?;
+            self.keep_time()?;
+            if !self.step()? {
+                self.wait()?;
+            }
+        }
+        Ok(self.assembler.events.pop_front())
+    }
+}
+
+impl Drop for Session<'_> {
+    /// Cameras allow few sessions, and would keep this one until it timed out.
+    fn drop(&mut self) {
+        if self.connection.session.is_some() {
+            self.connection.send("TEARDOWN", &self.url, "").ok();
+        }
+    }
+}
+
+fn check(method: &str, response: &Response) -> Result<()> {
+    let meaning = match response.status {
+        200..=299 => return Ok(()),
+        300..=399 => "it redirects to another address, which lowtide does not follow. Give that address",
+        403 => "this user may not watch this stream",
+        404 => "it has no such stream. Check the path",
+        453 | 503 => "it is busy, or has too many viewers",
+        461 => "it does not offer this transport. Try the other of TCP and UDP",
+        _ => "check the address, and the camera's settings",
+    };
+    bail!(Feed, "the camera refused {method} ({}): {meaning}", response.status)
+}

@@ -1,0 +1,43 @@
+//! Puts datagrams back in order. It waits a moment for one that is missing, and then goes on without it.
+
+use std::time::{Duration, Instant};
+
+use super::rtp::Packet;
+
+const MAX_WAITING: usize = 64;
+const PATIENCE: Duration = Duration::from_millis(100);
+/// A packet that is further behind than this means that the camera has started counting again.
+const MAX_LATENESS: u16 = 1024;
+
+#[derive(Default)]
+pub(crate) struct Reorder {
+    next: Option<u16>,
+    /// In order of arrival.
+    waiting: Vec<(u16, Instant, Vec<u8>)>,
+}
+
+impl Reorder {
+    pub fn push(&mut self, bytes: &[u8], now: Instant) {
+        let Some(Packet { sequence, .. }) = Packet::parse(bytes) else { return };
+        let is_late = (1..=MAX_LATENESS).contains(&self.next.get_or_insert(sequence).wrapping_sub(sequence));
+        if !is_late && self.waiting.iter().all(|(other, ..)| *other != sequence) {
+            self.waiting.push((sequence, now, bytes.to_vec()));
+        }
+    }
+
+    /// When the wait for a missing packet ends.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.waiting.first().map(|(_, arrival, _)| *arrival + PATIENCE)
+    }
+
+    pub fn pop(&mut self, now: Instant) -> Option<Vec<u8>> {
+        let next = self.next?;
+        let index = (0..self.waiting.len()).min_by_key(|&index| self.waiting[index].0.wrapping_sub(next))?;
+        if self.waiting[index].0 != next && self.waiting.len() < MAX_WAITING && Some(now) < self.deadline() {
+            return None;
+        }
+        let (sequence, _, bytes) = self.waiting.remove(index);
+        self.next = Some(sequence.wrapping_add(1));
+        Some(bytes)
+    }
+}

@@ -1,0 +1,100 @@
+//! A feed's thread: it plays its source, and plays it again if that is a lost camera or a repeating file.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use lowtide_ir::{ErrorKind, Result, ensure, error};
+
+use crate::address::{Camera, Place};
+use crate::pipeline::Pipeline;
+use crate::ring::Ring;
+use crate::source::Source;
+use crate::stop::Stop;
+use crate::{FeedOptions, FeedState, Host, file, rtsp};
+
+const LONGEST_BACK_OFF: u32 = 32;
+/// A camera that sends packets has this many timeouts in which to send a key frame.
+const KEY_FRAME_PATIENCE: u32 = 3;
+
+pub(crate) struct Worker {
+    pub place: Place,
+    pub options: FeedOptions,
+    pub host: Host,
+    pub ring: Arc<Ring>,
+    pub stop: Arc<Stop>,
+}
+
+impl Worker {
+    pub fn run(&self) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| match &self.place {
+            Place::File(path) => self.play_file(path),
+            Place::Camera(camera) => self.watch_camera(camera),
+        }));
+        let outcome = outcome.unwrap_or_else(|_| Err(error!(Internal, "lowtide failed. Please report this")));
+        // The decoder is gone. If the feed is closed, so is its claim.
+        self.ring.claim_beside_slots(0).ok();
+        self.ring.update(|stats| match outcome {
+            Ok(()) => stats.state = FeedState::Ended,
+            Err(error) => (stats.state, stats.last_error) = (FeedState::Failed, Some(error.at(&self.host.name))),
+        });
+    }
+
+    fn play_file(&self, path: &Path) -> Result<()> {
+        let mut pipeline = Pipeline::new(self);
+        loop {
+            let frames_before = pipeline.frames();
+            file::play(path, &self.stop, |source| self.play(source, &mut pipeline, None))?;
+            ensure!(pipeline.frames() > frames_before, Feed, "it holds no frame that can be decoded");
+            if !self.options.repeat {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The decoder outlasts each connection, so a camera that comes back finds its memory still there.
+    fn watch_camera(&self, camera: &Camera) -> Result<()> {
+        let (mut pipeline, mut back_off) = (Pipeline::new(self), 1);
+        loop {
+            let frames_before = pipeline.frames();
+            let outcome = rtsp::Session::open(camera, &self.options, &self.stop).and_then(|mut session| {
+                self.play(&mut session, &mut pipeline, Some(self.options.timeout * KEY_FRAME_PATIENCE))
+            });
+            let error = match outcome {
+                Err(error) if error.kind() == ErrorKind::Feed && self.options.reconnect => error.at(&self.host.name),
+                other => return other,
+            };
+            self.ring.update(|stats| (stats.state, stats.last_error) = (FeedState::Connecting, Some(error)));
+            if pipeline.frames() > frames_before {
+                back_off = 1;
+            }
+            self.stop.sleep_until(Instant::now() + self.options.reconnect_delay * back_off)?;
+            back_off = (back_off * 2).min(LONGEST_BACK_OFF);
+        }
+    }
+
+    /// Whatever ends it, the pictures that are still in the decoder come out.
+    fn play(&self, source: &mut dyn Source, pipeline: &mut Pipeline, patience: Option<Duration>) -> Result<()> {
+        pipeline.begin(source.track());
+        let mut progress = (pipeline.frames(), Instant::now());
+        let mut pump = || {
+            while let Some(event) = source.next()? {
+                self.stop.check()?;
+                pipeline.accept(event)?;
+                if pipeline.frames() > progress.0 {
+                    progress = (pipeline.frames(), Instant::now());
+                }
+                if let Some(patience) = patience.filter(|patience| progress.1.elapsed() > *patience) {
+                    return Err(error!(Feed, "the camera sent no key frame that could be decoded in {patience:?}")
+                        .with_remedy("Shorten its key frame interval, or raise the timeout"));
+                }
+            }
+            Ok(())
+        };
+        match pump() {
+            Err(error) if error.kind() != ErrorKind::Feed => Err(error),
+            outcome => pipeline.drain().and(outcome),
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Cameras and videos in a runtime.
+//!
+//! Nothing here waits for a feed while it is [inside](fork::enter), where the feed's thread may be waiting to get.
+
+mod frame;
+mod group;
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+pub use frame::Frame;
+pub use group::{Batch, FeedGroup};
+use lowtide_ir::{Result, bail, ensure};
+use lowtide_video::{Address, Cpu, Hardware, Host};
+
+use crate::lanes::Held;
+use crate::{Device, FeedOptions, FeedStats, Runtime, fork, guarded, lock, redact};
+
+/// A camera or a video, whose frames come from a fixed ring on the runtime's device.
+///
+/// Clones are handles to the same feed, and any thread may use one. It closes when [`Feed::close`] is called, when its
+/// runtime closes, or when the last handle is dropped.
+///
+/// ```no_run
+/// # use lowtide::{FeedOptions, Image, ModelOptions, Runtime, RuntimeOptions};
+/// # fn main() -> lowtide::Result<()> {
+/// let runtime = Runtime::new(&RuntimeOptions::default())?;
+/// let model = runtime.load("face.pt", &ModelOptions::default().with_image(Image::default()))?;
+/// let feed = runtime.open_feed("rtsp://camera/stream", &FeedOptions::default().with_size(112, 112))?;
+/// for frame in &feed {
+///     let features = model.run_one(frame?.tensor())?;
+/// }
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Feed(Arc<Owner>);
+
+struct Owner {
+    feed: Arc<lowtide_video::Feed>,
+    runtime: Runtime,
+}
+
+/// What a runtime must close before it lets go of its device.
+#[derive(Default)]
+pub(crate) struct Feeds(Mutex<Open>);
+
+#[derive(Clone, Default)]
+struct Open {
+    feeds: Vec<Arc<lowtide_video::Feed>>,
+    groups: Vec<Arc<lowtide_video::Group>>,
+    is_closed: bool,
+}
+
+impl Feeds {
+    pub fn is_empty(&self) -> bool {
+        self.with(|open| open.feeds.is_empty())
+    }
+
+    pub fn close(&self) {
+        let open = self.with(|open| {
+            open.is_closed = true;
+            open.clone()
+        });
+        open.feeds.iter().for_each(|feed| feed.close());
+        open.groups.iter().for_each(|group| group.close());
+        self.with(|open| (open.feeds, open.groups) = (Vec::new(), Vec::new()));
+    }
+
+    fn with<T>(&self, body: impl FnOnce(&mut Open) -> T) -> T {
+        let _inside = fork::enter();
+        body(&mut lock(&self.0))
+    }
+}
+
+impl Open {
+    /// Two feeds of one source are still two owners in a report.
+    fn unused_name(&self, wanted: &str) -> Arc<str> {
+        let (mut name, mut number) = (wanted.to_owned(), 1);
+        while self.feeds.iter().any(|feed| **feed.name() == name) {
+            number += 1;
+            name = format!("{wanted} #{number}");
+        }
+        name.into()
+    }
+}
+
+fn hardware(device: Device, _held: &Held, options: &FeedOptions) -> Result<Arc<dyn Hardware>> {
+    match device {
+        Device::Cpu => Ok(Arc::new(Cpu::new(&options.libavcodec_folders)?)),
+        Device::Cuda(_) => bail!(Feed, "this build decodes video on the CPU only. Open the feed in a CPU runtime"),
+    }
+}
+
+impl Runtime {
+    /// Opens an `rtsp://` address, or an MP4, Matroska, H.264 or H.265 file. It returns once the stream's format is
+    /// known and its memory is claimed.
+    pub fn open_feed(&self, source: impl AsRef<OsStr>, options: &FeedOptions) -> Result<Feed> {
+        let feed = self.start_feed(source, options)?;
+        feed.wait_until_open(None).map(|()| feed)
+    }
+
+    /// [`Runtime::open_feed`] without the wait, so that many cameras can connect at once. One that is down is tried
+    /// again, as if it had been lost.
+    pub fn start_feed(&self, source: impl AsRef<OsStr>, options: &FeedOptions) -> Result<Feed> {
+        guarded(|| {
+            let address = Address::parse(source.as_ref())?;
+            let name = options.name.as_deref().map_or_else(|| address.to_string(), redact);
+            // Held, so that the runtime cannot fall asleep without seeing this feed.
+            let (held, engine) = (self.hold_lane()?, self.engine());
+            let hardware = hardware(self.device(), &held, options)?;
+            engine.feeds.with(|open| {
+                ensure!(!open.is_closed, Closed, "the runtime is closed. Make a new one");
+                let host = Host { hardware, ledger: engine.ledger.clone(), name: open.unused_name(&name) };
+                let feed = Arc::new(lowtide_video::Feed::start(address, options, host)?);
+                open.feeds.push(feed.clone());
+                Ok(Feed(Arc::new(Owner { feed, runtime: self.clone() })))
+            })
+        })
+    }
+}
+
+impl Feed {
+    /// Waits until a feed from [`Runtime::start_feed`] is open, or gives the reason why its last attempt failed.
+    pub fn wait_until_open(&self, timeout: Option<Duration>) -> Result<()> {
+        self.0.feed.wait_until_open(timeout)
+    }
+
+    /// The oldest frame in the ring, or `None` at the end of a file. It waits for a lost camera to come back.
+    ///
+    /// It fails with `Timeout` when the time is up, with `Closed` as soon as any thread closes the feed, and with
+    /// `Feed` if the caller holds every frame of the ring. A file that is cut short gives the frames that it has first.
+    pub fn read(&self, timeout: Option<Duration>) -> Result<Option<Frame>> {
+        self.0.feed.read(timeout)?.map(|frame| Frame::new(frame, self.0.runtime.device())).transpose()
+    }
+
+    /// The frames to the end, or up to and including the first error.
+    pub fn iter(&self) -> Frames<'_> {
+        Frames(Some(self))
+    }
+
+    /// As reports and messages show it. It holds no password.
+    pub fn name(&self) -> &str {
+        self.0.feed.name()
+    }
+
+    /// Whether it drops the frames that are not read in time.
+    pub fn is_live(&self) -> bool {
+        self.0.feed.is_live()
+    }
+
+    pub fn stats(&self) -> FeedStats {
+        self.0.feed.stats()
+    }
+
+    pub fn runtime(&self) -> &Runtime {
+        &self.0.runtime
+    }
+
+    /// Ends reads in progress, joins the feed's thread, and gives back its decoder, ring and descriptors. Frames that
+    /// are held stay valid. Closing twice does nothing.
+    pub fn close(&self) {
+        self.0.close();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.feed.is_closed()
+    }
+}
+
+impl Owner {
+    fn close(&self) {
+        self.feed.close();
+        self.runtime.engine().feeds.with(|open| open.feeds.retain(|other| !Arc::ptr_eq(other, &self.feed)));
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Feed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Feed({:?} on {})", self.name(), self.runtime().device())
+    }
+}
+
+/// See [`Feed::iter`].
+#[derive(Debug)]
+pub struct Frames<'a>(Option<&'a Feed>);
+
+impl Iterator for Frames<'_> {
+    type Item = Result<Frame>;
+
+    fn next(&mut self) -> Option<Result<Frame>> {
+        let read = self.0?.read(None);
+        self.0.take_if(|_| read.is_err());
+        read.transpose()
+    }
+}
+
+impl<'a> IntoIterator for &'a Feed {
+    type Item = Result<Frame>;
+    type IntoIter = Frames<'a>;
+
+    fn into_iter(self) -> Frames<'a> {
+        self.iter()
+    }
+}
