@@ -33,10 +33,10 @@ pub trait Hardware: Send + Sync {
     unsafe fn stack(&self, frames: &[&dyn FrameMemory], bytes: usize, batch: &mut dyn FrameMemory) -> Result<()>;
 }
 
-pub trait FrameMemory: Memory + Any {
-    /// Waits for the work that other libraries have queued on it. It is called when a shared frame is let go.
-    fn wait_for_readers(&self) {}
-}
+/// Memory whose own type its hardware can get back.
+pub trait FrameMemory: Memory + Any {}
+
+impl<T: Memory + Any> FrameMemory for T {}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DecoderSetup {
@@ -66,7 +66,7 @@ pub trait Decoder {
 pub trait Picture {
     fn time(&self) -> i64;
 
-    /// Whether the decoder had to make up part of it.
+    /// Whether the decoder had to make up part of it. A GPU knows only once it has been written.
     fn is_damaged(&self) -> bool;
 
     /// Writes the frame that the decoder's [`Conversion`] describes, with no gaps, and waits for the end.

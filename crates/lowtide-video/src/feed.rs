@@ -81,7 +81,7 @@ impl Feed {
             Err(Prospect::End) => Ok(None),
             Err(Prospect::Failure(error) | Prospect::AllHeld(error)) => Err(self.named(error)),
             Err(prospect) => {
-                let late = error!(Timeout, "{}: no frame came within {:?}", self.name, timeout.unwrap_or_default());
+                let late = error!(Timeout, "{}: no frame came in time", self.name);
                 Err(match (prospect, self.ring.stats().last_error) {
                     (Prospect::Offline, Some(cause)) => late.with_remedy(format_args!("Reconnecting after {cause}")),
                     _ => late,

@@ -73,6 +73,8 @@ pub struct Format {
     pub reference_frames: usize,
     /// The most pictures that wait for their turn to be shown.
     pub reordered_frames: usize,
+    /// The size of the picture buffer that the stream declares, or else that its level allows.
+    pub dpb_frames: usize,
     pub colour: ColourTags,
     pub frame_rate: Option<f64>,
 }

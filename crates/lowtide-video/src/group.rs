@@ -20,6 +20,8 @@ pub struct Group {
     members: Vec<Member>,
     bell: Arc<Bell>,
     buffers: Arc<Buffers>,
+    /// It outlasts a read that times out, so that many short reads give the batch that one long read would.
+    patience_end: Mutex<Option<Deadline>>,
 }
 
 struct Member {
@@ -71,7 +73,7 @@ impl Group {
         let bell = Arc::new(Bell::default());
         feeds.iter().for_each(|feed| feed.ring.attach(&bell));
         let members = feeds.into_iter().map(|feed| Member { feed, has_failed: AtomicBool::new(false) }).collect();
-        Ok(Self { members, bell, buffers: Arc::new(Buffers(Mutex::new(Some(store)))) })
+        Ok(Self { members, bell, buffers: Arc::new(Buffers(Mutex::new(Some(store)))), patience_end: Mutex::default() })
     }
 
     /// The oldest frame of each feed that has one. `None` once every feed has ended, failed or been closed.
@@ -108,7 +110,6 @@ impl Group {
     /// tells whether there are any.
     fn gather(&self, deadline: Deadline, patience: Duration) -> Result<bool> {
         self.members[0].feed.check_process()?;
-        let mut patience_end = None;
         loop {
             *lock(&self.bell.has_rung) = false;
             let (mut has_frame, mut awaits_file, mut awaits_camera, mut may_come) = (false, false, false, false);
@@ -129,16 +130,17 @@ impl Group {
             }
             let mut wake = Instant::now() + LONGEST_WAIT;
             if has_frame {
-                let end = *patience_end.get_or_insert_with(|| Deadline::after(Some(patience)));
+                let end = *lock(&self.patience_end).get_or_insert_with(|| Deadline::after(Some(patience)));
                 let is_patient = awaits_camera && !end.has_passed();
-                if !(awaits_file || is_patient) || deadline.has_passed() {
+                if !(awaits_file || is_patient) {
+                    *lock(&self.patience_end) = None;
                     return Ok(true);
                 }
                 wake = end.0.filter(|_| is_patient).map_or(wake, |end| end.min(wake));
             } else if !(awaits_file || awaits_camera || may_come) {
                 return Ok(false);
             }
-            ensure!(has_frame || !deadline.has_passed(), Timeout, "no feed of the group gave a frame in time");
+            ensure!(!deadline.has_passed(), Timeout, "the group's frames did not come in time");
             let has_rung = lock(&self.bell.has_rung);
             if !*has_rung {
                 drop(Deadline(Some(deadline.0.map_or(wake, |end| end.min(wake)))).wait(&self.bell.rung, has_rung));

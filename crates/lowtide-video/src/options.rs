@@ -55,7 +55,7 @@ impl Default for FeedOptions {
             size: None,
             crop: None,
             pixels: Pixels::Rgb,
-            frames: 4,
+            frames: 3,
             transport: Transport::Tcp,
             timeout: Duration::from_secs(10),
             reconnect: true,

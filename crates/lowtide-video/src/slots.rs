@@ -100,7 +100,8 @@ impl Drop for Lease {
         // In a forked child, the home's lock may belong to a thread that stayed behind.
         if let Some(slot) = self.slot.take().filter(|_| self.generation == fork::generation()) {
             if *self.is_shared.get_mut() {
-                slot.memory.wait_for_readers();
+                // A device that fails here fails the next write too, and that is reported.
+                slot.memory.note_readers().ok();
             }
             self.home.take_back(slot);
         }

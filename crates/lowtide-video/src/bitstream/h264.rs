@@ -73,6 +73,7 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format), Damaged> {
     let visible = usability::visible(bits, (coded_width, coded_height), (across, down * fields))?;
     const BASELINE: u32 = 66;
     let is_in_order = order_type == 2 || profile == BASELINE || reference_frames == 0;
+    let dpb_frames = (buffer_blocks(level) / (columns * rows * fields)).clamp(reference_frames, MAX_PICTURES);
     let mut format = Format {
         codec: Codec::H264,
         coded_width,
@@ -82,11 +83,8 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format), Damaged> {
         bit_depth,
         is_interlaced,
         reference_frames,
-        reordered_frames: if is_in_order {
-            0
-        } else {
-            (buffer_blocks(level) / (columns * rows * fields)).min(MAX_PICTURES)
-        },
+        reordered_frames: if is_in_order { 0 } else { dpb_frames },
+        dpb_frames,
         colour: ColourTags::default(),
         frame_rate: None,
     };
@@ -127,7 +125,9 @@ fn read_usability(bits: &mut Bits, format: &mut Format) -> Result<(), Damaged> {
     if bits.flag()? {
         bits.skip(1)?;
         bits.skip_numbers(4)?;
-        format.reordered_frames = bits.number(MAX_PICTURES)?;
+        let (reordered, buffered) = (bits.number(MAX_PICTURES)?, bits.number(MAX_PICTURES)?);
+        (format.reordered_frames, format.dpb_frames) =
+            (reordered, buffered.max(reordered).max(format.reference_frames));
     }
     Ok(())
 }

@@ -64,6 +64,7 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format), Damaged> {
         is_interlaced: false,
         reference_frames,
         reordered_frames,
+        dpb_frames: reference_frames + 1,
         colour: ColourTags::default(),
         frame_rate: None,
     };

@@ -12,6 +12,8 @@ use crate::lock;
 /// Those of FFmpeg 4 to 8.
 const VERSIONS: std::ops::RangeInclusive<u32> = 58..=62;
 const VARIABLE: &str = "LOWTIDE_LIBAVCODEC";
+const REMEDY: &str = "Install FFmpeg 4 to 8 (apt install ffmpeg) or, for Python, lowtide[video]; or set \
+                      LOWTIDE_LIBAVCODEC to the library or its folder";
 const NO_TIME: i64 = i64::MIN;
 
 /// The start of `AVPacket`.
@@ -97,9 +99,8 @@ impl Library {
     pub fn find(folders: &[PathBuf]) -> Result<&'static Self> {
         if let Some(named) = std::env::var_os(VARIABLE).filter(|named| !named.is_empty()).map(PathBuf::from) {
             let path = in_folder(&named).unwrap_or(named);
-            return Self::load(&path).map_err(|cause| {
-                error!(Feed, "{VARIABLE} names no libavcodec that can be used: {cause}. Name the library or its folder")
-            });
+            return Self::load(&path)
+                .map_err(|cause| error!(Feed, "{VARIABLE} names no libavcodec that can be used: {cause}. {REMEDY}"));
         }
         let (given, mut cause) = (folders.iter().filter_map(|folder| in_folder(folder)), String::new());
         for path in given.chain(VERSIONS.rev().map(|version| format!("libavcodec.so.{version}").into())) {
@@ -109,11 +110,7 @@ impl Library {
                 Err(_) => {}
             }
         }
-        bail!(
-            Feed,
-            "decoding on the CPU needs FFmpeg's libavcodec, which was not found{cause}. Install FFmpeg 4 to 8 (apt install \
-             ffmpeg) or, for Python, lowtide[video]; or set {VARIABLE} to the library's path"
-        )
+        bail!(Feed, "decoding on the CPU needs FFmpeg's libavcodec, which was not found{cause}. {REMEDY}")
     }
 
     /// It stays loaded, since some of the libraries that it brings along cannot be unloaded safely.

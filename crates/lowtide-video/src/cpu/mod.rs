@@ -63,8 +63,6 @@ impl HostFrame {
     }
 }
 
-impl FrameMemory for HostFrame {}
-
 impl Memory for HostFrame {
     fn address(&self) -> usize {
         self.0.as_ptr().expose_provenance()

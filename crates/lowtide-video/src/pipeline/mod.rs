@@ -196,13 +196,21 @@ impl Output<'_> {
         if ring.is_live && !setup.is_live {
             stop.sleep_until(self.clock.due(time))?;
         }
-        self.frames += 1;
-        let Some(mut slot) = ring.vacancy()? else { return Ok(()) };
+        let Some(mut slot) = ring.vacancy()? else {
+            self.frames += 1;
+            return Ok(());
+        };
         // SAFETY: the ring allocates from the decoder's hardware, and was given this conversion's size.
         if let Err(error) = unsafe { picture.write(&mut *slot.memory) } {
             ring.abandon(slot);
             return Err(error);
         }
+        if self.screen.judge(picture.time(), picture.is_damaged()) == Verdict::Damaged {
+            ring.abandon(slot);
+            self.count(1, 1);
+            return Ok(());
+        }
+        self.frames += 1;
         let (height, width) = setup.conversion.size();
         ring.publish(slot, |number| Label { number, time, height, width, pixels: options.pixels });
         Ok(())

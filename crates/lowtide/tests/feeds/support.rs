@@ -1,0 +1,93 @@
+//! Videos, and FFmpeg's frames for them, as `scripts/fixtures/videos.py` makes them.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use lowtide::{Feed, FeedOptions, Frame, Purpose, Runtime, Tensor};
+use md5::{Digest, Md5};
+use serde_json::Value;
+
+use crate::setup::Setup;
+
+/// For what should come at once. Only a failing test waits so long.
+pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
+const GRID: usize = 23;
+
+pub fn video(name: &str) -> PathBuf {
+    let roots = [Path::new("."), Path::new("crates/lowtide")];
+    roots.iter().map(|root| root.join("tests/fixtures/feeds").join(name)).find(|path| path.exists()).expect(name)
+}
+
+pub fn answers() -> serde_json::Map<String, Value> {
+    serde_json::from_slice(&std::fs::read(video("answers.json")).unwrap()).unwrap()
+}
+
+pub fn runtime(setup: &Setup) -> Runtime {
+    Runtime::new(&setup.options()).unwrap()
+}
+
+pub fn options(change: impl FnOnce(&mut FeedOptions)) -> FeedOptions {
+    let mut options = FeedOptions::default();
+    options.reconnect_delay = Duration::from_millis(1);
+    change(&mut options);
+    options
+}
+
+pub fn open(runtime: &Runtime, name: &str) -> Feed {
+    runtime.open_feed(video(name), &FeedOptions::default()).unwrap()
+}
+
+#[track_caller]
+pub fn next(feed: &Feed) -> Frame {
+    feed.read(PATIENCE).unwrap().expect("the feed has ended")
+}
+
+pub fn bytes(tensor: &Tensor) -> Vec<u8> {
+    tensor.to_host().unwrap().as_bytes().unwrap().to_vec()
+}
+
+/// A copy of every frame.
+pub fn play(feed: &Feed) -> Vec<Vec<u8>> {
+    feed.iter().map(|frame| bytes(frame.unwrap().tensor())).collect()
+}
+
+pub fn md5(bytes: impl AsRef<[u8]>) -> String {
+    format!("{:x}", Md5::digest(bytes))
+}
+
+pub fn largest_difference(ours: &[u8], theirs: &[u8]) -> u8 {
+    assert_eq!(ours.len(), theirs.len());
+    ours.iter().zip(theirs).map(|(ours, theirs)| ours.abs_diff(*theirs)).max().unwrap()
+}
+
+/// Which of FFmpeg's frames of a video this is, if any.
+pub fn identify(name: &str, frame: &Tensor) -> Option<usize> {
+    let (pixels, width) = (bytes(frame), frame.shape()[1]);
+    let rows = pixels.chunks(3 * width).step_by(GRID);
+    let grid: Vec<u8> = rows.flat_map(|row| row.chunks(3).step_by(GRID).flatten().copied()).collect();
+    let theirs = std::fs::read(video(&format!("{name}.rgb"))).unwrap();
+    let differences = theirs.chunks_exact(grid.len()).map(|theirs| largest_difference(&grid, theirs));
+    differences.zip(0..).min().filter(|(difference, _)| *difference <= 2).map(|(_, index)| index)
+}
+
+/// The owners of feed memory, and their bytes.
+pub fn feed_entries(runtime: &Runtime) -> Vec<(String, usize)> {
+    let entries = runtime.memory().entries.into_iter().filter(|entry| entry.purpose == Purpose::Feed);
+    entries.map(|entry| (entry.owner.to_string(), entry.bytes)).collect()
+}
+
+#[track_caller]
+pub fn wait_until(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(Some(start.elapsed()) < PATIENCE, "it never came to pass");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// A file of these bytes, under a name that says nothing of them.
+pub fn scratch(bytes: &[u8]) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    file
+}
