@@ -7,7 +7,7 @@ use std::sync::Arc;
 use lowtide_ir::{Result, ensure};
 
 use super::allocation_bytes;
-use super::layouts::{self, Capabilities, DecoderSettings, NewSize, Sequence};
+use super::layouts::{self, Capabilities, DecoderSettings, Sequence};
 use super::library::Cuvid;
 use crate::context::{Context, Owned};
 use crate::driver::Driver;
@@ -90,8 +90,8 @@ impl Coding {
         (self.surfaces() + 1) * allocation_bytes(surface, page_bytes) + working
     }
 
-    /// Refuses what this card cannot decode, and gives the least width and height that a decoder may be made with.
-    pub(super) fn check(&self, cuvid: &Cuvid, driver: &Driver) -> Result<[usize; 2]> {
+    /// Refuses what this card cannot decode.
+    pub(super) fn check(&self, cuvid: &Cuvid, driver: &Driver) -> Result<()> {
         let (codec, chroma, extra_bits) = (self.codec as c_int, self.chroma as c_int, self.bits as c_uint - 8);
         let mut able = Capabilities { codec, chroma, extra_bits, ..Capabilities::default() };
         // SAFETY: it only writes the result.
@@ -101,22 +101,22 @@ impl Coding {
             Unsupported,
             "this GPU cannot decode {self}. {REMEDY}"
         );
-        let (Capabilities { max_width, max_height, .. }, [width, height]) = (&able, self.size());
+        let (Capabilities { min_width, min_height, max_width, max_height, .. }, [width, height]) = (&able, self.size());
         ensure!(
-            width <= *max_width as usize
-                && height <= *max_height as usize
+            (usize::from(*min_width)..=*max_width as usize).contains(&width)
+                && (usize::from(*min_height)..=*max_height as usize).contains(&height)
                 && width * height / MACROBLOCK.pow(2) <= able.max_macroblocks as usize,
             Unsupported,
-            "this GPU cannot decode {self}: its largest size is {max_width}x{max_height}. {REMEDY}"
+            "this GPU cannot decode {self}: it takes sizes from {min_width}x{min_height} to {max_width}x{max_height}. \
+             {REMEDY}"
         );
-        Ok([able.min_width.into(), able.min_height.into()])
+        Ok(())
     }
 
-    /// The decoder, and the rows in each plane of its output. That holds the whole coded picture, unscaled.
-    pub(super) fn create_decoder(&self, cuvid: &Cuvid, context: &Arc<Context>) -> Result<(Owned, usize)> {
-        let (current, size) = (context.enter()?, self.size());
-        let least = self.check(cuvid, &current)?;
-        let [width, height] = [0, 1].map(|axis| size[axis].max(least[axis]));
+    /// Its output is the whole coded picture, unscaled.
+    pub(super) fn create_decoder(&self, cuvid: &Cuvid, context: &Arc<Context>) -> Result<Owned> {
+        self.check(cuvid, &*context.enter()?)?;
+        let [width, height] = self.size();
         let mut settings = DecoderSettings {
             width: width as c_ulong,
             height: height as c_ulong,
@@ -135,33 +135,13 @@ impl Coding {
             ..DecoderSettings::default()
         };
         // SAFETY: the two functions are a pair.
-        let decoder = unsafe {
+        unsafe {
             Owned::new(
                 context,
                 |driver, decoder| cuvid.create_decoder(driver, decoder, &mut settings),
                 |driver, decoder| Cuvid::get()?.destroy_decoder(driver, decoder),
             )
-        }?;
-        if size != [width, height] {
-            let area = [0, 0, size[0] as c_short, size[1] as c_short];
-            let mut smaller = NewSize {
-                size: size.map(|side| side as c_uint),
-                output_size: [width as c_uint, height as c_uint],
-                surfaces: self.surfaces() as c_uint,
-                display_area: area,
-                output_area: area,
-                ..NewSize::default()
-            };
-            // SAFETY: the decoder is alive and idle.
-            let resized = unsafe { cuvid.resize_decoder(&current, decoder.raw(), &mut smaller) };
-            let [width, height] = least;
-            ensure!(
-                resized.is_ok(),
-                Unsupported,
-                "this GPU cannot decode {self}: its least size is {width}x{height}. {REMEDY}"
-            );
         }
-        Ok((decoder, height))
     }
 }
 

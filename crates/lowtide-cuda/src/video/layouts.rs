@@ -114,19 +114,6 @@ pub struct DecoderSettings {
     pub unused: [usize; 7],
 }
 
-/// `CUVIDRECONFIGUREDECODERINFO`.
-#[derive(Default)]
-#[repr(C)]
-pub struct NewSize {
-    pub size: [c_uint; 2],
-    pub output_size: [c_uint; 2],
-    pub surfaces: c_uint,
-    pub reserved: [c_uint; 12],
-    pub display_area: [c_short; 4],
-    pub output_area: [c_short; 4],
-    pub unused: [c_uint; 11],
-}
-
 /// `CUVIDPROCPARAMS`.
 #[derive(Default)]
 #[repr(C)]
@@ -159,7 +146,6 @@ mod tests {
             ($ty:ty: $($field:ident)*) => { [$(offset_of!($ty, $field),)* size_of::<$ty>()] };
         }
         assert_eq!(layout!(Sequence: extra_luma_bits coded_width chroma)[..3], [13, 16, 40]);
-        assert_eq!(layout!(NewSize: surfaces display_area output_area), [16, 68, 76, 128]);
         assert_eq!(layout!(CodedPicture: surface is_field is_second_field)[..3], [8, 12, 20]);
         assert_eq!(layout!(Displayed: surface), [0, 24]);
         assert_eq!(layout!(Packet: bytes data), [8, 16, 32]);

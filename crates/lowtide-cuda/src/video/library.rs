@@ -6,9 +6,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 use lowtide_ir::{Result, error};
 
-use super::layouts::{
-    Capabilities, CodedPicture, DecodeStatus, DecoderSettings, MapSettings, NewSize, Packet, ParserSettings,
-};
+use super::layouts::{Capabilities, CodedPicture, DecodeStatus, DecoderSettings, MapSettings, Packet, ParserSettings};
 use crate::driver::{Driver, Handle, Status, symbol};
 
 const LIBRARY: &str = "libnvcuvid.so.1";
@@ -51,7 +49,6 @@ functions! {
 
     capabilities = cuvidGetDecoderCaps(capabilities: &mut Capabilities);
     create_decoder = cuvidCreateDecoder(decoder: &mut Handle, settings: &mut DecoderSettings);
-    resize_decoder = cuvidReconfigureDecoder(decoder: Handle, size: &mut NewSize);
     destroy_decoder = cuvidDestroyDecoder(decoder: Handle);
     decode = cuvidDecodePicture(decoder: Handle, picture: *mut CodedPicture);
     status = cuvidGetDecodeStatus(decoder: Handle, surface: c_int, status: &mut DecodeStatus);

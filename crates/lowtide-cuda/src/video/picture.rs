@@ -21,7 +21,6 @@ pub(super) struct Surfaces {
     pub coding: Coding,
     pub decoder: Owned,
     pub stream: Owned,
-    plane_rows: usize,
     kernel: Arc<Module>,
     /// Waiting for it sleeps, where waiting for the stream would spin a core for each feed.
     done: Owned,
@@ -31,9 +30,9 @@ impl Surfaces {
     pub fn new(device: &VideoDevice, coding: Coding) -> Result<Self> {
         let (cuvid, context, source) = (Cuvid::get()?, &device.stream.context, convert::source());
         let kernel = Arc::clone(&device.modules.get(HashSet::from([&source]))?[&source]);
-        let (decoder, plane_rows) = coding.create_decoder(cuvid, context)?;
+        let decoder = coding.create_decoder(cuvid, context)?;
         let (stream, done) = (Owned::stream(context)?, Owned::sleeping_event(context)?);
-        Ok(Self { cuvid, coding, decoder, stream, plane_rows, kernel, done })
+        Ok(Self { cuvid, coding, decoder, stream, kernel, done })
     }
 }
 
@@ -99,13 +98,13 @@ impl Picture<'_> {
 
     /// Maps it, lets `enqueue` start work on a stream, and waits for that.
     fn with_planes(&self, enqueue: impl FnOnce(Planes, Handle) -> Result<()>) -> Result<()> {
-        let (Surfaces { cuvid, decoder, stream, done, plane_rows, .. }, driver) = (self.surfaces, self.driver);
+        let (Surfaces { cuvid, decoder, stream, done, coding, .. }, driver) = (self.surfaces, self.driver);
         let mut settings = MapSettings { is_progressive: 1, stream: stream.raw(), ..MapSettings::default() };
         let (mut address, mut pitch): (usize, c_uint) = (0, 0);
         // SAFETY: the surface is on loan while `self` lives, and it is unmapped only when the stream is idle.
         unsafe {
             cuvid.map(driver, decoder.raw(), self.surface, &mut address, &mut pitch, &mut settings)?;
-            let enqueued = enqueue(Planes { address, pitch: pitch as usize, rows: *plane_rows }, stream.raw());
+            let enqueued = enqueue(Planes { address, pitch: pitch as usize, rows: coding.size()[1] }, stream.raw());
             let ended = driver.record_event(done.raw(), stream.raw()).and(driver.synchronize_event(done.raw()));
             enqueued.and(ended).and(cuvid.unmap(driver, decoder.raw(), address))
         }
