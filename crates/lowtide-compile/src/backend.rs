@@ -61,7 +61,7 @@ pub trait Target: Send + Sync {
 }
 
 /// An open device. It goes back to the system when it, its lanes and its memory have all been dropped.
-pub trait Backend: Send + Sync {
+pub trait Backend: Any + Send + Sync {
     /// Such as `CPU (AVX-512, 2 threads)`.
     fn name(&self) -> String;
 

@@ -17,6 +17,7 @@ mod file;
 mod format;
 #[doc(hidden)]
 pub mod fuzzing;
+mod gpu;
 mod group;
 mod options;
 mod pipeline;
@@ -37,6 +38,7 @@ pub use decoder::{Decoder, DecoderSetup, FrameMemory, Hardware, Picture, Sink};
 pub use feed::{Feed, Host};
 pub use file::is_video;
 pub use format::{Chroma, Codec, ColourTags, Conversion, Format, Pixels, Region};
+pub use gpu::Gpu;
 pub use group::{Batch, BatchRow, Group};
 pub use options::{FeedOptions, Transport};
 pub use ring::{Frame, Label};

@@ -1,14 +1,17 @@
 //! Tensors that go into and come out of models.
 
+use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 use lowtide_compile::Backend;
 use lowtide_ir::{
     Array, DType, Element, Layout, MAX_ELEMENTS, MAX_RANK, Result, ShapeText, TensorType, bail, ensure, error,
 };
 use lowtide_memory::{Bytes, Mapping};
+use lowtide_video::Lease;
 
 use crate::Device;
 
@@ -29,7 +32,7 @@ pub struct Tensor<'a> {
     device: Device,
     stream: Option<usize>,
     writable: bool,
-    _owner: Option<Box<dyn Send + Sync>>,
+    owner: Option<Box<dyn Any + Send + Sync>>,
     _borrow: PhantomData<&'a [u8]>,
 }
 
@@ -101,10 +104,10 @@ impl Tensor<'static> {
         dtype: DType,
         shape: &[usize],
         device: Device,
-        owner: Box<dyn Send + Sync>,
+        owner: Box<dyn Any + Send + Sync>,
     ) -> Result<Self> {
         let blob = Blob { device, writable: true, ..Blob::new(address, dtype, shape) };
-        Ok(Self { _owner: Some(owner), ..Self::describe(blob)? })
+        Ok(Self { owner: Some(owner), ..Self::describe(blob)? })
     }
 }
 
@@ -162,7 +165,7 @@ impl<'a> Tensor<'a> {
                 ShapeText(sizes)
             );
         }
-        Ok(Self { dtype, rank, shape, strides, address, device, stream, writable, _owner: None, _borrow: PhantomData })
+        Ok(Self { dtype, rank, shape, strides, address, device, stream, writable, owner: None, _borrow: PhantomData })
     }
 
     fn check_size(&self, bytes: usize) -> Result<()> {
@@ -221,14 +224,21 @@ impl<'a> Tensor<'a> {
         self.writable
     }
 
+    /// [`Frame::mark_shared`](crate::Frame::mark_shared), for the tensor of a frame or batch. Others need nothing.
+    pub fn mark_shared(&self) {
+        if let Some(lease) = self.owner.as_ref().and_then(|owner| owner.downcast_ref::<Arc<Lease>>()) {
+            lease.mark_shared();
+        }
+    }
+
     /// Borrows the elements to read them.
     pub fn view(&self) -> Tensor<'_> {
-        Tensor { writable: false, _owner: None, _borrow: PhantomData, ..*self }
+        Tensor { writable: false, owner: None, _borrow: PhantomData, ..*self }
     }
 
     /// Borrows the elements, and may write them if this tensor may.
     pub fn view_mut(&mut self) -> Tensor<'_> {
-        Tensor { _owner: None, _borrow: PhantomData, ..*self }
+        Tensor { owner: None, _borrow: PhantomData, ..*self }
     }
 
     /// The elements of a contiguous tensor on the host.

@@ -46,23 +46,26 @@ impl VideoDevice {
         allocation_bytes(bytes, self.page_bytes)
     }
 
-    pub fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Allocation::new(&self.stream, bytes)?))
+    pub fn allocate(&self, bytes: usize) -> Result<impl Memory + use<>> {
+        Allocation::new(&self.stream, bytes)
     }
 
-    /// Copies the first `bytes` of each frame to `batch`, one after another, and waits for the end.
+    /// Copies the first `bytes` at each of these addresses to `batch`, one after another, and waits for the end.
     ///
     /// # Safety
     /// All is memory of this device, and large enough.
-    pub unsafe fn stack(&self, frames: &[&dyn Memory], bytes: usize, batch: &mut dyn Memory) -> Result<()> {
+    pub unsafe fn stack(
+        &self,
+        frames: impl Iterator<Item = usize>,
+        bytes: usize,
+        batch: &mut dyn Memory,
+    ) -> Result<()> {
         batch.await_readers()?;
         let (current, stream) = (self.stream.context.enter()?, self.stream.raw());
         // SAFETY: the caller vouches for the memory, and even after a failure no copy is left running.
         unsafe {
-            let copy = |row: usize| {
-                current.copy_on_device(batch.address() + row * bytes, frames[row].address(), bytes, stream)
-            };
-            (0..frames.len()).try_for_each(copy).and(current.synchronize_stream(stream))
+            let copy = |(row, from)| current.copy_on_device(batch.address() + row * bytes, from, bytes, stream);
+            frames.enumerate().try_for_each(copy).and(current.synchronize_stream(stream))
         }
     }
 }

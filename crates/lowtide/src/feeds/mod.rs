@@ -5,6 +5,7 @@
 mod frame;
 mod group;
 
+use std::any::Any;
 use std::ffi::OsStr;
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -12,11 +13,12 @@ use std::time::Duration;
 
 pub use frame::Frame;
 pub use group::{Batch, FeedGroup};
-use lowtide_ir::{Result, bail, ensure};
-use lowtide_video::{Address, Cpu, Hardware, Host};
+use lowtide_cuda::CudaBackend;
+use lowtide_ir::{Result, ensure};
+use lowtide_video::{Address, Cpu, Gpu, Hardware, Host};
 
 use crate::lanes::Held;
-use crate::{Device, FeedOptions, FeedStats, Runtime, fork, guarded, lock, redact};
+use crate::{FeedOptions, FeedStats, Runtime, fork, guarded, lock, redact};
 
 /// A camera or a video, whose frames come from a fixed ring on the runtime's device.
 ///
@@ -87,11 +89,11 @@ impl Open {
     }
 }
 
-fn hardware(device: Device, _held: &Held, options: &FeedOptions) -> Result<Arc<dyn Hardware>> {
-    match device {
-        Device::Cpu => Ok(Arc::new(Cpu::new(&options.libavcodec_folders)?)),
-        Device::Cuda(_) => bail!(Feed, "this build decodes video on the CPU only. Open the feed in a CPU runtime"),
-    }
+fn hardware(held: &Held, options: &FeedOptions) -> Result<Arc<dyn Hardware>> {
+    Ok(match (&*held.backend()? as &dyn Any).downcast_ref::<CudaBackend>() {
+        Some(gpu) => Arc::new(Gpu(gpu.video())),
+        None => Arc::new(Cpu::new(&options.libavcodec_folders)?),
+    })
 }
 
 impl Runtime {
@@ -110,7 +112,7 @@ impl Runtime {
             let name = options.name.as_deref().map_or_else(|| address.to_string(), redact);
             // Held, so that the runtime cannot fall asleep without seeing this feed.
             let (held, engine) = (self.hold_lane()?, self.engine());
-            let hardware = hardware(self.device(), &held, options)?;
+            let hardware = hardware(&held, options)?;
             engine.feeds.with(|open| {
                 ensure!(!open.is_closed, Closed, "the runtime is closed. Make a new one");
                 let host = Host { hardware, ledger: engine.ledger.clone(), name: open.unused_name(&name) };

@@ -2,12 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use lowtide::{FeedOptions, Pixels};
+use lowtide::{Device, FeedOptions, Pixels};
 
 use crate::setup::Setup;
 use crate::support::{md5, play, runtime};
 
 scenarios!(with_corpus, "needs libavcodec, and a folder of streams in LOWTIDE_VIDEO_CORPUS": checksums_match);
+
+mod on_nvdec {
+    scenarios!(@test checksums_match, gpu_too, "needs a GPU, and LOWTIDE_VIDEO_CORPUS", lowtide::Device::Cuda(0));
+}
 
 fn checksum_lists(folder: &Path) -> Vec<PathBuf> {
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -16,13 +20,26 @@ fn checksum_lists(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn checksums_match(setup: &Setup) {
-    let lists = checksum_lists(std::env::var("LOWTIDE_VIDEO_CORPUS").unwrap().as_ref());
-    assert!(!lists.is_empty());
+    let Some(folder) = std::env::var_os("LOWTIDE_VIDEO_CORPUS") else {
+        assert!(setup.device != Device::Cpu, "LOWTIDE_VIDEO_CORPUS is not set");
+        // The GPU's suite runs every test, and counts this line.
+        return eprintln!("skipped: LOWTIDE_VIDEO_CORPUS is not set");
+    };
+    let (lists, runtime, mut matched) = (checksum_lists(folder.as_ref()), runtime(setup), 0);
     for list in lists {
         let options = FeedOptions::default().with_pixels(Pixels::Nv12);
-        let feed = runtime(setup).open_feed(list.with_extension(""), &options).unwrap();
+        let feed = match runtime.open_feed(list.with_extension(""), &options) {
+            // NVDEC takes no H.265 below 144x144.
+            Err(error) if error.message().contains("H.265 at 64x64: it takes sizes from") => {
+                eprintln!("refused: {error}");
+                continue;
+            }
+            opened => opened.unwrap(),
+        };
+        matched += 1;
         let ours: Vec<String> = play(&feed).iter().map(md5).collect();
         assert_eq!(ours, std::fs::read_to_string(list).unwrap().lines().collect::<Vec<_>>(), "{}", feed.name());
         eprintln!("{}: all {} frames match", feed.name(), ours.len());
     }
+    assert!(matched > 0);
 }

@@ -19,11 +19,17 @@ scenarios!(
 
 fn frames_agree_with_ffmpeg(setup: &Setup) {
     let runtime = runtime(setup);
-    for (name, answer) in answers().iter().filter(|(name, _)| setup.device == Device::Cpu || !name.starts_with("rare"))
-    {
+    for (name, answer) in &answers() {
         // Its name must not be what tells its kind.
         let copy = scratch(&std::fs::read(video(name)).unwrap());
-        let (feed, mut times) = (runtime.open_feed(copy.path(), &FeedOptions::default()).unwrap(), Vec::new());
+        let opened = runtime.open_feed(copy.path(), &FeedOptions::default());
+        // Cards differ in these, and must refuse what they cannot do.
+        let may_be_refused = ["rare-422.mp4", "rare-444.mp4", "rare-gray.mp4"].contains(&name.as_str());
+        if setup.device != Device::Cpu && may_be_refused && opened.is_err() {
+            crate::setup::assert_fails(opened, lowtide::ErrorKind::Feed, &["this GPU cannot decode", "on the CPU"]);
+            continue;
+        }
+        let (feed, mut times) = (opened.unwrap(), Vec::new());
         for (index, frame) in feed.iter().map(|frame| frame.expect(name)).enumerate() {
             assert_eq!(json!(frame.tensor().shape()[..2]), answer["size"], "{name}");
             assert_eq!((frame.number(), identify(name, frame.tensor())), (index as u64, Some(index)), "{name}");
