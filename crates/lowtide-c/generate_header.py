@@ -13,6 +13,7 @@ from pathlib import Path
 CRATE = Path(__file__).resolve().parent
 HEADER = CRATE / "include/lowtide.h"
 SECTIONS = ["error", "device", "options", "value", "tensor", "runtime", "model", "description", "memory"]
+SECTIONS += ["feed_options", "feed", "feed_group"]
 WIDTH = 120
 
 TYPES = {

@@ -5,6 +5,9 @@ project(lowtide_examples CXX)
 set(CMAKE_CXX_STANDARD 17)
 find_package(lowtide 0.1 REQUIRED)
 
+add_executable(cameras cameras.cpp)
+target_link_libraries(cameras PRIVATE lowtide::lowtide)
+
 add_executable(frames frames.cpp)
 target_link_libraries(frames PRIVATE lowtide::lowtide ${CMAKE_DL_LIBS})
 

@@ -7,21 +7,39 @@ with lowtide.load("face.pt", memory_limit="1GiB") as model:
 
 from typing import TYPE_CHECKING
 
-from ._errors import ClosedError, DeviceError, Error, InputError, MemoryLimitError, ModelError, UnsupportedError
+from ._errors import (
+    ClosedError,
+    DeviceError,
+    Error,
+    FeedError,
+    FeedTimeoutError,
+    InputError,
+    MemoryLimitError,
+    ModelError,
+    UnsupportedError,
+)
 from ._model import Model, Runtime, load
-from ._native import Tensor
+from ._native import Batch, Frame, Tensor
 from ._native import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ._feeds import Feed, FeedGroup
     from ._files import inspect, plan
     from ._image import Image
-    from ._reports import LiveTensor, MemoryEntry, MemoryPlan, MemoryReport, Peak
+    from ._reports import FeedStats, LiveTensor, MemoryEntry, MemoryPlan, MemoryReport, Peak
     from ._types import Inspection, Operator, Parameter, TensorType
 
 __all__ = [
+    "Batch",
     "ClosedError",
     "DeviceError",
     "Error",
+    "Feed",
+    "FeedError",
+    "FeedGroup",
+    "FeedStats",
+    "FeedTimeoutError",
+    "Frame",
     "Image",
     "InputError",
     "Inspection",
@@ -46,14 +64,15 @@ __all__ = [
 
 # Making dataclasses takes longer than all the rest of the import, so these modules wait until they are used.
 _ON_DEMAND = {
+    "._feeds": ("Feed", "FeedGroup"),
     "._files": ("inspect", "plan"),
     "._image": ("Image",),
-    "._reports": ("LiveTensor", "MemoryEntry", "MemoryPlan", "MemoryReport", "Peak"),
+    "._reports": ("FeedStats", "LiveTensor", "MemoryEntry", "MemoryPlan", "MemoryReport", "Peak"),
     "._types": ("Inspection", "Operator", "Parameter", "TensorType"),
 }
 
 # Tracebacks and pickles then use the public names, whichever file defines them.
-for _public in (Error, *Error.__subclasses__(), Model, Runtime, load):
+for _public in (Error, *Error.__subclasses__(), FeedTimeoutError, Model, Runtime, load):
     _public.__module__ = __name__
 
 if not TYPE_CHECKING:

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from . import _native
-from ._options import nvrtc_folders
+from ._options import libavcodec_folders, nvrtc_folders
 
 
 def main() -> int:
@@ -14,6 +14,8 @@ def main() -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if folders := nvrtc_folders():
         os.environ["LOWTIDE_NVRTC"] = folders[0]
+    if folders := libavcodec_folders():
+        os.environ["LOWTIDE_LIBAVCODEC"] = folders[0]
     return _native.command(["lowtide", *sys.argv[1:]])
 
 

@@ -26,4 +26,12 @@ class DeviceError(Error):
 
 
 class ClosedError(Error):
-    """The model or its runtime was closed."""
+    """The model, the feed or their runtime was closed."""
+
+
+class FeedError(Error):
+    """A camera or video cannot be reached or read, or you hold all of its frames."""
+
+
+class FeedTimeoutError(FeedError, TimeoutError):
+    """No frame came in time. The feed is still open."""

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
-from ._options import FilePath, ModelOptions, Options, RuntimeOptions, checked, nvrtc_folders
+from ._options import FeedOptions, FilePath, ModelOptions, Options, RuntimeOptions, checked, nvrtc_folders
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from typing_extensions import Self, Unpack
 
+    from ._feeds import Feed
     from ._reports import MemoryReport
     from ._types import Parameter
 
@@ -70,6 +71,27 @@ class Runtime:
         model._runtime, model._owns_runtime, model._path, model._options = self, False, absolute, given
         return model
 
+    def open_feed(self, source: FilePath, *, wait: bool = True, **options: Unpack[FeedOptions]) -> Feed:
+        """Opens an rtsp:// camera, or an MP4, Matroska or raw file, of H.264 or H.265. It is decoded on this device.
+
+        Args:
+            wait: Return once it plays, or raise why it does not. With False, a camera that is down is tried again.
+            name: For reports and messages, in place of the file's name or the address without its password.
+            size: The (height, width) that frames are stretched to. By default they follow the stream.
+            crop: The (left, top, width, height) to keep, before that.
+            pixels: "rgb" (the default), "bgr", or "nv12" for the decoder's own samples.
+            frames: The size of the ring (default 3): the frames that wait to be read, and those that you hold.
+            transport: "tcp" (the default) or "udp".
+            timeout: A camera that is silent for so many seconds counts as lost (default 10).
+            reconnect: Try a lost camera again, for as long as the feed is open (the default).
+            reconnect_delay: The seconds before the first new attempt (default 0.25). It doubles with each failure.
+            realtime: Play a file as a camera would: at its own rate, dropping what is not read in time.
+            repeat: Start a file again at its end.
+        """
+        from . import Feed
+
+        return Feed._open(self, source, wait, options)
+
     @property
     def device(self) -> str:
         """Either "cpu" or "cuda:N"."""
@@ -88,7 +110,7 @@ class Runtime:
         self._native.trim()
 
     def close(self) -> None:
-        """Waits for calls in progress, closes every model and lets go of the device. Results stay valid."""
+        """Waits for calls in progress, closes every model and feed, and lets go of the device. Results stay valid."""
         self._native.close()
 
     def __enter__(self) -> Self:
@@ -112,7 +134,8 @@ class Model(_native.Model):
 
     Arguments go by position or by name: arrays of NumPy, PyTorch or any library with DLPack, plain values, and tuples,
     lists and dicts of them. Results are nested as the source nests them. They are arrays of the arguments' library, on
-    the GPU if an argument is, and they are yours. `out` gives contiguous arrays to write instead, nested likewise.
+    the GPU if an argument is, and they are yours. A feed's frames give NumPy arrays. `out` gives contiguous arrays to
+    write instead, nested likewise.
 
     The first call at each set of shapes makes a plan, and claims its memory or raises `MemoryLimitError`.
 

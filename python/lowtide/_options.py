@@ -1,4 +1,4 @@
-"""The options of runtimes and models."""
+"""The options of runtimes, models and feeds."""
 
 import os
 import sys
@@ -38,6 +38,20 @@ class Options(RuntimeOptions, ModelOptions):
     pass
 
 
+class FeedOptions(TypedDict, total=False):
+    name: str | None
+    size: int | tuple[int, int] | None
+    crop: tuple[int, int, int, int] | None
+    pixels: Literal["rgb", "bgr", "nv12"]
+    frames: int
+    transport: Literal["tcp", "udp"]
+    timeout: float
+    reconnect: bool
+    reconnect_delay: float
+    realtime: bool
+    repeat: bool
+
+
 def checked(options: Mapping[str, object], known: type) -> dict[str, Any]:
     """A copy that later changes to the caller's lists do not reach. The values are checked where they are used."""
     names = known.__annotations__
@@ -64,4 +78,16 @@ def nvrtc_folders() -> list[str]:
     for folder in map(Path, sys.path):
         if folder.is_absolute() and os.access(folder, os.X_OK) and any(folder.glob("nvidia/*/lib/libnvrtc.so*")):
             folders.append(str(folder))
+    return folders
+
+
+def libavcodec_folders() -> list[str]:
+    """The user's choice, and then where PyAV keeps its libraries. PyAV itself is not imported."""
+    from importlib.machinery import PathFinder
+    from pathlib import Path
+
+    folders = [chosen] if (chosen := os.environ.get("LOWTIDE_LIBAVCODEC")) else []
+    package = PathFinder.find_spec("av")
+    if package and package.origin and (bundled := Path(package.origin).parent.with_name("av.libs")).is_dir():
+        folders.append(str(bundled))
     return folders

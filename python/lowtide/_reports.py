@@ -41,7 +41,7 @@ class Table:
 
 @dataclass(frozen=True)
 class MemoryEntry:
-    """The bytes that a model, or "runtime", holds for one purpose: "device", "weights", "plans" or "arena"."""
+    """The bytes that a model, a feed or "runtime" holds for "device", "weights", "plans", "arena" or "feed"."""
 
     owner: str
     purpose: str
@@ -127,3 +127,29 @@ class MemoryPlan(Table):
     peak: Peak | None = None
     largest_batch: int | None = None
     estimates: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FeedStats:
+    """A feed's state and counts at one moment.
+
+    Attributes:
+        state: "connecting", "playing", "ended", "failed" or "closed".
+        decoded, delivered: The pictures that came out of the decoder, and the frames that were read.
+        dropped: The frames of a live feed that were not read in time.
+        damaged, skipped: The packets and pictures that were faulty, and those passed over until a key frame.
+        size: The height and width of its frames.
+        last_error: Why it failed, or why it last lost its camera.
+    """
+
+    state: str
+    decoded: int
+    delivered: int
+    dropped: int
+    damaged: int
+    skipped: int
+    reconnects: int
+    codec: str | None
+    size: tuple[int, int] | None
+    frame_rate: float | None
+    last_error: str | None

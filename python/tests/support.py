@@ -8,6 +8,7 @@ ROOT = Path(__file__).parents[2]
 METHODS = Path(__file__).parent / "fixtures/methods.pt"
 NAMED = Path(__file__).parent / "fixtures/named.onnx"
 DIGITS = ROOT / "examples/digits/digits.pt"
+VIDEO = ROOT / "examples/digits/digits.mp4"
 SEVEN = ROOT / "examples/digits/seven.png"
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import lowtide
 import numpy as np
 import pytest
-from support import DIGITS, METHODS, ROOT, Foreign, Legacy, python
+from support import DIGITS, METHODS, ROOT, VIDEO, Foreign, Legacy, python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -205,6 +205,34 @@ def test_results_survive_close(torch, cupy):
     assert (type(own), own.device) == (lowtide.Tensor, "cuda:0")
     for result in (of_torch, of_cupy, np.asarray(own), torch.from_dlpack(own), np.from_dlpack(own, device="cpu")):
         assert (result + 1).tolist() == [2, 4, 6]
+
+
+def test_frames_are_in_torchs_context_and_are_not_copied(torch):
+    with lowtide.Runtime(device="cuda") as runtime:
+        frames = [runtime.open_feed(VIDEO).read() for _ in range(16)]
+        assert {context_of(torch.from_dlpack(frame)) for frame in frames} == {context_of(torch.ones(1, device="cuda"))}
+        torch.from_dlpack(frames[0]).fill_(7)
+        assert (np.asarray(frames[0]) == 7).all()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_frame_is_not_overwritten_under_a_stream_that_still_reads_it(torch, grouped):
+    with lowtide.Runtime(device="cuda") as runtime:
+        expected = np.asarray(runtime.open_feed(VIDEO).read())
+        source = runtime.open_feed(VIDEO, frames=1)
+        source, stream = lowtide.FeedGroup([source]) if grouped else source, torch.cuda.Stream()
+        shared = torch.from_dlpack(source.read())
+        copy = shared.clone().zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(1_000_000_000)
+            copy.copy_(shared)
+        del shared
+        assert not stream.query()
+        for _ in range(29):
+            source.read()
+        stream.synchronize()
+        np.testing.assert_array_equal(copy.cpu().reshape(expected.shape), expected)
 
 
 if __name__ == "__main__":

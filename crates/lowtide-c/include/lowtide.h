@@ -2,8 +2,8 @@
  *
  * Errors     A function that returns `lowtide_error *` returns NULL if it succeeds. If it fails, it sets its result to
  *            zero or NULL. Other functions give zero, false or NULL for a NULL handle or a value of the wrong kind.
- * Ownership  Every handle, error, description, plan and report that you receive is yours to free, with the `_free`
- *            function of its type. Those take NULL. What a struct's fields point to goes with the struct. Functions
+ * Ownership  Every handle, error, description, plan, report, frame and batch that you receive is yours to free, with
+ *            the `_free` function of its type. Those take NULL. What a struct's fields point to goes with it. Functions
  *            keep nothing that you pass, except the memory and stream of a blob, and an adopted CUDA context.
  * Options    Fill a struct with zeros, set `struct_size` to its `sizeof`, then set the fields that you need. Zero is
  *            always the default, and NULL options are all defaults. Structs grow only at their ends, so a program
@@ -40,10 +40,14 @@ enum {
     LOWTIDE_ERROR_MEMORY_LIMIT = 4,
     /// The device, its driver or its compiler is missing or failed.
     LOWTIDE_ERROR_DEVICE = 5,
-    /// The model or its runtime was closed.
+    /// The model, the feed or their runtime was closed.
     LOWTIDE_ERROR_CLOSED = 6,
     /// A fault in lowtide itself.
     LOWTIDE_ERROR_INTERNAL = 7,
+    /// A camera or video cannot be reached or read, or the caller holds all of its frames.
+    LOWTIDE_ERROR_FEED = 8,
+    /// No frame came in time. The feed is still open.
+    LOWTIDE_ERROR_TIMEOUT = 9,
 };
 
 typedef struct lowtide_error {
@@ -353,13 +357,13 @@ lowtide_error *lowtide_runtime_copy_to_device(
 /// Gives back the arenas and plans. Models keep their weights, and plan again when they are next called.
 lowtide_error *lowtide_runtime_trim(lowtide_runtime *runtime);
 
-/// Waits for calls in progress, closes every model, joins the threads and lets go of the device. Results and handles
-/// stay valid, and later calls fail with `LOWTIDE_ERROR_CLOSED`. Closing twice does nothing.
+/// Waits for calls in progress, closes every model and feed, joins the threads and lets go of the device. Results,
+/// frames and handles stay valid, and later calls fail with `LOWTIDE_ERROR_CLOSED`. Closing twice does nothing.
 lowtide_error *lowtide_runtime_close(lowtide_runtime *runtime);
 
 bool lowtide_runtime_is_closed(const lowtide_runtime *runtime);
 
-/// The runtime closes once its handles and its models have all been freed.
+/// The runtime closes once its handles, models and feeds have all been freed.
 void lowtide_runtime_free(lowtide_runtime *runtime);
 
 /* ---- Models ---- */
@@ -576,6 +580,190 @@ lowtide_error *lowtide_runtime_memory(const lowtide_runtime *runtime, lowtide_me
 lowtide_error *lowtide_model_memory(const lowtide_model *model, lowtide_memory_report **report);
 
 void lowtide_memory_report_free(lowtide_memory_report *report);
+
+/* ---- Options of feeds ---- */
+
+/// How a frame's bytes are arranged.
+typedef int32_t lowtide_pixels;
+enum {
+    /// H x W x 3.
+    LOWTIDE_PIXELS_RGB = 0,
+    /// H x W x 3, as OpenCV has it.
+    LOWTIDE_PIXELS_BGR = 1,
+    /// (H * 3 / 2) x W: the decoder's own samples, for 8-bit 4:2:0 streams. It cannot be cropped or scaled.
+    LOWTIDE_PIXELS_NV12 = 2,
+};
+
+/// How a camera sends its pictures.
+typedef int32_t lowtide_transport;
+enum {
+    LOWTIDE_TRANSPORT_TCP = 0,
+    LOWTIDE_TRANSPORT_UDP = 1,
+};
+
+typedef struct lowtide_feed_options {
+    size_t struct_size;
+    /// For reports and messages. NULL is the file's name, or the camera's address without its password.
+    const char *name;
+    /// The size that frames are stretched to. 0 and 0 follow the stream.
+    int32_t height;
+    int32_t width;
+    /// The part of the picture to keep, before it is scaled. Four zeros keep it all.
+    int32_t crop_left;
+    int32_t crop_top;
+    int32_t crop_width;
+    int32_t crop_height;
+    lowtide_pixels pixels;
+    /// The size of the ring: the frames that wait to be read, and those that the caller holds. 0 is 3.
+    int32_t frames;
+    /// A camera that is silent for so many seconds counts as lost. 0 is 10.
+    double timeout;
+    /// The seconds before a lost camera is tried again. It doubles with each failure. 0 is 0.25.
+    double reconnect_delay;
+    /// Folders in which to look for libavcodec, which decodes on the CPU, before the system's.
+    const char *const *libavcodec_folders;
+    size_t libavcodec_folder_count;
+    lowtide_transport transport;
+    /// Not 0: a lost camera fails the feed.
+    int32_t no_reconnect;
+    /// Not 0: opening returns at once, and a camera that is down is tried again.
+    int32_t no_wait;
+    /// Not 0: plays a file as a camera would, at its own rate and dropping what is not read in time.
+    int32_t realtime;
+    /// Not 0: starts a file again at its end.
+    int32_t repeat;
+    int32_t reserved;
+} lowtide_feed_options;
+
+/* ---- Feeds: cameras and videos ---- */
+
+/// A source that a thread of its own decodes into a fixed ring of frames. A live feed drops its oldest frames when
+/// they are not read in time, and a file drops none.
+typedef struct lowtide_feed lowtide_feed;
+
+/// Opens an rtsp:// camera, or an MP4, Matroska or raw file, of H.264 or H.265. It is decoded on the runtime's device,
+/// within its limit.
+lowtide_error *lowtide_runtime_open_feed(
+    lowtide_runtime *runtime,
+    const char *source,
+    const lowtide_feed_options *options,
+    lowtide_feed **feed);
+
+typedef struct lowtide_frame {
+    size_t struct_size;
+    /// Bytes on the runtime's device, complete and contiguous. They keep their place in the ring, even after the feed
+    /// closes, until the frame and every reference from `lowtide_value_retain` are freed. GPU work that you have
+    /// queued by then, in any stream of the runtime's context, ends before they are overwritten.
+    const lowtide_tensor *tensor;
+    /// Its position in the feed, from 0. A gap means that frames were dropped.
+    int64_t number;
+    /// In seconds from the start of the feed.
+    double time;
+    /// In a batch, its feed's position in the group.
+    size_t feed;
+} lowtide_frame;
+
+/// The next frame, or NULL at the end of a file. It waits `timeout` seconds at most, or without limit if that is
+/// negative. It fails with `LOWTIDE_ERROR_TIMEOUT` then, and with `LOWTIDE_ERROR_CLOSED` once any thread closes it.
+lowtide_error *lowtide_feed_read(lowtide_feed *feed, double timeout, lowtide_frame **frame);
+
+void lowtide_frame_free(lowtide_frame *frame);
+
+/// As in messages and memory reports. It never holds a password, and lasts as long as the handle.
+const char *lowtide_feed_name(const lowtide_feed *feed);
+
+/// Whether it drops the frames that are not read in time.
+bool lowtide_feed_is_live(const lowtide_feed *feed);
+
+typedef int32_t lowtide_feed_state;
+enum {
+    LOWTIDE_FEED_CONNECTING = 0,
+    LOWTIDE_FEED_PLAYING = 1,
+    LOWTIDE_FEED_ENDED = 2,
+    LOWTIDE_FEED_FAILED = 3,
+    LOWTIDE_FEED_CLOSED = 4,
+};
+
+/// A feed's state and counts at one moment.
+typedef struct lowtide_feed_report {
+    size_t struct_size;
+    /// The pictures that came out of the decoder, and the frames that were read.
+    int64_t decoded;
+    int64_t delivered;
+    /// The frames of a live feed that were not read in time.
+    int64_t dropped;
+    /// The packets and pictures that were faulty, and those passed over until a key frame.
+    int64_t damaged;
+    int64_t skipped;
+    int64_t reconnects;
+    /// "H.264" or "H.265". It and the next three are NULL or 0 while they are unknown.
+    const char *codec;
+    /// Of its frames.
+    int32_t height;
+    int32_t width;
+    double frame_rate;
+    /// Why it failed, or why it last lost its camera, or NULL.
+    const char *last_error;
+    lowtide_feed_state state;
+    int32_t reserved;
+} lowtide_feed_report;
+
+lowtide_error *lowtide_feed_stats(const lowtide_feed *feed, lowtide_feed_report **report);
+
+void lowtide_feed_report_free(lowtide_feed_report *report);
+
+/// Ends its reads, joins its thread and gives back its memory. Frames stay valid. Closing twice does nothing.
+lowtide_error *lowtide_feed_close(lowtide_feed *feed);
+
+bool lowtide_feed_is_closed(const lowtide_feed *feed);
+
+/// The feed closes once its handle and its groups have all been freed.
+void lowtide_feed_free(lowtide_feed *feed);
+
+/* ---- Several feeds at once ---- */
+
+/// Reads several feeds of one runtime together. One that has no frame does not hold up the others.
+typedef struct lowtide_feed_group lowtide_feed_group;
+
+typedef struct lowtide_feed_group_options {
+    size_t struct_size;
+    /// The seconds to wait for the other cameras, once one has a frame. 0 is 0.01.
+    double patience;
+    /// Not 0: a batch's tensor has a row for every feed, so that a model needs one plan. The rows after its frames
+    /// hold anything.
+    int32_t padded;
+    int32_t reserved;
+} lowtide_feed_group_options;
+
+lowtide_error *lowtide_feed_group_new(
+    lowtide_feed *const *feeds,
+    size_t feed_count,
+    const lowtide_feed_group_options *options,
+    lowtide_feed_group **group);
+
+/// At most one frame of each feed.
+typedef struct lowtide_batch {
+    size_t struct_size;
+    /// N x H x W x 3 bytes, with a row for each of `frames`, whose own tensors are then NULL. It lasts as a frame's
+    /// does, and a group has room for two.
+    const lowtide_tensor *tensor;
+    const lowtide_frame *const *frames;
+    size_t frame_count;
+} lowtide_batch;
+
+/// Frames of one size, stacked on the device, or NULL when all feeds have ended. The timeout is that of
+/// `lowtide_feed_read`. A feed's failure is returned once, and the next read goes on with the others.
+lowtide_error *lowtide_feed_group_read(lowtide_feed_group *group, double timeout, lowtide_batch **batch);
+
+/// The same without stacking, so that sizes may differ. Each frame has its tensor, and the batch's is NULL.
+lowtide_error *lowtide_feed_group_read_frames(lowtide_feed_group *group, double timeout, lowtide_batch **batch);
+
+void lowtide_batch_free(lowtide_batch *batch);
+
+/// Closes its feeds.
+lowtide_error *lowtide_feed_group_close(lowtide_feed_group *group);
+
+void lowtide_feed_group_free(lowtide_feed_group *group);
 
 #ifdef __cplusplus
 }

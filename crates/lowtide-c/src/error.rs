@@ -22,10 +22,14 @@ pub const LOWTIDE_ERROR_INPUT: lowtide_error_kind = 3;
 pub const LOWTIDE_ERROR_MEMORY_LIMIT: lowtide_error_kind = 4;
 /// The device, its driver or its compiler is missing or failed.
 pub const LOWTIDE_ERROR_DEVICE: lowtide_error_kind = 5;
-/// The model or its runtime was closed.
+/// The model, the feed or their runtime was closed.
 pub const LOWTIDE_ERROR_CLOSED: lowtide_error_kind = 6;
 /// A fault in lowtide itself.
 pub const LOWTIDE_ERROR_INTERNAL: lowtide_error_kind = 7;
+/// A camera or video cannot be reached or read, or the caller holds all of its frames.
+pub const LOWTIDE_ERROR_FEED: lowtide_error_kind = 8;
+/// No frame came in time. The feed is still open.
+pub const LOWTIDE_ERROR_TIMEOUT: lowtide_error_kind = 9;
 
 #[repr(C)]
 pub struct lowtide_error {
@@ -59,6 +63,8 @@ pub(crate) fn attempt(body: impl FnOnce() -> Result<()>) -> Status {
         ErrorKind::MemoryLimit => LOWTIDE_ERROR_MEMORY_LIMIT,
         ErrorKind::Device => LOWTIDE_ERROR_DEVICE,
         ErrorKind::Closed => LOWTIDE_ERROR_CLOSED,
+        ErrorKind::Feed => LOWTIDE_ERROR_FEED,
+        ErrorKind::Timeout => LOWTIDE_ERROR_TIMEOUT,
         _ => LOWTIDE_ERROR_INTERNAL,
     };
     Record::new(|parts| lowtide_error { message: parts.text(error.message()), kind, reserved: 0 })

@@ -105,8 +105,12 @@ impl Parts {
     /// Pointers to each of `items`, so that a struct in a list can grow without moving the next.
     pub(crate) fn list<I, T: 'static>(&mut self, items: &[I], make: fn(&I, &mut Self) -> T) -> *const *const T {
         let structs = items.iter().map(|item| make(item, self)).collect();
-        let first = self.array(structs);
-        self.array((0..items.len()).map(|index| first.wrapping_add(index)).collect())
+        self.pointers(structs)
+    }
+
+    pub(crate) fn pointers<T: 'static>(&mut self, structs: Vec<T>) -> *const *const T {
+        let (count, first) = (structs.len(), self.array(structs));
+        self.array((0..count).map(|index| first.wrapping_add(index)).collect())
     }
 
     pub(crate) fn text(&mut self, text: &str) -> *const c_char {

@@ -170,7 +170,7 @@ fn read_image(given: &lowtide_image) -> Result<Image> {
     })
 }
 
-fn unless_zero(value: impl Into<i64>, what: &str) -> Result<Option<usize>> {
+pub(crate) fn unless_zero(value: impl Into<i64>, what: &str) -> Result<Option<usize>> {
     Ok(Some(size(value.into(), what)?).filter(|&value| value > 0))
 }
 

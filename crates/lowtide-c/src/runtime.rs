@@ -55,8 +55,8 @@ pub extern "C" fn lowtide_runtime_trim(runtime: Handle<lowtide_runtime>) -> Stat
     attempt(|| runtime.get("the runtime")?.runtime.trim())
 }
 
-/// Waits for calls in progress, closes every model, joins the threads and lets go of the device. Results and handles
-/// stay valid, and later calls fail with `LOWTIDE_ERROR_CLOSED`. Closing twice does nothing.
+/// Waits for calls in progress, closes every model and feed, joins the threads and lets go of the device. Results,
+/// frames and handles stay valid, and later calls fail with `LOWTIDE_ERROR_CLOSED`. Closing twice does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_runtime_close(runtime: Handle<lowtide_runtime>) -> Status {
     attempt(|| runtime.get("the runtime").map(|handle| handle.runtime.close()))
@@ -67,7 +67,7 @@ pub extern "C" fn lowtide_runtime_is_closed(runtime: Lent<lowtide_runtime>) -> b
     quietly(|| Ok(runtime.get("the runtime")?.runtime.is_closed()))
 }
 
-/// The runtime closes once its handles and its models have all been freed.
+/// The runtime closes once its handles, models and feeds have all been freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_runtime_free(runtime: Handle<lowtide_runtime>) {
     freeing(|| runtime.free());

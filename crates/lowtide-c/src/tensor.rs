@@ -105,6 +105,7 @@ pub extern "C" fn lowtide_tensor_copy_to_host(tensor: Lent<lowtide_tensor>, buff
 /// The element whose indices are all 0, on the tensor's device. A result's elements are contiguous and writable.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_tensor_data(tensor: Lent<lowtide_tensor>) -> *mut c_void {
+    quietly(|| tensor.get("the tensor").map(lowtide_value::mark_shared));
     property(&tensor, |tensor| tensor.address() as *mut c_void)
 }
 

@@ -25,7 +25,7 @@ pub struct lowtide_value {
 
 enum Content {
     Plain,
-    Tensor { _owner: Box<Tensor<'static>> },
+    Tensor { owner: Box<Tensor<'static>> },
     Text(Vec<u8>),
     Nested { keys: Vec<Arc<lowtide_value>>, items: Vec<Arc<lowtide_value>> },
 }
@@ -197,7 +197,7 @@ impl lowtide_value {
             Tree::Tensor(mut tensor) => {
                 // SAFETY: the view is stored beside the tensor.
                 let view = Tree::Tensor(unsafe { view_of_tensor(&mut tensor) });
-                Self { view, content: Content::Tensor { _owner: Box::new(tensor) } }
+                Self { view, content: Content::Tensor { owner: Box::new(tensor) } }
             }
             Tree::Str(ref text) => Self { content: Content::Text(terminated(text)), view: value },
             Tree::Tuple(items) => Self::sequence(Tree::Tuple, items.into_iter().map(Self::new).collect()),
@@ -225,6 +225,13 @@ impl lowtide_value {
 
     pub(crate) fn tensor(&self) -> Result<&Tensor<'_>> {
         self.view.tensor().ok_or_else(|| self.is_not("a tensor"))
+    }
+
+    /// The caller has its address, and so may queue GPU work on it.
+    pub(crate) fn mark_shared(&self) {
+        if let Content::Tensor { owner } = &self.content {
+            owner.mark_shared();
+        }
     }
 
     /// A dict's keys, and its items.

@@ -13,7 +13,7 @@ include_directories(../../../examples/cpp)
 
 find_package(lowtide REQUIRED)
 
-foreach(source c_api.c c_errors.c cpp_api.cpp allocations.cpp gpu.cpp)
+foreach(source c_api.c c_errors.c c_feeds.c cpp_api.cpp feeds.cpp allocations.cpp gpu.cpp)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE lowtide::lowtide -pthread -lm ${CMAKE_DL_LIBS})

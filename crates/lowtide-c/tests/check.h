@@ -11,6 +11,7 @@
 #include <lowtide.h>
 
 #define DIGITS "examples/digits/digits.pt"
+#define VIDEO "examples/digits/digits.mp4"
 #define NESTED "crates/lowtide-c/tests/fixtures/nested.pt"
 #define CHAIN "crates/lowtide-c/tests/fixtures/chain.onnx"
 

@@ -4,7 +4,7 @@
 #     run.sh [--prefix FOLDER] [--valgrind] [--require-gpu]
 #
 # Without --prefix it installs the dev profile to a temporary one. It needs cmake, make, a C and C++ compiler, binutils,
-# pkg-config and python3. Leaks are looked for with LeakSanitizer, or on request with valgrind, which is slower.
+# pkg-config, python3 and libavcodec. Leaks are looked for with LeakSanitizer, or on request with the slower valgrind.
 # shellcheck disable=SC2317 # `step` calls the tests by name.
 set -uo pipefail
 
@@ -138,6 +138,15 @@ the_frames_example_sees_every_digit() {
 
 the_frames_example_sees_every_digit_on_the_gpu() { check_frames && grep '^running on CUDA' "$work/lines"; }
 
+check_cameras() {
+    local video=examples/digits/digits.mp4
+    "$work/examples/cameras" "$1" "$digits" $video $video $video | tee "$work/lines" &&
+        [[ $(grep -c '^camera . frame' "$work/lines") == 90 && $(grep -c ': 30 frames, 0 dropped' "$work/lines") == 3 ]]
+}
+
+the_cameras_example_reads_three_videos() { check_cameras cpu; }
+the_cameras_example_reads_three_videos_on_the_gpu() { check_cameras cuda; }
+
 the_reload_example_runs() { "${leak_check[@]}" "$work/examples/reload" "$digits" 3 32; }
 
 the_reload_example_shows_flat_memory() {
@@ -174,8 +183,9 @@ else
     record "skipped looking for leaks: ${leak_check[*]} does not work here"
     leak_check=(env)
 fi
-for name in c_api c_errors cpp_api; do program "${leak_check[@]}" "$work/tests/$name"; done
+for name in c_api c_errors c_feeds cpp_api feeds; do program "${leak_check[@]}" "$work/tests/$name"; done
 step the_frames_example_sees_every_digit
+step the_cameras_example_reads_three_videos
 step the_reload_example_runs
 step the_reload_example_shows_flat_memory
 program "$work/tests/allocations"
@@ -184,10 +194,12 @@ program "$work/tests/unload" "$library" cpu 100
 # With an empty cache of kernels, the first round also loads the compiler and starts its threads.
 export LOWTIDE_CACHE_DIR=$work/kernels
 program "$work/tests/unload" "$library" cuda 100
+program "$work/tests/feeds" cuda
 program "$work/tests/gpu"
 if grep -q 'there is no GPU' "$work/output"; then
-    record "skipped the_frames_example_sees_every_digit_on_the_gpu: there is no GPU"
+    record "skipped the examples on a GPU: there is no GPU"
 else
     step the_frames_example_sees_every_digit_on_the_gpu
+    step the_cameras_example_reads_three_videos_on_the_gpu
 fi
 finish

@@ -1,6 +1,6 @@
 //! Borrows the elements of any library's arrays for the length of one call.
 
-use lowtide::{Device, Tensor};
+use lowtide::{Blob, Device, Tensor};
 use numpy::PyUntypedArray;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
@@ -8,7 +8,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 use smallvec::SmallVec;
 
-use crate::errors::{bad_input, refused, type_name};
+use crate::errors::{bad_input, raise, refused, type_name};
+use crate::feeds::{Batch, Frame};
 use crate::torch::{Torch, is_negated};
 use crate::{dlpack, ndarray};
 
@@ -59,6 +60,12 @@ impl<'py> Loans<'py> {
                     (None, Access::Read) => self.borrow(&ndarray::normalised(array)?, access),
                     (None, Access::Write) => Err(bad_input("out= must be aligned and in this machine's byte order")),
                 };
+            }
+            if access == Access::Read && (value.is_instance_of::<Frame>() || value.is_instance_of::<Batch>()) {
+                self.0.push(value.clone());
+                let frame = value.cast::<crate::tensor::Tensor>()?.get().inner();
+                let blob = Blob { device: frame.device(), ..Blob::new(frame.address(), frame.dtype(), frame.shape()) };
+                return Ok(Some((Tensor::from_blob(blob).map_err(raise)?, Library::NumPy)));
             }
             if let Some(torch) = Torch::of(value)? {
                 let negated = is_negated(value)?;

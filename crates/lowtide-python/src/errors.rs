@@ -10,6 +10,8 @@ use pyo3::prelude::*;
 import_exception!(lowtide._errors, Error);
 import_exception!(lowtide._errors, ClosedError);
 import_exception!(lowtide._errors, DeviceError);
+import_exception!(lowtide._errors, FeedError);
+import_exception!(lowtide._errors, FeedTimeoutError);
 import_exception!(lowtide._errors, InputError);
 import_exception!(lowtide._errors, MemoryLimitError);
 import_exception!(lowtide._errors, ModelError);
@@ -24,6 +26,8 @@ pub fn raise(error: lowtide::Error) -> PyErr {
         ErrorKind::MemoryLimit => MemoryLimitError::new_err(message),
         ErrorKind::Device => DeviceError::new_err(message),
         ErrorKind::Closed => ClosedError::new_err(message),
+        ErrorKind::Feed => FeedError::new_err(message),
+        ErrorKind::Timeout => FeedTimeoutError::new_err(message),
         _ => Error::new_err(message),
     }
 }

@@ -66,6 +66,7 @@ impl Drop for ExitHandler {
             while INSIDE.load(SeqCst) > 0 && start.elapsed() < PATIENCE {
                 py.detach(|| thread::sleep(Duration::from_millis(1)));
             }
+            crate::feeds::close_all();
         });
     }
 }

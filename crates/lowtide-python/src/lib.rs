@@ -5,6 +5,7 @@ mod arrays;
 mod dlpack;
 mod errors;
 mod exit;
+mod feeds;
 mod model;
 mod ndarray;
 mod options;
@@ -20,6 +21,8 @@ use pyo3::prelude::*;
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::feeds::{Batch, Feed, FeedGroup, Frame};
     #[pymodule_export]
     use crate::model::Model;
     #[pymodule_export]

@@ -1,9 +1,10 @@
-//! Reads the keyword options of runtimes and models.
+//! Reads the keyword options of runtimes, models and feeds.
 
 use std::time::Duration;
 
 use lowtide::{
-    Bytes, ChannelOrder, DType, Image, ImageLayout, Interpolation, ModelOptions, Precision, Rounding, RuntimeOptions,
+    Bytes, ChannelOrder, DType, FeedOptions, Image, ImageLayout, Interpolation, ModelOptions, Pixels, Precision,
+    Region, Rounding, RuntimeOptions, Transport,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyString};
@@ -35,6 +36,38 @@ pub fn model(given: &Bound<PyDict>) -> PyResult<ModelOptions> {
     options.image_inputs = names("image_inputs")?.unwrap_or_default();
     (options.inputs, options.outputs) = (names("inputs")?, names("outputs")?);
     Ok(options)
+}
+
+pub fn feed(given: &Bound<PyDict>) -> PyResult<FeedOptions> {
+    let mut options = FeedOptions::default();
+    let of = |name| Setting::of(given, name);
+    let switch = |name, default| of(name)?.map_or(Ok(default), |given| given.read("True or False"));
+    let pixels = [("rgb", Pixels::Rgb), ("bgr", Pixels::Bgr), ("nv12", Pixels::Nv12)];
+    let transports = [("tcp", Transport::Tcp), ("udp", Transport::Udp)];
+    let size = of("size")?.map(|given| given.one_or::<usize, 2>("a side or (height, width)")).transpose()?;
+    let crop = of("crop")?.map(|given| given.read::<[usize; 4]>("(left, top, width, height)")).transpose()?;
+    options.name = of("name")?.map(|given| given.read("text")).transpose()?;
+    options.size = size.map(Into::into);
+    options.crop = crop.map(|[left, top, width, height]| Region { left, top, width, height });
+    options.pixels = of("pixels")?.map_or(Ok(options.pixels), |given| given.choice(&pixels))?;
+    options.frames = of("frames")?.map_or(Ok(options.frames), Setting::count)?;
+    options.transport = of("transport")?.map_or(Ok(options.transport), |given| given.choice(&transports))?;
+    options.timeout = of("timeout")?.map_or(Ok(options.timeout), Setting::duration)?;
+    options.reconnect = switch("reconnect", options.reconnect)?;
+    options.reconnect_delay = of("reconnect_delay")?.map_or(Ok(options.reconnect_delay), Setting::duration)?;
+    options.realtime = switch("realtime", options.realtime)?;
+    options.repeat = switch("repeat", options.repeat)?;
+    Ok(options)
+}
+
+pub fn seconds(name: &'static str, given: &Bound<PyAny>) -> PyResult<Duration> {
+    Setting { name, value: given.clone() }.duration()
+}
+
+/// `None` and infinity set no limit.
+pub fn timeout(given: &Bound<PyAny>) -> PyResult<Option<Duration>> {
+    let is_endless = given.is_none() || given.extract().is_ok_and(|seconds: f64| seconds == f64::INFINITY);
+    (!is_endless).then(|| seconds("timeout", given)).transpose()
 }
 
 /// Refuses a `lowtide.Image` that no picture could satisfy.

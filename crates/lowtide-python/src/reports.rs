@@ -1,8 +1,8 @@
-//! Fills in the package's records: memory reports, memory plans and descriptions of files.
+//! Fills in the package's records: memory reports, memory plans, descriptions of files and the counts of feeds.
 
 use std::path::PathBuf;
 
-use lowtide::{ArenaMap, Description, Dimension, MemoryReport, Parameter, TensorType};
+use lowtide::{ArenaMap, Description, Dimension, FeedStats, MemoryReport, Parameter, TensorType};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -53,6 +53,26 @@ pub fn memory<'py>(py: Python<'py>, report: &MemoryReport) -> PyResult<Bound<'py
             file_bytes: report.file_bytes,
             card_bytes: report.card_bytes,
             _text: report.to_string(),
+        }
+    )
+}
+
+pub fn feed<'py>(py: Python<'py>, stats: &FeedStats) -> PyResult<Bound<'py, PyAny>> {
+    record!(
+        py,
+        "lowtide._reports",
+        FeedStats {
+            state: stats.state.name(),
+            decoded: stats.decoded,
+            delivered: stats.delivered,
+            dropped: stats.dropped,
+            damaged: stats.damaged,
+            skipped: stats.skipped,
+            reconnects: stats.reconnects,
+            codec: stats.codec.map(|codec| codec.to_string()),
+            size: stats.size,
+            frame_rate: stats.frame_rate,
+            last_error: stats.last_error.as_ref().map(ToString::to_string),
         }
     )
 }

@@ -13,13 +13,17 @@ use crate::{dlpack, exit, ndarray};
 /// A result, when the inputs came from a library that has no `from_dlpack`.
 ///
 /// It owns its elements. Pass it to any library's `from_dlpack`, to `numpy.asarray` or to another model.
-#[pyclass(frozen, module = "lowtide")]
+#[pyclass(frozen, subclass, module = "lowtide")]
 pub struct Tensor(Arc<lowtide::Tensor<'static>>);
 
 impl Tensor {
     /// From a result, which is contiguous and writable.
     pub fn new(result: lowtide::Tensor<'static>) -> Self {
         Self(Arc::new(result))
+    }
+
+    pub fn inner(&self) -> &lowtide::Tensor<'static> {
+        &self.0
     }
 
     fn copy_to_host(&self, py: Python) -> PyResult<Self> {
@@ -68,6 +72,7 @@ impl Tensor {
             (wanted, None | Some(true)) if wanted == host => self.copy_to_host(py)?.0,
             _ => return Err(PyBufferError::new_err("a lowtide.Tensor is shared where it is, or copied to the CPU")),
         };
+        shared.mark_shared();
         dlpack::export(py, shared, max_version.is_some_and(|(major, _)| major >= dlpack::VERSION.0))
     }
 
@@ -94,7 +99,8 @@ impl Tensor {
         Ok(converted)
     }
 
-    fn __repr__(&self) -> String {
-        format!("<lowtide.Tensor {} on {}>", self.0.ty(), self.0.device())
+    fn __repr__(this: &Bound<Self>) -> PyResult<String> {
+        let tensor = &this.get().0;
+        Ok(format!("<lowtide.{} {} on {}>", this.get_type().name()?, tensor.ty(), tensor.device()))
     }
 }

@@ -39,9 +39,19 @@ struct DeviceError : Error {
     using Error::Error;
 };
 
-/// The model or its runtime was closed.
+/// The model, the feed or their runtime was closed.
 struct ClosedError : Error {
     using Error::Error;
+};
+
+/// A camera or video cannot be reached or read, or the caller holds all of its frames.
+struct FeedError : Error {
+    using Error::Error;
+};
+
+/// No frame came in time. The feed is still open.
+struct FeedTimeoutError : FeedError {
+    using FeedError::FeedError;
 };
 
 namespace detail {
@@ -58,6 +68,8 @@ inline void check(lowtide_error *status) {
     case LOWTIDE_ERROR_MEMORY_LIMIT: throw MemoryLimitError(error->message);
     case LOWTIDE_ERROR_DEVICE: throw DeviceError(error->message);
     case LOWTIDE_ERROR_CLOSED: throw ClosedError(error->message);
+    case LOWTIDE_ERROR_FEED: throw FeedError(error->message);
+    case LOWTIDE_ERROR_TIMEOUT: throw FeedTimeoutError(error->message);
     default: throw Error(error->message);
     }
 }

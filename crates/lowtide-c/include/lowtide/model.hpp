@@ -1,6 +1,7 @@
 // Runtimes and models. Include <lowtide.hpp>, not this file.
 #pragma once
 
+#include "feed.hpp"
 #include "reports.hpp"
 
 namespace lowtide {
@@ -83,6 +84,14 @@ public:
         });
     }
 
+    /// An rtsp:// camera, or an MP4, Matroska or raw file, of H.264 or H.265. It is decoded on this runtime's device.
+    Feed open_feed(const std::string &source, const FeedOptions &options = {}) const {
+        return options.lend([&](auto fields) {
+            const char *text = detail::c_string(source);
+            return Feed(detail::call<lowtide_feed *>(lowtide_runtime_open_feed, get(), text, fields));
+        });
+    }
+
     Device device() const { return Device(lowtide_runtime_device(get())); }
     /// Such as "CPU (AVX-512, 2 threads)".
     std::string device_description() const { return detail::string(lowtide_runtime_device_description(get())); }
@@ -96,7 +105,7 @@ public:
 
     /// Gives back the arenas and plans. Models keep their weights, and plan again when they are next called.
     void trim() const { detail::check(lowtide_runtime_trim(get())); }
-    /// Waits for calls in progress, closes every model, joins the threads and lets go of the device.
+    /// Waits for calls in progress, closes every model and feed, joins the threads and lets go of the device.
     void close() const { detail::check(lowtide_runtime_close(get())); }
     bool is_closed() const { return lowtide_runtime_is_closed(get()); }
 

@@ -7,11 +7,11 @@
 
 #include "cuda_driver.hpp"
 
-class Camera {
+class OwnDecoder {
 public:
     static constexpr int64_t height = 120, width = 110;
 
-    explicit Camera(const CudaDriver &cuda) : cuda_(cuda) {
+    explicit OwnDecoder(const CudaDriver &cuda) : cuda_(cuda) {
         if (cuda.has_gpu()) {
             const unsigned non_blocking = 1, element_bytes = 4;
             cuda("cuStreamCreate", &stream_, non_blocking);
@@ -20,9 +20,9 @@ public:
         on_host_.resize(pitch_ * height);
     }
 
-    Camera(const Camera &) = delete;
+    OwnDecoder(const OwnDecoder &) = delete;
 
-    ~Camera() {
+    ~OwnDecoder() {
         if (!stream_) return;
         cuda_.status("cuStreamSynchronize", stream_);
         cuda_.status("cuMemFree_v2", on_gpu_);
