@@ -12,7 +12,10 @@ def main() -> int:
     # Python's own handler would only take note of Ctrl-C until the command returned.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if folders := nvrtc_folders():
+    # A program under `watch` inherits all this, and should find things as they were before Python started.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    command = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
+    if command != "watch" and (folders := nvrtc_folders()):
         os.environ["LOWTIDE_NVRTC"] = folders[0]
     if folders := libavcodec_folders():
         os.environ["LOWTIDE_LIBAVCODEC"] = folders[0]

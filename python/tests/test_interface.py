@@ -18,6 +18,7 @@ def test_the_memory_report_prints_shows_and_converts(tmp_path):
     assert {(path.name, "weights"), ("runtime", "arena")} <= {(entry.owner, entry.purpose) for entry in report.entries}
     assert report.total_bytes == sum(entry.bytes for entry in report.entries)
     assert report.total_bytes + report.other_bytes == report.resident_bytes
+    assert 0 < report.file_bytes < report.other_bytes and report.card_bytes is None
     assert str(report) == repr(report) and "lowtide total" in str(report)
     assert json.loads(json.dumps(report.to_dict()))["limit_bytes"] == dict(report)["limit_bytes"] == 64 << 20
     html = report._repr_html_()
@@ -37,6 +38,20 @@ def test_the_plan_is_the_limit_that_a_shape_needs():
         assert model(numbers(*shape)).shape == (64, 10)
         model.runtime.trim()
         assert model.memory().total_bytes == plan.total_bytes - plan.arena_bytes - plan.plan_bytes
+
+
+def test_a_plan_shows_its_peak_and_the_largest_batch():
+    plan = lowtide.plan(DIGITS, (1, 3, 16, 16), threads=1, memory_limit="4MiB")
+    fitting, beyond = (lowtide.plan(DIGITS, (plan.largest_batch + more, 3, 16, 16), threads=1) for more in (0, 1))
+    assert fitting.total_bytes <= 4 << 20 < beyond.total_bytes and fitting.largest_batch is None
+    assert str(plan).endswith(f" {plan.largest_batch}") and plan.estimates == ()
+    assert plan.peak.bytes == plan.lower_bound_bytes <= plan.packed_bytes <= plan.arena_bytes
+    assert plan.peak.layer in {tensor.layer for tensor in plan.peak.tensors}
+    assert json.loads(json.dumps(plan.to_dict()))["peak"]["step"] == plan.peak.step
+
+    bare = lowtide.plan(DIGITS, (1, 3, 16, 16), device="cuda")
+    with_stacks = lowtide.plan(DIGITS, (1, 3, 16, 16), device="cuda", keep_cuda_stack_limit=True)
+    assert "device_bytes" in bare.estimates and with_stacks.device_bytes > bare.device_bytes
 
 
 def test_plans_take_declared_types_pictures_and_gpus():

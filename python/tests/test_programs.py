@@ -39,6 +39,18 @@ def test_the_command_runs_a_model():
     assert failed.returncode == 1 and "absent.pt" in json.dumps(json.loads(failed.stdout))
 
 
+def test_watch_leaves_its_program_as_it_would_be_alone():
+    watch = [sys.executable, "-m", "lowtide", "watch", "--"]
+    show = ["sh", "-c", "echo $LOWTIDE_NVRTC; grep -E 'Sig(Ign|Blk)' /proc/self/status; exit 3"]
+    alone, watched = (subprocess.run(command, capture_output=True) for command in (show, watch + show))
+    assert (watched.returncode, watched.stdout) == (3, alone.stdout)
+
+    with subprocess.Popen([*watch, "sh", "-c", "echo ready; exec sleep 600"], stdout=subprocess.PIPE) as running:
+        assert running.stdout.readline() == b"ready\n"
+        running.terminate()
+        assert running.stdout.read() == b"" and running.wait(20) == -signal.SIGTERM
+
+
 def test_ctrl_c_stops_the_command():
     start = """
 import signal, sys, threading, time

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from . import memory
+from .chart import write_chart
 from .command import Lowtide
 from .exported import Exported, Request
 from .frameworks import FORMATS, MODELS, export_all
@@ -16,9 +18,12 @@ COMMANDS = """commands:
   export    write the models, their inputs and the framework's outputs
   outputs   compare outputs, and fail if an error is over its bound
   speed     compare latency and peak memory with ONNX Runtime (CPU) or PyTorch (GPU)
+  memory    compare planned memory with measured, and the arena with its lower bound
+  chart     draw a model's memory under PyTorch and under lowtide, whose Python package it needs
   photo     run ResNet-50 and the face model on photos, through the image flags
   cycle     compare the time to load, run and close a frozen Keras model with TensorFlow's
 """
+USUAL_MODELS = {"memory": memory.MODELS, "chart": ["face"]}
 
 
 def words(text: str) -> list[str]:
@@ -30,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m scripts.compare", epilog=COMMANDS, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("command", choices=["export", "outputs", "speed", "photo", "cycle"])
+    add("command", choices=["export", "outputs", "speed", "memory", "chart", "photo", "cycle"])
     add("models", nargs="*", help=f"{', '.join(MODELS)}, torchvision:NAME, timm:NAME, transformers:TYPE or keras:NAME")
     add("--formats", type=words, help=f"any of {','.join(FORMATS)}, or all (default: traced,scripted)")
     add("--lowtide", type=Path, default=Path("target/release/lowtide"), help="the command to test")
@@ -44,6 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--sweep", action="store_true", help="accept refusals, and models that their own library cannot build")
     add("--rounds", type=int, default=3, help="fresh processes for each engine, in speed")
     add("--seconds", type=float, default=2.0, help="timed in each round")
+    add("--chart", type=Path, default=Path("docs/face-memory.svg"), help="the file that chart writes")
     arguments = parser.parse_intermixed_args()
     if arguments.formats == ["all"]:
         arguments.formats = FORMATS
@@ -65,19 +71,26 @@ def main() -> bool:
     command, device = arguments.command, arguments.device
     if arguments.offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
-    names = ["face", "resnet50"] if command == "photo" else arguments.models or MODELS
+    names = ["face", "resnet50"] if command == "photo" else arguments.models or USUAL_MODELS.get(command, MODELS)
     formats = arguments.formats or (["traced", "scripted"] if command in ("export", "outputs") else ["traced"])
     if command == "cycle":
         names, formats = arguments.models or ["keras:ResNet50"], ["graphdef"]
     precisions = arguments.precisions or (["tf32", "f32", "f16"] if device == "cuda" else ["f32"])
     also = {"speed": [PEERS[device].file_format], "photo": ["traced"]}.get(command, [])
     written = tuple(dict.fromkeys(formats + also))
-    requests = [Request(name, written, arguments.folder, arguments.batch, device, arguments.threads) for name in names]
+    # The framework's own errors on a GPU take long to find, and say nothing about memory.
+    source = "cpu" if command in ("memory", "chart") else device
+    requests = [Request(name, written, arguments.folder, arguments.batch, source, arguments.threads) for name in names]
     models = export_all(requests, arguments.jobs)
     lowtide = Lowtide(arguments.lowtide.resolve(), device, arguments.threads)
 
     if command == "outputs":
         return compare_outputs(lowtide, models, formats, precisions, arguments.jobs, arguments.sweep)
+    if command == "memory":
+        return memory.compare_memory(lowtide, all_built(models), precisions)
+    if command == "chart":
+        write_chart(lowtide, all_built(models), arguments.jobs, arguments.chart)
+        return True
     if command == "photo":
         from .photo import compare_photos
 

@@ -27,11 +27,16 @@ class Lowtide:
         flags = ["--json", "--device", self.device, "--threads", str(self.threads)]
         flags += ["--precision", precision] if precision else []
         done = subprocess.run([self.executable, command, *arguments, *flags], capture_output=True, text=True)
-        if done.returncode == 0:
-            return json.loads(done.stdout)
         if done.stdout.startswith("{"):
-            raise LowtideError(**json.loads(done.stdout)["error"])
+            report = json.loads(done.stdout)
+            if "error" in report:
+                raise LowtideError(**report["error"])
+            return report
         raise LowtideError("crash", f"exit status {done.returncode}: {done.stderr.strip()[-200:]}")
+
+    def watch(self, command: Sequence[str | Path]) -> Any:
+        """The report on a program that prints nothing."""
+        return json.loads(subprocess.check_output([self.executable, "watch", "--json", "--", *command]))
 
     def outputs(self, arguments: Sequence[str | Path], precision: str | None = None) -> Arrays:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 //! The flags that several commands share.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use lowtide::{Bytes, Device, Error, Inspection, ModelOptions, Precision, RuntimeOptions};
@@ -67,4 +68,10 @@ fn parse_precision(text: &str) -> Result<Precision, &'static str> {
         "f16" | "fp16" | "float16" | "half" => Ok(Precision::F16),
         _ => Err("use f32, tf32 or f16"),
     }
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.trim().trim_end_matches('s').parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("write a number of seconds, such as 2 or 0.5")
 }

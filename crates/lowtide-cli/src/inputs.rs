@@ -68,6 +68,13 @@ impl JobFlags {
         }
         Ok(Job { path: self.model.path.clone(), runtime: self.runtime.options(), model, parameters, inputs })
     }
+
+    /// The same job at other shapes, without reading the model again.
+    pub fn reshaped(&self, job: &Job, shapes: &ShapeFlags) -> Result<Job> {
+        let inputs = bind(&job.parameters, &self.given, Some(&shapes.shapes))?;
+        let (path, runtime, model) = (job.path.clone(), job.runtime.clone(), job.model.clone());
+        Ok(Job { path, runtime, model, parameters: job.parameters.clone(), inputs })
+    }
 }
 
 impl Job {

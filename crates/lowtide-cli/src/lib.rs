@@ -4,13 +4,17 @@
 
 mod bind;
 mod commands;
+mod document;
 mod files;
 mod flags;
 mod image_flags;
 mod inputs;
 mod json;
 mod literal;
+mod made_up;
 mod outputs;
+mod page;
+mod progress;
 mod shape;
 mod summary;
 mod terminal;
@@ -22,7 +26,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use clap::{Parser, Subcommand};
 use lowtide_ir::error;
 
-use crate::commands::{bench, inspect, plan, run};
+use crate::commands::{bench, inspect, plan, run, soak, watch};
 use crate::terminal::Terminal;
 
 /// Runs trained neural networks. It tells you the memory first, never exceeds it, and gives it all back.
@@ -46,10 +50,14 @@ enum Command {
     Plan(plan::Arguments),
     /// Measure latency, peak memory and the time of each layer
     Bench(bench::Arguments),
+    /// Call and reload a model many times, and fail if memory grows
+    Soak(soak::Arguments),
+    /// Show where any program's memory is, and whether it grows
+    Watch(watch::Arguments),
 }
 
 /// Runs a command line, whose first word is the program's name. The exit status is 0 for success, 1 for a failure and
-/// 2 for a command line that cannot be understood.
+/// 2 for a command line that cannot be understood. `watch` gives that of its program.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let CommandLine { command, json } = match CommandLine::try_parse_from(args) {
         Ok(parsed) => parsed,
@@ -61,12 +69,14 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let terminal = Terminal { json };
     let execute = AssertUnwindSafe(|| match command {
-        Command::Run(arguments) => run::run(&arguments, terminal),
-        Command::Inspect(arguments) => inspect::run(&arguments, terminal),
+        Command::Run(arguments) => run::run(&arguments, terminal).map(|()| 0),
+        Command::Inspect(arguments) => inspect::run(&arguments, terminal).map(|()| 0),
         Command::Plan(arguments) => plan::run(&arguments, terminal),
-        Command::Bench(arguments) => bench::run(&arguments, terminal),
+        Command::Bench(arguments) => bench::run(&arguments, terminal).map(|()| 0),
+        Command::Soak(arguments) => soak::run(&arguments, terminal),
+        Command::Watch(arguments) => watch::run(&arguments, terminal),
     });
     // A fault in a decoder must not unwind into the program that embeds this command.
     let outcome = catch_unwind(execute).unwrap_or_else(|_| Err(error!(Internal, "lowtide failed. Please report this")));
-    outcome.map_or_else(|error| terminal.fail(&error), |()| 0)
+    outcome.unwrap_or_else(|error| terminal.fail(&error))
 }

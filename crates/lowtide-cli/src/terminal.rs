@@ -25,16 +25,7 @@ impl Terminal {
 
     /// Prints indented columns. Those that `numeric` lists are aligned to the right.
     pub fn table(self, rows: &[Vec<String>], numeric: &[usize]) -> Result<()> {
-        let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(escape).collect()).collect();
-        let width = |column: usize| rows.iter().flat_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
-        // A formatting width above 65,535 panics, and names come from files.
-        let widths: Vec<usize> = (0..).map_while(width).map(|width| width.min(100)).collect();
-        rows.iter().try_for_each(|row| {
-            let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
-                if numeric.contains(&column) { format!("  {cell:>width$}") } else { format!("  {cell:<width$}") }
-            });
-            self.text(cells.collect::<String>().trim_end())
-        })
+        columns(rows, numeric).iter().try_for_each(|line| self.text(line))
     }
 
     /// Tells the user something without disturbing standard output.
@@ -44,10 +35,31 @@ impl Terminal {
 
     /// Reports the error, and gives the exit status.
     pub fn fail(self, error: &Error) -> u8 {
+        self.fail_with(error, json!({}))
+    }
+
+    /// Likewise, where JSON has more to tell than the error.
+    pub fn fail_with(self, error: &Error, mut object: Value) -> u8 {
         writeln!(io::stderr(), "error: {}", escape_lines(error)).ok();
-        self.object(&json!({"error": crate::json::error(error)})).ok();
+        object["error"] = crate::json::error(error);
+        self.object(&object).ok();
         1
     }
+}
+
+/// The lines of [`Terminal::table`].
+pub fn columns(rows: &[Vec<String>], numeric: &[usize]) -> Vec<String> {
+    let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(escape).collect()).collect();
+    let width = |column: usize| rows.iter().flat_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+    // A formatting width above 65,535 panics, and names come from files.
+    let widths: Vec<usize> = (0..).map_while(width).map(|width| width.min(100)).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
+            if numeric.contains(&column) { format!("  {cell:>width$}") } else { format!("  {cell:<width$}") }
+        });
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
 }
 
 fn print(text: &str) -> Result<()> {

@@ -8,10 +8,10 @@ use lowtide_ir::Result;
 use crate::card::Card;
 use crate::{CudaOptions, launch, pack};
 
-// The driver does not say beforehand what it will take. These cover what it took on an H100 with release 580; smaller
-// cards take less.
-const CONTEXT_BYTES: usize = 264 << 20;
-const CODE_BYTES: usize = 12 << 20;
+// The driver does not say beforehand what it will take. On an H100 with release 580 it counted 258 MiB against the
+// process for these three together, with any of six models. Smaller cards take less.
+const CONTEXT_BYTES: usize = 254 << 20;
+const CODE_BYTES: usize = 8 << 20;
 const LANE_BYTES: usize = 2 << 20;
 const BYTES_PER_STEP: usize = 8 << 10;
 const DEFAULT_STACK_BYTES: usize = 1 << 10;

@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use lowtide::{Argument, Array, Model, Result, Scalar, ShapeText, StepTime, Tensor, TensorType};
+use lowtide::{Argument, Model, Result, ShapeText, StepTime, Tensor};
 use serde_json::{Value, json};
 
+use crate::flags::parse_seconds;
 use crate::inputs::{JobFlags, ShapeFlags};
+use crate::made_up::make_up;
 use crate::terminal::Terminal;
 
 const MIN_CALLS: usize = 5;
@@ -79,25 +81,6 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
         "memory": crate::json::memory(&memory),
     });
     terminal.object(&crate::json::about(&model, figures))
-}
-
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds =
-        text.trim().trim_end_matches('s').parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.ok_or("write a number of seconds, such as 2 or 0.5")
-}
-
-/// Floats spread from 0 to 1, since a GPU runs faster on zeros. Integers are 1, which suits both token ids and masks.
-fn make_up(ty: &TensorType) -> Result<Tensor<'static>> {
-    const PERIOD: usize = 1021;
-    let element =
-        |at: usize| Scalar::Float(if ty.dtype.is_float() { (at * 631 % PERIOD) as f64 / PERIOD as f64 } else { 1.0 });
-    let pattern = Array::from_fn(TensorType::new(ty.dtype, [PERIOD])?, element);
-    let mut tensor = Tensor::zeros(ty.dtype, &ty.shape)?;
-    for chunk in tensor.as_bytes_mut()?.chunks_mut(PERIOD * ty.dtype.size()) {
-        chunk.copy_from_slice(&pattern.bytes()[..chunk.len()]);
-    }
-    Ok(tensor)
 }
 
 /// The time of each call, in ascending order.

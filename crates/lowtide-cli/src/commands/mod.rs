@@ -4,3 +4,5 @@ pub mod bench;
 pub mod inspect;
 pub mod plan;
 pub mod run;
+pub mod soak;
+pub mod watch;

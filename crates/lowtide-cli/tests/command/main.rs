@@ -2,8 +2,11 @@
 
 mod arrays;
 mod pictures;
+mod programs;
 mod refusals;
 mod reports;
+mod soak;
+mod watch;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Outcomes, lowtide};
+use crate::{DIGITS, Outcomes, lowtide};
 
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
@@ -46,6 +46,42 @@ fn a_plan_takes_declared_shapes_pictures_and_a_gpu_that_is_not_there() {
     let camera = lowtide("plan classifier.pt --shape 1080,1920,3:uint8 --size 8 --device cuda --precision f16").json();
     assert_eq!([&camera["device"], &camera["precision"]], ["cuda:0", "f16"]);
     assert!(number(&camera["arena_bytes"]) >= 1080.0 * 1920.0 * 3.0);
+}
+
+#[test]
+fn a_plan_names_what_is_alive_at_its_peak_and_marks_estimates() {
+    let plan = lowtide(&format!("plan {DIGITS}/digits.pt --shape 8x3x16x16")).json();
+    let (peak, alive) = (&plan["peak"], plan["peak"]["tensors"].as_array().unwrap());
+    let sum: u64 = alive.iter().map(|tensor| tensor["bytes"].as_u64().unwrap().next_multiple_of(256)).sum();
+    assert!(peak["bytes"] == sum && plan["lower_bound_bytes"] == sum, "{plan}");
+    assert!((1.0..=1.1).contains(&(number(&plan["packed_bytes"]) / sum as f64)), "{plan}");
+    assert!(alive.iter().any(|tensor| tensor["shape"][0] == 8), "{plan}");
+    let mut layers = alive.iter().chain([peak]).map(|tensor| tensor["layer"].as_str().unwrap());
+    assert!(layers.all(|layer| layer.starts_with("features.")), "{plan}");
+    assert_eq!([&plan["estimates"], &plan["largest_batch"]], [&json!([]), &Value::Null]);
+
+    let on_gpu = || lowtide("plan classifier.pt batch.npy --device cuda");
+    assert!(on_gpu().text().contains("context and code (estimated)"));
+    assert!(on_gpu().json()["estimates"].as_array().unwrap().contains(&json!("device_bytes")));
+}
+
+#[test]
+fn the_largest_batch_runs_within_the_limit_and_the_next_does_not() {
+    let within =
+        |command: &str, shape: &str| lowtide(&format!("{command} --threads 1 --memory-limit 1M --shape {shape}"));
+    let largest = within("plan classifier.pt", "1x3x8x8").json()["largest_batch"].as_u64().unwrap();
+    within("bench classifier.pt --seconds 0", &format!("{largest}x3x8x8")).text();
+    let next = format!("{}x3x8x8", largest + 1);
+    within("bench classifier.pt --seconds 0", &next).fails(1, &["no room"]);
+    within("plan classifier.pt", &next).fails(1, &[&format!("largest batch that fits the limit is {largest},")]);
+    let refused: Value =
+        serde_json::from_slice(&within("plan classifier.pt --json", &next).output().unwrap().stdout).unwrap();
+    assert_eq!([&refused["error"]["kind"], &refused["largest_batch"]], [&json!("memory_limit"), &json!(largest)]);
+
+    let pictures = |shape: &str| within("plan classifier.pt --size 8", shape).json()["largest_batch"].as_u64();
+    assert!(pictures("48x64x3:u8") > Some(1) && pictures("48x64x3:u8") == pictures("2x48x64x3:u8"));
+    assert!(within("plan identity.pt", "1x4").text().contains("no larger one was tried"));
+    lowtide("plan classifier.pt batch.npy --memory-limit 1K").fails(1, &["no batch fits"]);
 }
 
 #[test]

@@ -35,8 +35,9 @@ fn calls_add_nothing(setup: &Setup) {
     let mut output = model.run_one(&input).unwrap();
     let first = output.to_array().unwrap();
     let warm = setup.used();
-    // The plan leaves out the pages of lowtide's own code, which the first call brings in.
-    let code = if setup.device == Device::Cpu { 12 * MIB } else { 0 };
+    // The plan leaves out the pages of lowtide's own code, which the first call brings in, and on a GPU what the driver
+    // counts against no process.
+    let code = if setup.device == Device::Cpu { 12 * MIB } else { 5 * MIB };
     assert_grew_at_most("held after the first call", start, warm, planned.total_bytes + code);
     let calls = setup.count(100, if setup.device == Device::Cpu { 1000 } else { 10_000 });
     (0..calls).for_each(|_| model.run_into(&[(&input).into()], &mut [output.view_mut()]).unwrap());
@@ -44,7 +45,7 @@ fn calls_add_nothing(setup: &Setup) {
     assert_eq!(output.to_array().unwrap(), first);
     eprintln!("{}", model.memory());
     model.close();
-    assert_grew_at_most("left after close", start, setup.used(), code.max(5 * MIB));
+    assert_grew_at_most("left after close", start, setup.used(), code);
 }
 
 /// Runs or plans `count` sets of arguments, and checks the peak against the plan for the last, which is the largest.

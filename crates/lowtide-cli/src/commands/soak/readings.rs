@@ -1,0 +1,154 @@
+//! What the operating system and the driver say about this process as a soak goes on, and whether it grew.
+
+use std::time::Instant;
+
+use lowtide::{Device, ProcessMemory, Result};
+use lowtide_ir::error;
+use lowtide_watch::{ByKind, Census, GpuGauge, GpuReading, GpuScope, Kind, Measure, Process};
+
+/// The driver counts in pages of this size, so one page more or less may be rounding.
+const GPU_PAGE_BYTES: f64 = (2 << 20) as f64;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Start,
+    /// After the first call.
+    Loaded,
+    /// After so many calls, not counting the warm-up.
+    Called(usize),
+    Closed,
+    Reloaded,
+    /// After so many reloads, likewise.
+    ClosedAgain(usize),
+}
+
+pub struct Reading {
+    pub stage: Stage,
+    pub seconds: f64,
+    pub resident: ByKind<usize>,
+    gpu: GpuReading,
+    threads: usize,
+    descriptors: usize,
+}
+
+pub struct Recorder {
+    readings: Vec<Reading>,
+    gauge: Option<GpuGauge>,
+    start: Instant,
+}
+
+pub struct Record {
+    pub readings: Vec<Reading>,
+    pub gpu: GpuScope,
+    pub tolerance_bytes: usize,
+    peak_resident_bytes: usize,
+}
+
+/// One figure through the whole soak. All but `start` and `peak` are changes.
+pub struct Summary {
+    pub measure: Measure,
+    pub start: f64,
+    pub loaded: f64,
+    pub calls: Option<Growth>,
+    pub reloads: Option<Growth>,
+    pub peak: f64,
+    pub remained: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Growth {
+    pub total: f64,
+    pub each: f64,
+    pub is_too_much: bool,
+}
+
+impl Recorder {
+    /// The room for readings is taken now, so that it does not count as growth.
+    pub fn new(device: Device, room: usize) -> Result<Self> {
+        let gauge = if let Device::Cuda(ordinal) = device { Some(GpuGauge::open_one(ordinal)?) } else { None };
+        // What reading the model's description left on the heap would hide some of what loading takes.
+        lowtide_memory::trim_heap();
+        Ok(Self { readings: Vec::with_capacity(room), gauge, start: Instant::now() })
+    }
+
+    pub fn read(&mut self, stage: Stage) -> Result<()> {
+        let (id, mut census) = (std::process::id(), Census::default());
+        let process =
+            Process::read(id).ok_or_else(|| error!(Device, "cannot read this process's memory. Mount /proc"))?;
+        census.add(&process);
+        self.readings.push(Reading {
+            stage,
+            seconds: self.start.elapsed().as_secs_f64(),
+            resident: census.by_kind(),
+            gpu: self.gauge.as_ref().map(|gauge| gauge.read(|other| other == id)).unwrap_or_default(),
+            threads: process.threads,
+            descriptors: process.descriptors().unwrap_or(0),
+        });
+        Ok(())
+    }
+
+    pub fn finish(self, tolerance_bytes: usize) -> Record {
+        let gpu = match self.gauge {
+            None => GpuScope::Unused,
+            _ if self.readings.iter().any(|reading| reading.gpu.own_bytes.is_some()) => GpuScope::Process,
+            _ => GpuScope::WholeCard,
+        };
+        let peak_resident_bytes = ProcessMemory::read().map_or(0, |process| process.peak_resident_bytes);
+        Record { readings: self.readings, gpu, tolerance_bytes, peak_resident_bytes }
+    }
+}
+
+impl Record {
+    pub fn value(&self, reading: &Reading, measure: Measure) -> f64 {
+        (match measure {
+            Measure::Gpu if self.gpu == GpuScope::WholeCard => reading.gpu.card_bytes,
+            Measure::Gpu => reading.gpu.own_bytes.unwrap_or(0),
+            Measure::Threads => reading.threads,
+            Measure::Descriptors => reading.descriptors,
+            _ => reading.resident.total(),
+        }) as f64
+    }
+
+    /// The device's own memory comes first.
+    pub fn summaries(&self) -> Vec<Summary> {
+        let measures = [Measure::Gpu, Measure::Resident, Measure::Threads, Measure::Descriptors];
+        let present = measures.into_iter().filter(|&measure| measure != Measure::Gpu || self.gpu != GpuScope::Unused);
+        present.map(|measure| self.summary(measure)).collect()
+    }
+
+    fn summary(&self, measure: Measure) -> Summary {
+        let values: Vec<f64> = self.readings.iter().map(|reading| self.value(reading, measure)).collect();
+        let unseen_peak = if measure == Measure::Resident { self.peak_resident_bytes as f64 } else { 0.0 };
+        Summary {
+            measure,
+            start: values[0],
+            loaded: values[1] - values[0],
+            calls: self.growth(measure, |stage| if let Stage::Called(count) = stage { Some(count) } else { None }),
+            reloads: self
+                .growth(measure, |stage| if let Stage::ClosedAgain(count) = stage { Some(count) } else { None }),
+            peak: values.iter().copied().fold(unseen_peak, f64::max),
+            remained: values[values.len() - 1] - values[0],
+        }
+    }
+
+    /// From the lowest reading of the first quarter to the lowest of the last, so that a passing rise is no growth.
+    fn growth(&self, measure: Measure, count: fn(Stage) -> Option<usize>) -> Option<Growth> {
+        let counted = self.readings.iter().filter_map(|reading| {
+            // The kernel brings in and drops pages of code as it likes.
+            let code = if measure == Measure::Resident { reading.resident[Kind::Libraries] } else { 0 };
+            Some((count(reading.stage)?, self.value(reading, measure) - code as f64))
+        });
+        let counted: Vec<(usize, f64)> = counted.collect();
+        let quarter = counted.len().div_ceil(4);
+        let (first, last) = (&counted[..quarter], &counted[counted.len() - quarter..]);
+        let distance = Some(last.first()?.0 - first[0].0).filter(|&distance| distance > 0)?;
+        let lowest = |part: &[(usize, f64)]| part.iter().map(|&(_, value)| value).fold(f64::INFINITY, f64::min);
+        let total = lowest(last) - lowest(first);
+        let allowed = match measure {
+            Measure::Gpu => GPU_PAGE_BYTES.max(self.tolerance_bytes as f64),
+            Measure::Resident => self.tolerance_bytes as f64,
+            _ => 0.0,
+        };
+        Some(Growth { total, each: total / distance as f64, is_too_much: total > allowed })
+    }
+}

@@ -1,0 +1,142 @@
+//! Reports as one self-contained page. The pictures are drawn here, and its script only shows what is under the pointer.
+
+pub mod arena;
+mod axes;
+pub mod chart;
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use lowtide::Result;
+use lowtide_ir::error;
+
+use crate::document::{Body, Document, Section, Tone};
+use crate::terminal::escape;
+
+/// It holds no text of the user's but through [`Text`].
+#[derive(Default)]
+pub struct Markup(String);
+
+impl Markup {
+    fn add(&mut self, markup: impl Display) {
+        self.0 += &markup.to_string();
+    }
+}
+
+/// Prints so that it stays text, in an element or in a quoted attribute.
+struct Text<T>(T);
+
+impl<T: Display> Display for Text<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        escape(&self.0).chars().try_for_each(|character| match character {
+            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", character as u32),
+            _ => write!(f, "{character}"),
+        })
+    }
+}
+
+/// The attribute for what hovering shows: a heading, and rows of a label, a value and perhaps a colour's class.
+fn tip<'a>(heading: &str, rows: impl IntoIterator<Item = (&'a str, String, &'a str)>) -> String {
+    let rows =
+        rows.into_iter().map(|(label, value, colour)| format!("&#10;{}&#9;{}&#9;{colour}", Text(label), Text(value)));
+    format!(r#"data-tip="{}{}""#, Text(heading), rows.collect::<String>())
+}
+
+/// Labels with their colours' classes.
+fn legend<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let entries =
+        entries.into_iter().map(|(label, colour)| format!(r#"<li><i class="{colour}"></i>{}</li>"#, Text(label)));
+    format!(r#"<ul class="legend">{}</ul>"#, entries.collect::<String>())
+}
+
+#[derive(Args)]
+pub struct PageFlag {
+    /// Also write the report as one page with charts, which needs no network
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+impl PageFlag {
+    pub fn check(&self) -> Result<()> {
+        self.html.as_deref().map_or(Ok(()), check_writable)
+    }
+
+    pub fn write(&self, document: &Document) -> Result<()> {
+        self.html.as_deref().map_or(Ok(()), |path| write_file(path, &render(document)))
+    }
+}
+
+/// Fails now, and not after a long run. It changes nothing.
+pub fn check_writable(path: &Path) -> Result<()> {
+    let is_new = path.symlink_metadata().is_err();
+    std::fs::OpenOptions::new().append(true).create(true).open(path).map_err(|cause| unwritable(path, &cause))?;
+    if is_new {
+        std::fs::remove_file(path).ok();
+    }
+    Ok(())
+}
+
+pub fn write_file(path: &Path, text: &str) -> Result<()> {
+    std::fs::write(path, format!("{text}\n")).map_err(|cause| unwritable(path, &cause))
+}
+
+fn unwritable(path: &Path, cause: &std::io::Error) -> lowtide::Error {
+    error!(Input, "cannot write {}: {cause}. Name a file in a folder that you may write to", path.display())
+}
+
+fn render(document: &Document) -> String {
+    let (command, subject, headline) = (document.command, Text(&document.subject), Text(&document.headline));
+    let (badge, tone) = document.badge;
+    let tone = match tone {
+        Tone::Good => "good",
+        Tone::Bad => "bad",
+        Tone::Neutral => "neutral",
+    };
+    let tile = |tile: &[String; 3]| {
+        let [label, figure, remark] = tile.each_ref().map(Text);
+        format!("<div><dt>{label}</dt><dd><b>{figure}</b>{remark}</dd></div>")
+    };
+    let tiles: String = document.tiles.iter().map(tile).collect();
+    let notes: String = document.notes.iter().map(|note| format!(r#"<p class="note">{}</p>"#, Text(note))).collect();
+    let sections: String = document.sections.iter().map(section).collect();
+    let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+    format!(
+        r#"<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
+<title>lowtide {command}: {subject}</title>
+<style>{style}</style></head>
+<body><header><p class="brand"><b>lowtide</b> {command} <span class="badge {tone}">{badge}</span></p>
+<h1>{headline}</h1><code id="subject">{subject}</code></header>
+<dl class="tiles">{tiles}</dl>{notes}
+<main>{sections}</main>
+<div id="tip" role="tooltip" hidden></div><script>{script}</script></body></html>"#
+    )
+}
+
+fn section(Section { title, body }: &Section) -> String {
+    let (class, body) = match body {
+        Body::Figure(markup) => ("wide", markup.0.clone()),
+        Body::NarrowFigure(markup) => ("narrow", markup.0.clone()),
+        Body::List(items) => {
+            let item =
+                |(item, explanation): &(String, String)| format!("<li><b>{}</b>{}</li>", Text(item), Text(explanation));
+            ("wide", format!(r#"<ol class="leads">{}</ol>"#, items.iter().map(item).collect::<String>()))
+        }
+        Body::Table(rows, numeric) => {
+            let row = |(index, cells): (usize, &Vec<String>)| {
+                let tag = if index == 0 { "th" } else { "td" };
+                let part =
+                    if cells.first().is_some_and(|label| label.starts_with("  ")) { r#" class="part""# } else { "" };
+                let cell = |(column, cell)| {
+                    let class = if numeric.contains(&column) { r#" class="figure""# } else { "" };
+                    format!("<{tag}{class}>{}</{tag}>", Text(cell))
+                };
+                format!("<tr{part}>{}</tr>", cells.iter().enumerate().map(cell).collect::<String>())
+            };
+            ("table", format!("<table>{}</table>", rows.iter().enumerate().map(row).collect::<String>()))
+        }
+    };
+    format!("<section class=\"{class}\"><h2>{}</h2>{body}</section>\n", Text(title))
+}

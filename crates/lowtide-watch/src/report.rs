@@ -1,0 +1,182 @@
+//! What a watcher's samples show.
+
+use crate::leads::leads;
+use crate::{GpuScope, Kind, Lead, Measure, Pattern, Series, Trend, Watcher};
+
+const MAX_PROCESSES: usize = 12;
+
+/// In a run of fewer seconds, a slow start and a leak look alike.
+const SHORT_RUN: f64 = 10.0;
+
+pub struct Report<'a> {
+    pub seconds: f64,
+    pub samples: usize,
+    /// Resident memory is always among them.
+    pub findings: Vec<Finding<'a>>,
+    pub kinds: Vec<KindFinding<'a>>,
+    /// The large ones by path, the largest first. They are part of [`Kind::Libraries`].
+    pub libraries: Vec<(&'a str, &'a Series)>,
+    /// Those that grow, and then the largest.
+    pub processes: Vec<ProcessFinding<'a>>,
+    pub processes_seen: usize,
+    pub gpu: GpuScope,
+    pub leads: Vec<Lead>,
+    pub notes: Vec<&'static str>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Finding<'a> {
+    pub measure: Measure,
+    pub series: &'a Series,
+    pub trend: Trend,
+}
+
+pub struct KindFinding<'a> {
+    pub kind: Kind,
+    pub series: &'a Series,
+    /// Before the program began to exit.
+    pub bytes: f64,
+    /// Its part in the growth of resident memory, if it has one worth naming.
+    pub per_second: Option<f64>,
+}
+
+pub struct ProcessFinding<'a> {
+    pub id: u32,
+    pub name: &'a str,
+    pub peak_bytes: usize,
+    /// Of its anonymous memory.
+    pub trend: Trend,
+    /// It was there for most of the run and to its end, so its growth is not just its start.
+    is_lasting: bool,
+}
+
+impl<'a> Report<'a> {
+    pub fn of(watcher: &'a Watcher) -> Self {
+        let finding = |measure| {
+            let series = watcher.series(measure)?;
+            Some(Finding { measure, series, trend: Trend::of(series, measure) })
+        };
+        let mut libraries: Vec<_> = watcher.libraries.iter().map(|(path, series)| (path.as_str(), series)).collect();
+        libraries.sort_by(|a, b| b.1.peak().total_cmp(&a.1.peak()));
+        let mut report = Self {
+            seconds: watcher.elapsed().as_secs_f64(),
+            samples: watcher.samples,
+            findings: Measure::ALL.into_iter().filter_map(finding).collect(),
+            kinds: Vec::new(),
+            libraries,
+            processes: Vec::new(),
+            processes_seen: watcher.family.seen,
+            gpu: watcher.gpu_scope(),
+            leads: Vec::new(),
+            notes: Vec::new(),
+        };
+        report.processes = processes(watcher, report.resident().trend.until);
+        // Children that come and go can drown one process's leak in the total.
+        let leaking = report.processes.iter().find(|process| process.is_lasting && process.growth().is_some());
+        if let Some(pattern) = leaking.filter(|_| report.processes_seen > 1).map(|process| process.trend.pattern) {
+            let resident = report.findings.iter_mut().filter(|finding| finding.measure == Measure::Resident);
+            resident.filter(|finding| finding.growth().is_none()).for_each(|finding| finding.trend.pattern = pattern);
+        }
+        report.kinds = kinds(watcher, report.resident().trend);
+        report.leads = leads(&report);
+        report.notes = report.notes(watcher.family.was_unreadable);
+        report
+    }
+
+    pub fn finding(&self, measure: Measure) -> Option<Finding<'a>> {
+        self.findings.iter().copied().find(|finding| finding.measure == measure)
+    }
+
+    pub fn resident(&self) -> Finding<'a> {
+        self.finding(Measure::Resident).expect("resident memory is always sampled")
+    }
+
+    /// The finding that decides the verdict: what grows, and otherwise resident memory. Where both the GPU's memory and
+    /// the host's grow, it is the faster.
+    pub fn main(&self) -> Finding<'a> {
+        let resident = self.resident();
+        match self.findings.iter().find(|finding| finding.growth().is_some()) {
+            Some(gpu) if gpu.measure == Measure::Gpu && gpu.growth() < resident.growth() => resident,
+            first => first.copied().unwrap_or(resident),
+        }
+    }
+
+    /// The kind of resident memory that grows fastest.
+    pub fn growing_kind(&self) -> Option<Kind> {
+        let growing = self.kinds.iter().filter_map(|finding| Some((finding.kind, finding.per_second?)));
+        growing.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(kind, _)| kind)
+    }
+
+    fn notes(&self, was_unreadable: bool) -> Vec<&'static str> {
+        let Trend { pattern, until, .. } = self.main().trend;
+        let doubt = match pattern {
+            Pattern::TooShort => Some("A verdict needs about a second of samples. Give the program more to do."),
+            Pattern::Grows { .. } if until < SHORT_RUN => {
+                Some("In so short a run, a slow start looks like growth too. A longer run tells them apart.")
+            }
+            Pattern::LevelsOff { at } if at > 0.75 * until => {
+                Some("It levelled off only near the end. A longer run shows whether it stays there.")
+            }
+            _ => None,
+        };
+        let unreadable = was_unreadable.then_some(
+            "Some processes' mappings may not be read, so their memory is not split by kind. Watch as the user who owns \
+             them, or as root with CAP_SYS_PTRACE.",
+        );
+        [doubt, self.gpu.caveat(), unreadable].into_iter().flatten().collect()
+    }
+}
+
+impl Finding<'_> {
+    pub fn growth(&self) -> Option<f64> {
+        self.trend.pattern.growth()
+    }
+}
+
+impl ProcessFinding<'_> {
+    pub fn growth(&self) -> Option<f64> {
+        self.trend.pattern.growth()
+    }
+}
+
+fn kinds(watcher: &Watcher, resident: Trend) -> Vec<KindFinding<'_>> {
+    let finding = |kind| {
+        let series = &watcher.kinds[kind];
+        let per_second = match resident.pattern {
+            Pattern::Grows { since, per_second: total } => {
+                let own = Trend::of(series, Measure::Resident).pattern.growth();
+                Some(own.unwrap_or_else(|| series.floor_rate(since, resident.until)))
+                    .filter(|&rate| rate >= total / 10.0)
+            }
+            _ => None,
+        };
+        KindFinding { kind, series, bytes: series.at(resident.until), per_second }
+    };
+    Kind::ALL
+        .into_iter()
+        .map(finding)
+        .filter(|found| found.kind != Kind::Unreadable || found.series.peak() > 0.0)
+        .collect()
+}
+
+fn processes(watcher: &Watcher, until: f64) -> Vec<ProcessFinding<'_>> {
+    let members = watcher.family.members.values().chain(&watcher.family.departed);
+    let findings = members.map(|member| {
+        let (trend, first) = (Trend::of(&member.anonymous, Measure::Resident), member.anonymous.points().first());
+        let is_lasting = first.is_some_and(|first| first.time <= 0.3 * until) && trend.until >= 0.9 * until;
+        ProcessFinding {
+            id: member.process.id,
+            name: &member.process.name,
+            peak_bytes: member.peak_bytes,
+            trend,
+            is_lasting,
+        }
+    });
+    let mut findings: Vec<_> = findings.collect();
+    let rank = |process: &ProcessFinding| {
+        (process.growth().filter(|_| process.is_lasting).map(|rate| rate as u64), process.peak_bytes)
+    };
+    findings.sort_by_key(|process| std::cmp::Reverse(rank(process)));
+    findings.truncate(MAX_PROCESSES);
+    findings
+}

@@ -1,0 +1,181 @@
+//! Sorts one process's mappings into kinds.
+//!
+//! The kernel names only the main heap and the main stack. Thread stacks and malloc's arenas are known by the shapes
+//! that the C library gives them.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead};
+
+use crate::{ByKind, Kind};
+
+/// glibc reserves each heap of a thread arena at a multiple of this, and opens it from the bottom as it fills.
+const ARENA_BYTES: usize = 64 << 20;
+
+/// The closed pages below a thread's stack: one in glibc, two in musl, and 64 KiB on Arm.
+const MAX_GUARD_BYTES: usize = 64 << 10;
+
+/// Resident bytes, whole and with each page divided among the processes that map it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Share {
+    pub whole: usize,
+    pub divided: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct File {
+    pub share: Share,
+    pub is_code: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Mappings {
+    pub anonymous: ByKind<Share>,
+    /// By path.
+    pub files: HashMap<String, File>,
+    /// What no other process maps.
+    pub private_bytes: usize,
+    pub swapped_bytes: usize,
+    pub count: usize,
+    pub thread_stacks: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Region {
+    start: usize,
+    end: usize,
+    access: String,
+    path: String,
+    share: Share,
+    is_unreserved: bool,
+    /// glibc 2.42 marks the guard inside the stack's own mapping.
+    has_inner_guard: bool,
+}
+
+impl Region {
+    fn parse(header: &str) -> Option<Self> {
+        let mut fields = header.splitn(6, ' ');
+        let ((start, end), access) = (fields.next()?.split_once('-')?, fields.next()?.to_owned());
+        let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
+        Some(Self { start, end, access, path: fields.nth(3).unwrap_or("").trim().to_owned(), ..Self::default() })
+    }
+
+    fn is_closed(&self) -> bool {
+        self.access.starts_with("---") && self.path.is_empty()
+    }
+
+    fn anonymous_kind(&self, below: &Self, above: &Self) -> Kind {
+        let is_open = self.access.starts_with("rw");
+        let has_guard = below.is_closed() && below.end == self.start && below.end - below.start <= MAX_GUARD_BYTES;
+        let ends_as_arena = self.end.is_multiple_of(ARENA_BYTES) || (above.is_closed() && above.start == self.end);
+        match self.path.as_str() {
+            "[heap]" => Kind::MainHeap,
+            "[vdso]" | "[vvar]" | "[vsyscall]" => Kind::Libraries,
+            named if named.contains("stack") => Kind::Stacks,
+            named if named.contains("malloc arena") => Kind::ThreadArenas,
+            _ if is_open && self.is_unreserved && self.start.is_multiple_of(ARENA_BYTES) && ends_as_arena => {
+                Kind::ThreadArenas
+            }
+            _ if is_open && !self.is_unreserved && (has_guard || self.has_inner_guard) => Kind::Stacks,
+            _ => Kind::Anonymous,
+        }
+    }
+}
+
+impl Mappings {
+    pub fn read(mut smaps: impl BufRead) -> io::Result<Self> {
+        let (mut mappings, mut bytes) = (Self::default(), Vec::new());
+        let (mut below, mut region) = (Region::default(), Region::default());
+        while smaps.read_until(b'\n', &mut bytes)? > 0 {
+            if !bytes[0].is_ascii_uppercase() {
+                if let Some(above) = Region::parse(&String::from_utf8_lossy(&bytes)) {
+                    mappings.add(&below, &region, &above);
+                    below = std::mem::replace(&mut region, above);
+                }
+            } else if let Some(colon) = bytes.iter().position(|&byte| byte == b':') {
+                let words = || bytes[colon + 1..].split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+                let size =
+                    || words().find_map(|word| str::from_utf8(word).ok()?.parse::<usize>().ok()).unwrap_or(0) << 10;
+                match &bytes[..colon] {
+                    b"Rss" => region.share.whole = size(),
+                    b"Pss" => region.share.divided = size(),
+                    b"Private_Clean" | b"Private_Dirty" => mappings.private_bytes += size(),
+                    b"SwapPss" => mappings.swapped_bytes += size(),
+                    b"VmFlags" => {
+                        region.is_unreserved = words().any(|flag| flag == b"nr");
+                        region.has_inner_guard = words().any(|flag| flag == b"gu");
+                    }
+                    _ => {}
+                }
+            }
+            bytes.clear();
+        }
+        mappings.add(&below, &region, &Region::default());
+        Ok(mappings)
+    }
+
+    fn add(&mut self, below: &Region, region: &Region, above: &Region) {
+        if region.end == 0 {
+            return;
+        }
+        self.count += 1;
+        let share = if region.path.is_empty() || (region.path.starts_with('[') && !region.access.ends_with('s')) {
+            let kind = region.anonymous_kind(below, above);
+            self.thread_stacks += usize::from(kind == Kind::Stacks);
+            &mut self.anonymous[kind]
+        } else {
+            let file = self.files.entry(region.path.clone()).or_default();
+            file.is_code |= region.access.contains('x');
+            &mut file.share
+        };
+        share.whole += region.share.whole;
+        share.divided += region.share.divided;
+    }
+}
+
+pub fn file_kind(path: &str, is_code: bool) -> Kind {
+    if !path.starts_with('/') || ["/dev/", "/memfd:", "/SYSV"].iter().any(|prefix| path.starts_with(prefix)) {
+        Kind::Shared
+    } else if is_code {
+        Kind::Libraries
+    } else {
+        Kind::MappedFiles
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn region(range: &str, access: &str, path: &str, kib: usize, flags: &str) -> String {
+        format!(
+            "{range} {access} 00000000 00:00 0      {path}\nRss:  {kib} kB\nPss:  {} kB\nVmFlags: {flags}\n",
+            kib / 2
+        )
+    }
+
+    #[test]
+    fn tells_arenas_and_stacks_from_mappings_that_resemble_them() {
+        let smaps = [
+            region("1000-2000", "r-xp", "/opt/my app (1)/lib.so", 4, "rd ex"),
+            region("2000-3000", "rw-p", "/opt/my app (1)/lib.so", 2, "rd wr ac"),
+            region("3000-9000", "rw-p", "[heap]", 8, "rd wr ac"),
+            region("4000000-4021000", "rw-p", "", 16, "rd wr nr"),
+            region("4021000-8000000", "---p", "", 0, "nr"),
+            // Just above an arena's closed part, and aligned as an arena is.
+            region("8000000-c000000", "rw-p", "", 32, "rd wr ac"),
+            // Two full heaps, which the kernel shows as one.
+            region("10000000-18000000", "rw-p", "", 64, "rd wr nr"),
+            region("20000000-20001000", "---p", "", 0, ""),
+            region("20001000-20801000", "rw-p", "", 128, "rd wr ac nh"),
+            region("30000000-30801000", "rw-p", "", 256, "rd wr ac nh gu"),
+            region("40000000-40100000", "rw-s", "/dev/zero (deleted)", 512, "rd wr sh"),
+        ];
+        let mappings = Mappings::read(smaps.concat().as_bytes()).unwrap();
+        let kinds = [Kind::MainHeap, Kind::ThreadArenas, Kind::Anonymous, Kind::Stacks];
+        assert_eq!(kinds.map(|kind| mappings.anonymous[kind].whole >> 10), [8, 80, 32, 384]);
+        assert_eq!((mappings.count, mappings.thread_stacks), (11, 2));
+        let library = &mappings.files["/opt/my app (1)/lib.so"];
+        assert_eq!((library.share, library.is_code), (Share { whole: 6 << 10, divided: 3 << 10 }, true));
+        assert_eq!(file_kind("/dev/zero (deleted)", false), Kind::Shared);
+    }
+}

@@ -1,0 +1,132 @@
+//! Tells what a series does: stays flat, levels off, rises and falls, or grows.
+//!
+//! Growth is a steady rise that is still going when the run ends. So a start-up ramp, a single step, the last tooth of a
+//! sawtooth and the freeing of everything at exit are none, and neither do they hide it.
+
+mod growth;
+mod teeth;
+#[cfg(test)]
+mod tests;
+
+use crate::{Measure, Point, Series};
+use teeth::Teeth;
+
+const MIN_POINTS: usize = 8;
+const MIN_SECONDS: f64 = 0.8;
+
+/// What a program does within so many seconds and such a share of the run is its start, and no warm-up.
+const START: (f64, f64) = (0.5, 0.1);
+
+/// A fall in this last share of a run, with no rise after it, is the program's exit.
+const EXIT_SHARE: f64 = 0.2;
+
+/// Times are in seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pattern {
+    TooShort,
+    Flat,
+    LevelsOff {
+        at: f64,
+    },
+    /// It rises and falls by about `swing`, over a floor that stays. The period is unknown if it is near the samples'.
+    Sawtooth {
+        swing: f64,
+        period: Option<f64>,
+    },
+    Grows {
+        since: f64,
+        per_second: f64,
+    },
+}
+
+impl Pattern {
+    /// Its name in JSON.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::TooShort => "too_short",
+            Self::Flat => "flat",
+            Self::LevelsOff { .. } => "levels_off",
+            Self::Sawtooth { .. } => "sawtooth",
+            Self::Grows { .. } => "grows",
+        }
+    }
+
+    pub fn growth(self) -> Option<f64> {
+        if let Self::Grows { per_second, .. } = self { Some(per_second) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Trend {
+    pub pattern: Pattern,
+    /// The last time before the program began to exit, and the value then.
+    pub until: f64,
+    pub level: f64,
+}
+
+impl Trend {
+    pub fn of(series: &Series, measure: Measure) -> Self {
+        let points = series.points();
+        let resolution = measure.resolution(median(points.iter().map(|point| point.mean)));
+        let points = without_exit(points, resolution);
+        let (until, level) = points.last().map_or((0.0, 0.0), |last| (last.time, last.mean));
+        let is_short = points.len() < MIN_POINTS || span(points) < MIN_SECONDS;
+        Self { pattern: if is_short { Pattern::TooShort } else { pattern(points, resolution) }, until, level }
+    }
+}
+
+fn pattern(points: &[Point], resolution: f64) -> Pattern {
+    let teeth = Teeth::find(points, resolution);
+    let search = growth::search(points, &teeth, resolution);
+    if let Some(line) = search.best {
+        return Pattern::Grows { since: line.since, per_second: line.slope };
+    }
+    let ending = after(points, 0.85);
+    let level = median(ending.iter().map(|point| point.mean));
+    let spacing = span(points) / points.len() as f64;
+    let period = teeth.period().filter(|&period| period >= 5.0 * spacing);
+    // Quick, shallow changes are noise.
+    let least_swing = (4.0 * resolution).max(level * if period.is_some() { 0.01 } else { 0.1 });
+    if (teeth.recur() || search.met_tooth) && teeth.depth() >= least_swing {
+        return Pattern::Sawtooth { swing: teeth.depth(), period };
+    }
+
+    let noise = if teeth.recur() { teeth.depth() } else { 0.0 };
+    let band = (2.0 * resolution).max(0.02 * level).max(noise);
+    let started = points[0].time + START.0.min(START.1 * span(points));
+    let start = points.partition_point(|point| point.time <= started).clamp(2, points.len()) - 1;
+    let change = (level - points[start].mean).abs();
+    if change <= band {
+        return Pattern::Flat;
+    }
+    let near = (0.03 * change).max(band / 2.0).max(noise);
+    let arrival = points[start..].iter().find(|point| (point.mean - level).abs() <= near);
+    Pattern::LevelsOff { at: arrival.unwrap_or(&ending[0]).time }
+}
+
+fn without_exit(points: &[Point], resolution: f64) -> &[Point] {
+    if points.len() < 2 {
+        return points;
+    }
+    let earliest = (points.len() - after(points, 1.0 - EXIT_SHARE).len()).min(points.len() - 2);
+    let last_rise = (earliest + 1..points.len()).rfind(|&at| points[at].mean > points[at - 1].mean + resolution);
+    let falling = last_rise.unwrap_or(earliest);
+    let top = points[falling..].iter().map(|point| point.mean).fold(0.0, f64::max);
+    &points[..=(falling..points.len()).rfind(|&at| points[at].mean >= top - resolution).unwrap_or(falling)]
+}
+
+fn span(points: &[Point]) -> f64 {
+    points.last().map_or(0.0, |last| last.time - points[0].time)
+}
+
+/// What follows this share of the time. It always has the last point.
+fn after(points: &[Point], share: f64) -> &[Point] {
+    let time = points[0].time + share * span(points);
+    &points[points.partition_point(|point| point.time < time).min(points.len() - 1)..]
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(0.0)
+}
