@@ -32,6 +32,9 @@ impl fmt::Display for Precision {
 /// Gives some rows of a filter as f32 `[rows, inputs, height, width]`.
 pub type ReadRows<'a> = dyn FnMut(Range<usize>) -> Result<Array> + 'a;
 
+/// Gives some rows of a filter as f32 `[height, width, inputs, rows]`.
+pub type ReadColumns<'a> = ReadRows<'a>;
+
 /// Appends bytes to a weight.
 pub type WriteBytes<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
@@ -47,6 +50,11 @@ pub trait Target: Send + Sync {
     /// Writes exactly [`Target::packed_filter_bytes`]. It reads each row once, in ascending order and about 256 KiB at
     /// a time, so that loading has no peak of its own.
     fn pack_filter(&self, shape: &FilterShape, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()>;
+
+    /// Writes what [`Target::pack_filter`] would, from a filter that is stored by columns. `None` leaves it to that.
+    fn pack_columns(&self, _: &FilterShape, _: &mut ReadColumns, _: &mut WriteBytes) -> Option<Result<()>> {
+        None
+    }
 
     fn scratch_bytes(&self, kernel: &Kernel) -> usize;
 

@@ -18,7 +18,7 @@ mod weight;
 
 use lowtide_ir::{Graph, Result};
 
-pub use backend::{Backend, Call, Executable, Lane, Memory, Precision, ReadRows, Target, WriteBytes};
+pub use backend::{Backend, Call, Executable, Lane, Memory, Precision, ReadColumns, ReadRows, Target, WriteBytes};
 pub use check::check;
 pub use kernel::{
     Action, Activation, AttentionKernel, Conv, CumSum, Epilogue, FilterShape, Gather, Instruction, Kernel, Map, MatMul,

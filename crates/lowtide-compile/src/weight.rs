@@ -54,18 +54,8 @@ impl Weight {
         };
         match &self.filter {
             Some((shape, scale)) => {
-                let (mut rows, scale) = (Rows::new(&self.source)?, scale.as_ref().map(Constant::read).transpose()?);
-                let mut read = |range: Range<usize>| {
-                    let mut part = rows.read(range.clone())?;
-                    if let Some(scale) = &scale {
-                        let scaled =
-                            part.as_slice_mut::<f32>().chunks_mut(shape.row_len()).zip(&scale.as_slice::<f32>()[range]);
-                        scaled.for_each(|(row, factor)| row.iter_mut().for_each(|weight| *weight *= factor));
-                    }
-                    Ok(part)
-                };
-                target.pack_filter(shape, &mut read, &mut counted)?;
-                rows.finish();
+                let scale = scale.as_ref().map(Constant::read).transpose()?;
+                self.pack(shape, scale.as_ref().map(Array::as_slice), target, &mut counted)?;
             }
             None if self.source.ty().bytes() <= CHUNK_BYTES => counted(self.source.read()?.bytes())?,
             None => {
@@ -79,6 +69,31 @@ impl Weight {
         }
         ensure!(left < ALIGNMENT, Internal, "a weight is smaller than planned");
         write(&[0; ALIGNMENT][..left])
+    }
+
+    fn pack(&self, shape: &FilterShape, scale: Option<&[f32]>, to: &dyn Target, write: &mut WriteBytes) -> Result<()> {
+        let mut rows = Rows::new(&self.source)?;
+        let mut read_columns = |range: Range<usize>| {
+            let mut part = self.source.read_rows_permuted(range.clone(), &[2, 3, 1, 0])?;
+            if let Some(factors) = scale.map(|scale| &scale[range]) {
+                for line in part.as_slice_mut::<f32>().chunks_mut(factors.len()) {
+                    line.iter_mut().zip(factors).for_each(|(weight, factor)| *weight *= factor);
+                }
+            }
+            Ok(part)
+        };
+        let mut read_rows = |range: Range<usize>| {
+            let mut part = rows.read(range.clone())?;
+            if let Some(factors) = scale.map(|scale| &scale[range]) {
+                let scaled = part.as_slice_mut::<f32>().chunks_mut(shape.row_len()).zip(factors);
+                scaled.for_each(|(row, factor)| row.iter_mut().for_each(|weight| *weight *= factor));
+            }
+            Ok(part)
+        };
+        let by_columns = self.source.is_column_major().then(|| to.pack_columns(shape, &mut read_columns, write));
+        by_columns.flatten().unwrap_or_else(|| to.pack_filter(shape, &mut read_rows, write))?;
+        rows.finish();
+        Ok(())
     }
 }
 

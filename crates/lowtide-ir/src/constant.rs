@@ -184,6 +184,20 @@ impl Constant {
         }
     }
 
+    /// Whether it lies in a file with its first axis innermost, as TensorFlow's filters and ONNX's matrices do.
+    pub fn is_column_major(&self) -> bool {
+        matches!(&self.0.recipe, Recipe::Stored(_, _, layout) if layout.strides[0] == 1 && !layout.is_contiguous())
+    }
+
+    /// [`Constant::read_rows`], with the axes in another order.
+    pub fn read_rows_permuted(&self, rows: std::ops::Range<usize>, axes: &[usize]) -> Result<Array> {
+        let Recipe::Stored(storage, dtype, layout) = &self.0.recipe else {
+            return self.read_rows(rows).map(|part| part.select(&Layout::contiguous(part.shape()).permuted(axes)));
+        };
+        let view = layout.sliced(0, Span::new(rows.start, rows.len())).permuted(axes);
+        Ok(read_stored(storage, *dtype, &view)?.cast(self.ty().dtype))
+    }
+
     /// Tells the file that the bytes behind these rows have been copied, where no other element lies among them.
     pub fn release_rows(&self, rows: std::ops::Range<usize>) {
         let Recipe::Stored(storage, dtype, layout) = &self.0.recipe else { return };

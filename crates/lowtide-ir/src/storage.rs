@@ -14,6 +14,11 @@ pub trait ByteSource: Send + Sync {
     /// Fills `buffer` from `offset`. [`Storage`] has checked that the range lies inside the source.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
+    /// Fills `buffer` with runs of `len` bytes that start `step` apart. A source with a lock takes it once for all.
+    fn read_runs(&self, offset: u64, [len, step]: [usize; 2], buffer: &mut [u8]) -> Result<()> {
+        buffer.chunks_mut(len).zip((offset..).step_by(step)).try_for_each(|(run, start)| self.read_at(start, run))
+    }
+
     /// A hint that `range` now lives elsewhere, so a copy in memory may go. It stays readable.
     fn release(&self, _range: Range<u64>) {}
 }
@@ -60,6 +65,12 @@ impl Storage {
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.check(offset, buffer.len() as u64)?;
         self.source.read_at(self.start + offset, buffer)
+    }
+
+    /// As [`ByteSource::read_runs`], for at least one run.
+    pub(crate) fn read_runs(&self, offset: u64, [len, step]: [usize; 2], buffer: &mut [u8]) -> Result<()> {
+        self.check(offset, ((buffer.len() / len - 1) * step + len) as u64)?;
+        self.source.read_runs(self.start + offset, [len, step], buffer)
     }
 
     /// Reads the whole window. The caller bounds its size.

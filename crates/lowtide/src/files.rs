@@ -11,13 +11,24 @@ use std::sync::{Arc, Mutex};
 
 use lowtide_import::{DiskFiles, Files};
 use lowtide_ir::{ByteSource, Error, Result, Storage, error};
-use lowtide_memory::{Bytes, Mapping};
+use lowtide_memory::{Bytes, Mapping, Thread};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::lock;
 
 /// The unit of hashing and of giving back.
 const BLOCK: usize = 16 << 10;
+
+/// The blocks that are read at once, and hashed while they are still in the cache.
+const PIECE: usize = 16;
+
+/// The blocks that a thread takes at a time: whole huge pages, mostly, which it has the kernel clear.
+const SHARE: usize = 256;
+
+const RUNS_AHEAD: usize = 8;
+
+/// More threads than these would only wait for memory.
+const MAX_READERS: usize = 4;
 
 /// Tracing reads shapes and factors, which every new plan needs again. So many bytes of them are remembered.
 const REMEMBERED_BYTES: usize = 256 << 10;
@@ -48,8 +59,8 @@ impl ModelFiles {
         self.in_use().iter().map(|file| file.size.next_multiple_of(BLOCK)).sum()
     }
 
-    pub fn take_copy(&self) -> Result<()> {
-        self.in_use().iter().try_for_each(|file| file.take_copy())
+    pub fn take_copy(&self, threads: usize) -> Result<()> {
+        self.in_use().iter().try_for_each(|file| file.take_copy(threads))
     }
 
     /// Runs `trace`, and remembers what it reads.
@@ -92,27 +103,42 @@ struct State {
 }
 
 impl GuardedFile {
-    fn take_copy(&self) -> Result<()> {
+    fn take_copy(&self, threads: usize) -> Result<()> {
         let mut copy = Mapping::with_huge_pages(self.size).map_err(|cause| {
             error!(MemoryLimit, "cannot map {} to load {}: {cause}", Bytes(self.size), self.path.display())
         })?;
-        let mut state = lock(&self.state);
-        // In pieces that are hashed while they are still in the cache.
-        for (piece, bytes) in copy.chunks_mut(16 * BLOCK).enumerate() {
-            self.read_blocks(piece * 16, bytes, &mut state.hashes)?;
+        let (mut state, blocks) = (lock(&self.state), self.size.div_ceil(BLOCK));
+        state.hashes.resize(blocks, 0);
+        let shares = Mutex::new(copy.chunks_mut(SHARE * BLOCK).zip(state.hashes.chunks_mut(SHARE)).enumerate());
+        let (next, outcome) = (|| lock(&shares).next(), Mutex::new(Ok(())));
+        let read = || {
+            while let Some((share, (bytes, hashes))) = next() {
+                let mut pieces = bytes.chunks_mut(PIECE * BLOCK).zip(hashes.chunks_mut(PIECE)).enumerate();
+                let read = pieces.try_for_each(|(piece, (bytes, hashes))| {
+                    self.read_blocks(share * SHARE + piece * PIECE, bytes, hashes)
+                });
+                if read.is_err() {
+                    *lock(&outcome) = read;
+                    return;
+                }
+            }
+        };
+        match threads.min(MAX_READERS).min(blocks / SHARE / 2) {
+            0 | 1 => read(),
+            readers => Thread::run_on(readers, c"lowtide-read", &read),
         }
-        (state.copy, state.copied) = (copy, vec![true; self.size.div_ceil(BLOCK)]);
+        lock(&outcome).clone()?;
+        (state.copy, state.copied) = (copy, vec![true; blocks]);
         Ok(())
     }
 
-    /// Fills `bytes`, which are whole blocks or end with the file.
-    fn read_blocks(&self, first: usize, bytes: &mut [u8], hashes: &mut Vec<u64>) -> Result<()> {
-        let was_read = hashes.get(first).is_some_and(|&hash| hash != 0);
+    /// Fills `bytes`, which are whole blocks or end with the file, and have these `hashes`.
+    fn read_blocks(&self, first: usize, bytes: &mut [u8], hashes: &mut [u64]) -> Result<()> {
+        let was_read = hashes[0] != 0;
         self.file
             .read_at((first * BLOCK) as u64, bytes)
             .map_err(|error| if was_read { self.changed() } else { error })?;
-        hashes.resize(hashes.len().max(first + bytes.len().div_ceil(BLOCK)), 0);
-        for (known, block) in hashes[first..].iter_mut().zip(bytes.chunks(BLOCK)) {
+        for (known, block) in hashes.iter_mut().zip(bytes.chunks(BLOCK)) {
             let hash = xxh3_64(block) | 1;
             if *known != 0 && *known != hash {
                 return Err(self.changed());
@@ -127,6 +153,18 @@ impl GuardedFile {
         error!(Model, "{path} was overwritten after it was loaded, and this call needs more of it. Load it again")
     }
 
+    fn fill(&self, buffer: &mut [u8], offset: usize, state: &mut State) -> Result<()> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            let at = offset + filled;
+            let source = &self.block(at / BLOCK, state)?[at % BLOCK..];
+            let len = source.len().min(buffer.len() - filled);
+            buffer[filled..][..len].copy_from_slice(&source[..len]);
+            filled += len;
+        }
+        Ok(())
+    }
+
     fn block<'s>(&self, index: usize, state: &'s mut State) -> Result<&'s [u8]> {
         let range = index * BLOCK..self.size.min((index + 1) * BLOCK);
         if state.copied.get(index) == Some(&true) {
@@ -135,7 +173,8 @@ impl GuardedFile {
         let (held, mut bytes) = state.latest.take().unwrap_or((usize::MAX, Vec::new()));
         if held != index {
             bytes.resize(range.len(), 0);
-            self.read_blocks(index, &mut bytes, &mut state.hashes)?;
+            state.hashes.resize(state.hashes.len().max(index + 1), 0);
+            self.read_blocks(index, &mut bytes, &mut state.hashes[index..])?;
         }
         Ok(&state.latest.insert((index, bytes)).1)
     }
@@ -152,14 +191,7 @@ impl ByteSource for GuardedFile {
             buffer.copy_from_slice(bytes);
             return Ok(());
         }
-        let mut filled = 0;
-        while filled < buffer.len() {
-            let at = key.0 + filled;
-            let source = &self.block(at / BLOCK, &mut state)?[at % BLOCK..];
-            let len = source.len().min(buffer.len() - filled);
-            buffer[filled..][..len].copy_from_slice(&source[..len]);
-            filled += len;
-        }
+        self.fill(buffer, key.0, &mut state)?;
         // An entry costs about this much beside its bytes.
         let total = state.remembered_bytes + buffer.len() + 64;
         if state.remembering && total <= REMEMBERED_BYTES {
@@ -167,6 +199,20 @@ impl ByteSource for GuardedFile {
             state.remembered_bytes = total;
         }
         Ok(())
+    }
+
+    fn read_runs(&self, offset: u64, [len, step]: [usize; 2], buffer: &mut [u8]) -> Result<()> {
+        let mut state = lock(&self.state);
+        let mut runs = buffer.chunks_mut(len).zip((offset as usize..).step_by(step));
+        if state.remembering {
+            drop(state);
+            return runs.try_for_each(|(run, start)| self.read_at(start as u64, run));
+        }
+        runs.try_for_each(|(run, start)| {
+            // The processor does not foresee such long strides.
+            state.copy.prefetch(start + RUNS_AHEAD * step..start + RUNS_AHEAD * step + len);
+            self.fill(run, start, &mut state)
+        })
     }
 
     fn release(&self, range: Range<u64>) {

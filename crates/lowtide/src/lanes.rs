@@ -69,6 +69,11 @@ impl Lanes {
         self.options.concurrency
     }
 
+    /// For each call.
+    pub fn threads(&self) -> usize {
+        self.options.threads_per_call()
+    }
+
     pub fn reported_bytes(&self) -> Option<usize> {
         lock(&self.opened).as_ref()?.backend.reported_bytes()
     }

@@ -62,7 +62,7 @@ impl Loaded {
         let claim = source.loading_bytes(engine.device, target.precision());
         let refuse = |over| over_limit(format_args!("the weights of {}", source.name), &over);
         let charge = engine.ledger.charge(&source.name, Purpose::Weights, claim).map_err(refuse)?;
-        source.files.take_copy().inspect_err(|_| source.files.drop_copy())?;
+        source.files.take_copy(engine.lanes.threads()).inspect_err(|_| source.files.drop_copy())?;
         self.stage = Stage::Loading(charge);
         Ok(())
     }
@@ -148,10 +148,8 @@ impl Loaded {
         let block = (!missing.is_empty())
             .then(|| self.weights.add(&missing, charge, &*held.backend()?, &*target))
             .transpose()?;
-        if let Some(block) = block.as_ref().filter(|_| is_first) {
-            self.weights.keep(block.clone());
-        }
         if is_first {
+            self.weights.keep(block.clone());
             self.stage = Stage::Running;
             self.source.files.drop_copy();
             trim_heap();

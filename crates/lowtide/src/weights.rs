@@ -71,8 +71,8 @@ impl Weights {
         Ok(block)
     }
 
-    pub fn keep(&mut self, block: Arc<Block>) {
-        self.lasting = Some(block);
+    pub fn keep(&mut self, block: Option<Arc<Block>>) {
+        self.lasting = block;
     }
 
     /// Every one of `wanted` is present.
@@ -91,8 +91,8 @@ impl Weights {
 
     /// The bytes that `bound` holds beyond the lasting weights.
     pub fn passing_bytes(&self, bound: &Bound) -> usize {
-        let passing =
-            bound.blocks.iter().filter(|block| !self.lasting.iter().any(|lasting| Arc::ptr_eq(lasting, block)));
+        let is_lasting = |block| self.lasting.as_ref().is_some_and(|lasting| Arc::ptr_eq(lasting, block));
+        let passing = bound.blocks.iter().filter(|block| !is_lasting(block));
         passing.map(|block| block.charge.bytes()).sum()
     }
 }

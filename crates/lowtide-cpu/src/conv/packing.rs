@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use lowtide_compile::{FilterShape, ReadRows, WriteBytes};
+use lowtide_compile::{FilterShape, ReadColumns, ReadRows, WriteBytes};
 use lowtide_ir::{Array, Result};
 
 use crate::copy::load_transposed;
@@ -15,6 +15,10 @@ use crate::simd::{MAX_LANES, Simd, Vector, dispatch, unroll};
 
 /// The floats that are read or written at a time.
 const CHUNK: usize = 64 << 10;
+/// The floats that are read at a time by columns, each of which is a read of its own and should not be short.
+const SLAB: usize = 256 << 10;
+/// The rows of a panel that are cut from columns at a time, which stay in the first-level cache.
+const LINES: usize = 64;
 /// Packing holds one whole panel, so filters with very long rows get narrower ones.
 const MAX_PANEL_FLOATS: usize = 2 << 20;
 /// Padding to whole vectors is allowed up to this many floats, or a 32nd of the filter.
@@ -95,6 +99,26 @@ impl Packing {
                 dispatch!(self.simd, interleave(&self.shape, source, packed, columns.start));
             }
             packed.chunks(CHUNK).try_for_each(|chunk| write(bytemuck::cast_slice(chunk)))?;
+        }
+        write(&[0; MAX_LANES * size_of::<f32>()])
+    }
+
+    /// Columns are already in a panel's order, and only need cutting.
+    pub fn pack_columns(&self, read: &mut ReadColumns, write: &mut WriteBytes) -> Result<()> {
+        let mut lines = vec![0.0; LINES.min(self.depth) * self.width];
+        for indices in pieces(self.panel_count(), (SLAB / (self.width * self.depth)).max(1)) {
+            let (first, last) = (self.panel(indices.start).channel, self.panel(indices.end - 1));
+            let (slab, pitch) = (read(first..last.channel + last.width)?, last.channel + last.width - first);
+            for Panel { stride, channel, width, .. } in indices.map(|index| self.panel(index)) {
+                lines.fill(0.0);
+                for terms in slab.as_slice::<f32>().chunks(LINES * pitch) {
+                    let lines = &mut lines[..terms.len() / pitch * stride];
+                    for (line, term) in lines.chunks_exact_mut(stride).zip(terms.chunks_exact(pitch)) {
+                        line[..width].copy_from_slice(&term[channel - first..][..width]);
+                    }
+                    write(bytemuck::cast_slice(lines))?;
+                }
+            }
         }
         write(&[0; MAX_LANES * size_of::<f32>()])
     }
