@@ -82,7 +82,7 @@ def main() -> bool:
     source = "cpu" if command in ("memory", "chart") else device
     requests = [Request(name, written, arguments.folder, arguments.batch, source, arguments.threads) for name in names]
     models = export_all(requests, arguments.jobs)
-    lowtide = Lowtide(arguments.lowtide.resolve(), device, arguments.threads)
+    lowtide = Lowtide([arguments.lowtide.resolve()], device, arguments.threads)
 
     if command == "outputs":
         return compare_outputs(lowtide, models, formats, precisions, arguments.jobs, arguments.sweep)

@@ -19,14 +19,14 @@ class LowtideError(Exception):
 
 @dataclass(frozen=True)
 class Lowtide:
-    executable: Path
+    program: Sequence[str | Path]
     device: str
     threads: int
 
     def call(self, command: str, arguments: Sequence[str | Path], precision: str | None = None) -> Any:
         flags = ["--json", "--device", self.device, "--threads", str(self.threads)]
         flags += ["--precision", precision] if precision else []
-        done = subprocess.run([self.executable, command, *arguments, *flags], capture_output=True, text=True)
+        done = subprocess.run([*self.program, command, *arguments, *flags], capture_output=True, text=True)
         if done.stdout.startswith("{"):
             report = json.loads(done.stdout)
             if "error" in report:
@@ -36,7 +36,7 @@ class Lowtide:
 
     def watch(self, command: Sequence[str | Path]) -> Any:
         """The report on a program that prints nothing."""
-        return json.loads(subprocess.check_output([self.executable, "watch", "--json", "--", *command]))
+        return json.loads(subprocess.check_output([*self.program, "watch", "--json", "--", *command]))
 
     def outputs(self, arguments: Sequence[str | Path], precision: str | None = None) -> Arrays:
         with tempfile.TemporaryDirectory() as folder:
@@ -45,7 +45,12 @@ class Lowtide:
             return read_arrays(result)
 
 
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(row: Sequence[str]) -> str:
+        return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in row) + " |"
+
+    return "\n".join(map(line, [header, ["---"] * len(header), *rows]))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
-        cells = (" ".join(cell.split()).replace("|", "\\|") for cell in row)
-        print("| " + " | ".join(cells) + " |")
+    print(table(header, rows))

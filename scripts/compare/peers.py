@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,10 +37,16 @@ def torchscript_on_cuda(model: str, inputs: Arrays, threads: int) -> Callable[[]
     return lambda: [output.cpu() for output in tree_leaves(module(*(tensor.cuda() for tensor in tensors)))]
 
 
-def peak_resident_bytes() -> int:
+def leaves(result: Any) -> list[Any]:
+    if isinstance(result, dict):
+        result = list(result.values())
+    return [leaf for part in result for leaf in leaves(part)] if isinstance(result, (tuple, list)) else [result]
+
+
+def resident_bytes(field: str) -> int:
     # Not `getrusage`, whose peak carries over from the parent process.
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields.get("VmHWM", fields["VmRSS"]).split()[0]) * 1024
+    return int(fields.get(field, fields["VmRSS"]).split()[0]) * 1024
 
 
 def main() -> None:
@@ -54,7 +61,7 @@ def main() -> None:
         call()
         times.append(time.perf_counter() - start)
     latency = {"median": 1000 * statistics.median(times)}
-    print(json.dumps({"latency_ms": latency, "peak_resident_bytes": peak_resident_bytes()}))
+    print(json.dumps({"latency_ms": latency, "peak_resident_bytes": resident_bytes("VmHWM")}))
 
 
 if __name__ == "__main__":

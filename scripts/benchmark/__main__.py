@@ -1,0 +1,46 @@
+"""Times lowtide beside its peers, checks every output, and writes the results, their tables and a chart."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from . import cpu
+from .cases import MODELS
+from .chart import draw
+from .report import describe_cpu
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", default=list(MODELS), help="as in scripts.compare")
+    add("--batches", type=int, nargs="+", default=[1, 8])
+    add("--threads", type=int, nargs="+", default=[1, 2])
+    add("--rounds", type=int, default=3, help="fresh processes for each engine")
+    add("--seconds", type=float, default=1.0, help="timed in each round")
+    add("--folder", type=Path, default=Path("build/models"), help="where exported models are kept")
+    add("--output", type=Path, default=Path("build/benchmark"), help="the folder for the results")
+    add("--redraw", action="store_true", help="measure nothing, and describe the results that are there")
+    return parser.parse_args()
+
+
+def main() -> bool:
+    arguments = parse_arguments()
+    results = arguments.output / "cpu.json"
+    if not arguments.redraw:
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        results.write_text(json.dumps(cpu.measure(arguments), indent=1))
+    report = json.loads(results.read_text())
+    tables, panels = describe_cpu(report)
+    results.with_suffix(".md").write_text(tables)
+    results.with_suffix(".svg").write_text(draw(panels))
+    print(tables)
+    wrong = [row for row in report["results"] if not row["matches"]]
+    for row in wrong:
+        print(f"WRONG: {row['engine']} on {row['model']} at batch {row['batch']} is off by {row['error']:.1e}")
+    return not wrong
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

@@ -1,0 +1,95 @@
+"""Times lowtide beside ONNX Runtime, OpenVINO and PyTorch on a processor that nothing else uses."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..compare.command import Lowtide
+from ..compare.exported import Exported
+from .cases import case_folder, prepare
+from .cpu_engines import ENGINES
+
+PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "PyTorch": "torch"}
+MEDIANS = ["latency_ms", "peak_bytes", "closed_bytes", "trimmed_bytes"]
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    if "model name" not in fields:
+        return platform.machine()
+    vectors = [name for name in ("avx512f", "avx2") if name in fields["flags"].split()]
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}, {(vectors or ['sse'])[0]})"
+
+
+def peak_gigaflops(thread_counts: Sequence[int]) -> dict[int, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder) / "peak", Path(__file__).with_name("cpu_peak.c")
+        subprocess.run(["cc", "-O2", "-march=native", "-ffp-contract=fast", source, "-o", program], check=True)
+
+        def together(count: int) -> float:
+            running = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(count)]
+            return sum(float(process.communicate()[0]) for process in running)
+
+        return {count: together(count) for count in thread_counts}
+
+
+def count_flops(folder: Path) -> int:
+    """Of the plain method, in convolutions, matrix products and attention."""
+    case = Exported.read(folder)
+    command = Lowtide((sys.executable, "-m", "lowtide"), "cpu", os.cpu_count() or 1)
+    return int(command.call("bench", [case.path("onnx"), *case.input_files(0), "--seconds=0"])["flops"])
+
+
+def run(engine: str, folder: Path, threads: int, seconds: float) -> Any:
+    command = [sys.executable, "-m", f"{__package__}.cpu_engines", engine, str(folder), str(threads), str(seconds)]
+    # NumPy's own threads would spin beside the engine's.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+    output = subprocess.check_output([*command, str(time.monotonic())], env=environment)
+    return json.loads(output.splitlines()[-1])
+
+
+def summarise(runs: Sequence[Any]) -> dict[str, Any]:
+    return {key: statistics.median(run[key] for run in runs) for key in MEDIANS} | {
+        # The best, since a peer's first round fills its cache.
+        "first_result_ms": min(run["first_result_ms"] for run in runs),
+        "round_latencies_ms": [run["latency_ms"] for run in runs],
+        "error": max(run["error"] for run in runs),
+        "matches": all(run["matches"] for run in runs),
+    }
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    root, models, batches, threads = arguments.folder, arguments.models, arguments.batches, arguments.threads
+    rounds, seconds = arguments.rounds, arguments.seconds
+    for name in models:
+        prepare(root, name, "cpu", batches)
+    rows = []
+    for name in models:
+        flops = count_flops(case_folder(root, name, "cpu", batches[0])) // batches[0]
+        for batch, count in product(batches, threads):
+            print(f"{name}, batch {batch}, threads {count}", file=sys.stderr)
+            folder = case_folder(root, name, "cpu", batch)
+            runs = [[run(engine, folder, count, seconds) for engine in ENGINES] for _ in range(rounds)]
+            trial = {"model": name, "batch": batch, "threads": count, "flops": flops * batch}
+            for engine, results in zip(ENGINES, zip(*runs, strict=True), strict=True):
+                rows.append(trial | {"engine": engine} | summarise(results))
+    return {
+        "processor": processor(),
+        "versions": {engine: version(package) for engine, package in PACKAGES.items()},
+        "peak_gigaflops": {str(count): peak for count, peak in peak_gigaflops(threads).items()},
+        "rounds": rounds,
+        "seconds": seconds,
+        "results": rows,
+    }

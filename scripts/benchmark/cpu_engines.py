@@ -1,0 +1,119 @@
+"""Measures one engine on the CPU in this process, and prints a line of JSON.
+
+    python -m scripts.benchmark.cpu_engines ENGINE CASE_FOLDER THREADS SECONDS STARTED
+
+STARTED is the monotonic clock just before this process was started.
+"""
+
+import ctypes
+import gc
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..compare.exported import Arrays, Exported, relative_error
+from ..compare.outputs import bound_for
+from ..compare.peers import leaves, resident_bytes
+
+# Runs the model. Dropping it closes the model.
+Call = Callable[[], Any]
+
+LEAST_CALLS = 2
+
+
+def lowtide(case: Exported, inputs: Arrays, threads: int) -> Call:
+    import lowtide
+
+    model = lowtide.load(case.path("onnx"), threads=threads)
+    return lambda: model(*inputs)
+
+
+def onnx_runtime(case: Exported, inputs: Arrays, threads: int) -> Call:
+    """With every optimisation. The result of those is kept, so that later processes start sooner."""
+    import onnxruntime
+
+    options, optimised = onnxruntime.SessionOptions(), case.folder / "onnxruntime.onnx"
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    if optimised.exists():
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    else:
+        options.optimized_model_filepath = str(optimised)
+    path = optimised if optimised.exists() else case.path("onnx")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feed = {port.name: array for port, array in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: session.run(None, feed)
+
+
+def openvino(case: Exported, inputs: Arrays, threads: int) -> Call:
+    """In f32, for latency, with shared inputs and outputs, and with its cache of compiled models."""
+    # Its converter would be imported too, which takes time and reports usage.
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+    import openvino
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,
+        "CACHE_DIR": str(case.folder / "openvino"),
+    }
+    request = openvino.Core().compile_model(case.path("onnx"), "CPU", settings).create_infer_request()
+    return lambda: request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple()
+
+
+def pytorch(case: Exported, inputs: Arrays, threads: int) -> Call:
+    """Frozen and optimised for inference, which moves convolutions to oneDNN's layouts, and without gradients."""
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    module = torch.jit.optimize_for_inference(torch.jit.load(case.path("traced")).eval())
+    tensors = [torch.from_numpy(array) for array in inputs]
+    return lambda: module(*tensors)
+
+
+# With the calls that each needs, after its first, before it is at its speed.
+ENGINES = {
+    "lowtide": (lowtide, 0),
+    "ONNX Runtime": (onnx_runtime, 1),
+    "OpenVINO": (openvino, 0),
+    "PyTorch": (pytorch, 1),
+}
+
+
+def time_calls(call: Call, seconds: float, least: int) -> list[float]:
+    times: list[float] = []
+    while len(times) < least or sum(times) < seconds:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def main() -> None:
+    engine, folder, threads, seconds, started = sys.argv[1:]
+    case, (load, warm_calls) = Exported.read(Path(folder)), ENGINES[engine]
+    call = load(case, [np.load(path) for path in case.input_files(0)], int(threads))
+    outputs = [np.asarray(leaf).copy() for leaf in leaves(call())]
+    first_result = time.monotonic() - float(started)
+    time_calls(call, 0, warm_calls)
+    latency = statistics.median(time_calls(call, float(seconds), LEAST_CALLS))
+    figures = {"latency_ms": 1000 * latency, "first_result_ms": 1000 * first_result}
+    figures["peak_bytes"] = resident_bytes("VmHWM")
+    del call
+    gc.collect()
+    figures["closed_bytes"] = resident_bytes("VmRSS")
+    ctypes.CDLL(None).malloc_trim(0)
+    figures["trimmed_bytes"] = resident_bytes("VmRSS")
+    error, (bound, _) = relative_error(outputs, case.expected(0)), bound_for(case, "f32")
+    print(json.dumps(figures | {"error": min(error, sys.float_info.max), "matches": error <= bound}))
+
+
+if __name__ == "__main__":
+    main()

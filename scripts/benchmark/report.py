@@ -1,0 +1,108 @@
+"""Turns a benchmark's results into Markdown tables and a chart."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+from ..compare.command import table
+from .cases import MODELS
+from .chart import Panels, figure
+
+MIB = 1 << 20
+
+# One case's results, by engine.
+Trial = dict[str, Any]
+
+
+def title(model: str) -> str:
+    return MODELS.get(model, model)
+
+
+def trials(report: Any, **settings: int) -> dict[str, Trial]:
+    """By model, at these settings."""
+    rows = [row for row in report["results"] if settings.items() <= row.items()]
+    return {
+        title(model): {row["engine"]: row for row in same} for model, same in groupby(rows, lambda row: row["model"])
+    }
+
+
+def panels(cases: dict[str, Trial], columns: dict[str, tuple[str, float]]) -> Panels:
+    """`columns` gives each panel's key in the results, and its unit."""
+    return {
+        name: {model: {engine: row[key] / unit for engine, row in trial.items()} for model, trial in cases.items()}
+        for name, (key, unit) in columns.items()
+    }
+
+
+def values_of(report: Any, key: str) -> list[Any]:
+    return list(dict.fromkeys(row[key] for row in report["results"]))
+
+
+def lead(trial: Trial, key: str, ours: str, peers: Sequence[str]) -> float:
+    return float(min(trial[peer][key] for peer in peers) / trial[ours][key])
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio >= 0.995 else f"**{ratio:.2f}**"
+
+
+def latency_rows(
+    cases: dict[str, Trial], label: Sequence[str], peak: Callable[[str], float], pairs: Sequence[tuple[str, list[str]]]
+) -> list[list[str]]:
+    """`peak` gives an engine's GFLOP/s at best. Each of `pairs` is one of lowtide's engines, and its peers."""
+
+    def cell(row: Any) -> str:
+        share = row["flops"] / row["latency_ms"] / 1e6 / peak(row["engine"])
+        return f"{figure(row['latency_ms'])} ({share:.0%})"
+
+    leads = [[lead(trial, "latency_ms", *pair) for pair in pairs] for trial in cases.values()]
+    rows = [
+        [*label, model, *map(cell, trial.values()), *map(times, ratios)]
+        for (model, trial), ratios in zip(cases.items(), leads, strict=True)
+    ]
+    means = [times(statistics.geometric_mean(ratios)) for ratios in zip(*leads, strict=True)]
+    return [*rows, [*label, "*geometric mean*", *[""] * len(next(iter(cases.values()))), *means]]
+
+
+def describe_cpu(report: Any) -> tuple[str, Panels]:
+    engines, batches, counts = (values_of(report, key) for key in ("engine", "batch", "threads"))
+    ours, *peers = engines
+    rows = []
+    for batch in batches:
+        for count in counts:
+            peak = dict.fromkeys(engines, report["peak_gigaflops"][str(count)]).__getitem__
+            cases = trials(report, batch=batch, threads=count)
+            rows += latency_rows(cases, [str(batch), str(count)], peak, [(ours, peers)])
+    cases = trials(report, batch=batches[0], threads=counts[-1])
+    starts = [
+        [
+            model,
+            *(figure(row["first_result_ms"]) for row in trial.values()),
+            times(lead(trial, "first_result_ms", ours, peers)),
+        ]
+        for model, trial in cases.items()
+    ]
+    keys = ("peak_bytes", "closed_bytes", "trimmed_bytes")
+    memory = [
+        [model, *(" / ".join(f"{row[key] / MIB:.0f}" for key in keys) for row in trial.values())]
+        for model, trial in cases.items()
+    ]
+    versions = ", ".join(f"{engine} {version}" for engine, version in report["versions"].items())
+    peaks = " and ".join(f"{peak:.0f} GFLOP/s on {count}" for count, peak in report["peak_gigaflops"].items())
+    text = [
+        f"{report['processor']}, with a measured peak of {peaks} threads. {versions}. {report['rounds']} rounds.",
+        "Latency in ms, and as a share of the peak:",
+        table(["Batch", "Threads", "Model", *engines, "Speed against the best peer"], rows),
+        f"From the start of the process to the first result in ms, at batch {batches[0]} on {counts[-1]} threads:",
+        table(["Model", *engines, "Speed against the best peer"], starts),
+        "Resident MiB in the same runs, at the peak / after close / after `malloc_trim` as well:",
+        table(["Model", *engines], memory),
+    ]
+    columns: dict[str, tuple[str, float]] = {
+        "Latency, ms": ("latency_ms", 1),
+        "First result, ms": ("first_result_ms", 1),
+        "Peak memory, MiB": ("peak_bytes", MIB),
+        "After close, MiB": ("closed_bytes", MIB),
+    }
+    return "\n\n".join(text) + "\n", panels(cases, columns)
