@@ -12,13 +12,13 @@ use crate::copy::{Matrix, copy};
 use crate::elementwise::map;
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, even_size, part, pieces};
 use crate::matmul::pack_panel;
-use crate::rows::{exponentiate, largest};
-use crate::simd::{Simd, Vector, dispatch};
+use crate::simd::four::{self, Four};
+use crate::simd::{Arithmetic, Simd, Vector, dispatch, math, unroll};
 use crate::tile::{Lookahead, TILE_ROWS, multiply_panel, padded};
 
 const MAX_KEYS: usize = 256;
 /// Their scores stay in the first-level cache.
-const QUERIES_AT_ONCE: usize = 3 * TILE_ROWS;
+const QUERIES_AT_ONCE: usize = 4 * TILE_ROWS;
 /// Enough queries to pay for packing the keys and values.
 const MAX_QUERIES: usize = 256;
 /// Weights below `exp` of this change no sum, and their products would be slow subnormal numbers.
@@ -155,44 +155,69 @@ struct Scores<'a> {
 #[inline(always)]
 unsafe fn weigh<V: Vector>(tile: &Scores, totals: *mut Totals, output: Matrix<f32>) {
     let Scores { job, rows, keys, .. } = tile;
-    let (scale, len, width) = (V::splat(job.options.scale.0), keys.len(), job.output.shape[3]);
-    let whole = len.next_multiple_of(V::LANES);
+    let (whole, width) = (keys.len().next_multiple_of(V::LANES), job.output.shape[3]);
     let mut tops = [0.0; QUERIES_AT_ONCE];
-    // All rows go through each pass together, so that the processor can overlap their chains of slow operations.
     // SAFETY: the caller's promise.
     unsafe {
-        for (index, query) in rows.clone().enumerate() {
-            let row = tile.scores.at(index, 0);
-            match tile.bias.map(|bias| bias.from(query, keys.start)) {
-                None => map!(V, [score] = [row], row, len => score * scale),
-                Some(mut bias) => {
-                    if bias.column_stride != 1 {
-                        copy(job.simd, bias, Matrix::row_major(tile.bias_row, 0), [1, len]);
-                        bias.start = tile.bias_row;
-                    }
-                    map!(V, [score, bias] = [row, bias.start], row, len => score.mul_add(scale, bias));
-                }
-            }
-            // Masking the rest of the last vector too lets the later passes work on whole vectors.
-            let seen = if job.options.causal { len.min((query + 1).saturating_sub(keys.start)) } else { len };
-            map!(V, [] = [], row.add(seen), whole - seen => V::splat(f32::NEG_INFINITY));
-        }
         for (index, top) in tops[..rows.len()].iter_mut().enumerate() {
             // A finite start keeps a row that is masked so far from making NaN.
             let before = if keys.start == 0 { f32::MIN } else { (*totals.add(index)).largest };
-            *top = largest::<V>(tile.scores.at(index, 0), whole).max(before);
+            *top = adjust::<V>(tile, index).max(before);
         }
-        for (index, (query, largest)) in rows.clone().zip(tops).enumerate() {
-            let row = tile.scores.at(index, 0);
-            let mut weight = exponentiate::<V>(row, row, whole, largest, NEGLIGIBLE) as f32;
-            if keys.start > 0 {
-                let before = *totals.add(index);
-                let decay = (before.largest - largest).exp();
-                weight += before.weight * decay;
-                map!(V, [sum] = [output.at(query, 0)], output.at(query, 0), width => sum * V::splat(decay));
+        for first in (0..rows.len()).step_by(4) {
+            // After the end, the last row is repeated.
+            let indices = four::each!(i => (first + i).min(rows.len() - 1));
+            let (starts, shift) = (indices.map(|index| tile.scores.at(index, 0)), four::each!(i => tops[indices[i]]));
+            let mut sums = Four::<V>::zero();
+            for at in (0..whole).step_by(V::LANES) {
+                let scores = Four(four::each!(i => V::load(starts[i].add(at)) - V::splat(shift[i])));
+                let weights = math::decay(scores, NEGLIGIBLE);
+                unroll!(i < 4 => { weights.0[i].store(starts[i].add(at)) });
+                sums = sums + weights;
             }
-            *totals.add(index) = Totals { largest, weight };
+            for (index, sum) in (first..rows.len()).zip(sums.0) {
+                let (largest, mut weight, row) = (tops[index], sum.fold(V::add), output.at(rows.start + index, 0));
+                if keys.start > 0 {
+                    let before = *totals.add(index);
+                    let decay = (before.largest - largest).exp();
+                    weight += before.weight * decay;
+                    map!(V, [sum] = [row], row, width => sum * V::splat(decay));
+                }
+                *totals.add(index) = Totals { largest, weight };
+            }
         }
+    }
+}
+
+/// Scales, biases and masks one row of scores, up to a whole number of vectors. Gives the largest, but may miss a NaN.
+#[inline(always)]
+unsafe fn adjust<V: Vector>(tile: &Scores, index: usize) -> f32 {
+    let Scores { job, rows, keys, .. } = tile;
+    let (row, query, len) = (tile.scores.at(index, 0), rows.start + index, keys.len());
+    let (scale, hidden) = (V::splat(job.options.scale.0), V::splat(f32::NEG_INFINITY));
+    let seen = if job.options.causal { len.min((query + 1).saturating_sub(keys.start)) } else { len };
+    // SAFETY: the caller's promise; the scores' rows are whole vectors.
+    unsafe {
+        let bias = tile.bias.map(|bias| bias.from(query, keys.start)).map(|bias| match bias.column_stride {
+            1 => bias.start,
+            _ => {
+                copy(job.simd, bias, Matrix::row_major(tile.bias_row, 0), [1, len]);
+                tile.bias_row
+            }
+        });
+        let mut largest = hidden;
+        for at in (0..len).step_by(V::LANES) {
+            let mut score = match bias {
+                None => V::load(row.add(at)) * scale,
+                Some(bias) => V::load(row.add(at)).mul_add(scale, V::load_some(bias.add(at), len - at)),
+            };
+            if at + V::LANES > seen {
+                score = score.keep_first(seen.saturating_sub(at), hidden);
+            }
+            score.store(row.add(at));
+            largest = score.max(largest);
+        }
+        largest.fold(V::max)
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use lowtide_compile::{Backend, FilterShape, Kernel, Lane, Memory, Plan, Precision, ReadColumns, ReadRows, Target, WriteBytes};
+use lowtide_compile::{
+    Backend, FilterShape, Kernel, Lane, Memory, Plan, Precision, ReadColumns, ReadRows, Target, WriteBytes,
+};
 use lowtide_ir::{Result, bail, ensure};
 use lowtide_memory::page_size;
 

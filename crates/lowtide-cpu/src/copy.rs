@@ -99,7 +99,7 @@ pub unsafe fn copy(simd: Simd, source: Matrix<f32>, target: Matrix<f32>, extent:
     unsafe {
         match (source.row_stride, source.column_stride, target.column_stride) {
             (_, 0 | 1, 1) if columns > 1 => dispatch!(simd, copy_rows(source, target, extent)),
-            (1, _, 1) if rows.min(columns) > 2 => dispatch!(simd, transpose(source, target, extent)),
+            (1, _, 1) if rows > 2 && columns > 3 => dispatch!(simd, transpose(source, target, extent)),
             _ => convert(source, target, extent, |bits| bits),
         }
     }

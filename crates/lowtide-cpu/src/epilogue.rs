@@ -48,7 +48,7 @@ impl Recipe {
             Some(Activation::Gelu) => epilogue.curve = Some(UnaryOp::Gelu),
             Some(Activation::GeluTanh) => epilogue.curve = Some(UnaryOp::GeluTanh),
             Some(Activation::HardSigmoid) => epilogue.curve = Some(UnaryOp::HardSigmoid),
-            Some(Activation::HardSwish) => epilogue.curve = Some(UnaryOp::HardSwish),
+            Some(Activation::HardSwish) => epilogue.hard_swish = true,
         }
         epilogue
     }
@@ -63,6 +63,7 @@ pub struct Epilogue {
     early_residual: bool,
     clamp: Option<[f32; 2]>,
     slopes: *const f32,
+    hard_swish: bool,
     curve: Option<UnaryOp>,
     late_residual: bool,
 }
@@ -98,6 +99,7 @@ impl Epilogue {
         early_residual: false,
         clamp: None,
         slopes: null(),
+        hard_swish: false,
         curve: None,
         late_residual: false,
     };
@@ -180,6 +182,11 @@ impl Epilogue {
                 let slopes = load_row::<V, VECTORS>(self.slopes.add(channel), last_lanes);
                 for row in &mut sums {
                     unroll!(vector < VECTORS => { row[vector] = math::prelu(row[vector], slopes[vector]) });
+                }
+            }
+            if self.hard_swish {
+                for row in &mut sums {
+                    unroll!(vector < VECTORS => { row[vector] = row[vector] * math::hard_sigmoid(row[vector]) });
                 }
             }
             each!(sum, address, lanes in pixels.output, pixels.output_stride => sum.store_some(address, lanes));

@@ -68,35 +68,6 @@ pub fn sum<V: Vector>(len: usize, term: impl Fn(usize, usize) -> V) -> f64 {
     total
 }
 
-/// It may miss a NaN.
-///
-/// # Safety
-/// The row has `len` elements.
-#[inline(always)]
-pub unsafe fn largest<V: Vector>(row: *const f32, len: usize) -> f32 {
-    // SAFETY: the caller's promise.
-    fold(len, f32::NEG_INFINITY, inlined!(|at, lanes| unsafe { V::load_some(row.add(at), lanes) }), V::max)
-}
-
-/// Writes `exp(source - shift)`, or zero where the exponent is below `floor`, and gives their sum.
-///
-/// # Safety
-/// Both rows have `len` elements. They may be the same.
-#[inline(always)]
-pub unsafe fn exponentiate<V: Vector>(source: *const f32, target: *mut f32, len: usize, shift: f32, floor: f32) -> f64 {
-    // SAFETY: the caller's promise.
-    unsafe {
-        sum(
-            len,
-            inlined!(|at, lanes| {
-                let power = math::exp_above(V::load_some(source.add(at), lanes) - V::splat(shift), floor);
-                power.store_some(target.add(at), lanes);
-                power
-            }),
-        )
-    }
-}
-
 #[inline(always)]
 unsafe fn transform<V: Vector>(job: &RowsJob, task: Task) {
     let len = job.input.shape[1];
@@ -127,8 +98,15 @@ unsafe fn transform<V: Vector>(job: &RowsJob, task: Task) {
 unsafe fn softmax<V: Vector>(source: *const f32, target: *mut f32, len: usize, log: bool) {
     // SAFETY: the caller's promise.
     unsafe {
-        let shift = largest::<V>(source, len);
-        let total = exponentiate::<V>(source, target, len, shift, math::EXP_FLOOR) as f32;
+        let shift = fold(len, f32::NEG_INFINITY, inlined!(|at, lanes| V::load_some(source.add(at), lanes)), V::max);
+        let total = sum(
+            len,
+            inlined!(|at, lanes| {
+                let power = math::exp(V::load_some(source.add(at), lanes) - V::splat(shift));
+                power.store_some(target.add(at), lanes);
+                power
+            }),
+        ) as f32;
         if log {
             // Beside one dominant term, which is 1, the others would be rounded out of the total. Its result is theirs.
             let log_total = if total < 1.5 {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Layer;
 use super::block::{Block, MAX_DEPTH, MAX_SEGMENTS};
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
+use crate::simd::MAX_LANES;
 use crate::tile::{Lookahead, TILE_ROWS};
 use crate::window::position;
 
@@ -13,8 +14,10 @@ const CACHED_FILTER_BYTES: usize = 300 << 10;
 /// With such a filter, a unit has this many pixels, or more if they have few channels.
 const CACHED_PIXELS: usize = 48;
 const CACHED_FLOATS: usize = 16 << 10;
-/// Other filters are fetched again for each block of pixels.
+/// Other filters are fetched again for each block of pixels, and the block again for each panel. So narrow panels get
+/// blocks that stay in a smaller cache.
 const STREAMED_PIXELS: usize = 256;
+const STREAMED_PIXELS_IF_NARROW: usize = 108;
 const STREAMED_CHANNELS: usize = 256;
 
 pub struct DenseJob {
@@ -26,7 +29,6 @@ pub struct DenseJob {
     depth: usize,
     interior: Range<usize>,
     is_streamed: bool,
-
     split: Split,
 }
 
@@ -38,7 +40,8 @@ impl DenseJob {
         let wanted = if threads == 1 { 1 } else { 4 * threads };
         let is_streamed = layer.packing.bytes() > CACHED_FILTER_BYTES;
         let (mut blocks, mut bands) = if is_streamed {
-            (pixels.div_ceil(STREAMED_PIXELS), panels.div_ceil(STREAMED_CHANNELS / machine.simd.panel()))
+            let each = if machine.simd.panel() <= MAX_LANES { STREAMED_PIXELS_IF_NARROW } else { STREAMED_PIXELS };
+            (pixels.div_ceil(each), panels.div_ceil(STREAMED_CHANNELS / machine.simd.panel()))
         } else {
             let each = CACHED_PIXELS.max(CACHED_FLOATS / (layer.input.shape[3] + shape.rows()));
             (pixels.div_ceil(each).max(wanted.min(pixels / (4 * TILE_ROWS))), 1)

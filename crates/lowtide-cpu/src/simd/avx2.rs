@@ -2,35 +2,35 @@
 
 use std::arch::x86_64::*;
 
-use super::{Rounding, Vector, intrinsics};
+use super::{Arithmetic, Rounding, Vector, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
 
-impl std::ops::Add for Avx2 {
-    type Output = Self;
-    intrinsics! { fn add(self, other: Self) -> Self = Self(_mm256_add_ps(self.0, other.0)); }
-}
+operators!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
-impl std::ops::Sub for Avx2 {
-    type Output = Self;
-    intrinsics! { fn sub(self, other: Self) -> Self = Self(_mm256_sub_ps(self.0, other.0)); }
-}
+impl Arithmetic for Avx2 {
+    type Mask = __m256;
 
-impl std::ops::Mul for Avx2 {
-    type Output = Self;
-    intrinsics! { fn mul(self, other: Self) -> Self = Self(_mm256_mul_ps(self.0, other.0)); }
-}
-
-impl std::ops::Div for Avx2 {
-    type Output = Self;
-    intrinsics! { fn div(self, other: Self) -> Self = Self(_mm256_div_ps(self.0, other.0)); }
+    intrinsics! {
+        fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value));
+        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_ps(self.0, factor.0, addend.0));
+        fn min(self, other: Self) -> Self = Self(_mm256_min_ps(self.0, other.0));
+        fn max(self, other: Self) -> Self = Self(_mm256_max_ps(self.0, other.0));
+        fn and(self, other: Self) -> Self = Self(_mm256_and_ps(self.0, other.0));
+        fn xor(self, other: Self) -> Self = Self(_mm256_xor_ps(self.0, other.0));
+        fn shift_to_exponent(self) -> Self =
+            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))));
+        fn less(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0);
+        fn equal(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0);
+        fn select(mask: __m256, if_true: Self, if_false: Self) -> Self =
+            Self(_mm256_blendv_ps(if_false.0, if_true.0, mask));
+    }
 }
 
 impl Vector for Avx2 {
     const LANES: usize = 8;
     const PANEL_VECTORS: usize = 2;
-    type Mask = __m256;
 
     #[inline(always)]
     fn enable<R>(code: impl FnOnce() -> R) -> R {
@@ -63,15 +63,11 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise; lanes outside the mask are not touched.
-        unsafe { _mm256_maskstore_ps(to, first_lanes(count), self.0) }
+        // SAFETY: the caller's promise.
+        unsafe { store_in_pieces(self.0, to, count) }
     }
 
     intrinsics! {
-        fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value));
-        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_ps(self.0, factor.0, addend.0));
-        fn min(self, other: Self) -> Self = Self(_mm256_min_ps(self.0, other.0));
-        fn max(self, other: Self) -> Self = Self(_mm256_max_ps(self.0, other.0));
         fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
         fn round(self, rounding: Rounding) -> Self = Self(match rounding {
             Rounding::Nearest => _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0),
@@ -79,15 +75,7 @@ impl Vector for Avx2 {
             Rounding::Up => _mm256_round_ps::<{ _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC }>(self.0),
             Rounding::TowardsZero => _mm256_round_ps::<{ _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC }>(self.0),
         });
-        fn and(self, other: Self) -> Self = Self(_mm256_and_ps(self.0, other.0));
-        fn xor(self, other: Self) -> Self = Self(_mm256_xor_ps(self.0, other.0));
-        fn shift_to_exponent(self) -> Self =
-            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))));
-        fn less(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0);
         fn less_equal(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0);
-        fn equal(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0);
-        fn select(mask: __m256, if_true: Self, if_false: Self) -> Self =
-            Self(_mm256_blendv_ps(if_false.0, if_true.0, mask));
         fn zip(self, other: Self) -> [Self; 2] = {
             let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
             [Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high))]
@@ -99,4 +87,24 @@ impl Vector for Avx2 {
 intrinsics! {
     fn first_lanes(count: usize) -> __m256i =
         _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+/// AMD's processors take tens of cycles over a masked store.
+#[inline(always)]
+unsafe fn store_in_pieces(vector: __m256, mut to: *mut f32, count: usize) {
+    // SAFETY: the caller has `count` lanes, which are fewer than eight.
+    unsafe {
+        let mut rest = _mm256_castps256_ps128(vector);
+        if count & 4 != 0 {
+            _mm_storeu_ps(to, rest);
+            (to, rest) = (to.add(4), _mm256_extractf128_ps::<1>(vector));
+        }
+        if count & 2 != 0 {
+            _mm_storeu_si64(to.cast(), _mm_castps_si128(rest));
+            (to, rest) = (to.add(2), _mm_movehl_ps(rest, rest));
+        }
+        if count & 1 != 0 {
+            _mm_store_ss(to, rest);
+        }
+    }
 }

@@ -2,35 +2,37 @@
 
 use std::arch::x86_64::*;
 
-use super::{Rounding, Vector, intrinsics};
+use super::{Arithmetic, Rounding, Vector, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(__m512);
 
-impl std::ops::Add for Avx512 {
-    type Output = Self;
-    intrinsics! { fn add(self, other: Self) -> Self = Self(_mm512_add_ps(self.0, other.0)); }
-}
+operators!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 
-impl std::ops::Sub for Avx512 {
-    type Output = Self;
-    intrinsics! { fn sub(self, other: Self) -> Self = Self(_mm512_sub_ps(self.0, other.0)); }
-}
+impl Arithmetic for Avx512 {
+    type Mask = __mmask16;
 
-impl std::ops::Mul for Avx512 {
-    type Output = Self;
-    intrinsics! { fn mul(self, other: Self) -> Self = Self(_mm512_mul_ps(self.0, other.0)); }
-}
-
-impl std::ops::Div for Avx512 {
-    type Output = Self;
-    intrinsics! { fn div(self, other: Self) -> Self = Self(_mm512_div_ps(self.0, other.0)); }
+    intrinsics! {
+        fn splat(value: f32) -> Self = Self(_mm512_set1_ps(value));
+        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
+        fn min(self, other: Self) -> Self = Self(_mm512_min_ps(self.0, other.0));
+        fn max(self, other: Self) -> Self = Self(_mm512_max_ps(self.0, other.0));
+        fn and(self, other: Self) -> Self = Self(_mm512_and_ps(self.0, other.0));
+        fn xor(self, other: Self) -> Self = Self(_mm512_xor_ps(self.0, other.0));
+        fn shift_to_exponent(self) -> Self =
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))));
+        fn scale(self, power: Self) -> Self = Self(_mm512_scalef_ps(self.0, power.0));
+        fn scale_near(self, power: Self) -> Self = Self(_mm512_scalef_ps(self.0, power.0));
+        fn less(self, other: Self) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0);
+        fn equal(self, other: Self) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0);
+        fn select(mask: __mmask16, if_true: Self, if_false: Self) -> Self =
+            Self(_mm512_mask_blend_ps(mask, if_false.0, if_true.0));
+    }
 }
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
     const PANEL_VECTORS: usize = 4;
-    type Mask = __mmask16;
 
     #[inline(always)]
     fn enable<R>(code: impl FnOnce() -> R) -> R {
@@ -68,10 +70,6 @@ impl Vector for Avx512 {
     }
 
     intrinsics! {
-        fn splat(value: f32) -> Self = Self(_mm512_set1_ps(value));
-        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
-        fn min(self, other: Self) -> Self = Self(_mm512_min_ps(self.0, other.0));
-        fn max(self, other: Self) -> Self = Self(_mm512_max_ps(self.0, other.0));
         fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
         fn round(self, rounding: Rounding) -> Self = Self(match rounding {
             Rounding::Nearest => _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0),
@@ -79,16 +77,7 @@ impl Vector for Avx512 {
             Rounding::Up => _mm512_roundscale_ps::<{ _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC }>(self.0),
             Rounding::TowardsZero => _mm512_roundscale_ps::<{ _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC }>(self.0),
         });
-        fn and(self, other: Self) -> Self = Self(_mm512_and_ps(self.0, other.0));
-        fn xor(self, other: Self) -> Self = Self(_mm512_xor_ps(self.0, other.0));
-        fn shift_to_exponent(self) -> Self =
-            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))));
-        fn scale(self, power: Self) -> Self = Self(_mm512_scalef_ps(self.0, power.0));
-        fn less(self, other: Self) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0);
         fn less_equal(self, other: Self) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0);
-        fn equal(self, other: Self) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0);
-        fn select(mask: __mmask16, if_true: Self, if_false: Self) -> Self =
-            Self(_mm512_mask_blend_ps(mask, if_false.0, if_true.0));
         fn zip(self, other: Self) -> [Self; 2] = {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));

@@ -2,13 +2,13 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
-use super::Vector;
+use super::Arithmetic;
 
 /// Adding this rounds a small number to a whole one, which is then in the sum's lowest bits.
 pub const ROUNDER: f32 = (3 << 22) as f32;
 
 /// Below this, `exp` rounds to zero.
-pub const EXP_FLOOR: f32 = -104.0;
+const EXP_FLOOR: f32 = -104.0;
 
 /// Minimax for the relative error of `exp` on `±ln(2) / 2`, which is 1e-7.
 const EXP: [f32; 6] = [1.0, 0.9999997, 0.4999915, 0.16667636, 0.041897938, 0.008290309];
@@ -37,7 +37,7 @@ const LOG2_TAIL: [f32; 10] = [
 
 /// The coefficients start with the constant term.
 #[inline(always)]
-fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
+fn polynomial<V: Arithmetic, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     let mut sum = V::splat(coefficients[N - 1]);
     for degree in (0..N - 1).rev() {
         sum = sum.mul_add(x, V::splat(coefficients[degree]));
@@ -46,25 +46,25 @@ fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
 }
 
 #[inline(always)]
-pub fn clamp<V: Vector>(x: V, low: f32, high: f32) -> V {
+pub fn clamp<V: Arithmetic>(x: V, low: f32, high: f32) -> V {
     V::splat(high).min(V::splat(low).max(x))
 }
 
 /// NaN wins.
 #[inline(always)]
-pub fn larger<V: Vector>(a: V, b: V) -> V {
+pub fn larger<V: Arithmetic>(a: V, b: V) -> V {
     V::select(a.equal(a), a.max(b), a)
 }
 
 /// NaN wins.
 #[inline(always)]
-pub fn smaller<V: Vector>(a: V, b: V) -> V {
+pub fn smaller<V: Arithmetic>(a: V, b: V) -> V {
     V::select(a.equal(a), a.min(b), a)
 }
 
 /// For `x` from -104 to 89.
 #[inline(always)]
-fn exp_in_range<V: Vector>(x: V) -> V {
+fn exp_in_range<V: Arithmetic>(x: V) -> V {
     // `ln(2)` in two parts, the first so short that its product is exact.
     const HIGH: f32 = 355.0 / 512.0;
     const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;
@@ -73,82 +73,85 @@ fn exp_in_range<V: Vector>(x: V) -> V {
     polynomial(rest, EXP).scale(power)
 }
 
-/// Zero below `floor`, without the slow underflow that computing it would take.
+/// Without the slow underflow that computing a zero would take.
 #[inline(always)]
-pub fn exp_above<V: Vector>(x: V, floor: f32) -> V {
-    let vanishes = x.less(V::splat(floor));
+pub fn exp<V: Arithmetic>(x: V) -> V {
+    let vanishes = x.less(V::splat(EXP_FLOOR));
     V::select(vanishes, V::zero(), exp_in_range(V::select(vanishes, V::zero(), V::splat(89.0).min(x))))
 }
 
+/// For `x` up to 0, and zero below `floor`, which is over -87. Its relative error grows with `x`, to 4e-6 there.
 #[inline(always)]
-pub fn exp<V: Vector>(x: V) -> V {
-    exp_above(x, EXP_FLOOR)
+pub fn decay<V: Arithmetic>(x: V, floor: f32) -> V {
+    let log = V::splat(floor).max(x) * V::splat(LOG2_E);
+    let power = log + V::splat(ROUNDER) - V::splat(ROUNDER);
+    V::select(x.less(V::splat(floor)), V::zero(), polynomial(log - power, EXP2).scale_near(power))
 }
 
 /// `1 + exp(-x)`.
 #[inline(always)]
-fn inverse_sigmoid<V: Vector>(x: V) -> V {
+fn inverse_sigmoid<V: Arithmetic>(x: V) -> V {
     V::splat(1.0) + exp_in_range(clamp(x.negate(), -30.0, 89.0))
 }
 
 #[inline(always)]
-pub fn sigmoid<V: Vector>(x: V) -> V {
+pub fn sigmoid<V: Arithmetic>(x: V) -> V {
     V::splat(1.0) / inverse_sigmoid(x)
 }
 
 #[inline(always)]
-pub fn silu<V: Vector>(x: V) -> V {
+pub fn silu<V: Arithmetic>(x: V) -> V {
     x / inverse_sigmoid(x)
 }
 
 /// An odd function, from its series where `x` is below `limit` and from its value at `|x|` elsewhere.
 #[inline(always)]
-fn odd<V: Vector, const N: usize>(x: V, limit: f32, series: [f32; N], at_magnitude: V) -> V {
+fn odd<V: Arithmetic, const N: usize>(x: V, limit: f32, series: [f32; N], at_magnitude: V) -> V {
     let far = at_magnitude.xor(x.and(V::splat(-0.0)));
     V::select(x.abs().less(V::splat(limit)), x * polynomial(x * x, series), far)
 }
 
 #[inline(always)]
-pub fn tanh<V: Vector>(x: V) -> V {
+pub fn tanh<V: Arithmetic>(x: V) -> V {
     let (one, decay) = (V::splat(1.0), exp_in_range(V::splat(-30.0).max(x.abs() * V::splat(-2.0))));
     odd(x, 0.3, [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0], (one - decay) / (one + decay))
 }
 
 /// The chance that a standard normal variable exceeds `x`, which is not negative.
 #[inline(always)]
-fn normal_tail<V: Vector>(x: V) -> V {
+fn normal_tail<V: Arithmetic>(x: V) -> V {
     let end = V::splat(6.0);
     let log = polynomial(end.min(x), LOG2_TAIL);
     let power = log + V::splat(ROUNDER) - V::splat(ROUNDER);
-    V::select(end.less(x), V::zero(), polynomial(log - power, EXP2).scale(power))
+    V::select(end.less(x), V::zero(), polynomial(log - power, EXP2).scale_near(power))
 }
 
 #[inline(always)]
-pub fn erf<V: Vector>(x: V) -> V {
+pub fn erf<V: Arithmetic>(x: V) -> V {
     const FIRST: f32 = FRAC_2_SQRT_PI;
     let series = [FIRST, -FIRST / 3.0, FIRST / 10.0, -FIRST / 42.0, FIRST / 216.0, -FIRST / 1320.0];
     odd(x, 0.5, series, normal_tail(x.abs() * V::splat(SQRT_2)).mul_add(V::splat(-2.0), V::splat(1.0)))
 }
 
 #[inline(always)]
-pub fn gelu<V: Vector>(x: V) -> V {
+pub fn gelu<V: Arithmetic>(x: V) -> V {
     let tail = normal_tail(x.abs());
     x * V::select(x.less(V::zero()), tail, V::splat(1.0) - tail)
 }
 
 #[inline(always)]
-pub fn gelu_tanh<V: Vector>(x: V) -> V {
+pub fn gelu_tanh<V: Arithmetic>(x: V) -> V {
     // `(1 + tanh(y)) / 2` is `sigmoid(2y)`.
     const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
     x / inverse_sigmoid(x * polynomial(x * x, [SLOPE, SLOPE * 0.044715]))
 }
 
 #[inline(always)]
-pub fn hard_sigmoid<V: Vector>(x: V) -> V {
+pub fn hard_sigmoid<V: Arithmetic>(x: V) -> V {
     clamp(x + V::splat(3.0), 0.0, 6.0) * V::splat(1.0 / 6.0)
 }
 
 #[inline(always)]
-pub fn prelu<V: Vector>(x: V, slope: V) -> V {
+pub fn prelu<V: Arithmetic>(x: V, slope: V) -> V {
     V::select(x.less(V::zero()), x * slope, x)
 }

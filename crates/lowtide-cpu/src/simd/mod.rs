@@ -7,6 +7,7 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+pub mod four;
 pub mod math;
 pub mod portable;
 
@@ -103,8 +104,19 @@ macro_rules! intrinsics {
         }
     )*};
 }
+
+/// Implements the four operators by intrinsics.
 #[cfg(target_arch = "x86_64")]
-use intrinsics;
+macro_rules! operators {
+    ($vector:ty: $($operator:ident $name:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$operator for $vector {
+            type Output = Self;
+            intrinsics! { fn $name(self, other: Self) -> Self = Self($intrinsic(self.0, other.0)); }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use {intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub enum Rounding {
@@ -114,17 +126,65 @@ pub enum Rounding {
     TowardsZero,
 }
 
-/// Lanes of f32.
-pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+/// What is done to each lane of f32 by itself.
+pub trait Arithmetic: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+    type Mask: Copy;
+
+    fn splat(value: f32) -> Self;
+    /// `self * factor + addend`.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// Gives `other` if either is NaN.
+    fn min(self, other: Self) -> Self;
+    /// Gives `other` if either is NaN.
+    fn max(self, other: Self) -> Self;
+    fn and(self, other: Self) -> Self;
+    fn xor(self, other: Self) -> Self;
+    /// Moves the lowest nine bits to the place of the sign and exponent.
+    fn shift_to_exponent(self) -> Self;
+
+    fn less(self, other: Self) -> Self::Mask;
+    fn equal(self, other: Self) -> Self::Mask;
+    fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self;
+
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        self.and(Self::splat(f32::from_bits(!0 >> 1)))
+    }
+
+    #[inline(always)]
+    fn negate(self) -> Self {
+        self.xor(Self::splat(-0.0))
+    }
+
+    /// `self * 2^power`, for whole powers from -252 to 254.
+    #[inline(always)]
+    fn scale(self, power: Self) -> Self {
+        let biased = Self::splat(math::ROUNDER + 127.0);
+        let first = power.mul_add(Self::splat(0.5), biased);
+        let second = power - (first - biased) + biased;
+        self * first.shift_to_exponent() * second.shift_to_exponent()
+    }
+
+    /// The same, and cheaper, for powers from -126 to 127.
+    #[inline(always)]
+    fn scale_near(self, power: Self) -> Self {
+        self * (power + Self::splat(math::ROUNDER + 127.0)).shift_to_exponent()
+    }
+}
+
+/// A register of f32.
+pub trait Vector: Arithmetic {
     const LANES: usize;
     /// [`Simd::panel`], in vectors.
     const PANEL_VECTORS: usize;
-    type Mask: Copy;
 
     /// Runs `code` in a function of its own that may use this instruction set.
     fn enable<R>(code: impl FnOnce() -> R) -> R;
-
-    fn splat(value: f32) -> Self;
 
     /// # Safety
     /// Here and in the other loads and stores, the lanes that are moved must be accessible. Alignment is that of f32.
@@ -134,33 +194,13 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     unsafe fn load_first(from: *const f32, count: usize) -> Self;
     unsafe fn store_first(self, to: *mut f32, count: usize);
 
-    /// `self * factor + addend`.
-    fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// Gives `other` if either is NaN.
-    fn min(self, other: Self) -> Self;
-    /// Gives `other` if either is NaN.
-    fn max(self, other: Self) -> Self;
     fn sqrt(self) -> Self;
     fn round(self, rounding: Rounding) -> Self;
-    fn and(self, other: Self) -> Self;
-    fn xor(self, other: Self) -> Self;
-    /// Moves the lowest nine bits to the place of the sign and exponent.
-    fn shift_to_exponent(self) -> Self;
-
-    fn less(self, other: Self) -> Self::Mask;
     fn less_equal(self, other: Self) -> Self::Mask;
-    fn equal(self, other: Self) -> Self::Mask;
-    fn select(mask: Self::Mask, if_true: Self, if_false: Self) -> Self;
-
     /// Alternates the lanes of the two.
     fn zip(self, other: Self) -> [Self; 2];
     /// Lane `i` is lane `indices[i]`. The bits of `indices` are integers below `LANES`.
     fn permute(self, indices: Self) -> Self;
-
-    #[inline(always)]
-    fn zero() -> Self {
-        Self::splat(0.0)
-    }
 
     /// `count` lanes, or all if it is more.
     #[inline(always)]
@@ -199,25 +239,6 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         // SAFETY: no vector is longer than the array.
         unsafe { self.store(lanes.as_mut_ptr()) };
         lanes[0]
-    }
-
-    #[inline(always)]
-    fn abs(self) -> Self {
-        self.and(Self::splat(f32::from_bits(!0 >> 1)))
-    }
-
-    #[inline(always)]
-    fn negate(self) -> Self {
-        self.xor(Self::splat(-0.0))
-    }
-
-    /// `self * 2^power`, for whole powers from -252 to 254.
-    #[inline(always)]
-    fn scale(self, power: Self) -> Self {
-        let biased = Self::splat(math::ROUNDER + 127.0);
-        let first = power.mul_add(Self::splat(0.5), biased);
-        let second = power - (first - biased) + biased;
-        self * first.shift_to_exponent() * second.shift_to_exponent()
     }
 }
 

@@ -1,30 +1,18 @@
 //! Four lanes in plain Rust, which the compiler turns into SSE2 or NEON.
 
-use super::{Rounding, Vector};
+use super::four::each;
+use super::{Arithmetic, Rounding, Vector};
 
 #[derive(Clone, Copy)]
 #[repr(align(16))]
 pub struct Portable([f32; 4]);
-
-/// An array of what the expression gives for each lane.
-macro_rules! lanes {
-    ($lane:ident => $value:expr) => {
-        lanes!($lane => $value; 0 1 2 3)
-    };
-    ($lane:ident => $value:expr; $($index:literal)*) => {
-        [$({
-            let $lane: usize = $index;
-            $value
-        }),*]
-    };
-}
 
 /// Methods that work lane by lane.
 macro_rules! lanewise {
     ($(fn $name:ident($($parameters:tt)*) = $lane:ident => $value:expr;)*) => {$(
         #[inline(always)]
         fn $name($($parameters)*) -> Self {
-            Self(lanes!($lane => $value))
+            Self(each!($lane => $value))
         }
     )*};
 }
@@ -39,10 +27,41 @@ macro_rules! operators {
 }
 operators!(Add add +, Sub sub -, Mul mul *, Div div /);
 
+impl Arithmetic for Portable {
+    type Mask = [bool; 4];
+
+    lanewise! {
+        fn splat(value: f32) = _i => value;
+        fn mul_add(self, factor: Self, addend: Self) = i => {
+            // Without an instruction for it, a fused product is a call to a slow library function.
+            if cfg!(target_arch = "aarch64") {
+                self.0[i].mul_add(factor.0[i], addend.0[i])
+            } else {
+                self.0[i] * factor.0[i] + addend.0[i]
+            }
+        };
+        fn min(self, other: Self) = i => if self.0[i] < other.0[i] { self.0[i] } else { other.0[i] };
+        fn max(self, other: Self) = i => if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] };
+        fn and(self, other: Self) = i => f32::from_bits(self.0[i].to_bits() & other.0[i].to_bits());
+        fn xor(self, other: Self) = i => f32::from_bits(self.0[i].to_bits() ^ other.0[i].to_bits());
+        fn shift_to_exponent(self) = i => f32::from_bits(self.0[i].to_bits() << 23);
+        fn select(mask: [bool; 4], if_true: Self, if_false: Self) = i => if mask[i] { if_true.0[i] } else { if_false.0[i] };
+    }
+
+    #[inline(always)]
+    fn less(self, other: Self) -> [bool; 4] {
+        each!(i => self.0[i] < other.0[i])
+    }
+
+    #[inline(always)]
+    fn equal(self, other: Self) -> [bool; 4] {
+        each!(i => self.0[i] == other.0[i])
+    }
+}
+
 impl Vector for Portable {
     const LANES: usize = 4;
     const PANEL_VECTORS: usize = 2;
-    type Mask = [bool; 4];
 
     #[inline(never)]
     fn enable<R>(code: impl FnOnce() -> R) -> R {
@@ -64,27 +83,16 @@ impl Vector for Portable {
     #[inline(never)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
         // SAFETY: the caller's promise.
-        Self(lanes!(i => if i < count { unsafe { *from.add(i) } } else { 0.0 }))
+        Self(each!(i => if i < count { unsafe { *from.add(i) } } else { 0.0 }))
     }
 
     #[inline(never)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
         // SAFETY: the caller's promise.
-        lanes!(i => if i < count { unsafe { *to.add(i) = self.0[i] } });
+        each!(i => if i < count { unsafe { *to.add(i) = self.0[i] } });
     }
 
     lanewise! {
-        fn splat(value: f32) = _i => value;
-        fn mul_add(self, factor: Self, addend: Self) = i => {
-            // Without an instruction for it, a fused product is a call to a slow library function.
-            if cfg!(target_arch = "aarch64") {
-                self.0[i].mul_add(factor.0[i], addend.0[i])
-            } else {
-                self.0[i] * factor.0[i] + addend.0[i]
-            }
-        };
-        fn min(self, other: Self) = i => if self.0[i] < other.0[i] { self.0[i] } else { other.0[i] };
-        fn max(self, other: Self) = i => if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] };
         fn sqrt(self) = i => self.0[i].sqrt();
         fn round(self, rounding: Rounding) = i => match rounding {
             Rounding::Nearest => self.0[i].round_ties_even(),
@@ -92,26 +100,12 @@ impl Vector for Portable {
             Rounding::Up => self.0[i].ceil(),
             Rounding::TowardsZero => self.0[i].trunc(),
         };
-        fn and(self, other: Self) = i => f32::from_bits(self.0[i].to_bits() & other.0[i].to_bits());
-        fn xor(self, other: Self) = i => f32::from_bits(self.0[i].to_bits() ^ other.0[i].to_bits());
-        fn shift_to_exponent(self) = i => f32::from_bits(self.0[i].to_bits() << 23);
-        fn select(mask: [bool; 4], if_true: Self, if_false: Self) = i => if mask[i] { if_true.0[i] } else { if_false.0[i] };
         fn permute(self, indices: Self) = i => self.0[indices.0[i].to_bits() as usize % 4];
     }
 
     #[inline(always)]
-    fn less(self, other: Self) -> [bool; 4] {
-        lanes!(i => self.0[i] < other.0[i])
-    }
-
-    #[inline(always)]
     fn less_equal(self, other: Self) -> [bool; 4] {
-        lanes!(i => self.0[i] <= other.0[i])
-    }
-
-    #[inline(always)]
-    fn equal(self, other: Self) -> [bool; 4] {
-        lanes!(i => self.0[i] == other.0[i])
+        each!(i => self.0[i] <= other.0[i])
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod cases;
+mod packing;
 // The pool's unit tests run here, because as the library's they would compile all the kernels a second time.
 #[path = "../../src/threads/mod.rs"]
 mod threads;
