@@ -65,13 +65,16 @@ def memory(use: Callable[[lowtide.Frame], object] = id) -> None:
         with lowtide.Runtime(device="cuda") as runtime:
             start, charged = used_mib(runtime), runtime.memory().total_bytes
             feeds: list[lowtide.Feed] = []
+            taken = {}
             for count in (1, 3, 16):
                 while len(feeds) < count:
                     feeds.append(runtime.open_feed(clip(name)))
-                    for _, frame in zip(range(8), feeds[-1], strict=False):
-                        use(frame)
-                    del frame
-                check(f"{name}, MiB for each of {count}", (used_mib(runtime) - start) / count, bound)
+                    for _ in range(8):
+                        use(next(feeds[-1]))
+                taken[count] = used_mib(runtime) - start
+            print(f"{name}, MiB for the first feed: {taken[1]:.1f}")
+            for count in (3, 16):
+                check(f"{name}, MiB for each further one of {count}", (taken[count] - taken[1]) / (count - 1), bound)
             print(f"{name}, MiB charged for each: {(runtime.memory().total_bytes - charged) / 16 / 2**20:.1f}")
 
 

@@ -1,6 +1,7 @@
 """Run from the repository's root, alone on the GPU, with -s to see the figures. Memory is that of the whole device."""
 
 import ctypes
+import itertools
 import json
 import shutil
 import subprocess
@@ -233,6 +234,16 @@ def test_a_frame_is_not_overwritten_under_a_stream_that_still_reads_it(torch, gr
             source.read()
         stream.synchronize()
         np.testing.assert_array_equal(copy.cpu().reshape(expected.shape), expected)
+
+
+def test_frames_keep_coming_while_torch_captures_a_graph(torch):
+    with lowtide.Runtime(device="cuda") as runtime:
+        feed, graph, x = runtime.open_feed(VIDEO), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda") + 1
+        with torch.cuda.graph(graph):
+            x += 1
+            assert sum(1 for _ in itertools.islice(feed, 20)) == 20
+        graph.replay()
+        assert x.item() == 2
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ impl Hardware for Gpu {
     }
 
     fn decoder_bytes(&self, setup: &DecoderSetup) -> Result<usize> {
+        // This is the first that a feed's thread asks of the device.
+        self.0.dedicate_thread()?;
         self.0.decoder_bytes(&coding(&setup.format)).map_err(|error| match error.kind() {
             // As any other stream that cannot be played.
             ErrorKind::Unsupported => Error::new(ErrorKind::Feed, error.message()),

@@ -111,6 +111,7 @@ functions! {
     create_stream = cuStreamCreate(stream: &mut Handle, flags: c_uint);
     destroy_stream = cuStreamDestroy_v2(stream: Handle);
     synchronize_stream = cuStreamSynchronize(stream: Handle);
+    swap_capture_mode = cuThreadExchangeStreamCaptureMode(mode: &mut c_int);
     wait_for_event = cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
     create_event = cuEventCreate(event: &mut Handle, flags: c_uint);
     destroy_event = cuEventDestroy_v2(event: Handle);

@@ -17,6 +17,7 @@ pub const OUT_OF_MEMORY: Status = 2;
 
 pub const LIMIT_STACK_SIZE: c_int = 0;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const CAPTURE_RELAXED: c_int = 2;
 pub const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const HOST_ALLOC_DEVICE_MAP: c_uint = 2;

@@ -16,6 +16,7 @@ use lowtide_compile::Memory;
 use lowtide_ir::Result;
 
 use crate::context::Owned;
+use crate::driver;
 use crate::memory::Allocation;
 use crate::modules::Modules;
 pub use coding::{Chroma, Codec, Coding};
@@ -35,6 +36,14 @@ pub struct VideoDevice {
 }
 
 impl VideoDevice {
+    /// For a thread that only serves a feed. Without this, its waits would fail while another library captures a CUDA
+    /// graph, and would spoil that graph.
+    pub fn dedicate_thread(&self) -> Result<()> {
+        let mut mode = driver::CAPTURE_RELAXED;
+        // SAFETY: it only swaps this thread's mode.
+        unsafe { self.stream.context.enter()?.swap_capture_mode(&mut mode) }
+    }
+
     /// What an [`Nvdec`] will hold. Refuses what this card cannot decode.
     pub fn decoder_bytes(&self, coding: &Coding) -> Result<usize> {
         coding.check(Cuvid::get()?, &*self.stream.context.enter()?)?;
