@@ -29,7 +29,7 @@ IMAGENET = lowtide.Image(size=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224
 
 
 def check(what: str, figure: float, bound: float) -> None:
-    print(f"{what}: {figure:.1f} (at most {bound}){', MISSED' * (figure > bound)}")
+    print(f"{what}: {figure:.1f} (at most {bound:.4g}){', MISSED' * (figure > bound)}")
     if figure > bound:
         missed.append(what)
 
@@ -42,6 +42,10 @@ def card_mib() -> int:
 def used_mib(runtime: lowtide.Runtime) -> float:
     own = runtime.memory().driver_bytes
     return card_mib() if own is None else own / 2**20
+
+
+def charged_mib(runtime: lowtide.Runtime) -> float:
+    return runtime.memory().total_bytes / 2**20
 
 
 def clip(name: str) -> Path:
@@ -63,7 +67,7 @@ def memory(use: Callable[[lowtide.Frame], object] = id) -> None:
     """Full-size frames in the default ring. The first feed of a runtime also pays for NVDEC's code."""
     for name, (*_, bound) in CLIPS.items():
         with lowtide.Runtime(device="cuda") as runtime:
-            start, charged = used_mib(runtime), runtime.memory().total_bytes
+            start, charged = used_mib(runtime), charged_mib(runtime)
             feeds: list[lowtide.Feed] = []
             taken = {}
             for count in (1, 3, 16):
@@ -75,7 +79,10 @@ def memory(use: Callable[[lowtide.Frame], object] = id) -> None:
             print(f"{name}, MiB for the first feed: {taken[1]:.1f}")
             for count in (3, 16):
                 check(f"{name}, MiB for each further one of {count}", (taken[count] - taken[1]) / (count - 1), bound)
-            print(f"{name}, MiB charged for each: {(runtime.memory().total_bytes - charged) / 16 / 2**20:.1f}")
+            check(f"{name}, MiB for all, within their charge", taken[16], charged_mib(runtime) - charged)
+            for feed in feeds:
+                feed.close()
+            check(f"{name}, MiB left, within the charge", used_mib(runtime) - start, charged_mib(runtime) - charged)
 
 
 def beside_torch() -> None:
@@ -92,14 +99,13 @@ def face() -> None:
     start = card_mib()
     with lowtide.Runtime(device="cuda") as runtime:
         model = load(runtime, "face", lowtide.Image(size=112, mean=0.5, std=0.5))
-        batches = sum(len(model(batch)) > 0 for batch in lowtide.FeedGroup(open_feeds(runtime, "360p-h264", 3)))
-        print(f"{batches} batches, with {runtime.memory().total_bytes / 2**20:.0f} MiB charged")
+        feeds = [runtime.open_feed(clip("360p-h264"), repeat=True) for _ in range(3)]
+        group = lowtide.FeedGroup(feeds)
+        for _ in range(100):
+            model(group.read())
         check("three 360p feeds and the face model, MiB", card_mib() - start, 530)
+        check("  the process's share, within the charge", used_mib(runtime), charged_mib(runtime))
     check("after close, MiB", card_mib() - start, 5)
-
-
-def open_feeds(runtime: lowtide.Runtime, name: str, count: int) -> list[lowtide.Feed]:
-    return [runtime.open_feed(clip(name)) for _ in range(count)]
 
 
 def play(runtime: lowtide.Runtime, name: str, size: int | None, model: lowtide.Model | None, live: bool) -> None:

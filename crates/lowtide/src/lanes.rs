@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use lowtide_compile::{Backend, Lane};
+use lowtide_cuda::video::VideoDevice;
 use lowtide_ir::{Result, ensure};
 use lowtide_memory::{Charge, Ledger, Purpose};
 
@@ -173,6 +174,11 @@ impl Held<'_> {
         let mut opened = lock(opened);
         let awake = opened.take().map_or_else(|| Opened::new(options, ledger), Ok)?;
         Ok(opened.insert(awake).backend.clone())
+    }
+
+    pub fn video(&self) -> Result<Option<VideoDevice>> {
+        self.backend()?;
+        lock(&self.lanes.opened).as_mut().map_or(Ok(None), Opened::video)
     }
 
     pub fn lane(&mut self) -> Result<&mut dyn Lane> {

@@ -1,8 +1,10 @@
 //! Opens the back end that a runtime's options name.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use lowtide_compile::Backend;
+use lowtide_cuda::video::VideoDevice;
 use lowtide_cuda::{CudaBackend, CudaOptions};
 use lowtide_ir::Result;
 use lowtide_memory::{Charge, Ledger, Purpose};
@@ -17,7 +19,8 @@ pub(crate) struct Opened {
     pub backend: Arc<dyn Backend>,
     /// An adopted context decides this, whatever the options say.
     pub device: Device,
-    _charge: Charge,
+    charge: Charge,
+    video: Option<VideoDevice>,
 }
 
 impl Opened {
@@ -38,6 +41,16 @@ impl Opened {
         let fixed = device_bytes(&*backend.target(None)?, options.concurrency);
         let charge = ledger.charge(&RUNTIME.into(), Purpose::Device, fixed);
         let charge = charge.map_err(|over| over_limit(format_args!("opening {device}"), &over))?;
-        Ok(Self { backend, device, _charge: charge })
+        Ok(Self { backend, device, charge, video: None })
+    }
+
+    /// `None` on the CPU. The first use pays for what all feeds share.
+    pub fn video(&mut self) -> Result<Option<VideoDevice>> {
+        if let (None, Some(gpu)) = (&self.video, (&*self.backend as &dyn Any).downcast_ref::<CudaBackend>()) {
+            let charged = self.charge.resize(self.charge.bytes() + VideoDevice::SHARED_BYTES);
+            charged.map_err(|over| over_limit("starting NVDEC", &over))?;
+            self.video = Some(gpu.video());
+        }
+        Ok(self.video.clone())
     }
 }

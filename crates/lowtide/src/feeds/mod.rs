@@ -5,7 +5,6 @@
 mod frame;
 mod group;
 
-use std::any::Any;
 use std::ffi::OsStr;
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -13,7 +12,6 @@ use std::time::Duration;
 
 pub use frame::Frame;
 pub use group::{Batch, FeedGroup};
-use lowtide_cuda::CudaBackend;
 use lowtide_ir::{Result, ensure};
 use lowtide_video::{Address, Cpu, Gpu, Hardware, Host};
 
@@ -90,8 +88,8 @@ impl Open {
 }
 
 fn hardware(held: &Held, options: &FeedOptions) -> Result<Arc<dyn Hardware>> {
-    Ok(match (&*held.backend()? as &dyn Any).downcast_ref::<CudaBackend>() {
-        Some(gpu) => Arc::new(Gpu(gpu.video())),
+    Ok(match held.video()? {
+        Some(device) => Arc::new(Gpu(device)),
         None => Arc::new(Cpu::new(&options.libavcodec_folders)?),
     })
 }
