@@ -16,6 +16,8 @@ pub enum Input {
     Type(TensorType),
     /// One for each call, or one for all.
     Pictures(Vec<Picture>),
+    /// Files and cameras, which play at once.
+    Videos(Vec<OsString>),
 }
 
 impl Input {
@@ -60,10 +62,14 @@ pub fn bind(parameters: &[Parameter], words: &[OsString], shapes: Option<&[Shape
     Ok(binder.inputs)
 }
 
-/// A file that exists is never split, since paths may hold `=` too.
+/// A file that exists is never split, since paths may hold `=` too, and nor is a camera's address.
 fn split_name(word: &OsStr) -> (Option<&str>, &OsStr) {
+    let is_address = |name: &str| {
+        name.contains(":/")
+            || word.to_str().is_some_and(|text| text.contains('@') && name.contains(':') && !name.ends_with(":0"))
+    };
     match word.to_str().and_then(|text| text.split_once('=')) {
-        Some((name, value)) if !Path::new(word).exists() => (Some(name), value.as_ref()),
+        Some((name, value)) if !Path::new(word).exists() && !is_address(name) => (Some(name), value.as_ref()),
         _ => (None, word),
     }
 }
@@ -114,6 +120,7 @@ impl Binder<'_> {
             Contents::Array(array) => self.set(parameter?.0, Input::Value(Tree::Tensor(array))),
             Contents::Archive(arrays) => self.add_archive(name, arrays).map_err(|error| error.at(path.display())),
             Contents::Picture(picture) => self.add_picture(name, picture),
+            Contents::Video => self.add_video(name, word),
         }
     }
 
@@ -159,6 +166,19 @@ impl Binder<'_> {
             None => self.set(next?, Input::Pictures(vec![picture]))?,
         }
         Ok(())
+    }
+
+    /// All videos go to one input.
+    fn add_video(&mut self, name: Option<&str>, source: &OsStr) -> Result<()> {
+        let next = self.find(name);
+        match self.inputs.iter_mut().enumerate().find(|(_, input)| matches!(input, Some(Input::Videos(_)))) {
+            Some((index, Some(Input::Videos(sources)))) => {
+                ensure!(name.is_none() || next? == index, Input, "videos and cameras can go to one input only");
+                sources.push(source.to_owned());
+                Ok(())
+            }
+            _ => self.set(next?, Input::Videos(vec![source.to_owned()])),
+        }
     }
 
     /// The parameter of that name, or else the first that has no input yet.

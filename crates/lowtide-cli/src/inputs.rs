@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use lowtide::{Argument, Array, DType, Error, ErrorKind, Model, ModelOptions, Parameter, Result, RuntimeOptions};
 use lowtide::{Tensor, TensorType, Tree};
+use lowtide_ir::ensure;
 
 use crate::bind::{Input, bind};
 use crate::flags::{ModelFlags, RuntimeFlags};
@@ -18,7 +19,7 @@ use crate::terminal::{Terminal, escape};
 pub struct JobFlags {
     #[command(flatten)]
     model: ModelFlags,
-    /// A .npy, .npz, JPEG or PNG file, or a value such as 16000, for the model's next input or the one named
+    /// A .npy, .npz, JPEG or PNG file, a video or rtsp:// address, or a value such as 16000, for the model's next input or the one named
     #[arg(value_name = "[NAME=]INPUT", allow_negative_numbers = true)]
     given: Vec<OsString>,
     #[command(flatten)]
@@ -55,7 +56,13 @@ impl JobFlags {
         let parameters = self.model.inspect()?.description.inputs;
         let inputs = bind(&parameters, &self.given, shapes.map(|flags| &flags.shapes[..]))?;
 
-        let is_picture = |index: &usize| matches!(inputs[*index], Some(Input::Pictures(_)));
+        ensure!(
+            shapes.is_none() || !inputs.iter().any(|input| matches!(input, Some(Input::Videos(_)))),
+            Input,
+            "only lowtide run plays videos and cameras. Give their frames' shape, as in --shape 1080x1920x3:u8"
+        );
+
+        let is_picture = |index: &usize| matches!(inputs[*index], Some(Input::Pictures(_) | Input::Videos(_)));
         let pictured: Vec<&Parameter> = (0..parameters.len()).filter(is_picture).map(|at| &parameters[at]).collect();
         let receiver = match pictured.first() {
             // A model that declares bytes takes pixels as they are.
@@ -99,6 +106,15 @@ impl Job {
         Some(&varying[call].path)
     }
 
+    /// The input that takes frames, and where they come from.
+    pub fn videos(&self) -> Option<(&str, &[OsString])> {
+        self.parameters.iter().zip(&self.inputs).find_map(|(parameter, input)| match input {
+            Some(Input::Videos(sources)) => Some((&*parameter.name, &sources[..])),
+            _ => None,
+        })
+    }
+
+    /// All but frames.
     pub fn arguments(&self, call: usize, make_up: MakeUp) -> Result<Vec<Argument<'_>>> {
         let mut arguments = Vec::new();
         for (parameter, input) in self.parameters.iter().zip(&self.inputs) {
@@ -106,7 +122,7 @@ impl Job {
                 Some(Input::Value(value)) => value.try_map(&mut to_tensor)?,
                 Some(Input::Type(ty)) => Tree::Tensor(make_up(ty)?),
                 Some(Input::Pictures(all)) => Tree::Tensor(to_tensor(&all[call % all.len()].decode()?)?),
-                None => continue,
+                Some(Input::Videos(_)) | None => continue,
             };
             arguments.push(Argument::named(&parameter.name, value));
         }

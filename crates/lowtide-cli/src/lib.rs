@@ -15,6 +15,7 @@ mod made_up;
 mod outputs;
 mod page;
 mod progress;
+mod secrets;
 mod shape;
 mod summary;
 mod terminal;
@@ -42,7 +43,7 @@ struct CommandLine {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a model on arrays or pictures
+    /// Run a model on arrays, pictures, videos or cameras
     Run(run::Arguments),
     /// Show a model's format, inputs and outputs, and the operators that lowtide lacks
     Inspect(inspect::Arguments),
@@ -59,9 +60,12 @@ enum Command {
 /// Runs a command line, whose first word is the program's name. The exit status is 0 for success, 1 for a failure and
 /// 2 for a command line that cannot be understood. `watch` gives that of its program.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
-    let CommandLine { command, json } = match CommandLine::try_parse_from(args) {
+    let words: Vec<OsString> = args.into_iter().collect();
+    let CommandLine { command, json } = match CommandLine::try_parse_from(&words) {
         Ok(parsed) => parsed,
         Err(usage) => {
+            let usage =
+                CommandLine::try_parse_from(words.iter().map(|word| secrets::hide(word))).err().unwrap_or(usage);
             // With its stream closed there is nobody left to tell.
             usage.print().and_then(|()| std::io::stdout().flush()).ok();
             return if usage.use_stderr() { 2 } else { 0 };
@@ -69,7 +73,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let terminal = Terminal { json };
     let execute = AssertUnwindSafe(|| match command {
-        Command::Run(arguments) => run::run(&arguments, terminal).map(|()| 0),
+        Command::Run(arguments) => run::run(&arguments, terminal),
         Command::Inspect(arguments) => inspect::run(&arguments, terminal).map(|()| 0),
         Command::Plan(arguments) => plan::run(&arguments, terminal),
         Command::Bench(arguments) => bench::run(&arguments, terminal).map(|()| 0),
@@ -78,5 +82,5 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     });
     // A fault in a decoder must not unwind into the program that embeds this command.
     let outcome = catch_unwind(execute).unwrap_or_else(|_| Err(error!(Internal, "lowtide failed. Please report this")));
-    outcome.unwrap_or_else(|error| terminal.fail(&error))
+    outcome.unwrap_or_else(|error| terminal.fail(&secrets::scrub(&error, &words)))
 }

@@ -15,12 +15,17 @@ pub struct Terminal {
 impl Terminal {
     /// Prints lines, unless JSON was asked for.
     pub fn text(self, text: impl Display) -> Result<()> {
-        if self.json { Ok(()) } else { print(&escape_lines(text)) }
+        if self.json { Ok(()) } else { print(&escape_lines(text)).map(drop) }
     }
 
     /// Prints the command's one object, if JSON was asked for.
     pub fn object(self, value: &Value) -> Result<()> {
-        if self.json { print(&value.to_string()) } else { Ok(()) }
+        if self.json { print(&value.to_string()).map(drop) } else { Ok(()) }
+    }
+
+    /// Prints lines that are escaped already, whatever was asked for, and tells whether anyone still reads them.
+    pub fn stream(self, text: &str) -> Result<bool> {
+        print(text)
     }
 
     /// Prints indented columns. Those that `numeric` lists are aligned to the right.
@@ -62,12 +67,12 @@ pub fn columns(rows: &[Vec<String>], numeric: &[usize]) -> Vec<String> {
     rows.iter().map(line).collect()
 }
 
-fn print(text: &str) -> Result<()> {
+fn print(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
         // The reader has seen enough, as `head` does. Files that were asked for are still written.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => bail!(Input, "cannot print the result: {error}"),
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }
 

@@ -59,6 +59,12 @@ pub struct BatchRow {
     pub time: Duration,
 }
 
+impl BatchRow {
+    fn new(feed: usize, label: &Label) -> Self {
+        Self { feed, number: label.number, time: label.time }
+    }
+}
+
 impl Group {
     /// The feeds are on one device.
     pub fn new(feeds: Vec<Arc<Feed>>) -> Result<Self> {
@@ -154,11 +160,15 @@ impl Group {
         members.filter_map(|(index, member)| Some((index, member.feed.ring.take(now, &wanted).ok()?))).collect()
     }
 
-    /// No frame is taken until there is room for it, so a refusal loses none.
+    /// No frame is taken until there is room for it, so a refusal loses none. A lone feed's frame is a batch as it is.
     fn stack(&self) -> Result<Option<Batch>> {
         let mut store = lock(&self.buffers.0);
         let store = store.as_mut().ok_or_else(|| error!(Closed, "the group is closed. Make a new one"))?;
         let count = self.members.len();
+        if count == 1 {
+            let Some((_, Frame { lease, label })) = self.take(|_| true).pop() else { return Ok(None) };
+            return Ok(Some(Batch { lease, rows: vec![BatchRow::new(0, &label)], frame_shape: label.shape() }));
+        }
         let leader = (0..count).map(|step| (store.turn + step) % count).find_map(|index| {
             let Prospect::Frame(label) = self.members[index].feed.ring.prospect() else { return None };
             Some((index, label))
@@ -178,12 +188,7 @@ impl Group {
             store.slots.put(slot);
             return stacked.map(|()| None);
         }
-        let row = |(feed, Frame { label, .. }): &(usize, Frame)| BatchRow {
-            feed: *feed,
-            number: label.number,
-            time: label.time,
-        };
-        let rows = frames.iter().map(row).collect();
+        let rows = frames.iter().map(|(feed, frame)| BatchRow::new(*feed, &frame.label)).collect();
         Ok(Some(Batch { lease: Lease::new(slot, self.buffers.clone()), rows, frame_shape }))
     }
 

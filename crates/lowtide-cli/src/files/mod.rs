@@ -18,6 +18,8 @@ pub enum Contents {
     /// Arrays by name, in the archive's order.
     Archive(Vec<(String, Array)>),
     Picture(Picture),
+    /// Or a camera. It is opened once the model is loaded.
+    Video,
 }
 
 pub fn read(path: &Path) -> Result<Contents> {
@@ -25,12 +27,18 @@ pub fn read(path: &Path) -> Result<Contents> {
 }
 
 fn read_any(path: &Path) -> Result<Contents> {
+    if lowtide_video::is_camera(path.as_os_str()) {
+        return Ok(Contents::Video);
+    }
     let (mut file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
     (&file).take(8).read_to_end(&mut bytes).map_err(unreadable)?;
     let starts = |magic: &[u8]| bytes.starts_with(magic);
     let (is_picture, is_archive) = (starts(picture::JPEG) || starts(picture::PNG), starts(b"PK"));
     if !(is_picture || is_archive || starts(npy::MAGIC)) {
-        let found = if bytes.is_empty() { "empty" } else { "not a .npy, .npz, JPEG or PNG file" };
+        if lowtide_video::is_video(path) {
+            return Ok(Contents::Video);
+        }
+        let found = if bytes.is_empty() { "empty" } else { "not a .npy, .npz, JPEG or PNG file, nor a video" };
         bail!(Input, "it is {found}. Save an array with numpy.save, or convert a picture to PNG");
     }
     // There may be thousands of pictures, so each is read when its turn comes. A pipe cannot be opened twice.

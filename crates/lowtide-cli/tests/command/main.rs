@@ -6,6 +6,7 @@ mod programs;
 mod refusals;
 mod reports;
 mod soak;
+mod videos;
 mod watch;
 
 use std::path::{Path, PathBuf};

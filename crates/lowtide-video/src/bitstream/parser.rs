@@ -52,6 +52,8 @@ impl Parser {
         let codec = self.codec;
         let (mut first_slice, mut is_intra, mut is_recovery_point) = (None, true, false);
         for nal in nal_units(bytes) {
+            const FORBIDDEN_BIT: u8 = 0x80;
+            require(nal[0] & FORBIDDEN_BIT == 0)?;
             match codec.role(nal) {
                 role @ (Role::VideoSet | Role::SequenceSet | Role::PictureSet) => self.keep(role, nal)?,
                 Role::Slice => {

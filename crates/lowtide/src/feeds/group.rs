@@ -8,7 +8,7 @@ use lowtide_ir::{Result, ensure};
 use lowtide_video::{Group, Lease};
 
 use super::frame::leased;
-use crate::{BatchRow, Feed, Frame, Runtime, Tensor};
+use crate::{BatchRow, Blob, Feed, Frame, Runtime, Tensor};
 
 /// Short beside the time between two frames.
 const DEFAULT_PATIENCE: Duration = Duration::from_millis(10);
@@ -112,6 +112,15 @@ impl Batch {
     /// `[feeds, H, W, 3]`, however many frames came, so that a model needs one plan. The further rows hold old frames.
     pub fn padded_tensor(&self) -> Tensor<'_> {
         self.padded.view()
+    }
+
+    /// `[1, H, W, 3]`, for a model that cannot take the whole batch.
+    pub fn row(&self, index: usize) -> Result<Tensor<'_>> {
+        ensure!(index < self.rows.len(), Input, "the batch has {} rows, and none at {index}", self.rows.len());
+        let (all, shape) = (&self.tensor, [&[1], &self.tensor.shape()[1..]].concat());
+        let address = all.address() + index * (all.bytes() / self.rows.len());
+        // SAFETY: the row lies inside the batch, which is borrowed for as long and cannot be written meanwhile.
+        unsafe { Tensor::from_blob(Blob { device: all.device(), ..Blob::new(address, all.dtype(), &shape) }) }
     }
 
     pub fn into_tensor(self) -> Tensor<'static> {

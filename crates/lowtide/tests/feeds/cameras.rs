@@ -54,7 +54,7 @@ fn lost_and_damaged_packets_are_counted_skips(setup: &Setup) {
         |number, packets| packets.retain(|_| number != 8),
         |number, packets| packets.truncate(packets.len() - usize::from(number == 8)),
         |number, packets| packets.iter_mut().filter(|_| number == 8).for_each(|packet| packet.truncate(5)),
-        |number, packets| packets.iter_mut().filter(|_| number == 8).for_each(|packet| packet[13..].fill(0xff)),
+        |number, packets| packets.iter_mut().filter(|_| number == 8).for_each(|packet| packet[12..].fill(0xff)),
     ];
     for (index, fault) in faults.into_iter().enumerate() {
         for (video, transport) in [("camera.h264", Transport::Udp), ("camera.h265", Transport::Tcp)] {

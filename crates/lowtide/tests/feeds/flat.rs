@@ -101,7 +101,8 @@ fn the_claim_covers_the_decoder(setup: &Setup) {
     for name in ["1080p.h264", "1080p.h265"] {
         let before = setup.used();
         let feed = runtime.open_feed(video(name), &options(|options| options.repeat = true)).unwrap();
-        let most = (0..25).map(|_| next(&feed)).map(|_held| setup.used()).max().unwrap();
+        // Holding the whole ring touches all of it.
+        let most = (0..8).map(|_| [(); 3].map(|()| next(&feed))).map(|_held| setup.used()).max().unwrap();
         let claimed = feed_entries(&runtime)[0].1;
         assert_grew_at_most(name, before, most, claimed);
         assert!(claimed < (most - before) * 3 / 2, "the claim is far above the need");

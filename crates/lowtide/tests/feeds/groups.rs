@@ -28,6 +28,7 @@ fn a_batch_is_its_frames(setup: &Setup) {
         assert!(batch.rows().iter().map(|row| (row.feed, row.number)).eq(feeds.iter().map(|&feed| (feed, number))));
         let frames: Vec<_> = feeds.iter().map(|&feed| &alone[feed][number as usize][..]).collect();
         assert_eq!((bytes(&batch.tensor()), batch.padded_tensor().shape()), (frames.concat(), &[3, 20, 26, 3][..]));
+        assert_eq!(bytes(&batch.row(1).unwrap()), frames[1]);
         let together = floats(&model.run_one(&batch.padded_tensor()).unwrap());
         for (frame, row) in frames.iter().zip(together.chunks(together.len() / 3)) {
             let single = floats(&model.run_one(&Tensor::from_slice(frame, &[20, 26, 3]).unwrap()).unwrap());

@@ -7,7 +7,7 @@ use crate::setup::{Setup, assert_fails};
 use crate::support::*;
 
 scenarios!(bad_files, bad_options, bad_cameras, a_cut_off_file_gives_what_it_has, a_damaged_sample_is_skipped);
-scenarios!(with_libavcodec, "needs libavcodec": random_damage_never_breaks_the_decoder);
+scenarios!(with_libavcodec, "needs libavcodec": a_missing_slice_is_noticed, random_damage_never_breaks_the_decoder);
 scenarios!(with_libavcodec, "needs libavcodec": a_missing_library_says_how_to_get_it);
 
 fn bad_files(setup: &Setup) {
@@ -91,13 +91,28 @@ fn a_damaged_sample_is_skipped(setup: &Setup) {
     let runtime = runtime(setup);
     for name in ["h264.mp4", "h265.mp4", "live.mkv"] {
         let mut damaged = std::fs::read(video(name)).unwrap();
+        // It is longer than any picture. H.265 has nothing by which to notice damage inside one.
         let middle = damaged.len() * 2 / 5;
-        damaged[middle..middle + 700].fill(0xff);
+        damaged[middle..middle + 1500].fill(0xff);
         let file = scratch(&damaged);
         let feed = runtime.open_feed(file.path(), &FeedOptions::default()).unwrap();
         let seen: Vec<_> = feed.iter().map(|frame| identify(name, frame.unwrap().tensor())).collect();
         assert!(seen.len() < 24 && seen.last() == Some(&Some(23)) && feed.stats().damaged > 0, "{name}: {seen:?}");
     }
+}
+
+/// Only the decoder can tell, since nothing around the slice is amiss.
+fn a_missing_slice_is_noticed(setup: &Setup) {
+    let mut stream = std::fs::read(video("camera.h264")).unwrap();
+    let starts: Vec<_> = (0..stream.len()).filter(|&at| stream[at..].starts_with(&[0, 0, 1])).collect();
+    let mut slices = starts.windows(2).filter(|nal| matches!(stream[nal[0] + 3] & 0x1f, 1 | 5));
+    let second_of_eighth = slices.nth(2 * 8 + 1).unwrap();
+    stream.drain(second_of_eighth[0]..second_of_eighth[1]);
+    let file = scratch(&stream);
+    let feed = runtime(setup).open_feed(file.path(), &FeedOptions::default()).unwrap();
+    let seen: Vec<_> = feed.iter().map(|frame| identify("camera.h264", frame.unwrap().tensor())).collect();
+    assert_eq!(seen, (0..8).chain(12..24).map(Some).collect::<Vec<_>>());
+    assert_eq!((feed.stats().damaged, feed.stats().skipped), (1, 4));
 }
 
 fn random_damage_never_breaks_the_decoder(setup: &Setup) {

@@ -1,13 +1,18 @@
 //! `lowtide run`.
 
+mod feeds;
+mod flags;
+mod log;
+
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use lowtide::{Result, Tensor};
-use lowtide_ir::bail;
+use lowtide_ir::{bail, ensure};
 use serde_json::{Value, json};
 
+use self::flags::FeedFlags;
 use crate::files::unreadable;
 use crate::inputs::JobFlags;
 use crate::outputs::{Output, OutputFile, named};
@@ -15,6 +20,9 @@ use crate::summary::{self, Ranking};
 use crate::terminal::{Terminal, escape};
 
 const DEFAULT_TOP: usize = 5;
+
+/// Those of one call, by name.
+type Outputs = Vec<(String, Output)>;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -29,14 +37,22 @@ pub struct Arguments {
     top: Option<NonZeroUsize>,
     #[command(flatten)]
     job: JobFlags,
+    #[command(flatten)]
+    feeds: FeedFlags,
 }
 
-pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
+/// Gives the exit status.
+pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
     let mut file = arguments.output.as_deref().map(OutputFile::new).transpose()?;
     let labels = arguments.labels.as_deref().map(read_labels).transpose()?;
     let top = arguments.top.map(usize::from).or(labels.as_ref().map(|_| DEFAULT_TOP));
     let ranking = top.map(|top| Ranking { top, labels });
     let job = arguments.job.job(None)?;
+    if let Some((input, sources)) = job.videos() {
+        ensure!(job.calls() == 1, Input, "beside a video, an input can take one picture only");
+        return feeds::Run { job: &job, input, sources, flags: &arguments.feeds }.play(ranking, file, terminal);
+    }
+    ensure!(!arguments.feeds.any_given(), Input, "a flag for videos was given, but no video or camera");
     let inputs_of = |call| job.arguments(call, |ty| Tensor::zeros(ty.dtype, &ty.shape));
     // Before loading, so that a bad picture fails at once, and decoding adds nothing to the peak.
     let mut first = Some(inputs_of(0)?);
@@ -46,8 +62,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
     for call in 0..job.calls() {
         let inputs = first.take().map_or_else(|| inputs_of(call), Ok)?;
         let result = model.run(&inputs).map_err(|error| job.explain(error))?;
-        let outputs = named(&result).into_iter().map(|(name, leaf)| Ok((name, Output::from_leaf(leaf)?)));
-        let outputs = outputs.collect::<Result<Vec<_>>>()?;
+        let outputs = outputs_of(&result)?;
         ranking.iter().try_for_each(|ranking| check_ranking(ranking, &outputs))?;
         let picture = job.picture(call).map(Path::to_string_lossy);
         if terminal.json {
@@ -67,7 +82,13 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
 
     let memory = model.memory();
     terminal.text(format_args!("\n{memory}"))?;
-    terminal.object(&crate::json::about(&model, json!({"results": results, "memory": crate::json::memory(&memory)})))
+    terminal
+        .object(&crate::json::about(&model, json!({"results": results, "memory": crate::json::memory(&memory)})))?;
+    Ok(0)
+}
+
+fn outputs_of(result: &lowtide::Value) -> Result<Outputs> {
+    named(result).into_iter().map(|(name, leaf)| Ok((name, Output::from_leaf(leaf)?))).collect()
 }
 
 fn read_labels(path: &Path) -> Result<Vec<String>> {
