@@ -15,11 +15,22 @@ setup() {
     uv pip install --quiet --requirements scripts/requirements-test.txt
 }
 
+use_libavcodec_of_pyav() {
+    : "${LOWTIDE_LIBAVCODEC:=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/av.libs}"
+    export LOWTIDE_LIBAVCODEC
+}
+
 rust() {
     python scripts/fixtures/onnx_nodes.py target/onnx-nodes
     cargo test --locked --workspace
+    local server_tests=(with_mediamtx)
+    if ! command -v mediamtx >/dev/null; then
+        server_tests=()
+        echo "skipped: the tests against a real RTSP server need mediamtx, which conda-forge has"
+    fi
     # These are ignored by a bare `cargo test`, because they need what `setup` installs.
-    LOWTIDE_ONNX_NODES=$PWD/target/onnx-nodes cargo test --locked --workspace --tests -- --ignored --nocapture nvrtc_ every_case_matches
+    LOWTIDE_ONNX_NODES=$PWD/target/onnx-nodes cargo test --locked --workspace --tests -- --ignored --nocapture \
+        nvrtc_ every_case_matches with_libavcodec "${server_tests[@]}"
 }
 
 python_tests() {
@@ -30,9 +41,9 @@ python_tests() {
 for part in "${@:-all}"; do
     case $part in
         setup) setup ;;
-        rust) rust ;;
+        rust) use_libavcodec_of_pyav && rust ;;
         python) python_tests ;;
-        c) crates/lowtide-c/tests/run.sh ;;
+        c) use_libavcodec_of_pyav && crates/lowtide-c/tests/run.sh ;;
         all) "$0" setup rust python c ;;
         *) sed -n '2,6s/^# \?//p' "$0" >&2 && exit 2 ;;
     esac

@@ -2,6 +2,7 @@
 //! packet and a frame that are declared here, whose places are checked when the library is loaded.
 
 use std::ffi::{OsStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -120,9 +121,8 @@ impl Library {
         if let Some((_, library)) = loaded.iter().find(|(known, _)| known == path) {
             return Ok(library);
         }
-        // SAFETY: loading FFmpeg runs no code with preconditions.
-        let file = unsafe { libloading::Library::new(path) }.map_err(|cause| cause.to_string())?;
-        let mut library = Self::bind(&std::mem::ManuallyDrop::new(file)).map_err(|cause| cause.to_string())?;
+        let mut library =
+            Self::bind(&*open_with_neighbours(path, &mut Vec::new())?).map_err(|cause| cause.to_string())?;
         // SAFETY: it has no preconditions.
         let version = unsafe { (library.avcodec_version)() } >> 16;
         library.offsets = Offsets::of(version);
@@ -147,6 +147,25 @@ impl Library {
             (self.av_frame_free)(&mut frame);
             is_known
         }
+    }
+}
+
+/// The libraries of older wheels do not say that what they need lies beside them. So whichever the loader misses is
+/// loaded first.
+fn open_with_neighbours(path: &Path, tried: &mut Vec<PathBuf>) -> Result<ManuallyDrop<libloading::Library>, String> {
+    loop {
+        // SAFETY: loading FFmpeg and its dependencies runs no code with preconditions.
+        let cause = match unsafe { libloading::Library::new(path) } {
+            Ok(library) => return Ok(ManuallyDrop::new(library)),
+            Err(cause) => cause.to_string(),
+        };
+        let missing = path.with_file_name(cause.split(':').next().unwrap_or_default());
+        // A bare name has no folder, and must not be looked for in the current one.
+        if path.parent() == Some(Path::new("")) || missing == path || tried.contains(&missing) || !missing.is_file() {
+            return Err(cause);
+        }
+        tried.push(missing.clone());
+        open_with_neighbours(&missing, tried)?;
     }
 }
 

@@ -139,7 +139,7 @@ fn random_damage_never_breaks_the_decoder(setup: &Setup) {
         }
         noticed += usize::from(outcome != Ok(0));
     }
-    assert!(noticed > rounds / 5, "{noticed}");
+    assert!((rounds / 5..rounds * 9 / 10).contains(&noticed), "{noticed}");
     assert_eq!(feed_entries(&runtime), []);
 }
 

@@ -130,13 +130,6 @@ fn parse_interval(text: &str) -> Result<Duration, &'static str> {
 
 /// Hides the password in every address such as `rtsp://user:password@camera`, since reports get passed around.
 fn without_password(word: &str) -> String {
-    let mut parts = word.split("://");
-    let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |shown, part| {
-        let address = part.split(char::is_whitespace).next().unwrap_or_default();
-        match (address.find(':'), address.rfind('@')) {
-            (Some(colon), Some(at)) if colon < at => format!("{shown}://{}:***{}", &part[..colon], &part[at..]),
-            _ => format!("{shown}://{part}"),
-        }
-    })
+    let hide = |piece: &str| if piece.contains("://") { lowtide::redact(piece) } else { piece.to_owned() };
+    word.split(' ').map(hide).collect::<Vec<_>>().join(" ")
 }
