@@ -8,7 +8,7 @@ mod size;
 mod thread;
 
 pub use ledger::{Charge, Entry, Ledger, OverLimit, Purpose};
-pub use mapping::{Mapping, page_size};
+pub use mapping::{HUGE_PAGE, Mapping, page_size};
 pub use process::{ProcessMemory, trim_heap};
 pub use size::{Bytes, NotASize};
 pub use thread::Thread;

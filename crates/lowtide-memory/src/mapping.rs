@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` has no preconditions.
@@ -49,7 +49,8 @@ impl Mapping {
     }
 
     /// For memory of which little is touched, where a system that always uses huge pages would waste megabytes.
-    pub(crate) fn forbid_huge_pages(&self) {
+    /// Those that it has already stay.
+    pub fn forbid_huge_pages(&self) {
         #[cfg(target_os = "linux")]
         self.advise(libc::MADV_NOHUGEPAGE);
     }

@@ -4,6 +4,8 @@
 //! the first plan turns that copy into weights, giving its pages back as it goes. The file stays open, which outlasts
 //! deleting and replacing it. Anything that is read from it again is checked against the hash of the first read.
 
+mod copy;
+
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -14,6 +16,7 @@ use lowtide_ir::{ByteSource, Error, Result, Storage, error};
 use lowtide_memory::{Bytes, Mapping, Thread};
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::copy::FileCopy;
 use crate::lock;
 
 /// The unit of hashing and of giving back.
@@ -73,10 +76,7 @@ impl ModelFiles {
     }
 
     pub fn drop_copy(&self) {
-        for file in self.in_use() {
-            let mut state = lock(&file.state);
-            (state.copy, state.copied) = (Mapping::default(), Vec::new());
-        }
+        self.in_use().iter().for_each(|file| lock(&file.state).copy = FileCopy::default());
     }
 }
 
@@ -91,9 +91,7 @@ struct GuardedFile {
 struct State {
     /// For each block, its hash at the first read, or 0 before that.
     hashes: Vec<u64>,
-    copy: Mapping,
-    /// For each block, whether `copy` still holds it.
-    copied: Vec<bool>,
+    copy: FileCopy,
     /// The latest block that came from the file, and its index.
     latest: Option<(usize, Vec<u8>)>,
     remembering: bool,
@@ -128,7 +126,7 @@ impl GuardedFile {
             readers => Thread::run_on(readers, c"lowtide-read", &read),
         }
         lock(&outcome).clone()?;
-        (state.copy, state.copied) = (copy, vec![true; blocks]);
+        state.copy = FileCopy::new(copy);
         Ok(())
     }
 
@@ -166,13 +164,12 @@ impl GuardedFile {
     }
 
     fn block<'s>(&self, index: usize, state: &'s mut State) -> Result<&'s [u8]> {
-        let range = index * BLOCK..self.size.min((index + 1) * BLOCK);
-        if state.copied.get(index) == Some(&true) {
-            return Ok(&state.copy[range]);
+        if let Some(block) = state.copy.block(index) {
+            return Ok(block);
         }
         let (held, mut bytes) = state.latest.take().unwrap_or((usize::MAX, Vec::new()));
         if held != index {
-            bytes.resize(range.len(), 0);
+            bytes.resize(BLOCK.min(self.size - index * BLOCK), 0);
             state.hashes.resize(state.hashes.len().max(index + 1), 0);
             self.read_blocks(index, &mut bytes, &mut state.hashes[index..])?;
         }
@@ -216,11 +213,6 @@ impl ByteSource for GuardedFile {
     }
 
     fn release(&self, range: Range<u64>) {
-        let mut state = lock(&self.state);
-        let blocks = (range.start as usize).div_ceil(BLOCK)..(range.end as usize / BLOCK).min(state.copied.len());
-        // A weight that is streamed releases a growing range, of which only the end is new.
-        let first = blocks.clone().rev().take_while(|&block| state.copied[block]).last().unwrap_or(blocks.end);
-        state.copied[first..blocks.end].fill(false);
-        state.copy.discard(first * BLOCK..blocks.end * BLOCK);
+        lock(&self.state).copy.release(range.start as usize..range.end as usize);
     }
 }

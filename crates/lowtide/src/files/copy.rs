@@ -1,0 +1,84 @@
+//! A file's copy in memory, which gives its blocks back one by one.
+
+use std::ops::Range;
+
+use lowtide_memory::{HUGE_PAGE, Mapping};
+
+use super::BLOCK;
+
+/// A huge page is given up once no more than this of it is still needed.
+const REMNANT_BYTES: usize = HUGE_PAGE / 4;
+
+#[derive(Default)]
+pub(super) struct FileCopy {
+    bytes: Mapping,
+    /// For each block, whether it is still here.
+    held: Vec<bool>,
+    /// For each huge page that the mapping touches, whether it has been given up.
+    is_broken_up: Vec<bool>,
+}
+
+impl FileCopy {
+    pub fn new(bytes: Mapping) -> Self {
+        bytes.forbid_huge_pages();
+        let (blocks, pages) = (bytes.len().div_ceil(BLOCK), bytes.len() / HUGE_PAGE + 2);
+        Self { bytes, held: vec![true; blocks], is_broken_up: vec![false; pages] }
+    }
+
+    pub fn block(&self, index: usize) -> Option<&[u8]> {
+        self.held.get(index)?.then(|| &self.bytes[index * BLOCK..self.bytes.len().min((index + 1) * BLOCK)])
+    }
+
+    pub fn prefetch(&self, range: Range<usize>) {
+        self.bytes.prefetch(range);
+    }
+
+    /// Gives back the blocks that lie wholly in `range`.
+    pub fn release(&mut self, range: Range<usize>) {
+        let blocks = range.start.div_ceil(BLOCK)..(range.end / BLOCK).min(self.held.len());
+        // A weight that is streamed releases a growing range, of which only the end is new.
+        let Some(first) = blocks.clone().rev().take_while(|&block| self.held[block]).last() else { return };
+        self.held[first..blocks.end].fill(false);
+        self.bytes.discard(first * BLOCK..blocks.end * BLOCK);
+        let skew = self.bytes.as_ptr().addr() % HUGE_PAGE;
+        for page in (first * BLOCK + skew) / HUGE_PAGE..(blocks.end * BLOCK + skew).div_ceil(HUGE_PAGE) {
+            let [start, end] = [page, page + 1].map(|page| (page * HUGE_PAGE).saturating_sub(skew));
+            if !self.is_broken_up[page] {
+                self.is_broken_up[page] = self.break_up(start..end.min(self.bytes.len()));
+            }
+        }
+    }
+
+    /// The kernel keeps all of a huge page while any of it is mapped, though it counts only that part as resident. So
+    /// the last few blocks move to small pages, and the weights can have the huge one.
+    fn break_up(&mut self, page: Range<usize>) -> bool {
+        let blocks = (page.start / BLOCK..page.end.div_ceil(BLOCK)).filter(|&block| self.held[block]);
+        if blocks.clone().count() * BLOCK > REMNANT_BYTES {
+            return false;
+        }
+        let parts = blocks.map(|block| page.start.max(block * BLOCK)..page.end.min((block + 1) * BLOCK));
+        let remnants: Vec<_> = parts.map(|part| (self.bytes[part.clone()].to_vec(), part)).collect();
+        self.bytes.discard(page);
+        remnants.into_iter().for_each(|(bytes, part)| self.bytes[part].copy_from_slice(&bytes));
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_held_survives_the_release_of_the_rest() {
+        let mut bytes = Mapping::with_huge_pages(5 * HUGE_PAGE + 5000).unwrap();
+        let value = |block: usize| (block % 250 + 1) as u8;
+        bytes.chunks_mut(BLOCK).enumerate().for_each(|(index, block)| block.fill(value(index)));
+        let (blocks, mut copy) = (bytes.len().div_ceil(BLOCK), FileCopy::new(bytes));
+        (0..blocks - 1).step_by(10).for_each(|block| copy.release(block * BLOCK + 1..(block + 10) * BLOCK));
+        assert!(copy.is_broken_up.iter().filter(|&&is| is).count() >= 4);
+        for index in 0..blocks {
+            let is_right = copy.block(index).map(|block| block.iter().all(|&byte| byte == value(index)));
+            assert_eq!(is_right, (index % 10 == 0).then_some(true), "block {index}");
+        }
+    }
+}
