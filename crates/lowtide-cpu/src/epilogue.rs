@@ -11,7 +11,7 @@ use lowtide_ir::{BinaryOp, UnaryOp};
 use crate::copy::Matrix;
 use crate::elementwise;
 use crate::job::{Buffers, View};
-use crate::simd::{MAX_LANES, Simd, Vector, math, prefetch_near, unroll};
+use crate::simd::{Simd, Vector, lines, math, prefetch_near, prefetch_owned, unroll};
 
 /// An epilogue before its buffers have addresses.
 #[derive(Clone, Copy)]
@@ -111,15 +111,11 @@ impl Epilogue {
 
     /// Asks for the lines that [`Epilogue::store`] will touch.
     #[inline(always)]
-    pub fn prefetch<V: Vector, const ROWS: usize, const VECTORS: usize>(&self, pixels: Pixels, channel: usize) {
-        let fetch = |first: *const f32, stride: isize| {
-            for row in (0..ROWS as isize).map(|row| first.wrapping_offset(row * stride).wrapping_add(channel)) {
-                (0..VECTORS * V::LANES).step_by(MAX_LANES).for_each(|line| prefetch_near(row.wrapping_add(line)));
-            }
-        };
-        fetch(pixels.output, pixels.output_stride);
+    pub fn prefetch<const ROWS: usize>(&self, pixels: Pixels, channel: usize, width: usize) {
+        let rows = (0..ROWS).map(|row| pixels.part(row, 1));
+        rows.clone().for_each(|row| lines(row.output.wrapping_add(channel), width).for_each(prefetch_owned));
         if self.early_residual || self.late_residual {
-            fetch(pixels.residual, pixels.residual_stride);
+            rows.for_each(|row| lines(row.residual.wrapping_add(channel), width).for_each(prefetch_near));
         }
     }
 

@@ -103,7 +103,7 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
     for tile in 0..tiles.count {
         // Reloading these for each tile is cheaper than the many addresses that the compiler would keep up instead.
         let tiles = std::hint::black_box(tiles);
-        tiles.epilogue.prefetch::<V, ROWS, VECTORS>(tiles.pixels.part(tile * ROWS, ROWS), tiles.channel);
+        tiles.epilogue.prefetch::<ROWS>(tiles.pixels.part(tile * ROWS, ROWS), tiles.channel, VECTORS * V::LANES);
         let mut sums = [[V::zero(); VECTORS]; ROWS];
         let (first, panel_stride) = (tile as isize * tiles.left_step, tiles.panel_stride);
         // SAFETY: the caller's promise.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Layer;
 use crate::epilogue::{Epilogue, Pixels};
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, pieces};
-use crate::simd::{MAX_LANES, Vector, dispatch, inlined, unroll};
+use crate::simd::{MAX_LANES, Vector, dispatch, inlined, lines, prefetch_far, prefetch_owned, unroll};
 use crate::window::{advance, first_tap, taps_inside};
 
 /// The output pixels that are summed at once. With a row of seven weights, they fit in 16 registers.
@@ -120,7 +120,17 @@ unsafe fn slide<V: Vector, const SIZE: usize, const STRIDE: usize>(strip: &Strip
         (down.dilation as isize * input.strides[1], input.strides[2], input.shape[3]);
     let below = |column: usize| (1u32 << column.min(31)) - 1;
     let present = below(strip.columns.end) & !below(strip.columns.start);
+    let next_outputs = strip.pixels.part(strip.pixels.count, 0).output;
+    let next_columns = (strip.pixels.count * STRIDE + SIZE - 1) as isize * pixel_stride;
+    let next_inputs = strip.corner.wrapping_offset((down.size - 1) as isize * row_stride + next_columns);
     for channel in (0..channels).step_by(V::LANES) {
+        // The processor does not foresee steps from pixel to pixel, and the lines may be in another core's cache. So
+        // each turn asks for its share of what is new to the next strip.
+        lines(next_outputs.wrapping_add(channel * STRIP), STRIP * V::LANES).for_each(prefetch_owned);
+        unroll!(row < STRIDE => {
+            let first = next_inputs.wrapping_offset(-(row as isize) * row_stride);
+            lines(first.wrapping_add(channel * STRIP * STRIDE), STRIP * STRIDE * V::LANES).for_each(prefetch_far);
+        });
         let (mut sums, lanes) = ([[V::zero()]; STRIP], channels - channel);
         // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
         unsafe {

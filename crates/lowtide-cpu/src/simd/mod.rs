@@ -242,6 +242,12 @@ pub trait Vector: Arithmetic {
     }
 }
 
+/// An address in each cache line of some floats.
+#[inline(always)]
+pub fn lines(first: *const f32, floats: usize) -> impl Iterator<Item = *const f32> {
+    (0..floats).step_by(MAX_LANES).map(move |line| first.wrapping_add(line))
+}
+
 /// Asks for a line to be brought as far as the second-level cache. Any address will do.
 #[inline(always)]
 pub fn prefetch_far<T>(address: *const T) {
@@ -260,6 +266,17 @@ pub fn prefetch_near<T>(address: *const T) {
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// Asks for a line that will be written soon, and takes it from any other core that has it. Any address will do.
+#[inline(always)]
+pub fn prefetch_owned<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and processors that lack this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
     }
     let _ = address;
 }

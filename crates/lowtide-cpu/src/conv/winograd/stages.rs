@@ -118,20 +118,25 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
     // Zero, until it meets an infinity or a NaN.
     let mut witness = V::zero();
     let mut halfway = [[V::zero(); MAX_POINTS]; SIDE];
+    let line_of = |first: Pixels, index: usize| Pixels {
+        output: first.output.wrapping_offset((index * down.dilation) as isize * output.strides[1]),
+        output_stride: first.output_stride * across.dilation as isize,
+        residual: first.residual.wrapping_offset((index * down.dilation) as isize * residual.strides[1]),
+        residual_stride: first.residual_stride * across.dilation as isize,
+        ..first
+    };
+    let mut following = job.corners(patches.start + 1..patches.end);
     for (row, [image, y, x]) in job.corners(patches).enumerate() {
+        if let Some(next) = following.next().map(|corner| job.layer.pixels(buffers, corner, 0)) {
+            (0..H - 2).for_each(|index| epilogue.prefetch::<SIDE>(line_of(next, index), panel.channel, panel.width));
+        }
         let count = |side: usize, first: usize, dilation: usize, len: usize| {
             (0..side).filter(|index| first + index * dilation < len).count()
         };
         let (height, width) =
             (count(H - 2, y, down.dilation, output.shape[1]), count(W - 2, x, across.dilation, output.shape[2]));
         let first = job.layer.pixels(buffers, [image, y, x], width.min(W - 2));
-        let line = |index: usize| Pixels {
-            output: first.output.wrapping_offset((index * down.dilation) as isize * output.strides[1]),
-            output_stride: first.output_stride * across.dilation as isize,
-            residual: first.residual.wrapping_offset((index * down.dilation) as isize * residual.strides[1]),
-            residual_stride: first.residual_stride * across.dilation as isize,
-            ..first
-        };
+        let line = |index: usize| line_of(first, index);
         // SAFETY: the caller's promise; only pixels inside the output are stored.
         unsafe {
             for column in (0..panel.width).step_by(V::LANES) {
