@@ -14,7 +14,7 @@ from .keeping import CALLS
 
 MIB = 1 << 20
 ENGINES = {"pytorch": "PyTorch, gradients on", "pytorch-no-grad": "PyTorch, gradients off", "lowtide": "lowtide"}
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 840, 380, 76, 590, 72, 344
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 840, 380, 84, 590, 72, 344
 
 STYLE = """
 svg { --page: #fff; --ink: #17202c; --faint: #5d6878; --grid: #e2e5ea; font: 13px system-ui, sans-serif; }

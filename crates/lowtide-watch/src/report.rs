@@ -140,23 +140,21 @@ impl ProcessFinding<'_> {
 }
 
 fn kinds(watcher: &Watcher, resident: Trend) -> Vec<KindFinding<'_>> {
-    let finding = |kind| {
+    let mut rates = [None; Kind::ALL.len()];
+    if let Pattern::Grows { since, per_second: total } = resident.pattern {
+        rates = Kind::ALL.map(|kind| Trend::of(&watcher.kinds[kind], Measure::Resident).pattern.growth());
+        if rates.iter().flatten().sum::<f64>() < total / 2.0 {
+            // The growth is spread thin, or too uneven in any one kind. Its very beginning may overlap the program's start.
+            let since = since + (resident.until - since) / 5.0;
+            rates = Kind::ALL.map(|kind| Some(watcher.kinds[kind].floor_rate(since, resident.until)));
+        }
+        rates = rates.map(|rate| rate.filter(|&rate| rate >= total / 10.0));
+    }
+    let findings = Kind::ALL.into_iter().zip(rates).map(|(kind, per_second)| {
         let series = &watcher.kinds[kind];
-        let per_second = match resident.pattern {
-            Pattern::Grows { since, per_second: total } => {
-                let own = Trend::of(series, Measure::Resident).pattern.growth();
-                Some(own.unwrap_or_else(|| series.floor_rate(since, resident.until)))
-                    .filter(|&rate| rate >= total / 10.0)
-            }
-            _ => None,
-        };
         KindFinding { kind, series, bytes: series.at(resident.until), per_second }
-    };
-    Kind::ALL
-        .into_iter()
-        .map(finding)
-        .filter(|found| found.kind != Kind::Unreadable || found.series.peak() > 0.0)
-        .collect()
+    });
+    findings.filter(|found| found.kind != Kind::Unreadable || found.series.peak() > 0.0).collect()
 }
 
 fn processes(watcher: &Watcher, until: f64) -> Vec<ProcessFinding<'_>> {

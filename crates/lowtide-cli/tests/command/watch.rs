@@ -74,6 +74,7 @@ fn tells_the_patterns_apart_with_their_rates() {
             .map(|case| (case, watch(case.0)));
     let leaks = [
         ("malloc_leak", "main_heap", 4.0, "never freed"),
+        ("leak_after_start", "main_heap", 4.0, "never freed"),
         ("mapping_leak", "anonymous", 8.0, "mmap without munmap"),
         ("arena_leak", "thread_arenas", 4.0, "never freed"),
         ("orphan_leak", "main_heap", 4.0, "never freed"),

@@ -53,6 +53,12 @@ static void warm_up(int index) {
     if (index < steps * 2 / 5) malloc_leak(index);
 }
 
+/* A start that takes far more than the leak does, and of another kind. */
+static void leak_after_start(int index) {
+    if (index < steps / 6) mapped(MIB, MAP_PRIVATE);
+    malloc_leak(index);
+}
+
 /* 8 MiB a second. */
 static void mapping_leak(int index) { mapped(128 * KIB, MAP_PRIVATE); }
 
@@ -135,6 +141,7 @@ int main(int count, char **arguments) {
     PATTERN(flat);
     PATTERN(warm_up);
     PATTERN(malloc_leak);
+    PATTERN(leak_after_start);
     PATTERN(mapping_leak);
     PATTERN(arena_leak);
     PATTERN(thread_leak);

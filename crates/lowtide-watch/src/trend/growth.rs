@@ -36,7 +36,6 @@ pub fn search(points: &[Point], teeth: &Teeth, resolution: f64) -> Search {
     for tail in (1..=TAILS).map(|index| after(points, index as f64 * TAIL_STEP)) {
         for (count, is_floor) in BLOCKS.into_iter().flat_map(|count| [(count, true), (count, false)]) {
             let Some(line) = steady_rise(&extremes(tail, count, is_floor), resolution) else { continue };
-            let line = Line { since: tail[0].time, ..line };
             if is_part_of_a_tooth(&line, teeth) {
                 search.met_tooth = true;
             } else if line.score() > best_score {

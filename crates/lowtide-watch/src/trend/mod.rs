@@ -18,7 +18,10 @@ const MIN_SECONDS: f64 = 0.8;
 const START: (f64, f64) = (0.5, 0.1);
 
 /// A fall in this last share of a run, with no rise after it, is the program's exit.
-const EXIT_SHARE: f64 = 0.2;
+const EXIT_SHARE: f64 = 0.3;
+
+/// So is a jump in this last share.
+const LAST_MOMENT: f64 = 0.04;
 
 /// Times are in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,7 +71,7 @@ impl Trend {
     pub fn of(series: &Series, measure: Measure) -> Self {
         let points = series.points();
         let resolution = measure.resolution(median(points.iter().map(|point| point.mean)));
-        let points = without_exit(points, resolution);
+        let points = without_exit(without_last_jump(points, resolution), resolution);
         let (until, level) = points.last().map_or((0.0, 0.0), |last| (last.time, last.mean));
         let is_short = points.len() < MIN_POINTS || span(points) < MIN_SECONDS;
         Self { pattern: if is_short { Pattern::TooShort } else { pattern(points, resolution) }, until, level }
@@ -102,6 +105,18 @@ fn pattern(points: &[Point], resolution: f64) -> Pattern {
     let near = (0.03 * change).max(band / 2.0).max(noise);
     let arrival = points[start..].iter().find(|point| (point.mean - level).abs() <= near);
     Pattern::LevelsOff { at: arrival.unwrap_or(&ending[0]).time }
+}
+
+/// A program's destructors often bring in code that nothing else has run.
+fn without_last_jump(points: &[Point], resolution: f64) -> &[Point] {
+    if points.len() <= MIN_POINTS {
+        return points;
+    }
+    let step = |at: usize| points[at].high - points[at - 1].high;
+    let least = resolution.max(5.0 * median((1..points.len()).map(|at| step(at).abs())));
+    let ending = after(points, 1.0 - LAST_MOMENT);
+    let jump = ((points.len() - ending.len()).max(1)..points.len()).find(|&at| step(at) > least);
+    &points[..jump.unwrap_or(points.len())]
 }
 
 fn without_exit(points: &[Point], resolution: f64) -> &[Point] {

@@ -89,6 +89,8 @@ fn a_leak_is_found_with_its_rate() {
         ("after a peak", |at, _| if at < 0.3 { 2000.0 * at } else { 200.0 + 40.0 * at }),
         ("starts late", |at, _| 50.0 + 40.0 * (at - 0.6).max(0.0)),
         ("frees at exit", |at, _| if at < 0.9 { 5.0 + 40.0 * at } else { 2.0 }),
+        ("exits slowly", |at, _| if at < 0.75 { 5.0 + 40.0 * at } else { 2.0 }),
+        ("jumps at exit", |at, _| if at < 0.85 { 5.0 + 40.0 * at } else { 2.0 + 90.0 * (at / 0.98).floor() }),
         ("in six steps", |at, _| 5.0 + 40.0 * (at * 6.3).floor() / 6.3),
         ("in twenty steps", |at, _| 5.0 + 2.0 * (at * 20.0).floor()),
         ("with a step", |at, _| 40.0 * at + if at < 0.5 { 50.0 } else { 300.0 }),

@@ -5,7 +5,7 @@ mod readings;
 mod shapes;
 
 use clap::Args;
-use lowtide::{Bytes, Model, Result};
+use lowtide::{Bytes, Device, Model, Result};
 use lowtide_ir::ensure;
 
 use self::readings::{Recorder, Stage};
@@ -34,8 +34,8 @@ pub struct Arguments {
     /// How many times to load, call and close it afterwards
     #[arg(long, default_value = "10", value_name = "COUNT")]
     reloads: u32,
-    /// Fail if memory grows by more than this over the calls, or over the reloads [default: 256K, or 2M over a range of
-    /// shapes]
+    /// Fail if memory grows by more than this over the calls, or over the reloads [default: 256K, or 2M on a GPU or
+    /// over a range of shapes]
     #[arg(long, value_name = "SIZE")]
     tolerance: Option<Bytes>,
     #[command(flatten)]
@@ -85,8 +85,9 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
         if is_read { recorder.read(Stage::ClosedAgain(index)) } else { Ok(()) }
     })?;
 
-    // Planning shape after shape stirs the heap.
-    let usual_tolerance = if jobs.len() * largest.calls() > 1 { 2 << 20 } else { 256 << 10 };
+    // Planning shape after shape stirs the heap, and so does a GPU's driver.
+    let is_still = jobs.len() * largest.calls() == 1 && largest.runtime.device == Device::Cpu;
+    let usual_tolerance = if is_still { 256 << 10 } else { 2 << 20 };
     let outcome = describe::Outcome {
         record: recorder.finish(arguments.tolerance.map_or(usual_tolerance, |tolerance| tolerance.0)),
         planned_bytes: lowtide::plan(&largest.path, &largest.runtime, &largest.model, &inputs)?.total_bytes,

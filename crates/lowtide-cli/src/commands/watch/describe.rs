@@ -68,34 +68,32 @@ pub fn document(report: &Report, subject: &Subject) -> Document {
 }
 
 pub fn headline(report: &Report) -> String {
-    let Finding { measure, trend, series } = report.main();
-    let (unit, name) = (Unit::of(measure), label(report, measure));
-    let level = unit.show(trend.level);
-    let mut headline = match trend.pattern {
-        Pattern::TooShort => format!("Too short for a verdict; resident memory reached {}", unit.show(series.peak())),
-        Pattern::Flat => format!("{name} is flat at {level}"),
-        Pattern::LevelsOff { at } => format!("{name} levels off at {level}, after {}", duration(at)),
-        Pattern::Sawtooth { swing, .. } => format!("{name} rises and falls by {}, but does not grow", unit.show(swing)),
-        Pattern::Grows { .. } => {
-            let mut others = report.findings.iter().filter(|other| other.measure != measure);
-            // The rest only echo these.
-            let telling = [Measure::Gpu, Measure::Resident, Measure::Threads, Measure::Stacks, Measure::Descriptors];
-            let second = others.find(|other| other.growth().is_some() && telling.contains(&other.measure));
-            let clauses: Vec<_> =
-                [&report.main()].into_iter().chain(second).map(|found| growth(report, found)).collect();
-            clauses.join("; ")
-        }
-    };
+    let main = report.main();
+    let others = || report.findings.iter().filter(|other| other.measure != main.measure);
+    // The rest only echo these.
+    let telling = [Measure::Gpu, Measure::Resident, Measure::Threads, Measure::Stacks, Measure::Descriptors];
+    let growing = others().find(|other| other.growth().is_some() && telling.contains(&other.measure));
+    let gpu = others().find(|other| other.measure == Measure::Gpu && other.trend.pattern != Pattern::TooShort);
+    let clauses: Vec<_> = [&main].into_iter().chain(growing.or(gpu)).map(|finding| clause(report, finding)).collect();
+    let mut headline = clauses.join("; ");
     headline[..1].make_ascii_uppercase();
     headline
 }
 
-fn growth(report: &Report, finding: &Finding) -> String {
-    let (measure, rate) = (finding.measure, finding.growth().unwrap_or(0.0));
-    let verb = if measure.is_bytes() { "grows" } else { "grow" };
-    let kind = report.growing_kind().filter(|_| measure == Measure::Resident);
-    let place = kind.map(|kind| format!(", mostly in {}", kind.label())).unwrap_or_default();
-    format!("{} {verb} by {}{place}", label(report, measure), Unit::of(measure).rate(rate))
+fn clause(report: &Report, &Finding { measure, trend, series }: &Finding) -> String {
+    let (unit, name) = (Unit::of(measure), label(report, measure));
+    match trend.pattern {
+        Pattern::TooShort => format!("too short for a verdict; {name} reached {}", unit.show(series.peak())),
+        Pattern::Flat => format!("{name} is flat at {}", unit.show(trend.level)),
+        Pattern::LevelsOff { at } => format!("{name} levels off at {}, after {}", unit.show(trend.level), duration(at)),
+        Pattern::Sawtooth { swing, .. } => format!("{name} rises and falls by {}, but does not grow", unit.show(swing)),
+        Pattern::Grows { per_second, .. } => {
+            let verb = if measure.is_bytes() { "grows" } else { "grow" };
+            let kind = report.growing_kind().filter(|_| measure == Measure::Resident);
+            let place = kind.map(|kind| format!(", mostly in {}", kind.label())).unwrap_or_default();
+            format!("{name} {verb} by {}{place}", unit.rate(per_second))
+        }
+    }
 }
 
 fn label(report: &Report, measure: Measure) -> &'static str {
