@@ -1,31 +1,10 @@
 // Attention that never stores its scores. A block makes TILE columns of the output for TILE queries, 16 to a warp. It
 // meets the keys TILE at a time, and rescales what it has summed whenever a row's largest score grows.
+#include "attention.cuh"
 #include "panel.cuh"
 
 constexpr int THREADS = 128, TILE = 64;
 constexpr int PANEL_BYTES = TILE * ROW_BYTES, TILE_BYTES = TILE * TILE * sizeof(Factor);
-
-// `[B, H, rows, columns]`.
-template <class T>
-struct Heads {
-    T* data;
-    PixelStrides strides;
-
-    INLINE T* row(int batch, int head, int index) const { return data + strides.offset(batch, head, index); }
-    INLINE i64 pitch() const { return strides.column; }
-};
-
-struct Args {
-    Heads<const Query> query;
-    Heads<const Key> key;
-    Heads<const Value> value;
-    Heads<Output> output;
-    Heads<const Bias> bias;
-    i64 bias_key_stride;
-    Divisor column_tiles, query_tiles, heads;
-    int queries, keys, depth, width, causal, zero_masked_rows;
-    float scale;
-};
 
 typedef float WarpTile[1][TILE / 8][4];
 

@@ -1,6 +1,7 @@
 // Convolution whose groups have one input channel. A thread makes four channels of PIXELS pixels in a row.
 //
-// WIDTH is the window's, or 0 if that is too large to unroll. With MULTIPLIED, a group has several output channels.
+// WIDTH and STRIDE are the window's along a row, whose pixels then share what they read. They are 0 if the window is too
+// large to unroll, or dilated. HEIGHT too is 0 unless it is unrolled. With MULTIPLIED, a group has several output channels.
 #include "epilogue.cuh"
 
 constexpr int BLOCK = 32;  // The filter is `[channels / BLOCK, taps, BLOCK]`.
@@ -39,21 +40,29 @@ KERNEL(128, 2) {
     if (thread_index() >= args.threads) return;
 
     Quad<f32> sums[PIXELS] = {};
-#pragma unroll(WIDTH == 3 ? 3 : 1)
-    for (int tap_y = 0; tap_y < args.vertical.size; tap_y++) {
+    const int first_x = args.horizontal.source(left, 0);
+    const auto add_row = [&](int tap_y) {
         const int y = args.vertical.source(row, tap_y);
+        const Input* line = args.input + args.input_strides.offset(image, y, first_x);
+        const auto read = [&](int x) {
+            const bool inside = args.vertical.contains(y) & args.horizontal.contains(first_x + x);
+            const Input* pixel = line + x * args.input_strides.column;
+            return cast_quad<f32>(read_channels(args, pixel, first, inside ? channels.count : 0));
+        };
+        Quad<f32> span[WIDTH ? (PIXELS - 1) * STRIDE + WIDTH : 1];
+        UNROLL for (int x = 0; WIDTH && x < sizeof span / sizeof *span; x++) span[x] = read(x);
 #pragma unroll(WIDTH ? WIDTH : 1)
-        for (int tap_x = 0; tap_x < width; tap_x++, weights += BLOCK) {
-            const Quad<f32> weight = *(const Quad<f32>*)weights;
+        for (int tap_x = 0; tap_x < width; tap_x++) {
+            const Quad<f32> weight = *(const Quad<f32>*)(weights + (tap_y * width + tap_x) * BLOCK);
             UNROLL for (int p = 0; p < PIXELS; p++) {
-                const int x = args.horizontal.source(left + p, tap_x);
-                const bool inside = args.vertical.contains(y) & args.horizontal.contains(x);
-                const Input* pixel = args.input + args.input_strides.offset(image, y, x);
-                const Quad<Input> values = read_channels(args, pixel, first, inside ? channels.count : 0);
-                UNROLL for (int i = 0; i < 4; i++) sums[p].at[i] = fmaf(number(values.at[i]), weight.at[i], sums[p].at[i]);
+                const Quad<f32> values = WIDTH ? span[p * STRIDE + tap_x]
+                                               : read(p * args.horizontal.stride + tap_x * args.horizontal.dilation);
+                UNROLL for (int i = 0; i < 4; i++) sums[p].at[i] = fmaf(values.at[i], weight.at[i], sums[p].at[i]);
             }
         }
-    }
+    };
+#pragma unroll(HEIGHT ? HEIGHT : 1)
+    for (int tap_y = 0; tap_y < (HEIGHT ? HEIGHT : args.vertical.size); tap_y++) add_row(tap_y);
     UNROLL for (int p = 0; p < PIXELS; p++) {
         if (left + p >= epilogue.width.size) break;
         epilogue.finish(first_pixel + p, channels, sums[p], epilogue.load_residual(first_pixel + p, channels));

@@ -15,17 +15,23 @@ typedef double f64;
 #define INLINE __forceinline__
 
 INLINE char* shared_memory() {
-    extern __shared__ __align__(128) char bytes[];
+    extern __shared__ __align__(1024) char bytes[];
     return bytes;
 }
 
+INLINE void let_next_step_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // A kernel may start while the step before it still runs. Until it has called this, it may only read weights. Every
-// thread must call it, so that a step never ends before the earlier ones. Then the next step may start in its turn.
+// kernel must call it, so that a step never ends before the earlier ones. Then the next step may start in its turn.
 INLINE void await_earlier_steps() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
+    let_next_step_start();
 }
 
 // Hides where a value came from, so that the compiler keeps it in a register and does not work it out again in a loop.
@@ -42,6 +48,14 @@ INLINE const T* pinned(const T* pointer) {
 
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+constexpr float LOG2_E = 1.44269504f;
+
+// Within two units in the last place, and 0 below 2^-126.
+INLINE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 INLINE float from_half_bits(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -52,6 +66,18 @@ INLINE u16 to_half_bits(float value) {
     u16 bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
+}
+
+INLINE float2 from_half_pair(u32 bits) { return {from_half_bits(bits), from_half_bits(bits >> 16)}; }
+
+INLINE u32 to_half_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+    u32 bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+    return bits;
+#else
+    return to_half_bits(first) | (u32)to_half_bits(second) << 16;
+#endif
 }
 
 // Tensor cores would cut the extra bits off, which biases every product towards zero.
@@ -109,6 +135,14 @@ INLINE const float* in_block(const float* own, u32 rank) {
 // Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Each lane gets word `lane % 4` of row `lane / 4` of each.
 INLINE void load_matrices(u32 (&words)[4], const char* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// The same for matrices of f16, each transposed.
+INLINE void load_transposed_matrices(u32 (&words)[4], const char* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(shared_address(row))
                  : "memory");

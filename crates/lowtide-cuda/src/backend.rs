@@ -69,6 +69,18 @@ impl CudaBackend {
         })
     }
 
+    /// For tests: chooses kernels as if the card were from before sm_90.
+    pub fn without_hopper_kernels(mut self) -> Self {
+        self.card.architecture = self.card.architecture.min(89);
+        self
+    }
+
+    /// For tests: chooses kernels as if the card were this small, so that small tensors meet what large ones would.
+    pub fn with_multiprocessors(mut self, count: usize) -> Self {
+        self.card.multiprocessors = count;
+        self
+    }
+
     pub fn ordinal(&self) -> usize {
         self.stream.context.device.id as usize
     }

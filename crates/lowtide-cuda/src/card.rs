@@ -35,6 +35,11 @@ impl Card {
         self.architecture >= 90
     }
 
+    /// Whether it has `wgmma`, which later cards lack again.
+    pub fn has_warpgroups(&self) -> bool {
+        self.architecture == 90
+    }
+
     /// The precision asked for, or else the card's default.
     pub fn precision(&self, wanted: Option<Precision>) -> Result<Precision> {
         let has_tf32 = self.architecture >= 80;

@@ -59,12 +59,12 @@ impl Graph {
     ) -> Result<Self> {
         let launches = launch::lower(card, plan)?;
         let modules = modules.get(launches.iter().map(|(_, launch)| &launch.source).collect())?;
-        let mut nodes: Vec<_> = launches
-            .iter()
-            .map(|(step, launch)| Node::new(*step, launch, &modules[&launch.source], plan, at))
-            .collect();
-
         let driver = context.enter()?;
+        let mut nodes = launches
+            .iter()
+            .map(|(step, launch)| Node::new(&driver, *step, launch, &modules[&launch.source], plan, at))
+            .collect::<Result<Vec<_>>>()?;
+
         let overlaps = card.overlaps_kernels() && driver.has_programmatic_edges();
         // SAFETY: each object is destroyed by its own function. Nodes join a live graph, and with overlapping edges
         // they are still right, since each of these kernels calls `await_earlier_steps`.
@@ -148,7 +148,14 @@ impl Graph {
 }
 
 impl Node {
-    fn new(step: usize, launch: &launch::Launch, module: &Arc<Module>, plan: &Plan, at: &Addresses) -> Self {
+    fn new(
+        driver: &Driver,
+        step: usize,
+        launch: &launch::Launch,
+        module: &Arc<Module>,
+        plan: &Plan,
+        at: &Addresses,
+    ) -> Result<Self> {
         let (mut arguments, mut ports) = (launch.arguments.clone(), Vec::new());
         for &(position, pointer) in &launch.pointers {
             let (base, offset) = match pointer {
@@ -167,9 +174,15 @@ impl Node {
                     }
                 },
             };
-            set_address(&mut arguments, position, base, offset);
+            match launch.tensor_maps.iter().find(|(place, _)| *place == position) {
+                Some((_, map)) => {
+                    let encoded = map.encode(driver, base.wrapping_add_signed(offset))?.0;
+                    arguments[position..][..encoded.len()].copy_from_slice(&encoded);
+                }
+                None => drop(set_address(&mut arguments, position, base, offset)),
+            }
         }
-        Self {
+        Ok(Self {
             handle: Handle::NULL,
             step,
             module: Arc::clone(module),
@@ -177,7 +190,7 @@ impl Node {
             arguments,
             ports,
             is_stale: false,
-        }
+        })
     }
 
     fn cluster(&self) -> Option<LaunchAttribute> {

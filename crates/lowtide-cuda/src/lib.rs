@@ -18,6 +18,7 @@ mod modules;
 mod nvml;
 mod pack;
 mod target;
+mod tensor_map;
 pub mod video;
 
 pub use backend::{CudaBackend, CudaOptions};

@@ -1,6 +1,6 @@
 //! Attention, whole and spelled out.
 
-use lowtide_ir::{Attention, DType, NodeId, Real, Result, ShapeText, Span};
+use lowtide_ir::{Attention, DType, NodeId, Real, Result, ShapeText, Span, UnaryOp};
 
 use super::{Cases, cycled};
 use crate::Net;
@@ -24,6 +24,9 @@ const SIZES: [Sizes; 13] = [
     [1, 1, 18, 1100, 8, 8],
 ];
 
+const INNER_SIZES: [Sizes; 4] =
+    [[2, 2, 197, 197, 64, 64], [1, 2, 20, 45, 40, 24], [1, 1, 70, 330, 8, 32], [1, 1, 130, 66, 128, 128]];
+
 fn options(depth: usize) -> Attention {
     Attention { scale: Real((depth as f32).powf(-0.5)), causal: false, zero_masked_rows: false }
 }
@@ -41,6 +44,22 @@ pub fn add(cases: &mut Cases) {
                 net.attention(operands, None, Attention { causal: true, ..options(depth) })?,
                 net.attention(operands, Some(bias), options(depth))?,
             ])
+        });
+    }
+    // Between other steps, a GPU keeps the result in its own type and alignment.
+    for sizes @ [_, heads, queries, keys, depth, _] in INNER_SIZES {
+        cases.many(format!("attention/inner_{}", ShapeText(&sizes)), move |net| {
+            let operands = operands(net, sizes);
+            let hidden = (keys..2 * keys).chain(3 * keys..4 * keys - 1).map(|at| (at, f64::NEG_INFINITY));
+            let lowest = (4 * keys..5 * keys).map(|at| (at, f32::MIN.into()));
+            let bias = net.floats_with(&[heads, queries, keys], hidden.chain(lowest));
+            let attend = |(bias, causal, zero_masked_rows)| {
+                let mixed = net.attention(operands, bias, Attention { causal, zero_masked_rows, ..options(depth) })?;
+                net.unary(UnaryOp::Neg, mixed)
+            };
+            let variants =
+                [(None, false, false), (None, true, false), (Some(bias), false, false), (Some(bias), true, true)];
+            variants.into_iter().map(attend).collect()
         });
     }
     add_masks(cases);

@@ -28,6 +28,9 @@ const LAYERS: &[Layer] = &[
     ("dilated_and_strided", &[2, 3, 16, 15], 5, &[dilated(3, 2, 1, 3), dilated(2, 3, 0, 2)], 1),
     ("same_padding_stride_2", &[1, 8, 10, 10], 16, &[uneven(3, 2, 0, 1); 2], 1),
     ("uneven_padding", &[1, 3, 6, 7], 4, &[uneven(4, 1, 3, 0), uneven(2, 1, 0, 5)], 1),
+    ("aligned_axes_differ", &[3, 16, 16, 15], 24, &[dilated(3, 2, 1, 3), dilated(2, 3, 0, 2)], 1),
+    ("aligned_uneven_padding", &[3, 72, 6, 7], 40, &[uneven(4, 1, 3, 0), uneven(2, 1, 0, 5)], 1),
+    ("aligned_patches", &[2, 8, 9, 11], 16, &[window(2, 2, 1), window(3, 3, 0)], 1),
     ("1x7", &[1, 24, 8, 9], 24, &[window(1, 1, 0), window(7, 1, 3)], 1),
     ("7x1", &[1, 24, 8, 9], 24, &[window(7, 1, 3), window(1, 1, 0)], 1),
     ("5x5", &[3, 6, 7, 6], 10, &[window(5, 1, 2); 2], 1),
@@ -46,6 +49,7 @@ const LAYERS: &[Layer] = &[
     ("depthwise_stride_2", &[1, 64, 15, 14], 64, &[uneven(3, 2, 0, 1); 2], 64),
     ("depthwise_5x5", &[2, 72, 11, 11], 72, &[window(5, 2, 2); 2], 72),
     ("depthwise_7x7", &[1, 96, 7, 14], 96, &[window(7, 1, 3); 2], 96),
+    ("depthwise_stride_3", &[2, 24, 9, 23], 24, &[window(2, 1, 0), window(4, 3, 1)], 24),
     ("depthwise_dilated", &[1, 20, 10, 10], 20, &[dilated(3, 1, 4, 4); 2], 20),
     ("depthwise_pointwise", &[1, 18, 4, 4], 18, &[window(1, 1, 0); 2], 18),
     ("depthwise_multiplier_2", &[1, 16, 8, 8], 32, &[window(3, 1, 1); 2], 16),
@@ -68,6 +72,7 @@ const LAYERS: &[Layer] = &[
 /// Each with its output padding.
 const TRANSPOSED: &[(Layer, usize)] = &[
     (("2x2", &[1, 32, 6, 7], 16, &[window(2, 2, 0); 2], 1), 0),
+    (("aligned", &[3, 16, 5, 6], 72, &[window(3, 2, 1); 2], 1), 0),
     (("3x3", &[2, 5, 5, 6], 7, &[window(3, 2, 1); 2], 1), 1),
     (("4x4", &[1, 16, 7, 7], 3, &[window(4, 2, 1); 2], 1), 0),
     (("stride_1", &[1, 4, 5, 5], 6, &[window(3, 1, 0); 2], 1), 0),

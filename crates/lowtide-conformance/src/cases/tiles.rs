@@ -3,6 +3,7 @@
 use lowtide_ir::{DType, ReduceOp};
 
 use super::Cases;
+use super::epilogue::ACTIVATIONS;
 
 pub fn add(cases: &mut Cases) {
     // Rows, depth and columns, none of them a whole number of tiles.
@@ -19,6 +20,40 @@ pub fn add(cases: &mut Cases) {
             net.add(y, residual)
         });
     }
+    for (name, activate) in ACTIVATIONS {
+        cases.many(format!("tiles/aligned_{name}"), move |net| {
+            let x = net.floats_with(&[2, 40, 9, 11], [(25, f64::NAN), (300, 100.0), (700, -100.0)]);
+            let mut layer = || net.same_conv(x, 72, 1).and_then(|y| net.biased(y, 1));
+            let [residual, before, after, alone] = [layer()?, layer()?, layer()?, layer()?];
+            let (sum, active) = (net.add(before, residual)?, activate(net, after, 1)?);
+            Ok(vec![activate(net, sum, 1)?, net.add(residual, active)?, activate(net, alone, 1)?])
+        });
+    }
+    for [side, inputs, outputs, size] in [[35, 64, 56, 3], [27, 56, 120, 3], [19, 520, 184, 1], [22, 520, 248, 1]] {
+        cases.one(format!("tiles/aligned_{side}x{inputs}x{outputs}"), move |net| {
+            let x = net.floats(&[2, inputs, side, side]);
+            let (y, residual) = (net.same_conv(x, outputs, size)?, net.floats(&[2, outputs, side, side]));
+            net.add(y, residual)
+        });
+    }
+    for (rows, length) in [(3, 64), (70, 132), (41, 768), (9, 1024)] {
+        cases.many(format!("tiles/aligned_norm_of_{length}"), move |net| {
+            let x = net.floats(&[rows, length]);
+            let x = net.add(x, 3.0)?;
+            let (centered, plain) = (net.normalize(x, 1, 1e-5, true)?, net.normalize(x, 1, 1e-5, false)?);
+            let scaled = net.batch_normed(centered, 1)?;
+            Ok(vec![net.linear(scaled, 8)?, net.linear(plain, 8)?])
+        });
+    }
+    cases.one("tiles/projections_side_by_side", |net| {
+        let x = net.floats(&[2, 70, 128]);
+        (0..2).try_fold(x, |x, _| {
+            let x = net.normalize(x, 2, 1e-5, true)?;
+            let [a, b, c] = [net.linear(x, 128)?, net.linear(x, 128)?, net.linear(x, 128)?];
+            let product = net.mul(a, b)?;
+            net.sub(product, c)
+        })
+    });
     cases.one("tiles/aligned_matmul", |net| {
         let (left, right) = (net.floats(&[2, 3, 37, 520]), net.floats(&[2, 3, 41, 520]));
         let (left, right) = (net.add(left, 0.25)?, net.add(right, 0.5)?);

@@ -88,7 +88,9 @@ impl Nvrtc {
 
     /// Gives the machine code and the compiler's warnings. `headers` are names with their texts.
     pub fn compile(&self, text: &str, headers: &[(&str, &str)], options: &[&str]) -> Result<(Vec<u8>, String)> {
-        let architecture = format!("--gpu-architecture=sm_{}", self.architecture);
+        // The suffix admits the instructions that only this architecture has.
+        let suffix = if self.architecture == 90 { "a" } else { "" };
+        let architecture = format!("--gpu-architecture=sm_{}{suffix}", self.architecture);
         // Otherwise it keeps a second cache, and starts the driver for that.
         let no_cache = (self.version >= (12, 9)).then_some("--no-cache");
         let options = CStrings::new(options.iter().copied().chain([architecture.as_str()]).chain(no_cache));

@@ -7,11 +7,14 @@ use lowtide_ir::ErrorKind;
 
 use super::*;
 use crate::card::Card;
-use crate::launch::{self, TILES};
+use crate::launch::{self, TILES, WARPGROUP_TILES};
 use crate::target::{ContextCost, CudaTarget};
 
 const AMPERE: Card = Card { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10, ..Card::H100 };
 const TURING: Card = Card { architecture: 75, multiprocessors: 40, shared_bytes: 64 << 10, ..Card::H100 };
+/// As the GPU's tests pretend that an H100 is.
+const SMALL: Card = Card { multiprocessors: 2, ..Card::H100 };
+const OLDER: Card = Card { architecture: 89, ..Card::H100 };
 const PRECISIONS: [Precision; 3] = [Precision::Tf32, Precision::F16, Precision::F32];
 
 /// The sources that the operator suite runs on a card, each with whether it may have a stack.
@@ -31,6 +34,10 @@ fn suite_sources(card: Card) -> Vec<(Source, bool)> {
         }
     }
     sources
+}
+
+fn sources_run_on_an_h100() -> Vec<(Source, bool)> {
+    [Card::H100, SMALL, OLDER].into_iter().flat_map(suite_sources).collect()
 }
 
 fn definition<'a>(source: &'a Source, name: &str) -> &'a str {
@@ -81,14 +88,14 @@ fn compile_cleanly(card: Card, sources: &[(Source, bool)]) {
 #[test]
 #[ignore = "needs NVRTC: cargo test -p lowtide-cuda --lib -- --ignored nvrtc_"]
 fn nvrtc_compiles_every_kind_of_kernel() {
-    compile_cleanly(Card::H100, &covering(suite_sources(Card::H100), features));
+    compile_cleanly(Card::H100, &covering(sources_run_on_an_h100(), features));
     // Older cards differ only in the instructions of `ptx.cuh`.
     let family = |source: &Source| {
         vec![format!("{} {} {}", source.file, definition(source, "PRECISION"), definition(source, "COPY_INPUT"))]
     };
     for card in [AMPERE, TURING] {
         let mut sources = covering(suite_sources(card), family);
-        sources.retain(|(source, _)| !definition(source, "PRECISION").is_empty());
+        sources.retain(|(source, _)| source.file == "half_attention.cu" || !definition(source, "PRECISION").is_empty());
         compile_cleanly(card, &sources);
     }
 }
@@ -105,7 +112,7 @@ fn every_variant_compiles_for_older_cards() {
 
 #[test]
 fn the_suite_reaches_every_file_and_tile() {
-    let sources = suite_sources(Card::H100);
+    let sources = sources_run_on_an_h100();
     for (file, _) in FILES.iter().filter(|(name, _)| name.ends_with(".cu")) {
         assert!(sources.iter().any(|(source, _)| source.file == *file), "no case runs {file}");
     }
@@ -113,6 +120,9 @@ fn the_suite_reaches_every_file_and_tile() {
     let wanted = ["TF32", "F16", "F32"].iter().flat_map(|precision| {
         TILES.iter().map(move |tile| format!("product.cu {precision} {}x{}", tile.pixels, tile.channels))
     });
+    let wanted = wanted.chain(
+        WARPGROUP_TILES.iter().map(|tile| format!("warpgroup_product.cu F16 {}x{}", tile.pixels, tile.channels)),
+    );
     let missing: Vec<String> = wanted.filter(|feature| !reached.contains(feature)).collect();
     assert!(missing.is_empty(), "no case runs {missing:?}");
 }

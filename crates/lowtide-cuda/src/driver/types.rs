@@ -120,6 +120,10 @@ pub struct KernelNode {
     pub unused: [Handle; 3],
 }
 
+/// `CUtensorMap`.
+#[repr(C, align(128))]
+pub struct EncodedTensorMap(pub [u8; 128]);
+
 /// `CUgraphEdgeData`.
 #[repr(C)]
 pub struct Edge {

@@ -5,9 +5,14 @@ use lowtide_ir::{Result, WindowAxis, ensure};
 
 use super::{Grid, Launch};
 use crate::compiler::Source;
+use crate::driver::EncodedTensorMap;
+use crate::tensor_map::TensorMap;
 
 /// Counts are 32-bit and signed on the GPU, and need some room above for the overhang of a last block or window.
 const MAX_COUNT: usize = (1 << 31) - (1 << 26);
+
+/// As in `hopper.cuh`.
+const TENSOR_MAP_ALIGNMENT: usize = 64;
 
 const FAULTS: [Fault; 2] = [Fault::IndexOutOfRange, Fault::DivisionByZero];
 
@@ -32,6 +37,7 @@ pub enum Pointer {
 pub struct Args {
     bytes: Vec<u8>,
     pointers: Vec<(usize, Pointer)>,
+    tensor_maps: Vec<(usize, TensorMap)>,
     largest_count: usize,
 }
 
@@ -64,6 +70,14 @@ impl Args {
     pub fn strided<'a>(&mut self, operand: impl Into<Option<&'a Operand>>) -> &mut Self {
         let operand = operand.into();
         self.operand(operand).longs([0, 1, 2].map(|axis| operand.map_or(0, |operand| operand.layout.strides[axis])))
+    }
+
+    /// A map of an operand that does not move between calls, or room for one. Maps come first, to be aligned.
+    pub fn tensor_map(&mut self, described: Option<(&Operand, TensorMap)>) -> &mut Self {
+        let (position, (operand, map)) = (self.bytes.len(), described.unzip());
+        self.operand(operand).bytes.resize(position + size_of::<EncodedTensorMap>(), 0);
+        self.tensor_maps.extend(map.map(|map| (position, map)));
+        self
     }
 
     pub fn fault(&mut self, step: usize, fault: Fault) -> &mut Self {
@@ -106,15 +120,22 @@ impl Args {
     }
 
     pub fn launch(&mut self, source: Source, grid: Grid) -> Result<Launch> {
-        let Self { mut bytes, pointers, largest_count } = std::mem::take(self);
+        let Self { mut bytes, pointers, tensor_maps, largest_count } = std::mem::take(self);
         let largest = largest_count.max(grid.blocks);
         ensure!(
             largest <= MAX_COUNT,
             Unsupported,
             "it has {largest} pieces of work, and a GPU kernel takes {MAX_COUNT} at most. Use a smaller batch"
         );
-        bytes.resize(bytes.len().next_multiple_of(8), 0);
-        Ok(Launch { source: source.with("ARGS_BYTES", bytes.len()), grid, arguments: bytes, pointers })
+        bytes.resize(bytes.len().next_multiple_of(if tensor_maps.is_empty() { 8 } else { TENSOR_MAP_ALIGNMENT }), 0);
+        Ok(Launch {
+            source: source.with("ARGS_BYTES", bytes.len()),
+            grid,
+            arguments: bytes,
+            pointers,
+            tensor_maps,
+            waits: true,
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! Kernels that work along one axis of a contiguous tensor.
 
+use std::ops::RangeInclusive;
+
 use lowtide_compile::{CumSum, Fault, Gather, Reduce, RowOp, Rows};
 use lowtide_ir::Result;
 
@@ -9,6 +11,10 @@ use crate::compiler::Source;
 
 const THREADS: usize = 256;
 const WARP: usize = 32;
+
+/// The lengths that keep a warp busy and fit in its registers, and the warps that a multiprocessor then has room for.
+const SHORT_ROWS: RangeInclusive<usize> = 64..=1024;
+const SHORT_ROW_WARPS: usize = 16;
 
 /// At least the size of a `State` in `reduce.cu`.
 const STATE_BYTES: usize = 16;
@@ -85,23 +91,27 @@ pub fn cumsum(CumSum { input, output }: &CumSum) -> Result<Launch> {
         .launch(typed("cumsum.cu", input, output), Grid::flat(threads, THREADS))
 }
 
-pub fn rows(Rows { op, input, output }: &Rows) -> Result<Launch> {
+pub fn rows(site: &Site, Rows { op, input, output }: &Rows) -> Result<Launch> {
     let [rows, length] = shape(input);
-    // Few rows want many threads each, to be quick; many want few, to share less.
-    let quads_per_lane = if rows < 1024 { 1 } else { 4 };
-    let lanes = quads(length).div_ceil(quads_per_lane).next_power_of_two().min(1024);
     let (logarithm, epsilon, centered, scale, bias) = match *op {
         RowOp::Softmax { log } => (log, 0.0, false, None, None),
         RowOp::Normalize { epsilon, centered, scale, bias } => (false, epsilon, centered, scale, bias),
     };
-    let source = typed("rows.cu", input, output).with("SOFTMAX", matches!(op, RowOp::Softmax { .. }));
+    let is_softmax = matches!(op, RowOp::Softmax { .. });
+    let mut args = Args::default();
+    args.operand(input).operand(output).buffer(scale).buffer(bias);
+    if !is_softmax && SHORT_ROWS.contains(&length) && [input, output].iter().all(|it| site.has_vectors(it, 1, 4)) {
+        let source = typed("short_rows.cu", input, output).with("QUADS", quads(length).div_ceil(WARP));
+        let warps = rows.min(SHORT_ROW_WARPS * site.card.multiprocessors);
+        args.counts([rows, length, centered.into()]).float(epsilon);
+        return args.launch(source, Grid::flat(warps * WARP, 4 * WARP));
+    }
+    // Few rows want many threads each, to be quick; many want few, to share less.
+    let quads_per_lane = if rows < 1024 { 1 } else { 4 };
+    let lanes = quads(length).div_ceil(quads_per_lane).next_power_of_two().min(1024);
+    let source = typed("rows.cu", input, output).with("SOFTMAX", is_softmax);
     let grid = Grid::flat(rows * lanes, if lanes > WARP { lanes } else { 4 * WARP });
-    Args::default()
-        .operand(input)
-        .operand(output)
-        .buffer(scale)
-        .buffer(bias)
-        .divisors([lanes])
+    args.divisors([lanes])
         .counts([rows, length, logarithm.into(), centered.into()])
         .float(epsilon)
         .indexing(rows * lanes)

@@ -7,8 +7,12 @@ mod args;
 mod attention;
 mod lines;
 mod map;
+mod overlap;
 mod product;
 mod tiling;
+mod warpgroup_attention;
+mod warpgroup_tiling;
+mod warpgroups;
 mod windows;
 
 use lowtide_compile::{BufferId, Kernel, Operand, Place, Plan, Precision};
@@ -17,12 +21,13 @@ use lowtide_ir::{DType, Result};
 use crate::card::Card;
 use crate::compiler::Source;
 use crate::pack::is_depthwise;
+use crate::tensor_map::TensorMap;
 use args::Args;
 pub use args::{Pointer, decode_fault};
 pub use map::stack_bytes;
 use product::Product;
 #[cfg(test)]
-pub use tiling::TILES;
+pub use {tiling::TILES, warpgroup_tiling::WARPGROUP_TILES};
 
 #[derive(Debug)]
 pub struct Launch {
@@ -31,6 +36,10 @@ pub struct Launch {
     pub arguments: Vec<u8>,
     /// Positions in `arguments` that are still to be filled.
     pub pointers: Vec<(usize, Pointer)>,
+    /// Those of the positions that take a map of what is at the address.
+    pub tensor_maps: Vec<(usize, TensorMap)>,
+    /// It reads no results until all earlier launches have ended.
+    pub waits: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +66,8 @@ struct Site<'a> {
     card: &'a Card,
     plan: &'a Plan,
     step: usize,
+    /// It shares no memory with the steps that may still be running when it starts.
+    is_independent: bool,
 }
 
 impl Site<'_> {
@@ -86,8 +97,9 @@ impl Site<'_> {
             Kernel::Pool(pool) => windows::pool(self, pool),
             Kernel::Resample(resample) => windows::resample(resample),
             Kernel::CumSum(cumsum) => lines::cumsum(cumsum),
-            Kernel::Rows(rows) => lines::rows(rows),
+            Kernel::Rows(rows) => lines::rows(self, rows),
             Kernel::Gather(gather) => lines::gather(self, gather),
+            Kernel::Attention(it) if warpgroup_attention::suits(self, it) => warpgroup_attention::lower(self, it),
             Kernel::Attention(attention) => attention::lower(self, attention),
         };
         Ok(vec![launch?])
@@ -96,11 +108,15 @@ impl Site<'_> {
 
 /// Every launch in order, each with the index of its step.
 pub fn lower(card: &Card, plan: &Plan) -> Result<Vec<(usize, Launch)>> {
-    let mut launches = Vec::new();
+    let (mut launches, mut last_to_wait) = (Vec::new(), 0);
     for (index, step) in plan.steps.iter().enumerate() {
-        let lowered = Site { card, plan, step: index }.lower(&step.kernel);
+        let is_independent = overlap::is_independent(plan, last_to_wait, index);
+        let lowered = Site { card, plan, step: index, is_independent }.lower(&step.kernel);
         let lowered =
             lowered.map_err(|error| error.at(format!("{} {}", step.kernel.name(), step.origin).trim_end()))?;
+        if lowered.iter().any(|launch| launch.waits) {
+            last_to_wait = index;
+        }
         launches.extend(lowered.into_iter().map(|launch| (index, launch)));
     }
     Ok(launches)

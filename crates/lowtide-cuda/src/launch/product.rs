@@ -1,9 +1,11 @@
-//! Convolutions and matrix products, which `product.cu` treats alike.
+//! Convolutions and matrix products, which `product.cu` treats alike. It takes those that no faster kernel does.
 
-use lowtide_compile::{Activation, Conv, Epilogue, MatMul, Operand, Precision};
+use lowtide_compile::{Activation, BufferId, Conv, Epilogue, MatMul, Operand, Precision};
 use lowtide_ir::{DType, Layout, Result, Window, WindowAxis};
 
 use super::tiling::{Problem, ROW_BYTES, Tiling};
+use super::warpgroup_tiling::WarpgroupTiling;
+use super::warpgroups::WarpgroupProduct;
 use super::{Args, Grid, Launch, Site, at_precision, quads, shape, type_name};
 use crate::card::Card;
 use crate::compiler::Source;
@@ -12,15 +14,15 @@ use crate::pack::{CHUNK_BYTES, arithmetic, factor_type, row_pitch};
 /// For each of `outer x inner` groups, the input's windows times the rows of a filter.
 pub struct Product {
     /// `[N, H, W, channels of one group, outer, inner]`.
-    input: Operand,
+    pub input: Operand,
     /// `[channels of one group, depth, outer, inner]`.
-    filter: Operand,
-    is_packed: bool,
-    precision: Precision,
-    window: Window,
-    epilogue: Epilogue,
+    pub filter: Operand,
+    pub is_packed: bool,
+    pub precision: Precision,
+    pub window: Window,
+    pub epilogue: Epilogue,
     /// `[N, H, W, ..]`, from the first group's first channel.
-    output: Operand,
+    pub output: Operand,
     output_group_stride: usize,
 }
 
@@ -48,6 +50,21 @@ impl Product {
             output: conv.output.clone(),
             output_group_stride: filter.outputs,
         }
+        .with_rows_as_channels()
+    }
+
+    /// Where windows lie side by side, as a picture's patches do, each of their rows is one long pixel. That can be
+    /// copied in chunks even if there are only three channels.
+    fn with_rows_as_channels(mut self) -> Self {
+        let (WindowAxis { size, stride, dilation, padding }, layout) = (self.window[1], &mut self.input.layout);
+        let (count, channels) = (self.output.layout.shape[2], layout.shape[3]);
+        let are_adjacent = size > 1 && stride == size && dilation == 1 && layout.strides[2] == channels as isize;
+        if are_adjacent && padding[0] == 0 && count * size <= layout.shape[2] && layout.shape[5] == 1 {
+            (layout.shape[2], layout.shape[3]) = (count, size * channels);
+            layout.strides[2] *= size as isize;
+            self.window[1] = WindowAxis::POINT;
+        }
+        self
     }
 
     pub fn of_matmul(MatMul { left, right, output }: &MatMul, precision: Precision) -> Self {
@@ -69,7 +86,7 @@ impl Product {
         }
     }
 
-    fn problem(&self) -> Problem {
+    pub fn problem(&self) -> Problem {
         let [channels, _, outer, inner] = shape(&self.filter);
         Problem {
             is_packed: self.is_packed,
@@ -87,6 +104,11 @@ impl Product {
     }
 
     pub fn lower(&self, site: &Site) -> Result<Vec<Launch>> {
+        if let Some(product) = WarpgroupProduct::new(site, self)
+            && let Some(tiling) = WarpgroupTiling::choose(site.card, &product.work())
+        {
+            return Ok(vec![product.lower(site, tiling)?]);
+        }
         let (problem, precision) = (self.problem(), self.precision);
         let tiling @ Tiling { tile, parts, steps_per_part, is_clustered } =
             Tiling::choose(site.card, precision, &problem);
@@ -143,8 +165,21 @@ impl Product {
 
 /// Arguments that begin with an `Epilogue`. Each group has `channels`, and starts `group_stride` after the last.
 pub fn epilogue(epilogue: &Epilogue, output: &Operand, channels: usize, group_stride: usize) -> Args {
-    // The numbers are those of `Activation` in `epilogue.cuh`.
-    let (activation, bounds, slopes) = match epilogue.activation {
+    let ([images, height, width], (activation, [low, high], slopes)) = (shape(output), activation(epilogue));
+    let mut args = Args::default();
+    for tensor in [Some(output), epilogue.residual.as_ref()] {
+        let is_half = tensor.is_some_and(|tensor| tensor.dtype == DType::F16);
+        args.strided(tensor).longs([group_stride as isize, is_half.into()]);
+    }
+    args.buffer(epilogue.bias).buffer(slopes).divisors([width, height]);
+    args.counts([channels, activation, epilogue.activate_first.into()]).float(low).float(high);
+    args.counts([images * height * width]);
+    args
+}
+
+/// Its number in `Activation` of `epilogue.cuh`, its bounds and its slopes.
+pub fn activation(epilogue: &Epilogue) -> (usize, [f32; 2], Option<BufferId>) {
+    let (number, bounds, slopes) = match epilogue.activation {
         None => (0, None, None),
         Some(Activation::Clamp(low, high)) => (1, Some([low, high]), None),
         Some(Activation::PRelu(slopes)) => (2, None, Some(slopes)),
@@ -156,14 +191,5 @@ pub fn epilogue(epilogue: &Epilogue, output: &Operand, channels: usize, group_st
         Some(Activation::HardSigmoid) => (8, None, None),
         Some(Activation::HardSwish) => (9, None, None),
     };
-    let ([images, height, width], [low, high]) = (shape(output), bounds.unwrap_or_default());
-    let mut args = Args::default();
-    for tensor in [Some(output), epilogue.residual.as_ref()] {
-        let is_half = tensor.is_some_and(|tensor| tensor.dtype == DType::F16);
-        args.strided(tensor).longs([group_stride as isize, is_half.into()]);
-    }
-    args.buffer(epilogue.bias).buffer(slopes).divisors([width, height]);
-    args.counts([channels, activation, epilogue.activate_first.into()]).float(low).float(high);
-    args.counts([images * height * width]);
-    args
+    (number, bounds.unwrap_or_default(), slopes)
 }

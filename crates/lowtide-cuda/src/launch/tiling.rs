@@ -49,6 +49,7 @@ pub const TILES: &[Tile] = &[
     Tile { pixels: 32, channels: 32, warps: [1, 1, 4], stages: 8 },
     Tile { pixels: 64, channels: 32, warps: [2, 1, 4], stages: 6 },
     Tile { pixels: 64, channels: 64, warps: [2, 2, 1], stages: 4 },
+    Tile { pixels: 128, channels: 32, warps: [4, 1, 1], stages: 3 },
     Tile { pixels: 128, channels: 64, warps: [2, 2, 1], stages: 3 },
 ];
 

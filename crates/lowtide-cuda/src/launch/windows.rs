@@ -7,18 +7,26 @@ use super::product::epilogue;
 use super::{Args, Grid, Launch, Site, quads, shape, type_name, typed};
 use crate::compiler::Source;
 
-/// Neighbours in a row share each weight that they load.
-const DEPTHWISE_PIXELS: usize = 2;
 const MAX_UNROLLED_WIDTH: usize = 7;
+const MAX_UNROLLED_STRIDE: usize = 2;
 
 pub fn depthwise(site: &Site, conv: &Conv) -> Result<Launch> {
     let [images, height, width, channels] = shape(&conv.output);
-    let runs = width.div_ceil(DEPTHWISE_PIXELS);
+    let [vertical, horizontal] = conv.window;
+    // Neighbours in a row share what they load, but a small layer is quicker with more threads.
+    let is_small = images * height * width * quads(channels) < site.card.resident_threads();
+    let pixels = if is_small { 2 } else { 4 };
+    let unrolls =
+        horizontal.size <= MAX_UNROLLED_WIDTH && horizontal.stride <= MAX_UNROLLED_STRIDE && horizontal.dilation == 1;
+    let unrolls_rows = unrolls && vertical.size * horizontal.size <= if pixels < 4 { 25 } else { 9 };
+    let runs = width.div_ceil(pixels);
     let threads = images * height * runs * quads(channels);
     let source = Source::new("depthwise.cu")
         .with("Input", type_name(conv.input.dtype))
-        .with("PIXELS", DEPTHWISE_PIXELS)
-        .with("WIDTH", if conv.filter.width <= MAX_UNROLLED_WIDTH { conv.filter.width } else { 0 })
+        .with("PIXELS", pixels)
+        .with("WIDTH", if unrolls { horizontal.size } else { 0 })
+        .with("STRIDE", if unrolls { horizontal.stride } else { 0 })
+        .with("HEIGHT", if unrolls_rows { vertical.size } else { 0 })
         .with("MULTIPLIED", conv.filter.outputs > 1)
         .with("ALIGNED", site.has_vectors(&conv.input, 3, 4));
     epilogue(&conv.epilogue, &conv.output, channels, 0)

@@ -2,34 +2,57 @@
 
 use lowtide_compile::{Backend, Precision};
 use lowtide_conformance::{Settings, run_suite};
+use lowtide_cuda::CudaBackend;
 use lowtide_ir::ErrorKind;
 
 use crate::support::open;
 
-fn passes_the_suite(precision: Precision) {
-    let backend = open();
+/// The cases whose kernels depend on the card.
+const PRODUCTS: &str = "conv/,tiles/,block/,attention/,matmul/";
+
+fn passes(backend: &CudaBackend, precision: Precision, filter: Option<&str>) {
     if let Err(error) = backend.target(Some(precision)) {
         assert_eq!((precision, error.kind()), (Precision::Tf32, ErrorKind::Unsupported));
         return println!("skipped: {error}");
     }
-    run_suite(&backend, &Settings { precision: Some(precision), staged: true, threads: 5, ..Settings::default() })
-        .assert_passed();
+    let mut settings = Settings { precision: Some(precision), staged: true, threads: 5, ..Settings::default() };
+    if let Some(filter) = filter {
+        settings.filter = filter.to_owned();
+    }
+    run_suite(backend, &settings).assert_passed();
 }
 
 #[test]
 #[ignore = "needs a GPU: scripts/gpu-suite.sh"]
 fn gpu_operators_in_tf32() {
-    passes_the_suite(Precision::Tf32);
+    passes(&open(), Precision::Tf32, None);
 }
 
 #[test]
 #[ignore = "needs a GPU: scripts/gpu-suite.sh"]
 fn gpu_operators_in_f16() {
-    passes_the_suite(Precision::F16);
+    passes(&open(), Precision::F16, None);
 }
 
 #[test]
 #[ignore = "needs a GPU: scripts/gpu-suite.sh"]
 fn gpu_operators_in_f32() {
-    passes_the_suite(Precision::F32);
+    passes(&open(), Precision::F32, None);
+}
+
+/// There the cases meet the large tiles, and each block makes many.
+#[test]
+#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
+fn gpu_operators_as_a_small_card() {
+    for precision in [Precision::Tf32, Precision::F16] {
+        passes(&open().with_multiprocessors(2), precision, Some(PRODUCTS));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
+fn gpu_operators_as_an_older_card() {
+    for precision in [Precision::Tf32, Precision::F16] {
+        passes(&open().without_hopper_kernels(), precision, Some(PRODUCTS));
+    }
 }

@@ -1,0 +1,57 @@
+// The normalisation of rows.cu, for aligned rows of at most QUADS quads for each lane of a warp. A warp takes one row
+// after another, and keeps the scales and biases in registers: they are more bytes than a row.
+#include "common.cuh"
+
+struct Args {
+    const Input* input;
+    Output* output;
+    const float *scale, *bias;
+    u32 rows, length, centered;
+    float epsilon;
+};
+
+constexpr int WARPS = 4;
+
+INLINE float sum_over_warp(Quad<f32> terms) {
+    float sum = (terms.at[0] + terms.at[1]) + (terms.at[2] + terms.at[3]);
+    UNROLL for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
+    return sum;
+}
+
+KERNEL(32 * WARPS, 1) {
+    const int first = threadIdx.x % 32 * 4;
+    const auto exists = [&](int n) { return n < QUADS - 1 || first + 128 * n < args.length; };
+    Quad<f32> scales[QUADS], biases[QUADS];
+    UNROLL for (int n = 0; n < QUADS; n++) {
+        scales[n] = args.scale ? load_quad<true>(args.scale + first + 128 * n, exists(n)) : Quad<f32>{1, 1, 1, 1};
+        biases[n] = load_quad<true>(args.bias + first + 128 * n, args.bias && exists(n));
+    }
+    const float share = 1.0f / args.length;
+    Quad<Input> next[QUADS];
+    const auto fetch = [&](u32 row) {
+        const Input* input = args.input + (i64)row * args.length + first;
+        UNROLL for (int n = 0; n < QUADS; n++) next[n] = load_quad<true>(input + 128 * n, row < args.rows && exists(n));
+    };
+    await_earlier_steps();
+    fetch(thread_index() / 32);
+
+#pragma unroll 1
+    for (u32 row = thread_index() / 32; row < args.rows; row += gridDim.x * WARPS) {
+        Quad<f32> values[QUADS], sums = {}, squares = {};
+        UNROLL for (int n = 0; n < QUADS; n++) values[n] = cast_quad<f32>(next[n]);
+        fetch(row + gridDim.x * WARPS);
+        UNROLL for (int e = 0; e < 4 * QUADS; e++) sums.at[e % 4] += values[e / 4].at[e % 4];
+        const float center = args.centered ? sum_over_warp(sums) / args.length : 0;
+        UNROLL for (int e = 0; e < 4 * QUADS; e++) {
+            float& x = values[e / 4].at[e % 4];
+            x = exists(e / 4) ? x - center : 0;
+            squares.at[e % 4] = fmaf(x, x, squares.at[e % 4]);
+        }
+        const float factor = rsqrtf(fmaf(sum_over_warp(squares), share, args.epsilon));
+        Output* output = args.output + (i64)row * args.length + first;
+        UNROLL for (int n = 0; n < QUADS; n++) {
+            UNROLL for (int i = 0; i < 4; i++) values[n].at[i] = fmaf(values[n].at[i] * factor, scales[n].at[i], biases[n].at[i]);
+            if (exists(n)) *(Quad<Output>*)(output + 128 * n) = cast_quad<Output>(values[n]);
+        }
+    }
+}
