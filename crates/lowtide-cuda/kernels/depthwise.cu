@@ -1,7 +1,8 @@
 // Convolution whose groups have one input channel. A thread makes four channels of PIXELS pixels in a row.
 //
-// WIDTH and STRIDE are the window's along a row, whose pixels then share what they read. They are 0 if the window is too
-// large to unroll, or dilated. HEIGHT too is 0 unless it is unrolled. With MULTIPLIED, a group has several output channels.
+// WIDTH and STRIDE are the window's along a row, whose pixels then share what they read. They are 0 if the window is
+// too large to unroll, or dilated, and HEIGHT too is 0 unless it is unrolled. With MULTIPLIED, a group has several
+// output channels.
 #include "epilogue.cuh"
 
 constexpr int BLOCK = 32;  // The filter is `[channels / BLOCK, taps, BLOCK]`.

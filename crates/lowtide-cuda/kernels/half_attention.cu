@@ -22,7 +22,9 @@ struct Queries {
         UNROLL for (int r = 0; r < 2; r++) {
             const int query = min(row(r), args.queries - 1);
             const u32* own = (const u32*)args.query.row(batch, head, query) + lane % 4;
-            UNROLL for (int c = 0; c < ROW_CHUNKS; c++) words[c / 2][c % 2 * 2 + r] = 8 * c < args.depth ? own[4 * c] : 0;
+            UNROLL for (int c = 0; c < ROW_CHUNKS; c++) {
+                words[c / 2][c % 2 * 2 + r] = 8 * c < args.depth ? own[4 * c] : 0;
+            }
             biases[r] = args.bias.row(batch, head, query);
         }
     }

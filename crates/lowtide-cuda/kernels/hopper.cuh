@@ -87,7 +87,8 @@ INLINE void load_taps(u32 to, const TensorMap& map, Barrier done, int channel, i
 // Each thread that wrote a box calls this before one of them stores it.
 INLINE void show_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-#define STORE_BOX(mode, place) "cp.async.bulk.tensor." mode ".bulk_group [%0, " place "], [%1]; cp.async.bulk.commit_group;"
+#define STORE_BOX(mode, place) \
+    "cp.async.bulk.tensor." mode ".bulk_group [%0, " place "], [%1]; cp.async.bulk.commit_group;"
 
 INLINE void store_box(const TensorMap& map, u32 from, int x, int y) {
     asm volatile(STORE_BOX("2d.global.shared::cta", "{%2, %3}")::"l"(&map), "r"(from), "r"(x), "r"(y) : "memory");
@@ -116,7 +117,8 @@ INLINE u32 in_block(u32 own, u32 rank) {
 
 // Writes four floats to another block of the cluster, whose barrier counts them.
 INLINE void send(u32 to, const float* values, Barrier done) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
                  "r"(done.address), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
                  : "memory");
 }
@@ -195,7 +197,8 @@ INLINE void start_first_product(float (&sums)[32], u64 a, u64 b) {
 
 // Adds `a * b`, where each warp holds its rows of `a` as for `mma_f16`, and `b` is 16 rows of a panel.
 INLINE void start_plain_product(float (&sums)[32], const u32 (&a)[4], u64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_30 ", %30, %31}, {%32, %33, %34, %35}, %36,"
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_30 ", %30, %31},"
+                 "{%32, %33, %34, %35}, %36,"
                  "1, 1, 1, 1;"
                  : SUMS_32(0)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));

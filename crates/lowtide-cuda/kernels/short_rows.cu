@@ -50,7 +50,9 @@ KERNEL(32 * WARPS, 1) {
         const float factor = rsqrtf(fmaf(sum_over_warp(squares), share, args.epsilon));
         Output* output = args.output + (i64)row * args.length + first;
         UNROLL for (int n = 0; n < QUADS; n++) {
-            UNROLL for (int i = 0; i < 4; i++) values[n].at[i] = fmaf(values[n].at[i] * factor, scales[n].at[i], biases[n].at[i]);
+            UNROLL for (int i = 0; i < 4; i++) {
+                values[n].at[i] = fmaf(values[n].at[i] * factor, scales[n].at[i], biases[n].at[i]);
+            }
             if (exists(n)) *(Quad<Output>*)(output + 128 * n) = cast_quad<Output>(values[n]);
         }
     }

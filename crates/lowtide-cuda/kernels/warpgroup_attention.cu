@@ -40,13 +40,17 @@ struct Rows {
         UNROLL for (int r = 0; r < 2; r++) {
             UNROLL for (int n = 0; BIASED && n < TILE / 4; n++) {
                 const int key = min(first_key + own_column + n / 2 * 8 + n % 2, args.keys - 1);
-                scores[0][at(r, n)] = fmaf(scores[0][at(r, n)], args.scale, number(biases[r][key * args.bias_key_stride]));
+                scores[0][at(r, n)] =
+                    fmaf(scores[0][at(r, n)], args.scale, number(biases[r][key * args.bias_key_stride]));
             }
         }
         if (is_edge) {
             UNROLL for (int r = 0; r < 2; r++) {
-                const int visible = (args.causal ? min(args.keys, first + 8 * r + 1) : args.keys) - first_key - own_column;
-                UNROLL for (int n = 0; n < TILE / 4; n++) if (n / 2 * 8 + n % 2 >= visible) scores[0][at(r, n)] = -INFINITE;
+                const int visible =
+                    (args.causal ? min(args.keys, first + 8 * r + 1) : args.keys) - first_key - own_column;
+                UNROLL for (int n = 0; n < TILE / 4; n++) {
+                    if (n / 2 * 8 + n % 2 >= visible) scores[0][at(r, n)] = -INFINITE;
+                }
             }
         }
         const float to_exponent = BIASED ? LOG2_E : args.scale * LOG2_E;
@@ -72,14 +76,17 @@ struct Rows {
     template <bool NEXT>
     INLINE void mix(u32 tile, u32 queries) {
         u32 weights[SLICES][4];
-        UNROLL for (int i = 0; i < TILE / 4; i++) weights[i / 4][i % 4] = to_half_pair(scores[0][2 * i], scores[0][2 * i + 1]);
+        UNROLL for (int i = 0; i < TILE / 4; i++) {
+            weights[i / 4][i % 4] = to_half_pair(scores[0][2 * i], scores[0][2 * i + 1]);
+        }
         if (NEXT) barrier((tile + 1) % STAGES).await((tile + 1) / STAGES & 1);
         const u64 values = describe_panel(keys_of(tile) + TILE_BYTES);
         settle(mixed);
         begin_products();
         UNROLL for (int slice = 0; slice < SLICES; slice++) {
             UNROLL for (int panel = 0; panel < PANELS; panel++) {
-                start_plain_product(mixed[panel], weights[slice], values + (panel * PANEL_BYTES + 16 * slice * ROW_BYTES) / 16);
+                start_plain_product(mixed[panel], weights[slice],
+                                    values + (panel * PANEL_BYTES + 16 * slice * ROW_BYTES) / 16);
             }
         }
         if (NEXT) start_scores(queries, keys_of(tile + 1));
@@ -103,7 +110,8 @@ struct Rows {
                 const float* pair = mixed[j / SLICES] + j % SLICES * 8 + 2 * i;
                 words[i] = are_zero[i % 2] ? 0 : to_half_pair(pair[0] * factors[i % 2], pair[1] * factors[i % 2]);
             }
-            store_matrices(patches + j / SLICES * PANEL_BYTES + chunk_offset(lane % 16, j % SLICES * 2 + lane / 16), words);
+            store_matrices(patches + j / SLICES * PANEL_BYTES + chunk_offset(lane % 16,
+                           j % SLICES * 2 + lane / 16), words);
         }
     }
 };
@@ -114,7 +122,9 @@ KERNEL(256, PANELS == 1 && !BIASED ? 2 : 1) {
     const int first_query = args.query_tiles.take(batch) * groups * TILE, head = args.heads.take(batch);
     const u32 tiles = ((args.causal ? min(args.keys, first_query + groups * TILE) : args.keys) + TILE - 1) / TILE;
     const auto fetch = [&](u32 to, const TensorMap& map, Barrier done, int row) {
-        UNROLL for (int p = 0; p < PANELS; p++) load_box(to + p * PANEL_BYTES, map, done, p * PANEL_DEPTH, row, head, batch);
+        UNROLL for (int p = 0; p < PANELS; p++) {
+            load_box(to + p * PANEL_BYTES, map, done, p * PANEL_DEPTH, row, head, batch);
+        }
     };
     const auto fetch_tile = [&](u32 tile) {
         barrier(tile % STAGES).announce(2 * TILE_BYTES);

@@ -111,7 +111,8 @@ INLINE void fetch_panels(const Args& args, u32 begin, u32 steps) {
         const int top = args.vertical.source(args.height.take(image), 0);
         const auto fetch_input = [&] {
             if (args.has_windows) {
-                load_taps(cursor.panels, args.input, cursor.filled, step.depth, left, top, image, step.right, step.down);
+                load_taps(cursor.panels, args.input, cursor.filled, step.depth, left, top, image, step.right,
+                          step.down);
             } else {
                 load_box(cursor.panels, args.input, cursor.filled, step.depth, corner.pixel);
             }
@@ -170,7 +171,8 @@ struct Warp {
 
     INLINE float2 slopes_at(int column) const {
         const int from = column % 64 / 2 + lane % 4;
-        return {__shfl_sync(WHOLE_WARP, slopes[column / 64].x, from), __shfl_sync(WHOLE_WARP, slopes[column / 64].y, from)};
+        return {__shfl_sync(WHOLE_WARP, slopes[column / 64].x, from),
+                __shfl_sync(WHOLE_WARP, slopes[column / 64].y, from)};
     }
 
     INLINE void fetch_residuals(const Args& args, Corner corner) const {
@@ -258,7 +260,8 @@ struct Warp {
                 x = quick_activation<ACTIVATION>(x, args.low, args.high, slope);
                 return RESIDUAL && args.activate_first ? x + residual : x;
             };
-            const float2 pair = {result(sums[2 * i], residual.x, slope.x), result(sums[2 * i + 1], residual.y, slope.y)};
+            const float2 pair =
+                {result(sums[2 * i], residual.x, slope.x), result(sums[2 * i + 1], residual.y, slope.y)};
             if (PRECISION == F16) words[i] = to_half_pair(pair.x, pair.y);
             else *own = pair;
         }

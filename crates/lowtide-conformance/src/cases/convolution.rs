@@ -31,6 +31,8 @@ const LAYERS: &[Layer] = &[
     ("aligned_axes_differ", &[3, 16, 16, 15], 24, &[dilated(3, 2, 1, 3), dilated(2, 3, 0, 2)], 1),
     ("aligned_uneven_padding", &[3, 72, 6, 7], 40, &[uneven(4, 1, 3, 0), uneven(2, 1, 0, 5)], 1),
     ("aligned_patches", &[2, 8, 9, 11], 16, &[window(2, 2, 1), window(3, 3, 0)], 1),
+    ("thin_axes_differ", &[2, 3, 27, 41], 40, &[dilated(3, 2, 1, 3), dilated(2, 1, 4, 2)], 1),
+    ("thin_and_wide", &[3, 7, 9, 35], 72, &[uneven(5, 1, 3, 0), uneven(7, 2, 0, 5)], 1),
     ("1x7", &[1, 24, 8, 9], 24, &[window(1, 1, 0), window(7, 1, 3)], 1),
     ("7x1", &[1, 24, 8, 9], 24, &[window(7, 1, 3), window(1, 1, 0)], 1),
     ("5x5", &[3, 6, 7, 6], 10, &[window(5, 1, 2); 2], 1),

@@ -26,7 +26,14 @@ pub fn add(cases: &mut Cases) {
             let mut layer = || net.same_conv(x, 72, 1).and_then(|y| net.biased(y, 1));
             let [residual, before, after, alone] = [layer()?, layer()?, layer()?, layer()?];
             let (sum, active) = (net.add(before, residual)?, activate(net, after, 1)?);
-            Ok(vec![activate(net, sum, 1)?, net.add(residual, active)?, activate(net, alone, 1)?])
+            let picture = net.floats_with(&[1, 3, 9, 19], [(25, f64::NAN), (300, 100.0)]);
+            let first = net.same_conv(picture, 24, 3).and_then(|y| net.biased(y, 1))?;
+            Ok(vec![
+                activate(net, sum, 1)?,
+                net.add(residual, active)?,
+                activate(net, alone, 1)?,
+                activate(net, first, 1)?,
+            ])
         });
     }
     for [side, inputs, outputs, size] in [[35, 64, 56, 3], [27, 56, 120, 3], [19, 520, 184, 1], [22, 520, 248, 1]] {
@@ -45,6 +52,11 @@ pub fn add(cases: &mut Cases) {
             Ok(vec![net.linear(scaled, 8)?, net.linear(plain, 8)?])
         });
     }
+    cases.one("tiles/infinity_in_a_picture", |net| {
+        // The picture's last element is the last term of a sum, beside which a kernel may pad.
+        let picture = net.floats_with(&[1, 3, 5, 5], [(74, f64::INFINITY)]);
+        net.same_conv(picture, 16, 3)
+    });
     cases.one("tiles/projections_side_by_side", |net| {
         let x = net.floats(&[2, 70, 128]);
         (0..2).try_fold(x, |x, _| {

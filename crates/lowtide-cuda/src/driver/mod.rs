@@ -125,13 +125,14 @@ functions! {
     set_function_attribute = cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int);
     launch = cuLaunchKernelEx(config: &LaunchConfig, function: Handle, parameters: *const *const c_void, extra: Handle);
     encode_tiled = cuTensorMapEncodeTiled(
-        map: &mut EncodedTensorMap, element: c_int, rank: c_uint, address: usize, sizes: *const u64, strides: *const u64,
-        block: *const c_uint, steps: *const c_uint, interleave: c_int, swizzle: c_int, fetch: c_int, fill: c_int
+        map: &mut EncodedTensorMap, element: c_int, rank: c_uint, address: usize, sizes: *const u64,
+        strides: *const u64, block: *const c_uint, steps: *const c_uint,
+        interleave: c_int, swizzle: c_int, fetch: c_int, fill: c_int
     );
     encode_im2col = cuTensorMapEncodeIm2col(
-        map: &mut EncodedTensorMap, element: c_int, rank: c_uint, address: usize, sizes: *const u64, strides: *const u64,
-        first: &[c_int; 2], last: &[c_int; 2], channels: c_uint, pixels: c_uint, steps: &[c_uint; 4],
-        interleave: c_int, swizzle: c_int, fetch: c_int, fill: c_int
+        map: &mut EncodedTensorMap, element: c_int, rank: c_uint, address: usize, sizes: *const u64,
+        strides: *const u64, first: &[c_int; 2], last: &[c_int; 2], channels: c_uint, pixels: c_uint,
+        steps: &[c_uint; 4], interleave: c_int, swizzle: c_int, fetch: c_int, fill: c_int
     );
 
     create_graph = cuGraphCreate(graph: &mut Handle, flags: c_uint);

@@ -9,6 +9,7 @@ mod lines;
 mod map;
 mod overlap;
 mod product;
+mod thin_product;
 mod tiling;
 mod warpgroup_attention;
 mod warpgroup_tiling;
@@ -90,6 +91,7 @@ impl Site<'_> {
     fn lower(&self, kernel: &Kernel) -> Result<Vec<Launch>> {
         let launch = match kernel {
             Kernel::Conv(conv) if is_depthwise(&conv.filter) => windows::depthwise(self, conv),
+            Kernel::Conv(conv) if thin_product::suits(self, conv) => thin_product::lower(self, conv),
             Kernel::Conv(conv) => return Product::of_conv(conv, self.plan.precision).lower(self),
             Kernel::MatMul(product) => return Product::of_matmul(product, self.plan.precision).lower(self),
             Kernel::Reduce(reduce) => return lines::reduce(self, reduce),
