@@ -5,18 +5,26 @@ import json
 import sys
 from pathlib import Path
 
-from . import cpu
-from .cases import MODELS
+from . import cpu, gpu
+from .cases import GPU_MODELS, MODELS
 from .chart import draw
-from .report import describe_cpu
+from .report import describe_cpu, describe_gpu
+
+# The name of the results, what measures and describes them, and the usual models and batches.
+DEVICES = {
+    "cpu": ("cpu", cpu.measure, describe_cpu, list(MODELS), [1, 8]),
+    "cuda": ("gpu", gpu.measure, describe_gpu, list(GPU_MODELS), [1, 32]),
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", default=list(MODELS), help="as in scripts.compare")
-    add("--batches", type=int, nargs="+", default=[1, 8])
-    add("--threads", type=int, nargs="+", default=[1, 2])
+    add("models", nargs="*", help="as in scripts.compare")
+    add("--device", choices=list(DEVICES), default="cpu")
+    add("--batches", type=int, nargs="+", help="1 and 8 on the CPU, and 1 and 32 on a GPU, unless given")
+    add("--threads", type=int, nargs="+", default=[1, 2], help="on the CPU")
+    add("--jobs", type=int, default=1, help="on a GPU: processes that set up at once, which slows their first results")
     add("--rounds", type=int, default=3, help="fresh processes for each engine")
     add("--seconds", type=float, default=1.0, help="timed in each round")
     add("--folder", type=Path, default=Path("build/models"), help="where exported models are kept")
@@ -27,12 +35,14 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> bool:
     arguments = parse_arguments()
-    results = arguments.output / "cpu.json"
+    name, measure, describe, models, batches = DEVICES[arguments.device]
+    arguments.models, arguments.batches = arguments.models or models, arguments.batches or batches
+    results = arguments.output / f"{name}.json"
     if not arguments.redraw:
         arguments.output.mkdir(parents=True, exist_ok=True)
-        results.write_text(json.dumps(cpu.measure(arguments), indent=1))
+        results.write_text(json.dumps(measure(arguments), indent=1))
     report = json.loads(results.read_text())
-    tables, panels = describe_cpu(report)
+    tables, panels = describe(report)
     results.with_suffix(".md").write_text(tables)
     results.with_suffix(".svg").write_text(draw(panels))
     print(tables)

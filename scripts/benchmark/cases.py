@@ -23,6 +23,9 @@ MODELS = {
     "unet": "U-Net",
 }
 
+# On a GPU, PyTorch runs a trace of timm's ViT up to three times as fast as one of the transformers library's.
+GPU_MODELS = {name.replace("vit-b16", "timm:vit_base_patch16_224"): title for name, title in MODELS.items()}
+
 
 def case_folder(root: Path, name: str, device: str, batch: int) -> Path:
     return Request(name, (), root).folder / f"{device}-batch{batch}"

@@ -6,17 +6,26 @@ from itertools import groupby
 from typing import Any
 
 from ..compare.command import table
-from .cases import MODELS
+from .cases import GPU_MODELS, MODELS
 from .chart import Panels, figure
+from .gpu_engines import ENGINES as GPU_PRECISIONS
 
 MIB = 1 << 20
+
+# The chart's panels, each with its key in the results and its unit.
+COLUMNS: dict[str, tuple[str, float]] = {
+    "Latency, ms": ("latency_ms", 1),
+    "First result, ms": ("first_result_ms", 1),
+    "Peak memory, MiB": ("peak_bytes", MIB),
+    "After close, MiB": ("closed_bytes", MIB),
+}
 
 # One case's results, by engine.
 Trial = dict[str, Any]
 
 
 def title(model: str) -> str:
-    return MODELS.get(model, model)
+    return (MODELS | GPU_MODELS).get(model, model)
 
 
 def trials(report: Any, **settings: int) -> dict[str, Trial]:
@@ -27,11 +36,10 @@ def trials(report: Any, **settings: int) -> dict[str, Trial]:
     }
 
 
-def panels(cases: dict[str, Trial], columns: dict[str, tuple[str, float]]) -> Panels:
-    """`columns` gives each panel's key in the results, and its unit."""
+def panels(cases: dict[str, Trial]) -> Panels:
     return {
         name: {model: {engine: row[key] / unit for engine, row in trial.items()} for model, trial in cases.items()}
-        for name, (key, unit) in columns.items()
+        for name, (key, unit) in COLUMNS.items()
     }
 
 
@@ -99,10 +107,36 @@ def describe_cpu(report: Any) -> tuple[str, Panels]:
         "Resident MiB in the same runs, at the peak / after close / after `malloc_trim` as well:",
         table(["Model", *engines], memory),
     ]
-    columns: dict[str, tuple[str, float]] = {
-        "Latency, ms": ("latency_ms", 1),
-        "First result, ms": ("first_result_ms", 1),
-        "Peak memory, MiB": ("peak_bytes", MIB),
-        "After close, MiB": ("closed_bytes", MIB),
-    }
-    return "\n\n".join(text) + "\n", panels(cases, columns)
+    return "\n\n".join(text) + "\n", panels(cases)
+
+
+def describe_gpu(report: Any) -> tuple[str, Panels]:
+    engines, batches, peaks = values_of(report, "engine"), values_of(report, "batch"), report["peak_gigaflops"]
+    pairs = [(ours, [peer]) for ours, peer in zip(engines[::2], engines[1::2], strict=True)]
+    rows = []
+    for batch in batches:
+        cases = trials(report, batch=batch)
+        rows += latency_rows(cases, [str(batch)], lambda engine: peaks[GPU_PRECISIONS[engine]], pairs)
+    cases = trials(report, batch=batches[0])
+    starts = [
+        [model, *(figure(row["first_result_ms"]) for row in trial.values()), *map(figure, loads.values())]
+        for (model, trial), loads in zip(cases.items(), report["loads"].values(), strict=True)
+    ]
+    memory = [
+        [model, *(f"{row['peak_bytes'] / MIB:.0f} / {row['closed_bytes'] / MIB:.0f}" for row in trial.values())]
+        for model, trial in cases.items()
+    ]
+    measured = " and ".join(f"{peak / 1000:.0f} TFLOP/s in {precision}" for precision, peak in peaks.items())
+    crowding = f", while {report['jobs']} processes set up at once" if report["jobs"] > 1 else ""
+    text = [
+        f"{report['card']}, with a measured peak of {measured}. PyTorch {report['pytorch']}. "
+        f"Rounds: {report['rounds']}.",
+        "Latency in ms with inputs and results on the GPU, and as a share of the peak:",
+        table(["Batch", "Model", *engines, "Speed of tf32 against as loaded", "Speed of f16 against its best"], rows),
+        f"From the start of the process to the first result in ms, at batch {batches[0]}{crowding}. The last two "
+        "columns are lowtide alone in tf32, from the start of loading:",
+        table(["Model", *engines, "Empty kernel cache", "Full kernel cache"], starts),
+        "The process's GPU memory in the same runs, in MiB at the peak / after close:",
+        table(["Model", *engines], memory),
+    ]
+    return "\n\n".join(text) + "\n", panels(cases)

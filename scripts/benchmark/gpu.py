@@ -1,0 +1,77 @@
+"""Times lowtide beside PyTorch on a GPU that nothing else uses."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..compare.exported import Exported
+from .cases import case_folder, prepare
+from .gpu_engines import ENGINES
+
+MEDIANS = ["latency_ms", "first_result_ms", "peak_bytes", "closed_bytes"]
+
+
+def call(module: str, *words: object, cache: Path | None = None) -> Any:
+    """The JSON that a module prints."""
+    environment = os.environ | {"PYTHONWARNINGS": "ignore"} | ({"LOWTIDE_CACHE_DIR": str(cache)} if cache else {})
+    return json.loads(subprocess.check_output([sys.executable, "-m", module, *map(str, words)], env=environment))
+
+
+def bench(folder: Path, precision: str, cache: Path | None = None) -> Any:
+    case, flags = Exported.read(folder), ["--device=cuda", f"--precision={precision}", "--seconds=0", "--json"]
+    return call("lowtide", "bench", case.path("traced"), *case.input_files(0), *flags, cache=cache)
+
+
+def count_flops(folder: Path) -> int:
+    """At both precisions, which also fills the kernel cache."""
+    return max(int(bench(folder, precision)["flops"]) for precision in ("tf32", "f16"))
+
+
+def time_loads(folder: Path) -> dict[str, float]:
+    """From the start of loading to the first result, with an empty kernel cache and then a full one."""
+    with tempfile.TemporaryDirectory() as cache:
+        return {key: bench(folder, "tf32", Path(cache))["first_result_ms"] for key in ("cold_ms", "warm_ms")}
+
+
+def summarise(runs: Sequence[Any]) -> dict[str, Any]:
+    return {key: statistics.median(run[key] for run in runs) for key in MEDIANS} | {
+        "round_latencies_ms": [run["latency_ms"] for run in runs],
+        "error": max(run["error"] for run in runs),
+        "bound": runs[0]["bound"],
+        "matches": all(run["matches"] for run in runs),
+    }
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    root, models, batches = arguments.folder, arguments.models, arguments.batches
+    folders = {(name, batch): case_folder(root, name, "gpu", batch) for name, batch in product(models, batches)}
+    trials = list(product(folders, ENGINES))
+    with ThreadPoolExecutor(arguments.jobs) as pool, tempfile.NamedTemporaryFile() as lock:
+
+        def run(trial: tuple[tuple[str, int], str]) -> Any:
+            case, engine = trial
+            return call(f"{__package__}.gpu_engines", engine, folders[case], arguments.seconds, lock.name)
+
+        list(pool.map(lambda name: prepare(root, name, "gpu", batches), models))
+        flops = dict(zip(folders, pool.map(count_flops, folders.values()), strict=True))
+        runs = list(pool.map(run, trials * arguments.rounds))
+    rows = [
+        {"model": name, "batch": batch, "flops": flops[name, batch], "engine": engine}
+        | summarise(runs[index :: len(trials)])
+        for index, ((name, batch), engine) in enumerate(trials)
+    ]
+    return {
+        **call(f"{__package__}.gpu_peak"),
+        **{key: getattr(arguments, key) for key in ("rounds", "seconds", "jobs")},
+        "results": rows,
+        "loads": {name: time_loads(folders[name, batches[0]]) for name in models},
+    }
