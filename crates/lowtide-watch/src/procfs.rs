@@ -30,21 +30,22 @@ pub struct Process {
 }
 
 impl Process {
-    /// `None` if it has ended, or is hidden. One that is ending, or is the kernel's, has no address space.
+    /// `None` if it has gone, or is hidden. One that has ended, or is the kernel's, has no address space.
     pub fn read(id: u32) -> Option<Self> {
         let stat = text(&format!("/proc/{id}/stat"))?;
         // The name may hold anything, brackets included.
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
         let fields: Vec<&str> = rest.split_ascii_whitespace().collect();
         let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
-        let folder = match *fields.first()? {
+        let sized = |folder: String| Some((sizes(&folder)?, folder));
+        let mut own = sized(format!("/proc/{id}"))?;
+        if own.0[0] == 0 {
             // A main thread that has left its other threads running shows no memory, but they do.
-            "Z" | "X" => format!("/proc/{id}/task/{}", ids_in(&format!("/proc/{id}/task")).find(|&task| task != id)?),
-            _ => format!("/proc/{id}"),
-        };
-        let sizes = text(&format!("{folder}/statm"))?;
-        let mut sizes = sizes.split_ascii_whitespace().map(|pages| Some(pages.parse::<usize>().ok()? * page_size()));
-        let (address_bytes, resident, file_bytes) = (sizes.next()??, sizes.next()??, sizes.next()??);
+            let mut threads =
+                ids_in(&format!("/proc/{id}/task")).filter_map(|task| sized(format!("/proc/{id}/task/{task}")));
+            own = threads.find(|(sizes, _)| sizes[0] > 0).unwrap_or(own);
+        }
+        let ([address_bytes, resident, file_bytes], folder) = own;
         Some(Self {
             id,
             parent: number(4)? as u32,
@@ -55,7 +56,7 @@ impl Process {
             anonymous_bytes: resident.saturating_sub(file_bytes),
             file_bytes,
             is_fork: number(9)? & FORKED_WITHOUT_EXEC != 0,
-            is_blocked: fields[0] == "D",
+            is_blocked: fields.first() == Some(&"D"),
             folder,
         })
     }
@@ -90,6 +91,13 @@ impl Process {
     pub(crate) fn open_mappings(&self) -> io::Result<fs::File> {
         fs::File::open(format!("{}/smaps", self.folder))
     }
+}
+
+/// The address space, the resident bytes, and those of them that are files' or shared.
+fn sizes(folder: &str) -> Option<[usize; 3]> {
+    let text = text(&format!("{folder}/statm"))?;
+    let mut sizes = text.split_ascii_whitespace().map(|pages| Some(pages.parse::<usize>().ok()? * page_size()));
+    Some([sizes.next()??, sizes.next()??, sizes.next()??])
 }
 
 fn text(path: &str) -> Option<String> {

@@ -46,6 +46,8 @@ struct Region {
     access: String,
     path: String,
     share: Share,
+    private_bytes: usize,
+    swapped_bytes: usize,
     is_unreserved: bool,
     /// glibc 2.42 marks the guard inside the stack's own mapping.
     has_inner_guard: bool,
@@ -57,6 +59,23 @@ impl Region {
         let ((start, end), access) = (fields.next()?.split_once('-')?, fields.next()?.to_owned());
         let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
         Some(Self { start, end, access, path: fields.nth(3).unwrap_or("").trim().to_owned(), ..Self::default() })
+    }
+
+    fn read_field(&mut self, line: &[u8]) {
+        let (name, value) = line.split_at(line.iter().position(|&byte| byte == b':').unwrap_or(0));
+        let words = || value.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+        let size = || words().find_map(|word| str::from_utf8(word).ok()?.parse::<usize>().ok()).unwrap_or(0) << 10;
+        match name {
+            b"Rss" => self.share.whole = size(),
+            b"Pss" => self.share.divided = size(),
+            b"Private_Clean" | b"Private_Dirty" => self.private_bytes += size(),
+            b"SwapPss" => self.swapped_bytes = size(),
+            b"VmFlags" => {
+                self.is_unreserved = words().any(|flag| flag == b"nr");
+                self.has_inner_guard = words().any(|flag| flag == b"gu");
+            }
+            _ => {}
+        }
     }
 
     fn is_closed(&self) -> bool {
@@ -81,43 +100,36 @@ impl Region {
     }
 }
 
-impl Mappings {
-    pub fn read(mut smaps: impl BufRead) -> io::Result<Self> {
-        let (mut mappings, mut bytes) = (Self::default(), Vec::new());
-        let (mut below, mut region) = (Region::default(), Region::default());
-        while smaps.read_until(b'\n', &mut bytes)? > 0 {
-            if !bytes[0].is_ascii_uppercase() {
-                if let Some(above) = Region::parse(&String::from_utf8_lossy(&bytes)) {
-                    mappings.add(&below, &region, &above);
-                    below = std::mem::replace(&mut region, above);
-                }
-            } else if let Some(colon) = bytes.iter().position(|&byte| byte == b':') {
-                let words = || bytes[colon + 1..].split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-                let size =
-                    || words().find_map(|word| str::from_utf8(word).ok()?.parse::<usize>().ok()).unwrap_or(0) << 10;
-                match &bytes[..colon] {
-                    b"Rss" => region.share.whole = size(),
-                    b"Pss" => region.share.divided = size(),
-                    b"Private_Clean" | b"Private_Dirty" => mappings.private_bytes += size(),
-                    b"SwapPss" => mappings.swapped_bytes += size(),
-                    b"VmFlags" => {
-                        region.is_unreserved = words().any(|flag| flag == b"nr");
-                        region.has_inner_guard = words().any(|flag| flag == b"gu");
-                    }
-                    _ => {}
-                }
-            }
-            bytes.clear();
+/// In the order of their addresses.
+fn read_regions(mut smaps: impl BufRead) -> io::Result<Vec<Region>> {
+    let (mut regions, mut line) = (Vec::<Region>::new(), Vec::new());
+    while smaps.read_until(b'\n', &mut line)? > 0 {
+        if line[0].is_ascii_uppercase() {
+            regions.last_mut().into_iter().for_each(|region| region.read_field(&line));
+        } else if let Some(region) = Region::parse(&String::from_utf8_lossy(&line)) {
+            // The kernel gives the list in pieces, and shows a mapping again if it has grown in between.
+            regions.truncate(regions.partition_point(|earlier| earlier.start < region.start));
+            regions.push(region);
         }
-        mappings.add(&below, &region, &Region::default());
+        line.clear();
+    }
+    Ok(regions)
+}
+
+impl Mappings {
+    pub fn read(smaps: impl BufRead) -> io::Result<Self> {
+        let (regions, nothing) = (read_regions(smaps)?, Region::default());
+        let mut mappings = Self { count: regions.len(), ..Self::default() };
+        for (at, region) in regions.iter().enumerate() {
+            let [below, above] = [at.wrapping_sub(1), at + 1].map(|at| regions.get(at).unwrap_or(&nothing));
+            mappings.add(below, region, above);
+        }
         Ok(mappings)
     }
 
     fn add(&mut self, below: &Region, region: &Region, above: &Region) {
-        if region.end == 0 {
-            return;
-        }
-        self.count += 1;
+        self.private_bytes += region.private_bytes;
+        self.swapped_bytes += region.swapped_bytes;
         let share = if region.path.is_empty() || (region.path.starts_with('[') && !region.access.ends_with('s')) {
             let kind = region.anonymous_kind(below, above);
             self.thread_stacks += usize::from(kind == Kind::Stacks);
@@ -159,6 +171,8 @@ mod tests {
             region("1000-2000", "r-xp", "/opt/my app (1)/lib.so", 4, "rd ex"),
             region("2000-3000", "rw-p", "/opt/my app (1)/lib.so", 2, "rd wr ac"),
             region("3000-9000", "rw-p", "[heap]", 8, "rd wr ac"),
+            // It grows while the list is being read, and so comes twice.
+            region("4000000-4011000", "rw-p", "", 12, "rd wr nr"),
             region("4000000-4021000", "rw-p", "", 16, "rd wr nr"),
             region("4021000-8000000", "---p", "", 0, "nr"),
             // Just above an arena's closed part, and aligned as an arena is.
