@@ -4,6 +4,7 @@
 
 mod aten;
 mod disk;
+mod folder;
 mod onnx;
 mod program;
 mod protobuf;

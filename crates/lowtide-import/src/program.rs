@@ -1,12 +1,17 @@
 //! What every importer gives the runtime.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use lowtide_ir::{Builder, DType, NodeId, Result, Storage, Tree};
 
 /// Opens the files of a model. The runtime supplies one that guards against files changing under it.
 pub trait Files {
     fn open(&self, path: &Path) -> Result<Storage>;
+
+    /// Where `path` leads, through any symbolic links.
+    fn real_path(&self, path: &Path) -> std::io::Result<PathBuf> {
+        path.canonicalize()
+    }
 }
 
 /// Choices that the file leaves to the user.

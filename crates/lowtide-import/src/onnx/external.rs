@@ -1,11 +1,8 @@
-//! Tensors kept in files beside the model, which may name no file outside its folder.
+//! Tensors kept in files beside the model.
 
-use std::collections::HashMap;
-use std::path::{Component, Path, PathBuf};
+use lowtide_ir::{Result, Storage, error};
 
-use lowtide_ir::{Result, Storage, ensure, error};
-
-use crate::Files;
+use crate::folder::ModelFolder;
 use crate::protobuf::Message;
 
 /// A tensor's `external_data`.
@@ -35,52 +32,10 @@ impl Location {
         }
         Ok(())
     }
-}
-
-pub struct ExternalFiles<'a> {
-    model: &'a Path,
-    files: &'a dyn Files,
-    /// By real path, so that no spelling opens a file twice.
-    opened: HashMap<PathBuf, Storage>,
-}
-
-impl<'a> ExternalFiles<'a> {
-    pub fn new(model: &'a Path, files: &'a dyn Files) -> Self {
-        Self { model, files, opened: HashMap::new() }
-    }
 
     /// The tensor's bytes, `expected` of them unless the location gives a length.
-    pub fn open(&mut self, location: &Location, expected: u64) -> Result<Storage> {
-        let path = self.resolve(Path::new(&location.file))?;
-        let file = match self.opened.get(&path) {
-            Some(file) => file.clone(),
-            None => self.files.open(&path)?,
-        };
-        let window = file.window(location.offset, location.length.unwrap_or(expected));
-        self.opened.insert(path, file);
-        window.map_err(|error| error.at(location.file.escape_debug()))
-    }
-
-    /// Download caches link both the model and its data into one folder of blobs. So where the model is itself a link,
-    /// its data may also be a link to a neighbour of the model's real file.
-    fn resolve(&self, name: &Path) -> Result<PathBuf> {
-        const OUTSIDE: &str = "Keep the data in the model's folder, as plain files";
-        let stays_below = name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        ensure!(stays_below, Model, "its data is at {name:?}, outside the model's folder. {OUTSIDE}");
-        let real = |path: &Path| {
-            path.canonicalize().map_err(|cause| {
-                error!(Model, "its data is in {path:?}, which cannot be opened: {cause}")
-                    .with_remedy("Copy that file along with the model")
-            })
-        };
-        let folder = self.model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let (folder, model) = (real(folder)?, real(self.model)?);
-        let data = real(&folder.join(name))?;
-        ensure!(
-            data.starts_with(&folder) || data.parent() == model.parent(),
-            Model,
-            "its data is at {name:?}, a link that leaves the model's folder. {OUTSIDE}"
-        );
-        Ok(data)
+    pub fn open(&self, folder: &mut ModelFolder, expected: u64) -> Result<Storage> {
+        let window = folder.open(&self.file)?.window(self.offset, self.length.unwrap_or(expected));
+        window.map_err(|error| error.at(self.file.escape_debug()))
     }
 }

@@ -19,7 +19,6 @@ use std::path::Path;
 
 use analysis::Analysis;
 use call::Value;
-use external::ExternalFiles;
 use lowtide_ir::{Builder, NodeId, Result, Storage, Tree, ensure, error};
 use model::Model;
 use parse::Parser;
@@ -27,6 +26,7 @@ use signature::Binder;
 use tensor::TensorReader;
 use trace::{Scope, Tracer};
 
+use crate::folder::ModelFolder;
 use crate::{Description, Files, ImportOptions, OperatorUse, Program};
 
 /// A later version may change what an operator means, so it is refused until the lowerings have been checked.
@@ -40,7 +40,7 @@ pub fn supported_operators() -> Vec<&'static str> {
 }
 
 pub(crate) fn open(file: Storage, path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
-    let tensors = TensorReader::new(ExternalFiles::new(path, files));
+    let tensors = TensorReader::new(ModelFolder::new(path, files));
     let mut model = Parser::new(tensors, options.inputs.is_some() || options.outputs.is_some()).model(file)?;
     for opset in model.functions.values().map(|function| function.opset).chain([model.opset]).flatten() {
         let (oldest, newest) = (OPSETS.start(), OPSETS.end());

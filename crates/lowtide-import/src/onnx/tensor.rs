@@ -2,8 +2,9 @@
 
 use lowtide_ir::{Array, Constant, DType, ErrorKind, Layout, Result, Storage, TensorType, bail, ensure, error};
 
-use super::external::{ExternalFiles, Location};
+use super::external::Location;
 use super::model::Tensor;
+use crate::folder::ModelFolder;
 use crate::protobuf::{Field, Message};
 
 /// Tensors up to this size are read at once, so that tracing can compute shapes from them without touching the file.
@@ -36,7 +37,7 @@ pub fn element_type(code: i64) -> Result<DType> {
 }
 
 pub struct TensorReader<'a> {
-    external: ExternalFiles<'a>,
+    folder: ModelFolder<'a>,
     stored_bytes: u64,
 }
 
@@ -55,8 +56,8 @@ struct Fields {
 }
 
 impl<'a> TensorReader<'a> {
-    pub fn new(external: ExternalFiles<'a>) -> Self {
-        Self { external, stored_bytes: 0 }
+    pub fn new(folder: ModelFolder<'a>) -> Self {
+        Self { folder, stored_bytes: 0 }
     }
 
     pub fn stored_bytes(&self) -> u64 {
@@ -104,7 +105,7 @@ impl<'a> TensorReader<'a> {
         let ty = TensorType::new(dtype, shape).map_err(|error| error!(Unsupported, "{error}"))?;
         let is_small = ty.elements() <= MAX_LITERAL_ELEMENTS;
         let storage = match &fields.packed {
-            _ if fields.is_external => self.external.open(&fields.location, ty.bytes() as u64)?,
+            _ if fields.is_external => fields.location.open(&mut self.folder, ty.bytes() as u64)?,
             Some(field) if is_small => field.bytes()?.into(),
             Some(field) => field.storage()?,
             None => fields.listed_elements(dtype),

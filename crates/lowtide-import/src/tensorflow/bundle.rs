@@ -1,32 +1,28 @@
 //! A checkpoint: an index, and shards that hold the tensors' raw bytes.
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
 
 use lowtide_ir::{Result, Storage, TensorType, bail, ensure, error};
 
 use super::proto::{DataType, PartialShape, Tensor, read_shape, stored_tensor};
 use super::table;
-use crate::Files;
+use crate::folder::ModelFolder;
 use crate::protobuf::Message;
 
 pub(super) struct Bundle<'a> {
-    files: &'a dyn Files,
-    folder: PathBuf,
+    folder: ModelFolder<'a>,
     shard_count: i64,
-    shards: HashMap<i64, Storage>,
     /// Unparsed `BundleEntryProto`s by key.
     entries: HashMap<Vec<u8>, Vec<u8>>,
 }
 
 impl<'a> Bundle<'a> {
-    /// Reads the index of the SavedModel in `model_folder`, keeping the entries of the `wanted` keys.
-    pub fn open(files: &'a dyn Files, model_folder: &Path, wanted: &HashSet<&[u8]>) -> Result<Self> {
-        let folder = model_folder.join("variables");
-        let index = files.open(&folder.join("variables.index"));
+    /// Reads the index of the SavedModel in `folder`, keeping the entries of the `wanted` keys.
+    pub fn open(mut folder: ModelFolder<'a>, wanted: &HashSet<&[u8]>) -> Result<Self> {
+        let index = folder.open("variables/variables.index");
         let index =
             index.map_err(|error| error.with_remedy("Copy the SavedModel's whole folder, with its variables"))?;
-        let mut bundle = Self { files, folder, shard_count: 0, shards: HashMap::new(), entries: HashMap::new() };
+        let mut bundle = Self { folder, shard_count: 0, entries: HashMap::new() };
         let read = table::for_each_entry(&index, |key, value| {
             if key.is_empty() {
                 bundle.read_header(value)?;
@@ -77,13 +73,9 @@ impl<'a> Bundle<'a> {
         stored_tensor(self.shard(shard)?.window(offset, size)?, TensorType::new(dtype, sizes)?).map(Tensor::Whole)
     }
 
-    fn shard(&mut self, number: i64) -> Result<&Storage> {
+    fn shard(&mut self, number: i64) -> Result<Storage> {
         let count = self.shard_count;
         ensure!((0..count).contains(&number), Model, "the checkpoint refers to shard {number} of {count}");
-        if !self.shards.contains_key(&number) {
-            let path = self.folder.join(format!("variables.data-{number:05}-of-{count:05}"));
-            self.shards.insert(number, self.files.open(&path)?);
-        }
-        Ok(&self.shards[&number])
+        self.folder.open(&format!("variables/variables.data-{number:05}-of-{count:05}"))
     }
 }

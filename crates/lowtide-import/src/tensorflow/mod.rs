@@ -18,7 +18,6 @@ mod value;
 mod variables;
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
 
 use inputs::Input;
 use interface::Interface;
@@ -28,6 +27,7 @@ pub use ops::supported_operators;
 use proto::{FunctionDef, Tensor};
 use value::Value;
 
+use crate::folder::ModelFolder;
 use crate::recognise::TensorFlowFile;
 use crate::{Description, Files, ImportOptions, OperatorUse, Parameter, Program};
 
@@ -53,7 +53,7 @@ pub(crate) fn open(source: &TensorFlowFile, files: &dyn Files, options: &ImportO
     };
     let mut bodies = link::link(graph, &meta.graph.library)?;
     inputs::connect(&mut inputs, is_open, &mut bodies, meta.graph.producer)?;
-    sources.load(&mut bodies, files, source.path.parent().unwrap_or(Path::new("")))?;
+    sources.load(&mut bodies, ModelFolder::new(&source.path, files))?;
 
     let mut notes = Vec::new();
     if let Some(signature) = signature.filter(|_| meta.signatures.len() > 1) {

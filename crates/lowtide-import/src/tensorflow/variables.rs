@@ -4,7 +4,6 @@
 //! own restore operation from each `RestoreV2` output to the variable that it is assigned to.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 
 use lowtide_ir::{Error, Result, bail, ensure, error};
 
@@ -12,7 +11,7 @@ use super::bundle::Bundle;
 use super::link::Body;
 use super::proto::{Attribute, Library, MetaGraph, NodeDef, Reference, Tensor};
 use super::{MAX_NESTING, ops};
-use crate::Files;
+use crate::folder::ModelFolder;
 
 /// Bounds the walk through functions that call one another many times over.
 const MAX_RESTORE_STEPS: usize = 1 << 22;
@@ -116,7 +115,7 @@ impl Sources {
     }
 
     /// Gives each variable of `bodies` a `value`, as a `Const` has. `folder` is the SavedModel's.
-    pub fn load(&self, bodies: &mut [Body], files: &dyn Files, folder: &Path) -> Result<()> {
+    pub fn load(&self, bodies: &mut [Body], folder: ModelFolder) -> Result<()> {
         let nodes = bodies.iter_mut().flat_map(|body| &mut body.nodes).map(|node| &mut node.def);
         let mut variables = Vec::new();
         for node in nodes.filter(|node| is_variable(node)) {
@@ -135,7 +134,7 @@ impl Sources {
         if variables.is_empty() {
             return Ok(());
         }
-        let mut bundle = Bundle::open(files, folder, &variables.iter().map(|(key, _)| key.as_bytes()).collect())?;
+        let mut bundle = Bundle::open(folder, &variables.iter().map(|(key, _)| key.as_bytes()).collect())?;
         for (key, node) in variables {
             let value = bundle.tensor(key).and_then(|value| check_declared(node, value));
             let value = value.map_err(|error| error.at(&*node))?;

@@ -1,0 +1,61 @@
+//! The further files of a model, none of which may lie outside its folder.
+
+use std::collections::HashMap;
+use std::path::{Component, Path, PathBuf};
+
+use lowtide_ir::{Result, Storage, ensure, error};
+
+use crate::Files;
+
+pub(crate) struct ModelFolder<'a> {
+    model: &'a Path,
+    files: &'a dyn Files,
+    /// Every tensor names its file again, and following links takes a system call for each part of a path.
+    by_name: HashMap<String, Storage>,
+    /// So that no spelling opens a file twice.
+    by_real_path: HashMap<PathBuf, Storage>,
+}
+
+impl<'a> ModelFolder<'a> {
+    /// The folder that holds the file `model`.
+    pub fn new(model: &'a Path, files: &'a dyn Files) -> Self {
+        Self { model, files, by_name: HashMap::new(), by_real_path: HashMap::new() }
+    }
+
+    pub fn open(&mut self, name: &str) -> Result<Storage> {
+        const MAX_NAMES: usize = 1 << 14;
+        if let Some(file) = self.by_name.get(name) {
+            return Ok(file.clone());
+        }
+        ensure!(self.by_name.len() < MAX_NAMES, Model, "the model names more than the limit of {MAX_NAMES} files");
+        let path = self.resolve(Path::new(name))?;
+        let file = self.by_real_path.get(&path).cloned().map_or_else(|| self.files.open(&path), Ok)?;
+        self.by_real_path.insert(path, file.clone());
+        self.by_name.insert(name.to_owned(), file.clone());
+        Ok(file)
+    }
+
+    /// Download caches link both the model and its data into one folder of blobs, and build tools link both into a copy
+    /// of the folder. So where the model is itself a link, its data may also be a link to a neighbour of the model's
+    /// real file, or to the file of the same name there.
+    fn resolve(&self, name: &Path) -> Result<PathBuf> {
+        const OUTSIDE: &str = "Keep the data in the model's folder, as plain files";
+        let stays_below = name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        ensure!(stays_below, Model, "its data is at {name:?}, outside the model's folder. {OUTSIDE}");
+        let real = |path: &Path| {
+            self.files.real_path(path).map_err(|cause| {
+                error!(Model, "its data is in {path:?}, which cannot be opened: {cause}")
+                    .with_remedy("Copy that file along with the model")
+            })
+        };
+        let folder = self.model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let (folder, model) = (real(folder)?, real(self.model)?);
+        let data = real(&folder.join(name))?;
+        ensure!(
+            data.starts_with(&folder) || data.parent() == model.parent() || data == model.with_file_name(name),
+            Model,
+            "its data is at {name:?}, a link that leaves the model's folder. {OUTSIDE}"
+        );
+        Ok(data)
+    }
+}
