@@ -31,6 +31,8 @@ rust() {
     # These are ignored by a bare `cargo test`, because they need what `setup` installs.
     LOWTIDE_ONNX_NODES=$PWD/target/onnx-nodes cargo test --locked --workspace --tests -- --ignored --nocapture \
         nvrtc_ every_case_matches with_libavcodec "${server_tests[@]}"
+    python -m scripts.untrusted limits target/debug/lowtide --quick
+    python -m scripts.untrusted scale target/debug/lowtide --quick
 }
 
 python_tests() {

@@ -1,7 +1,7 @@
 //! The memory planner: gives each buffer an offset, so that buffers alive at the same time never share a byte.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use crate::ALIGNMENT;
@@ -23,6 +23,9 @@ impl Request {
     }
 }
 
+/// Beyond the widest of real networks.
+const MAX_MEAN_OVERLAPS: usize = 128;
+
 /// Requests with a higher one are placed first.
 type Priority = fn(&Request) -> (usize, usize);
 
@@ -42,8 +45,12 @@ pub fn lower_bound(requests: &[Request]) -> usize {
 /// An offset for each request, and the size of the arena.
 ///
 /// The best placement is NP-hard to find. First fit is close to it in one of a few orders, so those are tried until one
-/// meets the lower bound.
+/// meets the lower bound. That takes time for each pair of buffers that are alive together, so a graph with very many
+/// pairs is placed in one pass instead.
 pub fn place(requests: &[Request]) -> (Vec<usize>, usize) {
+    if overlaps(requests) > MAX_MEAN_OVERLAPS * requests.len() {
+        return in_order_of_time(requests);
+    }
     let priorities: [Priority; 4] = [
         |request| (request.bytes, 0),
         |request| (request.bytes.saturating_mul(request.duration()), 0),
@@ -58,6 +65,56 @@ pub fn place(requests: &[Request]) -> (Vec<usize>, usize) {
         }
     }
     best
+}
+
+/// Each request's first step and the step after its last, in order of time, with ends before starts.
+fn events(requests: &[Request]) -> Vec<(usize, bool, usize)> {
+    let both = |(index, Request { alive, .. }): (usize, &Request)| {
+        [(*alive.start(), true, index), (alive.end() + 1, false, index)]
+    };
+    let mut events: Vec<_> = requests.iter().enumerate().flat_map(both).collect();
+    events.sort_unstable();
+    events
+}
+
+/// How many pairs of requests are alive together.
+fn overlaps(requests: &[Request]) -> usize {
+    let step = |(alive, pairs): (usize, usize), (_, starts, _)| {
+        if starts { (alive + 1, pairs + alive) } else { (alive - 1, pairs) }
+    };
+    events(requests).into_iter().fold((0, 0), step).1
+}
+
+/// Gives each request the smallest gap that holds it when its life starts, as an allocator would.
+fn in_order_of_time(requests: &[Request]) -> (Vec<usize>, usize) {
+    // Gaps as start to end, and as (length, start). The last one has no end. Offsets are wide, so no sum overflows.
+    let (mut gaps, mut by_length) = (BTreeMap::from([(0, u128::MAX)]), BTreeSet::from([(u128::MAX, 0)]));
+    let (mut offsets, mut size) = (vec![0u128; requests.len()], 0);
+    for (_, starts, index) in events(requests).into_iter().filter(|&(.., index)| requests[index].bytes > 0) {
+        let bytes = requests[index].padded() as u128;
+        let (mut start, mut end) = (offsets[index], offsets[index] + bytes);
+        let mut take = |gaps: &mut BTreeMap<u128, u128>, start: u128| {
+            gaps.remove(&start).inspect(|end| _ = by_length.remove(&(end - start, start)))
+        };
+        if !starts {
+            end = take(&mut gaps, end).unwrap_or(end);
+            if let Some((&before, _)) = gaps.range(..start).next_back().filter(|(_, until)| **until == start) {
+                take(&mut gaps, before);
+                start = before;
+            }
+        } else if let Some(&(length, first)) = by_length.range((bytes, 0)..).next() {
+            gaps.remove(&first);
+            by_length.remove(&(length, first));
+            (offsets[index], start, end) = (first, first + bytes, first + length);
+            size = size.max(start);
+        }
+        if start < end {
+            gaps.insert(start, end);
+            by_length.insert((end - start, start));
+        }
+    }
+    let narrow = |bytes: u128| usize::try_from(bytes).unwrap_or(usize::MAX);
+    (offsets.into_iter().map(narrow).collect(), narrow(size))
 }
 
 fn first_fit(requests: &[Request], priority: Priority) -> (Vec<usize>, usize) {

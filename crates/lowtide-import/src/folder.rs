@@ -6,6 +6,10 @@ use std::path::{Component, Path, PathBuf};
 use lowtide_ir::{Result, Storage, ensure, error};
 
 use crate::Files;
+use crate::recognise::explain_failed_download;
+
+/// Enough to tell a failed download from weights.
+const HEAD_BYTES: u64 = 128;
 
 pub(crate) struct ModelFolder<'a> {
     model: &'a Path,
@@ -30,6 +34,9 @@ impl<'a> ModelFolder<'a> {
         ensure!(self.by_name.len() < MAX_NAMES, Model, "the model names more than the limit of {MAX_NAMES} files");
         let path = self.resolve(Path::new(name))?;
         let file = self.by_real_path.get(&path).cloned().map_or_else(|| self.files.open(&path), Ok)?;
+        if let Some(refusal) = explain_failed_download(&file.window(0, file.size().min(HEAD_BYTES))?.to_vec()?) {
+            return Err(refusal.at(name.escape_debug()));
+        }
         self.by_real_path.insert(path, file.clone());
         self.by_name.insert(name.to_owned(), file.clone());
         Ok(file)

@@ -18,7 +18,7 @@ use std::path::Path;
 
 pub use aten::supported_operators;
 pub use disk::DiskFiles;
-use lowtide_ir::Result;
+use lowtide_ir::{Budget, Builder, NodeId, Result, Spent, Tree};
 pub use onnx::supported_operators as supported_onnx_operators;
 pub use program::{Description, Dimension, Files, ImportOptions, OperatorUse, Parameter, Program};
 use recognise::Format;
@@ -26,12 +26,33 @@ pub use tensorflow::supported_operators as supported_tensorflow_operators;
 
 /// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
 pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
-    match recognise::recognise(path, files)? {
+    let budget = Budget::default();
+    let program = match recognise::recognise(path, files, &budget)? {
         Format::TorchScript(archive) => torchscript::open(&archive, options),
         Format::TorchExport(archive) => torch_export::open(&archive, options),
+        Format::Onnx(file) => onnx::open(file, path, files, options, &budget),
+        Format::TensorFlow(file) => tensorflow::open(&file, files, options, &budget),
+    }?;
+    Ok(Box::new(Parsed { program, spent: budget.spent() }))
+}
 
-        Format::Onnx(file) => onnx::open(file, path, files, options),
+/// Starts every trace with what parsing took, so that the two together stay within one budget.
+struct Parsed {
+    program: Box<dyn Program>,
+    spent: Spent,
+}
 
-        Format::TensorFlow(file) => tensorflow::open(&file, files, options),
+impl Program for Parsed {
+    fn description(&self) -> &Description {
+        self.program.description()
+    }
+
+    fn operators(&self) -> Vec<OperatorUse> {
+        self.program.operators()
+    }
+
+    fn trace(&self, builder: &mut Builder, arguments: &[Option<Tree<NodeId>>]) -> Result<Tree<NodeId>> {
+        builder.budget().charge(self.spent.work, self.spent.bytes)?;
+        self.program.trace(builder, arguments)
     }
 }

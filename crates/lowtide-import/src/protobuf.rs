@@ -3,28 +3,34 @@
 //! The file is read through one small buffer, and tensors are handed on as [`Storage`] windows, so that reading a
 //! model costs memory in proportion to its graph and not to its weights.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 
-use lowtide_ir::{Error, Result, Storage, ensure, error};
+use lowtide_ir::{Budget, Error, Result, Storage, ensure, error};
 
 const BUFFER_BYTES: u64 = 8 << 10;
 const MAX_DEPTH: u32 = 100;
-/// What one file's messages, strings and numbers may take once parsed. Windows are free.
-const MAX_PARSED_BYTES: u64 = 192 << 20;
-/// Estimates of what a parser keeps for each. An empty message takes two bytes in the file, and far more in memory.
-const MESSAGE_COST: u64 = 160;
-const STRING_COST: u64 = 48;
-const FIELD_COST: u64 = 8;
+/// Names are hashed, compared and quoted many times.
+const MAX_NAME_BYTES: u64 = 64 << 10;
+/// What a parser keeps for most messages, and beside the bytes of a string. It adds what its larger types take.
+const MESSAGE_BYTES: usize = 64;
+const STRING_BYTES: usize = 48;
 
 struct Source {
     storage: Storage,
     /// Where the buffered bytes start, and the bytes.
     buffer: RefCell<(u64, Vec<u8>)>,
-    spent: Cell<u64>,
+    budget: Budget,
 }
 
 impl Source {
+    /// The byte at `offset`, if it is buffered. Most of a graph is read a byte at a time.
+    #[inline(always)]
+    fn buffered(&self, offset: u64) -> Option<u8> {
+        let (start, buffer) = &*self.buffer.borrow();
+        buffer.get(offset.wrapping_sub(*start) as usize).copied()
+    }
+
     /// Fills `bytes` from `offset`.
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         let len = bytes.len() as u64;
@@ -33,22 +39,12 @@ impl Source {
         }
         let (start, buffer) = &mut *self.buffer.borrow_mut();
         if offset < *start || offset + len > *start + buffer.len() as u64 {
+            self.budget.spend(512)?;
             buffer.resize(self.storage.size().saturating_sub(offset).clamp(len, BUFFER_BYTES) as usize, 0);
             *start = offset;
             self.storage.read_at(offset, buffer).inspect_err(|_| buffer.clear())?;
         }
         bytes.copy_from_slice(&buffer[(offset - *start) as usize..][..bytes.len()]);
-        Ok(())
-    }
-
-    fn spend(&self, bytes: u64) -> Result<()> {
-        self.spent.set(self.spent.get().saturating_add(bytes));
-        ensure!(
-            self.spent.get() <= MAX_PARSED_BYTES,
-            Unsupported,
-            "the file's graph, not counting its weights, takes more than the limit of {} MiB",
-            MAX_PARSED_BYTES >> 20
-        );
         Ok(())
     }
 }
@@ -63,17 +59,21 @@ pub(crate) struct Message {
 }
 
 impl Message {
-    pub fn new(storage: Storage) -> Self {
+    pub fn new(storage: Storage, budget: &Budget) -> Self {
         let end = storage.size();
-        let source = Source { storage, buffer: RefCell::default(), spent: Cell::new(0) };
+        let source = Source { storage, buffer: RefCell::default(), budget: budget.clone() };
         Self { source: Rc::new(source), position: 0, end, depth: 0 }
+    }
+
+    pub fn budget(&self) -> &Budget {
+        &self.source.budget
     }
 
     pub fn next_field(&mut self) -> Result<Option<Field>> {
         if self.position == self.end {
             return Ok(None);
         }
-        self.source.spend(FIELD_COST)?;
+        self.budget().spend(5)?;
         let tag = self.varint()?;
         let number = u32::try_from(tag >> 3).ok().filter(|&number| number > 0);
         let number = number.ok_or_else(|| self.damaged("a field has no valid number"))?;
@@ -88,7 +88,7 @@ impl Message {
             5 => Value::Fixed32(u32::from_le_bytes(self.fixed()?)),
             _ => return Err(self.damaged("a field has an unknown encoding")),
         };
-        Ok(Some(Field { number, value }))
+        Ok(Some(Field { number, value, budget: self.budget().clone() }))
     }
 
     fn remaining(&self) -> u64 {
@@ -114,11 +114,18 @@ impl Message {
     fn varint(&mut self) -> Result<u64> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
-            let [byte] = self.fixed()?;
+            let byte = match self.source.buffered(self.position).filter(|_| self.position < self.end) {
+                Some(byte) => {
+                    self.position += 1;
+                    byte
+                }
+                None => self.fixed::<1>()?[0],
+            };
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
                 return Ok(value);
             }
+            self.budget().record(1, 0);
         }
         Err(self.damaged("a number does not end"))
     }
@@ -142,6 +149,7 @@ enum Value {
 pub(crate) struct Field {
     pub number: u32,
     value: Value,
+    budget: Budget,
 }
 
 impl Field {
@@ -159,22 +167,36 @@ impl Field {
     pub fn message(&self) -> Result<Message> {
         let message = self.content()?;
         ensure!(message.depth <= MAX_DEPTH, Unsupported, "the file nests deeper than the limit of {MAX_DEPTH} levels");
-        message.source.spend(MESSAGE_COST)?;
+        message.budget().charge(8, MESSAGE_BYTES)?;
         Ok(message.clone())
     }
 
     /// A copy of the bytes. Tensors take [`Field::storage`] instead.
     pub fn bytes(&self) -> Result<Vec<u8>> {
         let content = self.content()?;
-        content.source.spend(STRING_COST + content.remaining())?;
-        let mut bytes = vec![0; content.remaining() as usize];
+        let len = content.remaining() as usize;
+        content.budget().charge(8 + len / 8, STRING_BYTES + len)?;
+        let mut bytes = vec![0; len];
         content.source.read(content.position, &mut bytes)?;
         Ok(bytes)
     }
 
-    /// Bytes that are not UTF-8 become the replacement character.
+    /// A name. Bytes that are not UTF-8 become the replacement character.
     pub fn string(&self) -> Result<String> {
-        Ok(String::from_utf8(self.bytes()?).unwrap_or_else(|other| String::from_utf8_lossy(other.as_bytes()).into()))
+        let too_long = || error!(Unsupported, "a name is longer than the limit of {MAX_NAME_BYTES} bytes");
+        self.short_string()?.ok_or_else(too_long)
+    }
+
+    /// As [`Field::string`], for text that may also be a vocabulary or a program. Those stay unread.
+    pub fn short_string(&self) -> Result<Option<String>> {
+        let content = self.content()?;
+        if content.remaining() > MAX_NAME_BYTES {
+            return Ok(None);
+        }
+        String::from_utf8(self.bytes()?).map(Some).or_else(|other| {
+            content.budget().charge(other.as_bytes().len(), 4 * other.as_bytes().len())?;
+            Ok(Some(String::from_utf8_lossy(other.as_bytes()).into()))
+        })
     }
 
     /// The bytes, left in the file. Packed floats and doubles are little-endian arrays, so this suits them too.
@@ -214,12 +236,13 @@ impl Field {
         next: impl Fn(&mut Message) -> Result<T>,
     ) -> Result<()> {
         let Value::Bytes(packed) = &self.value else {
+            self.budget.hold(size_of::<T>())?;
             values.push(single(self)?);
             return Ok(());
         };
         let mut packed = packed.clone();
         while packed.remaining() > 0 {
-            packed.source.spend(size_of::<T>() as u64)?;
+            packed.budget().charge(2, size_of::<T>())?;
             values.push(next(&mut packed)?);
         }
         Ok(())
@@ -240,7 +263,7 @@ mod tests {
     use super::*;
 
     fn fields(bytes: &[u8]) -> Result<Vec<Field>> {
-        let mut message = Message::new(bytes.to_vec().into());
+        let mut message = Message::new(bytes.to_vec().into(), &Budget::default());
         std::iter::from_fn(|| message.next_field().transpose()).collect()
     }
 

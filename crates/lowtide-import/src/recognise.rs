@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use lowtide_ir::{Error, Result, Storage, bail, error};
+use lowtide_ir::{Budget, Error, Result, Storage, bail, error};
 
 use crate::Files;
 use crate::zip::Archive;
@@ -14,6 +14,7 @@ const EXPORT_FROM_PYTORCH: &str = "Build the model in PyTorch, load the weights 
     `torch.export.save(torch.export.export(model.eval(), (example,)), \"model.pt2\")`";
 const EXPORT_FROM_KERAS: &str =
     "Load it in Keras, write a SavedModel with `model.export(\"folder\")`, and open that folder";
+const HTML_TAGS: [&str; 6] = ["<!doctype html", "<html", "<head", "<body", "<title", "<h1"];
 const FORMATS: &str = "lowtide opens TorchScript, torch.export, ONNX, TensorFlow GraphDef and SavedModel files";
 
 pub(crate) enum Format {
@@ -34,12 +35,13 @@ pub(crate) struct TensorFlowFile {
     pub text: bool,
 }
 
-pub(crate) fn recognise(path: &Path, files: &dyn Files) -> Result<Format> {
+pub(crate) fn recognise(path: &Path, files: &dyn Files, budget: &Budget) -> Result<Format> {
     let path = if path.is_dir() { saved_model_in(path)? } else { path.to_owned() };
     let file = files.open(&path)?;
     let head = file.window(0, file.size().min(HEAD_BYTES))?.to_vec()?;
-    if head.starts_with(b"PK") {
-        return recognise_archive(Archive::open(file)?);
+    // A safetensors file starts with a length, which may be any two bytes.
+    if head.starts_with(b"PK") && !is_safetensors(&head) {
+        return recognise_archive(Archive::open(file, budget)?);
     }
     if let Some(refusal) = explain_other_file(&head) {
         return Err(refusal);
@@ -84,7 +86,7 @@ fn recognise_archive(archive: Archive) -> Result<Format> {
         error!(Unsupported, "the file is a TorchScript archive of 2019 (model.json), which PyTorch no longer reads")
             .with_remedy("Export the model again, or load and save it with PyTorch 1.4")
     } else if archive.contains("data.pkl") {
-        explain_torch_save(&archive.read("data.pkl")?)
+        explain_torch_save(&archive.read("data.pkl")?.bytes)
     } else if archive.contains("config.json") && archive.names().any(|name| name.starts_with("model.weights")) {
         error!(Model, "the file is a Keras archive, which needs Keras to rebuild its layers. {EXPORT_FROM_KERAS}")
     } else {
@@ -94,6 +96,7 @@ fn recognise_archive(archive: Archive) -> Result<Format> {
 
 fn explain_torch_save(pickle: &[u8]) -> Error {
     // A pickled `nn.Module` carries its attribute dictionary, and a state dict does not.
+    let pickle = &pickle[..pickle.len().min(1 << 20)];
     let holds = if contains(pickle, b"_parameters") || contains(pickle, b"\x80\x02c__main__\n") {
         "a pickled Python model (`torch.save(model)`): weights and class names, but not the classes' code"
     } else {
@@ -104,24 +107,23 @@ fn explain_torch_save(pickle: &[u8]) -> Error {
 
 fn explain_other_file(head: &[u8]) -> Option<Error> {
     let at = |offset: usize, magic: &[u8]| head.get(offset..).is_some_and(|rest| rest.starts_with(magic));
-    let text = head.trim_ascii_start().to_ascii_lowercase();
     Some(if head.is_empty() {
         error!(Model, "the file is empty. Copy, download or export it again")
+    } else if is_safetensors(head) {
+        error!(Model, "the file holds weights only (safetensors), and no computation. {EXPORT_FROM_PYTORCH}")
     } else if head[0] == 0x80 && (at(2, PRE_ZIP_TORCH_SAVE) || at(11, PRE_ZIP_TORCH_SAVE)) {
         explain_torch_save(head)
     } else if head[0] == 0x80 && matches!(head.get(1), Some(2..=5)) {
         error!(Model, "the file is a Python pickle, which holds no computation. {FORMATS}")
-    } else if at(0, b"version https://git-lfs") {
-        error!(Model, "the file is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`")
-    } else if text.starts_with(b"<!doctype html") || text.starts_with(b"<html") {
-        error!(Model, "the file is an HTML page, not a model. Download it again, from the link to the raw file")
+    } else if let Some(refusal) = explain_failed_download(head) {
+        refusal
+    } else if head.trim_ascii_start().starts_with(b"{") && is_text(head) {
+        error!(Model, "the file is JSON, such as a configuration or a server's error, and not a model. {FORMATS}")
     } else if at(0, b"\x89HDF\r\n\x1a\n") {
         error!(Model, "the file is Keras HDF5 (.h5), which needs Keras to rebuild its layers. {EXPORT_FROM_KERAS}")
     } else if at(4, b"TFL3") {
         error!(Unsupported, "the file is a TensorFlow Lite model")
             .with_remedy("Open the SavedModel that it was converted from, or convert it to ONNX with tf2onnx")
-    } else if at(4, b"\0\0\0\0{") {
-        error!(Model, "the file holds weights only (safetensors), and no computation. {EXPORT_FROM_PYTORCH}")
     } else if at(0, b"GGUF") {
         error!(Unsupported, "the file holds weights only (GGUF), and no computation. {FORMATS}")
     } else if at(0, b"\x1f\x8b") || at(257, b"ustar") {
@@ -129,6 +131,24 @@ fn explain_other_file(head: &[u8]) -> Option<Error> {
     } else {
         return None;
     })
+}
+
+/// What a download or a clone leaves in the place of a file. No file of weights starts like these.
+pub(crate) fn explain_failed_download(head: &[u8]) -> Option<Error> {
+    let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start().to_ascii_lowercase();
+    Some(if text.starts_with(b"version https://git-lfs") {
+        error!(Model, "the file is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`")
+    } else if text.starts_with(b"<") && HTML_TAGS.iter().any(|tag| contains(&text, tag.as_bytes())) && is_text(head) {
+        error!(Model, "the file is an HTML page, not a model. Download it again, from the link to the raw file")
+    } else if text.starts_with(b"<?xml version") {
+        error!(Model, "the file is an XML document, such as a server's error, and not a model. Download it again")
+    } else {
+        return None;
+    })
+}
+
+fn is_safetensors(head: &[u8]) -> bool {
+    head.get(4..9) == Some(b"\0\0\0\0{")
 }
 
 fn contains(bytes: &[u8], needle: &[u8]) -> bool {

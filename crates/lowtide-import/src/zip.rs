@@ -4,19 +4,32 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
 
-use lowtide_ir::{Error, Result, Storage, bail, ensure, error};
+use lowtide_ir::{Budget, Error, Lease, Result, Storage, bail, ensure, error};
 use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
 
 /// The most that is read whole: source code, pickles and JSON.
 const MAX_METADATA_BYTES: u64 = 128 << 20;
-/// Weights hardly compress, so an archive that inflates further than this is not a model.
-const MAX_INFLATION: u64 = 32;
-const MAX_ENTRIES: usize = 1 << 20;
+/// Weights hardly compress. What an archive inflates to beyond this many times its size comes out of the budget.
+const FREE_INFLATION: u64 = 4;
 
 pub(crate) struct Archive {
     zip: ZipArchive<Reader>,
     /// By name below the root folder.
     entries: HashMap<String, Entry>,
+    pub budget: Budget,
+    _listing: Lease,
+}
+
+/// An entry that was read whole.
+pub(crate) struct Content {
+    pub bytes: Vec<u8>,
+    _lease: Lease,
+}
+
+impl Content {
+    pub fn text(&self) -> Result<&str> {
+        str::from_utf8(&self.bytes).map_err(|_| damaged("a text in it is not UTF-8"))
+    }
 }
 
 struct Entry {
@@ -42,35 +55,43 @@ fn damaged(cause: impl Display) -> Error {
 }
 
 impl Archive {
-    pub fn open(file: Storage) -> Result<Self> {
+    pub fn open(file: Storage, budget: &Budget) -> Result<Self> {
         let size = file.size();
         let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
         let zip = ZipLocator::new().locate_in_reader(Reader(file), &mut buffer, size).map_err(|(_, e)| damaged(e))?;
 
         let mut listed = Vec::new();
-        let mut inflated = 0u64;
+        let (mut packed, mut inflated, mut listing) = (0u64, 0u64, budget.lease(0)?);
         let mut records = zip.entries(&mut buffer);
         while let Some(record) = records.next_entry().map_err(damaged)? {
-            ensure!(listed.len() < MAX_ENTRIES, Model, "the ZIP archive has more than {MAX_ENTRIES} entries");
+            budget.spend(64)?;
             let name = String::from_utf8_lossy(record.file_path().as_bytes()).into_owned();
             // Source locations are never read, and compress very well.
             if !record.is_dir() && !name.ends_with(".debug_pkl") && !name.starts_with("__MACOSX/") {
+                listing.grow(256 + 2 * name.len())?;
+                packed = packed.saturating_add(record.compressed_size_hint());
                 inflated = inflated.saturating_add(record.uncompressed_size_hint());
                 let method = record.compression_method();
                 listed.push((name, Entry { position: record.wayfinder(), method, checksum: record.crc32() }));
             }
         }
+        if packed > size {
+            return Err(damaged("its entries overlap"));
+        }
+        let excess = inflated.saturating_sub(size.saturating_mul(FREE_INFLATION));
         ensure!(
-            inflated <= size.saturating_mul(MAX_INFLATION).saturating_add(MAX_METADATA_BYTES),
+            excess <= MAX_METADATA_BYTES,
             Model,
-            "the ZIP archive of {size} bytes claims to hold {inflated}. It is damaged: copy or export it again"
+            "the ZIP archive of {size} bytes claims to hold {inflated}, which is past the limit. Export the model \
+             again, or zip it without compression"
         );
+        budget.hold(excess as usize)?;
 
         let root = listed.first().and_then(|(name, _)| name.split_inclusive('/').next()).unwrap_or_default();
         let shared = root.ends_with('/') && listed.iter().all(|(name, _)| name.starts_with(root));
         let skip = if shared { root.len() } else { 0 };
         let entries = listed.into_iter().map(|(name, entry)| (name[skip..].to_owned(), entry)).collect();
-        Ok(Self { zip, entries })
+        Ok(Self { zip, entries, budget: budget.clone(), _listing: listing })
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -89,20 +110,18 @@ impl Archive {
     }
 
     /// Reads a small entry whole.
-    pub fn read(&self, name: &str) -> Result<Vec<u8>> {
+    pub fn read(&self, name: &str) -> Result<Content> {
         let entry = self.entry(name)?;
         let size = entry.position.uncompressed_size_hint().max(entry.position.compressed_size_hint());
         ensure!(size <= MAX_METADATA_BYTES, Model, "`{name}` has {size} bytes; the limit is {MAX_METADATA_BYTES}");
-        self.unpack(name, entry)
-    }
-
-    pub fn read_text(&self, name: &str) -> Result<String> {
-        String::from_utf8(self.read(name)?).map_err(|_| damaged(format_args!("`{name}` is not UTF-8")))
+        self.budget.spend(256 + size as usize / 4)?;
+        let lease = self.budget.lease(size as usize)?;
+        Ok(Content { bytes: self.unpack(name, entry)?, _lease: lease })
     }
 
     /// Refuses archives from big-endian machines, whose tensors would be misread.
     pub fn require_little_endian(&self) -> Result<()> {
-        if self.contains("byteorder") && self.read_text("byteorder")?.trim() != "little" {
+        if self.contains("byteorder") && self.read("byteorder")?.text()?.trim() != "little" {
             bail!(Unsupported, "the file was saved on a big-endian machine. Save it again on a little-endian one");
         }
         Ok(())

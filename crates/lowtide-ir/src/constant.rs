@@ -11,7 +11,9 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::stored::read_stored;
-use crate::{Array, DType, Layout, Op, Result, Scalar, Span, Storage, TensorType, ensure, evaluate};
+use crate::{
+    Array, BinaryOp, Budget, DType, Layout, Op, Result, Scalar, Span, Spent, Storage, TensorType, ensure, evaluate,
+};
 
 /// Results up to this many elements are computed at once when their operands are at hand: shape arithmetic, mostly.
 const EAGER_ELEMENTS: usize = 64;
@@ -21,6 +23,9 @@ const AT_HAND_ELEMENTS: usize = 16;
 
 /// The largest tensor that folding computes in memory.
 pub const MAX_FOLDED_BYTES: usize = 1 << 30;
+
+/// What a constant takes beside its elements and its shape.
+pub(crate) const CONSTANT_BYTES: usize = size_of::<Inner>() + size_of::<Array>() + 96;
 
 /// The most multiply-adds in one folded operator. A larger one runs in the plan, on the back end's kernels.
 const MAX_FOLDED_TERMS: usize = 1 << 30;
@@ -89,7 +94,15 @@ impl Constant {
     }
 
     /// The result of `op`, of type `ty`, on constant operands, unless it is better computed in the plan.
-    pub(crate) fn apply(op: &Op, operands: Vec<Self>, ty: &TensorType) -> Result<Option<Self>> {
+    /// `max_bytes` bounds a result that has to be computed whole.
+    pub(crate) fn apply(
+        op: &Op,
+        operands: Vec<Self>,
+        ty: &TensorType,
+        max_bytes: usize,
+        budget: &Budget,
+    ) -> Result<Option<Self>> {
+        budget.charge(48 + 4 * operands.len(), CONSTANT_BYTES + 24 * ty.rank() + 8 * operands.len())?;
         let id = fingerprint(&(op, ty, &operands));
         let direct = match (&operands[0].0.recipe, op) {
             (Recipe::Stored(storage, dtype, layout), Op::Cast) if *dtype == operands[0].ty().dtype => {
@@ -115,10 +128,11 @@ impl Constant {
         let depth = 1 + operands.iter().map(|operand| operand.0.depth).max().unwrap_or(0);
         let constant = Self::new(ty.clone(), id, depth, Recipe::Computed(op.clone(), operands));
         if eager {
+            budget.charge(constant.cost().work, ty.bytes())?;
             return Ok(Some(Self::literal(constant.read()?)));
         }
         let is_quick = ty.elements().saturating_mul(terms) <= MAX_FOLDED_TERMS;
-        Ok((is_quick && depth <= MAX_DEPTH && ty.bytes() <= MAX_FOLDED_BYTES).then_some(constant))
+        Ok((is_quick && depth <= MAX_DEPTH && ty.bytes() <= max_bytes).then_some(constant))
     }
 
     fn new(ty: TensorType, fingerprint: u128, depth: u32, recipe: Recipe) -> Self {
@@ -208,21 +222,33 @@ impl Constant {
         }
     }
 
-    /// About how many elements and products [`Constant::read`] computes.
-    pub fn work(&self) -> usize {
-        let (mut seen, mut pending, mut work) = (HashSet::new(), vec![self], 0usize);
+    /// The most that [`Constant::read`] takes.
+    pub(crate) fn cost(&self) -> Spent {
+        let (mut seen, mut pending, mut cost) = (HashSet::new(), vec![self], Spent::default());
         while let Some(constant) = pending.pop() {
             if !seen.insert(constant.fingerprint()) {
                 continue;
             }
-            let mut terms = 1;
-            if let Recipe::Computed(op, operands) = &constant.0.recipe {
-                pending.extend(operands);
-                terms = terms_per_element(op, operands);
-            }
-            work = work.saturating_add(constant.ty().elements().saturating_mul(terms));
+            let (elements, mut bytes) = (constant.ty().elements(), constant.ty().bytes());
+            let work = match &constant.0.recipe {
+                Recipe::Literal(..) => elements,
+                // The gaps between the elements are read too.
+                Recipe::Stored(_, _, layout) => elements + layout.extent().len() / 4,
+                Recipe::Computed(op, operands) => {
+                    pending.extend(operands);
+                    bytes = bytes.saturating_add(scratch_bytes(op, operands, constant.ty()));
+                    let each = if let Op::Binary(BinaryOp::Pow | BinaryOp::Rem) = op { 32 } else { 4 };
+                    let terms = terms_per_element(op, operands).saturating_add(each);
+                    let read: usize = operands.iter().map(|operand| 16 + operand.ty().elements()).sum();
+                    elements.saturating_mul(terms).saturating_add(read)
+                }
+            };
+            cost = Spent {
+                work: cost.work.saturating_add(work).saturating_add(48),
+                bytes: cost.bytes.saturating_add(bytes),
+            };
         }
-        work
+        cost
     }
 
     fn count_uses(&self, uses: &mut Uses) {
@@ -263,7 +289,22 @@ fn terms_per_element(op: &Op, operands: &[Constant]) -> usize {
         Op::MatMul => shape(0)[shape(0).len() - 1],
         Op::Attention(_) => shape(1)[2] * shape(1)[3],
         Op::Pool { window, .. } => window[0].size * window[1].size,
+        Op::Softmax { .. } | Op::Normalize { .. } => 4,
         _ => 1,
+    }
+}
+
+/// What the reference evaluator holds beside the operands and the result.
+fn scratch_bytes(op: &Op, operands: &[Constant], ty: &TensorType) -> usize {
+    let input = &operands[0].ty().shape;
+    match op {
+        Op::Conv { window, .. } | Op::ConvTranspose { window, .. } | Op::Pool { window, .. } => {
+            let taps = |axis: usize| input[axis + 2].max(ty.shape[axis + 2]).saturating_mul(4 + window[axis].size);
+            taps(0).saturating_add(taps(1)).saturating_mul(32)
+        }
+        Op::Softmax { axis, .. } | Op::Normalize { axis, .. } | Op::Resample { axis } => 8 * input[*axis],
+        Op::Gather { .. } => 8 * operands[1].ty().elements(),
+        _ => 0,
     }
 }
 

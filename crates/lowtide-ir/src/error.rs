@@ -36,8 +36,15 @@ pub struct Error {
 }
 
 impl Error {
+    /// A very long message loses its middle, since a file chooses the names and lists that are quoted from it.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        const KEPT_BYTES: usize = 4 << 10;
+        let mut message: String = message.into();
+        if message.len() > 2 * KEPT_BYTES {
+            let [end, start] = [KEPT_BYTES, message.len() - KEPT_BYTES].map(|at| message.floor_char_boundary(at));
+            message = format!("{} ... {}", &message[..end], &message[start..]);
+        }
+        Self { kind, message }
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -50,12 +57,12 @@ impl Error {
 
     /// Says where the failure happened: `place: message`.
     pub fn at(self, place: impl fmt::Display) -> Self {
-        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+        Self::new(self.kind, format!("{place}: {}", self.message))
     }
 
     /// Adds a sentence that tells the user what to do.
     pub fn with_remedy(self, remedy: impl fmt::Display) -> Self {
-        Self { kind: self.kind, message: format!("{}. {remedy}", self.message.trim_end_matches('.')) }
+        Self::new(self.kind, format!("{}. {remedy}", self.message.trim_end_matches('.')))
     }
 }
 

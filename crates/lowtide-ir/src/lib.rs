@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod array;
+mod budget;
 mod builder;
 mod constant;
 mod error;
@@ -19,6 +20,7 @@ mod tree;
 mod types;
 
 pub use array::{Array, Element};
+pub use budget::{Budget, Lease, Spent};
 pub use builder::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use builder::{
     Builder, ChannelOrder, Coordinates, Image, ImageLayout, Interpolation, MAX_NODES, Operand, PadMode, Rounding,

@@ -84,7 +84,29 @@ fn a_trace_has_limits() -> Result<()> {
     let ones = builder.full(DType::F32, &[1000, 1000], 1.0)?;
     let product = builder.matmul(ones, ones)?;
     let total = builder.reduce(ReduceOp::Sum, product, &[0, 1], false)?;
-    assert!(builder.value(total).unwrap_err().message().contains("deciding the model's shapes"));
-    assert!(builder.tabulate(DType::I64, &[1 << 25], |_| Scalar::Int(0)).unwrap_err().message().contains("128 MiB"));
+    assert!(builder.value(total).unwrap_err().message().contains("steps to read"));
+    assert!(builder.mul(ones, ones).is_err(), "an overdrawn budget stays so");
+    let table = Builder::new().tabulate(DType::I64, &[1 << 25], |_| unreachable!("it is refused before it is made"));
+    assert!(table.unwrap_err().message().contains("208 MiB"));
     Ok(())
+}
+
+#[test]
+fn a_constant_that_keeps_doubling_is_left_to_the_plan() -> Result<()> {
+    let mut builder = Builder::new();
+    let mut x = builder.tabulate(DType::F32, &[1 << 10], |index| Scalar::Int(index as i64))?;
+    while builder.node(x).constant.is_some() {
+        x = builder.concat(&[x, x], 0)?;
+    }
+    assert_eq!(builder.ty(x).bytes(), 128 << 20);
+    let total = builder.reduce(ReduceOp::Sum, x, &[0], false)?;
+    assert!(builder.value(total).unwrap_err().message().contains("limit on folding"));
+    Ok(())
+}
+
+#[test]
+fn a_message_stays_short_whatever_it_quotes() {
+    let error = lowtide_ir::error!(Model, "`{}` is missing", "é".repeat(1 << 20)).at("a layer");
+    assert!(error.message().len() < 9000);
+    assert!(error.message().starts_with("a layer: `éé") && error.message().ends_with("éé` is missing"));
 }

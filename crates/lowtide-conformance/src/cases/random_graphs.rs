@@ -10,6 +10,7 @@ use super::{Cases, window};
 use crate::Net;
 use crate::compare::Bound;
 
+/// `LOWTIDE_RANDOM_GRAPHS` sets another number, for a longer search.
 const GRAPHS: usize = 80;
 
 /// Larger tensors are not built upon.
@@ -22,7 +23,8 @@ const STEPS: [Step; 14] =
     [convolve, convolve, convolve, linear, finish, finish, combine, combine, view, view, join, resize, rows, attend];
 
 pub fn add(cases: &mut Cases) {
-    (0..GRAPHS).for_each(|number| cases.many(format!("random/{number:03}"), graph));
+    let graphs = std::env::var("LOWTIDE_RANDOM_GRAPHS").map_or(GRAPHS, |count| count.parse().expect("a number"));
+    (0..graphs).for_each(|number| cases.many(format!("random/{number:03}"), graph));
 }
 
 fn graph(net: &mut Net) -> Result<Vec<NodeId>> {

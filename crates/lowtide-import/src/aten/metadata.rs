@@ -54,6 +54,9 @@ pub(super) const OPERATORS: &[Entry] = &[
         let x = c.node("self")?;
         let count: usize = c.shape(x).iter().map(|&size| size.max(1)).product();
         ensure!(count <= MAX_LISTED_ELEMENTS, Unsupported, "a list of {count} numbers is too long");
+        // Each number may be alone in a list at every level.
+        let values = count * (1 + c.shape(x).iter().skip(1).filter(|&&size| size < 4).count());
+        c.builder().budget().charge(16 * values, 2 * size_of::<Value>() * values)?;
         let array = c.known(x, "a list")?;
         Ok(nested_list(&array, array.shape(), 0))
     }),

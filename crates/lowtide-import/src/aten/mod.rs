@@ -160,6 +160,7 @@ impl Binding {
         positional: Vec<Value>,
         mut keywords: Vec<(&str, Value)>,
     ) -> Result<Value> {
+        tensors.builder.budget().spend(96 * self.overloads.len() + 32 * (positional.len() + keywords.len()))?;
         let out = keywords.iter().position(|(name, _)| *name == "out").map(|index| keywords.remove(index).1);
         let first = positional.first().and_then(Value::tensor).copied();
         let Some(entry) = self.overloads.iter().find(|entry| signature::fits(entry.signature, &positional, &keywords))

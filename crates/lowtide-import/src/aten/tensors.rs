@@ -5,13 +5,14 @@
 //! whether `reshape` and `contiguous` alias. Where they are not known, the result is a copy in the same *family* as its
 //! source: after a write to one, reading the other is refused rather than guessed.
 
-use lowtide_ir::{Builder, Constant, DType, Layout, NodeId, Op, Result, ShapeText, Span, Storage};
+use lowtide_ir::{Budget, Builder, Constant, DType, Layout, NodeId, Op, Result, ShapeText, Span, Storage};
 use lowtide_ir::{bail, ensure, inverse_permutation};
 
 use super::dtype::category;
 use super::keeps_state;
 
-const MAX_VIEWS: usize = 1 << 21;
+/// How many more elements a stored view may have than its storage, by repeating some.
+const MAX_REPEATED_ELEMENTS: u64 = 1 << 24;
 
 /// A tensor's identity, as in Python.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,7 +27,16 @@ pub(crate) struct StoredTensor {
 
 impl StoredTensor {
     /// `offset`, `sizes` and `strides` count elements, and come unchecked from the file.
-    pub fn new(storage: Storage, dtype: DType, offset: i64, sizes: &[i64], strides: &[i64]) -> Result<Self> {
+    pub fn new(
+        storage: Storage,
+        dtype: DType,
+        offset: i64,
+        sizes: &[i64],
+        strides: &[i64],
+        budget: &Budget,
+    ) -> Result<Self> {
+        ensure!(sizes.len().max(strides.len()) <= 64, Model, "a stored tensor has {} axes", sizes.len());
+        budget.charge(256, 640 + 48 * sizes.len())?;
         let sound = sizes.iter().chain(strides).chain([&offset]).all(|n| (0..1 << 44).contains(n));
         ensure!(
             sound && sizes.len() == strides.len(),
@@ -38,7 +48,19 @@ impl StoredTensor {
             strides: strides.iter().map(|&stride| stride as isize).collect(),
             offset: offset as isize,
         };
+        let available = storage.size() / dtype.size() as u64;
         let constant = Constant::stored(storage, dtype, layout.clone())?;
+        ensure!(
+            layout.elements() as u64 <= available + MAX_REPEATED_ELEMENTS,
+            Unsupported,
+            "a stored tensor of type {} repeats its {available} elements, past the limit of {MAX_REPEATED_ELEMENTS} more. \
+             Expand it in `forward` instead",
+            constant.ty()
+        );
+        if !constant.reads_storage() {
+            // It was small enough to be read at once, with the gaps between its elements.
+            budget.spend(layout.extent().len().min(1 << 20) / 4)?;
+        }
         let layout = if layout.elements() == 0 { Layout::contiguous(&layout.shape) } else { layout };
         Ok(Self { constant, layout })
     }
@@ -46,7 +68,7 @@ impl StoredTensor {
 
 struct View {
     /// The view that this one is taken from, and how.
-    parent: Option<(usize, Op)>,
+    parent: Option<Box<(usize, Op)>>,
     base: usize,
     family: usize,
     /// The value as of `version`.
@@ -108,7 +130,14 @@ impl<'a> Tensors<'a> {
         let node = apply_view(self.builder, operand, &op, shape)?;
         let View { base, family, version, ref layout, .. } = *self.view_of(source);
         let layout = layout.as_ref().and_then(|layout| layout.view(&op, self.builder.shape(node)));
-        Ok(self.add(View { parent: Some((self.identities[source.0], op)), base, family, node, version, layout }))
+        Ok(self.add(View {
+            parent: Some(Box::new((self.identities[source.0], op))),
+            base,
+            family,
+            node,
+            version,
+            layout,
+        }))
     }
 
     pub fn shape(&self, tensor: Tensor) -> &[usize] {
@@ -141,18 +170,19 @@ impl<'a> Tensors<'a> {
 
     /// The tensor's present value.
     pub fn read(&mut self, tensor: Tensor) -> Result<NodeId> {
-        ensure!(self.views.len() < MAX_VIEWS, Unsupported, "the model makes more than {MAX_VIEWS} tensors in a call");
+        self.builder.budget().spend(2)?;
         let mut at = self.identities[tensor.0];
         let version = self.families[self.views[at].family].version;
         let mut stale = Vec::new();
         while self.views[at].version != version {
-            let Some((parent, op)) = &self.views[at].parent else {
+            let Some((parent, op)) = self.views[at].parent.as_deref() else {
                 bail!(
                     Unsupported,
                     "a tensor is read after an in-place write to another that may share its memory. Add `.clone()` \
                      before the write, and export the model again"
                 );
             };
+            self.builder.budget().spend(32)?;
             stale.push((at, op.clone()));
             at = *parent;
         }
@@ -201,7 +231,8 @@ impl<'a> Tensors<'a> {
         family.version += 1;
         loop {
             (self.views[at].node, self.views[at].version) = (node, family.version);
-            let Some((parent, op)) = &self.views[at].parent else { return Ok(()) };
+            let Some((parent, op)) = self.views[at].parent.as_deref() else { return Ok(()) };
+            self.builder.budget().spend(32)?;
             node = undo_view(self.builder, self.views[*parent].node, op, node)?;
             at = *parent;
         }
@@ -217,6 +248,9 @@ impl<'a> Tensors<'a> {
     }
 
     fn add(&mut self, view: View) -> Tensor {
+        let strides = view.layout.as_ref().map_or(0, |layout| 48 + 16 * layout.rank());
+        let parent = if view.parent.is_some() { size_of::<Op>() + 32 } else { 0 };
+        self.builder.budget().record(24, size_of::<View>() + 16 + strides + parent);
         self.identities.push(self.views.len());
         self.views.push(view);
         Tensor(self.identities.len() - 1)

@@ -52,6 +52,7 @@ fn can_fail(b: &mut Builder, results: &[NodeId], branch: &Graph, scope: &Scope) 
     }
     let mut pending = results.to_vec();
     while let Some(id) = pending.pop() {
+        b.budget().spend(8)?;
         let node = b.node(id);
         if node.constant.is_some() || !seen.insert(id) {
             continue;

@@ -19,7 +19,7 @@ use std::path::Path;
 
 use analysis::Analysis;
 use call::Value;
-use lowtide_ir::{Builder, NodeId, Result, Storage, Tree, ensure, error};
+use lowtide_ir::{Budget, Builder, NodeId, Result, Storage, Tree, ensure, error};
 use model::Model;
 use parse::Parser;
 use signature::Binder;
@@ -27,6 +27,7 @@ use tensor::TensorReader;
 use trace::{Scope, Tracer};
 
 use crate::folder::ModelFolder;
+use crate::protobuf::Message;
 use crate::{Description, Files, ImportOptions, OperatorUse, Program};
 
 /// A later version may change what an operator means, so it is refused until the lowerings have been checked.
@@ -39,9 +40,16 @@ pub fn supported_operators() -> Vec<&'static str> {
     names
 }
 
-pub(crate) fn open(file: Storage, path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
+pub(crate) fn open(
+    file: Storage,
+    path: &Path,
+    files: &dyn Files,
+    options: &ImportOptions,
+    budget: &Budget,
+) -> Result<Box<dyn Program>> {
     let tensors = TensorReader::new(ModelFolder::new(path, files));
-    let mut model = Parser::new(tensors, options.inputs.is_some() || options.outputs.is_some()).model(file)?;
+    let mut model = Parser::new(tensors, options.inputs.is_some() || options.outputs.is_some())
+        .model(Message::new(file, budget))?;
     for opset in model.functions.values().map(|function| function.opset).chain([model.opset]).flatten() {
         let (oldest, newest) = (OPSETS.start(), OPSETS.end());
         ensure!(

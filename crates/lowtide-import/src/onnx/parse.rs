@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Result, Storage, error};
+use lowtide_ir::{Result, error};
 
 use super::model::{Attribute, Declared, Function, Graph, Model, Node};
 use super::ops::{self, Operator};
@@ -10,6 +10,10 @@ use super::schedule::schedule;
 use super::tensor::{TensorReader, element_type};
 use crate::Dimension;
 use crate::protobuf::Message;
+
+/// A node, and its entries in the tables that schedule, analyse and trace it. Names and attributes come on top.
+const NODE_BYTES: usize = 160;
+const NAME_BYTES: usize = 24;
 
 pub struct Parser<'a> {
     tensors: TensorReader<'a>,
@@ -23,9 +27,8 @@ impl<'a> Parser<'a> {
     }
 
     /// The main graph is left unscheduled, since the user may choose its inputs and outputs.
-    pub fn model(mut self, file: Storage) -> Result<Model> {
+    pub fn model(mut self, mut message: Message) -> Result<Model> {
         let (mut graph, mut opset, mut functions) = (None, None, HashMap::new());
-        let mut message = Message::new(file);
         while let Some(field) = message.next_field()? {
             match field.number {
                 7 => graph = Some(self.graph(field.message()?)?),
@@ -34,11 +37,13 @@ impl<'a> Parser<'a> {
                 _ => {}
             }
         }
-        let graph = graph.ok_or_else(|| error!(Model, "the ONNX file has no graph. Copy or export it again"))?;
+        let graph = graph
+            .ok_or_else(|| error!(Model, "the ONNX file has no graph. It may be cut short: copy or export it again"))?;
         Ok(Model { graph, opset, functions, stored_bytes: self.tensors.stored_bytes() })
     }
 
     fn graph(&mut self, mut message: Message) -> Result<Graph> {
+        message.budget().charge(128, 2 * size_of::<Graph>())?;
         let mut graph = Graph::default();
         while let Some(field) = message.next_field()? {
             match field.number {
@@ -58,6 +63,7 @@ impl<'a> Parser<'a> {
 
     fn function(&mut self, mut message: Message) -> Result<(String, Function)> {
         let [mut name, mut domain, mut overload] = [const { String::new() }; 3];
+        message.budget().charge(128, 4 * size_of::<Function>())?;
         let mut function = Function { body: Graph::default(), opset: None, defaults: Vec::new() };
         while let Some(field) = message.next_field()? {
             match field.number {
@@ -91,6 +97,9 @@ impl<'a> Parser<'a> {
                 _ => {}
             }
         }
+        let names = inputs.len() + outputs.len();
+        message.budget().charge(128 + 48 * names, NODE_BYTES + NAME_BYTES * names)?;
+        [&mut inputs, &mut outputs].into_iter().for_each(Vec::shrink_to_fit);
         attributes.shrink_to_fit();
         let kind = qualified(&domain, kind, &overload);
         let name = [&name].into_iter().chain(&outputs).find(|name| !name.is_empty()).unwrap_or(&kind).as_str().into();
@@ -105,7 +114,7 @@ impl<'a> Parser<'a> {
                 1 => name = field.string()?,
                 2 => single = Some(Attribute::Float(field.float()?)),
                 3 => single = Some(Attribute::Int(field.int()?)),
-                4 => single = Some(Attribute::Text(field.string()?)),
+                4 => single = Some(field.short_string()?.map_or(Attribute::Other, Attribute::Text)),
                 5 => single = Some(Attribute::Tensor(self.tensors.read(field.message()?)?.1)),
                 6 => {
                     let mut graph = self.graph(field.message()?)?;
@@ -157,6 +166,7 @@ fn standard_opset(mut message: Message) -> Result<Option<i64>> {
 }
 
 fn declared(mut message: Message) -> Result<Declared> {
+    message.budget().charge(128, 4 * size_of::<Declared>())?;
     let mut declared = Declared::default();
     while let Some(field) = message.next_field()? {
         match field.number {

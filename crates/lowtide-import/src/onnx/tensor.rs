@@ -10,6 +10,9 @@ use crate::protobuf::{Field, Message};
 /// Tensors up to this size are read at once, so that tracing can compute shapes from them without touching the file.
 const MAX_LITERAL_ELEMENTS: usize = 16;
 
+/// A constant, and its entry in a graph's table.
+const TENSOR_BYTES: usize = 512;
+
 /// The element type with this `TensorProto.DataType`.
 pub fn element_type(code: i64) -> Result<DType> {
     let lacking = match code {
@@ -80,7 +83,12 @@ impl<'a> TensorReader<'a> {
                 _ => {}
             }
         }
-        match self.constant(fields).map_err(|error| error.at(format_args!("tensor `{}`", name.escape_debug()))) {
+        let listed = 4 * fields.floats.len() + 8 * (fields.doubles.len() + fields.ints.len());
+        let narrowed = fields.ints.len() * element_type(fields.code).map_or(0, DType::size);
+        message.budget().charge(256, TENSOR_BYTES + narrowed + listed - 8 * fields.ints.len())?;
+        let constant = self.constant(fields);
+        message.budget().release(listed);
+        match constant.map_err(|error| error.at(format_args!("tensor `{}`", name.escape_debug()))) {
             Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
             tensor => Ok((name, tensor)),
         }

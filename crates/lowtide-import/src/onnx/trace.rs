@@ -68,6 +68,8 @@ impl<'m, 'b> Tracer<'m, 'b> {
         if self.depth > 0 {
             self.spend(1 + graph.nodes.len() + (graph.inputs.len() + graph.outputs.len()) / 8)?;
         }
+        let ends = graph.inputs.iter().chain(&graph.outputs);
+        self.builder.budget().spend(32 + ends.map(|end| self.lookup_work(&end.name)).sum::<usize>())?;
         let inputs = inputs.into_iter().chain(std::iter::repeat(Value::Absent));
         let values = graph.inputs.iter().map(|input| input.name.as_str()).zip(inputs).collect();
         let mut scope = Scope { parent: Some(parent), graph: Some(graph), values, ..*parent };
@@ -91,6 +93,8 @@ impl<'m, 'b> Tracer<'m, 'b> {
     }
 
     fn node(&mut self, node: &'m Node, scope: &Scope<'m, '_>) -> Result<Vec<Value>> {
+        let budget = self.builder.budget().clone();
+        budget.spend(self.work_of(node, scope))?;
         self.builder.set_origin(node.name.clone());
         let inputs = node.inputs.iter().map(|name| scope.get(self.builder, name)).collect::<Result<_>>()?;
         let attributes = node.attributes.iter().filter_map(|attribute| scope.resolve(attribute)).collect();
@@ -112,8 +116,31 @@ impl<'m, 'b> Tracer<'m, 'b> {
             bail!(Unsupported, "lowtide lacks output {index} of this operator");
         }
         let length = |value: &Value| if let Value::Sequence(tensors) = value { tensors.len() } else { 0 };
-        self.spend((node.inputs.len() + node.attributes.len() + outputs.iter().map(length).sum::<usize>()) / 64)?;
+        let listed: usize = outputs.iter().map(length).sum();
+        budget.charge(listed / 8, 4 * listed)?;
+        self.spend((node.inputs.len() + node.attributes.len() + listed) / 64)?;
         Ok(outputs)
+    }
+
+    /// Names are looked up in each enclosing scope, and lists are copied.
+    fn work_of(&self, node: &Node, scope: &Scope) -> usize {
+        let attribute = |(name, attribute): &(String, Attribute)| {
+            let len = match attribute {
+                Attribute::Ints(values) => values.len(),
+                Attribute::Floats(values) => values.len(),
+                Attribute::Texts(values) => values.len(),
+                Attribute::Graph(graph) => graph.captures.iter().map(|name| self.lookup_work(name)).sum(),
+                Attribute::Reference(target) => scope.attributes.len() * (1 + target.len() / 64),
+                _ => 0,
+            };
+            16 + name.len() / 16 + len
+        };
+        let names: usize = node.inputs.iter().chain(&node.outputs).map(|name| self.lookup_work(name)).sum();
+        48 + node.kind.len() / 16 + names + node.attributes.iter().map(attribute).sum::<usize>()
+    }
+
+    fn lookup_work(&self, name: &str) -> usize {
+        (1 + self.depth) * (4 + name.len() / 16)
     }
 
     fn call_function(&mut self, function: &'m Function, mut call: Call<'m>) -> Result<Vec<Value>> {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use lowtide_ir::{Result, Storage, TensorType, bail, ensure, error};
+use lowtide_ir::{Budget, Result, Storage, TensorType, bail, ensure, error};
 
 use super::proto::{DataType, PartialShape, Tensor, read_shape, stored_tensor};
 use super::table;
@@ -11,6 +11,7 @@ use crate::protobuf::Message;
 
 pub(super) struct Bundle<'a> {
     folder: ModelFolder<'a>,
+    budget: &'a Budget,
     shard_count: i64,
     /// Unparsed `BundleEntryProto`s by key.
     entries: HashMap<Vec<u8>, Vec<u8>>,
@@ -18,15 +19,16 @@ pub(super) struct Bundle<'a> {
 
 impl<'a> Bundle<'a> {
     /// Reads the index of the SavedModel in `folder`, keeping the entries of the `wanted` keys.
-    pub fn open(mut folder: ModelFolder<'a>, wanted: &HashSet<&[u8]>) -> Result<Self> {
+    pub fn open(mut folder: ModelFolder<'a>, wanted: &HashSet<&[u8]>, budget: &'a Budget) -> Result<Self> {
         let index = folder.open("variables/variables.index");
         let index =
             index.map_err(|error| error.with_remedy("Copy the SavedModel's whole folder, with its variables"))?;
-        let mut bundle = Self { folder, shard_count: 0, entries: HashMap::new() };
-        let read = table::for_each_entry(&index, |key, value| {
+        let mut bundle = Self { folder, budget, shard_count: 0, entries: HashMap::new() };
+        let read = table::for_each_entry(&index, budget, |key, value| {
             if key.is_empty() {
                 bundle.read_header(value)?;
             } else if wanted.contains(key) {
+                budget.hold(128 + key.len() + value.len())?;
                 bundle.entries.insert(key.to_vec(), value.to_vec());
             }
             Ok(())
@@ -36,7 +38,7 @@ impl<'a> Bundle<'a> {
     }
 
     fn read_header(&mut self, header: &[u8]) -> Result<()> {
-        let mut header = Message::new(header.to_vec().into());
+        let mut header = Message::new(header.to_vec().into(), self.budget);
         while let Some(field) = header.next_field()? {
             match field.number {
                 1 => self.shard_count = field.int()?,
@@ -51,7 +53,8 @@ impl<'a> Bundle<'a> {
         let Some(entry) = self.entries.get(key.as_bytes()) else {
             bail!(Model, "the checkpoint has no tensor {key}. Its files may belong to another model");
         };
-        let mut entry = Message::new(entry.clone().into());
+        self.budget.charge(256 + entry.len() / 16, 512)?;
+        let mut entry = Message::new(entry.clone().into(), self.budget);
         let (mut data_type, mut shape) = (DataType::default(), PartialShape(Some(Vec::new())));
         let (mut shard, mut offset, mut size) = (0, 0, 0);
         while let Some(field) = entry.next_field()? {

@@ -11,6 +11,8 @@ use crate::ImportOptions;
 
 /// The most names that an error lists.
 const MAX_LISTED: usize = 12;
+/// Of the names of outputs that nobody chose.
+const MAX_LOOSE_BYTES: usize = 4 << 20;
 
 pub(super) struct Interface {
     /// Those that are named. If `is_open`, placeholders that the outputs need are added to them.
@@ -139,10 +141,11 @@ fn loose_ends(graph: &GraphDef, nodes: &HashMap<&str, &NodeDef>) -> Result<Vec<S
         1 => vec![node.name.to_string()],
         count => (0..count).map(|index| format!("{}:{index}", node.name)).collect(),
     };
-    let mut ends = Vec::new();
+    let (mut ends, mut bytes) = (Vec::new(), 0);
     for node in unused.filter(|node| rank(node) == best) {
+        bytes += ops::output_count(node) * (64 + node.name.len());
+        ensure!(bytes <= MAX_LOOSE_BYTES, Input, "the graph has too many loose ends. Name its `outputs`");
         ends.extend(tensors(node));
-        ensure!(ends.len() <= 1 << 16, Input, "the graph has too many loose ends. Name its `outputs`");
     }
     Ok(ends)
 }

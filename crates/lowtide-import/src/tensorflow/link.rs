@@ -86,8 +86,8 @@ struct Linker<'a> {
     /// The body of each function met so far.
     numbers: HashMap<String, usize>,
     functions: Vec<String>,
-    /// The names of the outputs of functions that are used as operators.
-    outputs: HashMap<String, Vec<String>>,
+    /// For functions that are used as operators, the position of each output.
+    outputs: HashMap<String, HashMap<String, usize>>,
 }
 
 /// Positions by name. Arguments come after the nodes.
@@ -165,9 +165,9 @@ impl Linker<'_> {
         let first = match output {
             Some(output) if self.library.contains(op) => {
                 if !self.outputs.contains_key(op) {
-                    self.outputs.insert(op.clone(), self.library.output_names(op)?);
+                    self.outputs.insert(op.clone(), self.library.output_names(op)?.into_iter().zip(0..).collect());
                 }
-                self.outputs[op].iter().position(|name| name == output)
+                self.outputs[op].get(output).copied()
             }
             Some(output) => ops::find(op).map_or(Some(0), |operator| operator.output_position(output)),
             None => Some(0),

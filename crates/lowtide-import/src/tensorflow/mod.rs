@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, HashSet};
 use inputs::Input;
 use interface::Interface;
 use link::{Body, Node};
-use lowtide_ir::{Builder, NodeId, Result, Tree, ensure};
+use lowtide_ir::{Budget, Builder, NodeId, Result, Tree, ensure};
 pub use ops::supported_operators;
 use proto::{FunctionDef, Tensor};
 use value::Value;
@@ -41,8 +41,13 @@ struct TensorFlowProgram {
     bodies: Vec<Body>,
 }
 
-pub(crate) fn open(source: &TensorFlowFile, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
-    let meta = proto::read(source)?;
+pub(crate) fn open(
+    source: &TensorFlowFile,
+    files: &dyn Files,
+    options: &ImportOptions,
+    budget: &Budget,
+) -> Result<Box<dyn Program>> {
+    let meta = proto::read(source, budget)?;
     let Interface { mut inputs, is_open, outputs, signature } = Interface::choose(&meta, options)?;
     let sources = variables::Sources::find(&meta)?;
     let graph = FunctionDef {
@@ -53,7 +58,7 @@ pub(crate) fn open(source: &TensorFlowFile, files: &dyn Files, options: &ImportO
     };
     let mut bodies = link::link(graph, &meta.graph.library)?;
     inputs::connect(&mut inputs, is_open, &mut bodies, meta.graph.producer)?;
-    sources.load(&mut bodies, ModelFolder::new(&source.path, files))?;
+    sources.load(&mut bodies, ModelFolder::new(&source.path, files), budget)?;
 
     let mut notes = Vec::new();
     if let Some(signature) = signature.filter(|_| meta.signatures.len() > 1) {
@@ -108,7 +113,10 @@ fn stored_bytes(bodies: &[Body]) -> u64 {
         proto::Attribute::Tensor(Tensor::Whole(constant) | Tensor::Repeating(constant, _)) => Some(constant),
         _ => None,
     });
-    constants.filter(|constant| seen.insert(constant.fingerprint())).map(|constant| constant.ty().bytes() as u64).sum()
+    constants
+        .filter(|constant| seen.insert(constant.fingerprint()))
+        .map(|constant| constant.ty().bytes() as u64)
+        .fold(0, u64::saturating_add)
 }
 
 impl Program for TensorFlowProgram {

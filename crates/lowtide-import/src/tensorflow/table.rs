@@ -1,6 +1,6 @@
 //! The LevelDB table that indexes a checkpoint.
 
-use lowtide_ir::{Error, Result, Storage, ensure, error};
+use lowtide_ir::{Budget, Error, Result, Storage, ensure, error};
 
 const FOOTER_BYTES: u64 = 48;
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
@@ -10,12 +10,16 @@ const TRAILER_BYTES: u64 = 5;
 const MAX_EXPANDED_BYTES: u64 = 128 << 20;
 
 /// Calls `visit` with every key and value.
-pub(super) fn for_each_entry(file: &Storage, mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
+pub(super) fn for_each_entry(
+    file: &Storage,
+    budget: &Budget,
+    mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>,
+) -> Result<()> {
     let start = file.size().checked_sub(FOOTER_BYTES).ok_or_else(|| damaged("it is too short"))?;
     let footer = file.window(start, FOOTER_BYTES)?.to_vec()?;
     let mut handles = footer.strip_suffix(&MAGIC).ok_or_else(|| damaged("it does not end as an index does"))?;
     let (_meta_index, index) = (read_handle(&mut handles)?, read_handle(&mut handles)?);
-    let mut table = Table { file, expanded: 0 };
+    let mut table = Table { file, budget, expanded: 0 };
     let mut blocks = Vec::new();
     table.read_block(index, &mut |_, mut handle| read_handle(&mut handle).map(|block| blocks.push(block)))?;
     blocks.into_iter().try_for_each(|block| table.read_block(block, &mut visit))
@@ -23,12 +27,14 @@ pub(super) fn for_each_entry(file: &Storage, mut visit: impl FnMut(&[u8], &[u8])
 
 struct Table<'a> {
     file: &'a Storage,
+    budget: &'a Budget,
     expanded: u64,
 }
 
 impl Table<'_> {
     fn read_block(&mut self, handle: (u64, u64), visit: &mut impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
         let block = self.block_bytes(handle)?;
+        let _lease = self.budget.lease(2 * block.len())?;
         let (rest, restarts) = block.split_last_chunk().ok_or_else(|| damaged("a block is too short"))?;
         let end = rest.len().checked_sub(4 * u32::from_le_bytes(*restarts) as usize);
         let mut entries = &rest[..end.ok_or_else(|| damaged("a block is too short"))?];
@@ -49,6 +55,7 @@ impl Table<'_> {
     fn block_bytes(&mut self, (offset, size): (u64, u64)) -> Result<Vec<u8>> {
         let window = self.file.window(offset, size.saturating_add(TRAILER_BYTES))?;
         self.spend(size)?;
+        let _lease = self.budget.lease(size as usize)?;
         let mut bytes = window.to_vec()?;
         let stored = bytes.split_off(size as usize + 1);
         // LevelDB rotates and offsets its checksums.
@@ -59,7 +66,9 @@ impl Table<'_> {
             Some(0) => Ok(bytes),
             Some(1) => {
                 let unreadable = |_| damaged("a block cannot be decompressed");
-                self.spend(snap::raw::decompress_len(&bytes).map_err(unreadable)? as u64)?;
+                let expanded = snap::raw::decompress_len(&bytes).map_err(unreadable)?;
+                self.spend(expanded as u64)?;
+                let _lease = self.budget.lease(expanded)?;
                 snap::raw::Decoder::new().decompress_vec(&bytes).map_err(unreadable)
             }
             _ => Err(damaged("a block has an unknown compression")),
@@ -69,7 +78,7 @@ impl Table<'_> {
     fn spend(&mut self, bytes: u64) -> Result<()> {
         self.expanded = self.expanded.saturating_add(bytes);
         ensure!(self.expanded <= MAX_EXPANDED_BYTES, Unsupported, "the index is over the limit of 128 MiB");
-        Ok(())
+        self.budget.spend(bytes as usize / 4)
     }
 }
 
@@ -88,5 +97,5 @@ fn take<'a>(bytes: &mut &'a [u8], len: u64) -> Result<&'a [u8]> {
 }
 
 fn damaged(what: &str) -> Error {
-    error!(Model, "the index is damaged: {what}. Copy or export the model again")
+    error!(Model, "the index is damaged or cut short: {what}. Copy or export the model again")
 }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use lowtide_ir::{Builder, DType, Error, Result, bail, ensure, error};
+use lowtide_ir::{Builder, DType, Error, Lease, Result, bail, ensure, error};
 
 use super::MAX_NESTING;
 use super::link::{Body, Edge, Node};
@@ -12,9 +12,9 @@ use super::value::{Value, depends_on_values};
 
 /// The most rounds of one loop.
 const MAX_ROUNDS: usize = 1 << 15;
-/// The most work in one trace, in which an edge counts 1 and a node [`NODE_WORK`]: about a million nodes.
-const MAX_WORK: usize = 1 << 24;
-const NODE_WORK: usize = 12;
+/// In the budget's units. An edge counts [`EDGE_WORK`].
+const NODE_WORK: usize = 32;
+const EDGE_WORK: usize = 2;
 
 /// What became of a node.
 #[derive(Clone)]
@@ -31,7 +31,6 @@ pub(super) struct Tracer<'a> {
     bodies: &'a [Body],
     tiled: Tiled,
     depth: usize,
-    work: usize,
 }
 
 /// One call of a body.
@@ -39,6 +38,7 @@ struct Activation<'a> {
     body: &'a Body,
     arguments: Vec<Option<Value>>,
     outcomes: Vec<Outcome>,
+    _lease: Lease,
 }
 
 impl Activation<'_> {
@@ -60,19 +60,23 @@ impl Activation<'_> {
 
 impl<'a> Tracer<'a> {
     pub fn new(builder: &'a mut Builder, bodies: &'a [Body]) -> Self {
-        Self { builder, bodies, tiled: Tiled::default(), depth: 0, work: 0 }
+        Self { builder, bodies, tiled: Tiled::default(), depth: 0 }
     }
 
     pub fn run(&mut self, body: usize, arguments: Vec<Option<Value>>) -> Result<Vec<Value>> {
         let body = &self.bodies[body];
-        self.spend(NODE_WORK + body.nodes.len() + body.results.len() + arguments.len())?;
-        let mut activation = Activation { body, arguments, outcomes: vec![Outcome::Dead; body.nodes.len()] };
+        self.spend(NODE_WORK + EDGE_WORK * (body.nodes.len() + body.results.len() + arguments.len()))?;
+        let _lease = self.builder.budget().lease(64 * body.nodes.len() + 32 * arguments.len())?;
+        let mut activation = Activation { body, arguments, outcomes: vec![Outcome::Dead; body.nodes.len()], _lease };
         self.round(&mut activation, &body.frames[0])?;
         body.results.iter().map(|&edge| activation.value(edge)).collect()
     }
 
     fn call(&mut self, body: usize, arguments: &[Value]) -> Result<Vec<Value>> {
-        self.run(body, arguments.iter().cloned().map(Some).collect())
+        let results = self.run(body, arguments.iter().cloned().map(Some).collect())?;
+        // A loop gives back no more than it was given. Any other call may, and its caller keeps that.
+        self.builder.budget().hold(size_of::<Value>() * results.len().saturating_sub(arguments.len().max(2)))?;
+        Ok(results)
     }
 
     /// Runs a frame's steps once, and gives what its `NextIteration` nodes pass to the next round.
@@ -112,7 +116,8 @@ impl<'a> Tracer<'a> {
         if let Some(given) = node.argument.and_then(|index| activation.arguments.get(index)?.clone()) {
             return Ok(Outcome::Done(vec![given]));
         }
-        self.spend(NODE_WORK + node.inputs.len() + node.after.len()).map_err(|error| error.at(&node.def))?;
+        let edges = node.inputs.len() + node.after.len() + node.def.attributes.len();
+        self.spend(NODE_WORK + EDGE_WORK * edges + node.def.name.len() / 32).map_err(|error| error.at(&node.def))?;
         let inputs = node.inputs.iter().map(|&edge| activation.value(edge)).collect::<Result<Vec<_>>>()?;
         let is_dead = inputs.iter().any(|input| matches!(input, Value::Dead))
             || node.after.iter().any(|&other| !activation.is_live(other));
@@ -127,16 +132,18 @@ impl<'a> Tracer<'a> {
         if let Some(error) = unavailable(&inputs) {
             return Ok(Outcome::Unavailable(error));
         }
-        for (_, input) in inputs.iter().enumerate().filter(|(index, _)| operator.must_know(*index, inputs.len())) {
-            self.spend(input.cost_to_know(self.builder)).map_err(|error| error.at(&node.def))?;
-        }
         let (values, work) = ops::lower(operator, &node.def, &inputs, self.builder, &mut self.tiled)
             .map_err(|error| error.at(&node.def))?;
-        self.spend(work + values.len() * NODE_WORK / 4).map_err(|error| error.at(&node.def))?;
+        let further = values.len().saturating_sub(2);
+        self.builder
+            .budget()
+            .charge(4 * work + 8 * further, size_of::<Value>() * further)
+            .map_err(|error| error.at(&node.def))?;
         Ok(Outcome::Done(values))
     }
 
     fn control(&mut self, control: Control, node: &Node, mut inputs: Vec<Value>) -> Result<Outcome> {
+        self.spend(node.callees.len())?;
         let undecided = |error: Error| Outcome::Unavailable(Rc::new(error));
         Ok(Outcome::Done(match (control, &inputs[..]) {
             (Control::Identity | Control::Enter | Control::Exit | Control::NextIteration, [_]) => inputs,
@@ -163,7 +170,7 @@ impl<'a> Tracer<'a> {
             },
             (Control::SwitchN, [data, selector]) => {
                 let count = node.def.int("num_outs")?.clamp(1, MAX_ROUNDS as i64);
-                self.spend(count as usize)?;
+                self.builder.budget().charge(count as usize, size_of::<Value>() * count as usize)?;
                 match self.selector(node, selector, false) {
                     Ok(branch) => {
                         let taken = if (0..count).contains(&branch) { branch } else { count - 1 };
@@ -211,20 +218,13 @@ impl<'a> Tracer<'a> {
             ensure!(is_condition, Model, "{} selects a branch with something other than a scalar", node.def);
             return Ok((self.builder.ty(id).elements() > 0).into());
         }
-        let known = self.spend(value.cost_to_know(self.builder)).and_then(|()| value.known(self.builder));
-        let known = known.map_err(|error| error.at(&node.def))?;
+        let known = value.known(self.builder).map_err(|error| error.at(&node.def))?;
         ensure!(known.ty().elements() == 1, Input, "{} needs one condition, but was given {}", node.def, known.ty());
         Ok(if is_condition { known.get(0).to_bool().into() } else { known.get(0).to_i64() })
     }
 
-    fn spend(&mut self, work: usize) -> Result<()> {
-        self.work = self.work.saturating_add(work);
-        ensure!(
-            self.work <= MAX_WORK,
-            Unsupported,
-            "tracing the graph goes past the limit of about a million operations"
-        );
-        Ok(())
+    fn spend(&self, work: usize) -> Result<()> {
+        self.builder.budget().spend(work)
     }
 }
 

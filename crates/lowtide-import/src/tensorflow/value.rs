@@ -1,9 +1,8 @@
 //! What flows along a graph's edges while it is traced.
 
-use std::collections::HashSet;
 use std::rc::Rc;
 
-use lowtide_ir::{Array, Builder, DType, Error, NodeId, Op, Result, bail, ensure, error};
+use lowtide_ir::{Array, Builder, DType, Error, Lease, NodeId, Result, bail, ensure, error};
 
 use super::proto::PartialShape;
 
@@ -14,7 +13,8 @@ const MAX_KNOWN_ELEMENTS: usize = 1 << 16;
 pub(super) enum Value {
     /// Also a handle to a variable, since nothing may assign to one.
     Tensor(NodeId),
-    List(Rc<List>),
+    /// Every write makes a new list, so each pays for its memory while it lives.
+    List(Rc<(List, Lease)>),
     /// Something that cannot be computed, such as a string. It is an error only if an output needs it: assertions are
     /// full of these.
     Unavailable(Rc<Error>),
@@ -49,26 +49,6 @@ impl Value {
         let ty = builder.ty(id);
         ensure!(ty.elements() <= MAX_KNOWN_ELEMENTS, Unsupported, "a tensor of type {ty} is too large for a setting");
         builder.value(id)?.ok_or_else(depends_on_values)
-    }
-
-    /// At least as many steps as [`Value::known`] takes. A constant is a recipe, and a bad file can ask for any.
-    pub fn cost_to_know(&self, builder: &Builder) -> usize {
-        let Self::Tensor(id) = *self else { return 0 };
-        let (mut cost, mut pending, mut seen) = (0usize, vec![id], HashSet::new());
-        while let Some(id) = pending.pop() {
-            let node = builder.node(id);
-            let Some(constant) = &node.constant else { return 0 };
-            let elements = node.ty.elements();
-            cost = cost.saturating_add(elements);
-            if !constant.is_streamed() {
-                pending.extend(node.operands.iter().filter(|&&operand| seen.insert(operand)));
-                if let Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } = node.op {
-                    let read = node.operands.iter().map(|&operand| builder.ty(operand).elements()).sum();
-                    cost = cost.saturating_add(elements.saturating_mul(read));
-                }
-            }
-        }
-        cost
     }
 }
 

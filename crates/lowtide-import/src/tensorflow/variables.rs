@@ -4,8 +4,9 @@
 //! own restore operation from each `RestoreV2` output to the variable that it is assigned to.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
-use lowtide_ir::{Error, Result, bail, ensure, error};
+use lowtide_ir::{Budget, Error, Result, bail, ensure, error};
 
 use super::bundle::Bundle;
 use super::link::Body;
@@ -35,10 +36,10 @@ pub(super) fn not_frozen(variable: &NodeDef) -> Error {
 
 /// Where a variable's value comes from.
 enum Source {
-    Key(String),
+    Key(Arc<str>),
     /// It is stored under this key, but the model's start-up then draws it at random. TensorFlow has no one answer
     /// where that matters, so the stored value stands for the draw.
-    Redrawn(String),
+    Redrawn(Arc<str>),
     /// One slice of a larger tensor.
     Slice,
     /// The model's start-up assigns it after the checkpoint is loaded, as some do for every variable.
@@ -115,7 +116,7 @@ impl Sources {
     }
 
     /// Gives each variable of `bodies` a `value`, as a `Const` has. `folder` is the SavedModel's.
-    pub fn load(&self, bodies: &mut [Body], folder: ModelFolder) -> Result<()> {
+    pub fn load(&self, bodies: &mut [Body], folder: ModelFolder, budget: &Budget) -> Result<()> {
         let nodes = bodies.iter_mut().flat_map(|body| &mut body.nodes).map(|node| &mut node.def);
         let mut variables = Vec::new();
         for node in nodes.filter(|node| is_variable(node)) {
@@ -134,7 +135,8 @@ impl Sources {
         if variables.is_empty() {
             return Ok(());
         }
-        let mut bundle = Bundle::open(folder, &variables.iter().map(|(key, _)| key.as_bytes()).collect())?;
+        budget.spend(variables.iter().map(|(key, _)| key.len() / 8).sum())?;
+        let mut bundle = Bundle::open(folder, &variables.iter().map(|(key, _)| key.as_bytes()).collect(), budget)?;
         for (key, node) in variables {
             let value = bundle.tensor(key).and_then(|value| check_declared(node, value));
             let value = value.map_err(|error| error.at(&*node))?;

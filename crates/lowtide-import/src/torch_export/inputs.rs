@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Builder, NodeId, Result, Tree, bail, ensure, error};
+use lowtide_ir::{Budget, Builder, NodeId, Result, Tree, bail, ensure, error};
 
 use super::nesting::{Nesting, key_text};
 use super::schema::{self, Argument, CallSignature, Graph, NamedTuple, Range, Size};
@@ -34,9 +34,12 @@ impl Inputs {
         named_tuples: &HashMap<String, NamedTuple>,
         graph: &Graph,
         flat: &[&Argument],
+        budget: &Budget,
     ) -> Result<Self> {
         let damaged = || error!(Model, "the call signature does not match the graph. Export the model again");
-        let Nesting::Tuple(parts, _) = Nesting::parse(&signature.in_spec, named_tuples)? else { return Err(damaged()) };
+        let Nesting::Tuple(parts, _) = Nesting::parse(&signature.in_spec, named_tuples, budget)? else {
+            return Err(damaged());
+        };
         let Ok([Nesting::Tuple(positional, _), Nesting::Dict(keywords)]) = <[_; 2]>::try_from(parts) else {
             return Err(damaged());
         };
@@ -49,6 +52,7 @@ impl Inputs {
             .into_iter()
             .map(|(key, nesting)| (key_text(&key), format!("L['kwargs']['{}']", key_text(&key)), nesting));
         for (name, variadic, nesting) in positional.chain(keywords) {
+            nesting.charge_for_paths(name.len(), budget)?;
             for (named, variadic) in nesting.paths(&format!("L['{name}']")).into_iter().zip(nesting.paths(&variadic)) {
                 paths.push(vec![named, variadic, format!("L['flat_args'][{}]", paths.len())]);
             }
@@ -57,7 +61,7 @@ impl Inputs {
         if paths.len() != flat.len() {
             return Err(damaged());
         }
-        let leaves = flat.iter().map(|argument| leaf(graph, argument)).collect::<Result<Vec<_>>>()?;
+        let leaves = flat.iter().map(|argument| leaf(graph, argument, budget)).collect::<Result<Vec<_>>>()?;
         Ok(Self {
             arguments,
             leaves: paths.into_iter().zip(leaves).collect(),
@@ -109,6 +113,7 @@ impl Inputs {
             }
         }
         for guard in &self.guards {
+            tensors.builder.budget().spend(32 * guard.len())?;
             match symbolic::evaluate(guard, &|name| sizes.known.get(name).copied()) {
                 Some(holds) => {
                     ensure!(holds.to_bool(), Input, "the model was exported for inputs where {guard}. {EXPORT_DYNAMIC}")
@@ -139,15 +144,19 @@ pub(super) fn tensor_parameter(name: &str, dtype: lowtide_ir::DType, sizes: &[Si
     }
 }
 
-fn leaf(graph: &Graph, argument: &Argument) -> Result<Leaf> {
+fn leaf(graph: &Graph, argument: &Argument, budget: &Budget) -> Result<Leaf> {
     let untyped = |name: &str| error!(Model, "the input `{name}` has no type. Export the model again");
     Ok(match argument {
         Argument::Tensor(tensor) => {
             let meta = graph.tensor_values.get(&tensor.name).ok_or_else(|| untyped(&tensor.name))?;
+            meta.charge_for_copy(budget)?;
             Leaf::Tensor(schema::dtype(meta.dtype)?, meta.sizes.clone())
         }
-        Argument::Either(inner) => leaf(graph, inner)?,
-        Argument::Variable(name) => Leaf::Integer(graph.sym_int_values.get(name).ok_or_else(|| untyped(name))?.clone()),
+        Argument::Either(inner) => leaf(graph, inner, budget)?,
+        Argument::Variable(name) => {
+            let size = graph.sym_int_values.get(name).ok_or_else(|| untyped(name))?;
+            size.charge_for_copy(budget).map(|()| Leaf::Integer(size.clone()))?
+        }
         constant => Leaf::Fixed(run::value(constant, &HashMap::new())?),
     })
 }

@@ -8,7 +8,7 @@ mod symbolic;
 mod weights;
 
 use inputs::{Inputs, tensor_parameter};
-use lowtide_ir::{Builder, NodeId, Result, Tree, bail, ensure, error};
+use lowtide_ir::{Budget, Builder, NodeId, Result, Tree, bail, ensure, error};
 use nesting::{Nesting, key_text};
 use run::Operators;
 use schema::{Argument, ExportedProgram, Graph, InputSpec, OutputSpec};
@@ -37,7 +37,8 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
     let model = choose_model(archive, options.entry.as_deref())?;
     let mut weights = Weights::open(archive, model)?;
     let name = format!("models/{model}.json");
-    let program: ExportedProgram = schema::parse(&name, &archive.read(&name)?)?;
+    let budget = &archive.budget;
+    let program: ExportedProgram = schema::parse(&name, &archive.read(&name)?.bytes, budget)?;
     let version = program.schema_version.major;
     ensure!(
         version == SCHEMA_VERSION,
@@ -56,13 +57,13 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
     let stored = specs.input_specs.iter().map(|spec| stored_input(spec, &mut weights)).collect::<Result<Vec<_>>>()?;
     let given: Vec<&Argument> =
         graph.inputs.iter().zip(&stored).filter(|(_, stored)| stored.is_none()).map(|(input, _)| input).collect();
-    let mut inputs = Inputs::new(signature, &module.treespec_namedtuple_fields, &graph, &given)?;
+    let mut inputs = Inputs::new(signature, &module.treespec_namedtuple_fields, &graph, &given, budget)?;
     (inputs.ranges, inputs.guards) = (program.range_constraints, program.guards_code);
-    let results = Nesting::parse(&signature.out_spec, &module.treespec_namedtuple_fields)?;
+    let results = Nesting::parse(&signature.out_spec, &module.treespec_namedtuple_fields, budget)?;
     let description = Description {
         format: format!("torch.export (PyTorch {})", program.torch_version),
         inputs: inputs.parameters(),
-        outputs: describe_outputs(&graph, &specs.output_specs, &results),
+        outputs: describe_outputs(&graph, &specs.output_specs, &results, budget)?,
         stored_bytes: weights.stored_bytes(),
         notes: Vec::new(),
     };
@@ -104,7 +105,7 @@ fn stored_input(spec: &InputSpec, weights: &mut Weights) -> Result<Option<Stored
 }
 
 /// One for each tensor, however they nest.
-fn describe_outputs(graph: &Graph, specs: &[OutputSpec], results: &Nesting) -> Vec<Parameter> {
+fn describe_outputs(graph: &Graph, specs: &[OutputSpec], results: &Nesting, budget: &Budget) -> Result<Vec<Parameter>> {
     let names: Vec<String> = match results {
         Nesting::Leaf => vec!["output".into()],
         Nesting::Dict(entries) => entries.iter().flat_map(|(key, inner)| inner.paths(&key_text(key))).collect(),
@@ -113,12 +114,17 @@ fn describe_outputs(graph: &Graph, specs: &[OutputSpec], results: &Nesting) -> V
         }
     };
     let outputs = graph.outputs.iter().zip(specs).filter(|(_, spec)| matches!(spec, OutputSpec::UserOutput(_)));
-    let described = outputs.zip(names).filter_map(|((output, _), name)| {
-        let Argument::Tensor(tensor) = output else { return None };
-        let meta = graph.tensor_values.get(&tensor.name)?;
-        Some(tensor_parameter(&name, schema::dtype(meta.dtype).ok()?, &meta.sizes))
-    });
-    described.collect()
+    let mut described = Vec::new();
+    for ((output, _), name) in outputs.zip(names) {
+        if let Argument::Tensor(tensor) = output
+            && let Some(meta) = graph.tensor_values.get(&tensor.name)
+            && let Ok(dtype) = schema::dtype(meta.dtype)
+        {
+            meta.charge_for_copy(budget)?;
+            described.push(tensor_parameter(&name, dtype, &meta.sizes));
+        }
+    }
+    Ok(described)
 }
 
 impl Program for Exported {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Result, Tree, bail, error};
+use lowtide_ir::{Budget, Result, Tree, bail, error};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
@@ -33,29 +33,51 @@ pub(super) fn key_text(key: &Json) -> String {
 }
 
 impl Nesting {
-    pub fn parse(json: &str, named_tuples: &HashMap<String, NamedTuple>) -> Result<Self> {
-        let (_version, spec): (u32, Spec) = schema::parse("the call signature", json.as_bytes())?;
-        Ok(Self::from_spec(spec, named_tuples))
+    pub fn parse(json: &str, named_tuples: &HashMap<String, NamedTuple>, budget: &Budget) -> Result<Self> {
+        // Contexts are JSON once more, and the smallest value takes two bytes there and 72 here.
+        budget.charge(8 * json.len(), 40 * json.len())?;
+        let (_version, spec): (u32, Spec) = schema::parse("the call signature", json.as_bytes(), budget)?;
+        let nesting = Self::from_spec(spec, named_tuples, budget)?;
+        nesting.charge_for_paths(0, budget).map(|()| nesting)
+    }
+
+    /// Each leaf gets names that spell the whole way to it, which is `len` bytes so far.
+    pub fn charge_for_paths(&self, len: usize, budget: &Budget) -> Result<()> {
+        // Guards know an input by two such names, and then by one for each of its axes.
+        budget.charge(len, 32 * len)?;
+        let indexed = |items: &[Self], fields: &[String]| {
+            let step = |n: usize| len + fields.get(n).map_or(8, String::len);
+            items.iter().enumerate().try_for_each(|(n, item)| item.charge_for_paths(step(n), budget))
+        };
+        match self {
+            Self::Leaf => Ok(()),
+            Self::Tuple(items, fields) => indexed(items, fields),
+            Self::List(items) => indexed(items, &[]),
+            Self::Dict(entries) => {
+                entries.iter().try_for_each(|(key, item)| item.charge_for_paths(len + key.to_string().len(), budget))
+            }
+        }
     }
 
     /// Classes that registered themselves, such as dataclasses, become dicts if their fields are named.
-    fn from_spec(spec: Spec, named_tuples: &HashMap<String, NamedTuple>) -> Self {
-        let children: Vec<Self> =
-            spec.children_spec.into_iter().map(|child| Self::from_spec(child, named_tuples)).collect();
+    fn from_spec(spec: Spec, named_tuples: &HashMap<String, NamedTuple>, budget: &Budget) -> Result<Self> {
+        let children = spec.children_spec.into_iter().map(|child| Self::from_spec(child, named_tuples, budget));
+        let children = children.collect::<Result<Vec<Self>>>()?;
         let context = spec.context.as_str().unwrap_or_default();
         let keys = serde_json::from_str::<Vec<Json>>(context).ok().map(|keys| match &keys[..] {
             [Json::Array(present), Json::Array(_)] => present.clone(),
             _ => keys,
         });
-        match (spec.class.as_deref(), keys) {
+        Ok(match (spec.class.as_deref(), keys) {
             (None, _) => Self::Leaf,
             (Some("builtins.list"), _) => Self::List(children),
             (_, Some(keys)) if keys.len() == children.len() => Self::Dict(keys.into_iter().zip(children).collect()),
-            _ => Self::Tuple(
-                children,
-                named_tuples.get(context).map(|class| class.field_names.clone()).unwrap_or_default(),
-            ),
-        }
+            _ => {
+                let fields = named_tuples.get(context).map_or(&[][..], |class| &class.field_names);
+                budget.hold(fields.iter().map(|field| 48 + field.len()).sum())?;
+                Self::Tuple(children, fields.to_vec())
+            }
+        })
     }
 
     pub fn annotation(&self) -> Option<&'static str> {

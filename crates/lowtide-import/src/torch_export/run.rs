@@ -9,6 +9,9 @@ use crate::OperatorUse;
 use crate::aten::number::{self, Arithmetic};
 use crate::aten::{self, Binding, Catalogue, Tensors, Value};
 
+/// A variable is copied for each use.
+const MAX_TEXT_BYTES: usize = 256;
+
 type Variables<'g> = HashMap<&'g str, Value>;
 
 enum Meaning {
@@ -81,6 +84,7 @@ impl Operators {
         graph.inputs.iter().zip(inputs).try_for_each(|(name, input)| assign(name, input, &mut variables))?;
         for node in &graph.nodes {
             let operator = &self.0[&node.target];
+            tensors.builder.budget().charge(64, 128 + location(node).len())?;
             tensors.builder.set_origin(location(node));
             let done =
                 self.apply(operator, node, tensors, &variables).and_then(|result| match (&node.outputs[..], result) {
@@ -186,6 +190,8 @@ fn assign<'g>(name: &'g Argument, result: Value, variables: &mut Variables<'g>) 
     // Only single values are kept, so that a file cannot make lists that double with each node.
     let mut set = |name: &'g str, result: Value| {
         ensure!(!matches!(result, Value::List(_) | Value::Tuple(_)), Model, "`{name}` is given several values");
+        let is_long = matches!(&result, Value::Str(text) if text.len() > MAX_TEXT_BYTES);
+        ensure!(!is_long, Unsupported, "`{name}` is a text longer than the limit of {MAX_TEXT_BYTES} bytes");
         variables.insert(name, result);
         Ok(())
     };

@@ -2,16 +2,56 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{DType, Result, error};
+use lowtide_ir::{Budget, DType, Result, error};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::aten::dtype_from_code;
 
-pub(super) fn parse<T: DeserializeOwned>(name: &str, json: &[u8]) -> Result<T> {
+pub(super) fn parse<T: DeserializeOwned>(name: &str, json: &[u8], budget: &Budget) -> Result<T> {
+    budget.spend(json.len() / 2)?;
+    budget.hold(parsed_bytes(json)).map_err(|error| error.at(name))?;
     serde_json::from_slice(json).map_err(|cause| {
         error!(Model, "{name} cannot be read: {cause}").with_remedy("Export the model again, with PyTorch 2.9 or later")
     })
+}
+
+/// The most that this file's types can take for `json`. Serde allocates as it goes, so this is counted first.
+fn parsed_bytes(json: &[u8]) -> usize {
+    /// An object with more members is a map.
+    const MOST_FIELDS: usize = 12;
+    let (mut bytes, mut rest, mut is_skipped) = (0, json, false);
+    // For each open brace, how many members it has had. Serde stops at 128 levels.
+    let mut open: Vec<Option<usize>> = Vec::new();
+    while let Some(&byte) = rest.split_off_first() {
+        match byte {
+            b'"' => {
+                let mut escaped = false;
+                let end = rest.iter().position(|&byte| {
+                    let ends = byte == b'"' && !escaped;
+                    escaped = byte == b'\\' && !escaped;
+                    ends
+                });
+                let text = rest.split_off(..end.map_or(rest.len(), |end| end + 1)).unwrap_or_default();
+                let is_field = rest.starts_with(b":") && text.len() < 32;
+                bytes += if is_field || is_skipped { 0 } else { text.len() + 16 };
+                is_skipped = text == b"stack_trace\"";
+            }
+            b'[' | b'{' if open.len() > 128 => break,
+            b'[' | b'{' => {
+                (bytes, is_skipped) = (bytes + if byte == b'[' { 192 } else { 48 }, false);
+                open.push((byte == b'{').then_some(0));
+            }
+            b']' | b'}' => drop(open.pop()),
+            b',' => match open.last_mut() {
+                Some(Some(members)) if *members < MOST_FIELDS => *members += 1,
+                Some(Some(_)) => bytes += 192,
+                _ => bytes += 48,
+            },
+            _ => {}
+        }
+    }
+    bytes
 }
 
 #[derive(Deserialize)]
@@ -213,6 +253,13 @@ pub(super) struct TensorMeta {
     pub sizes: Vec<Size>,
 }
 
+impl TensorMeta {
+    /// Any number of inputs and outputs may name one value.
+    pub fn charge_for_copy(&self, budget: &Budget) -> Result<()> {
+        self.sizes.iter().try_for_each(|size| size.charge_for_copy(budget))
+    }
+}
+
 #[derive(Clone, Deserialize)]
 pub(super) enum Size {
     #[serde(rename = "as_int")]
@@ -223,6 +270,13 @@ pub(super) enum Size {
 }
 
 impl Size {
+    /// With the time to evaluate it a few times.
+    pub fn charge_for_copy(&self, budget: &Budget) -> Result<()> {
+        let Self::Symbolic { expr_str, hint } = self else { return budget.charge(8, 128) };
+        budget.charge(64 * expr_str.len(), 128 + 2 * expr_str.len())?;
+        hint.as_ref().map_or(Ok(()), |hint| hint.charge_for_copy(budget))
+    }
+
     pub fn fixed(&self) -> Option<i64> {
         if let Self::Fixed(size) = self { Some(*size) } else { None }
     }

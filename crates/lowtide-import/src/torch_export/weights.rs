@@ -24,7 +24,7 @@ impl<'a> Weights<'a> {
         );
         let folders = ["weights", "constants"].into_iter().map(|folder| {
             let name = format!("data/{folder}/{model}_{folder}_config.json");
-            Ok((folder, schema::parse(&name, &archive.read(&name)?)?))
+            Ok((folder, schema::parse(&name, &archive.read(&name)?.bytes, &archive.budget)?))
         });
         Ok(Self { archive, folders: folders.collect::<Result<_>>()?, storages: HashMap::new() })
     }
@@ -44,13 +44,20 @@ impl<'a> Weights<'a> {
             );
         };
         let entry = format!("data/{folder}/{}", payload.path_name);
+        self.archive.budget.spend(entry.len() / 8)?;
         let storage = self.storages.get(&entry).cloned().map_or_else(|| self.archive.storage(&entry), Ok)?;
         self.storages.insert(entry, storage.clone());
         // A symbolic size is refused below, as a negative one.
         let number = |size: &Size| size.fixed().unwrap_or(-1);
         let [sizes, strides] = [&meta.sizes, &meta.strides].map(|sizes| sizes.iter().map(number).collect::<Vec<_>>());
-        let tensor =
-            StoredTensor::new(storage, schema::dtype(meta.dtype)?, number(&meta.storage_offset), &sizes, &strides);
+        let tensor = StoredTensor::new(
+            storage,
+            schema::dtype(meta.dtype)?,
+            number(&meta.storage_offset),
+            &sizes,
+            &strides,
+            &self.archive.budget,
+        );
         tensor.map_err(|error| error.at(name))
     }
 }

@@ -33,9 +33,9 @@ impl Interpreter<'_, '_> {
             _ => bail!(Model, "`{name}` is read from something that is not an object"),
         };
         let (class, path, source) = (object.class.clone(), object.path.clone(), object.source);
-        let searched = object.assigned.len() + source.map_or(0, |source| self.module.pickles.attributes(source).len());
+        let searched = object.assigned.len();
         let assigned = object.assigned.iter().find(|(known, _)| **known == *name).map(|(_, value)| value.clone());
-        self.heap.spend(searched / 64)?;
+        self.heap.budget.spend((16 + searched + name.len() / 16) * (1 + name.len() / 256))?;
         if name == "training" && source.is_some() {
             return Ok(Value::Bool(false));
         }
@@ -58,6 +58,7 @@ impl Interpreter<'_, '_> {
             return if is_unchanged { Ok(()) } else { Err(keeps_state(format_args!("assigns to `self.{name}`"))) };
         }
         self.heap.spend(self.heap.objects[object].assigned.len() / 16 + name.len() / 16)?;
+        self.heap.budget.hold(256 + name.len())?;
         let assigned = &mut self.heap.objects[object].assigned;
         assigned.retain(|(known, _)| **known != *name);
         assigned.push((name.into(), value));
@@ -80,6 +81,7 @@ impl Interpreter<'_, '_> {
         }
         let module = self.module;
         let mut container = |items: &[ItemId]| {
+            self.heap.budget.spend(4 * items.len())?;
             let items =
                 items.iter().map(|&item| self.nested(|this| this.load(item, parent, name))).collect::<Result<_>>()?;
             self.heap.container(items, true)

@@ -121,6 +121,7 @@ fn find(name: &str) -> Option<Function> {
         "all" => cases!(heap, [List(items)] => Bool(numbers(heap, *items)?.into_iter().all(Scalar::to_bool))),
         "sorted" => cases!(heap, [List(items)] => {
             let mut numbers = numbers(heap, *items)?;
+            heap.budget.spend(32 * numbers.len())?;
             numbers.sort_by(|a, b| a.to_f64().total_cmp(&b.to_f64()));
             heap.list(numbers.into_iter().map(Value::from).collect())?
         }),
@@ -140,6 +141,7 @@ fn find_mutation(name: &str) -> Option<Function> {
         }
         "extend" | "add_" => cases!(heap, [list @ List(items), List(more)] => {
             let more = heap.copy_items(*more)?;
+            heap.spend(more.len())?;
             heap.items_mut(*items)?.extend(more);
             list.clone()
         }),
@@ -180,7 +182,8 @@ fn find_mutation(name: &str) -> Option<Function> {
 }
 
 fn change<T>(heap: &mut Heap, container: usize, cost: usize, apply: impl FnOnce(&mut Vec<Value>) -> T) -> Result<T> {
-    heap.spend(cost)?;
+    // It adds one item at most, and moves `cost` of them.
+    heap.budget.charge(1 + cost / 4, size_of::<Value>())?;
     heap.items_mut(container).map(apply)
 }
 

@@ -12,6 +12,8 @@ impl Interpreter<'_, '_> {
     /// Not inlined, so that its large frame is no part of the recursion.
     #[inline(never)]
     pub fn apply(&mut self, operator: &Operator, positional: &[Value], keywords: &Keywords<'_>) -> Result<Value> {
+        let text_len = |value: &Value| if let Value::Str(text) = value { text.len() } else { 0 };
+        self.heap.budget.spend(16 + positional.iter().map(text_len).sum::<usize>() / 8)?;
         // A `ModuleList` or `ModuleDict` that is indexed by a variable.
         if let ("aten::__getitem__", [modules @ Value::Object(_), key]) = (operator.name.as_str(), positional) {
             let name = super::text::show(&mut self.heap, key)?;
@@ -24,8 +26,10 @@ impl Interpreter<'_, '_> {
             return Ok(result);
         }
         let Some(lowering) = &operator.lowering else { return Err(aten::missing_operator(&operator.name)) };
-        let mut positional = positional.iter().map(|value| self.heap.export(value)).collect::<Result<Vec<_>>>()?;
-        let keywords = keywords.iter().map(|(name, value)| Ok((*name, self.heap.export(value)?)));
+        let mut lease = self.heap.budget.lease(0)?;
+        let mut export = |value| self.heap.export_leased(value, &mut lease);
+        let mut positional = positional.iter().map(&mut export).collect::<Result<Vec<_>>>()?;
+        let keywords = keywords.iter().map(|(name, value)| Ok((*name, export(value)?)));
         let mut keywords = keywords.collect::<Result<Vec<_>>>()?;
         // A trace stores the 0.5 of `x * 0.5` as an f64 tensor. PyTorch makes it a number again, which promotes less.
         if let [Tree::Tensor(_), other @ Tree::Tensor(_), ..] = &mut positional[..]

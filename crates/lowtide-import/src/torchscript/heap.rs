@@ -1,14 +1,15 @@
-//! The interpreter's values, and the budget that bounds its time and memory.
+//! The interpreter's values, and what they cost.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{Result, Scalar, Tree, bail, ensure};
+use lowtide_ir::{Budget, Lease, Result, Scalar, Tree, bail, ensure};
 
 use super::pickle::ItemId;
 use crate::aten::{Tensor, keeps_state};
 
-/// One for each expression evaluated and each element stored. The largest real models take under a million.
-const BUDGET: usize = 1 << 22;
+/// A longer dict gets an index.
+const SEARCHED_ENTRIES: usize = 32;
 const MAX_VALUE_NESTING: usize = 32;
 
 /// Containers are indices into the [`Heap`], so values are cheap to copy and never drop recursively.
@@ -68,26 +69,43 @@ struct Container {
     persistent: bool,
 }
 
-#[derive(Default)]
+/// The keys that a dict's index holds.
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    Int(i64),
+    Str(Arc<str>),
+}
+
+impl Key {
+    fn of(value: &Value) -> Option<Self> {
+        match value {
+            Value::Int(number) => Some(Self::Int(*number)),
+            Value::Str(text) if text.len() <= 256 => Some(Self::Str(text.clone())),
+            _ => None,
+        }
+    }
+}
+
 pub(super) struct Heap {
     containers: Vec<Container>,
     pub objects: Vec<Object>,
-    spent: usize,
+    /// For long dicts that have been searched, where each key is.
+    indexes: HashMap<usize, HashMap<Key, usize>>,
+    pub budget: Budget,
 }
 
 impl Heap {
-    pub fn spend(&mut self, cost: usize) -> Result<()> {
-        self.spent = self.spent.saturating_add(cost);
-        ensure!(
-            self.spent < BUDGET,
-            Unsupported,
-            "the model's code runs for more than {BUDGET} steps. It may never end"
-        );
-        Ok(())
+    pub fn new(budget: Budget) -> Self {
+        Self { containers: Vec::new(), objects: Vec::new(), indexes: HashMap::new(), budget }
+    }
+
+    /// Pays for making so many values, or 16 bytes of text each. Nothing is freed before the trace ends.
+    pub fn spend(&mut self, values: usize) -> Result<()> {
+        self.budget.charge(values.saturating_mul(4), values.saturating_mul(size_of::<Tree<Tensor>>()))
     }
 
     pub fn container(&mut self, items: Vec<Value>, persistent: bool) -> Result<usize> {
-        self.spend(items.len() + 2)?;
+        self.budget.charge(8 + items.len(), 48 + size_of::<Value>() * items.capacity())?;
         self.containers.push(Container { items, persistent });
         Ok(self.containers.len() - 1)
     }
@@ -101,7 +119,7 @@ impl Heap {
     }
 
     pub fn text(&mut self, text: &str) -> Result<Value> {
-        self.spend(text.len() / 16)?;
+        self.spend(1 + text.len() / 16)?;
         Ok(Value::Str(text.into()))
     }
 
@@ -116,11 +134,15 @@ impl Heap {
     }
 
     pub fn copy_items(&mut self, container: usize) -> Result<Vec<Value>> {
-        self.spend(self.items(container).len())?;
+        // The copy is paid for when it is kept.
+        let len = self.items(container).len();
+        self.budget.spend(8 + 2 * len)?;
+        drop(self.budget.lease(2 * size_of::<Value>() * len)?);
         Ok(self.items(container).to_vec())
     }
 
     pub fn items_mut(&mut self, container: usize) -> Result<&mut Vec<Value>> {
+        self.indexes.remove(&container);
         let container = &mut self.containers[container];
         if container.persistent {
             return Err(keeps_state(format_args!("changes one of its own lists or dicts")));
@@ -153,13 +175,20 @@ impl Heap {
     }
 
     pub fn export(&mut self, value: &Value) -> Result<Tree<Tensor>> {
-        self.export_nested(value, 0)
+        self.export_leased(value, &mut self.budget.lease(0)?)
     }
 
-    fn export_nested(&mut self, value: &Value, depth: usize) -> Result<Tree<Tensor>> {
+    /// For a tree that is still in use when more is asked of the budget.
+    pub fn export_leased(&mut self, value: &Value, lease: &mut Lease) -> Result<Tree<Tensor>> {
+        self.export_nested(value, 0, lease)
+    }
+
+    fn export_nested(&mut self, value: &Value, depth: usize, lease: &mut Lease) -> Result<Tree<Tensor>> {
+        self.budget.spend(4)?;
+        lease.grow(4 * size_of::<Tree<Tensor>>())?;
         ensure!(depth < MAX_VALUE_NESTING, Unsupported, "a value nests more than {MAX_VALUE_NESTING} levels deep");
         let mut children = |container: usize| -> Result<Vec<_>> {
-            self.copy_items(container)?.iter().map(|item| self.export_nested(item, depth + 1)).collect()
+            self.copy_items(container)?.iter().map(|item| self.export_nested(item, depth + 1, lease)).collect()
         };
         Ok(match value {
             Value::None => Tree::None,
@@ -174,7 +203,8 @@ impl Heap {
                 Tree::Dict(std::iter::from_fn(|| items.next().zip(items.next())).collect())
             }
             Value::Str(text) | Value::Global(text) => {
-                self.spend(text.len() / 16).map(|()| Tree::Str(text.to_string()))?
+                self.budget.spend(text.len() / 16)?;
+                lease.grow(4 * text.len()).map(|()| Tree::Str(text.to_string()))?
             }
             Value::Object(object) => bail!(
                 Unsupported,
@@ -191,17 +221,26 @@ impl Heap {
             ensure!(a.tensors().is_empty(), Unsupported, "the model compares containers of tensors");
             return Ok(match (&a, &b) {
                 (Tree::Dict(a), Tree::Dict(b)) => self
-                    .spend(a.len() * b.len())
+                    .budget
+                    .spend(a.len() * b.len() * 4)
                     .map(|()| a.len() == b.len() && a.iter().all(|entry| b.contains(entry)))?,
                 _ => a == b,
             });
         }
-        self.spend(if let Value::Str(text) = a { 1 + text.len() / 256 } else { 1 })?;
+        self.budget.spend(if let Value::Str(text) = a { 2 + text.len() / 64 } else { 2 })?;
         Ok(a == b)
     }
 
     /// The first of every `stride`-th item that equals `wanted`.
     pub fn position(&mut self, container: usize, stride: usize, wanted: &Value) -> Result<Option<usize>> {
+        let items = &self.containers[container].items;
+        if let Some(key) = Key::of(wanted).filter(|_| stride == 2 && items.len() > 2 * SEARCHED_ENTRIES) {
+            let is_new = !self.indexes.contains_key(&container);
+            self.budget
+                .charge(if is_new { 16 * items.len() } else { 64 }, if is_new { 40 * items.len() } else { 0 })?;
+            let keys = || (0..items.len()).step_by(2).rev().filter_map(|at| Some((Key::of(&items[at])?, at))).collect();
+            return Ok(self.indexes.entry(container).or_insert_with(keys).get(&key).copied());
+        }
         for index in (0..self.items(container).len()).step_by(stride) {
             if self.equal(&self.items(container)[index].clone(), wanted)? {
                 return Ok(Some(index));
@@ -211,10 +250,16 @@ impl Heap {
     }
 
     pub fn set_entry(&mut self, dict: usize, key: Value, value: Value) -> Result<()> {
-        match self.position(dict, 2, &key)? {
-            Some(index) => self.items_mut(dict)?[index + 1] = value,
-            None => self.items_mut(dict)?.extend([key, value]),
+        let found = self.position(dict, 2, &key)?;
+        let (mut index, end) = (self.indexes.remove(&dict), self.items(dict).len());
+        if let Some(at) = found {
+            self.items_mut(dict)?[at + 1] = value;
+        } else {
+            self.spend(4)?;
+            index.iter_mut().for_each(|index| index.extend(Key::of(&key).zip(Some(end))));
+            self.items_mut(dict)?.extend([key, value]);
         }
+        self.indexes.extend(index.map(|index| (dict, index)));
         Ok(())
     }
 }

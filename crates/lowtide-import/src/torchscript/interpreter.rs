@@ -33,7 +33,7 @@ pub(super) struct Interpreter<'m, 'b> {
 
 impl<'m, 'b> Interpreter<'m, 'b> {
     pub fn new(module: &'m Module, builder: &'b mut Builder) -> Self {
-        let (heap, loaded, scalar_constants, path) = Default::default();
+        let (heap, (loaded, scalar_constants, path)) = (Heap::new(builder.budget().clone()), Default::default());
         Self { module, tensors: Tensors::new(builder), heap, loaded, scalar_constants, path, operator: None, depth: 0 }
     }
 
@@ -48,7 +48,7 @@ impl<'m, 'b> Interpreter<'m, 'b> {
 
     pub fn nested<T>(&mut self, run: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         ensure!(self.depth < MAX_DEPTH, Unsupported, "the model's code nests more than {MAX_DEPTH} levels deep");
-        self.heap.spend(1)?;
+        self.heap.budget.spend(8)?;
         self.depth += 1;
         let result = run(self);
         self.depth -= 1;
@@ -83,7 +83,8 @@ impl<'m, 'b> Interpreter<'m, 'b> {
 
     fn call(&mut self, function: &'m Function, positional: Vec<Value>, keywords: Keywords<'m>) -> Result<Value> {
         ensure!(positional.len() <= function.parameters.len(), Model, "a function is given too many arguments");
-        self.heap.spend(function.slots / 8 + keywords.len() * function.parameters.len())?;
+        self.heap.budget.spend(32 + function.slots + 4 * keywords.len() * function.parameters.len())?;
+        let _lease = self.heap.budget.lease(size_of::<Option<Value>>() * function.slots)?;
         let mut frame = vec![None; function.slots];
         let mut positional = positional.into_iter();
         for (slot, parameter) in function.parameters.iter().enumerate() {
@@ -209,6 +210,7 @@ impl<'m, 'b> Interpreter<'m, 'b> {
     }
 
     fn evaluate_all(&mut self, expressions: &'m [Expression], frame: &mut Frame) -> Result<Vec<Value>> {
+        let _lease = self.heap.budget.lease(size_of::<Value>() * expressions.len())?;
         let mut values = Vec::with_capacity(expressions.len());
         for expression in expressions {
             values.push(self.evaluate(expression, frame)?);
@@ -255,6 +257,10 @@ impl<'m, 'b> Interpreter<'m, 'b> {
 
     /// An empty container matches any element type.
     fn is_instance(&self, value: &Value, declared: &Type) -> bool {
+        // Past the budget the answer does not matter, since the next step fails.
+        if self.heap.budget.spend(8).is_err() {
+            return false;
+        }
         let first_items_match = |container: usize| {
             self.heap
                 .items(container)

@@ -1,6 +1,9 @@
 //! Splits TorchScript source into tokens, turning indentation into `Indent` and `Dedent`.
 
-use lowtide_ir::{Result, bail, error};
+use lowtide_ir::{Budget, Lease, Result, bail, ensure, error};
+
+/// Names are compared and hashed at every step.
+pub(super) const MAX_NAME_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Token<'a> {
@@ -15,7 +18,8 @@ pub(super) enum Token<'a> {
     End,
 }
 
-pub(super) fn tokenize(source: &str) -> Result<Vec<Token<'_>>> {
+pub(super) fn tokenize<'a>(source: &'a str, budget: &Budget) -> Result<(Vec<Token<'a>>, Lease)> {
+    let (mut lease, mut counted) = (budget.lease(0)?, 0);
     let bytes = source.as_bytes();
     let scan = |from: usize, keep: fn(u8) -> bool| from + bytes[from..].iter().take_while(|&&byte| keep(byte)).count();
     let mut tokens = Vec::new();
@@ -43,6 +47,8 @@ pub(super) fn tokenize(source: &str) -> Result<Vec<Token<'_>>> {
         if let Some(line_start) = line_start.take() {
             indent_to(start - line_start, &mut indents, &mut tokens);
         }
+        budget.spend(8)?;
+        lease.grow(size_of::<Token>() * (tokens.len() - std::mem::replace(&mut counted, tokens.len())))?;
         tokens.push(match byte {
             b'0'..=b'9' => {
                 at = end_of_number(bytes, at);
@@ -58,6 +64,7 @@ pub(super) fn tokenize(source: &str) -> Result<Vec<Token<'_>>> {
             }
             _ if is_name_byte(byte) => {
                 at = scan(at, is_name_byte);
+                ensure!(at - start <= MAX_NAME_BYTES, Unsupported, "a name passes the limit of {MAX_NAME_BYTES} bytes");
                 Token::Name(&source[start..at])
             }
             _ => {
@@ -73,7 +80,7 @@ pub(super) fn tokenize(source: &str) -> Result<Vec<Token<'_>>> {
     }
     tokens.extend(line_start.is_none().then_some(Token::Newline));
     indent_to(0, &mut indents, &mut tokens);
-    Ok(tokens)
+    Ok((tokens, lease))
 }
 
 fn is_name_byte(byte: u8) -> bool {

@@ -65,7 +65,7 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
         operators: Vec::new(),
     };
     let function = module.entry_function()?;
-    let Reachable { operators, reads_training, .. } = Reachable::from_entry(&module);
+    let Reachable { operators, reads_training, .. } = Reachable::from_entry(&module, &archive.budget)?;
     let note =
         reads_training.then(|| "The model was saved in training mode. It runs as after `model.eval()`.".to_owned());
     let description = Description {
@@ -80,9 +80,12 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
 }
 
 fn read_version(archive: &Archive) -> Result<u32> {
-    let text = archive.read_text(if archive.contains(".data/version") { ".data/version" } else { "version" })?;
-    let version =
-        text.trim().parse().map_err(|_| error!(Model, "the file's version is not a number. Export it again"))?;
+    let content = archive.read(if archive.contains(".data/version") { ".data/version" } else { "version" })?;
+    let version = content
+        .text()?
+        .trim()
+        .parse()
+        .map_err(|_| error!(Model, "the file's version is not a number. Export it again"))?;
     ensure!(
         version <= upgrade::NEWEST_VERSION,
         Unsupported,
@@ -99,14 +102,15 @@ fn read_code(archive: &Archive) -> Result<BTreeMap<String, Definition>> {
     names.sort_unstable();
     for name in names {
         let Some(package) = name.strip_prefix("code/").and_then(|name| name.strip_suffix(".py")) else { continue };
-        let (source, package) = (archive.read_text(name)?, package.replace('/', "."));
-        total += source.len();
+        let (source, package) = (archive.read(name)?, package.replace('/', "."));
+        total += source.bytes.len();
         ensure!(
             total <= MAX_CODE_BYTES && package.len() < 4096,
             Unsupported,
-            "the model has more than {MAX_CODE_BYTES} bytes of code"
+            "the model has more than the limit of {MAX_CODE_BYTES} bytes of code"
         );
-        let parsed = parser::parse(&source, &catalogue).map_err(|error| error.at(name))?;
+        let parsed = parser::parse(source.text()?, &catalogue, &archive.budget).map_err(|error| error.at(name))?;
+        archive.budget.hold(parsed.len() * package.len())?;
         definitions.extend(parsed.into_iter().map(|(name, definition)| (format!("{package}.{name}"), definition)));
     }
     Ok(definitions)

@@ -1,5 +1,7 @@
 //! Parses expressions. PyTorch prints all arithmetic as calls, so there is no operator precedence.
 
+use std::sync::Arc;
+
 use lowtide_ir::{Result, bail};
 
 use super::builtins::Builtin;
@@ -18,6 +20,7 @@ impl Parser<'_> {
         while self.accept(b',') && !matches!(self.peek(0), Token::Newline | Token::Symbol(b'=' | b')')) {
             items.push(self.expression()?);
         }
+        items.shrink_to_fit();
         Ok(Expression::Tuple(items))
     }
 
@@ -171,18 +174,21 @@ impl Parser<'_> {
             }
             Ok(())
         })?;
+        arguments.positional.shrink_to_fit();
+        arguments.keywords.shrink_to_fit();
         Ok(arguments)
     }
 
-    fn operator(&self, name: String) -> Callee {
-        Callee::Operator(Box::new(Operator {
-            builtin: Builtin::find(&name),
-            lowering: self.catalogue.find(&name),
-            name,
-        }))
+    fn operator(&mut self, name: String) -> Callee {
+        let operator = self.operators.entry(name).or_insert_with_key(|name| {
+            self.budget.record(128, 512 + 2 * name.len());
+            let (builtin, lowering) = (Builtin::find(name), self.catalogue.find(name));
+            Arc::new(Operator { name: name.clone(), builtin, lowering })
+        });
+        Callee::Operator(operator.clone())
     }
 
-    fn operator_on(&self, name: &str, positional: Vec<Expression>) -> Expression {
+    fn operator_on(&mut self, name: &str, positional: Vec<Expression>) -> Expression {
         Expression::Call(self.operator(name.to_owned()), Arguments { positional, keywords: Vec::new() })
     }
 }

@@ -3,18 +3,20 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{Error, Result, ensure, error};
+use lowtide_ir::{Budget, Error, Result, ensure, error};
 
-use super::lexer::{Token, tokenize, unescape};
-use super::syntax::{Class, Definition, Expression, Function, FunctionParameter, Slot, Statement, Type};
+use super::lexer::{MAX_NAME_BYTES, Token, tokenize, unescape};
+use super::syntax::{Class, Definition, Expression, Function, FunctionParameter, Operator, Slot, Statement, Type};
 use crate::aten::Catalogue;
 
 /// Blocks and brackets inside one another. Bounds the stack of every walk over the tree.
 const MAX_NESTING: usize = 150;
 
 /// The definitions of a file, by their unqualified names.
-pub(super) fn parse(source: &str, catalogue: &Catalogue) -> Result<Vec<(String, Definition)>> {
-    let mut parser = Parser { tokens: tokenize(source)?, at: 0, nesting: 0, locals: HashMap::new(), catalogue };
+pub(super) fn parse(source: &str, catalogue: &Catalogue, budget: &Budget) -> Result<Vec<(String, Definition)>> {
+    budget.hold(source.len())?;
+    let ((tokens, _lease), (locals, operators)) = (tokenize(source, budget)?, Default::default());
+    let mut parser = Parser { tokens, at: 0, nesting: 0, locals, operators, catalogue, budget };
     let mut definitions = Vec::new();
     loop {
         match parser.advance() {
@@ -41,7 +43,9 @@ pub(super) struct Parser<'a> {
     nesting: usize,
     /// The variables of the function being parsed.
     pub locals: HashMap<&'a str, Slot>,
+    pub operators: HashMap<String, Arc<Operator>>,
     pub catalogue: &'a Catalogue,
+    pub budget: &'a Budget,
 }
 
 impl<'a> Parser<'a> {
@@ -93,6 +97,7 @@ impl<'a> Parser<'a> {
         while self.accept(b'.') {
             path.push('.');
             path.push_str(self.name()?);
+            ensure!(path.len() <= MAX_NAME_BYTES, Unsupported, "a name passes the limit of {MAX_NAME_BYTES} bytes");
         }
         Ok(path)
     }
@@ -107,11 +112,14 @@ impl<'a> Parser<'a> {
                 break;
             }
         }
+        items.shrink_to_fit();
         Ok(items)
     }
 
     pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         ensure!(self.nesting < MAX_NESTING, Unsupported, "the code nests more than {MAX_NESTING} levels deep");
+        // Every statement, expression and suffix comes through here.
+        self.budget.charge(8, size_of::<Expression>() + 16)?;
         self.nesting += 1;
         let parsed = parse(self);
         self.nesting -= 1;
@@ -124,6 +132,7 @@ impl<'a> Parser<'a> {
     }
 
     pub fn declared_type(&mut self) -> Result<Type> {
+        self.budget.charge(8, size_of::<Type>() + 48)?;
         if self.accept(b'(') {
             // The argument of `Tuple[()]`.
             return self.expect(b')').map(|()| Type::default());
@@ -149,6 +158,7 @@ impl<'a> Parser<'a> {
     }
 
     fn class(&mut self) -> Result<Arc<Class>> {
+        self.budget.charge(64, 1024)?;
         let mut class = Class::default();
         if self.accept(b'(') {
             class.base = self.name()?.to_owned();
@@ -160,6 +170,7 @@ impl<'a> Parser<'a> {
                 "def" => _ = class.methods.insert(self.name()?.to_owned(), self.function()?),
                 "pass" | "__annotations__" | "__parameters__" | "__buffers__" => self.skip_line(),
                 name => {
+                    self.budget.charge(16, 128)?;
                     if self.accept(b':') {
                         class.fields.push((name.to_owned(), self.declared_type()?));
                     }
@@ -174,11 +185,13 @@ impl<'a> Parser<'a> {
     }
 
     fn function(&mut self) -> Result<Arc<Function>> {
-        self.locals.clear();
+        self.budget.charge(64, 512)?;
+        self.locals = HashMap::new();
         self.expect(b'(')?;
         let mut parameters = Vec::new();
         self.separated(b')', |parser| {
             if !parser.accept(b'*') {
+                parser.budget.charge(32, 512)?;
                 let name = parser.name()?;
                 ensure!(parser.slot(name) == parameters.len(), Model, "the parameter `{name}` is declared twice");
                 let declared = if parser.accept(b':') { parser.declared_type()? } else { Type::default() };
@@ -198,6 +211,7 @@ impl<'a> Parser<'a> {
         while !self.accept_token(Token::Dedent) {
             statements.extend(self.nested(Self::statement)?);
         }
+        statements.shrink_to_fit();
         Ok(statements)
     }
 

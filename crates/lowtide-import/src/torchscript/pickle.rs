@@ -7,10 +7,13 @@ use std::sync::Arc;
 
 use lowtide_ir::{DType, Error, Result, Storage, bail, ensure, error};
 
+use super::lexer::MAX_NAME_BYTES;
 use crate::aten::{EXPORT_UNQUANTISED, StoredTensor};
 use crate::zip::Archive;
 
 const MAX_OPCODES: usize = 1 << 22;
+/// An object with more attributes than this gets an index.
+const SEARCHED_ATTRIBUTES: usize = 32;
 
 pub(super) type ItemId = usize;
 
@@ -42,6 +45,8 @@ pub(super) enum Item {
 pub(super) struct Pickles {
     pub items: Vec<Item>,
     storages: HashMap<String, Storage>,
+    /// The attributes of objects that have many, by their dicts.
+    indexes: HashMap<ItemId, HashMap<Arc<str>, ItemId>>,
 }
 
 fn damaged(what: impl std::fmt::Display) -> Error {
@@ -51,25 +56,36 @@ fn damaged(what: impl std::fmt::Display) -> Error {
 impl Pickles {
     /// Reads `NAME.pkl`, whose tensors are in the folder `NAME`, and gives its top item.
     pub fn load(&mut self, archive: &Archive, name: &str) -> Result<ItemId> {
-        let bytes = archive.read(&format!("{name}.pkl"))?;
+        let (content, first) = (archive.read(&format!("{name}.pkl"))?, self.items.len());
         let (stack, marks, memo) = Default::default();
-        Machine { pickles: self, archive, folder: name, bytes: &bytes, stack, marks, memo }.run()
+        let top = Machine { pickles: self, archive, folder: name, bytes: &content.bytes, stack, marks, memo }.run()?;
+        for (id, item) in self.items.iter().enumerate().skip(first) {
+            if let Item::Dict(entries) = item
+                && entries.len() > 2 * SEARCHED_ATTRIBUTES
+            {
+                // Backwards, so that the first of two equal names stays, as in a search.
+                let named = entries.chunks_exact(2).rev().filter_map(|pair| match &self.items[pair[0]] {
+                    Item::Str(name) if name.len() <= MAX_NAME_BYTES => Some((name.clone(), pair[1])),
+                    _ => None,
+                });
+                archive.budget.charge(8 * entries.len(), 32 * entries.len())?;
+                self.indexes.insert(id, named.collect());
+            }
+        }
+        Ok(top)
     }
 
     pub fn stored_bytes(&self) -> u64 {
         self.storages.values().map(Storage::size).sum()
     }
 
-    /// The names and values of an object's attributes, alternating.
-    pub fn attributes(&self, object: ItemId) -> &[ItemId] {
-        match &self.items[object] {
-            Item::Object { state: Some(state), .. } if let Item::Dict(entries) = &self.items[*state] => entries,
-            _ => &[],
-        }
-    }
-
     pub fn attribute(&self, object: ItemId, name: &str) -> Option<ItemId> {
-        let mut pairs = self.attributes(object).chunks_exact(2);
+        let &Item::Object { state: Some(state), .. } = &self.items[object] else { return None };
+        let Item::Dict(entries) = &self.items[state] else { return None };
+        if entries.len() > 2 * SEARCHED_ATTRIBUTES {
+            return self.indexes.get(&state)?.get(name).copied();
+        }
+        let mut pairs = entries.chunks_exact(2);
         pairs.find(|pair| matches!(&self.items[pair[0]], Item::Str(key) if **key == *name)).map(|pair| pair[1])
     }
 }
@@ -88,12 +104,13 @@ struct Machine<'a> {
 impl<'a> Machine<'a> {
     fn run(&mut self) -> Result<ItemId> {
         for _ in 0..MAX_OPCODES {
+            self.archive.budget.charge(8, 32)?;
             match self.take(1)?[0] {
                 b'.' => return self.pop(),
                 opcode => self.step(opcode)?,
             }
         }
-        bail!(Unsupported, "the pickle has more than {MAX_OPCODES} parts. Store long lists as tensors")
+        bail!(Unsupported, "the pickle has more than the limit of {MAX_OPCODES} parts. Store long lists as tensors")
     }
 
     fn step(&mut self, opcode: u8) -> Result<()> {
@@ -133,7 +150,7 @@ impl<'a> Machine<'a> {
             b'J' => Item::Int(self.signed(4)?),
             0x8a => Item::Int(self.unsigned(1).and_then(|size| self.signed(size))?),
             b'G' => Item::Float(f64::from_bits((self.signed(8)? as u64).swap_bytes())),
-            b'X' => Item::Str(String::from_utf8_lossy(self.unsigned(4).and_then(|size| self.take(size))?).into()),
+            b'X' => Item::Str(self.unsigned(4).and_then(|size| self.text(size))?),
             b')' => Item::Tuple(Vec::new()),
             0x85..=0x87 => Item::Tuple(self.pop_last(usize::from(opcode - 0x84))?),
             b't' => Item::Tuple(self.pop_marked()?),
@@ -186,6 +203,7 @@ impl<'a> Machine<'a> {
                     *offset,
                     &self.ints(sizes)?,
                     &self.ints(strides)?,
+                    &self.archive.budget,
                 )?))
             }
             _ => bail!(
@@ -217,6 +235,7 @@ impl<'a> Machine<'a> {
             Some("Double") => DType::F64,
             _ => bail!(Unsupported, "the model holds a `{class}`. Convert its tensors to float32 before export"),
         };
+        self.archive.budget.charge(64 + key.len() / 4, 64)?;
         let name = format!("{}/{key}", self.folder);
         let storage = self.pickles.storages.get(&name).cloned().map_or_else(|| self.archive.storage(&name), Ok)?;
         self.pickles.storages.insert(name, storage.clone());
@@ -233,6 +252,7 @@ impl<'a> Machine<'a> {
     }
 
     fn add(&mut self, item: Item) -> ItemId {
+        self.archive.budget.record(0, size_of::<Item>() + 16);
         self.pickles.items.push(item);
         self.pickles.items.len() - 1
     }
@@ -255,9 +275,17 @@ impl<'a> Machine<'a> {
         self.bytes.split_off(..count).ok_or_else(|| damaged("it ends early"))
     }
 
-    fn line(&mut self) -> Result<String> {
-        let length = self.bytes.iter().position(|&byte| byte == b'\n').unwrap_or(self.bytes.len());
-        Ok(String::from_utf8_lossy(&self.take(length + 1)?[..length]).into_owned())
+    fn text(&mut self, size: usize) -> Result<Arc<str>> {
+        let bytes = self.take(size)?;
+        // A byte that is not UTF-8 becomes three, which are then copied.
+        self.archive.budget.charge(size / 4, if str::from_utf8(bytes).is_ok() { size } else { 9 * size })?;
+        Ok(String::from_utf8_lossy(bytes).into())
+    }
+
+    fn line(&mut self) -> Result<Arc<str>> {
+        let length = self.bytes.iter().take(MAX_NAME_BYTES).position(|&byte| byte == b'\n');
+        let line = self.text(length.ok_or_else(|| damaged("a name does not end"))?)?;
+        self.take(1).map(|_| line)
     }
 
     fn unsigned(&mut self, size: usize) -> Result<usize> {

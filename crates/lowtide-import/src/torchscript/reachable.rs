@@ -5,14 +5,15 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use lowtide_ir::{Budget, Lease, Result};
+
 use super::Module;
 use super::attributes::child_path;
 use super::pickle::{Item, ItemId};
-use super::syntax::{Arguments, Callee, Definition, Expression, Function, Statement};
+use super::syntax::{Arguments, Callee, Definition, Expression, Function, Slot, Statement};
 use crate::OperatorUse;
 
 const MAX_DEPTH: usize = 300;
-const MAX_STEPS: usize = 1 << 24;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Known {
@@ -20,6 +21,30 @@ enum Known {
     Flag(bool),
     Layer(ItemId, Arc<str>),
     Global(Arc<str>),
+}
+
+/// A function's variables. Changes are noted, so that a branch can be undone in the time that it took.
+struct Frame {
+    values: Vec<Known>,
+    overwritten: Vec<(Slot, Known)>,
+}
+
+impl Frame {
+    fn set(&mut self, slot: Slot, value: Known) {
+        if self.values[slot] != value {
+            self.overwritten.push((slot, std::mem::replace(&mut self.values[slot], value)));
+        }
+    }
+
+    /// Undoes all but the first `kept` changes, and gives the values that they had led to.
+    fn undo(&mut self, kept: usize) -> BTreeMap<Slot, Known> {
+        let mut reached = BTreeMap::new();
+        for (slot, old) in self.overwritten.drain(kept..).rev() {
+            let value = std::mem::replace(&mut self.values[slot], old);
+            reached.entry(slot).or_insert(value);
+        }
+        reached
+    }
 }
 
 pub(super) struct Reachable<'m> {
@@ -30,24 +55,33 @@ pub(super) struct Reachable<'m> {
     visited: HashSet<(*const Function, Vec<Known>)>,
     path: Arc<str>,
     depth: usize,
-    steps: usize,
+    budget: Budget,
+    lease: Lease,
 }
 
 impl<'m> Reachable<'m> {
-    pub fn from_entry(module: &'m Module) -> Self {
+    pub fn from_entry(module: &'m Module, budget: &Budget) -> Result<Self> {
         let (operators, visited, path) = Default::default();
-        let mut this = Self { module, operators, reads_training: false, visited, path, depth: 0, steps: 0 };
+        let mut this = Self {
+            module,
+            operators,
+            reads_training: false,
+            visited,
+            path,
+            depth: 0,
+            budget: budget.clone(),
+            lease: budget.lease(0)?,
+        };
         let [before, after] = module.hooks();
         for name in before.iter().chain([&module.entry]).chain(&after) {
             this.method(&Known::Layer(module.root, "".into()), name, Vec::new());
         }
-        this
+        budget.spend(0).map(|()| this)
     }
 
-    /// Stops quietly at the limits: tracing reports such code.
-    fn nested<T>(&mut self, cost: usize, visit: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        self.steps += cost;
-        (self.depth < MAX_DEPTH && self.steps < MAX_STEPS).then(|| {
+    /// Stops quietly at the depth, since tracing reports such code, and when the budget has run out.
+    fn nested<T>(&mut self, work: usize, visit: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        (self.depth < MAX_DEPTH && self.budget.spend(work).is_ok()).then(|| {
             self.depth += 1;
             let result = visit(self);
             self.depth -= 1;
@@ -69,8 +103,10 @@ impl<'m> Reachable<'m> {
             return;
         }
         // Any class may be meant. In order of name, so that the reported locations do not vary.
+        if self.budget.spend(4 * module.definitions.len()).is_err() {
+            return;
+        }
         for definition in module.definitions.values() {
-            self.steps += 1;
             if let Definition::Class(class) = definition
                 && let Some(method) = class.methods.get(name)
             {
@@ -80,21 +116,29 @@ impl<'m> Reachable<'m> {
     }
 
     fn function(&mut self, function: &'m Function, mut arguments: Vec<Known>) {
-        self.nested(1 + function.slots, |this| {
-            if this.visited.insert((function, arguments.clone())) {
+        self.nested(32 + function.slots + 8 * arguments.len(), |this| {
+            // A module that is stored once may have any number of paths, and the first of them will do.
+            let pathless = |known: &Known| match known {
+                Known::Layer(object, _) => Known::Layer(*object, Arc::default()),
+                other => other.clone(),
+            };
+            if this.visited.insert((function, arguments.iter().map(pathless).collect()))
+                && this.lease.grow(128 + size_of::<Known>() * arguments.len()).is_ok()
+                && let Ok(_lease) = this.budget.lease(size_of::<Known>() * function.slots)
+            {
                 arguments.resize(function.slots, Known::Nothing);
-                this.block(&function.body, &mut arguments);
+                this.block(&function.body, &mut Frame { values: arguments, overwritten: Vec::new() });
             }
         });
     }
 
-    fn block(&mut self, block: &'m [Statement], frame: &mut [Known]) {
+    fn block(&mut self, block: &'m [Statement], frame: &mut Frame) {
         for statement in block {
-            self.nested(1, |this| this.statement(statement, frame));
+            self.nested(4, |this| this.statement(statement, frame));
         }
     }
 
-    fn statement(&mut self, statement: &'m Statement, frame: &mut [Known]) {
+    fn statement(&mut self, statement: &'m Statement, frame: &mut Frame) {
         match statement {
             Statement::Assign(Expression::Tuple(targets), Expression::Tuple(sources))
                 if targets.len() == sources.len() =>
@@ -121,18 +165,23 @@ impl<'m> Reachable<'m> {
         }
     }
 
-    fn either(&mut self, first: &'m [Statement], second: &'m [Statement], frame: &mut [Known]) {
-        self.steps += frame.len() / 4;
-        let mut other = frame.to_vec();
-        self.block(first, frame);
-        self.block(second, &mut other);
-        frame.iter_mut().zip(other).filter(|(a, b)| **a != *b).for_each(|(known, _)| *known = Known::Nothing);
+    fn either(&mut self, first: &'m [Statement], second: &'m [Statement], frame: &mut Frame) {
+        let kept = frame.overwritten.len();
+        let [first, second] = [first, second].map(|branch| {
+            self.block(branch, frame);
+            frame.undo(kept)
+        });
+        self.budget.record(16 * (1 + first.len() + second.len()), 0);
+        for &slot in first.keys().chain(second.keys().filter(|slot| !first.contains_key(slot))) {
+            let [a, b] = [&first, &second].map(|reached| reached.get(&slot).unwrap_or(&frame.values[slot]));
+            frame.set(slot, if a == b { a.clone() } else { Known::Nothing });
+        }
     }
 
-    fn expression(&mut self, expression: &'m Expression, frame: &[Known]) -> Known {
-        let known = self.nested(1, |this| match expression {
+    fn expression(&mut self, expression: &'m Expression, frame: &Frame) -> Known {
+        let known = self.nested(4, |this| match expression {
             Expression::Bool(flag) => Some(Known::Flag(*flag)),
-            Expression::Local(slot) => frame.get(*slot).cloned(),
+            Expression::Local(slot) => frame.values.get(*slot).cloned(),
             Expression::Global(name) => Some(Known::Global(name.clone())),
             Expression::Attribute(owner, name) => match this.expression(owner, frame) {
                 Known::Layer(object, path) => this.attribute(object, &path, name),
@@ -147,13 +196,13 @@ impl<'m> Reachable<'m> {
         known.flatten().unwrap_or(Known::Nothing)
     }
 
-    fn visit(&mut self, expressions: impl IntoIterator<Item = &'m Expression>, frame: &[Known]) -> Option<Known> {
+    fn visit(&mut self, expressions: impl IntoIterator<Item = &'m Expression>, frame: &Frame) -> Option<Known> {
         expressions.into_iter().for_each(|expression| _ = self.expression(expression, frame));
         None
     }
 
     fn attribute(&mut self, object: ItemId, path: &str, name: &str) -> Option<Known> {
-        self.steps += (self.module.pickles.attributes(object).len() + path.len()) / 16;
+        self.budget.record(16 + path.len() / 16, 0);
         let item = self.module.pickles.attribute(object, name)?;
         match self.module.pickles.items[item] {
             Item::Bool(true) if name == "training" => {
@@ -161,17 +210,22 @@ impl<'m> Reachable<'m> {
                 Some(Known::Flag(false))
             }
             Item::Bool(flag) => Some(Known::Flag(flag)),
-            Item::Object { .. } => Some(Known::Layer(item, child_path(path, name))),
+            Item::Object { .. } => {
+                self.lease.grow(32 + path.len() + name.len()).ok().map(|()| Known::Layer(item, child_path(path, name)))
+            }
             _ => None,
         }
     }
 
-    fn call(&mut self, callee: &'m Callee, arguments: &'m Arguments, frame: &[Known]) -> Option<Known> {
+    fn call(&mut self, callee: &'m Callee, arguments: &'m Arguments, frame: &Frame) -> Option<Known> {
         let positional: Vec<Known> =
             arguments.positional.iter().map(|argument| self.expression(argument, frame)).collect();
         self.visit(arguments.keywords.iter().map(|(_, argument)| argument), frame);
         match callee {
             Callee::Operator(operator) => {
+                if !self.operators.contains_key(&*operator.name) {
+                    self.budget.record(0, self.path.len());
+                }
                 self.operators.entry(&operator.name).or_insert_with(|| OperatorUse {
                     name: operator.name.clone(),
                     supported: operator.builtin.is_some()
@@ -198,9 +252,9 @@ impl<'m> Reachable<'m> {
     }
 }
 
-fn assign(target: &Expression, value: Known, frame: &mut [Known]) {
+fn assign(target: &Expression, value: Known, frame: &mut Frame) {
     match target {
-        Expression::Local(slot) => frame[*slot] = value,
+        Expression::Local(slot) => frame.set(*slot, value),
         Expression::Tuple(targets) => targets.iter().for_each(|target| assign(target, Known::Nothing, frame)),
         _ => {}
     }

@@ -89,13 +89,13 @@ pub(super) enum Expression {
 }
 
 pub(super) enum Callee {
-    Operator(Box<Operator>),
+    Operator(Arc<Operator>),
     Method(Box<Expression>, Box<str>),
     /// A function or class, named directly or held in a variable.
     Value(Box<Expression>),
 }
 
-/// An operator, looked up once when its call is parsed.
+/// An operator, looked up once for each source file.
 pub(super) struct Operator {
     /// Such as `aten::conv2d`.
     pub name: String,

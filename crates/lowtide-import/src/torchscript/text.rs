@@ -14,7 +14,9 @@ pub(super) fn find(name: &str) -> Option<Function> {
         "percentFormat" => {
             cases!(heap, [Str(template), values @ ..] => fill(heap, template, &["%s", "%d", "%i"], values)?)
         }
-        "add" => cases!(heap, [Str(a), Str(b)] => heap.text(&format!("{a}{b}"))?),
+        "add" => {
+            cases!(heap, [Str(a), Str(b)] => heap.spend((a.len() + b.len()) / 16).and_then(|()| heap.text(&format!("{a}{b}")))?)
+        }
         "len" => cases!(_, [Str(text)] => Int(text.len() as i64)),
         "__getitem__" => cases!(heap, [Str(text), Int(index)] => {
             heap.text(&String::from_utf8_lossy(&[text.as_bytes()[position(text.len(), *index)?]]))?
@@ -59,7 +61,19 @@ fn fill(heap: &mut Heap, mut template: &str, holes: &[&str], values: &[Value]) -
 
 /// Python's `str`.
 pub(super) fn show(heap: &mut Heap, value: &Value) -> Result<String> {
-    heap.export(value).map(|tree| show_tree(&tree))
+    let tree = heap.export(value)?;
+    heap.spend(shown_bytes(&tree) / 8)?;
+    Ok(show_tree(&tree))
+}
+
+/// At most. A float is written without an exponent.
+fn shown_bytes(tree: &Tree<Tensor>) -> usize {
+    match tree {
+        Tree::Str(text) => 32 + text.len(),
+        Tree::Float(_) => 384,
+        Tree::Tuple(items) | Tree::List(items) => items.iter().map(shown_bytes).sum::<usize>() + 64,
+        _ => 64,
+    }
 }
 
 fn show_tree(tree: &Tree<Tensor>) -> String {

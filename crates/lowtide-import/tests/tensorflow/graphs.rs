@@ -219,12 +219,12 @@ fn endless_work_is_refused() {
         function(&format!("f{level}"), &[call("one", &next, "a"), call("two", &next, "one:output:0")], "two:output:0")
     };
     let nodes: Vec<_> = (0..40).map(doubling).chain([function("f40", &[], "a"), call("y", "f0", "x")]).collect();
-    assert_refused(run_graph(&nodes), Unsupported, &["past the limit"]);
+    assert_refused(run_graph(&nodes), Unsupported, &["more than the limit"]);
     let laborious_shape = [
         constant("ones", "dtype: DT_INT32 tensor_shape { dim { size: 200000000 } } int_val: 1"),
         constant("axis", "dtype: DT_INT32"),
         node("size", "Sum", &["ones", "axis"], &[]),
         node("y", "Reshape", &["x", "size"], &[]),
     ];
-    assert_refused(run_graph(&laborious_shape), Unsupported, &["Reshape (node y)", "past the limit"]);
+    assert_refused(run_graph(&laborious_shape), Unsupported, &["Reshape (node y)", "the limit"]);
 }

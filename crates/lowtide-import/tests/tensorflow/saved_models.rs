@@ -161,5 +161,5 @@ fn weights_stay_in_the_file_and_every_trace_shares_them() {
             .collect::<Vec<_>>()
     };
     assert!(stored().len() >= 2 && stored() == stored());
-    assert_eq!(files.0.load(Ordering::Relaxed), 4, "only the variable of two halves is small enough to read");
+    assert_eq!(files.0.load(Ordering::Relaxed), 128 + 4, "only its first bytes, and the variable of two halves");
 }

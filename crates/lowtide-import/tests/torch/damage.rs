@@ -112,8 +112,8 @@ fn code_that_would_exhaust_the_stack_or_memory() {
         (format!("return x{}", ".a".repeat(100_000)), "levels deep"),
         ("for i in range(100000):\n  x = (x,)\nreturn x".to_owned(), "levels deep"),
         ("a = []\ntorch.append(a, a)\nreturn a".to_owned(), "levels deep"),
-        ("for i in range(30):\n  x = (x, x)\nreturn x".to_owned(), "steps"),
-        ("return torch.mul([1], 99999999999)".to_owned(), "steps"),
+        ("for i in range(30):\n  x = (x, x)\nreturn x".to_owned(), "limit of"),
+        ("return torch.mul([1], 99999999999)".to_owned(), "limit of"),
         ("return torch.unbind(torch.zeros([99999999999]))".to_owned(), "parts"),
     ];
     // The default size of a thread, which must do even for unoptimised code.

@@ -16,6 +16,7 @@ impl Builder {
     pub fn einsum(&mut self, equation: &str, operands: &[NodeId]) -> Result<NodeId> {
         const MAX_OPERANDS: usize = 64;
         ensure!((1..=MAX_OPERANDS).contains(&operands.len()), Input, "einsum takes 1 to {MAX_OPERANDS} operands");
+        self.budget().spend(equation.len() + 256 * operands.len())?;
         self.common_dtype("einsum", operands)?;
         let ranks: Vec<usize> = operands.iter().map(|&operand| self.rank(operand)).collect();
         let (inputs, output) = parse(equation, &ranks).map_err(|error| error.at(format_args!("`{equation}`")))?;

@@ -15,7 +15,7 @@ mod pooling;
 mod recurrent;
 mod resize;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use elementwise::Operand;
@@ -24,17 +24,18 @@ pub use movement::PadMode;
 pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use resize::{Coordinates, Interpolation, Rounding};
 
-use crate::{Array, Constant, DType, Graph, Node, NodeId, Op, Result, Scalar, TensorType, ensure, fingerprint};
+use crate::constant::{CONSTANT_BYTES, MAX_FOLDED_BYTES};
+use crate::{Array, Budget, Constant, DType, Graph, Node, NodeId, Op, Result, Scalar, TensorType, ensure, fingerprint};
 
 /// The most nodes in a graph.
 pub const MAX_NODES: usize = 1 << 19;
 
-// These bound the time and memory that a hostile file can make one trace take.
-/// Requests for nodes, those that give an existing node included.
-const MAX_REQUESTS: usize = 4 * MAX_NODES;
-const MAX_TABLE_BYTES: usize = 128 << 20;
-/// Elements and products computed to decide shapes and branches.
-const MAX_EVALUATION_WORK: usize = 1 << 26;
+/// A node, with its entry in `seen` and the allocator's share of its two lists.
+const NODE_BYTES: usize = size_of::<Node>() + 128;
+
+/// A computed constant may be this large, and eight times the constants that the graph was given: 4-bit weights become
+/// f32. A larger one is left to the plan, where its memory is counted.
+const FREELY_FOLDED_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub struct Builder {
@@ -42,9 +43,11 @@ pub struct Builder {
     origin: Arc<str>,
     /// Nodes by fingerprint, so that a computation that the source repeats is done once.
     seen: HashMap<u128, NodeId>,
-    requests: usize,
-    table_bytes: usize,
-    evaluation_work: std::cell::Cell<usize>,
+    budget: Budget,
+    /// Of the constants that were given, as opposed to computed.
+    given_bytes: usize,
+    /// Nodes that depend on no input, and have no value only because one would be too large.
+    too_large: HashSet<NodeId>,
 }
 
 impl Builder {
@@ -55,6 +58,11 @@ impl Builder {
     pub fn finish(mut self, outputs: Vec<NodeId>) -> Graph {
         self.graph.outputs = outputs;
         self.graph
+    }
+
+    /// Importers draw on it too, for what they do between requests for nodes.
+    pub fn budget(&self) -> &Budget {
+        &self.budget
     }
 
     /// Names the source layer that the following nodes come from.
@@ -84,13 +92,18 @@ impl Builder {
 
     /// The node's elements, if they depend on no input. This computes them, so use it for shapes and conditions.
     pub fn value(&self, id: NodeId) -> Result<Option<Array>> {
-        let Some(constant) = &self.graph[id].constant else { return Ok(None) };
-        self.evaluation_work.update(|work| work.saturating_add(constant.work()));
         ensure!(
-            self.evaluation_work.get() <= MAX_EVALUATION_WORK,
+            !self.too_large.contains(&id),
             Unsupported,
-            "deciding the model's shapes takes more than {MAX_EVALUATION_WORK} operations on constants"
+            "a shape, branch or index comes from a constant that passes the limit on folding, {} MiB",
+            self.max_folded_bytes() >> 20
         );
+        let Some(constant) = &self.graph[id].constant else { return Ok(None) };
+        let (cost, ty) = (constant.cost(), constant.ty());
+        // Callers make lists of what they read.
+        let bytes = cost.bytes.saturating_add(16 * ty.elements());
+        let lease = self.budget.spend(cost.work.saturating_add(ty.elements())).and_then(|()| self.budget.lease(bytes));
+        let _lease = lease.map_err(|error| error.at(format_args!("a constant of type {ty}")))?;
         constant.read().map(Some)
     }
 
@@ -106,13 +119,18 @@ impl Builder {
         if let Some(&id) = self.seen.get(&key) {
             return id;
         }
+        self.given_bytes = self.given_bytes.saturating_add(constant.ty().bytes());
         let id = self.append(Op::Constant, Vec::new(), constant.ty().clone(), Some(constant));
         self.seen.insert(key, id);
         id
     }
 
     pub fn literal(&mut self, array: Array) -> NodeId {
-        self.constant(Constant::literal(array))
+        let (bytes, nodes_before) = (array.ty().bytes(), self.graph.nodes.len());
+        let id = self.constant(Constant::literal(array));
+        let is_new = self.graph.nodes.len() > nodes_before;
+        self.budget.record(32 + bytes / 16, if is_new { CONSTANT_BYTES + bytes } else { 0 });
+        id
     }
 
     pub fn scalar(&mut self, dtype: DType, value: impl Into<Scalar>) -> NodeId {
@@ -128,12 +146,8 @@ impl Builder {
     /// A constant whose row-major element `i` is `element(i)`: ranges, masks and index tables.
     pub fn tabulate(&mut self, dtype: DType, shape: &[usize], element: impl FnMut(usize) -> Scalar) -> Result<NodeId> {
         let ty = TensorType::new(dtype, shape)?;
-        self.table_bytes = self.table_bytes.saturating_add(ty.bytes());
-        ensure!(
-            self.table_bytes <= MAX_TABLE_BYTES,
-            Unsupported,
-            "with one of {ty}, ranges and index tables pass 128 MiB"
-        );
+        let affordable = self.budget.spend(2 * ty.elements()).and_then(|()| self.budget.lease(ty.bytes()).map(drop));
+        affordable.map_err(|error| error.at(format_args!("a table of type {ty}")))?;
         Ok(self.literal(Array::from_fn(ty, element)))
     }
 
@@ -151,8 +165,7 @@ impl Builder {
 
     /// Adds a node whose operands the caller has checked.
     fn push(&mut self, op: Op, operands: &[NodeId], dtype: DType, shape: Vec<usize>) -> Result<NodeId> {
-        self.requests += 1;
-        ensure!(self.requests <= MAX_REQUESTS, Unsupported, "the model runs more than {MAX_REQUESTS} operations");
+        self.budget.spend(32 + 2 * operands.len())?;
         let ty = TensorType::new(dtype, shape)?;
         if ty.elements() == 0 {
             return Ok(self.literal(Array::zeros(ty)));
@@ -161,15 +174,34 @@ impl Builder {
         if let Some(&id) = self.seen.get(&key) {
             return Ok(id);
         }
-        ensure!(self.graph.nodes.len() < MAX_NODES, Unsupported, "the graph has more than {MAX_NODES} operations");
+        ensure!(
+            self.graph.nodes.len() < MAX_NODES,
+            Unsupported,
+            "the graph has more than the limit of {MAX_NODES} operations"
+        );
+        self.budget.hold(steps_bytes(&op, operands.len(), &ty))?;
+        let max_bytes = self.max_folded_bytes();
         let constants: Option<Vec<_>> = operands.iter().map(|&id| self.graph[id].constant.clone()).collect();
-        let constant = constants.map(|constants| Constant::apply(&op, constants, &ty)).transpose()?.flatten();
+        let constant = constants
+            .map(|constants| Constant::apply(&op, constants, &ty, max_bytes, &self.budget))
+            .transpose()?
+            .flatten();
+        let lacks_value = |id: &NodeId| self.graph[*id].constant.is_none();
+        let is_too_large = constant.is_none()
+            && operands.iter().all(|id| !lacks_value(id) || self.too_large.contains(id))
+            && (ty.bytes() > max_bytes || operands.iter().any(lacks_value));
         let id = self.append(op, operands.to_vec(), ty, constant);
+        self.too_large.extend(is_too_large.then_some(id));
         self.seen.insert(key, id);
         Ok(id)
     }
 
+    fn max_folded_bytes(&self) -> usize {
+        self.given_bytes.saturating_mul(8).saturating_add(FREELY_FOLDED_BYTES).min(MAX_FOLDED_BYTES)
+    }
+
     fn append(&mut self, op: Op, operands: Vec<NodeId>, ty: TensorType, constant: Option<Constant>) -> NodeId {
+        self.budget.record(32, NODE_BYTES + 8 * ty.rank());
         self.graph.nodes.push(Node { op, operands, ty, constant, origin: self.origin.clone() });
         NodeId(self.graph.nodes.len() as u32 - 1)
     }
@@ -207,5 +239,17 @@ impl Builder {
         }
         let result = build(self, operands)?;
         self.cast(result, dtype)
+    }
+}
+
+/// For the operators that become many steps of a plan, the memory of those steps.
+fn steps_bytes(op: &Op, operands: usize, ty: &TensorType) -> usize {
+    match op {
+        Op::Concat { .. } => 256 * operands,
+        // Each phase of the stride has a step and a filter.
+        Op::ConvTranspose { window, .. } => {
+            (window[0].stride.min(ty.shape[2]) * window[1].stride.min(ty.shape[3])).saturating_mul(4096)
+        }
+        _ => 0,
     }
 }

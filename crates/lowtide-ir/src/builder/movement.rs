@@ -16,6 +16,7 @@ pub enum PadMode {
 
 impl Builder {
     pub fn reshape(&mut self, mut x: NodeId, shape: &[usize]) -> Result<NodeId> {
+        self.budget().spend(8)?;
         let ty = TensorType::new(self.dtype(x), shape)?;
         ensure!(
             ty.elements() == self.ty(x).elements(),
@@ -148,6 +149,7 @@ impl Builder {
 
     pub fn concat(&mut self, parts: &[NodeId], axis: usize) -> Result<NodeId> {
         ensure!(!parts.is_empty(), Input, "Concat needs at least one tensor");
+        self.budget().spend(4 * parts.len())?;
         let dtype = self.common_dtype("Concat", parts)?;
         let mut shape = self.shape(parts[0]).to_vec();
         let mut total = 0usize;

@@ -114,9 +114,11 @@ impl Builder {
             "resizing to {size} with {taps} taps is too large"
         );
         ensure!(i32::try_from(input).is_ok_and(|n| n > 0), Input, "an axis of {input} elements cannot be resized");
-        let rows: Vec<_> = (0..size).map(row).collect();
+        self.budget().spend(size * (16 + 4 * taps))?;
+        let _lease = self.budget().lease(size * (48 + 16 * taps.max(4)))?;
+        let rows: Vec<_> = (0..size).map(|i| row(i).into_boxed_slice()).collect();
         ensure!(rows.iter().flatten().all(|&(index, _)| index < input), Internal, "a tap lies outside its axis");
-        let taps = rows.iter().map(Vec::len).max().unwrap_or(0).max(1);
+        let taps = rows.iter().map(|row| row.len()).max().unwrap_or(0).max(1);
         let entry = |n: usize| rows[n / taps].get(n % taps).copied().unwrap_or((0, 0.0));
         let indices = self.tabulate(DType::I32, &[size, taps], |n| Scalar::Int(entry(n).0 as i64))?;
         let weights = self.tabulate(DType::F32, &[size, taps], |n| Scalar::Float(entry(n).1))?;

@@ -45,6 +45,7 @@ mod faults;
 mod flat;
 mod forks;
 mod hooks;
+mod indices;
 mod limit;
 mod returned;
 mod setup;

@@ -111,9 +111,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn tabulate(&mut self, dtype: DType, shape: &[usize], element: impl FnMut(usize) -> Scalar) -> Result<NodeId> {
-        let table = self.builder.tabulate(dtype, shape, element)?;
-        self.work += self.builder.ty(table).bytes() / 8;
-        Ok(table)
+        self.builder.tabulate(dtype, shape, element)
     }
 
     /// Whether `data_format` puts the channels straight after the batch.

@@ -23,7 +23,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         let (x, mut shape) = (c.input(0)?, c.shape(c.input(0)?));
         let items = unstack(c, x, 0)?.into_iter().map(Some).collect();
         let item_shape = PartialShape(Some(shape.drain(1..).map(Some).collect()));
-        Ok(vec![changed(c, List { items, dtype: c.builder.dtype(x), item_shape, grows: false })])
+        Ok(vec![changed(c, List { items, dtype: c.builder.dtype(x), item_shape, grows: false })?])
     }),
     many("TensorListSetItem", |c| {
         let grows = c.node.flag("resize_if_index_out_of_bounds")?;
@@ -61,12 +61,13 @@ fn list<'a>(c: &Call<'a>, index: usize) -> Result<&'a List> {
     let Value::List(list) = c.value(index)? else {
         bail!(Unsupported, "input {index} is not a list that lowtide can follow")
     };
-    Ok(list)
+    Ok(&list.0)
 }
 
-fn changed(c: &mut Call, list: List) -> Value {
+fn changed(c: &mut Call, list: List) -> Result<Value> {
     c.work += list.items.len() / ITEMS_PER_WORK;
-    Value::List(Rc::new(list))
+    let lease = c.builder.budget().lease(128 + size_of::<Option<NodeId>>() * list.items.len())?;
+    Ok(Value::List(Rc::new((list, lease))))
 }
 
 /// A shape with -1 for unknown sizes, or the scalar -1 for an unknown rank.
@@ -86,13 +87,13 @@ fn reserve(c: &mut Call, len: usize) -> Result<Vec<Value>> {
         Ok(dtype) => dtype,
         Err(error) => return Ok(vec![Value::Unavailable(Rc::new(error.at(c.node)))]),
     };
-    Ok(vec![changed(c, List { items: unwritten(len)?, dtype, item_shape: shape_input(c, 0)?, grows: false })])
+    Ok(vec![changed(c, List { items: unwritten(len)?, dtype, item_shape: shape_input(c, 0)?, grows: false })?])
 }
 
 fn array(c: &mut Call) -> Result<Vec<Value>> {
     let (dtype, item_shape) = (c.node.data_type("dtype")?.dtype()?, c.node.shape("element_shape")?);
     let list = List { items: unwritten(c.size(0)?)?, dtype, item_shape, grows: c.node.flag("dynamic_size")? };
-    Ok(vec![Value::Tensor(c.builder.scalar(DType::Bool, false)), changed(c, list)])
+    Ok(vec![Value::Tensor(c.builder.scalar(DType::Bool, false)), changed(c, list)?])
 }
 
 fn length(c: &mut Call, index: usize) -> Result<NodeId> {
@@ -111,7 +112,7 @@ fn write(c: &mut Call, mut list: List, items: impl IntoIterator<Item = (usize, N
         }
         list.items[index] = Some(item);
     }
-    Ok(vec![changed(c, list)])
+    Ok(vec![changed(c, list)?])
 }
 
 fn scatter(c: &mut Call, list: List, index_input: usize, tensor_input: usize) -> Result<Vec<Value>> {
@@ -124,7 +125,7 @@ fn pop(c: &mut Call) -> Result<Vec<Value>> {
     let mut list = list(c, 0)?.clone();
     let item = read(c, &list, list.items.len().saturating_sub(1), &shape_input(c, 1)?)?;
     list.items.pop();
-    Ok(vec![changed(c, list), Value::Tensor(item)])
+    Ok(vec![changed(c, list)?, Value::Tensor(item)])
 }
 
 fn read(c: &mut Call, list: &List, index: usize, hint: &PartialShape) -> Result<NodeId> {

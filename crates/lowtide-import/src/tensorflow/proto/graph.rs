@@ -86,6 +86,7 @@ impl Library {
             let mut signature = signature.message()?;
             while let Some(field) = signature.next_field()? {
                 if field.number == number {
+                    signature.budget().charge(256, 512)?;
                     names.push(find_string(field.message()?, 1)?);
                 }
             }

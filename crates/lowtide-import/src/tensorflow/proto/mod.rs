@@ -8,7 +8,7 @@ mod tensor;
 mod text;
 
 pub(super) use graph::{FunctionDef, GraphDef, Library, Reference};
-use lowtide_ir::Result;
+use lowtide_ir::{Budget, Result};
 pub(super) use node::{Attribute, NodeDef};
 pub(super) use saved_model::{MetaGraph, Signature, TensorInfo};
 pub(super) use tensor::{DataType, PartialShape, Tensor, read_shape, stored_tensor};
@@ -17,9 +17,10 @@ use crate::protobuf::{Field, Message};
 use crate::recognise::TensorFlowFile;
 
 /// Reads a file in either encoding. A bare `GraphDef` becomes a meta graph with nothing around it.
-pub(super) fn read(source: &TensorFlowFile) -> Result<MetaGraph> {
+pub(super) fn read(source: &TensorFlowFile, budget: &Budget) -> Result<MetaGraph> {
     let root = if source.saved_model { schema::Kind::SavedModel } else { schema::Kind::Graph };
-    let message = Message::new(if source.text { text::to_binary(&source.file, root)? } else { source.file.clone() });
+    let binary = if source.text { text::to_binary(&source.file, root, budget)? } else { source.file.clone() };
+    let message = Message::new(binary, budget);
     if source.saved_model {
         return MetaGraph::choose(message);
     }

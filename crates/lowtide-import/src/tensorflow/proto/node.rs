@@ -10,6 +10,8 @@ use crate::protobuf::Message;
 
 /// They are searched one by one, at every round of a loop.
 const MAX_ATTRIBUTES: usize = 256;
+/// A node, and its entries in the tables that link, schedule and trace it.
+const NODE_BYTES: usize = 160;
 
 #[derive(Default)]
 pub(crate) struct NodeDef {
@@ -55,6 +57,9 @@ impl NodeDef {
             }
         }
         ensure!(node.attributes.len() <= MAX_ATTRIBUTES, Model, "{node} has more attributes than any operator");
+        message.budget().charge(192 + 32 * node.inputs.len(), NODE_BYTES + 24 * node.inputs.len())?;
+        node.inputs.shrink_to_fit();
+        node.attributes.shrink_to_fit();
         Ok(node)
     }
 
@@ -154,7 +159,7 @@ impl Attribute {
         while let Some(field) = message.next_field()? {
             value = match field.number {
                 1 => Self::read_list(field.message()?)?,
-                2 => Self::Text(field.string()?),
+                2 => Self::Text(field.short_string()?.unwrap_or_else(|| "(a long text)".into())),
                 3 | 5 | 6 => Self::Int(field.int()?),
                 4 => Self::Float(field.float()?),
                 7 => Self::Shape(read_shape(field.message()?)?),

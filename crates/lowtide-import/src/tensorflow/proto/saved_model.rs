@@ -46,7 +46,7 @@ impl MetaGraph {
         let serving = candidates.iter().filter(|(tags, _)| tags.iter().any(|tag| tag == "serve"));
         match (serving.min_by_key(|(tags, _)| tags.len()), &candidates[..]) {
             (Some((_, message)), _) | (None, [(_, message)]) => Self::read(message.clone()),
-            (None, []) => bail!(Model, "the file holds no graph. It is damaged or not a model: export it again"),
+            (None, []) => bail!(Model, "the file holds no graph. It is cut short or not a model: export it again"),
             (None, _) => bail!(Model, "none of the SavedModel's graphs has the tag `serve`. Export it for serving"),
         }
     }
@@ -97,6 +97,7 @@ fn read_tags(meta_graph: Message) -> Result<Vec<String>> {
 
 impl Signature {
     fn read(mut message: Message) -> Result<Self> {
+        message.budget().charge(64, 256)?;
         let mut signature = Self::default();
         while let Some(field) = message.next_field()? {
             let side = match field.number {
@@ -114,6 +115,7 @@ impl Signature {
 
 impl TensorInfo {
     fn read(mut message: Message) -> Result<Self> {
+        message.budget().charge(256, 768)?;
         let mut info = Self::default();
         while let Some(field) = message.next_field()? {
             match field.number {

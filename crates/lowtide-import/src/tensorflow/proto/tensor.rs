@@ -1,6 +1,7 @@
 //! Element types, shapes and `TensorProto`.
 
 use std::fmt;
+use std::sync::Arc;
 
 use lowtide_ir::{Array, Builder, Constant, DType, Error, Layout, NodeId, Result, Scalar, Span, Storage, TensorType};
 use lowtide_ir::{bf16, ensure, error, f16};
@@ -10,6 +11,9 @@ use crate::protobuf::{Field, Message};
 
 /// Tensors up to this size are read at once, so that shape arithmetic and loop counters never wait for the file.
 const SMALL_ELEMENTS: usize = 64;
+
+/// TensorFlow's own limit.
+const MAX_DECLARED_RANK: usize = 254;
 
 /// TensorFlow's names for its element types, in the order of their numbers. Quantised types are their integers.
 const DATA_TYPES: [(&str, Option<DType>); 24] = [
@@ -110,6 +114,7 @@ pub(crate) fn read_shape(mut message: Message) -> Result<PartialShape> {
             _ => {}
         }
     }
+    ensure!(sizes.len() <= MAX_DECLARED_RANK, Model, "a shape has {} axes. The file is damaged", sizes.len());
     Ok(PartialShape(Some(sizes)))
 }
 
@@ -118,7 +123,8 @@ pub(crate) enum Tensor {
     Whole(Constant),
     /// The first elements. The last of them repeats to fill the shape.
     Repeating(Constant, Vec<usize>),
-    Strings(Vec<String>),
+    /// Only checkpoint keys are ever needed, so long strings are left empty.
+    Strings(Arc<[Arc<str>]>),
     /// An error only if the model needs the value.
     Unsupported(Error),
 }
@@ -133,13 +139,14 @@ impl Tensor {
                 2 => shape = read_shape(field.message()?)?,
                 4 => content = Some(field.storage()?).filter(|content| content.size() > 0),
                 5..=7 | 10 | 11 | 13 | 16 => numbers.push(field)?,
-                8 => strings.push(field.string()?),
+                8 => strings.push(field.short_string()?.unwrap_or_default().into()),
                 _ => {}
             }
         }
+        message.budget().charge(128, 512 + 32 * strings.len())?;
         let dtype = match data_type.dtype() {
             Ok(dtype) => dtype,
-            Err(_) if data_type == DataType::STRING => return Ok(Self::Strings(strings)),
+            Err(_) if data_type == DataType::STRING => return Ok(Self::Strings(strings.into())),
             Err(error) => return Ok(Self::Unsupported(error)),
         };
         let sizes = shape.complete().ok_or_else(|| error!(Model, "a constant has the incomplete shape {shape}"))?;
@@ -147,6 +154,9 @@ impl Tensor {
         if let Some(content) = content.or(numbers.window(&ty)?) {
             return stored_tensor(content, ty).map(Self::Whole);
         }
+        numbers.flush()?;
+        // The lists have been counted, and for a moment there is a copy.
+        let _lease = message.budget().lease(numbers.given(ty.dtype) * dtype.size())?;
         numbers.into_tensor(ty)
     }
 
@@ -213,13 +223,16 @@ impl Numbers {
         Ok(Some(field.storage()?).filter(|run| is_raw && is_alone && run.size() == ty.bytes() as u64))
     }
 
-    fn into_tensor(mut self, ty: TensorType) -> Result<Tensor> {
-        self.flush()?;
-        let given = match ty.dtype {
+    fn given(&self, dtype: DType) -> usize {
+        match dtype {
             DType::F32 => self.floats.len(),
             DType::F64 => self.doubles.len(),
             _ => self.ints.len(),
-        };
+        }
+    }
+
+    fn into_tensor(self, ty: TensorType) -> Result<Tensor> {
+        let given = self.given(ty.dtype);
         let element = |index: usize| match (ty.dtype, index.min(given.saturating_sub(1))) {
             _ if given == 0 => Scalar::Int(0),
             (DType::F32, index) => Scalar::Float(self.floats[index].into()),

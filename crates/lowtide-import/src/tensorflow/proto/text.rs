@@ -1,6 +1,6 @@
 //! Rewrites protobuf's text format in the binary one, so that one set of readers serves both.
 
-use lowtide_ir::{Error, Result, Storage, ensure, error};
+use lowtide_ir::{Budget, Error, Result, Storage, ensure, error};
 
 use super::DataType;
 use super::schema::Kind;
@@ -8,12 +8,20 @@ use super::schema::Kind;
 const BUFFER_BYTES: u64 = 64 << 10;
 const MAX_DEPTH: usize = 100;
 const MAX_WORD_BYTES: usize = 1024;
-const MAX_BINARY_BYTES: usize = 1 << 30;
+/// Protobuf's own limit.
+const MAX_TEXT_BYTES: u64 = 2 << 30;
 /// Lengths are written after their content, into a varint of this fixed width.
 const LENGTH_BYTES: usize = 5;
 
-pub(super) fn to_binary(file: &Storage, root: Kind) -> Result<Storage> {
-    let mut rewriter = Rewriter { file, buffer: Vec::new(), used: 0, offset: 0, line: 1, binary: Vec::new() };
+pub(super) fn to_binary(file: &Storage, root: Kind, budget: &Budget) -> Result<Storage> {
+    ensure!(
+        file.size() <= MAX_TEXT_BYTES,
+        Unsupported,
+        "the text is larger than the limit of 2 GiB. Save the model in the binary format"
+    );
+    let (buffer, binary) = Default::default();
+    let mut rewriter =
+        Rewriter { file, budget, buffer, used: 0, offset: 0, line: 1, binary, counted: 0, in_weights: false };
     rewriter.fields(root, None, 0)?;
     rewriter.binary.shrink_to_fit();
     Ok(rewriter.binary.into())
@@ -21,12 +29,17 @@ pub(super) fn to_binary(file: &Storage, root: Kind) -> Result<Storage> {
 
 struct Rewriter<'a> {
     file: &'a Storage,
+    budget: &'a Budget,
     buffer: Vec<u8>,
     used: usize,
     /// Where in the file the buffer ends.
     offset: u64,
     line: u64,
     binary: Vec<u8>,
+    /// How much of `binary` has been before the budget.
+    counted: usize,
+    /// Weights do not count against the budget.
+    in_weights: bool,
 }
 
 impl Rewriter<'_> {
@@ -36,6 +49,7 @@ impl Rewriter<'_> {
             let name = self.field_name()?;
             let (number, kind) = message.field(&name).unwrap_or((0, Kind::Skipped));
             self.accept(b':')?;
+            self.in_weights = name == "tensor_content" && message == Kind::Tensor;
             if !self.accept(b'[')? {
                 self.value(number, kind, depth)?;
             } else {
@@ -44,6 +58,7 @@ impl Rewriter<'_> {
                     self.accept(b',')?;
                 }
             }
+            self.in_weights = false;
             let _ = self.accept(b',')? || self.accept(b';')?;
         }
         self.next().map(drop)
@@ -59,6 +74,7 @@ impl Rewriter<'_> {
     }
 
     fn value(&mut self, number: u32, kind: Kind, depth: usize) -> Result<()> {
+        self.budget.spend(28)?;
         let start = self.binary.len();
         match self.token_start()? {
             Some(opener @ (b'{' | b'<')) if kind.is_message() => {
@@ -143,7 +159,7 @@ impl Rewriter<'_> {
     }
 
     fn word(&mut self) -> Result<String> {
-        let mut word = String::new();
+        let mut word = String::with_capacity(24);
         self.token_start()?;
         while let Some(byte) = self.peek()?.filter(|byte| byte.is_ascii_alphanumeric() || b"_+-.".contains(byte)) {
             ensure!(word.len() < MAX_WORD_BYTES, Model, "line {} has a word that does not end", self.line);
@@ -170,6 +186,7 @@ impl Rewriter<'_> {
         }
     }
 
+    #[inline(always)]
     fn next(&mut self) -> Result<Option<u8>> {
         let byte = self.peek()?;
         self.used += usize::from(byte.is_some());
@@ -177,7 +194,7 @@ impl Rewriter<'_> {
         Ok(byte)
     }
 
-    #[inline]
+    #[inline(always)]
     fn peek(&mut self) -> Result<Option<u8>> {
         if self.used == self.buffer.len() {
             self.refill()?;
@@ -185,12 +202,12 @@ impl Rewriter<'_> {
         Ok(self.buffer.get(self.used).copied())
     }
 
+    #[cold]
     fn refill(&mut self) -> Result<()> {
-        ensure!(
-            self.binary.len() <= MAX_BINARY_BYTES,
-            Unsupported,
-            "the text holds more than the limit of 1 GiB. Save the model in the binary format"
-        );
+        let added = self.binary.len().saturating_sub(std::mem::replace(&mut self.counted, self.binary.len()));
+        if !self.in_weights {
+            self.budget.charge(self.buffer.len(), added)?;
+        }
         self.buffer.resize((self.file.size() - self.offset).min(BUFFER_BYTES) as usize, 0);
         self.file.read_at(self.offset, &mut self.buffer)?;
         (self.used, self.offset) = (0, self.offset + self.buffer.len() as u64);

@@ -1,0 +1,9 @@
+//! What the fuzz targets share. `run.sh` runs them.
+
+pub mod case;
+pub mod model;
+pub mod mutate;
+mod protobuf;
+mod watch;
+
+pub use watch::watch;
