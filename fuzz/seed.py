@@ -258,10 +258,18 @@ def seed_inputs() -> None:
         save("inputs", text.encode())
 
 
+def seed_videos() -> None:
+    for path in (ROOT / "crates/lowtide/tests/fixtures/feeds").iterdir():
+        if path.suffix in (".mp4", ".mkv", ".h264", ".h265", ".rtsp"):
+            save("video", path.read_bytes())
+    save("video", b"rtsp://ann:s%2Fcret@[::1]:8554/live?token=1&channel=2")
+
+
 if __name__ == "__main__":
     seed_torch()
     seed_tensorflow()
     seed_archives()
     seed_inputs()
+    seed_videos()
     for cases in filter(Path.is_dir, [FIXTURES / "onnx", ROOT / "target/onnx-nodes"]):
         seed_onnx(cases)
