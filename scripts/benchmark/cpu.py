@@ -29,8 +29,8 @@ def processor() -> str:
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     if "model name" not in fields:
         return platform.machine()
-    vectors = [name for name in ("avx512f", "avx2") if name in fields["flags"].split()]
-    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}, {(vectors or ['sse'])[0]})"
+    vectors = next((name for name in ("avx512f", "avx2") if name in fields["flags"].split()), "sse")
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}, {vectors})"
 
 
 def peak_gigaflops(thread_counts: Sequence[int]) -> dict[int, float]:

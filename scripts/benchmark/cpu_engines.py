@@ -17,9 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from ..compare.exported import Arrays, Exported, relative_error
+from ..compare.exported import Arrays, Exported, leaves, relative_error
 from ..compare.outputs import bound_for
-from ..compare.peers import leaves, resident_bytes
 
 # Runs the model. Dropping it closes the model.
 Call = Callable[[], Any]
@@ -85,6 +84,12 @@ ENGINES = {
     "OpenVINO": (openvino, 0),
     "PyTorch": (pytorch, 1),
 }
+
+
+def resident_bytes(field: str) -> int:
+    # Not `getrusage`, whose peak carries over from the parent process.
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields.get(field, fields["VmRSS"]).split()[0]) * 1024
 
 
 def time_calls(call: Call, seconds: float, least: int) -> list[float]:

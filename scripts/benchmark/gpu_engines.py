@@ -20,9 +20,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..compare.exported import Arrays, Exported, relative_error
+from ..compare.exported import Arrays, Exported, leaves, relative_error
 from ..compare.outputs import bound_for
-from ..compare.peers import leaves
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,12 +12,12 @@ from .command import Lowtide
 from .exported import Exported, Request
 from .frameworks import FORMATS, MODELS, export_all
 from .outputs import compare_outputs
-from .speed import PEERS, compare_speed
+from .speed import compare_speed
 
 COMMANDS = """commands:
   export    write the models, their inputs and the framework's outputs
   outputs   compare outputs, and fail if an error is over its bound
-  speed     compare latency and peak memory with ONNX Runtime (CPU) or PyTorch (GPU)
+  speed     compare lowtide's latency and peak memory between the formats of one network
   memory    compare planned memory with measured, and the arena with its lower bound
   chart     draw a model's memory under PyTorch and under lowtide, whose Python package it needs
   photo     run ResNet-50 and the face model on photos, through the image flags
@@ -47,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--jobs", type=int, default=1, help="exports and comparisons at once")
     add("--offline", action="store_true", help="download nothing; weights that are not cached are random")
     add("--sweep", action="store_true", help="accept refusals, and models that their own library cannot build")
-    add("--rounds", type=int, default=3, help="fresh processes for each engine, in speed")
+    add("--rounds", type=int, default=3, help="fresh processes for each figure, in speed and cycle")
     add("--seconds", type=float, default=2.0, help="timed in each round")
     add("--chart", type=Path, default=Path("docs/face-memory.svg"), help="the file that chart writes")
     arguments = parser.parse_intermixed_args()
@@ -76,10 +76,9 @@ def main() -> bool:
     if command == "cycle":
         names, formats = arguments.models or ["keras:ResNet50"], ["graphdef"]
     precisions = arguments.precisions or (["tf32", "f32", "f16"] if device == "cuda" else ["f32"])
-    also = {"speed": [PEERS[device].file_format], "photo": ["traced"]}.get(command, [])
-    written = tuple(dict.fromkeys(formats + also))
-    # The framework's own errors on a GPU take long to find, and say nothing about memory.
-    source = "cpu" if command in ("memory", "chart") else device
+    written = tuple(["traced"] if command == "photo" else formats)
+    # The framework's own errors on a GPU take long to find, and say nothing about memory or speed.
+    source = "cpu" if command in ("memory", "chart", "speed") else device
     requests = [Request(name, written, arguments.folder, arguments.batch, source, arguments.threads) for name in names]
     models = export_all(requests, arguments.jobs)
     lowtide = Lowtide([arguments.lowtide.resolve()], device, arguments.threads)

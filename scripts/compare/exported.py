@@ -81,6 +81,12 @@ def read_arrays(path: Path) -> Arrays:
         return [archive[name] for name in archive.files]
 
 
+def leaves(result: Any) -> list[Any]:
+    if isinstance(result, dict):
+        result = list(result.values())
+    return [leaf for part in result for leaf in leaves(part)] if isinstance(result, (tuple, list)) else [result]
+
+
 def relative_error(actual: Arrays, expected: Arrays) -> float:
     """The largest relative L2 error among the outputs; infinite if shapes differ or anything is not finite."""
     if [array.shape for array in actual] != [array.shape for array in expected]:
