@@ -108,7 +108,8 @@ class MemoryPlan(Table):
         scratch_bytes: The most scratch that one kernel takes. It is part of `arena_bytes`.
         packed_bytes, lower_bound_bytes: One call's arena before it is rounded up to pages, and the least that it could
             be: the most bytes alive at once.
-        largest_batch: With a `memory_limit`, the largest batch that fits it, or 0 if none does.
+        largest_batch: With a `memory_limit`, the largest batch that fits it, or 0 if none does. It is None if the
+            model does not treat the first axis as a batch.
         estimates: The names of the figures that are estimates, as some are for a GPU.
     """
 

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -94,6 +95,17 @@ def test_one_context_beside_torch_in_either_order(torch):
     print(f"\nMiB, by who used the GPU first: {figures}")
     for order in figures.values():
         assert order["together"] - figures["torch"]["alone"] < SECOND_CONTEXT_MIB
+
+
+def test_the_report_has_the_drivers_figure(affine):
+    affine(np.ones(4, "f4"))
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = dict(map(int, line.split(",")) for line in subprocess.check_output(query, text=True).splitlines())
+    report = affine.memory()
+    if os.getpid() in listed:
+        assert abs(report.driver_bytes / 2**20 - listed[os.getpid()]) < 2
+    else:
+        assert report.driver_bytes is None and abs(report.card_bytes / 2**20 - used_mib()) < 2
 
 
 def test_gpu_memory_is_flat_over_10000_face_calls(torch, tmp_path, monkeypatch):

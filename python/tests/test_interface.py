@@ -1,7 +1,9 @@
 import json
+import mmap
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import lowtide
 import numpy as np
@@ -14,7 +16,8 @@ def test_the_memory_report_prints_shows_and_converts(tmp_path):
     path = shutil.copy(DIGITS, tmp_path / "<script>  &.pt")
     with lowtide.load(path, memory_limit="64 MiB") as model:
         model(numbers(1, 3, 16, 16))
-        report = model.memory()
+        report, resident_pages = model.memory(), int(Path("/proc/self/statm").read_text().split()[1])
+    assert abs(report.resident_bytes - resident_pages * mmap.PAGESIZE) < 2 << 20
     assert {(path.name, "weights"), ("runtime", "arena")} <= {(entry.owner, entry.purpose) for entry in report.entries}
     assert report.total_bytes == sum(entry.bytes for entry in report.entries)
     assert report.total_bytes + report.other_bytes == report.resident_bytes
@@ -38,6 +41,15 @@ def test_the_plan_is_the_limit_that_a_shape_needs():
         assert model(numbers(*shape)).shape == (64, 10)
         model.runtime.trim()
         assert model.memory().total_bytes == plan.total_bytes - plan.arena_bytes - plan.plan_bytes
+
+
+def test_a_sequence_is_not_taken_for_a_batch(tmp_path):
+    torch = pytest.importorskip("torch")
+    sequence, state = torch.zeros(10, 1, 8), torch.zeros(1, 10, 8)
+    torch.jit.trace(torch.nn.GRU(8, 8), sequence).save(tmp_path / "time.pt")
+    assert lowtide.plan(tmp_path / "time.pt", sequence.shape, memory_limit="1G").largest_batch is None
+    torch.jit.trace(torch.nn.GRU(8, 8, batch_first=True), (sequence, state)).save(tmp_path / "state.pt")
+    assert lowtide.plan(tmp_path / "state.pt", sequence.shape, state.shape, memory_limit="1G").largest_batch is None
 
 
 def test_a_plan_shows_its_peak_and_the_largest_batch():

@@ -115,7 +115,7 @@ pub fn leads(report: &Report) -> Vec<Lead> {
             (_, Pattern::Grows { .. }) => Some(NEVER_FREED),
             (_, Pattern::LevelsOff { .. }) => Some(WARM_UP),
             (_, Pattern::Sawtooth { .. }) => Some(CYCLES),
-            (_, Pattern::Flat | Pattern::TooShort) => None,
+            (_, Pattern::Flat | Pattern::Surges { .. } | Pattern::TooShort) => None,
         });
     }
     let is_first = |&(at, lead): &(usize, &Lead)| !leads[..at].contains(lead);

@@ -1,7 +1,7 @@
 //! What a watcher's samples show.
 
 use crate::leads::leads;
-use crate::{GpuScope, Kind, Lead, Measure, Pattern, Series, Trend, Watcher};
+use crate::{Ending, GpuScope, Kind, Lead, Measure, Pattern, Series, Trend, Watcher};
 
 const MAX_PROCESSES: usize = 12;
 
@@ -51,10 +51,12 @@ pub struct ProcessFinding<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub fn of(watcher: &'a Watcher) -> Self {
+    /// `ending` is the program's, if it was the watcher's child.
+    pub fn of(watcher: &'a Watcher, ending: Option<Ending>) -> Self {
+        let has_ended = matches!(ending, Some(Ending::Exited(_) | Ending::Killed(_))) || !watcher.family.is_alive();
         let finding = |measure| {
             let series = watcher.series(measure)?;
-            Some(Finding { measure, series, trend: Trend::of(series, measure) })
+            Some(Finding { measure, series, trend: Trend::of(series, measure, has_ended) })
         };
         let mut libraries: Vec<_> = watcher.libraries.iter().map(|(path, series)| (path.as_str(), series)).collect();
         libraries.sort_by(|a, b| b.1.peak().total_cmp(&a.1.peak()));
@@ -70,16 +72,18 @@ impl<'a> Report<'a> {
             leads: Vec::new(),
             notes: Vec::new(),
         };
-        report.processes = processes(watcher, report.resident().trend.until);
-        // Children that come and go can drown one process's leak in the total.
+        report.processes = processes(watcher, report.resident().trend.until, has_ended);
+        // Children that come and go can drown one process's leak in the total. A flat total only changes hands.
         let leaking = report.processes.iter().find(|process| process.is_lasting && process.growth().is_some());
         if let Some(pattern) = leaking.filter(|_| report.processes_seen > 1).map(|process| process.trend.pattern) {
             let resident = report.findings.iter_mut().filter(|finding| finding.measure == Measure::Resident);
-            resident.filter(|finding| finding.growth().is_none()).for_each(|finding| finding.trend.pattern = pattern);
+            resident
+                .filter(|finding| finding.growth().is_none() && finding.trend.pattern != Pattern::Flat)
+                .for_each(|finding| finding.trend.pattern = pattern);
         }
-        report.kinds = kinds(watcher, report.resident().trend);
+        report.kinds = kinds(watcher, report.resident().trend, has_ended);
         report.leads = leads(&report);
-        report.notes = report.notes(watcher.family.was_unreadable);
+        report.notes = report.notes(watcher.family.was_unreadable, ending);
         report
     }
 
@@ -107,7 +111,7 @@ impl<'a> Report<'a> {
         growing.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(kind, _)| kind)
     }
 
-    fn notes(&self, was_unreadable: bool) -> Vec<&'static str> {
+    fn notes(&self, was_unreadable: bool, ending: Option<Ending>) -> Vec<&'static str> {
         let Trend { pattern, until, .. } = self.main().trend;
         let doubt = match pattern {
             Pattern::TooShort => Some("A verdict needs about a second of samples. Give the program more to do."),
@@ -117,13 +121,16 @@ impl<'a> Report<'a> {
             Pattern::LevelsOff { at } if at > 0.75 * until => {
                 Some("It levelled off only near the end. A longer run shows whether it stays there.")
             }
+            Pattern::Surges { .. } => Some("The rise came too late for a rate. Look at what the program did last."),
             _ => None,
         };
+        let killed = (ending == Some(Ending::Killed(libc::SIGKILL)))
+            .then_some("The program was killed by SIGKILL, as one that runs out of memory is. `dmesg` tells.");
         let unreadable = was_unreadable.then_some(
             "Some processes' mappings may not be read, so their memory is not split by kind. Watch as the user who owns \
              them, or as root with CAP_SYS_PTRACE.",
         );
-        [doubt, self.gpu.caveat(), unreadable].into_iter().flatten().collect()
+        [doubt, killed, self.gpu.caveat(), unreadable].into_iter().flatten().collect()
     }
 }
 
@@ -139,10 +146,10 @@ impl ProcessFinding<'_> {
     }
 }
 
-fn kinds(watcher: &Watcher, resident: Trend) -> Vec<KindFinding<'_>> {
+fn kinds(watcher: &Watcher, resident: Trend, has_ended: bool) -> Vec<KindFinding<'_>> {
     let mut rates = [None; Kind::ALL.len()];
     if let Pattern::Grows { since, per_second: total } = resident.pattern {
-        rates = Kind::ALL.map(|kind| Trend::of(&watcher.kinds[kind], Measure::Resident).pattern.growth());
+        rates = Kind::ALL.map(|kind| Trend::of(&watcher.kinds[kind], Measure::Resident, has_ended).pattern.growth());
         if rates.iter().flatten().sum::<f64>() < total / 2.0 {
             // The growth is spread thin, or too uneven in any one kind. Its very beginning may overlap the program's start.
             let since = since + (resident.until - since) / 5.0;
@@ -157,19 +164,21 @@ fn kinds(watcher: &Watcher, resident: Trend) -> Vec<KindFinding<'_>> {
     findings.filter(|found| found.kind != Kind::Unreadable || found.series.peak() > 0.0).collect()
 }
 
-fn processes(watcher: &Watcher, until: f64) -> Vec<ProcessFinding<'_>> {
-    let members = watcher.family.members.values().chain(&watcher.family.departed);
-    let findings = members.map(|member| {
-        let (trend, first) = (Trend::of(&member.anonymous, Measure::Resident), member.anonymous.points().first());
-        let is_lasting = first.is_some_and(|first| first.time <= 0.3 * until) && trend.until >= 0.9 * until;
-        ProcessFinding {
-            id: member.process.id,
-            name: &member.process.name,
-            peak_bytes: member.peak_bytes,
-            trend,
-            is_lasting,
-        }
-    });
+fn processes(watcher: &Watcher, until: f64, has_ended: bool) -> Vec<ProcessFinding<'_>> {
+    let present = watcher.family.members.values().map(|member| (member, has_ended));
+    let findings =
+        present.chain(watcher.family.departed.iter().map(|member| (member, true))).map(|(member, has_ended)| {
+            let trend = Trend::of(&member.anonymous, Measure::Resident, has_ended);
+            let first = member.anonymous.points().first();
+            let is_lasting = first.is_some_and(|first| first.time <= 0.3 * until) && trend.until >= 0.9 * until;
+            ProcessFinding {
+                id: member.process.id,
+                name: &member.process.name,
+                peak_bytes: member.peak_bytes,
+                trend,
+                is_lasting,
+            }
+        });
     let mut findings: Vec<_> = findings.collect();
     let rank = |process: &ProcessFinding| {
         (process.growth().filter(|_| process.is_lasting).map(|rate| rate as u64), process.peak_bytes)

@@ -14,6 +14,12 @@ pub struct Point {
     samples: f64,
 }
 
+impl Point {
+    pub(crate) fn lowered(self, by: f64) -> Self {
+        Self { low: self.low - by, mean: self.mean - by, high: self.high - by, ..self }
+    }
+}
+
 /// When time runs past the last stretch, stretches are joined in pairs. Extremes are kept, so a peak is never lost, and
 /// series that are fed at the same times keep the same points.
 #[derive(Clone, Debug)]

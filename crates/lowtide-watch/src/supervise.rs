@@ -12,11 +12,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::Duration;
 
-use libc::{SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
-const PASSED_ON: [c_int; 10] =
-    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, libc::SIGABRT];
 const STOPPING: [c_int; 3] = [SIGHUP, SIGINT, SIGTERM];
+
+/// All but those that tell of this process's own faults and limits, and those that suspend it.
+fn passed_on() -> impl Iterator<Item = c_int> {
+    use libc::{
+        SIGABRT, SIGALRM, SIGCONT, SIGIO, SIGPROF, SIGPWR, SIGQUIT, SIGURG, SIGUSR1, SIGUSR2, SIGVTALRM, SIGWINCH,
+    };
+    let others =
+        [SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, SIGABRT, SIGPWR, SIGURG, SIGIO, SIGVTALRM, SIGPROF];
+    STOPPING.into_iter().chain(others).chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
+}
 
 /// The program's id, or 0 while there is none.
 static CHILD: AtomicI32 = AtomicI32::new(0);
@@ -42,11 +50,11 @@ pub struct Supervisor {
 impl Supervisor {
     /// With no program: Ctrl-C and its like end the wait, not the process.
     pub fn alone() -> io::Result<Self> {
-        Self::catching(&STOPPING)
+        Self::catching(STOPPING)
     }
 
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
-        let mut supervisor = Self::catching(&[&PASSED_ON[..], &[SIGCHLD]].concat())?;
+        let mut supervisor = Self::catching(passed_on().chain([SIGCHLD]))?;
         // SAFETY: both calls only set a flag of the calling process, which is allowed between fork and exec.
         unsafe {
             // Orphans then stay in sight.
@@ -61,19 +69,19 @@ impl Supervisor {
         supervisor.child = Some(id);
         CHILD.store(id as i32, SeqCst);
         let pending = PENDING.swap(0, SeqCst);
-        for signal in PASSED_ON.into_iter().filter(|signal| pending >> signal & 1 == 1) {
+        for signal in passed_on().filter(|signal| pending >> (signal - 1) & 1 == 1) {
             // SAFETY: the id is that of a child that has not been waited for.
             unsafe { libc::kill(id as i32, signal) };
         }
         Ok(supervisor)
     }
 
-    fn catching(signals: &[c_int]) -> io::Result<Self> {
+    fn catching(signals: impl IntoIterator<Item = c_int>) -> io::Result<Self> {
         let (woken, wake) = UnixStream::pair()?;
         woken.set_nonblocking(true)?;
         // It stays open, since the handlers stay.
         WAKE.store(wake.into_raw_fd(), SeqCst);
-        for &signal in signals {
+        for signal in signals {
             // SAFETY: zeros are a valid `sigaction`, and the handler makes only calls that are safe in one.
             unsafe {
                 let mut action: libc::sigaction = std::mem::zeroed();
@@ -160,9 +168,10 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_voi
         let (errno, child) = (*libc::__errno_location(), CHILD.load(SeqCst));
         // A terminal signals the whole foreground group, except that its hang-up goes to the session's leader alone.
         let is_hang_up = signal == SIGHUP && libc::getsid(0) == libc::getpid();
-        let has_it_too = if (*info).si_code == libc::SI_KERNEL { !is_hang_up } else { (*info).si_pid() == child };
+        let is_shared = !is_hang_up && libc::getpgid(child) == libc::getpgrp();
+        let has_it_too = if (*info).si_code == libc::SI_KERNEL { is_shared } else { (*info).si_pid() == child };
         if signal != SIGCHLD && child == 0 {
-            PENDING.fetch_or(1 << signal, SeqCst);
+            PENDING.fetch_or(1 << (signal - 1), SeqCst);
         } else if signal != SIGCHLD && !has_it_too {
             libc::kill(child, signal);
         }

@@ -27,7 +27,7 @@ pub struct LargestBatch {
 }
 
 /// Finds the largest batch whose [plan](crate::plan) is within the options' memory limit. `None` if there is no limit,
-/// or no argument has an axis.
+/// or no batch: if the model refuses another size there though its file fixes none, or unrolls it as a sequence.
 ///
 /// The batch is the first axis of the first tensor, and of every other whose first axis has the same size, unless the
 /// file names its axes. A single picture gains such an axis.
@@ -41,10 +41,10 @@ pub fn largest_batch(
         let Some(limit) = runtime.memory_limit else { return Ok(None) };
         let planner = Planner::open(path.as_ref(), runtime, model)?;
         let Some(batched) = Batched::find(&planner, arguments)? else { return Ok(None) };
-        planner.plan(arguments)?;
+        let steps = planner.plan(arguments)?.steps;
 
         let attempt = |batch| match batched.arguments(batch).and_then(|arguments| planner.plan(&arguments)) {
-            Ok(plan) if plan.total_bytes <= limit => Ok(plan.total_bytes),
+            Ok(plan) if plan.total_bytes <= limit => Ok(plan),
             Ok(_) => Err(error!(MemoryLimit, "over the limit")),
             Err(error) => Err(error),
         };
@@ -52,7 +52,9 @@ pub fn largest_batch(
         let (mut batch, mut too_large) = (batched.given.clamp(1, MAX_BATCH), None::<usize>);
         loop {
             match attempt(batch) {
-                Ok(total) => (best.batch, best.total_bytes) = (batch, Some(total)),
+                // A few copies come and go with the batch, but not half of all the steps.
+                Ok(plan) if plan.steps.max(steps) > 2 * plan.steps.min(steps) + 16 => return Ok(None),
+                Ok(plan) => (best.batch, best.total_bytes) = (batch, Some(plan.total_bytes)),
                 Err(error) if error.kind() == ErrorKind::Internal => return Err(error),
                 Err(error) => {
                     too_large = Some(batch);
@@ -62,7 +64,8 @@ pub fn largest_batch(
             }
             batch = too_large.map_or((2 * best.batch).min(MAX_BATCH), |end| best.batch.midpoint(end));
             if batch == best.batch {
-                return Ok(Some(best));
+                let is_rigid = best.batch == batched.given && too_large.is_some() && !best.limited_by_memory;
+                return Ok((batched.is_fixed || !is_rigid).then_some(best));
             }
         }
     })
@@ -78,6 +81,8 @@ struct Batched<'a> {
     /// Each with the index of its parameter.
     arguments: Vec<(usize, &'a Argument<'a>)>,
     given: usize,
+    /// The file says that the batch has one size.
+    is_fixed: bool,
     /// What the file calls the batch axis, if anything.
     name: Option<&'a str>,
 }
@@ -96,7 +101,7 @@ impl<'a> Batched<'a> {
         } else {
             (first.shape()[0], axis_names(&parameters[index]).next().flatten())
         };
-        Ok(Some(Self { planner, arguments, given, name }))
+        Ok(Some(Self { planner, arguments, given, is_fixed: has_fixed_batch(&parameters[index]), name }))
     }
 
     fn arguments(&self, batch: usize) -> Result<Vec<Argument<'a>>> {
@@ -111,18 +116,21 @@ impl<'a> Batched<'a> {
     fn resized(&self, index: usize, tensor: &'a Tensor, batch: usize) -> Result<Tensor<'a>> {
         let (parameter, mut shape) = (&self.planner.source.parameters()[index], tensor.shape().to_vec());
         let named = self.name.and_then(|name| axis_names(parameter).position(|axis| axis == Some(name)));
-        let is_fixed = matches!(parameter.shape.as_deref(), Some([Dimension::Fixed(_), ..]));
         if parameter.decides_shape {
             return Ok(tensor.view());
         } else if self.planner.source.is_one_picture(index, tensor) {
             shape.insert(0, batch);
         } else if let Some(size) = named.and_then(|axis| shape.get_mut(axis)) {
             *size = batch;
-        } else if shape.first() == Some(&self.given) && !(is_fixed && self.name.is_some()) {
+        } else if shape.first() == Some(&self.given) && !(has_fixed_batch(parameter) && self.name.is_some()) {
             shape[0] = batch;
         }
         Tensor::placeholder(tensor.dtype(), &shape)
     }
+}
+
+fn has_fixed_batch(parameter: &Parameter) -> bool {
+    matches!(parameter.shape.as_deref(), Some([Dimension::Fixed(_), ..]))
 }
 
 fn axis_names(parameter: &Parameter) -> impl Iterator<Item = Option<&str>> {

@@ -93,6 +93,8 @@ impl Planned {
         sections.extend(peak_section(arena, &ratio));
 
         let estimate = "What is marked as estimated is for an H100 with driver 580. Smaller cards take less.";
+        let no_batch = "There is no largest batch, since the model does not treat its inputs' first axis as one.";
+        let notes = [(is_estimate, estimate), (self.limit.is_some() && self.largest.is_none(), no_batch)];
         Document {
             command: "plan",
             subject,
@@ -103,7 +105,7 @@ impl Planned {
                 _ => ("over the limit", Tone::Bad),
             },
             tiles: tiles.into(),
-            notes: is_estimate.then(|| estimate.to_owned()).into_iter().collect(),
+            notes: notes.iter().filter(|(applies, _)| *applies).map(|(_, note)| (*note).to_owned()).collect(),
             sections,
         }
     }

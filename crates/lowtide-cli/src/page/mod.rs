@@ -5,6 +5,8 @@ mod axes;
 pub mod chart;
 
 use std::fmt::{self, Display};
+use std::io::Write;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -69,6 +71,10 @@ impl PageFlag {
 
 /// Fails now, and not after a long run. It changes nothing.
 pub fn check_writable(path: &Path) -> Result<()> {
+    // Opening and closing a pipe would end its reader.
+    if path.metadata().is_ok_and(|file| file.file_type().is_fifo()) {
+        return Ok(());
+    }
     let is_new = path.symlink_metadata().is_err();
     std::fs::OpenOptions::new().append(true).create(true).open(path).map_err(|cause| unwritable(path, &cause))?;
     if is_new {
@@ -78,7 +84,11 @@ pub fn check_writable(path: &Path) -> Result<()> {
 }
 
 pub fn write_file(path: &Path, text: &str) -> Result<()> {
-    std::fs::write(path, format!("{text}\n")).map_err(|cause| unwritable(path, &cause))
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    // What a watched program has printed there must stay.
+    let is_output = ["/dev/stdout", "/dev/stderr"].iter().any(|own| identity(own.as_ref()) == identity(path));
+    let file = std::fs::File::options().create(true).write(true).append(is_output).truncate(!is_output).open(path);
+    file.and_then(|mut file| writeln!(file, "{text}")).map_err(|cause| unwritable(path, &cause))
 }
 
 fn unwritable(path: &Path, cause: &std::io::Error) -> lowtide::Error {

@@ -50,6 +50,14 @@ fn fails_on_a_planted_leak_and_measures_it() {
 }
 
 #[test]
+fn fails_on_what_is_kept_for_each_shape() {
+    let soak = || lowtide("soak identity.pt --shape 131072..260096/2048 --calls 128 --reloads 0");
+    assert_eq!(soak().json()["passed"], true);
+    let report = failed(soak().env("LEAK_SIZES", "1"));
+    assert!(report["summary"].as_str().unwrap().ends_with("stayed after close"), "{}", report["summary"]);
+}
+
+#[test]
 fn fails_on_descriptors_that_stay_open() {
     let report = failed(lowtide("soak classifier.pt batch.npy --calls 10 --reloads 4").env("LEAK_DESCRIPTORS", "1"));
     assert!(report["summary"].as_str().unwrap().starts_with("Failed: descriptors grew by"), "{}", report["summary"]);

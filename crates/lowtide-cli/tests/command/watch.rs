@@ -183,6 +183,10 @@ fn input_output_and_exit_status_pass_through() {
     let file = tempfile::NamedTempFile::new().unwrap();
     assert_eq!(lowtide("watch --json -o").arg(file.path()).args(["echo", "--json"]).text(), "--json\n");
     assert_eq!(serde_json::from_reader::<_, Value>(file).unwrap()["exit_status"], 0);
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    lowtide("watch --json -o /dev/stdout echo first").stdout(file.reopen().unwrap()).text();
+    assert!(std::io::read_to_string(file).unwrap().starts_with("first\n{"));
 }
 
 #[test]
@@ -192,9 +196,11 @@ fn signals_pass_through_both_ways() {
         BufReader::new(watch.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
         watch
     };
-    let handles = ready("trap 'exit 9' USR1; echo ready; while :; do sleep 0.05; done");
-    signal("USR1", &handles);
-    assert_eq!(handles.wait_with_output().unwrap().status.code(), Some(9));
+    for name in ["USR1", "40"] {
+        let handles = ready(&format!("trap 'exit 9' {name}; echo ready; while :; do sleep 0.05; done"));
+        signal(name, &handles);
+        assert_eq!(handles.wait_with_output().unwrap().status.code(), Some(9));
+    }
 
     // The output ends only once the program has gone too.
     for (name, number) in [("TERM", 15), ("KILL", 9)] {
@@ -207,7 +213,7 @@ fn signals_pass_through_both_ways() {
 
 #[test]
 fn passwords_and_control_characters_are_not_printed() {
-    let output = lowtide("watch true").args(["--url=rtsp://me:p@ss/w0rd@camera:554/a", "\x1b[2J"]).output().unwrap();
+    let output = lowtide("watch true").args(["--url=rtsp://me:p@ss/w 0rd@camera:554/a", "\x1b[2J"]).output().unwrap();
     let text = String::from_utf8(output.stderr).unwrap();
     assert!(text.contains(r"'--url=rtsp://me:***@camera:554/a' '\u{1b}[2J'"), "{text}");
 }
@@ -215,6 +221,7 @@ fn passwords_and_control_characters_are_not_printed() {
 #[test]
 fn what_cannot_be_watched_is_refused() {
     lowtide("watch -- ./no-such-program").fails(127, &["cannot run ./no-such-program"]);
+    lowtide("watch --").arg("play rtsp://me:secret@camera").fails(127, &["cannot run play rtsp://me:***@camera"]);
     lowtide("watch -- ./batch.npy").fails(126, &["cannot run"]);
     lowtide("watch --pid 4000000000").fails(1, &["there is no process 4000000000"]);
     lowtide("watch").fails(2, &["--pid"]);

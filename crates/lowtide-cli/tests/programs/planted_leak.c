@@ -1,5 +1,5 @@
 /* Preloaded, it plants a leak for `lowtide soak` to find: munmap keeps every mapping of LEAK_BYTES bytes, or with
- * LEAK_DESCRIPTORS every close of a .pt file does nothing. */
+ * LEAK_SIZES the first of each size up to 1 MiB. With LEAK_DESCRIPTORS every close of a .pt file does nothing. */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +8,11 @@
 #include <unistd.h>
 
 int munmap(void *start, size_t bytes) {
+    static char seen[1 << 20];
+    if (getenv("LEAK_SIZES") && bytes < sizeof seen && !seen[bytes]) {
+        seen[bytes] = 1;
+        return 0;
+    }
     const char *kept = getenv("LEAK_BYTES");
     return kept && bytes == strtoul(kept, NULL, 10) ? 0 : (int)syscall(SYS_munmap, start, bytes);
 }

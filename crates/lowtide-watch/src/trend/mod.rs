@@ -23,6 +23,9 @@ const EXIT_SHARE: f64 = 0.3;
 /// So is a jump in this last share.
 const LAST_MOMENT: f64 = 0.04;
 
+/// The share of a run after which its level is read.
+const ENDING: f64 = 0.85;
+
 /// Times are in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pattern {
@@ -40,6 +43,10 @@ pub enum Pattern {
         since: f64,
         per_second: f64,
     },
+    /// It ends far above where it had been, too suddenly for a rate, as before a program runs out of memory.
+    Surges {
+        from: f64,
+    },
 }
 
 impl Pattern {
@@ -51,6 +58,7 @@ impl Pattern {
             Self::LevelsOff { .. } => "levels_off",
             Self::Sawtooth { .. } => "sawtooth",
             Self::Grows { .. } => "grows",
+            Self::Surges { .. } => "surges",
         }
     }
 
@@ -68,23 +76,40 @@ pub struct Trend {
 }
 
 impl Trend {
-    pub fn of(series: &Series, measure: Measure) -> Self {
-        let points = series.points();
-        let resolution = measure.resolution(median(points.iter().map(|point| point.mean)));
-        let points = without_exit(without_last_jump(points, resolution), resolution);
-        let (until, level) = points.last().map_or((0.0, 0.0), |last| (last.time, last.mean));
-        let is_short = points.len() < MIN_POINTS || span(points) < MIN_SECONDS;
-        Self { pattern: if is_short { Pattern::TooShort } else { pattern(points, resolution) }, until, level }
+    /// Only a program that `has_ended` has an exit to leave out.
+    pub fn of(series: &Series, measure: Measure, has_ended: bool) -> Self {
+        let all = series.points();
+        let resolution = measure.resolution(median(all.iter().map(|point| point.mean)));
+        let points = if has_ended { without_exit(without_last_jump(all, resolution), resolution) } else { all };
+        let ending_at = |pattern, last: Option<&Point>| {
+            let (until, level) = last.map_or((0.0, 0.0), |last| (last.time, last.mean));
+            Self { pattern, until, level }
+        };
+        if points.len() < MIN_POINTS || span(points) < MIN_SECONDS {
+            return ending_at(Pattern::TooShort, points.last());
+        }
+        let pattern = pattern(points, resolution);
+        let top = if has_ended { without_exit(all, resolution) } else { all }.last();
+        let from = median(after(points, ENDING).iter().map(|point| point.mean));
+        let is_surge = top.is_some_and(|top| top.mean - from > (0.25 * from).max(32.0 * resolution));
+        match pattern {
+            Pattern::Flat | Pattern::LevelsOff { .. } if is_surge => ending_at(Pattern::Surges { from }, top),
+            _ => ending_at(pattern, points.last()),
+        }
     }
 }
 
 fn pattern(points: &[Point], resolution: f64) -> Pattern {
     let teeth = Teeth::find(points, resolution);
     let search = growth::search(points, &teeth, resolution);
-    if let Some(line) = search.best {
+    let behind_step = || {
+        let points = without_largest_step(points, resolution)?;
+        growth::search(&points, &Teeth::find(&points, resolution), resolution).best
+    };
+    if let Some(line) = search.best.or_else(|| behind_step().filter(|_| !teeth.recur() && !search.met_tooth)) {
         return Pattern::Grows { since: line.since, per_second: line.slope };
     }
-    let ending = after(points, 0.85);
+    let ending = after(points, ENDING);
     let level = median(ending.iter().map(|point| point.mean));
     let spacing = span(points) / points.len() as f64;
     let period = teeth.period().filter(|&period| period >= 5.0 * spacing);
@@ -105,6 +130,17 @@ fn pattern(points: &[Point], resolution: f64) -> Pattern {
     let near = (0.03 * change).max(band / 2.0).max(noise);
     let arrival = points[start..].iter().find(|point| (point.mean - level).abs() <= near);
     Pattern::LevelsOff { at: arrival.unwrap_or(&ending[0]).time }
+}
+
+/// A late step is in every tail that is long enough to show a line.
+fn without_largest_step(points: &[Point], resolution: f64) -> Option<Vec<Point>> {
+    // The point in between may have samples from both sides.
+    let step = |at: usize| points[at + 1].mean - points[at - 1].mean;
+    let inner = 1..points.len() - 1;
+    let at = inner.clone().max_by(|&a, &b| step(a).total_cmp(&step(b)))?;
+    let lowered = points[at + 1..].iter().map(|point| point.lowered(step(at)));
+    let is_step = step(at) > resolution.max(10.0 * median(inner.map(|at| step(at).abs())));
+    is_step.then(|| points[..at].iter().copied().chain(lowered).collect())
 }
 
 /// A program's destructors often bring in code that nothing else has run.

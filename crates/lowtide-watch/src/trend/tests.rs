@@ -22,7 +22,7 @@ fn patterns(shape: Shape) -> impl Iterator<Item = (f64, Pattern)> {
             let share = (sample as f64 + random() / 2.0) / samples as f64;
             series.push(share * seconds, shape(share, random()) * MIB);
         }
-        (seconds, Trend::of(&series, Measure::Resident).pattern)
+        (seconds, Trend::of(&series, Measure::Resident, true).pattern)
     })
 }
 
@@ -94,6 +94,8 @@ fn a_leak_is_found_with_its_rate() {
         ("in six steps", |at, _| 5.0 + 40.0 * (at * 6.3).floor() / 6.3),
         ("in twenty steps", |at, _| 5.0 + 2.0 * (at * 20.0).floor()),
         ("with a step", |at, _| 40.0 * at + if at < 0.5 { 50.0 } else { 300.0 }),
+        ("with a late step", |at, _| 40.0 * at + if at < 0.84 { 50.0 } else { 130.0 }),
+        ("with a later step", |at, _| 40.0 * at + if at < 0.88 { 50.0 } else { 300.0 }),
         ("under rare spikes", |at, noise| 40.0 * at + if noise < 0.2 { 300.0 } else { 50.0 }),
         ("over rare dips", |at, noise| 40.0 * at + if noise < 0.1 { 50.0 } else { 300.0 }),
         ("under long teeth", |at, _| 20.0 + 40.0 * at + 20.0 * (at * 4.5).fract()),
@@ -110,11 +112,30 @@ fn a_leak_is_found_with_its_rate() {
 }
 
 #[test]
+fn a_sudden_rise_at_the_end_is_not_flat() {
+    let cases: [(_, Shape); _] = [
+        ("in the last tenth", |at, _| 20.0 + 1000.0 * (at - 0.9).max(0.0)),
+        ("in the last moment", |at, _| 20.0 + 4000.0 * (at - 0.965).max(0.0)),
+        ("after a warm-up", |at, _| 20.0 + 100.0 * (at / 0.3).min(1.0) + 4000.0 * (at - 0.93).max(0.0)),
+    ];
+    check(&cases, |_, pattern| matches!(pattern, Pattern::Surges { .. }));
+}
+
+#[test]
+fn a_fall_is_no_exit_while_the_program_lives() {
+    let mut series = Series::default();
+    (0..100).map(f64::from).for_each(|time| series.push(time, if time < 75.0 { 10.0 + time } else { 10.0 } * MIB));
+    let [ended, alive] = [true, false].map(|has_ended| Trend::of(&series, Measure::Resident, has_ended));
+    assert!(ended.pattern.growth().is_some() && alive.pattern.growth().is_none());
+    assert_eq!(alive.level, 10.0 * MIB);
+}
+
+#[test]
 fn a_few_samples_get_no_verdict() {
     let mut series = Series::default();
     for sample in 0..MIN_POINTS {
-        assert_eq!(Trend::of(&series, Measure::Resident).pattern, Pattern::TooShort);
+        assert_eq!(Trend::of(&series, Measure::Resident, true).pattern, Pattern::TooShort);
         series.push(sample as f64, sample as f64 * 100.0 * MIB);
     }
-    assert!(Trend::of(&series, Measure::Resident).pattern.growth().is_some());
+    assert!(Trend::of(&series, Measure::Resident, true).pattern.growth().is_some());
 }

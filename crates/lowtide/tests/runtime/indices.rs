@@ -17,7 +17,9 @@ fn indices_out_of_range_fail_that_call_alone(setup: &Setup) {
         ("scatter", 5, &[0.0, 1.0, 2.0, -1.0, 4.0, 5.0, -1.0, 7.0, 8.0, 9.0]),
     ];
     for (method, size, expected) in methods {
-        let model = lowtide::load(fixture("indexer.pt"), &setup.options(), &setup.exact().with_entry(method)).unwrap();
+        let mut options = setup.exact();
+        options.entry = Some(method.into());
+        let model = lowtide::load(fixture("indexer.pt"), &setup.options(), &options).unwrap();
         let run = |first: i64| model.run_one(&Tensor::from_vec(vec![first, 1], &[2]).unwrap());
         for index in [size, -size - 1, 1 << 31, (1 << 32) + 1, 1 << 62, i64::MAX, i64::MIN] {
             assert_fails(run(index), Input, &["out of range"]);

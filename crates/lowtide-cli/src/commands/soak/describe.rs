@@ -35,6 +35,10 @@ impl Outcome<'_> {
                 }
             }
         }
+        let kept = self.record.kept().filter(|_| failures.is_empty());
+        failures.extend(
+            kept.map(|(measure, kept)| format!("{} of {} stayed after close", Unit::Bytes.show(kept), measure.label())),
+        );
         failures
     }
 

@@ -9,6 +9,9 @@ use lowtide_watch::{ByKind, Census, GpuGauge, GpuReading, GpuScope, Kind, Measur
 /// The driver counts in pages of this size, so one page more or less may be rounding.
 const GPU_PAGE_BYTES: f64 = (2 << 20) as f64;
 
+/// What the heap, or a GPU's driver, may keep after a close.
+const LEFTOVER_BYTES: f64 = (10 << 20) as f64;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
     Start,
@@ -131,13 +134,27 @@ impl Record {
         }
     }
 
+    /// What the first close left on the device, if growth within the tolerance does not explain it. It shows what was kept
+    /// during the warm-up, such as something for each shape.
+    pub fn kept(&self) -> Option<(Measure, f64)> {
+        let measure = if self.gpu == GpuScope::Unused { Measure::Resident } else { Measure::Gpu };
+        let closed = self.readings.iter().find(|reading| reading.stage == Stage::Closed)?;
+        let kept = self.without_code(closed, measure) - self.without_code(&self.readings[0], measure);
+        (kept > LEFTOVER_BYTES + 2.0 * self.tolerance_bytes as f64).then_some((measure, kept))
+    }
+
+    /// The kernel brings in and drops pages of code as it likes.
+    fn without_code(&self, reading: &Reading, measure: Measure) -> f64 {
+        let code = if measure == Measure::Resident { reading.resident[Kind::Libraries] } else { 0 };
+        self.value(reading, measure) - code as f64
+    }
+
     /// From the lowest reading of the first quarter to the lowest of the last, so that a passing rise is no growth.
     fn growth(&self, measure: Measure, count: fn(Stage) -> Option<usize>) -> Option<Growth> {
-        let counted = self.readings.iter().filter_map(|reading| {
-            // The kernel brings in and drops pages of code as it likes.
-            let code = if measure == Measure::Resident { reading.resident[Kind::Libraries] } else { 0 };
-            Some((count(reading.stage)?, self.value(reading, measure) - code as f64))
-        });
+        let counted = self
+            .readings
+            .iter()
+            .filter_map(|reading| Some((count(reading.stage)?, self.without_code(reading, measure))));
         let counted: Vec<(usize, f64)> = counted.collect();
         let quarter = counted.len().div_ceil(4);
         let (first, last) = (&counted[..quarter], &counted[counted.len() - quarter..]);

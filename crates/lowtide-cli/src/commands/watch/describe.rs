@@ -60,6 +60,7 @@ pub fn document(report: &Report, subject: &Subject) -> Document {
             Pattern::LevelsOff { .. } => ("levels off", Tone::Good),
             Pattern::Sawtooth { .. } => ("sawtooth", Tone::Neutral),
             Pattern::Grows { .. } => ("grows", Tone::Bad),
+            Pattern::Surges { .. } => ("surges", Tone::Bad),
         },
         tiles,
         notes: report.notes.iter().map(|&note| note.to_owned()).collect(),
@@ -87,6 +88,9 @@ fn clause(report: &Report, &Finding { measure, trend, series }: &Finding) -> Str
         Pattern::Flat => format!("{name} is flat at {}", unit.show(trend.level)),
         Pattern::LevelsOff { at } => format!("{name} levels off at {}, after {}", unit.show(trend.level), duration(at)),
         Pattern::Sawtooth { swing, .. } => format!("{name} rises and falls by {}, but does not grow", unit.show(swing)),
+        Pattern::Surges { from } => {
+            format!("{name} surges at the end, from {} to {}", unit.show(from), unit.show(trend.level))
+        }
         Pattern::Grows { per_second, .. } => {
             let verb = if measure.is_bytes() { "grows" } else { "grow" };
             let kind = report.growing_kind().filter(|_| measure == Measure::Resident);
@@ -108,6 +112,7 @@ fn pattern(pattern: Pattern, unit: Unit) -> String {
     match pattern {
         Pattern::TooShort => "too few samples".to_owned(),
         Pattern::Flat => "flat".to_owned(),
+        Pattern::Surges { .. } => "surges at the end".to_owned(),
         Pattern::LevelsOff { at } => format!("levels off after {}", duration(at)),
         Pattern::Sawtooth { swing, period } => {
             let period = period.map(|period| format!(" every {}", duration(period))).unwrap_or_default();

@@ -53,7 +53,7 @@ fn finding(finding: Finding) -> Value {
     let (since, swing, period) = match finding.trend.pattern {
         Pattern::Grows { since, .. } | Pattern::LevelsOff { at: since } => (Some(since), None, None),
         Pattern::Sawtooth { swing, period } => (None, Some(swing), period),
-        Pattern::Flat | Pattern::TooShort => (None, None, None),
+        Pattern::Flat | Pattern::Surges { .. } | Pattern::TooShort => (None, None, None),
     };
     json!({
         "verdict": finding.trend.pattern.key(),

@@ -59,11 +59,8 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
                 (supervisor, root, arguments.command.iter().map(|word| word.to_string_lossy().into_owned()).collect())
             }
             Err(cause) => {
-                terminal.fail(&error!(
-                    Input,
-                    "cannot run {}: {cause}. Check its name and your PATH",
-                    program.display()
-                ));
+                let program = without_password(&program.to_string_lossy());
+                terminal.fail(&error!(Input, "cannot run {program}: {cause}. Check its name and your PATH"));
                 // As shells have it.
                 return Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 });
             }
@@ -82,7 +79,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
     let ending = follow(&mut watcher, &mut supervisor, arguments.seconds.unwrap_or(Duration::MAX));
 
     let subject = Subject { id, words: words.iter().map(|word| without_password(word)).collect(), ending };
-    let reported = deliver(&Report::of(&watcher), &subject, arguments, terminal);
+    let reported = deliver(&Report::of(&watcher, ending), &subject, arguments, terminal);
     // The program's own failure matters more than a report that could not be written.
     let failure = reported.map_or_else(|error| terminal.fail(&error), |()| 0);
     Ok(Some(supervisor.finish()).filter(|&status| status != 0).unwrap_or(failure))
@@ -131,5 +128,6 @@ fn parse_interval(text: &str) -> Result<Duration, &'static str> {
 /// Hides the password in every address such as `rtsp://user:password@camera`, since reports get passed around.
 fn without_password(word: &str) -> String {
     let hide = |piece: &str| if piece.contains("://") { lowtide::redact(piece) } else { piece.to_owned() };
-    word.split(' ').map(hide).collect::<Vec<_>>().join(" ")
+    // A password may have spaces in it, and a shell's command may have several addresses.
+    hide(word).split(' ').map(hide).collect::<Vec<_>>().join(" ")
 }
