@@ -25,6 +25,7 @@ CLIPS = {
     "1080p-h264": ("1920x1080", "4M", X264, 64),
     "1080p-h265": ("1920x1080", "4M", X265, 64),
 }
+NVDEC_CODE_MIB = 4
 IMAGENET = lowtide.Image(size=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
@@ -76,7 +77,7 @@ def memory(use: Callable[[lowtide.Frame], object] = id) -> None:
                     for _ in range(8):
                         use(next(feeds[-1]))
                 taken[count] = used_mib(runtime) - start
-            print(f"{name}, MiB for the first feed: {taken[1]:.1f}")
+            check(f"{name}, MiB for the first feed and NVDEC's code", taken[1], bound + NVDEC_CODE_MIB)
             for count in (3, 16):
                 check(f"{name}, MiB for each further one of {count}", (taken[count] - taken[1]) / (count - 1), bound)
             check(f"{name}, MiB for all, within their charge", taken[16], charged_mib(runtime) - charged)

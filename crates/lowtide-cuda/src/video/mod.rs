@@ -37,7 +37,7 @@ pub struct VideoDevice {
 
 impl VideoDevice {
     /// What stays in a context once it has decoded: NVDEC's code, and pages that the driver keeps for small buffers.
-    pub const SHARED_BYTES: usize = 12 << 20;
+    pub const SHARED_BYTES: usize = 16 << 20;
 
     /// For a thread that only serves a feed. Without this, its waits would fail while another library captures a CUDA
     /// graph, and would spoil that graph.

@@ -44,7 +44,8 @@ fn a_feed_that_does_not_fit_is_refused(setup: &Setup) {
     let words = ["h265.mp4", "170x146 H.265", "is needed", "short", "h264.mp4 feed"];
     assert_fails(runtime.open_feed(video("h265.mp4"), &FeedOptions::default()), ErrorKind::MemoryLimit, &words);
     assert_eq!((play(&feed).len(), feed_entries(&runtime).len()), (24, 1));
-    feed.close();
+    // On a GPU, the next runtime would otherwise find a context, and have its share of the limit to spare.
+    runtime.close();
 
     let growing = scratch(&["camera.h264", "1080p.h264"].map(|name| std::fs::read(video(name)).unwrap()).concat());
     let roomier = Runtime::new(&setup.options().with_memory_limit(needed + (4 << 20))).unwrap();
