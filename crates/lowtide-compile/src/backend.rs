@@ -58,6 +58,11 @@ pub trait Target: Send + Sync {
 
     fn scratch_bytes(&self, kernel: &Kernel) -> usize;
 
+    /// The same device and packing, with kernels that are slower but take less scratch.
+    fn frugal(&self) -> Option<Arc<dyn Target>> {
+        None
+    }
+
     /// What one [`Executable`] of this plan holds on the device.
     fn executable_bytes(&self, plan: &Plan) -> usize;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use lowtide_ir::{Array, Constant, Layout, Result, Span, TensorType, ensure, fingerprint};
+use lowtide_ir::{Array, Constant, Layout, Result, Span, TensorType, ensure, error, fingerprint};
 
 use crate::{ALIGNMENT, FilterShape, Target, WriteBytes};
 
@@ -18,6 +18,11 @@ pub struct Weight {
     pub key: u128,
     /// A multiple of [`ALIGNMENT`]: zeros follow the data.
     pub bytes: usize,
+    recipe: Option<Recipe>,
+}
+
+#[derive(Clone, Debug)]
+struct Recipe {
     source: Constant,
     /// For a filter: its shape, and a factor for each row.
     filter: Option<(FilterShape, Option<Constant>)>,
@@ -26,7 +31,8 @@ pub struct Weight {
 impl Weight {
     /// The constant's elements in row-major order.
     pub(crate) fn plain(source: Constant) -> Self {
-        Self { key: source.fingerprint(), bytes: source.ty().bytes().next_multiple_of(ALIGNMENT), source, filter: None }
+        let (key, bytes) = (source.fingerprint(), source.ty().bytes().next_multiple_of(ALIGNMENT));
+        Self { key, bytes, recipe: Some(Recipe { source, filter: None }) }
     }
 
     /// `source` is f32 `[rows, inputs, height, width]`.
@@ -34,41 +40,53 @@ impl Weight {
         Self {
             key: fingerprint(&(&source, shape, &scale)),
             bytes: target.packed_filter_bytes(&shape).next_multiple_of(ALIGNMENT),
-            source,
-            filter: Some((shape, scale)),
+            recipe: Some(Recipe { source, filter: Some((shape, scale)) }),
         }
     }
 
-    /// About what the recipe holds on the heap, where it is a table made while tracing.
-    pub fn literal_bytes(&self) -> usize {
-        if self.filter.is_none() && !self.source.reads_storage() { self.bytes } else { 0 }
+    pub(crate) fn check_cost(&self) -> Result<()> {
+        let Some(Recipe { source, filter }) = &self.recipe else { return Ok(()) };
+        filter.iter().flat_map(|(_, scale)| scale).chain([source]).try_for_each(Constant::check_cost)
+    }
+
+    /// Keeps only the key and the size. A recipe may hold a whole table that was made while tracing.
+    pub fn forget_recipe(&mut self) {
+        self.recipe = None;
     }
 
     /// Streams [`Weight::bytes`] bytes to `write`, and lets the file drop its copy of what has been read.
     pub fn write(&self, target: &dyn Target, write: &mut WriteBytes) -> Result<()> {
+        let recipe = self.recipe.as_ref().ok_or_else(|| error!(Internal, "a weight's recipe is gone"))?;
         let mut left = self.bytes;
         let mut counted = |bytes: &[u8]| {
             ensure!(bytes.len() <= left, Internal, "a weight is larger than planned");
             left -= bytes.len();
             write(bytes)
         };
+        recipe.write(target, &mut counted)?;
+        ensure!(left < ALIGNMENT, Internal, "a weight is smaller than planned");
+        write(&[0; ALIGNMENT][..left])
+    }
+}
+
+impl Recipe {
+    fn write(&self, target: &dyn Target, write: &mut WriteBytes) -> Result<()> {
         match &self.filter {
             Some((shape, scale)) => {
                 let scale = scale.as_ref().map(Constant::read).transpose()?;
-                self.pack(shape, scale.as_ref().map(Array::as_slice), target, &mut counted)?;
+                self.pack(shape, scale.as_ref().map(Array::as_slice), target, write)?;
             }
-            None if self.source.ty().bytes() <= CHUNK_BYTES => counted(self.source.read()?.bytes())?,
+            None if self.source.ty().bytes() <= CHUNK_BYTES => write(self.source.read()?.bytes())?,
             None => {
                 let (mut rows, TensorType { shape, .. }) = (Rows::new(&self.source)?, self.source.ty());
                 let step = (CHUNK_BYTES / (self.source.ty().bytes() / shape[0])).max(1);
                 for first in (0..shape[0]).step_by(step) {
-                    counted(rows.read(first..shape[0].min(first + step))?.bytes())?;
+                    write(rows.read(first..shape[0].min(first + step))?.bytes())?;
                 }
                 rows.finish();
             }
         }
-        ensure!(left < ALIGNMENT, Internal, "a weight is smaller than planned");
-        write(&[0; ALIGNMENT][..left])
+        Ok(())
     }
 
     fn pack(&self, shape: &FilterShape, scale: Option<&[f32]>, to: &dyn Target, write: &mut WriteBytes) -> Result<()> {
@@ -130,6 +148,6 @@ impl<'a> Rows<'a> {
     }
 
     fn finish(&self) {
-        self.source.release_rows(0..self.source.ty().shape[0]);
+        self.source.release();
     }
 }

@@ -38,7 +38,7 @@ impl CpuBackend {
     pub fn new(options: CpuOptions) -> Result<Self> {
         let CpuOptions { threads, isa } = options;
         ensure!((1..=MAX_THREADS).contains(&threads), Input, "threads is {threads}. Choose from 1 to {MAX_THREADS}");
-        Ok(Self { machine: Machine { simd: Simd::new(isa)?, threads } })
+        Ok(Self { machine: Machine { simd: Simd::new(isa)?, threads, is_frugal: false } })
     }
 
     pub fn isa(&self) -> Isa {
@@ -91,6 +91,10 @@ impl Target for Machine {
 
     fn scratch_bytes(&self, kernel: &Kernel) -> usize {
         job::prepare(kernel, *self).scratch_bytes()
+    }
+
+    fn frugal(&self) -> Option<Arc<dyn Target>> {
+        Some(Arc::new(Self { is_frugal: true, ..*self }))
     }
 
     fn executable_bytes(&self, plan: &Plan) -> usize {

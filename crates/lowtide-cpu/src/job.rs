@@ -19,6 +19,8 @@ const TASKS_FOR_A_THREAD: usize = 8;
 pub struct Machine {
     pub simd: Simd,
     pub threads: usize,
+    /// Leaves out Winograd's method, for its scratch.
+    pub is_frugal: bool,
 }
 
 impl Machine {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lowtide_compile::{Call, Executable, Lane, Memory, Plan, Precision};
-use lowtide_ir::{Result, bail, ensure};
+use lowtide_ir::{Result, bail, ensure, error};
 
 use crate::job::{self, Buffers, Context, Failure, Job, Machine};
 use crate::memory::HostMemory;
@@ -46,9 +46,7 @@ pub fn executable_bytes(plan: &Plan, machine: Machine) -> usize {
 
 impl Lane for CpuLane {
     fn resize_arena(&mut self, bytes: usize) -> Result<()> {
-        // The new pages are not resident until they are written, so the two arenas never count together.
-        self.arena = HostMemory::new(bytes)?;
-        Ok(())
+        self.arena.resize(bytes)
     }
 
     fn arena(&mut self) -> &mut dyn Memory {
@@ -57,11 +55,14 @@ impl Lane for CpuLane {
 
     fn prepare(&mut self, plan: &Arc<Plan>, weights: &[usize]) -> Result<Box<dyn Executable>> {
         ensure!(plan.precision == Precision::F32, Internal, "the CPU was given a plan in {}", plan.precision);
-        let jobs: Box<[_]> = plan.steps.iter().map(|step| job::prepare(&step.kernel, self.machine)).collect();
-        for (job, step) in jobs.iter().zip(&plan.steps) {
+        let jobs = plan.steps.iter().map(|step| {
             let scratch = step.scratch.map_or(0, |scratch| plan.buffer(scratch).bytes);
-            ensure!(job.scratch_bytes() <= scratch, Internal, "the plan was made for another device");
-        }
+            let machines = [false, true].into_iter().map(|is_frugal| Machine { is_frugal, ..self.machine });
+            let job =
+                machines.map(|machine| job::prepare(&step.kernel, machine)).find(|job| job.scratch_bytes() <= scratch);
+            job.ok_or_else(|| error!(Internal, "the plan was made for another device"))
+        });
+        let jobs: Box<[_]> = jobs.collect::<Result<_>>()?;
         let uses_workers = jobs.iter().any(|job| job.uses_workers());
         Ok(Box::new(CpuExecutable { plan: plan.clone(), weights: weights.into(), jobs, uses_workers }))
     }

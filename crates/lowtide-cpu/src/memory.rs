@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use lowtide_compile::Memory;
-use lowtide_ir::{Result, bail, error};
+use lowtide_ir::{Error, Result, bail, error};
 use lowtide_memory::{Bytes, Mapping};
 
 pub struct HostMemory(Mapping);
@@ -11,6 +11,11 @@ pub struct HostMemory(Mapping);
 impl HostMemory {
     pub fn new(bytes: usize) -> Result<Self> {
         map(bytes).map(Self)
+    }
+
+    /// Pages that are resident stay so, as far as they fit.
+    pub fn resize(&mut self, bytes: usize) -> Result<()> {
+        self.0.resize(bytes).map_err(|cause| refused(bytes, &cause))
     }
 
     fn range(&self, offset: usize, len: usize) -> Result<Range<usize>> {
@@ -22,10 +27,12 @@ impl HostMemory {
 }
 
 pub fn map(bytes: usize) -> Result<Mapping> {
-    Mapping::with_huge_pages(bytes).map_err(|cause| {
-        error!(MemoryLimit, "the system refused {} of memory: {cause}", Bytes(bytes))
-            .with_remedy("Free some memory, or use a smaller model or input")
-    })
+    Mapping::with_huge_pages(bytes).map_err(|cause| refused(bytes, &cause))
+}
+
+fn refused(bytes: usize, cause: &std::io::Error) -> Error {
+    error!(MemoryLimit, "the system refused {} of memory: {cause}", Bytes(bytes))
+        .with_remedy("Free some memory, or use a smaller model or input")
 }
 
 impl Memory for HostMemory {

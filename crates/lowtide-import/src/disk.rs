@@ -9,6 +9,9 @@ use lowtide_ir::{ByteSource, Result, Storage, ensure, error};
 
 use crate::Files;
 
+/// `EMFILE`.
+const TOO_MANY_OPEN_FILES: i32 = 24;
+
 /// Reads with `pread`, and trusts that nobody rewrites a file while it is open.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DiskFiles;
@@ -19,7 +22,12 @@ impl Files for DiskFiles {
         // Asked before opening, because opening a pipe would block.
         let metadata = path.metadata().map_err(cannot_open)?;
         ensure!(metadata.is_file(), Model, "{} is not a regular file", path.display());
-        let file = File::open(path).map_err(cannot_open)?;
+        let file = File::open(path).map_err(|cause| match cause.raw_os_error() {
+            Some(TOO_MANY_OPEN_FILES) => {
+                cannot_open(cause).with_remedy("Raise `ulimit -n`, or save the weights in one file")
+            }
+            _ => cannot_open(cause),
+        })?;
         Ok(Storage::new(Arc::new(DiskFile { file, size: metadata.len(), path: path.to_owned() })))
     }
 }

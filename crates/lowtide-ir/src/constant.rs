@@ -24,6 +24,12 @@ const AT_HAND_ELEMENTS: usize = 16;
 /// The largest tensor that folding computes in memory.
 pub const MAX_FOLDED_BYTES: usize = 1 << 30;
 
+/// What any model may fold, however little it stores.
+pub(crate) const FREELY_FOLDED_BYTES: usize = 64 << 20;
+
+/// What computing a weight may take beyond that, for each element that it is made from.
+const FOLDED_BYTES_EACH: usize = 256;
+
 /// What a constant takes beside its elements and its shape.
 pub(crate) const CONSTANT_BYTES: usize = size_of::<Inner>() + size_of::<Array>() + 96;
 
@@ -222,20 +228,55 @@ impl Constant {
         }
     }
 
+    /// The same for all that it is computed from.
+    pub fn release(&self) {
+        let stored = self.parts().filter(|part| part.is_streamed() && part.ty().rank() > 0);
+        stored.for_each(|part| part.release_rows(0..part.ty().shape[0]));
+    }
+
+    /// Refuses a constant that takes far more memory to compute than it is made from, since no limit counts that.
+    pub fn check_cost(&self) -> Result<()> {
+        if self.is_streamed() {
+            return Ok(());
+        }
+        let given = self.parts().filter_map(|part| match &part.0.recipe {
+            Recipe::Literal(_, layout) | Recipe::Stored(_, _, layout) => Some(layout.extent().len()),
+            Recipe::Computed(..) => None,
+        });
+        let elements = given.fold(0, usize::saturating_add);
+        let allowed = elements.saturating_mul(FOLDED_BYTES_EACH).saturating_add(FREELY_FOLDED_BYTES);
+        ensure!(
+            self.cost().bytes <= allowed,
+            Unsupported,
+            "computing a weight of type {} passes the limit on folding, {} MiB. Store it in the file instead",
+            self.ty(),
+            allowed >> 20
+        );
+        Ok(())
+    }
+
+    /// Itself and all that it is computed from, once each.
+    fn parts(&self) -> impl Iterator<Item = &Self> {
+        let (mut seen, mut pending) = (HashSet::new(), vec![self]);
+        std::iter::from_fn(move || {
+            let part = std::iter::from_fn(|| pending.pop()).find(|part| seen.insert(part.fingerprint()))?;
+            if let Recipe::Computed(_, operands) = &part.0.recipe {
+                pending.extend(operands);
+            }
+            Some(part)
+        })
+    }
+
     /// The most that [`Constant::read`] takes.
     pub(crate) fn cost(&self) -> Spent {
-        let (mut seen, mut pending, mut cost) = (HashSet::new(), vec![self], Spent::default());
-        while let Some(constant) = pending.pop() {
-            if !seen.insert(constant.fingerprint()) {
-                continue;
-            }
+        let mut cost = Spent::default();
+        for constant in self.parts() {
             let (elements, mut bytes) = (constant.ty().elements(), constant.ty().bytes());
             let work = match &constant.0.recipe {
                 Recipe::Literal(..) => elements,
                 // The gaps between the elements are read too.
                 Recipe::Stored(_, _, layout) => elements + layout.extent().len() / 4,
                 Recipe::Computed(op, operands) => {
-                    pending.extend(operands);
                     bytes = bytes.saturating_add(scratch_bytes(op, operands, constant.ty()));
                     let each = if let Op::Binary(BinaryOp::Pow | BinaryOp::Rem) = op { 32 } else { 4 };
                     let terms = terms_per_element(op, operands).saturating_add(each);

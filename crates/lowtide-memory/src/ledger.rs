@@ -42,6 +42,8 @@ pub struct Ledger(Arc<Mutex<Books>>);
 struct Books {
     limit: Option<usize>,
     total: usize,
+    /// The total, and the room that is kept for what is asleep.
+    claimed: usize,
     peak: usize,
     held: BTreeMap<(Purpose, Arc<str>), usize>,
 }
@@ -56,13 +58,13 @@ impl Books {
 
     fn check(&self, needed: usize) -> Result<(), OverLimit> {
         let limit = self.limit.unwrap_or(usize::MAX);
-        if needed <= limit - self.total {
+        if needed <= limit - self.claimed {
             return Ok(());
         }
         let mut largest = self.entries();
         largest.sort_by_key(|entry| std::cmp::Reverse(entry.bytes));
         largest.truncate(3);
-        Err(OverLimit { needed, available: limit - self.total, limit, largest })
+        Err(OverLimit { needed, available: limit - self.claimed, limit, largest })
     }
 }
 
@@ -95,7 +97,7 @@ impl Ledger {
 
     /// A charge of no bytes, to be resized.
     pub fn open(&self, owner: &Arc<str>, purpose: Purpose) -> Charge {
-        Charge { ledger: self.clone(), account: (purpose, owner.clone()), bytes: 0 }
+        Charge { ledger: self.clone(), account: (purpose, owner.clone()), bytes: 0, room: 0 }
     }
 
     pub fn charge(&self, owner: &Arc<str>, purpose: Purpose, bytes: usize) -> Result<Charge, OverLimit> {
@@ -115,6 +117,7 @@ pub struct Charge {
     ledger: Ledger,
     account: (Purpose, Arc<str>),
     bytes: usize,
+    room: usize,
 }
 
 impl Charge {
@@ -122,10 +125,24 @@ impl Charge {
         self.bytes
     }
 
+    /// What it counts for against the limit.
+    pub fn claimed(&self) -> usize {
+        self.bytes.max(self.room)
+    }
+
+    /// Keeps up to `room` of what it has claimed from all others, however far it shrinks.
+    pub fn keep_room(&mut self, room: usize) {
+        let mut books = self.ledger.books();
+        books.claimed -= self.claimed();
+        self.room = room.min(self.claimed());
+        books.claimed += self.claimed();
+    }
+
     /// Changes nothing if the new size does not fit.
     pub fn resize(&mut self, bytes: usize) -> Result<(), OverLimit> {
         let mut books = self.ledger.books();
-        books.check(bytes.saturating_sub(self.bytes))?;
+        books.check(bytes.saturating_sub(self.claimed()))?;
+        books.claimed = books.claimed - self.claimed() + bytes.max(self.room);
         books.total = books.total - self.bytes + bytes;
         books.peak = books.peak.max(books.total);
         match books.held.get(&self.account).unwrap_or(&0) - self.bytes + bytes {
@@ -138,7 +155,8 @@ impl Charge {
 
     /// Moves the bytes to a new charge, and leaves none in this one.
     pub fn take(&mut self) -> Self {
-        Self { ledger: self.ledger.clone(), account: self.account.clone(), bytes: std::mem::take(&mut self.bytes) }
+        let (bytes, room) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.room));
+        Self { ledger: self.ledger.clone(), account: self.account.clone(), bytes, room }
     }
 
     /// Shrinks to `bytes`, if it is larger.
@@ -149,6 +167,7 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
+        self.keep_room(0);
         self.shrink(0);
     }
 }

@@ -48,6 +48,23 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Changes the size of a mapping [with huge pages](Self::with_huge_pages), which may move. All but a small one keeps
+    /// its pages.
+    pub fn resize(&mut self, len: usize) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        if self.len >= HUGE_PAGE && len > 0 {
+            // SAFETY: the range is this mapping, which is borrowed exclusively, and is left as it was on failure.
+            let start = unsafe { libc::mremap(self.start.as_ptr().cast(), self.len, len, libc::MREMAP_MAYMOVE) };
+            self.start = NonNull::new(start.cast())
+                .filter(|_| start != libc::MAP_FAILED)
+                .ok_or_else(io::Error::last_os_error)?;
+            self.len = len;
+            return Ok(());
+        }
+        *self = Self::with_huge_pages(len)?;
+        Ok(())
+    }
+
     /// For memory of which little is touched, where a system that always uses huge pages would waste megabytes.
     /// Those that it has already stay.
     pub fn forbid_huge_pages(&self) {

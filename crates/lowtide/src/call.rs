@@ -1,5 +1,6 @@
 //! One call of a prepared plan: the only place where the runtime hands raw addresses to a back end.
 
+use std::ops::Range;
 use std::sync::MutexGuard;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use lowtide_compile::{Call, Executable};
 use lowtide_ir::{Result, ShapeText, ensure, error};
 
 use crate::argument::for_each_tensor;
-use crate::lanes::Held;
+use crate::lanes::{Held, Slot};
 use crate::loaded::Prepared;
 use crate::{Argument, Device, Tensor, lock};
 
@@ -34,23 +35,24 @@ impl Prepared {
         self.check_outputs(outputs, device)?;
         let mut executable = self.ready(held)?;
         let executable = executable.as_deref_mut().ok_or_else(|| error!(Internal, "a plan is not ready"))?;
-        let (mut addresses, mut streams) =
-            (std::mem::take(&mut held.slot.addresses), std::mem::take(&mut held.slot.streams));
+        let Slot { addresses, streams, spans, .. } = &mut held.slot;
         addresses.clear();
         streams.clear();
+        spans.clear();
         let mut checked = Ok(());
-        let mut add = |tensor: &Tensor, later_outputs: &[Tensor]| match check_apart(tensor, later_outputs) {
-            Ok(address) => {
-                addresses.push(address);
-                streams.extend(
-                    tensor.stream().filter(|stream| tensor.device() != Device::Cpu && !streams.contains(stream)),
-                );
+        let mut add = |tensor: &Tensor, is_output| match tensor.span() {
+            Ok(Range { start, end }) => {
+                let is_on_gpu = tensor.device() != Device::Cpu;
+                addresses.push(start);
+                spans.extend((start < end).then_some(Span { is_on_gpu, start, end, is_output }));
+                streams.extend(tensor.stream().filter(|stream| is_on_gpu && !streams.contains(stream)));
             }
             Err(error) => checked = Err(error),
         };
-        for_each_tensor(arguments, |input| add(input, outputs));
-        outputs.iter().enumerate().for_each(|(index, output)| add(output, &outputs[index + 1..]));
-        checked?;
+        for_each_tensor(arguments, |input| add(input, false));
+        outputs.iter().for_each(|output| add(output, true));
+        checked.and_then(|()| check_apart(spans))?;
+        let (addresses, streams) = (std::mem::take(addresses), std::mem::take(streams));
         let (inputs, outputs) = addresses.split_at(self.plan.inputs.len());
         // SAFETY: this lane prepared the executable, `self` holds its weights, and `ready` grew the arena. The plan was
         // compiled for these inputs' types, strides and devices, and the outputs were checked against it above. The
@@ -87,13 +89,25 @@ impl Prepared {
     }
 }
 
-/// The tensor's lowest address, unless it shares memory with one of `outputs`.
-fn check_apart(tensor: &Tensor, outputs: &[Tensor]) -> Result<usize> {
-    let span = tensor.span()?;
-    for output in outputs.iter().filter(|output| output.device() == tensor.device()) {
-        let other = output.span()?;
-        let apart = span.start.max(other.start) >= span.end.min(other.end);
-        ensure!(apart, Input, "an output shares memory with an input or another output. Give it memory of its own");
+/// The addresses of a call's tensor.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Span {
+    is_on_gpu: bool,
+    start: usize,
+    end: usize,
+    is_output: bool,
+}
+
+fn check_apart(spans: &mut [Span]) -> Result<()> {
+    spans.sort_unstable();
+    for on_device in spans.chunk_by(|a, b| a.is_on_gpu == b.is_on_gpu) {
+        let (mut any_end, mut output_end) = (0, 0);
+        for span in on_device {
+            let apart = span.start >= if span.is_output { any_end } else { output_end };
+            ensure!(apart, Input, "an output shares memory with an input or another output. Give it memory of its own");
+            any_end = any_end.max(span.end);
+            output_end = if span.is_output { span.end } else { output_end };
+        }
     }
-    Ok(span.start)
+    Ok(())
 }

@@ -27,6 +27,7 @@ impl Engine {
     pub fn trim(&self) -> Result<()> {
         let mut all = self.lanes.hold_all()?;
         self.for_each_model(Loaded::trim);
+        self.lanes.keep_room(0);
         all.iter_mut().try_for_each(|held| held.shrink_arena(0))?;
         trim_heap();
         Ok(())
@@ -38,8 +39,8 @@ impl Engine {
         let Ok(mut all) = self.lanes.hold_all() else { return };
         *lock(model) = None;
         lock(&self.models).retain(|other| !Arc::ptr_eq(other, model));
-        let mut needed = 0;
-        self.for_each_model(|model| needed = model.largest_arena().max(needed));
+        let needed = self.largest_arena();
+        self.lanes.keep_room(needed);
         for held in &mut all {
             // An arena that cannot shrink stays as it is, and stays on the books.
             held.shrink_arena(needed).ok();
@@ -55,7 +56,8 @@ impl Engine {
             Ok(all) => all,
             Err(wait) => return wait,
         };
-        self.for_each_model(Loaded::sleep);
+        self.lanes.keep_room(self.largest_arena());
+        self.for_each_model(|model| model.sleep(&self.ledger));
         if self.feeds.is_empty() {
             self.release_device(&mut all);
             asleep.store(true, Ordering::SeqCst);
@@ -74,6 +76,21 @@ impl Engine {
         }
         self.release_device(&mut all);
         self.lanes.close();
+    }
+
+    /// Drops the older plans of the models that nobody is using or planning just now. It tells whether that gave room.
+    pub fn drop_older_plans(&self) -> bool {
+        let before = self.ledger.total();
+        for mut model in lock(&self.models).iter().filter_map(|model| model.try_lock().ok()) {
+            model.iter_mut().for_each(Loaded::drop_older_plans);
+        }
+        self.ledger.total() < before
+    }
+
+    fn largest_arena(&self) -> usize {
+        let mut largest = 0;
+        self.for_each_model(|model| largest = model.largest_arena().max(largest));
+        largest
     }
 
     fn release_device(&self, all: &mut [Held]) {

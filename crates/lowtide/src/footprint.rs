@@ -117,12 +117,11 @@ pub(crate) fn plan_bytes(plan: &Plan, device: Device, target: &dyn Target, lanes
     lanes * target.executable_bytes(plan) + if device == Device::Cpu { heap_bytes(plan) } else { 0 }
 }
 
-/// An upper estimate of the plan itself, with the shapes and recipes that its parts point to.
+/// An upper estimate of the plan itself, with the shapes that its parts point to.
 pub(crate) fn heap_bytes(plan: &Plan) -> usize {
     plan.steps.len() * (size_of::<Step>() + 512)
         + plan.buffers.len() * (size_of::<Buffer>() + 64)
-        + plan.weights.len() * (size_of::<Weight>() + 1536)
-        + plan.weights.iter().map(Weight::literal_bytes).sum::<usize>()
+        + plan.weights.len() * size_of::<Weight>()
 }
 
 impl MemoryPlan {

@@ -10,6 +10,7 @@ use lowtide_cuda::video::VideoDevice;
 use lowtide_ir::{Result, ensure};
 use lowtide_memory::{Charge, Ledger, Purpose};
 
+use crate::call::Span;
 use crate::opened::{Opened, RUNTIME};
 use crate::{RuntimeOptions, lock, over_limit};
 
@@ -44,6 +45,7 @@ pub(crate) struct Slot {
     /// Kept from call to call, so that a call need not allocate them.
     pub addresses: Vec<usize>,
     pub streams: Vec<usize>,
+    pub spans: Vec<Span>,
 }
 
 /// A lane, until this is dropped.
@@ -127,7 +129,12 @@ impl Lanes {
 
     /// How much more would be charged for arenas of `bytes`.
     pub fn growth(&self, bytes: usize) -> usize {
-        bytes.saturating_mul(self.count()).saturating_sub(lock(&self.state).charge.bytes())
+        bytes.saturating_mul(self.count()).saturating_sub(lock(&self.state).charge.claimed())
+    }
+
+    /// Keeps room under the limit for arenas of up to `bytes` each, while there are none.
+    pub fn keep_room(&self, bytes: usize) {
+        lock(&self.state).charge.keep_room(bytes.saturating_mul(self.count()));
     }
 
     /// Records one arena's size, if the limit allows it.

@@ -1,10 +1,11 @@
 //! What an open model holds: its source, its weights and a bounded cache of plans.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use lowtide_compile::{Executable, Plan, Target};
+use lowtide_compile::{Executable, Plan, Target, Weight};
 use lowtide_ir::{Result, ShapeText, TensorType, Tree, error};
-use lowtide_memory::{Charge, Purpose, trim_heap};
+use lowtide_memory::{Charge, Ledger, Purpose, trim_heap};
 
 use crate::argument::{for_each_tensor, signature};
 use crate::engine::Engine;
@@ -29,8 +30,8 @@ pub(crate) struct Loaded {
 }
 
 enum Stage {
-    /// Nothing is held but the parsed program.
-    Asleep,
+    /// Nothing is held but the parsed program, and room under the limit to wake in.
+    Asleep(Charge),
     /// The file's copy and the claim for the weights are held, until the first plan makes them.
     Loading(Charge),
     Running,
@@ -47,23 +48,30 @@ pub(crate) struct Prepared {
     signature: u128,
     /// What dropping it would free, on the host and the device together.
     cached_bytes: usize,
-    _charge: Charge,
+    charge: Charge,
 }
 
 impl Loaded {
     pub fn new(source: Source, target: Arc<dyn Target>, engine: &Engine) -> Result<Self> {
         let (plans, weights) = (Vec::new(), Weights::default());
-        let mut loaded = Self { plans, weights, stage: Stage::Asleep, largest_arena: 0, source, target };
+        let stage = Stage::Asleep(engine.ledger.open(&source.name, Purpose::Weights));
+        let mut loaded = Self { plans, weights, stage, largest_arena: 0, source, target };
         loaded.wake(engine).map(|()| loaded)
     }
 
     fn wake(&mut self, engine: &Engine) -> Result<()> {
-        let Self { source, target, stage: Stage::Asleep, .. } = &*self else { return Ok(()) };
+        let Self { source, target, stage: Stage::Asleep(charge), .. } = self else { return Ok(()) };
         let claim = source.loading_bytes(engine.device, target.precision());
-        let refuse = |over| over_limit(format_args!("the weights of {}", source.name), &over);
-        let charge = engine.ledger.charge(&source.name, Purpose::Weights, claim).map_err(refuse)?;
-        source.files.take_copy(engine.lanes.threads()).inspect_err(|_| source.files.drop_copy())?;
-        self.stage = Stage::Loading(charge);
+        let charged = charge
+            .resize(claim)
+            .or_else(|over| if engine.drop_older_plans() { charge.resize(claim) } else { Err(over) });
+        charged.map_err(|over| over_limit(format_args!("the weights of {}", source.name), &over))?;
+        source.files.take_copy(engine.lanes.threads()).inspect_err(|_| {
+            source.files.drop_copy();
+            charge.shrink(0);
+        })?;
+        charge.keep_room(0);
+        self.stage = Stage::Loading(charge.take());
         Ok(())
     }
 
@@ -71,10 +79,29 @@ impl Loaded {
         (self.plans, self.largest_arena) = (Vec::new(), 0);
     }
 
-    pub fn sleep(&mut self) {
-        self.trim();
+    pub fn drop_older_plans(&mut self) {
+        let latest = self.plans.pop();
+        self.plans.retain(|prepared| Arc::strong_count(prepared) > 1);
+        self.plans.extend(latest);
+    }
+
+    pub fn sleep(&mut self, ledger: &Ledger) {
+        let held = match &self.stage {
+            Stage::Asleep(_) => return,
+            Stage::Loading(charge) => charge.bytes(),
+            Stage::Running => {
+                self.weights.lasting_bytes() + self.plans.last().map_or(0, |latest| latest.charge.bytes())
+            }
+        };
         self.source.files.drop_copy();
-        (self.weights, self.stage) = (Weights::default(), Stage::Asleep);
+        (self.plans, self.weights, self.stage) = (Vec::new(), Weights::default(), Stage::Running);
+        let mut room = ledger.open(&self.source.name, Purpose::Weights);
+        // A feed that has just taken the bytes keeps them.
+        if room.resize(held).is_ok() {
+            room.keep_room(held);
+            room.shrink(0);
+        }
+        self.stage = Stage::Asleep(room);
     }
 
     pub fn largest_arena(&self) -> usize {
@@ -99,10 +126,18 @@ impl Loaded {
             self.plans[position..].rotate_left(1);
             return Ok(self.plans[self.plans.len() - 1].clone());
         }
-        let compiled = self.source.compile(arguments, engine.device, results, &*self.target)?;
+        let mut compiled = self.source.compile(arguments, engine.device, results, &*self.target)?;
         held.backend()?;
         self.wake(engine)?;
-        self.make_room(&compiled.plan, arguments, engine)?;
+        if let Err(refusal) = self.make_room(&compiled.plan, arguments, engine) {
+            // A smaller shape may choose kernels with more scratch, and must still fit where a larger one did.
+            let Some(frugal) = self.target.frugal().filter(|_| self.largest_arena > 0) else { return Err(refusal) };
+            compiled = self.source.compile(arguments, engine.device, results, &*frugal)?;
+            if arena_bytes(&compiled.plan, &*frugal) > self.largest_arena {
+                return Err(refusal);
+            }
+            self.make_room(&compiled.plan, arguments, engine)?;
+        }
         let prepared = Arc::new(self.admit(compiled, signature, engine, held)?);
         self.largest_arena = self.largest_arena.max(prepared.arena_bytes);
         self.plans.push(prepared.clone());
@@ -123,17 +158,25 @@ impl Loaded {
                 .saturating_sub(if let Stage::Loading(charge) = &self.stage { charge.bytes() } else { 0 });
             let Err(over) = engine.ledger.check(needed) else { return Ok(()) };
             if self.plans.iter().map(|prepared| prepared.cached_bytes).sum::<usize>() < over.needed - over.available {
+                if engine.drop_older_plans() {
+                    continue;
+                }
                 let mut shapes = Vec::new();
                 for_each_tensor(arguments, |tensor| shapes.push(ShapeText(tensor.shape()).to_string()));
                 return Err(over_limit(format_args!("running {} on {}", self.source.name, shapes.join(", ")), &over));
             }
-            self.plans.remove(0);
+            let unused = self.plans.iter().position(|prepared| Arc::strong_count(prepared) == 1);
+            let evicted = self.plans.remove(unused.unwrap_or(0));
+            // Its memory comes back when the calls on other lanes end, and they need no lock that is held here.
+            while Arc::strong_count(&evicted) > 1 {
+                std::thread::sleep(Duration::from_micros(100));
+            }
         }
     }
 
     fn admit(
         &mut self,
-        Compiled { plan, outputs }: Compiled,
+        Compiled { mut plan, outputs }: Compiled,
         signature: u128,
         engine: &Engine,
         held: &mut Held,
@@ -163,6 +206,7 @@ impl Loaded {
             .map_err(refuse)?;
         let arena_bytes = arena_bytes(&plan, &*target);
         held.grow_arena(arena_bytes)?;
+        plan.weights.iter_mut().for_each(Weight::forget_recipe);
         let on_host = if engine.device == Device::Cpu { 0 } else { heap_bytes(&plan) };
         Ok(Prepared {
             executables: (0..lanes).map(|_| Mutex::default()).collect(),
@@ -172,7 +216,7 @@ impl Loaded {
             outputs: Arc::new(outputs),
             arena_bytes,
             signature,
-            _charge: charge,
+            charge,
         })
     }
 }

@@ -84,8 +84,8 @@ impl Model {
     }
 
     /// Takes now all that calls with these arguments, which may be [placeholders](Tensor::placeholder), will need on
-    /// every lane: a service that does not fit then fails when it starts. Smaller shapes need no larger arena. The
-    /// memory stays until [`Runtime::trim`] or the idle timeout.
+    /// every lane: a service that does not fit then fails when it starts. Smaller shapes then need room only
+    /// for their own plans, and on a GPU their scratch. The memory stays until [`Runtime::trim`] or the idle timeout.
     pub fn reserve(&self, arguments: &[Argument]) -> Result<()> {
         guarded(|| {
             for held in &mut self.runtime.hold_lanes().map_err(|error| self.explain(error))? {

@@ -89,6 +89,10 @@ impl Weights {
         Some(bound)
     }
 
+    pub fn lasting_bytes(&self) -> usize {
+        self.lasting.as_ref().map_or(0, |block| block.charge.bytes())
+    }
+
     /// The bytes that `bound` holds beyond the lasting weights.
     pub fn passing_bytes(&self, bound: &Bound) -> usize {
         let is_lasting = |block| self.lasting.as_ref().is_some_and(|lasting| Arc::ptr_eq(lasting, block));

@@ -15,7 +15,7 @@ use lowtide_ir::{Graph, Layout, NodeId, Op, Result, bail, ensure};
 
 use crate::fuse::Fusion;
 use crate::usage::Usage;
-use crate::{BufferId, Kernel, Operand, Options, Plan, Step, Target};
+use crate::{BufferId, Kernel, Operand, Options, Plan, Step, Target, Weight};
 
 const MAX_STEPS: usize = 1 << 20;
 
@@ -62,6 +62,7 @@ pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Pl
     for (&id, output) in graph.outputs().iter().zip(&outputs) {
         lowering.write(id, output)?;
     }
+    lowering.plan.weights.iter().try_for_each(Weight::check_cost)?;
     lowering.place_arena(options.guard_bytes);
     Ok(lowering.plan)
 }

@@ -24,6 +24,7 @@ pub use movement::PadMode;
 pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use resize::{Coordinates, Interpolation, Rounding};
 
+use crate::constant::FREELY_FOLDED_BYTES;
 use crate::constant::{CONSTANT_BYTES, MAX_FOLDED_BYTES};
 use crate::{Array, Budget, Constant, DType, Graph, Node, NodeId, Op, Result, Scalar, TensorType, ensure, fingerprint};
 
@@ -32,10 +33,6 @@ pub const MAX_NODES: usize = 1 << 19;
 
 /// A node, with its entry in `seen` and the allocator's share of its two lists.
 const NODE_BYTES: usize = size_of::<Node>() + 128;
-
-/// A computed constant may be this large, and eight times the constants that the graph was given: 4-bit weights become
-/// f32. A larger one is left to the plan, where its memory is counted.
-const FREELY_FOLDED_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub struct Builder {
@@ -196,6 +193,8 @@ impl Builder {
         Ok(id)
     }
 
+    /// Eight times the graph's constants, since 4-bit weights become f32. A larger result is left to the plan, where its
+    /// memory is counted.
     fn max_folded_bytes(&self) -> usize {
         self.given_bytes.saturating_mul(8).saturating_add(FREELY_FOLDED_BYTES).min(MAX_FOLDED_BYTES)
     }

@@ -11,6 +11,7 @@ use crate::wide::Wide;
 scenarios!(a_warm_call_allocates_nothing, calls_add_nothing, picture_sizes_add_nothing, text_lengths_add_nothing);
 scenarios!(new_shapes_reuse_the_weights, reserve_takes_the_memory_at_once);
 scenarios!(cpu: weights_cut_to_a_shape_go_with_its_plan, loading_has_no_peak, load_time_follows_the_node_count);
+scenarios!(cpu: tables_made_while_tracing_are_not_kept);
 
 fn a_warm_call_allocates_nothing(setup: &Setup) {
     let model = lowtide::load(setup.model("face", "segmenter.pt"), &setup.options(), &ModelOptions::default()).unwrap();
@@ -113,6 +114,14 @@ fn weights_cut_to_a_shape_go_with_its_plan(setup: &Setup) {
     (1..=512).for_each(|len| assert_eq!(model.run_one(&tokens(len)).unwrap().shape(), [1, len, len]));
     model.runtime().trim().unwrap();
     assert!(model.memory().total_bytes < MIB / 4);
+}
+
+fn tables_made_while_tracing_are_not_kept(setup: &Setup) {
+    let (start, mut options) = (setup.baseline(), setup.exact());
+    options.entry = Some("numbered".into());
+    let model = lowtide::load(fixture("encoder.pt"), &setup.options(), &options).unwrap();
+    (1..=100).for_each(|len| assert_eq!(model.run_one(&tokens(len)).unwrap().shape(), [1, len]));
+    assert_grew_at_most("100 lengths", start, setup.used(), 10 * MIB);
 }
 
 fn reserve_takes_the_memory_at_once(setup: &Setup) {

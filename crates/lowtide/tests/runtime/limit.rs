@@ -1,13 +1,18 @@
 //! What does not fit is refused with the numbers, and what worked before still works.
 
-use lowtide::ErrorKind::MemoryLimit;
-use lowtide::{DType, ModelOptions, Runtime, Tensor};
+use std::time::Duration;
 
-use crate::setup::{MIB, Setup, assert_fails, assert_grew_at_most, assert_works, fixture, picture};
+use lowtide::ErrorKind::MemoryLimit;
+use lowtide::{DType, Model, ModelOptions, Runtime, RuntimeOptions, Tensor};
+
+use crate::returned::wait_until_asleep;
+use crate::setup::{MIB, Setup, assert_fails, assert_grew_at_most, assert_works, fixture, floats, picture, tokens};
 use crate::wide::Wide;
 
 scenarios!(the_planned_total_is_enough, a_model_that_cannot_fit_is_refused_at_load, an_oversized_input_changes_nothing);
-scenarios!(models_share_one_arena);
+scenarios!(models_share_one_arena, a_sleeping_model_keeps_its_room);
+scenarios!(cpu: lanes_at_different_shapes_share_the_limit);
+scenarios!(cpu: smaller_shapes_fit_where_the_largest_did, other_models_plans_make_way);
 
 fn the_planned_total_is_enough(setup: &Setup) {
     let (path, input, options) = (setup.model("face", "segmenter.pt"), picture(112, 112), ModelOptions::default());
@@ -65,4 +70,71 @@ fn models_share_one_arena(setup: &Setup) {
     models.iter().for_each(|model| drop(model.run_one(&input).unwrap()));
     assert!(one.arena_bytes > 12 * MIB);
     assert_grew_at_most("twenty models, beyond their weights and one arena", start + twenty, setup.used(), 12 * MIB);
+}
+
+/// For the tables with which the segmenter resizes at another shape. It is too little for a second plan.
+const SPARE_BYTES: usize = 12 << 10;
+
+/// The segmenter, under a limit of its plan for pictures of this side.
+fn reserved_for(side: usize, options: RuntimeOptions, setup: &Setup) -> Model {
+    let (path, largest) = (fixture("segmenter.pt"), [picture(side, side).into()]);
+    let planned = lowtide::plan(&path, &options, &setup.exact(), &largest).unwrap();
+    let model =
+        lowtide::load(&path, &options.with_memory_limit(planned.total_bytes + SPARE_BYTES), &setup.exact()).unwrap();
+    model.reserve(&largest).unwrap();
+    model
+}
+
+fn lanes_at_different_shapes_share_the_limit(setup: &Setup) {
+    let model = &reserved_for(128, setup.options().with_concurrency(2), setup);
+    std::thread::scope(|scope| {
+        for input in [picture(128, 128), picture(64, 64)] {
+            scope.spawn(move || (0..30).for_each(|_| drop(model.run_one(&input).unwrap())));
+        }
+    });
+}
+
+fn smaller_shapes_fit_where_the_largest_did(setup: &Setup) {
+    let arena = |side| {
+        let plan =
+            lowtide::plan(fixture("segmenter.pt"), &setup.options(), &setup.exact(), &[picture(side, side).into()]);
+        plan.unwrap().arena_bytes
+    };
+    let sides = (8..96).step_by(2);
+    let uneven: Vec<usize> = sides.filter(|&side| arena(side) > arena(side + 2) + SPARE_BYTES).collect();
+    if uneven.is_empty() {
+        return eprintln!("skipped: with this instruction set, no smaller picture takes more scratch");
+    }
+    let unlimited = setup.load("segmenter.pt");
+    for side in uneven {
+        let [got, expected] = [&reserved_for(side + 2, setup.options(), setup), &unlimited]
+            .map(|model| floats(&model.run_one(&picture(side, side)).unwrap()));
+        assert!(got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-4), "at {side}");
+    }
+}
+
+fn a_sleeping_model_keeps_its_room(setup: &Setup) {
+    let folder = tempfile::tempdir().unwrap();
+    let wide = Wide::write(folder.path(), 1, 2048);
+    let fixed = Runtime::new(&setup.options()).unwrap().memory().total_bytes;
+    let options = setup.options().with_memory_limit(fixed + 28 * MIB).with_idle_timeout(Duration::from_millis(50));
+    let runtime = Runtime::new(&options).unwrap();
+    let sleeper = runtime.load(&wide.path, &setup.exact()).unwrap();
+    wide.run(&sleeper, 1).unwrap();
+    wait_until_asleep(&runtime);
+    assert_fails(runtime.load(&wide.path, &setup.exact()), MemoryLimit, &["the weights of wide.onnx"]);
+    wide.run(&sleeper, 1).unwrap();
+    wait_until_asleep(&runtime);
+    sleeper.close();
+    wide.run(&runtime.load(&wide.path, &setup.exact()).unwrap(), 1).unwrap();
+}
+
+fn other_models_plans_make_way(setup: &Setup) {
+    let folder = tempfile::tempdir().unwrap();
+    let wide = Wide::write(folder.path(), 1, 1024);
+    let runtime = Runtime::new(&setup.options().with_memory_limit(6 * MIB)).unwrap();
+    let encoder = runtime.load(fixture("encoder.pt"), &setup.exact()).unwrap();
+    (1..=400).for_each(|len| drop(encoder.run(&[tokens(len).into()]).unwrap()));
+    assert!(runtime.memory().total_bytes > 2 * MIB);
+    wide.run(&runtime.load(&wide.path, &setup.exact()).unwrap(), 1).unwrap();
 }

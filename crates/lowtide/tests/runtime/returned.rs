@@ -9,6 +9,7 @@ use crate::wide::Wide;
 
 scenarios!(trim_returns_arenas_and_plans, an_idle_runtime_returns_everything, closing_one_model_leaves_the_others);
 scenarios!(reloading_leaves_nothing);
+scenarios!(cpu: closing_one_model_leaves_what_another_reserved);
 
 fn trim_returns_arenas_and_plans(setup: &Setup) {
     let model = setup.load("segmenter.pt");
@@ -63,6 +64,18 @@ fn closing_one_model_leaves_the_others(setup: &Setup) {
     assert_grew_at_most("left by the closed model", used, setup.used(), 4 * MIB);
     assert_eq!(runtime.memory().entries, before.entries);
     assert_works(&kept);
+}
+
+fn closing_one_model_leaves_what_another_reserved(setup: &Setup) {
+    let runtime = Runtime::new(&setup.options()).unwrap();
+    let [_kept, closed] = [400, 420].map(|side| {
+        let model = runtime.load(fixture("segmenter.pt"), &setup.exact()).unwrap();
+        model.reserve(&[picture(side, side).into()]).map(|()| model).unwrap()
+    });
+    let (reserved, used) = (runtime.memory().total_bytes, setup.used());
+    closed.close();
+    let freed = reserved - runtime.memory().total_bytes;
+    assert!(reserved - freed > 16 * MIB && setup.used() + freed + 6 * MIB > used);
 }
 
 fn reloading_leaves_nothing(setup: &Setup) {

@@ -90,7 +90,7 @@ impl WinogradJob {
     pub fn new(layer: Layer, machine: Machine) -> Option<Self> {
         let shape = layer.packing.shape;
         let suits = layer.window.iter().all(|axis| axis.size == 3 && axis.stride == 1);
-        if !suits || shape.groups > 1 || shape.inputs < MIN_INPUTS {
+        if !suits || machine.is_frugal || shape.groups > 1 || shape.inputs < MIN_INPUTS {
             return None;
         }
         let vectors = shape.outputs.div_ceil(machine.simd.lanes());
