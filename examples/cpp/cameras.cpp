@@ -29,6 +29,7 @@ int main(int count, char **arguments) try {
     const auto features = lowtide::zeros(model.output_types({input}).tensor().shape());
     const size_t length = features.elements() / feeds.size();
 
+    std::string last_timeout;
     while (!is_interrupted) {
         try {
             const auto batch = group.read(std::chrono::milliseconds(200));
@@ -40,8 +41,9 @@ int main(int count, char **arguments) try {
                           << std::max_element(row, row + length) - row << " is the largest\n";
                 row += length;
             }
-        } catch (const lowtide::FeedTimeoutError &) {
-            // It only lets the loop notice Ctrl-C.
+        } catch (const lowtide::FeedTimeoutError &error) {
+            // It lets the loop notice Ctrl-C, and says why cameras are down. Once is enough.
+            if (error.what() != last_timeout) std::cerr << (last_timeout = error.what()) << '\n';
         } catch (const lowtide::FeedError &error) {
             std::cerr << error.what() << '\n'; // The other feeds go on.
         }
@@ -51,6 +53,7 @@ int main(int count, char **arguments) try {
         const lowtide::FeedStats stats = feed.stats();
         std::cout << feed.name() << ": " << stats.delivered << " frames, " << stats.dropped << " dropped, "
                   << stats.reconnects << " reconnects\n";
+        if (!stats.last_error.empty()) std::cout << "  last error: " << stats.last_error << '\n';
     }
     std::cout << runtime.memory() << '\n';
 } catch (const std::exception &error) {

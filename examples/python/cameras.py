@@ -24,7 +24,7 @@ with lowtide.Runtime(device=arguments.device, memory_limit=arguments.memory_limi
             try:
                 batch = group.read(timeout=5)
             except lowtide.FeedError as error:
-                print(error)  # The other feeds go on.
+                print(error)  # The other feeds go on. A timeout says why cameras are down.
                 continue
             if batch is None:
                 break
@@ -34,4 +34,6 @@ with lowtide.Runtime(device=arguments.device, memory_limit=arguments.memory_limi
     for camera in feeds:
         stats = camera.stats()
         print(f"{camera.name}: {stats.delivered} frames, {stats.dropped} dropped, {stats.reconnects} reconnects")
+        if stats.last_error:
+            print(f"  last error: {stats.last_error}")
     print(runtime.memory())

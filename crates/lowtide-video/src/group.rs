@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use lowtide_ir::{ErrorKind, Result, bail, ensure, error};
+use lowtide_ir::{Error, ErrorKind, Result, bail, ensure, error};
 
 use crate::claim::Claim;
 use crate::ring::{Bell, Label, Prospect};
 use crate::slots::{Home, Slot, Slots};
-use crate::{Deadline, Feed, Frame, Hardware, Host, Lease, lock};
+use crate::{Deadline, Feed, FeedState, Frame, Hardware, Host, Lease, lock};
 
 /// A loop holds its last batch while it asks for the next.
 const BATCHES: usize = 2;
@@ -146,12 +146,22 @@ impl Group {
             } else if !(awaits_file || awaits_camera || may_come) {
                 return Ok(false);
             }
-            ensure!(!deadline.has_passed(), Timeout, "the group's frames did not come in time");
+            if deadline.has_passed() {
+                return Err(self.timeout());
+            }
             let has_rung = lock(&self.bell.has_rung);
             if !*has_rung {
                 drop(Deadline(Some(deadline.0.map_or(wake, |end| end.min(wake)))).wait(&self.bell.rung, has_rung));
             }
         }
+    }
+
+    /// It tells why cameras are down, since a group of those would otherwise wait in silence.
+    fn timeout(&self) -> Error {
+        let stats = self.members.iter().map(|member| member.feed.ring.stats());
+        let reasons = stats.filter(|stats| stats.state == FeedState::Connecting).filter_map(|stats| stats.last_error);
+        let late = error!(Timeout, "the group's frames did not come in time");
+        reasons.fold(late, |late, reason| late.with_remedy(format_args!("Reconnecting after {reason}")))
     }
 
     fn take(&self, wanted: impl Fn(&Label) -> bool) -> Vec<(usize, Frame)> {

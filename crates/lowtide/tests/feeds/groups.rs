@@ -12,6 +12,7 @@ scenarios!(
     a_batch_is_its_frames,
     sizes_take_turns,
     dead_cameras_hold_up_nobody,
+    a_timeout_says_why_cameras_are_down,
     a_failure_is_told_once,
     batches_are_held_like_frames
 );
@@ -72,6 +73,14 @@ fn dead_cameras_hold_up_nobody(setup: &Setup) {
         group.close();
         assert!(reader.join().unwrap().unwrap().is_none());
     });
+}
+
+fn a_timeout_says_why_cameras_are_down(setup: &Setup) {
+    let (runtime, camera) = (runtime(setup), Camera::start(Script { wants_password: true, ..Script::default() }));
+    let feed = runtime.start_feed(camera.url_with("mistyped"), &options(|_| {})).unwrap();
+    wait_until(|| feed.stats().last_error.is_some());
+    let read = FeedGroup::new(&[feed]).unwrap().read(Some(Duration::ZERO));
+    assert_fails(read, ErrorKind::Timeout, &["in time", "ann:***@127.0.0.1", "refused the user name or password"]);
 }
 
 fn a_failure_is_told_once(setup: &Setup) {
