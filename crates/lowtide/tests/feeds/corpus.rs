@@ -25,13 +25,16 @@ fn checksums_match(setup: &Setup) {
         // The GPU's suite runs every test, and counts this line.
         return eprintln!("skipped: LOWTIDE_VIDEO_CORPUS is not set");
     };
-    let (lists, runtime, mut matched) = (checksum_lists(folder.as_ref()), runtime(setup), 0);
+    let (lists, runtime, mut matched, mut refused) = (checksum_lists(folder.as_ref()), runtime(setup), 0, 0);
     for list in lists {
         let options = FeedOptions::default().with_pixels(Pixels::Nv12);
         let feed = match runtime.open_feed(list.with_extension(""), &options) {
             // NVDEC takes no H.265 below 144x144.
-            Err(error) if error.message().contains("H.265 at 64x64: it takes sizes from") => {
+            Err(error)
+                if setup.device != Device::Cpu && error.message().contains("H.265 at 64x64: it takes sizes from") =>
+            {
                 eprintln!("refused: {error}");
+                refused += 1;
                 continue;
             }
             opened => opened.unwrap(),
@@ -41,5 +44,6 @@ fn checksums_match(setup: &Setup) {
         assert_eq!(ours, std::fs::read_to_string(list).unwrap().lines().collect::<Vec<_>>(), "{}", feed.name());
         eprintln!("{}: all {} frames match", feed.name(), ours.len());
     }
-    assert!(matched > 0);
+    eprintln!("{matched} streams match, and {refused} were refused");
+    assert!(matched > 0, "the folder has no stream that this device decodes");
 }
