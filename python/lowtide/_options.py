@@ -62,7 +62,7 @@ def checked(options: Mapping[str, object], known: type) -> dict[str, Any]:
         from . import Image
 
         if not isinstance(image, Image):
-            raise InputError(f"image must be a lowtide.Image, not {image!r}")
+            raise InputError(f"image must be a lowtide.Image, not a {type(image).__name__}")
     copy = {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
     if copy.get("device") is not None:
         copy["device"] = str(copy["device"])

@@ -231,6 +231,14 @@ assert "av.libs/libavcodec" in pathlib.Path("/proc/self/maps").read_text()
     python("-c", program, VIDEO, env={name: value for name, value in os.environ.items() if "LIBAVCODEC" not in name})
 
 
+@pytest.mark.parametrize("option", [None, "device", "memory_limit", "threads", "precision", "image", "entry"])
+def test_a_misplaced_address_keeps_its_password(option):
+    address = "rtsp://ann:hunter2@camera/live?token=hunter2"
+    with pytest.raises(lowtide.Error) as caught:
+        lowtide.load(DIGITS, **{option: address}) if option else lowtide.load(address)
+    assert "hunter2" not in str(caught.value)
+
+
 def test_the_cameras_example(device):
     lines = python(ROOT / "examples/python/cameras.py", DIGITS, VIDEO, VIDEO, VIDEO, "--device", device).stdout
     assert all(f"camera {feed} frame 29: feature" in lines for feed in range(3))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lowtide::{
     Bytes, ChannelOrder, DType, FeedOptions, Image, ImageLayout, Interpolation, ModelOptions, Pixels, Precision,
-    Region, Rounding, RuntimeOptions, Transport,
+    Region, Rounding, RuntimeOptions, Transport, redact,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyString};
@@ -123,7 +123,8 @@ impl<'py> Setting<'py> {
     }
 
     fn must_be(&self, expected: &str) -> PyErr {
-        bad_input(format_args!("{} must be {expected}, not {:?}", self.name, self.value))
+        // It may be a camera's address in the wrong place.
+        bad_input(format_args!("{} must be {expected}, not {}", self.name, redact(&format!("{:?}", self.value))))
     }
 
     fn read<T: FromPyObjectOwned<'py>>(&self, expected: &str) -> PyResult<T> {
@@ -137,7 +138,7 @@ impl<'py> Setting<'py> {
 
     fn bytes(self) -> PyResult<usize> {
         if self.value.is_instance_of::<PyString>() {
-            let parsed = self.read::<String>("a size")?.parse::<Bytes>();
+            let parsed = redact(&self.read::<String>("a size")?).parse::<Bytes>();
             return parsed.map(|bytes| bytes.0).map_err(|cause| bad_input(format_args!("{}: {cause}", self.name)));
         }
         match self.value.extract::<f64>() {

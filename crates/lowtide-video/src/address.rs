@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fmt;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use lowtide_ir::{Result, bail, ensure, error};
@@ -128,25 +129,27 @@ pub fn redact(text: &str) -> String {
         }
         _ => None,
     };
-    let mut shown = rest.to_owned();
-    if let Some(password) = password {
-        shown.replace_range(password, HIDDEN);
+    // A path that has been tidied keeps one slash of the two.
+    let is_address = start > 0 || text.to_ascii_lowercase().contains("rtsp:/");
+    // Each kind is looked for in the whole text, since hiding one may cut the other in two.
+    let mut secrets: Vec<_> = password.into_iter().chain(named_secrets(rest).filter(|_| is_address)).collect();
+    secrets.sort_by_key(|secret| secret.start);
+    let (mut shown, mut end) = (scheme.to_owned(), 0);
+    for secret in secrets {
+        if secret.start > end {
+            shown.extend([&rest[end..secret.start], HIDDEN]);
+        }
+        end = end.max(secret.end);
     }
-    if start == 0 { shown } else { format!("{scheme}{}", hide_named_secrets(&shown)) }
+    shown + &rest[end..]
 }
 
-fn hide_named_secrets(mut rest: &str) -> String {
-    let mut shown = String::new();
-    while let Some((before, after)) = rest.split_once('=') {
-        let name = before.rsplit(['/', '?', '&', ';']).next().unwrap_or_default().to_ascii_lowercase();
-        shown.extend([before, "="]);
-        rest = after;
-        if SECRET_NAMES.iter().any(|secret| name.contains(secret)) {
-            shown.push_str(HIDDEN);
-            rest = &after[after.find('&').unwrap_or(after.len())..];
-        }
-    }
-    shown + rest
+fn named_secrets(text: &str) -> impl Iterator<Item = Range<usize>> {
+    text.match_indices('=').filter_map(|(at, _)| {
+        let name = text[..at].rsplit(['/', '?', '&', ';', '=']).next().unwrap_or_default().to_ascii_lowercase();
+        let is_secret = SECRET_NAMES.iter().any(|secret| name.contains(secret));
+        is_secret.then(|| at + 1..text[at..].find('&').map_or(text.len(), |len| at + len))
+    })
 }
 
 #[cfg(test)]
@@ -163,6 +166,9 @@ mod tests {
             ("rtsp://ann:hunter2/a", "rtsp://ann:***/a"),
             ("rtsp://cam/user=ann&Password=hunter2&channel=1", "rtsp://cam/user=ann&Password=***&channel=1"),
             ("rtsp://cam/user=ann_password=hunter2_channel=1", "rtsp://cam/user=ann_password=***"),
+            ("rtsp://h:554/user=admin&password=Admin@hunter2&channel=1", "rtsp://h:***&channel=1"),
+            ("rtsp://ann:a&pwd=b&c@cam/a?key=d&e", "rtsp://ann:***@cam/a?key=***&e"),
+            ("rtsp:/cam/a?password=hunter2", "rtsp:/cam/a?password=***"),
             ("rtsp://[::1]:554/a?b=c", "rtsp://[::1]:554/a?b=c"),
             ("clips/key=1.mp4", "clips/key=1.mp4"),
         ] {

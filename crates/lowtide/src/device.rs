@@ -40,7 +40,7 @@ impl FromStr for Device {
         match (kind, ordinal.parse::<u16>()) {
             ("cpu", Ok(0)) => Ok(Self::Cpu),
             ("cuda" | "gpu", Ok(ordinal)) => Ok(Self::Cuda(ordinal.into())),
-            _ => Err(error!(Input, "{text:?} is not a device. Use cpu, cuda or cuda:N")),
+            _ => Err(error!(Input, "{:?} is not a device. Use cpu, cuda or cuda:N", crate::redact(text))),
         }
     }
 }

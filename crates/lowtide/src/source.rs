@@ -9,7 +9,7 @@ use lowtide_ir::{Builder, DType, Error, ErrorKind, Graph, NodeId, Result, Tensor
 
 use crate::argument::{bind, find_parameter, for_each_tensor, takes};
 use crate::files::ModelFiles;
-use crate::{Argument, Device, Image, ModelOptions, Tensor};
+use crate::{Argument, Device, Image, ModelOptions, Tensor, redact};
 
 pub(crate) struct Source {
     /// For reports and errors.
@@ -25,8 +25,27 @@ pub(crate) struct Compiled {
     pub outputs: Tree<TensorType>,
 }
 
+/// A camera's address may have been given in place of the path or of a name, which a message may quote or escape.
+fn without_passwords(error: Error, path: &Path, options: &ModelOptions) -> Error {
+    let path = (!path.exists()).then(|| path.display().to_string());
+    let names = options.inputs.iter().chain(&options.outputs).flatten().chain(&options.image_inputs);
+    let message = names.chain(&options.entry).chain(&path).fold(error.message().to_owned(), |message, text| {
+        let shown = redact(text);
+        if shown == *text {
+            message
+        } else {
+            message.replace(text, &shown).replace(&text.escape_debug().to_string(), &shown)
+        }
+    });
+    Error::new(error.kind(), message)
+}
+
 impl Source {
     pub fn open(path: &Path, options: &ModelOptions) -> Result<Self> {
+        Self::read(path, options).map_err(|error| without_passwords(error, path, options))
+    }
+
+    fn read(path: &Path, options: &ModelOptions) -> Result<Self> {
         options.image.as_ref().map(Image::check).transpose()?;
         let files = ModelFiles::default();
         let shown = path.display().to_string();
