@@ -51,12 +51,16 @@ pub type Sink<'a> = dyn FnMut(&mut dyn Picture) -> Result<()> + 'a;
 
 /// It is opened, used and dropped on its feed's thread.
 pub trait Decoder {
-    /// Decodes one whole access unit (a frame or a field) in Annex B form, whose `time` comes back with its picture.
+    /// Decodes one whole access unit (a frame or a field) in Annex B form, whose `ticket` comes back with its picture.
     /// The first, and the first after a drain, is a key frame with its parameter sets.
     ///
     /// An error of kind `Feed` means that the unit is damaged: the feed counts it, drains, and goes on from the next
     /// key frame. Any other kind is a failure.
-    fn decode(&mut self, unit: &[u8], time: i64, sink: &mut Sink) -> Result<()>;
+    fn decode(&mut self, unit: &[u8], ticket: i64, sink: &mut Sink) -> Result<()>;
+
+    /// Whether part of the unit that was just decoded is known to be made up. Its picture would tell too late, since
+    /// B-frames that depend on it come out first.
+    fn has_concealed_damage(&self) -> bool;
 
     /// Gives out the pictures that are still waiting, and gets ready for a new stream of the same format.
     fn drain(&mut self, sink: &mut Sink) -> Result<()>;
@@ -64,7 +68,7 @@ pub trait Decoder {
 
 /// A decoded picture. One that is dropped or hidden is never converted.
 pub trait Picture {
-    fn time(&self) -> i64;
+    fn ticket(&self) -> i64;
 
     /// Whether the decoder had to make up part of it. A GPU knows only once it has been written.
     fn is_damaged(&self) -> bool;

@@ -74,9 +74,9 @@ impl Counter {
 
     fn accept(&mut self, event: Event) -> Result<()> {
         if let Event::Parameters(bytes) | Event::Unit { bytes, .. } = event
-            && let Ok(Unit::Picture { format, .. }) = self.parser.parse(&bytes)
+            && let Ok(Unit::Picture(picture)) = self.parser.parse(&bytes)
         {
-            Conversion::new(&format, self.track.presentation, &FeedOptions::default())?;
+            Conversion::new(&picture.format, self.track.presentation, &FeedOptions::default())?;
             self.pictures += 1;
         }
         Ok(())

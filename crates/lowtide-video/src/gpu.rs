@@ -65,11 +65,16 @@ struct GpuDecoder {
 }
 
 impl Decoder for GpuDecoder {
-    fn decode(&mut self, unit: &[u8], time: i64, sink: &mut Sink) -> Result<()> {
+    fn decode(&mut self, unit: &[u8], ticket: i64, sink: &mut Sink) -> Result<()> {
         let is_sound =
-            self.nvdec.decode(unit, time, &mut |picture| sink(&mut GpuPicture::new(picture, &self.setup)))?;
+            self.nvdec.decode(unit, ticket, &mut |picture| sink(&mut GpuPicture::new(picture, &self.setup)))?;
         ensure!(is_sound, Feed, "NVDEC rejected a picture");
         Ok(())
+    }
+
+    fn has_concealed_damage(&self) -> bool {
+        // It is still decoding. The picture tells when it is shown.
+        false
     }
 
     fn drain(&mut self, sink: &mut Sink) -> Result<()> {
@@ -90,7 +95,7 @@ impl<'a> GpuPicture<'a> {
 }
 
 impl Picture for GpuPicture<'_> {
-    fn time(&self) -> i64 {
+    fn ticket(&self) -> i64 {
         self.picture.time
     }
 

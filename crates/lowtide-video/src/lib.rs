@@ -9,6 +9,7 @@
 
 mod address;
 mod bitstream;
+mod budget;
 mod claim;
 mod cpu;
 mod decoder;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use lowtide_ir::{ErrorKind, Result, ensure, error};
 
 use crate::address::{Camera, Place};
+use crate::budget::Budget;
 use crate::pipeline::Pipeline;
 use crate::ring::Ring;
 use crate::source::Source;
@@ -42,10 +43,11 @@ impl Worker {
     }
 
     fn play_file(&self, path: &Path) -> Result<()> {
-        let mut pipeline = Pipeline::new(self);
+        let budget = Budget::new(self);
+        let mut pipeline = Pipeline::new(self, &budget);
         loop {
             let frames_before = pipeline.frames();
-            file::play(path, &self.stop, |source| self.play(source, &mut pipeline, None))?;
+            file::play(path, &self.stop, &budget, |source| self.play(source, &mut pipeline, None))?;
             ensure!(pipeline.frames() > frames_before, Feed, "it holds no frame that can be decoded");
             if !self.options.repeat {
                 return Ok(());
@@ -55,10 +57,11 @@ impl Worker {
 
     /// The decoder outlasts each connection, so a camera that comes back finds its memory still there.
     fn watch_camera(&self, camera: &Camera) -> Result<()> {
-        let (mut pipeline, mut back_off) = (Pipeline::new(self), 1);
+        let budget = Budget::new(self);
+        let (mut pipeline, mut back_off) = (Pipeline::new(self, &budget), 1);
         loop {
             let frames_before = pipeline.frames();
-            let outcome = rtsp::Session::open(camera, &self.options, &self.stop).and_then(|mut session| {
+            let outcome = rtsp::Session::open(camera, &self.options, &self.stop, &budget).and_then(|mut session| {
                 self.play(&mut session, &mut pipeline, Some(self.options.timeout * KEY_FRAME_PATIENCE))
             });
             let error = match outcome {

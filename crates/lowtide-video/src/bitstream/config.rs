@@ -1,6 +1,6 @@
 //! How MP4 and Matroska store the two codecs (ISO/IEC 14496-15): parameter sets apart, and lengths for start codes.
 
-use super::{Damaged, append_nal};
+use super::{Damaged, START_CODE, append_nal};
 use crate::Codec;
 
 #[derive(Clone, Debug)]
@@ -34,6 +34,11 @@ impl Config {
             }
         }
         Ok(Self { codec, parameter_sets, length_bytes })
+    }
+
+    /// The most that a sample grows to, which it does if start codes are longer than its lengths.
+    pub fn annex_b_bytes(&self, sample_bytes: usize) -> usize {
+        sample_bytes.saturating_mul(START_CODE.len() + 1) / (self.length_bytes + 1)
     }
 
     pub fn to_annex_b(&self, mut sample: &[u8]) -> Result<Vec<u8>, Damaged> {

@@ -1,12 +1,12 @@
 //! The headers of ITU-T H.264, clause 7.3 and annex E.
 
 use super::bits::Bits;
+use super::h264_order::SequenceSyntax;
 use super::{Damaged, Role, usability};
 use crate::options::MAX_SIDE;
 use crate::{Chroma, Codec, ColourTags, Format};
 
 const MAX_PICTURES: usize = 16;
-const RECOVERY_POINT: u8 = 6;
 
 pub(super) fn role(header: u8) -> Role {
     match header & 0x9f {
@@ -18,11 +18,6 @@ pub(super) fn role(header: u8) -> Role {
         10 | 11 => Role::EndOfSequence,
         _ => Role::Other,
     }
-}
-
-/// Where a camera that refreshes its picture bit by bit says that decoding can start.
-pub(super) fn is_recovery_point(supplement: &[u8]) -> bool {
-    supplement.get(1) == Some(&RECOVERY_POINT)
 }
 
 /// The slice's picture parameter set, and whether it depends on no other picture.
@@ -39,33 +34,35 @@ pub(super) fn picture_set(nal: &[u8]) -> Result<(usize, usize), Damaged> {
     Ok((bits.number(255)?, bits.number(31)?))
 }
 
-pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format), Damaged> {
+pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format, SequenceSyntax), Damaged> {
     let bits = &mut Bits::after_header(nal, 1);
     let (profile, _constraints, level) = (bits.take(8)?, bits.take(8)?, bits.take(8)?);
     let id = bits.number(31)?;
-    let (mut chroma, mut bit_depth) = (Chroma::Yuv420, 8);
+    let (mut chroma, mut bit_depth, mut syntax) = (Chroma::Yuv420, 8, SequenceSyntax::default());
     if matches!(profile, 44 | 83 | 86 | 100 | 110 | 118 | 122 | 128 | 134 | 135 | 138 | 139 | 244) {
-        chroma = usability::chroma(bits)?;
+        (chroma, syntax.has_separate_planes) = usability::chroma(bits)?;
         bit_depth = 8 + bits.number(6)?.max(bits.number(6)?) as u8;
         bits.skip(1)?;
         if bits.flag()? {
             skip_scaling_lists(bits, if chroma == Chroma::Yuv444 { 12 } else { 8 })?;
         }
     }
-    bits.skip_numbers(1)?;
+    syntax.has_chroma = chroma != Chroma::Gray && !syntax.has_separate_planes;
+    syntax.frame_number_bits = bits.number(12)? + 4;
     let order_type = bits.number(2)?;
     if order_type == 0 {
-        bits.skip_numbers(1)?;
+        syntax.order_bits = Some(bits.number(12)? + 4);
     } else if order_type == 1 {
-        bits.skip(1)?;
+        syntax.has_order_deltas = !bits.flag()?;
         bits.skip_numbers(2)?;
         let cycle = bits.number(255)?;
         bits.skip_numbers(cycle)?;
     }
     let reference_frames = bits.number(MAX_PICTURES)?;
-    bits.skip(1)?;
+    syntax.allows_gaps = bits.flag()?;
     let (columns, rows) = (bits.number(MAX_SIDE)? + 1, bits.number(MAX_SIDE)? + 1);
     let is_interlaced = !bits.flag()?;
+    syntax.has_fields = is_interlaced;
     let fields = 1 + usize::from(is_interlaced);
     bits.skip(fields)?;
     let (coded_width, coded_height) = (16 * columns, 16 * rows * fields);
@@ -90,7 +87,7 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format), Damaged> {
     };
     // Cameras cut this part short, and decoders put up with it.
     read_usability(bits, &mut format).ok();
-    Ok((id, format))
+    Ok((id, format, syntax))
 }
 
 fn skip_scaling_lists(bits: &mut Bits, count: usize) -> Result<(), Damaged> {

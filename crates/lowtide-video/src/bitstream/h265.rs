@@ -46,7 +46,7 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format), Damaged> {
     let further_layers = bits.take(3)? as usize;
     bits.skip(1)?;
     skip_profiles(bits, further_layers)?;
-    let (id, chroma) = (bits.number(15)?, usability::chroma(bits)?);
+    let (id, chroma) = (bits.number(15)?, usability::chroma(bits)?.0);
     let (coded_width, coded_height) = (bits.number(MAX_SIDE)?, bits.number(MAX_SIDE)?);
     let visible = usability::visible(bits, (coded_width, coded_height), chroma.subsampling())?;
     let bit_depth = 8 + bits.number(8)?.max(bits.number(8)?) as u8;

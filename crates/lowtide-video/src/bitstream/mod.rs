@@ -3,12 +3,14 @@
 mod bits;
 mod config;
 mod h264;
+mod h264_order;
 mod h265;
 mod parser;
 mod usability;
 
 pub(crate) use config::{Config, prefixed};
-pub(crate) use parser::{Parser, Unit};
+pub(crate) use h264_order::Order;
+pub(crate) use parser::{Coded, Parser, Unit};
 
 use crate::Codec;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::h264_order::{self, Order, SequenceSyntax};
 use super::{Damaged, Role, append_nal, h264, h265, nal_units, require};
 use crate::{Codec, Format};
 
@@ -12,7 +13,6 @@ pub(crate) struct Parser {
     /// By role and number, which is the order in which a decoder needs them.
     sets: BTreeMap<(Role, usize), Set>,
     has_new_sets: bool,
-    unit: Vec<u8>,
 }
 
 struct Set {
@@ -20,13 +20,23 @@ struct Set {
     /// The sequence parameter set that it is or belongs to.
     sequence: Option<usize>,
     format: Option<Format>,
+    syntax: Option<SequenceSyntax>,
+}
+
+/// A picture, ready for a decoder.
+pub(crate) struct Coded {
+    /// With the parameter sets that it needs, and nothing that decoding does not.
+    pub bytes: Vec<u8>,
+    pub format: Format,
+    /// Decoding can start at it.
+    pub is_key: bool,
+    /// Only H.264 has these. They differ if the unit holds two fields.
+    pub order: Option<Order>,
+    pub last_order: Option<Order>,
 }
 
 pub(crate) enum Unit {
-    Picture {
-        format: Format,
-        is_key: bool,
-    },
+    Picture(Box<Coded>),
     /// A picture whose parameter sets have not come.
     Orphan,
     NoPicture,
@@ -34,12 +44,7 @@ pub(crate) enum Unit {
 
 impl Parser {
     pub fn new(codec: Codec) -> Self {
-        Self { codec, sets: BTreeMap::new(), has_new_sets: false, unit: Vec::new() }
-    }
-
-    /// The last picture's unit, with the parameter sets that it needs and nothing that decoding does not.
-    pub fn unit(&self) -> &[u8] {
-        &self.unit
+        Self { codec, sets: BTreeMap::new(), has_new_sets: false }
     }
 
     /// The stream's format, if there is just one to choose from.
@@ -50,7 +55,8 @@ impl Parser {
 
     pub fn parse(&mut self, bytes: &[u8]) -> Result<Unit, Damaged> {
         let codec = self.codec;
-        let (mut first_slice, mut is_intra, mut is_recovery_point) = (None, true, false);
+        let (mut first_slice, mut is_intra, mut recovery) = (None, true, None);
+        let (mut order, mut last_order) = (None, None);
         for nal in nal_units(bytes) {
             const FORBIDDEN_BIT: u8 = 0x80;
             require(nal[0] & FORBIDDEN_BIT == 0)?;
@@ -62,8 +68,14 @@ impl Parser {
                     // A second field may depend on the first.
                     first.2 += usize::from(codec.is_first_slice(nal));
                     is_intra &= intra || first.2 > 1;
+                    if order.is_none() {
+                        order = self.order(nal, picture_set)?;
+                        last_order = order;
+                    } else if codec.is_first_slice(nal) {
+                        last_order = self.order(nal, picture_set)?.map(|second| Order { lone_field: None, ..second });
+                    }
                 }
-                Role::Supplement => is_recovery_point |= codec == Codec::H264 && h264::is_recovery_point(nal),
+                Role::Supplement if codec == Codec::H264 => recovery = recovery.or_else(|| h264_order::recovery(nal)),
                 _ => {}
             }
         }
@@ -72,36 +84,47 @@ impl Parser {
         let Some(format) = sequence.and_then(|id| self.sets.get(&(Role::SequenceSet, id))?.format) else {
             return Ok(Unit::Orphan);
         };
-        let is_key = is_whole && (is_intra || is_recovery_point);
-        self.unit.clear();
+        let is_key = is_whole && (is_intra || recovery.is_some());
+        let mut unit = Vec::new();
         if std::mem::take(&mut self.has_new_sets) || is_key {
             let needed = self.sets.values().filter(|set| set.sequence.is_none() || set.sequence == sequence);
-            needed.for_each(|set| append_nal(&mut self.unit, &set.nal));
+            needed.for_each(|set| append_nal(&mut unit, &set.nal));
         }
-        self.unit.reserve_exact(bytes.len());
+        unit.reserve_exact(bytes.len());
         // Cameras put private and often malformed data in H.265's supplements, which a strict decoder would refuse.
         let is_needed = |nal: &&[u8]| match codec.role(nal) {
             Role::Slice | Role::EndOfSequence => true,
             Role::Supplement => codec == Codec::H264,
             _ => false,
         };
-        nal_units(bytes).filter(is_needed).for_each(|nal| append_nal(&mut self.unit, nal));
-        Ok(Unit::Picture { format, is_key })
+        nal_units(bytes).filter(is_needed).for_each(|nal| append_nal(&mut unit, nal));
+        let [order, last_order] = [order, last_order].map(|order| order.map(|order| Order { recovery, ..order }));
+        Ok(Unit::Picture(Box::new(Coded { bytes: unit, format, is_key, order, last_order })))
+    }
+
+    fn order(&self, slice: &[u8], picture_set: usize) -> Result<Option<Order>, Damaged> {
+        let Some(set) = self.sets.get(&(Role::PictureSet, picture_set)) else { return Ok(None) };
+        let syntax = set.sequence.and_then(|id| self.sets.get(&(Role::SequenceSet, id))?.syntax);
+        syntax.map(|syntax| Order::read(slice, syntax, &set.nal)).transpose()
     }
 
     fn keep(&mut self, role: Role, nal: &[u8]) -> Result<(), Damaged> {
         require(nal.len() <= MAX_SET_BYTES)?;
         let is_h264 = self.codec == Codec::H264;
-        let (id, sequence, format) = match role {
+        let (id, sequence, format, syntax) = match role {
+            Role::SequenceSet if is_h264 => {
+                let (id, format, syntax) = h264::sequence_set(nal)?;
+                (id, Some(id), Some(format), Some(syntax))
+            }
             Role::SequenceSet => {
-                let (id, format) = if is_h264 { h264::sequence_set(nal) } else { h265::sequence_set(nal) }?;
-                (id, Some(id), Some(format))
+                let (id, format) = h265::sequence_set(nal)?;
+                (id, Some(id), Some(format), None)
             }
             Role::PictureSet => {
                 let (id, sequence) = if is_h264 { h264::picture_set(nal) } else { h265::picture_set(nal) }?;
-                (id, Some(sequence), None)
+                (id, Some(sequence), None, None)
             }
-            _ => (h265::video_set(nal)?, None, None),
+            _ => (h265::video_set(nal)?, None, None, None),
         };
         let known = self.sets.get(&(role, id));
         if known.is_some_and(|set| set.nal == nal) {
@@ -111,7 +134,7 @@ impl Parser {
             // In H.265 they lapse with the set that they were written for.
             self.sets.retain(|_, set| set.sequence != sequence);
         }
-        self.sets.insert((role, id), Set { nal: nal.to_vec(), sequence, format });
+        self.sets.insert((role, id), Set { nal: nal.to_vec(), sequence, format, syntax });
         self.has_new_sets = true;
         Ok(())
     }

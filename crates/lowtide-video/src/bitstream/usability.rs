@@ -8,10 +8,10 @@ use crate::{Chroma, ColourTags, Region};
 /// Nearly twice what the highest level allows.
 const MAX_PIXELS: usize = 1 << 26;
 
-pub(super) fn chroma(bits: &mut Bits) -> Result<Chroma, Damaged> {
+/// With whether its three planes are coded apart.
+pub(super) fn chroma(bits: &mut Bits) -> Result<(Chroma, bool), Damaged> {
     let chroma = [Chroma::Gray, Chroma::Yuv420, Chroma::Yuv422, Chroma::Yuv444][bits.number(3)?];
-    bits.skip(usize::from(chroma == Chroma::Yuv444))?;
-    Ok(chroma)
+    Ok((chroma, chroma == Chroma::Yuv444 && bits.flag()?))
 }
 
 /// Reads the cropping flag and offsets, which count in `steps` across and down.

@@ -8,6 +8,7 @@ use lowtide_memory::{fork, trim_heap};
 use super::HostFrame;
 use super::convert::{Converter, Plane};
 use super::library::{Frame, Library, Packet};
+use super::newest::NewestPicture;
 use crate::{Chroma, Codec, Decoder, DecoderSetup, Format, FrameMemory, Picture, Sink};
 
 const NEEDS_INPUT: c_int = -libc::EAGAIN;
@@ -36,6 +37,7 @@ pub(super) struct Libavcodec {
     frame: *mut Frame,
     format: Format,
     converter: Converter,
+    newest: Option<Box<NewestPicture>>,
 }
 
 impl Libavcodec {
@@ -44,7 +46,7 @@ impl Libavcodec {
         // libavcodec has a global lock for this.
         let _inside = fork::enter();
         // SAFETY: the name is a C string, and the rest have no preconditions.
-        let (codec, this) = unsafe {
+        let (codec, mut this) = unsafe {
             let codec = (library.avcodec_find_decoder_by_name)([c"h264", c"hevc"][format.codec as usize].as_ptr());
             ensure!(
                 !codec.is_null(),
@@ -63,6 +65,7 @@ impl Libavcodec {
                     frame,
                     format: *format,
                     converter: Converter::new(format, conversion),
+                    newest: None,
                 },
             )
         };
@@ -81,6 +84,10 @@ impl Libavcodec {
             // Otherwise it guesses how far pictures are out of order, and loses one each time it guessed too low.
             Codec::H264 if !is_live && format.reordered_frames > 0 => this.set(c"strict", "1")?,
             Codec::H264 => {}
+        }
+        if format.codec == Codec::H264 {
+            // SAFETY: the context has one thread and is not open, and the two are dropped together.
+            this.newest = unsafe { NewestPicture::watch(library, this.context) };
         }
         // SAFETY: the context was made for this codec.
         check(unsafe { (library.avcodec_open2)(this.context, codec, std::ptr::null_mut()) })?;
@@ -119,14 +126,18 @@ fn check(code: c_int) -> Result<()> {
 }
 
 impl Decoder for Libavcodec {
-    fn decode(&mut self, unit: &[u8], time: i64, sink: &mut Sink) -> Result<()> {
+    fn decode(&mut self, unit: &[u8], ticket: i64, sink: &mut Sink) -> Result<()> {
         let size = unit.len().try_into().map_err(|_| error!(Feed, "a picture is too large"))?;
         // SAFETY: the packet is the library's. It has no buffer of its own, so the call makes a padded copy of the data.
         check(unsafe {
-            ((*self.packet).data, (*self.packet).size, (*self.packet).time) = (unit.as_ptr(), size, time);
+            ((*self.packet).data, (*self.packet).size, (*self.packet).time) = (unit.as_ptr(), size, ticket);
             (self.library.avcodec_send_packet)(self.context, self.packet)
         })?;
         self.receive(sink)
+    }
+
+    fn has_concealed_damage(&self) -> bool {
+        self.newest.as_ref().is_some_and(|newest| newest.is_damaged())
     }
 
     fn drain(&mut self, sink: &mut Sink) -> Result<()> {
@@ -184,7 +195,7 @@ impl Received<'_> {
 }
 
 impl Picture for Received<'_> {
-    fn time(&self) -> i64 {
+    fn ticket(&self) -> i64 {
         self.frame().time
     }
 

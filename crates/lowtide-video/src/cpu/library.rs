@@ -1,5 +1,6 @@
 //! libavcodec, found at run time. Everything goes through functions and named options, but for the few fields of a
-//! packet and a frame that are declared here, whose places are checked when the library is loaded.
+//! packet and a frame that are declared here, whose places are checked when the library is loaded, and
+//! the callback that [`super::newest`] sets.
 
 use std::ffi::{OsStr, c_char, c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
@@ -66,13 +67,20 @@ macro_rules! functions {
         pub(super) struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
             pub offsets: Offsets,
+            pub is_known_version: bool,
         }
 
         impl Library {
             /// Those of libavutil are found through libavcodec, which depends on it.
             fn bind(library: &libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: these are the functions' signatures in every version that is accepted.
-                Ok(unsafe { Self { $($name: *library.get(stringify!($name).as_bytes())?,)+ offsets: Offsets::of(0) } })
+                Ok(unsafe {
+                    Self {
+                        $($name: *library.get(stringify!($name).as_bytes())?,)+
+                        offsets: Offsets::of(0),
+                        is_known_version: false,
+                    }
+                })
             }
         }
     };
@@ -87,6 +95,7 @@ functions! {
     avcodec_send_packet(*mut c_void, *const Packet) -> c_int;
     avcodec_receive_frame(*mut c_void, *mut Frame) -> c_int;
     avcodec_flush_buffers(*mut c_void);
+    avcodec_default_get_buffer2(*mut c_void, *mut Frame, c_int) -> c_int;
     av_packet_alloc() -> *mut Packet;
     av_packet_free(*mut *mut Packet);
     av_frame_alloc() -> *mut Frame;
@@ -125,7 +134,7 @@ impl Library {
             Self::bind(&*open_with_neighbours(path, &mut Vec::new())?).map_err(|cause| cause.to_string())?;
         // SAFETY: it has no preconditions.
         let version = unsafe { (library.avcodec_version)() } >> 16;
-        library.offsets = Offsets::of(version);
+        (library.offsets, library.is_known_version) = (Offsets::of(version), VERSIONS.contains(&version));
         if version < *VERSIONS.start() || !library.has_known_layout() {
             return Err(format!("{} is version {version}, which lowtide does not know", path.display()));
         }

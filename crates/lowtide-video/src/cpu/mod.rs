@@ -3,6 +3,7 @@
 mod convert;
 mod decoder;
 mod library;
+mod newest;
 mod scale;
 
 use std::any::Any;

@@ -1,11 +1,11 @@
 //! Matroska (RFC 9559), read from front to back. Clusters are entered and never left, so their sizes may be unknown, as
 //! they are in a live recording.
 
-use lowtide_ir::{Result, ensure};
+use lowtide_ir::{ErrorKind, Result, ensure};
 
-use super::{Reader, cut_short, no_video, unsupported_codec};
+use super::{Reader, cut_short, mirrored_or_slanted, no_video, unsupported_codec};
 use crate::bitstream::Config;
-use crate::source::{Event, MAX_UNIT_BYTES, Source, Track, microseconds};
+use crate::source::{Event, Source, Track, microseconds};
 use crate::{Codec, ColourTags};
 
 pub(super) const SIGNATURE: [u8; 4] = [0x1a, 0x45, 0xdf, 0xa3];
@@ -26,6 +26,9 @@ const COLOUR: u64 = 0x55b0;
 const MATRIX_COEFFICIENTS: u64 = 0x55b1;
 const RANGE: u64 = 0x55b9;
 const PROJECTION: u64 = 0x7670;
+const PROJECTION_TYPE: u64 = 0x7671;
+const POSE_YAW: u64 = 0x7673;
+const POSE_PITCH: u64 = 0x7674;
 const POSE_ROLL: u64 = 0x7675;
 const CLUSTER: u64 = 0x1f43_b675;
 const TIMESTAMP: u64 = 0xe7;
@@ -144,8 +147,8 @@ impl<'a> Matroska<'a> {
         let (offset, flags) = (block.number(2)? as i16, block.number(1)?);
         let ticks = i128::from(self.cluster_time) + i128::from(offset);
         let time = Some(microseconds(ticks.saturating_mul(self.scale.into()), NANOSECONDS));
-        Ok(Some(match self.video.config.to_annex_b(&block.rest(MAX_UNIT_BYTES)?) {
-            Ok(bytes) if flags & LACING == 0 => Event::Unit { bytes, time, is_shown: flags & INVISIBLE == 0 },
+        Ok(Some(match block.sample(&self.video.config)? {
+            Some(bytes) if flags & LACING == 0 => Event::Unit { bytes, time, is_shown: flags & INVISIBLE == 0 },
             _ => Event::Damage,
         }))
     }
@@ -175,6 +178,7 @@ impl Source for Matroska<'_> {
             match self.read_element() {
                 Ok(None) => {}
                 Ok(event) => return Ok(event),
+                Err(error) if error.kind() == ErrorKind::MemoryLimit => return Err(error),
                 Err(_) => return self.find_cluster(start).map(|()| Some(Event::Damage)),
             }
         }
@@ -216,11 +220,29 @@ impl Video {
             matrix: find_unsigned(entry, &[VIDEO, COLOUR, MATRIX_COEFFICIENTS])?.and_then(ColourTags::matrix_of),
             is_full_range: range.filter(|range| (1..=2).contains(range)).map(|range| range == 2),
         };
-        if let Some(roll) = find(entry, &[VIDEO, PROJECTION, POSE_ROLL])? {
-            let (is_double, bits) = (roll.left() == 8, unsigned(roll)?);
-            let anticlockwise = if is_double { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() };
-            track.presentation.quarter_turns = (-anticlockwise / 90.0).round().rem_euclid(4.0) as u8 % 4;
+        if let Some(projection) = find(entry, &[VIDEO, PROJECTION])? {
+            track.presentation.quarter_turns = read_turns(&projection)?;
         }
         Ok(Self { number: find_unsigned(entry, &[TRACK_NUMBER])?.ok_or_else(cut_short)?, config, track })
     }
+}
+
+fn read_turns(projection: &Reader) -> Result<u8> {
+    const FLAT: u64 = 0;
+    // The pose of a panorama says where its viewer looks first, and leaves its pictures as they are.
+    if find_unsigned(projection, &[PROJECTION_TYPE])?.unwrap_or(FLAT) != FLAT {
+        return Ok(0);
+    }
+    let degrees = |id| -> Result<f64> {
+        let Some(angle) = find(projection, &[id])? else { return Ok(0.0) };
+        let (is_double, bits) = (angle.left() == 8, unsigned(angle)?);
+        Ok(if is_double { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() })
+    };
+    let clockwise = -degrees(POSE_ROLL)? / 90.0;
+    // A writer may have worked the angle out from a matrix.
+    let is_square = (clockwise - clockwise.round()).abs() < 1e-4;
+    if !is_square || degrees(POSE_YAW)? != 0.0 || degrees(POSE_PITCH)? != 0.0 {
+        return Err(mirrored_or_slanted());
+    }
+    Ok(clockwise.round().rem_euclid(4.0) as u8 % 4)
 }

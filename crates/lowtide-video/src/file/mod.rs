@@ -11,7 +11,9 @@ use std::path::Path;
 
 use lowtide_ir::{Error, Result, bail, ensure, error};
 
+use self::reader::Playing;
 pub(crate) use self::reader::{Reader, Storage};
+use crate::budget::Budget;
 use crate::source::Source;
 use crate::stop::Stop;
 
@@ -59,9 +61,14 @@ fn open_file(path: &Path) -> Result<(File, u64)> {
 }
 
 /// Opens a file, and lends its video to `play`.
-pub(crate) fn play(path: &Path, stop: &Stop, play: impl FnOnce(&mut dyn Source) -> Result<()>) -> Result<()> {
+pub(crate) fn play(
+    path: &Path,
+    stop: &Stop,
+    budget: &Budget,
+    play: impl FnOnce(&mut dyn Source) -> Result<()>,
+) -> Result<()> {
     let (file, len) = open_file(path)?;
-    let storage = (file, stop);
+    let storage = Playing { file, stop, budget };
     play(&mut *open(Reader::new(&storage, len))?)
 }
 
@@ -84,6 +91,10 @@ fn cut_short() -> Error {
 
 fn no_video() -> Error {
     error!(Feed, "the file has no video track")
+}
+
+fn mirrored_or_slanted() -> Error {
+    error!(Feed, "its video is to be shown mirrored or at a slant. Encode it again: ffmpeg -i FILE video.mp4")
 }
 
 /// `name` comes from the file or the camera.

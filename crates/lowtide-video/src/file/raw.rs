@@ -4,7 +4,7 @@ use lowtide_ir::{Result, bail, ensure};
 
 use super::Reader;
 use crate::Codec;
-use crate::bitstream::{Parser, Role, Unit, find_start_code};
+use crate::bitstream::{Parser, Role, START_CODE, Unit, find_start_code};
 use crate::source::{Event, MAX_UNIT_BYTES, Source, Track};
 
 const CHUNK_BYTES: u64 = 64 << 10;
@@ -33,7 +33,7 @@ impl<'a> Raw<'a> {
             let Some(Event::Unit { bytes, .. }) = event else {
                 bail!(Feed, "it holds no H.264 or H.265 picture. It is cut short, or in another codec")
             };
-            if let Ok(Unit::Picture { .. }) = parser.parse(&bytes) {
+            if let Ok(Unit::Picture(_)) = parser.parse(&bytes) {
                 return Ok(start(trial.codec));
             }
         }
@@ -65,8 +65,12 @@ impl<'a> Raw<'a> {
                 None => scanned = scanned.max(unit.len().saturating_sub(2)),
             }
             ensure!(unit.len() <= MAX_UNIT_BYTES, Feed, "the file is damaged: a picture in it never ends");
+            self.file.make_room(unit.len())?;
             self.buffer.drain(..std::mem::take(&mut self.start));
             self.buffer.extend(self.file.bytes(self.file.left().min(CHUNK_BYTES) as usize)?);
+            // A recorder may leave any amount of padding. A start code needs only its end.
+            let zeros = self.buffer.iter().rev().take_while(|&&byte| byte == 0).count();
+            self.buffer.truncate(self.buffer.len() - zeros.saturating_sub(START_CODE.len() - 1));
         }
     }
 }
@@ -80,6 +84,10 @@ impl Source for Raw<'_> {
         let len = self.find_end()?;
         let bytes = self.buffer[self.start..][..len].to_vec();
         self.start += len;
+        if len as u64 > CHUNK_BYTES {
+            // The buffer must not stay as a further copy of a large unit.
+            self.buffer = self.buffer[std::mem::take(&mut self.start)..].to_vec();
+        }
         Ok((len > 0).then_some(Event::Unit { bytes, time: None, is_shown: true }))
     }
 }

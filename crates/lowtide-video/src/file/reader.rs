@@ -7,12 +7,20 @@ use std::os::unix::fs::FileExt;
 use lowtide_ir::{Result, error};
 
 use super::cut_short;
+use crate::bitstream::Config;
+use crate::budget::Budget;
+use crate::source::MAX_UNIT_BYTES;
 use crate::stop::Stop;
 
 const WINDOW_BYTES: usize = 512;
 
 pub(crate) trait Storage {
     fn read(&self, bytes: &mut [u8], at: u64) -> Result<()>;
+
+    /// Claims the memory for an access unit, if anybody counts it.
+    fn make_room(&self, _unit_bytes: usize) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Storage for File {
@@ -24,10 +32,21 @@ impl Storage for File {
     }
 }
 
-/// A long search through a file ends when its feed is closed.
-impl Storage for (File, &Stop) {
+/// The file of a feed.
+pub(super) struct Playing<'a> {
+    pub file: File,
+    pub stop: &'a Stop,
+    pub budget: &'a Budget<'a>,
+}
+
+impl Storage for Playing<'_> {
+    /// A long search through the file ends when its feed is closed.
     fn read(&self, bytes: &mut [u8], at: u64) -> Result<()> {
-        self.1.check().and_then(|()| self.0.read(bytes, at))
+        self.stop.check().and_then(|()| self.file.read(bytes, at))
+    }
+
+    fn make_room(&self, unit_bytes: usize) -> Result<()> {
+        self.budget.make_room(unit_bytes)
     }
 }
 
@@ -83,6 +102,20 @@ impl<'a> Reader<'a> {
     /// All that is left, which is damage if it is more than `most`.
     pub fn rest(&mut self, most: usize) -> Result<Vec<u8>> {
         if self.left() > most as u64 { Err(cut_short()) } else { self.bytes(self.left() as usize) }
+    }
+
+    pub fn make_room(&self, unit_bytes: usize) -> Result<()> {
+        self.storage.make_room(unit_bytes)
+    }
+
+    /// All that is left, which is one sample, in Annex B form. `None` if it is damaged.
+    pub fn sample(&mut self, config: &Config) -> Result<Option<Vec<u8>>> {
+        if self.left() > MAX_UNIT_BYTES as u64 {
+            return Ok(None);
+        }
+        let len = self.left() as usize;
+        self.make_room(config.annex_b_bytes(len))?;
+        Ok(config.to_annex_b(&self.bytes(len)?).ok())
     }
 
     /// Big-endian, of up to 8 bytes.

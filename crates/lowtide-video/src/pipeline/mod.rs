@@ -1,58 +1,58 @@
 //! From access units to frames in the ring. It follows changes of format, and keeps damage away from the caller.
 
+mod chain;
 mod clock;
+mod output;
 mod screen;
 
 use lowtide_ir::{ErrorKind, Result};
 
+use self::chain::Chain;
 use self::clock::Clock;
-use self::screen::{Screen, Verdict};
+use self::output::Output;
+use self::screen::{Entry, Screen};
 use crate::address::Place;
-use crate::bitstream::{Parser, Unit};
-use crate::ring::Label;
+use crate::bitstream::{Coded, Damaged, Parser, Unit};
+use crate::budget::Budget;
 use crate::source::{Event, Track};
 use crate::worker::Worker;
-use crate::{Codec, Conversion, Decoder, DecoderSetup, FeedState, Format, Picture, Sink};
-
-/// The touched part of the thread's stack, and the buffers of a file or socket.
-const THREAD_BYTES: usize = 512 << 10;
-/// An access unit is held by its source, by the parser and by the decoder.
-const UNIT_COPIES: usize = 3;
+use crate::{Codec, Conversion, Decoder, DecoderSetup, FeedState, Format, Sink};
 
 pub(crate) struct Pipeline<'a> {
     parser: Parser,
+    budget: &'a Budget<'a>,
+    chain: Chain,
     decoder: Option<Opened>,
     output: Output<'a>,
     awaits_key: bool,
     /// Joining a camera between key frames is no fault, so what is passed over then is not counted.
     counts_skips: bool,
-    /// Stands in for the times that a raw stream lacks.
-    units: i64,
+    /// That of the last picture that went to the decoder.
+    ticket: i64,
     is_playing: bool,
 }
 
 struct Opened {
     decoder: Box<dyn Decoder>,
     setup: DecoderSetup,
-    decoder_bytes: usize,
-    /// What is claimed for one access unit.
-    unit_bytes: usize,
-}
-
-struct Output<'a> {
-    worker: &'a Worker,
-    track: Track,
-    screen: Screen,
-    clock: Clock,
-    frames: u64,
 }
 
 impl<'a> Pipeline<'a> {
-    pub fn new(worker: &'a Worker) -> Self {
+    pub fn new(worker: &'a Worker, budget: &'a Budget<'a>) -> Self {
         let track = Track::bare(Codec::H264);
         let output = Output { worker, track, screen: Screen::default(), clock: Clock::default(), frames: 0 };
         let parser = Parser::new(track.codec);
-        Self { parser, decoder: None, output, awaits_key: true, counts_skips: false, units: 0, is_playing: false }
+        Self {
+            parser,
+            budget,
+            chain: Chain::default(),
+            decoder: None,
+            output,
+            awaits_key: true,
+            counts_skips: false,
+            ticket: 0,
+            is_playing: false,
+        }
     }
 
     pub fn frames(&self) -> u64 {
@@ -71,11 +71,11 @@ impl<'a> Pipeline<'a> {
         match event {
             // They let a camera open, or be refused, without waiting for its next key frame.
             Event::Parameters(bytes) => match (self.parser.parse(&bytes), self.parser.only_format()) {
-                (Ok(_), Some(format)) if self.decoder.is_none() => self.configure(&format),
+                (Ok(_), Some(format)) if self.decoder.is_none() => self.configure(&format, 0),
                 _ => Ok(()),
             },
-            Event::Unit { bytes, time, is_shown } => match self.parser.parse(&bytes) {
-                Ok(Unit::Picture { format, is_key }) => self.decode(&format, is_key, time, is_shown),
+            Event::Unit { bytes, time, is_shown } => match self.parse(bytes) {
+                Ok(Unit::Picture(picture)) => self.decode(&picture, time, is_shown),
                 Ok(Unit::NoPicture) => Ok(()),
                 Ok(Unit::Orphan) | Err(_) if self.awaits_key => {
                     self.count(0, self.counts_skips.into());
@@ -88,13 +88,20 @@ impl<'a> Pipeline<'a> {
         }
     }
 
+    /// Lets go of the source's copy before the decoder makes its own.
+    fn parse(&mut self, bytes: Vec<u8>) -> Result<Unit, Damaged> {
+        self.parser.parse(&bytes)
+    }
+
     /// Empties the decoder, which then needs a key frame.
     pub fn drain(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.awaits_key, true) {
             return Ok(());
         }
-        let drained = self.with_decoder(|decoder, _, sink| decoder.drain(sink));
-        self.output.screen = Screen::default();
+        let drained = self.with_decoder(|decoder, sink| decoder.drain(sink));
+        self.chain = Chain::default();
+        self.output.screen.clear();
+        self.output.count_withheld();
         match drained {
             Err(error) if error.kind() == ErrorKind::Feed => self.count(1, 0),
             other => other?,
@@ -111,37 +118,61 @@ impl<'a> Pipeline<'a> {
         self.output.count(damaged, skipped);
     }
 
-    fn decode(&mut self, format: &Format, is_key: bool, time: Option<i64>, is_shown: bool) -> Result<()> {
+    fn decode(&mut self, picture: &Coded, time: Option<i64>, is_shown: bool) -> Result<()> {
+        let Coded { bytes, format, is_key, order, .. } = picture;
+        if self.chain.is_broken_by(picture) {
+            self.recover(0)?;
+        }
         if self.awaits_key || self.decoder.as_ref().is_none_or(|opened| opened.setup.format != *format) {
             self.drain()?;
             if !is_key {
                 self.count(0, (self.counts_skips && is_shown).into());
                 return Ok(());
             }
-            self.configure(format)?;
+            self.configure(format, bytes.len())?;
             (self.awaits_key, self.counts_skips) = (false, true);
-        }
-        self.claim_unit()?;
-        self.units += 1;
-        self.output.clock.has_stamps = time.is_some();
-        let time = time.unwrap_or(self.units);
-        self.output.screen.expect(time, is_key, is_shown);
-        match self.with_decoder(|decoder, unit, sink| decoder.decode(unit, time, sink)) {
-            Err(error) if error.kind() == ErrorKind::Feed => {
-                self.output.screen.expect(time, false, false);
-                self.recover(1)
+            if order.is_some_and(|order| !order.is_idr) {
+                // What came before it is missing, and the first pictures may need that.
+                self.output.screen.taint(self.ticket);
             }
+        }
+        self.budget.make_room(bytes.len())?;
+        let link = self.chain.add(picture, self.ticket + 1);
+        if !link.is_second_field {
+            self.ticket += 1;
+            self.output.screen.expect(Entry { ticket: self.ticket, time, is_shown, sound_since: link.sound_since });
+        }
+        let (ticket, mut is_damaged) = (self.ticket, false);
+        let decoded = self.with_decoder(|decoder, sink| {
+            decoder
+                .decode(bytes, ticket, sink)
+                .map(|()| is_damaged = decoder.has_concealed_damage() && !link.is_leading)
+        });
+        self.output.count_withheld();
+        match decoded {
+            Err(error) if error.kind() == ErrorKind::Feed => self.reject_last(),
+            Ok(()) if is_damaged => self.reject_last(),
             other => other,
         }
     }
 
-    fn with_decoder(&mut self, work: impl FnOnce(&mut dyn Decoder, &[u8], &mut Sink) -> Result<()>) -> Result<()> {
-        let Some(Opened { decoder, setup, .. }) = &mut self.decoder else { return Ok(()) };
-        work(&mut **decoder, self.parser.unit(), &mut |picture| self.output.show(picture, setup))
+    /// The others that are in the decoder went in before the damaged picture, so they do not depend on it.
+    fn reject_last(&mut self) -> Result<()> {
+        match self.output.screen.withdraw(self.ticket) {
+            Some(entry) => self.recover(entry.is_shown.into()),
+            // It has come out already, and was counted then.
+            None if self.output.screen.is_tainted() => self.drain(),
+            None => self.recover(0),
+        }
+    }
+
+    fn with_decoder(&mut self, work: impl FnOnce(&mut dyn Decoder, &mut Sink) -> Result<()>) -> Result<()> {
+        let Some(Opened { decoder, setup }) = &mut self.decoder else { return Ok(()) };
+        work(&mut **decoder, &mut |picture| self.output.show(picture, setup))
     }
 
     /// Has a decoder and a ring for `format`. The old decoder goes first, so the two are never held together.
-    fn configure(&mut self, format: &Format) -> Result<()> {
+    fn configure(&mut self, format: &Format, unit_bytes: usize) -> Result<()> {
         let Worker { options, host, ring, .. } = self.output.worker;
         let conversion = Conversion::new(format, self.output.track.presentation, options)?;
         let setup = DecoderSetup { format: *format, conversion, is_live: ring.is_live && !options.realtime };
@@ -149,12 +180,12 @@ impl<'a> Pipeline<'a> {
             self.decoder = None;
             let decoder_bytes = host.hardware.decoder_bytes(&setup)?;
             // Few key frames take more than a bit for each pixel.
-            let unit_bytes = format.coded_width * format.coded_height / 8;
+            let unit_bytes = unit_bytes.max(format.coded_width * format.coded_height / 8);
             let (codec, width, height) = (format.codec, format.visible.width, format.visible.height);
             let what = format!("a decoder of {width}x{height} {codec} and {} frames", options.frames);
-            ring.reserve(conversion.bytes(), decoder_bytes + self.host_bytes(unit_bytes), &what)?;
+            self.budget.reserve(decoder_bytes, conversion.bytes(), unit_bytes, &what)?;
             let decoder = host.hardware.open_decoder(&setup)?;
-            self.decoder = Some(Opened { decoder, setup, decoder_bytes, unit_bytes });
+            self.decoder = Some(Opened { decoder, setup });
         }
         let is_new_connection = !std::mem::replace(&mut self.is_playing, true);
         ring.update(|stats| {
@@ -164,61 +195,5 @@ impl<'a> Pipeline<'a> {
             stats.frame_rate = self.output.track.frame_rate.or(format.frame_rate);
         });
         Ok(())
-    }
-
-    fn claim_unit(&mut self) -> Result<()> {
-        let unit_bytes = self.parser.unit().len();
-        let host_bytes = self.host_bytes(unit_bytes);
-        if let Some(opened) = self.decoder.as_mut().filter(|opened| opened.unit_bytes < unit_bytes) {
-            self.output.worker.ring.claim_beside_slots(opened.decoder_bytes + host_bytes)?;
-            opened.unit_bytes = unit_bytes;
-        }
-        Ok(())
-    }
-
-    fn host_bytes(&self, unit_bytes: usize) -> usize {
-        if self.output.worker.host.hardware.is_host() { THREAD_BYTES + UNIT_COPIES * unit_bytes } else { 0 }
-    }
-}
-
-impl Output<'_> {
-    fn show(&mut self, picture: &mut dyn Picture, setup: &DecoderSetup) -> Result<()> {
-        let verdict = self.screen.judge(picture.time(), picture.is_damaged());
-        if verdict == Verdict::Hidden {
-            return Ok(());
-        }
-        let Worker { ring, options, stop, .. } = self.worker;
-        let time = self.clock.time(picture.time(), self.track.frame_rate.or(setup.format.frame_rate));
-        if verdict != Verdict::Sound {
-            self.count((verdict == Verdict::Damaged).into(), 1);
-            return Ok(());
-        }
-        if ring.is_live && !setup.is_live {
-            stop.sleep_until(self.clock.due(time))?;
-        }
-        let Some(mut slot) = ring.vacancy()? else {
-            self.frames += 1;
-            return Ok(());
-        };
-        // SAFETY: the ring allocates from the decoder's hardware, and was given this conversion's size.
-        if let Err(error) = unsafe { picture.write(&mut *slot.memory) } {
-            ring.abandon(slot);
-            return Err(error);
-        }
-        if self.screen.judge(picture.time(), picture.is_damaged()) == Verdict::Damaged {
-            ring.abandon(slot);
-            self.count(1, 1);
-            return Ok(());
-        }
-        self.frames += 1;
-        let (height, width) = setup.conversion.size();
-        ring.publish(slot, |number| Label { number, time, height, width, pixels: options.pixels });
-        Ok(())
-    }
-
-    fn count(&self, damaged: u64, skipped: u64) {
-        self.worker
-            .ring
-            .update(|stats| (stats.damaged, stats.skipped) = (stats.damaged + damaged, stats.skipped + skipped));
     }
 }

@@ -17,6 +17,7 @@ use self::message::{Message, Response, parameter};
 use self::rtp::Assembler;
 use self::udp::Ports;
 use crate::address::{Camera, escape};
+use crate::budget::Budget;
 use crate::source::{Event, Source, Track};
 use crate::stop::Stop;
 use crate::{FeedOptions, Transport};
@@ -28,6 +29,7 @@ const MAX_EARLY_EVENTS: usize = 16;
 pub(crate) struct Session<'a> {
     connection: Connection<'a>,
     stop: &'a Stop,
+    budget: &'a Budget<'a>,
     timeout: Duration,
     track: Track,
     url: String,
@@ -49,7 +51,7 @@ struct KeepAlive {
 }
 
 impl<'a> Session<'a> {
-    pub fn open(camera: &'a Camera, options: &FeedOptions, stop: &'a Stop) -> Result<Self> {
+    pub fn open(camera: &'a Camera, options: &FeedOptions, stop: &'a Stop, budget: &'a Budget<'a>) -> Result<Self> {
         let mut connection = Connection::open(camera, options.timeout, stop)?;
         let offer = connection.request("OPTIONS", &camera.url, "", &mut |_, _| {})?;
         let has_get_parameter = offer.header("Public").is_some_and(|methods| methods.contains("GET_PARAMETER"));
@@ -61,6 +63,7 @@ impl<'a> Session<'a> {
         let mut session = Self {
             connection,
             stop,
+            budget,
             timeout: options.timeout,
             track: Track { frame_rate: stream.frame_rate, ..Track::bare(stream.codec) },
             assembler: Assembler::new(&stream),
@@ -106,11 +109,14 @@ impl<'a> Session<'a> {
     }
 
     fn play(&mut self) -> Result<()> {
+        let mut room = Ok(());
         let response = self.connection.request("PLAY", &self.url, "Range: npt=0.000-\r\n", &mut |channel, bytes| {
-            if channel == self.channel && self.assembler.events.len() < MAX_EARLY_EVENTS {
+            if channel == self.channel && self.assembler.events.len() < MAX_EARLY_EVENTS && room.is_ok() {
                 self.assembler.accept(bytes);
+                room = self.budget.make_room(self.assembler.held_bytes());
             }
-        })?;
+        });
+        let response = room.and(response)?;
         (self.last_heard, self.keep_alive.due) = (Instant::now(), Instant::now() + self.keep_alive.interval);
         check("PLAY", &response)
     }
@@ -183,6 +189,8 @@ impl Source for Session<'_> {
         while self.assembler.events.is_empty() {
             self.stop.check()?;
             self.keep_time()?;
+            // The next packet is among the buffers that the thread has claimed.
+            self.budget.make_room(self.assembler.held_bytes())?;
             if !self.step()? {
                 self.wait()?;
             }

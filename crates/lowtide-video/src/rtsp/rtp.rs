@@ -86,6 +86,12 @@ impl Assembler {
         }
     }
 
+    /// The unit that is growing, and those that wait.
+    pub fn held_bytes(&self) -> usize {
+        let bytes = |event: &Event| if let Event::Unit { bytes, .. } = event { bytes.len() } else { 0 };
+        self.unit.len() + self.events.iter().map(bytes).sum::<usize>()
+    }
+
     fn add(&mut self, payload: &[u8]) -> Result<(), Damaged> {
         let (header, mut body) = payload.split_at_checked(self.codec.header_bytes()).ok_or(Damaged)?;
         let kind = if self.codec == Codec::H264 { header[0] & 0x1f } else { header[0] >> 1 & 0x3f };

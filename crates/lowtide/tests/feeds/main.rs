@@ -32,7 +32,9 @@ mod flat;
 mod groups;
 mod lifetimes;
 mod mock;
+mod oversized;
 mod real_server;
+mod recovery;
 mod refusals;
 #[expect(dead_code, reason = "it serves the runtime's tests too")]
 #[path = "../runtime/setup.rs"]

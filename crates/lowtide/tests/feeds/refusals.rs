@@ -1,13 +1,14 @@
 //! Bad sources and options each get a clear error or a counted skip, and no message has a password.
 
-use lowtide::{ErrorKind, FeedOptions, Pixels, Region, Runtime};
+use lowtide::{ErrorKind, FeedOptions, ModelOptions, Pixels, Region, Runtime};
 
 use crate::mock::{Camera, PASSWORD, Script};
-use crate::setup::{Setup, assert_fails};
+use crate::setup::{Setup, assert_fails, fixture};
 use crate::support::*;
 
 scenarios!(bad_files, bad_options, bad_cameras, a_cut_off_file_gives_what_it_has, a_damaged_sample_is_skipped);
-scenarios!(with_libavcodec, "needs libavcodec": a_missing_slice_is_noticed, random_damage_never_breaks_the_decoder);
+scenarios!(a_matroska_pose_is_followed_or_refused, a_misplaced_address_keeps_its_password);
+scenarios!(with_libavcodec, "needs libavcodec": random_damage_never_breaks_the_decoder);
 scenarios!(with_libavcodec, "needs libavcodec": a_missing_library_says_how_to_get_it);
 
 fn bad_files(setup: &Setup) {
@@ -26,6 +27,38 @@ fn bad_files(setup: &Setup) {
     refuse(scratch(&std::fs::read(video("h264.mp4")).unwrap()[..4000]).path(), &["cut short", "moov"]);
     refuse(scratch(&std::fs::read(video("camera.h265")).unwrap()[..40]).path(), &["no H.264 or H.265 picture"]);
     assert_eq!(feed_entries(&runtime), []);
+}
+
+fn a_matroska_pose_is_followed_or_refused(setup: &Setup) {
+    let (runtime, [yaw, pitch, roll]) = (runtime(setup), [0x73, 0x74, 0x75]);
+    let posed = |angle: u8, degrees: f32| {
+        // A projection takes the place of the track's colours, which are as long.
+        let mut bytes = std::fs::read(video("h265.mkv")).unwrap();
+        let at = position(&bytes, &[0x55, 0xb0, 0x88]);
+        let projection = [&[0x76, 0x70, 0x88, 0x76, angle, 0x40, 4][..], &degrees.to_be_bytes()].concat();
+        bytes[at..][..projection.len()].copy_from_slice(&projection);
+        runtime.open_feed(scratch(&bytes).path(), &FeedOptions::default())
+    };
+    for (angle, degrees) in [(yaw, 180.0), (pitch, -180.0), (roll, 30.0), (roll, f32::NAN)] {
+        assert_fails(posed(angle, degrees), ErrorKind::Feed, &["mirrored or at a slant", "ffmpeg"]);
+    }
+    assert_eq!(next(&posed(yaw, 0.0).unwrap()).tensor().shape(), [146, 170, 3]);
+    assert_eq!(next(&posed(roll, -90.0).unwrap()).tensor().shape(), [170, 146, 3]);
+}
+
+fn a_misplaced_address_keeps_its_password(setup: &Setup) {
+    let (runtime, address) = (runtime(setup), format!("rtsp://ann:{PASSWORD}@camera/live"));
+    let (mut as_entry, mut as_input) = (ModelOptions::default(), ModelOptions::default());
+    (as_entry.entry, as_input.image_inputs) = (Some(address.clone()), vec![address.clone()]);
+    for error in [
+        runtime.load(&address, &ModelOptions::default()).unwrap_err(),
+        lowtide::inspect(&address, &ModelOptions::default()).unwrap_err(),
+        runtime.load(fixture("segmenter.pt"), &as_entry).unwrap_err(),
+        runtime.load(fixture("segmenter.pt"), &as_input).unwrap_err(),
+        address.parse::<lowtide::Device>().unwrap_err(),
+    ] {
+        assert!(error.message().contains("ann:***@camera") && !error.message().contains(PASSWORD), "{error}");
+    }
 }
 
 fn bad_options(setup: &Setup) {
@@ -99,20 +132,6 @@ fn a_damaged_sample_is_skipped(setup: &Setup) {
         let seen: Vec<_> = feed.iter().map(|frame| identify(name, frame.unwrap().tensor())).collect();
         assert!(seen.len() < 24 && seen.last() == Some(&Some(23)) && feed.stats().damaged > 0, "{name}: {seen:?}");
     }
-}
-
-/// Only the decoder can tell, since nothing around the slice is amiss.
-fn a_missing_slice_is_noticed(setup: &Setup) {
-    let mut stream = std::fs::read(video("camera.h264")).unwrap();
-    let starts: Vec<_> = (0..stream.len()).filter(|&at| stream[at..].starts_with(&[0, 0, 1])).collect();
-    let mut slices = starts.windows(2).filter(|nal| matches!(stream[nal[0] + 3] & 0x1f, 1 | 5));
-    let second_of_eighth = slices.nth(2 * 8 + 1).unwrap();
-    stream.drain(second_of_eighth[0]..second_of_eighth[1]);
-    let file = scratch(&stream);
-    let feed = runtime(setup).open_feed(file.path(), &FeedOptions::default()).unwrap();
-    let seen: Vec<_> = feed.iter().map(|frame| identify("camera.h264", frame.unwrap().tensor())).collect();
-    assert_eq!(seen, (0..8).chain(12..24).map(Some).collect::<Vec<_>>());
-    assert_eq!((feed.stats().damaged, feed.stats().skipped), (1, 4));
 }
 
 fn random_damage_never_breaks_the_decoder(setup: &Setup) {

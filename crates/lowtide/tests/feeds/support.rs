@@ -85,6 +85,10 @@ pub fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
+pub fn position(bytes: &[u8], name: &[u8]) -> usize {
+    bytes.windows(name.len()).position(|window| window == name).unwrap()
+}
+
 /// A file of these bytes, under a name that says nothing of them.
 pub fn scratch(bytes: &[u8]) -> tempfile::NamedTempFile {
     let file = tempfile::NamedTempFile::new().unwrap();

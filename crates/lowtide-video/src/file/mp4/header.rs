@@ -108,7 +108,7 @@ fn read_turns(mut matrix: Reader) -> Result<u8> {
         [0, 1, -1, 0] => 1,
         [-1, 0, 0, -1] => 2,
         [0, -1, 1, 0] => 3,
-        _ => bail!(Feed, "its video is to be shown mirrored or at a slant. Encode it again: ffmpeg -i FILE video.mp4"),
+        _ => return Err(crate::file::mirrored_or_slanted()),
     })
 }
 

@@ -11,7 +11,7 @@ use self::fragments::Fragments;
 use self::header::{Edit, Header};
 use self::tables::Tables;
 use super::{Reader, cut_short};
-use crate::source::{Event, MAX_UNIT_BYTES, Source, Track, microseconds};
+use crate::source::{Event, Source, Track, microseconds};
 
 /// No decoder holds back more pictures, so after so many that are past an edit's end, none belongs to it.
 const MAX_REORDERED: usize = 32;
@@ -114,8 +114,8 @@ impl<'a> Mp4<'a> {
         let config = (sample.description as usize).checked_sub(1).and_then(|index| self.header.configs.get(index));
         self.file.seek(sample.offset)?;
         let mut stored = self.file.part(sample.size.into())?;
-        let Some(config) = config.filter(|_| sample.size as usize <= MAX_UNIT_BYTES) else { return Ok(Event::Damage) };
-        let Ok(bytes) = config.to_annex_b(&stored.rest(MAX_UNIT_BYTES)?) else { return Ok(Event::Damage) };
+        let Some(config) = config else { return Ok(Event::Damage) };
+        let Some(bytes) = stored.sample(config)? else { return Ok(Event::Damage) };
         let time = Some(microseconds(i128::from(sample.time()) + edit.shift, self.header.rate));
         let unit = Event::Unit { bytes, time, is_shown: (edit.start..edit.end).contains(&sample.time()) };
         if self.description.replace(sample.description) == Some(sample.description) {
