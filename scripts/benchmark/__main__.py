@@ -40,7 +40,9 @@ def main() -> bool:
     results = arguments.output / f"{name}.json"
     if not arguments.redraw:
         arguments.output.mkdir(parents=True, exist_ok=True)
-        results.write_text(json.dumps(measure(arguments), indent=1))
+        # A run that is stopped leaves its finished rounds for --redraw.
+        for so_far in measure(arguments):
+            results.write_text(json.dumps(so_far, indent=1))
     report = json.loads(results.read_text())
     tables, panels = describe(report)
     results.with_suffix(".md").write_text(tables)

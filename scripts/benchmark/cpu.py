@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -70,26 +70,27 @@ def summarise(runs: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+def measure(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """The results after each round."""
     root, models, batches, threads = arguments.folder, arguments.models, arguments.batches, arguments.threads
-    rounds, seconds = arguments.rounds, arguments.seconds
     for name in models:
         prepare(root, name, "cpu", batches)
-    rows = []
-    for name in models:
-        flops = count_flops(case_folder(root, name, "cpu", batches[0])) // batches[0]
-        for batch, count in product(batches, threads):
-            print(f"{name}, batch {batch}, threads {count}", file=sys.stderr)
-            folder = case_folder(root, name, "cpu", batch)
-            runs = [[run(engine, folder, count, seconds) for engine in ENGINES] for _ in range(rounds)]
-            trial = {"model": name, "batch": batch, "threads": count, "flops": flops * batch}
-            for engine, results in zip(ENGINES, zip(*runs, strict=True), strict=True):
-                rows.append(trial | {"engine": engine} | summarise(results))
-    return {
+    flops = {name: count_flops(case_folder(root, name, "cpu", batches[0])) // batches[0] for name in models}
+    about = {
         "processor": processor(),
         "versions": {engine: version(package) for engine, package in PACKAGES.items()},
         "peak_gigaflops": {str(count): peak for count, peak in peak_gigaflops(threads).items()},
-        "rounds": rounds,
-        "seconds": seconds,
-        "results": rows,
+        "seconds": arguments.seconds,
     }
+    runs: dict[tuple[str, int, int, str], list[Any]] = {key: [] for key in product(models, batches, threads, ENGINES)}
+    for rounds in range(1, arguments.rounds + 1):
+        for (name, batch, count, engine), results in runs.items():
+            results.append(run(engine, case_folder(root, name, "cpu", batch), count, arguments.seconds))
+            latency = results[-1]["latency_ms"]
+            print(f"{name}, batch {batch}, threads {count}, {engine}: {latency:.1f} ms", file=sys.stderr)
+        rows = [
+            {"model": name, "batch": batch, "threads": count, "flops": flops[name] * batch, "engine": engine}
+            | summarise(results)
+            for (name, batch, count, engine), results in runs.items()
+        ]
+        yield about | {"rounds": rounds, "results": rows}

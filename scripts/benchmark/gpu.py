@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -51,27 +51,31 @@ def summarise(runs: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+def measure(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """The results after each round."""
     root, models, batches = arguments.folder, arguments.models, arguments.batches
     folders = {(name, batch): case_folder(root, name, "gpu", batch) for name, batch in product(models, batches)}
     trials = list(product(folders, ENGINES))
     with ThreadPoolExecutor(arguments.jobs) as pool, tempfile.NamedTemporaryFile() as lock:
 
         def run(trial: tuple[tuple[str, int], str]) -> Any:
-            case, engine = trial
-            return call(f"{__package__}.gpu_engines", engine, folders[case], arguments.seconds, lock.name)
+            (name, batch), engine = trial
+            result = call(f"{__package__}.gpu_engines", engine, folders[name, batch], arguments.seconds, lock.name)
+            print(f"{name}, batch {batch}, {engine}: {result['latency_ms']:.3f} ms", file=sys.stderr)
+            return result
 
         list(pool.map(lambda name: prepare(root, name, "gpu", batches), models))
         flops = dict(zip(folders, pool.map(count_flops, folders.values()), strict=True))
-        runs = list(pool.map(run, trials * arguments.rounds))
-    rows = [
-        {"model": name, "batch": batch, "flops": flops[name, batch], "engine": engine}
-        | summarise(runs[index :: len(trials)])
-        for index, ((name, batch), engine) in enumerate(trials)
-    ]
-    return {
-        **call(f"{__package__}.gpu_peak"),
-        **{key: getattr(arguments, key) for key in ("rounds", "seconds", "jobs")},
-        "results": rows,
-        "loads": {name: time_loads(folders[name, batches[0]]) for name in models},
-    }
+        loads = {name: time_loads(folders[name, batches[0]]) for name in models}
+        about = call(f"{__package__}.gpu_peak") | {"seconds": arguments.seconds, "jobs": arguments.jobs, "loads": loads}
+        runs: list[Any] = []
+        for rounds in range(1, arguments.rounds + 1):
+            # In waves, since a process that began to set up would keep all the others from being timed.
+            for first in range(0, len(trials), arguments.jobs):
+                runs += pool.map(run, trials[first : first + arguments.jobs])
+            rows = [
+                {"model": name, "batch": batch, "flops": flops[name, batch], "engine": engine}
+                | summarise(runs[index :: len(trials)])
+                for index, ((name, batch), engine) in enumerate(trials)
+            ]
+            yield about | {"rounds": rounds, "results": rows}
