@@ -1,6 +1,6 @@
 //! After a loss, no wrong frame comes out, and all that is left out is counted.
 
-use lowtide::FeedOptions;
+use lowtide::{Device, FeedOptions};
 
 use crate::setup::Setup;
 use crate::support::*;
@@ -72,7 +72,9 @@ fn an_open_group_loses_only_its_leaders(setup: &Setup) {
 fn a_gradual_refresh_is_waited_for(setup: &Setup) {
     let mut pictures = pictures("refresh.h264");
     pictures.remove(3);
-    let expected = ((0..3).chain(15..24).collect(), 1, 11);
+    // NVDEC starts only at an intra picture, and this stream has no second one.
+    let resumed = if setup.device == Device::Cpu { 15 } else { 24 };
+    let expected = ((0..3).chain(resumed..24).collect(), 1, resumed as u64 - 4);
     assert_eq!(outcome(setup, "refresh.h264", &pictures), expected);
     for supplement in pictures.iter_mut().flatten().filter(|nal| kind(nal) == SUPPLEMENT) {
         let private_message = [5, 17].into_iter().chain([b'A'; 17]);
