@@ -63,7 +63,7 @@ def run(engine: str, folder: Path, threads: int, seconds: float) -> Any:
 def summarise(runs: Sequence[Any]) -> dict[str, Any]:
     return {key: statistics.median(run[key] for run in runs) for key in MEDIANS} | {
         # The best, since a peer's first round fills its cache.
-        "first_result_ms": min(run["first_result_ms"] for run in runs),
+        **{key: min(run[key] for run in runs) for key in ("first_result_ms", "from_import_ms")},
         "round_latencies_ms": [run["latency_ms"] for run in runs],
         "error": max(run["error"] for run in runs),
         "matches": all(run["matches"] for run in runs),

@@ -17,8 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ..compare.exported import Arrays, Exported, leaves, relative_error
-from ..compare.outputs import bound_for
+from ..compare.exported import Arrays, Exported, bound_for, leaves, relative_error
 
 # Runs the model. Dropping it closes the model.
 Call = Callable[[], Any]
@@ -104,12 +103,15 @@ def time_calls(call: Call, seconds: float, least: int) -> list[float]:
 def main() -> None:
     engine, folder, threads, seconds, started = sys.argv[1:]
     case, (load, warm_calls) = Exported.read(Path(folder)), ENGINES[engine]
-    call = load(case, [np.load(path) for path in case.input_files(0)], int(threads))
+    inputs = [np.load(path) for path in case.input_files(0)]
+    python_ready = time.monotonic() - float(started)
+    call = load(case, inputs, int(threads))
     outputs = [np.asarray(leaf).copy() for leaf in leaves(call())]
     first_result = time.monotonic() - float(started)
     time_calls(call, 0, warm_calls)
     latency = statistics.median(time_calls(call, float(seconds), LEAST_CALLS))
     figures = {"latency_ms": 1000 * latency, "first_result_ms": 1000 * first_result}
+    figures["from_import_ms"] = 1000 * (first_result - python_ready)
     figures["peak_bytes"] = resident_bytes("VmHWM")
     del call
     gc.collect()

@@ -20,8 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..compare.exported import Arrays, Exported, leaves, relative_error
-from ..compare.outputs import bound_for
+from ..compare.exported import Arrays, Exported, bound_for, leaves, relative_error
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -83,11 +83,12 @@ def describe_cpu(report: Any) -> tuple[str, Panels]:
             cases = trials(report, batch=batch, threads=count)
             rows += latency_rows(cases, [str(batch), str(count)], peak, [(ours, peers)])
     cases = trials(report, batch=batches[0], threads=counts[-1])
+    clocks = ("first_result_ms", "from_import_ms")
     starts = [
         [
             model,
-            *(figure(row["first_result_ms"]) for row in trial.values()),
-            times(lead(trial, "first_result_ms", ours, peers)),
+            *(" / ".join(figure(row[key]) for key in clocks) for row in trial.values()),
+            " / ".join(times(lead(trial, key, ours, peers)) for key in clocks),
         ]
         for model, trial in cases.items()
     ]
@@ -99,10 +100,11 @@ def describe_cpu(report: Any) -> tuple[str, Panels]:
     versions = ", ".join(f"{engine} {version}" for engine, version in report["versions"].items())
     peaks = " and ".join(f"{peak:.0f} GFLOP/s on {count}" for count, peak in report["peak_gigaflops"].items())
     text = [
-        f"{report['processor']}, with a measured peak of {peaks} threads. {versions}. {report['rounds']} rounds.",
+        f"{report['processor']}, with a measured peak of {peaks} threads. {versions}. Rounds: {report['rounds']}.",
         "Latency in ms, and as a share of the peak:",
         table(["Batch", "Threads", "Model", *engines, "Speed against the best peer"], rows),
-        f"From the start of the process to the first result in ms, at batch {batches[0]} on {counts[-1]} threads:",
+        f"The first result in ms at batch {batches[0]} on {counts[-1]} threads, from the start of the process / from "
+        "when Python and NumPy are ready:",
         table(["Model", *engines, "Speed against the best peer"], starts),
         "Resident MiB in the same runs, at the peak / after close / after `malloc_trim` as well:",
         table(["Model", *engines], memory),

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Arrays = Sequence[NDArray[Any]]
 
+F32_BOUND = 1e-4
+
 # An output that two different inputs move by less than this would match whatever an engine did with its input.
 LEAST_SENSITIVITY = 1e-2
 
@@ -79,6 +81,17 @@ class Exported:
 def read_arrays(path: Path) -> Arrays:
     with np.load(path) as archive:
         return [archive[name] for name in archive.files]
+
+
+def bound_for(exported: Exported, precision: str) -> tuple[float, str]:
+    """The largest relative error allowed, and how it is shown."""
+    rounding = exported.own_errors["f32"]
+    bounds = [(F32_BOUND, ""), (3 * rounding, " (3 x its own f32 rounding)")]
+    if precision != "f32":
+        bounds.append((2 * exported.own_errors[precision], f" (2 x its own in {precision})"))
+    # A framework that overflows at some precision sets no standard there.
+    bound, reason = max(entry for entry in bounds if entry[0] < float("inf"))
+    return bound, f"{bound:.1e}{reason}"
 
 
 def leaves(result: Any) -> list[Any]:

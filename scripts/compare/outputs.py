@@ -6,10 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from .command import Lowtide, LowtideError, print_table
-from .exported import Exported, relative_error
+from .exported import Exported, bound_for, relative_error
 from .frameworks import owner
-
-F32_BOUND = 1e-4
 
 
 @dataclass(frozen=True)
@@ -18,17 +16,6 @@ class Outcome:
     error: str = ""
     bound: str = ""
     reason: str = ""
-
-
-def bound_for(exported: Exported, precision: str) -> tuple[float, str]:
-    """The largest relative error allowed, and how it is shown."""
-    rounding = exported.own_errors["f32"]
-    bounds = [(F32_BOUND, ""), (3 * rounding, " (3 x its own f32 rounding)")]
-    if precision != "f32":
-        bounds.append((2 * exported.own_errors[precision], f" (2 x its own in {precision})"))
-    # A framework that overflows at some precision sets no standard there.
-    bound, reason = max(entry for entry in bounds if entry[0] < float("inf"))
-    return bound, f"{bound:.1e}{reason}"
 
 
 def judge(lowtide: Lowtide, exported: Exported | str, file_format: str, precision: str) -> Outcome:

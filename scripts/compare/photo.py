@@ -12,8 +12,7 @@ from timm.data import ImageNetInfo
 from torchvision import transforms
 
 from .command import Lowtide, print_table
-from .exported import Exported, relative_error
-from .outputs import bound_for
+from .exported import Exported, bound_for, relative_error
 
 # Two photos that ship with scikit-learn, by danielbuechele and vultilion (CC BY 2.0).
 PHOTOS = [Path(str(files("sklearn.datasets.images") / name)) for name in ("china.jpg", "flower.jpg")]

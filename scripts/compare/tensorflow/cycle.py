@@ -16,10 +16,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ..command import Lowtide, print_table
-from ..exported import Exported, relative_error
-from ..outputs import F32_BOUND
+from ..exported import F32_BOUND, Exported, relative_error
 
 TF_FLOAT = 1
+CYCLES = 3
 
 
 class Port(ctypes.Structure):
@@ -75,17 +75,21 @@ def milliseconds(action: Callable[[], object]) -> float:
 def time_model(api: CApi, lowtide: Lowtide, exported: Exported, rounds: int) -> list[tuple[float, float]]:
     model, (input_file,), expected = exported.path("graphdef"), exported.input_files(0), exported.expected(0)
     image, result = np.load(input_file), np.zeros_like(expected[0])
+
+    def in_a_loop(cycle: Callable[[], object]) -> float:
+        # The first finds the caches as the other engine left them.
+        return statistics.median([milliseconds(cycle) for _ in range(1 + CYCLES)][1:])
+
     times = [
         (
-            milliseconds(lambda: api.cycle(model, image, result, lowtide.threads)),
-            milliseconds(lambda: lowtide.call("run", [model, input_file])),
+            in_a_loop(lambda: api.cycle(model, image, result, lowtide.threads)),
+            in_a_loop(lambda: lowtide.call("run", [model, input_file])),
         )
-        for _ in range(rounds + 1)
+        for _ in range(rounds)
     ]
     if max(relative_error(actual, expected) for actual in ([result], lowtide.outputs([model, input_file]))) > F32_BOUND:
         raise SystemExit(f"{model} gave a wrong result, so its time means nothing")
-    # The first cycle also starts TensorFlow's thread pools.
-    return times[1:]
+    return times
 
 
 def compare_cycles(lowtide: Lowtide, models: Mapping[str, Exported], rounds: int) -> None:
@@ -96,4 +100,6 @@ def compare_cycles(lowtide: Lowtide, models: Mapping[str, Exported], rounds: int
             median, spread = statistics.median(times), f"{min(times):.0f} to {max(times):.0f}"
             rows.append([name, engine, f"{median:.0f}", spread, f"{median / statistics.median(theirs):.2f}"])
     print_table(["Model", "Engine", "Median ms", "Range of rounds", "Time against TensorFlow"], rows)
-    print(f"\nWith {lowtide.threads} threads; {rounds} rounds. lowtide's time includes starting its process.")
+    print(
+        f"\nWith {lowtide.threads} threads; {rounds} rounds of {CYCLES} cycles. lowtide's include starting its process."
+    )
