@@ -101,5 +101,5 @@ def compare_cycles(lowtide: Lowtide, models: Mapping[str, Exported], rounds: int
             rows.append([name, engine, f"{median:.0f}", spread, f"{median / statistics.median(theirs):.2f}"])
     print_table(["Model", "Engine", "Median ms", "Range of rounds", "Time against TensorFlow"], rows)
     print(
-        f"\nWith {lowtide.threads} threads; {rounds} rounds of {CYCLES} cycles. lowtide's include starting its process."
+        f"\nWith {lowtide.threads} threads; {rounds} rounds of {CYCLES} cycles. lowtide's are whole processes."
     )
