@@ -174,6 +174,11 @@ impl Constant {
         self.0.depth + 2 <= MAX_DEPTH
     }
 
+    /// The longest chain of operators that leads to it.
+    pub fn depth(&self) -> u32 {
+        self.0.depth
+    }
+
     /// Whether it lies in a file row after row.
     pub fn is_row_major(&self) -> bool {
         matches!(&self.0.recipe, Recipe::Stored(_, _, layout) if layout.is_contiguous())

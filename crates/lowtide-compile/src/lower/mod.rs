@@ -19,6 +19,9 @@ use crate::{BufferId, Kernel, Operand, Options, Plan, Step, Target, Weight};
 
 const MAX_STEPS: usize = 1 << 20;
 
+/// A chain of constants that waited is lowered by recursion, at some KiB of stack for each link.
+const MAX_WAITING_DEPTH: u32 = 32;
+
 struct Lowering<'a> {
     graph: &'a Graph,
     usage: &'a Usage,
@@ -54,9 +57,10 @@ pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Pl
     lowering.bind_inputs(options)?;
     let outputs = lowering.bind_outputs(options);
     // Constants wait until a kernel asks for them, since many are only ever used as filters and biases.
-    for id in
-        graph.ids().filter(|&id| usage.is_needed(id) && !fusion.absorbed[id.index()] && graph[id].constant.is_none())
-    {
+    let waits = |id| {
+        graph[id].constant.as_ref().is_some_and(|constant| usage.is_folded(id) || constant.depth() <= MAX_WAITING_DEPTH)
+    };
+    for id in graph.ids().filter(|&id| usage.is_needed(id) && !fusion.absorbed[id.index()] && !waits(id)) {
         lowering.value(id)?;
     }
     for (&id, output) in graph.outputs().iter().zip(&outputs) {

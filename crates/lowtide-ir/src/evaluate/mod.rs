@@ -8,7 +8,7 @@ mod windows;
 
 pub use scalar::{binary, unary};
 
-use crate::{Array, Graph, Layout, Op, ReduceOp, Result, Scalar, Span, TensorType, bail, ensure};
+use crate::{Array, BinaryOp, DType, Graph, Layout, Op, ReduceOp, Result, Scalar, Span, TensorType, bail, ensure};
 
 /// Computes a graph's outputs.
 pub fn run(graph: &Graph, inputs: &[Array]) -> Result<Vec<Array>> {
@@ -47,6 +47,10 @@ pub(crate) fn apply(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Arr
     match op {
         Op::Input(_) | Op::Constant => bail!(Internal, "{op:?} has nothing to compute"),
         Op::Unary(op) => fill(&mut result, x.iter().map(|value| unary(*op, value))),
+        Op::Binary(BinaryOp::Add) if ty.dtype == DType::F32 => combine(operands, &mut result, |a, b| a + b),
+        Op::Binary(BinaryOp::Sub) if ty.dtype == DType::F32 => combine(operands, &mut result, |a, b| a - b),
+        Op::Binary(BinaryOp::Mul) if ty.dtype == DType::F32 => combine(operands, &mut result, |a, b| a * b),
+        Op::Binary(BinaryOp::Div) if ty.dtype == DType::F32 => combine(operands, &mut result, |a, b| a / b),
         Op::Binary(op) => {
             for (index, (a, b)) in spread(0).zip(spread(1)).enumerate() {
                 result.set(index, binary(*op, a, b)?);
@@ -90,7 +94,7 @@ pub(crate) fn apply(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Arr
             for line in lines(&ty.shape, *axis) {
                 let mut sum = Scalar::Int(0).cast(ty.dtype);
                 for position in line {
-                    sum = binary(crate::BinaryOp::Add, sum, x.get(position))?;
+                    sum = binary(BinaryOp::Add, sum, x.get(position))?;
                     result.set(position, sum);
                 }
             }
@@ -118,6 +122,20 @@ pub(crate) fn resolve_index(index: i64, size: usize, from_end: bool) -> Result<u
 
 fn layout_of(array: &Array) -> Layout {
     Layout::contiguous(array.shape())
+}
+
+/// Most of what folds batch norms and weights. In f32 these four give the same bits as in f64 and rounded.
+fn combine(operands: &[&Array], result: &mut Array, op: impl Fn(f32, f32) -> f32) {
+    let (a, b, whole) = (operands[0], operands[1], layout_of(result));
+    let spread = |operand: &Array| layout_of(operand).broadcast(&whole.shape);
+    if a.shape() == whole.shape {
+        result.copy_from(&whole, b, &spread(b));
+        result.as_slice_mut().iter_mut().zip(a.as_slice()).for_each(|(b, &a)| *b = op(a, *b));
+    } else {
+        result.copy_from(&whole, a, &spread(a));
+        let right = b.as_slice::<f32>();
+        result.as_slice_mut().iter_mut().zip(spread(b).positions()).for_each(|(a, at)| *a = op(*a, right[at]));
+    }
 }
 
 fn fill(result: &mut Array, values: impl Iterator<Item = Scalar>) {
