@@ -100,6 +100,4 @@ def compare_cycles(lowtide: Lowtide, models: Mapping[str, Exported], rounds: int
             median, spread = statistics.median(times), f"{min(times):.0f} to {max(times):.0f}"
             rows.append([name, engine, f"{median:.0f}", spread, f"{median / statistics.median(theirs):.2f}"])
     print_table(["Model", "Engine", "Median ms", "Range of rounds", "Time against TensorFlow"], rows)
-    print(
-        f"\nWith {lowtide.threads} threads; {rounds} rounds of {CYCLES} cycles. lowtide's are whole processes."
-    )
+    print(f"\nWith {lowtide.threads} threads; {rounds} rounds of {CYCLES} cycles. lowtide's are whole processes.")
