@@ -19,7 +19,8 @@ use crate::terminal::{Terminal, escape};
 pub struct JobFlags {
     #[command(flatten)]
     model: ModelFlags,
-    /// A .npy, .npz, JPEG or PNG file, a video or rtsp:// address, or a value such as 16000, for the model's next input or the one named
+    /// A .npy, .npz, JPEG or PNG file, a value such as 16000, or in `run` a video or rtsp:// address. It goes to the
+    /// model's next input, or the one named
     #[arg(value_name = "[NAME=]INPUT", allow_negative_numbers = true)]
     given: Vec<OsString>,
     #[command(flatten)]

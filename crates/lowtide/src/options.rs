@@ -10,7 +10,7 @@ use lowtide_ir::{Image, Result, ensure};
 use crate::Device;
 
 /// Far beyond any machine, and low enough that a typing slip cannot exhaust one.
-const MAX_THREADS: usize = 4096;
+const MAX_THREADS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
