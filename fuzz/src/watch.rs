@@ -10,8 +10,8 @@ use libfuzzer_sys::Corpus;
 
 /// Inputs that take longer are not bred from, or the search would do little else.
 const MAX_KEPT: Duration = Duration::from_millis(100);
-/// The time in which a refusal is promised, times what the instrumentation costs at least.
-const TOO_SLOW: Duration = Duration::from_secs(2 * 3);
+/// The time in which a refusal is promised, times what the instrumentation costs in a tight loop.
+const TOO_SLOW: Duration = Duration::from_secs(2 * 6);
 
 /// Where the last panic happened, and its message.
 static PANIC: Mutex<(String, String)> = Mutex::new((String::new(), String::new()));
