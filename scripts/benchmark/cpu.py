@@ -21,6 +21,7 @@ from .cases import case_folder, prepare
 from .cpu_engines import ENGINES
 
 PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "PyTorch": "torch"}
+PEAK_TRIES = 7
 MEDIANS = ["latency_ms", "peak_bytes", "closed_bytes", "trimmed_bytes"]
 
 
@@ -42,7 +43,8 @@ def peak_gigaflops(thread_counts: Sequence[int]) -> dict[int, float]:
             running = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(count)]
             return sum(float(process.communicate()[0]) for process in running)
 
-        return {count: together(count) for count in thread_counts}
+        # The best of several, since a shared machine has slow moments.
+        return {count: max(together(count) for _ in range(PEAK_TRIES)) for count in thread_counts}
 
 
 def count_flops(folder: Path) -> int:
