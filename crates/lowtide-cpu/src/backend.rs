@@ -15,7 +15,8 @@ use crate::lane::{self, CpuLane};
 use crate::memory::HostMemory;
 use crate::simd::Simd;
 
-const MAX_THREADS: usize = 1024;
+/// Far beyond any machine, and low enough that a typing slip cannot exhaust one.
+pub const MAX_THREADS: usize = 1024;
 /// What a worker touches of its stack: its control block, thread-local variables and the deepest kernel's frames.
 const WORKER_BYTES: usize = 48 << 10;
 

@@ -26,5 +26,5 @@ mod threads;
 mod tile;
 mod window;
 
-pub use backend::{CpuBackend, CpuOptions};
+pub use backend::{CpuBackend, CpuOptions, MAX_THREADS};
 pub use isa::Isa;

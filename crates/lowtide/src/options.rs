@@ -4,13 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use lowtide_compile::Precision;
+use lowtide_cpu::MAX_THREADS;
 use lowtide_import::ImportOptions;
 use lowtide_ir::{Image, Result, ensure};
 
 use crate::Device;
-
-/// Far beyond any machine, and low enough that a typing slip cannot exhaust one.
-const MAX_THREADS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

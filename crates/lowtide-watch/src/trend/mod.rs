@@ -88,18 +88,18 @@ impl Trend {
         if points.len() < MIN_POINTS || span(points) < MIN_SECONDS {
             return ending_at(Pattern::TooShort, points.last());
         }
-        let pattern = pattern(points, resolution);
+        let level = median(after(points, ENDING).iter().map(|point| point.mean));
+        let pattern = pattern(points, level, resolution);
         let top = if has_ended { without_exit(all, resolution) } else { all }.last();
-        let from = median(after(points, ENDING).iter().map(|point| point.mean));
-        let is_surge = top.is_some_and(|top| top.mean - from > (0.25 * from).max(32.0 * resolution));
+        let is_surge = top.is_some_and(|top| top.mean - level > (0.25 * level).max(32.0 * resolution));
         match pattern {
-            Pattern::Flat | Pattern::LevelsOff { .. } if is_surge => ending_at(Pattern::Surges { from }, top),
+            Pattern::Flat | Pattern::LevelsOff { .. } if is_surge => ending_at(Pattern::Surges { from: level }, top),
             _ => ending_at(pattern, points.last()),
         }
     }
 }
 
-fn pattern(points: &[Point], resolution: f64) -> Pattern {
+fn pattern(points: &[Point], level: f64, resolution: f64) -> Pattern {
     let teeth = Teeth::find(points, resolution);
     let search = growth::search(points, &teeth, resolution);
     let behind_step = || {
@@ -109,8 +109,6 @@ fn pattern(points: &[Point], resolution: f64) -> Pattern {
     if let Some(line) = search.best.or_else(|| behind_step().filter(|_| !teeth.recur() && !search.met_tooth)) {
         return Pattern::Grows { since: line.since, per_second: line.slope };
     }
-    let ending = after(points, ENDING);
-    let level = median(ending.iter().map(|point| point.mean));
     let spacing = span(points) / points.len() as f64;
     let period = teeth.period().filter(|&period| period >= 5.0 * spacing);
     // Quick, shallow changes are noise.
@@ -129,7 +127,7 @@ fn pattern(points: &[Point], resolution: f64) -> Pattern {
     }
     let near = (0.03 * change).max(band / 2.0).max(noise);
     let arrival = points[start..].iter().find(|point| (point.mean - level).abs() <= near);
-    Pattern::LevelsOff { at: arrival.unwrap_or(&ending[0]).time }
+    Pattern::LevelsOff { at: arrival.unwrap_or(&after(points, ENDING)[0]).time }
 }
 
 /// A late step is in every tail that is long enough to show a line.
