@@ -152,7 +152,8 @@ INLINE void settle(float (&sums)[M][N]) {
 INLINE u64 describe_panel(u32 address) { return 1ull << 62 | 64ull << 32 | 64u << 16 | (address & 0x3ffff) >> 4; }
 
 #define TEN(n) ", %" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9"
-#define NAMES_30 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9" TEN(1) TEN(2)
+#define NAMES_10 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9"
+#define NAMES_30 NAMES_10 TEN(1) TEN(2)
 #define NAMES_60 NAMES_30 TEN(3) TEN(4) TEN(5)
 #define NAMES_90 NAMES_60 TEN(6) TEN(7) TEN(8)
 #define NAMES_120 NAMES_90 TEN(9) TEN(10) TEN(11)
@@ -167,6 +168,10 @@ INLINE u64 describe_panel(u32 address) { return 1ull << 62 | 64ull << 32 | 64u <
 
 // Four warps start adding one slice of `a * transpose(b)` to 64 rows of sums. Each has 16 rows, in tiles of 16 x 8 as
 // in `multiply_slice`.
+INLINE void start_product(float (&sums)[16], u64 a, u64 b) {
+    asm volatile(WGMMA(32, "{" NAMES_10 ", %10, %11, %12, %13, %14, %15}, %16, %17") : SUMS_16(0) : "l"(a), "l"(b));
+}
+
 INLINE void start_product(float (&sums)[32], u64 a, u64 b) {
     asm volatile(WGMMA(64, "{" NAMES_30 ", %30, %31}, %32, %33") : SUMS_32(0) : "l"(a), "l"(b));
 }

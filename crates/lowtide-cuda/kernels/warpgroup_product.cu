@@ -142,7 +142,7 @@ INLINE void store_patch(const Args& args, u32 patch, u32 channel, u32 pixel) {
 struct Warp {
     int index;
     int lane = threadIdx.x % 32;
-    float2 slopes[TILE_N / 64];
+    float2 slopes[(TILE_N + 63) / 64];
 
     INLINE int group_row() const { return index / 4 * BANDS * 64; }
     INLINE int row(int band) const { return group_row() + 64 * band + index % 4 * 16; }
@@ -166,7 +166,7 @@ struct Warp {
 
     // A lane holds the slopes of one pair of channels in every 64, and hands them to those who need them.
     INLINE void load_slopes(const Args& args, Corner corner) {
-        UNROLL for (int i = 0; i < TILE_N / 64; i++) slopes[i] = pair_of(args.slopes, args, corner, 64 * i, lane);
+        UNROLL for (int i = 0; 64 * i < TILE_N; i++) slopes[i] = pair_of(args.slopes, args, corner, 64 * i, lane);
     }
 
     INLINE float2 slopes_at(int column) const {

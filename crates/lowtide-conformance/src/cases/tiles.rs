@@ -2,8 +2,8 @@
 
 use lowtide_ir::{DType, ReduceOp};
 
-use super::Cases;
 use super::epilogue::ACTIVATIONS;
+use super::{Cases, window};
 
 pub fn add(cases: &mut Cases) {
     // Rows, depth and columns, none of them a whole number of tiles.
@@ -43,6 +43,28 @@ pub fn add(cases: &mut Cases) {
             net.add(y, residual)
         });
     }
+    for (name, activate) in ACTIVATIONS.into_iter().filter(|(name, _)| name.contains("relu")) {
+        for [side, outputs] in [[11, 32], [45, 20]] {
+            cases.one(format!("tiles/narrow_{side}x{outputs}_{name}"), move |net| {
+                let x = net.floats(&[1, 40, side, side]);
+                let (y, residual) = (net.same_conv(x, outputs, 3)?, net.same_conv(x, outputs, 1)?);
+                let y = net.biased(y, 1).and_then(|y| net.add(y, residual))?;
+                activate(net, y, 1)
+            });
+        }
+    }
+    cases.one("tiles/phases_side_by_side", |net| {
+        let x = net.floats(&[2, 16, 20, 24]);
+        (0..2).try_fold(x, |x, _| {
+            let mut enlarged = || {
+                let weights = net.weights(&[16, 16, 2, 2], 16)?;
+                net.conv_transpose(x, weights, &[window(2, 2, 0); 2], &[0, 0], 1)
+            };
+            let halves = [enlarged()?, enlarged()?];
+            let joined = net.concat(&halves, 1)?;
+            net.same_conv(joined, 16, 1)
+        })
+    });
     for (rows, length) in [(3, 64), (70, 132), (41, 768), (9, 1024)] {
         cases.many(format!("tiles/aligned_norm_of_{length}"), move |net| {
             let x = net.floats(&[rows, length]);

@@ -120,9 +120,10 @@ fn the_suite_reaches_every_file_and_tile() {
     let wanted = ["TF32", "F16", "F32"].iter().flat_map(|precision| {
         TILES.iter().map(move |tile| format!("product.cu {precision} {}x{}", tile.pixels, tile.channels))
     });
-    let wanted = wanted.chain(
-        WARPGROUP_TILES.iter().map(|tile| format!("warpgroup_product.cu F16 {}x{}", tile.pixels, tile.channels)),
-    );
+    let wanted = wanted.chain(WARPGROUP_TILES.iter().map(|tile| {
+        let precision = if tile.channels < 64 { "TF32" } else { "F16" };
+        format!("warpgroup_product.cu {precision} {}x{}", tile.pixels, tile.channels)
+    }));
     let missing: Vec<String> = wanted.filter(|feature| !reached.contains(feature)).collect();
     assert!(missing.is_empty(), "no case runs {missing:?}");
 }

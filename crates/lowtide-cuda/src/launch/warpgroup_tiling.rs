@@ -38,6 +38,8 @@ pub struct WarpgroupTile {
 }
 
 pub const WARPGROUP_TILES: &[WarpgroupTile] = &[
+    WarpgroupTile { pixels: 128, channels: 32, groups: 2, resident: 2 },
+    WarpgroupTile { pixels: 256, channels: 32, groups: 2, resident: 2 },
     WarpgroupTile { pixels: 64, channels: 64, groups: 1, resident: 2 },
     WarpgroupTile { pixels: 64, channels: 128, groups: 1, resident: 2 },
     WarpgroupTile { pixels: 128, channels: 64, groups: 2, resident: 2 },
@@ -51,6 +53,12 @@ pub const WARPGROUP_TILES: &[WarpgroupTile] = &[
 impl WarpgroupTile {
     fn sums_per_thread(&self) -> usize {
         self.pixels * self.channels / (128 * self.groups)
+    }
+
+    /// Results are stored in whole rows of a panel. Narrow tiles are for layers that one of them spans, which keeps the
+    /// vectors that a block reads within their padding.
+    fn suits(&self, work: &Work) -> bool {
+        self.channels >= 64 || (self.channels * work.element_bytes >= ROW_BYTES && work.channels <= self.channels)
     }
 
     pub fn lends_registers(&self) -> bool {
@@ -104,7 +112,7 @@ impl WarpgroupTiling {
     }
 
     fn choices<'a>(card: &'a Card, work: &'a Work) -> impl Iterator<Item = Self> + 'a {
-        WARPGROUP_TILES.iter().flat_map(move |&tile| {
+        WARPGROUP_TILES.iter().filter(|tile| tile.suits(work)).flat_map(move |&tile| {
             let splits =
                 move |sharing| PARTS.into_iter().filter_map(move |parts| Self::new(card, work, tile, parts, sharing));
             (1..=tile.resident).flat_map(splits)
