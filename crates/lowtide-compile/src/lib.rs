@@ -11,6 +11,7 @@ mod check;
 mod fuse;
 mod kernel;
 mod lower;
+mod narrow;
 mod plan;
 mod rewrite;
 mod usage;
@@ -45,7 +46,9 @@ pub struct InputLayout {
 }
 
 pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Plan> {
-    let plan = lower::lower(&rewrite::rewrite(graph, target.precision())?, target, options)?;
+    let graph = rewrite::rewrite(graph, target.precision())?;
+    let graph = narrow::narrow(&graph)?.unwrap_or(graph);
+    let plan = lower::lower(&graph, target, options)?;
     check(&plan)?;
     Ok(plan)
 }

@@ -1,6 +1,6 @@
 use std::collections::HashSet;
 
-use lowtide_compile::Plan;
+use lowtide_compile::{Kernel, Plan};
 use lowtide_ir::{Builder, Constant, DType, Graph, Layout, Span, Storage, TensorType, UnaryOp, WindowAxis};
 
 use crate::{compile, plan_of};
@@ -34,6 +34,20 @@ fn attention_with_replaced_scores_stores_none() {
     for case in ["attention_filled", "attention_guarded", "attention_hides_a_key_of_nan"] {
         let kernels = kernels(&plan_of(&format!("rewrite/{case}")));
         assert!(kernels.ends_with("attention") && !kernels.contains("matmul"), "{case}: {kernels}");
+    }
+}
+
+#[test]
+fn products_make_only_the_rows_that_are_read() {
+    for (case, expected) in
+        [("first", [2, 24, 24, 2, 2, 2]), ("two", [6, 24, 24, 6, 6, 6]), ("causal", [24, 24, 24, 2, 2, 2])]
+    {
+        let plan = plan_of(&format!("rewrite/read_tokens_{case}"));
+        let rows = plan.steps.iter().filter_map(|step| match &step.kernel {
+            Kernel::Conv(conv) => Some(conv.output.layout.shape[2]),
+            _ => None,
+        });
+        assert_eq!(rows.collect::<Vec<_>>(), expected, "{case}");
     }
 }
 

@@ -22,19 +22,42 @@ type Step = fn(&mut Net, NodeId, &[NodeId]) -> Result<NodeId>;
 const STEPS: [Step; 14] =
     [convolve, convolve, convolve, linear, finish, finish, combine, combine, view, view, join, resize, rows, attend];
 
+/// Those through which a slice of a result can reach back to a product.
+const ROW_STEPS: [Step; 11] = [linear, linear, linear, finish, combine, combine, view, regroup, join, rows, attend];
+
 pub fn add(cases: &mut Cases) {
     let graphs = std::env::var("LOWTIDE_RANDOM_GRAPHS").map_or(GRAPHS, |count| count.parse().expect("a number"));
-    (0..graphs).for_each(|number| cases.many(format!("random/{number:03}"), graph));
+    for number in 0..graphs {
+        cases.many(format!("random/{number:03}"), |net| graph(net, &STEPS));
+        cases.many(format!("random/sliced_{number:03}"), |net| {
+            graph(net, &ROW_STEPS)?.into_iter().map(|output| few_rows(net, output)).collect()
+        });
+    }
 }
 
-fn graph(net: &mut Net) -> Result<Vec<NodeId>> {
+fn few_rows(net: &mut Net, x: NodeId) -> Result<NodeId> {
+    let axis = net.random.pick(&[1, 2, 2, 2, 2, 3]);
+    let (size, len) = (net.shape(x)[axis], net.random.within(1..=2));
+    let start = net.random.within(0..=size - len.min(size));
+    net.slice(x, axis, Span::new(start, len.min(size)))
+}
+
+/// A linear layer on rows that are merged with the axes before them.
+fn regroup(net: &mut Net, x: NodeId, _: &[NodeId]) -> Result<NodeId> {
+    let shape = net.shape(x).to_vec();
+    let rows = net.reshape(x, &[1, 1, shape[..3].iter().product(), shape[3]])?;
+    let rows = net.linear(rows, shape[3])?;
+    net.reshape(rows, &shape)
+}
+
+fn graph(net: &mut Net, steps: &[Step]) -> Result<Vec<NodeId>> {
     net.bound = Bound::Deep;
     let shape = [net.random.within(1..=2), channels(net), net.random.within(3..=8), net.random.within(3..=8)];
     let order = if net.random.coin() { vec![0, 1, 2, 3] } else { net.random.permutation(4) };
     let mut made = vec![net.laid_out(DType::F32, Layout::ordered(&shape, &order))];
     for _ in 0..net.random.within(6..=16) {
         let x = if net.random.within(0..=3) == 0 { net.random.pick(&made) } else { made[made.len() - 1] };
-        let y = net.random.pick(&STEPS)(net, x, &made)?;
+        let y = net.random.pick(steps)(net, x, &made)?;
         if net.ty(y).elements() <= MAX_ELEMENTS {
             made.push(y);
         }

@@ -4,11 +4,12 @@
 use std::f64::consts::{FRAC_1_SQRT_2, PI, SQRT_2};
 
 use lowtide_ir::BinaryOp::{self, Add, Div, Max, Min, Mul, Pow};
-use lowtide_ir::UnaryOp::{Erf, Neg, Not, Relu, Rsqrt, Sigmoid, Sqrt, Tanh};
-use lowtide_ir::{DType, NodeId, PadMode, PoolKind, ReduceOp, Result, Scalar};
+use lowtide_ir::UnaryOp::{Erf, Gelu, Neg, Not, Relu, Rsqrt, Sigmoid, Sqrt, Tanh};
+use lowtide_ir::{Attention, DType, NodeId, PadMode, PoolKind, Real, ReduceOp, Result, Scalar, Span};
 
 use super::{Cases, cycled, window};
 use crate::Net;
+use crate::compare::Bound;
 
 type Layer = fn(&mut Net, NodeId) -> Result<NodeId>;
 
@@ -145,8 +146,34 @@ pub fn add(cases: &mut Cases) {
         let product = net.matmul(x, matrix)?;
         net.biased(product, 1)
     });
+    for (name, causal, tokens) in [("first", false, &[0][..]), ("two", false, &[9, 11]), ("causal", true, &[11])] {
+        cases.many(format!("rewrite/read_tokens_{name}"), move |net| {
+            let x = encoder_layer(net, causal)?;
+            tokens.iter().map(|&token| net.slice(x, 1, Span::new(token, 1))).collect()
+        });
+    }
     cases.one("rewrite/channels_last_stem", |net| stem(net, true));
     cases.one("rewrite/padded_maximum_of_negatives", |net| stem(net, false));
+}
+
+/// On two texts of twelve tokens, which its linear layers see as one matrix.
+fn encoder_layer(net: &mut Net, causal: bool) -> Result<NodeId> {
+    net.bound = Bound::Deep;
+    let (x, mask) = (net.floats(&[24, 32]), net.floats(&[2, 1, 12, 12]));
+    let mut heads = || {
+        let projected = net.linear(x, 32)?;
+        let split = net.reshape(projected, &[2, 12, 2, 16])?;
+        net.transpose(split, 1, 2)
+    };
+    let operands = [heads()?, heads()?, heads()?];
+    let mixed =
+        net.attention(operands, Some(mask), Attention { scale: Real(0.25), causal, zero_masked_rows: false })?;
+    let mixed = net.transpose(mixed, 1, 2)?;
+    let mixed = net.reshape(mixed, &[24, 32])?;
+    let x = net.linear(mixed, 32).and_then(|y| net.add(y, x))?;
+    let y = net.normalize(x, 1, 1e-5, true).and_then(|y| net.linear(y, 64)).and_then(|y| net.unary(Gelu, y))?;
+    let y = net.linear(y, 32).and_then(|y| net.biased(y, 1)).and_then(|y| net.add(y, x))?;
+    net.reshape(y, &[2, 12, 32])
 }
 
 fn arithmetic(net: &mut Net, x: NodeId, steps: &[(BinaryOp, f64)]) -> Result<NodeId> {

@@ -1,0 +1,188 @@
+//! Leaves out the rows of products that nothing reads.
+//!
+//! A classifier reads one token of its last layer, and a generator the scores of one. Going backwards from such a slice,
+//! each operator that treats rows separately asks its operands for those rows alone. Only products and what follows
+//! them are then made smaller, since cutting elsewhere would save little and undo fusions. Filters are never cut.
+
+use std::ops::Range;
+
+use lowtide_ir::{Builder, Graph, MAX_RANK, Node, NodeId, Op, Result, Span};
+
+/// With a tensor seen as `[.., size, inner]`, a range of the middle axis. Unlike an axis's number, it survives reshapes.
+#[derive(Clone)]
+struct Part {
+    size: usize,
+    inner: usize,
+    range: Range<usize>,
+}
+
+/// What its users read of a node.
+#[derive(Clone)]
+enum Demand {
+    Nothing,
+    Part(Part),
+    Whole,
+}
+
+/// How a node can be made from parts of its operands.
+struct Shortcut {
+    /// What it then holds. A slice that needs no more than a part is still whole.
+    result: Option<Part>,
+    /// `None` where it takes all.
+    operands: Vec<Option<Part>>,
+}
+
+/// A graph with the same outputs and less work, if there is one.
+pub fn narrow(graph: &Graph) -> Result<Option<Graph>> {
+    let (is_needed, mut shortcuts) = shortcuts(graph);
+    let mut is_cut = vec![false; graph.node_count()];
+    for id in graph.ids() {
+        let (node, shortcut) = (&graph[id], &mut shortcuts[id.index()]);
+        let is_product = matches!(node.op, Op::MatMul | Op::Attention(_));
+        shortcut.take_if(|_| !is_product && !node.operands.iter().any(|operand| is_cut[operand.index()]));
+        is_cut[id.index()] = shortcut.as_ref().is_some_and(|shortcut| shortcut.result.is_some());
+    }
+    is_cut.contains(&true).then(|| rebuild(graph, &is_needed, &shortcuts)).transpose()
+}
+
+/// For each node, whether an output needs it, and a shortcut that would serve all its users.
+fn shortcuts(graph: &Graph) -> (Vec<bool>, Vec<Option<Shortcut>>) {
+    let mut demands = vec![Demand::Nothing; graph.node_count()];
+    let mut shortcuts: Vec<_> = graph.ids().map(|_| None).collect();
+    graph.outputs().iter().for_each(|output| demands[output.index()] = Demand::Whole);
+    for id in graph.ids().rev() {
+        let node = &graph[id];
+        let shortcut = match &demands[id.index()] {
+            Demand::Nothing => continue,
+            // Gathering most of the rows could cost more than computing the rest.
+            Demand::Part(part) if 2 * part.range.len() <= part.size => through(graph, node, part),
+            _ => None,
+        };
+        let shortcut = shortcut.or_else(|| of_slice(graph, node));
+        for (index, operand) in node.operands.iter().enumerate() {
+            demands[operand.index()].add(shortcut.as_ref().and_then(|shortcut| shortcut.operands[index].as_ref()));
+        }
+        shortcuts[id.index()] = shortcut;
+    }
+    (demands.iter().map(|demand| !matches!(demand, Demand::Nothing)).collect(), shortcuts)
+}
+
+fn of_slice(graph: &Graph, node: &Node) -> Option<Shortcut> {
+    let Op::Slice { axis, span: Span { start, len, step } } = node.op else { return None };
+    let shape = &graph[node.operands[0]].ty.shape;
+    let part = Part { size: shape[axis], inner: stride(shape, axis), range: start..start + len };
+    (step == 1 || len == 1).then(|| Shortcut { result: None, operands: vec![Some(part)] })
+}
+
+/// The way to `part` of a node, if the operator keeps those rows apart from the others.
+fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
+    let shape = &node.ty.shape;
+    let axis = part.axis_in(shape).filter(|_| node.constant.is_none())?;
+    let along = |operand: &[usize], its_axis: usize| {
+        let inner = part.inner / stride(shape, axis) * stride(operand, its_axis);
+        (operand[its_axis] > 1).then(|| Part { inner, ..part.clone() })
+    };
+    // Operands broadcast from the last axis.
+    let aligned = |operand: &[usize]| along(operand, (axis + operand.len()).checked_sub(shape.len())?);
+    let shapes = node.operands.iter().map(|&operand| &graph[operand].ty.shape[..]);
+    let except = |whole: &[usize]| {
+        shapes.clone().enumerate().map(|(index, it)| aligned(it).filter(|_| !whole.contains(&index))).collect()
+    };
+    let operands = match &node.op {
+        Op::Reshape => vec![Some(part.axis_in(shapes.clone().next()?).map(|_| part.clone())?)],
+        Op::Permute(axes) => shapes.clone().map(|operand| along(operand, axes[axis])).collect(),
+        Op::MatMul if axis + 2 == shape.len() => except(&[1]),
+        Op::Attention(options) if axis == 2 && !options.causal => except(&[1, 2]),
+        Op::Reduce { axes, .. } if !axes.contains(&axis) => except(&[]),
+        Op::Slice { axis: own, .. }
+        | Op::Concat { axis: own }
+        | Op::Softmax { axis: own, .. }
+        | Op::Normalize { axis: own, .. }
+            if *own != axis =>
+        {
+            except(&[])
+        }
+        op if op.is_elementwise() => except(&[]),
+        _ => return None,
+    };
+    Some(Shortcut { result: Some(part.clone()), operands })
+}
+
+fn rebuild(graph: &Graph, is_needed: &[bool], shortcuts: &[Option<Shortcut>]) -> Result<Graph> {
+    let (mut builder, mut copies) = (Builder::new(), vec![None; graph.node_count()]);
+    for id in graph.ids().filter(|&id| is_needed[id.index()] || matches!(graph[id].op, Op::Input(_))) {
+        let node = &graph[id];
+        let mut operands: Vec<NodeId> = node.operands.iter().flat_map(|operand| copies[operand.index()]).collect();
+        let Some(Shortcut { result, operands: wanted }) = &shortcuts[id.index()] else {
+            copies[id.index()] = Some(builder.copy_node(node, &operands)?);
+            continue;
+        };
+        builder.set_origin(node.origin.clone());
+        for ((copy, &operand), wanted) in operands.iter_mut().zip(&node.operands).zip(wanted) {
+            let held = shortcuts[operand.index()].as_ref().and_then(|shortcut| shortcut.result.as_ref());
+            if let Some(wanted) = wanted {
+                *copy = wanted.cut(&mut builder, *copy, &graph[operand].ty.shape, held)?;
+            }
+        }
+        copies[id.index()] = Some(match result {
+            Some(part) => {
+                let mut smaller = node.clone();
+                smaller.ty.shape = part.shape_in(&node.ty.shape);
+                builder.copy_node(&smaller, &operands)?
+            }
+            None => operands[0],
+        });
+    }
+    Ok(builder.finish(graph.outputs().iter().flat_map(|output| copies[output.index()]).collect()))
+}
+
+impl Demand {
+    /// One more user reads `part`, or else all.
+    fn add(&mut self, part: Option<&Part>) {
+        *self = match (&*self, part) {
+            (Self::Nothing, Some(part)) => Self::Part(part.clone()),
+            (Self::Part(old), Some(new)) if (old.size, old.inner) == (new.size, new.inner) => {
+                let range = old.range.start.min(new.range.start)..old.range.end.max(new.range.end);
+                Self::Part(Part { range, ..*old })
+            }
+            _ => Self::Whole,
+        };
+    }
+}
+
+impl Part {
+    /// The axis of which the middle one is a factor, if there is room to split it in three.
+    fn axis_in(&self, shape: &[usize]) -> Option<usize> {
+        (0..shape.len()).filter(|_| shape.len() + 2 <= MAX_RANK).find(|&axis| {
+            let stride = stride(shape, axis);
+            self.inner.is_multiple_of(stride) && (shape[axis] * stride).is_multiple_of(self.size * self.inner)
+        })
+    }
+
+    /// Its own shape, as a part of a tensor of shape `whole`.
+    fn shape_in(&self, whole: &[usize]) -> Vec<usize> {
+        let cut = self.axis_in(whole);
+        let size = |(axis, &size)| if Some(axis) == cut { size / self.size * self.range.len() } else { size };
+        whole.iter().enumerate().map(size).collect()
+    }
+
+    /// Takes it from `x`, which is a tensor of shape `whole`, or the larger part `held` of one.
+    fn cut(&self, builder: &mut Builder, x: NodeId, whole: &[usize], held: Option<&Self>) -> Result<NodeId> {
+        let held = held.map_or(0..self.size, |held| held.range.clone());
+        let Some(axis) = self.axis_in(whole).filter(|_| held != self.range) else { return Ok(x) };
+        let span = Span::new(self.range.start - held.start, self.range.len());
+        if whole[axis] == self.size {
+            return builder.slice(x, axis, span);
+        }
+        let within = self.inner / stride(whole, axis);
+        let factors = [whole[axis] / self.size / within, held.len(), within];
+        let split = builder.reshape(x, &[&whole[..axis], &factors, &whole[axis + 1..]].concat())?;
+        let part = builder.slice(split, axis + 1, span)?;
+        builder.reshape(part, &self.shape_in(whole))
+    }
+}
+
+/// In row-major order.
+fn stride(shape: &[usize], axis: usize) -> usize {
+    shape[axis + 1..].iter().product()
+}
