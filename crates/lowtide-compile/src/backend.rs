@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use lowtide_ir::{Array, Result};
 
-use crate::{FilterShape, Kernel, Plan};
+use crate::{FilterPart, FilterShape, Kernel, Plan};
 
 /// The arithmetic of convolutions and matrix products. Sums are always kept in f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,9 +32,6 @@ impl fmt::Display for Precision {
 /// Gives some rows of a filter as f32 `[rows, inputs, height, width]`.
 pub type ReadRows<'a> = dyn FnMut(Range<usize>) -> Result<Array> + 'a;
 
-/// Gives some rows of a filter as f32 `[height, width, inputs, rows]`.
-pub type ReadColumns<'a> = ReadRows<'a>;
-
 /// Appends bytes to a weight.
 pub type WriteBytes<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
@@ -50,11 +47,6 @@ pub trait Target: Send + Sync {
     /// Writes exactly [`Target::packed_filter_bytes`]. It reads each row once, in ascending order and about 256 KiB at
     /// a time, so that loading has no peak of its own.
     fn pack_filter(&self, shape: &FilterShape, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()>;
-
-    /// Writes what [`Target::pack_filter`] would, from a filter that is stored by columns. `None` leaves it to that.
-    fn pack_columns(&self, _: &FilterShape, _: &mut ReadColumns, _: &mut WriteBytes) -> Option<Result<()>> {
-        None
-    }
 
     fn scratch_bytes(&self, kernel: &Kernel) -> usize;
 
@@ -104,6 +96,11 @@ pub trait Memory: Send + Sync {
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
     fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
 
+    /// All of it, if the host can write it directly.
+    fn on_host(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+
     /// Notes that the work which anyone has queued on the device so far may still use it. A framework lets go of a
     /// tensor as soon as that work is queued.
     fn note_readers(&self) -> Result<()> {
@@ -136,6 +133,12 @@ pub trait Lane: Send {
     fn resize_arena(&mut self, bytes: usize) -> Result<()>;
 
     fn arena(&mut self) -> &mut dyn Memory;
+
+    /// Writes a part's share of what [`Target::pack_filter`] would, into the whole filter's bytes. A lane that cannot
+    /// says so, and leaves the filter to that.
+    fn pack(&mut self, _part: &FilterPart, _packed: &mut [u8]) -> Result<bool> {
+        Ok(false)
+    }
 
     /// `weights` has the address of each of the plan's weights.
     fn prepare(&mut self, plan: &Arc<Plan>, weights: &[usize]) -> Result<Box<dyn Executable>>;

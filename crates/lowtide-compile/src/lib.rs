@@ -19,14 +19,14 @@ mod weight;
 
 use lowtide_ir::{Graph, Result};
 
-pub use backend::{Backend, Call, Executable, Lane, Memory, Precision, ReadColumns, ReadRows, Target, WriteBytes};
+pub use backend::{Backend, Call, Executable, Lane, Memory, Precision, ReadRows, Target, WriteBytes};
 pub use check::check;
 pub use kernel::{
     Action, Activation, AttentionKernel, Conv, CumSum, Epilogue, FilterShape, Gather, Instruction, Kernel, Map, MatMul,
     Operand, Pool, Reduce, Resample, RowOp, Rows,
 };
 pub use plan::{ALIGNMENT, Buffer, BufferId, Fault, Place, Plan, Port, Step};
-pub use weight::Weight;
+pub use weight::{FilterPart, Weight};
 
 /// How the caller's tensors lie in memory. Missing entries are contiguous and not staged.
 #[derive(Clone, Debug, Default)]

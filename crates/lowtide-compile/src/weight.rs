@@ -4,13 +4,42 @@ use std::ops::Range;
 
 use lowtide_ir::{Array, Constant, Layout, Result, Span, TensorType, ensure, error, fingerprint};
 
-use crate::{ALIGNMENT, FilterShape, Target, WriteBytes};
+use crate::{ALIGNMENT, FilterShape, Lane, Target, WriteBytes};
 
 /// How much of a weight is in flight while it is copied.
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// How much is read ahead of a weight whose rows are scattered over the file, since each read crosses all of it.
 const SLAB_BYTES: usize = 2 << 20;
+
+/// How much of a filter is packed in place before its source is given back.
+const PART_BYTES: usize = 4 << 20;
+
+/// Some rows of a filter, where they lie in memory as f32 of any alignment.
+pub struct FilterPart<'a> {
+    pub shape: FilterShape,
+    /// All of them, unless there is one group. Then they may begin and end at multiples of [`FilterPart::GRAIN`].
+    pub rows: Range<usize>,
+    /// From the first weight of the first of those rows.
+    pub bytes: &'a [u8],
+    /// Where rows are the innermost axis, the strides of the inputs, the height and the width. Otherwise it is row-major.
+    pub term_strides: Option<[usize; 3]>,
+    /// A factor for each of the filter's rows.
+    pub scale: Option<&'a [f32]>,
+}
+
+impl FilterPart<'_> {
+    pub const GRAIN: usize = 64;
+
+    pub fn is_within_its_bytes(&self) -> bool {
+        let FilterShape { inputs, height, width, .. } = self.shape;
+        let last = match self.term_strides {
+            Some([a, b, c]) => self.rows.len() - 1 + (inputs - 1) * a + (height - 1) * b + (width - 1) * c,
+            None => self.rows.len() * self.shape.row_len() - 1,
+        };
+        last < self.bytes.len() / size_of::<f32>()
+    }
+}
 
 /// A recipe for a weight's bytes. Plans of one model that have equal keys share those bytes.
 #[derive(Clone, Debug)]
@@ -54,6 +83,39 @@ impl Weight {
         self.recipe = None;
     }
 
+    /// Has `lane` pack a filter straight from the file's copy into `packed`, which is faster than [`Weight::write`].
+    /// False leaves the weight to that.
+    pub fn pack_in_place(&self, lane: &mut dyn Lane, packed: &mut [u8]) -> Result<bool> {
+        let Some(Recipe { source, filter: Some((shape, scale)) }) = &self.recipe else { return Ok(false) };
+        let term_strides = match source.stored_strides::<4>() {
+            _ if source.is_row_major() => None,
+            Some([1, others @ ..]) => Some(others),
+            _ => return Ok(false),
+        };
+        let (rows, row_bytes) = (shape.rows(), shape.row_len() * size_of::<f32>());
+        let step = match (shape.groups, term_strides) {
+            (1, None) => (PART_BYTES / row_bytes / FilterPart::GRAIN).max(1) * FilterPart::GRAIN,
+            _ => rows,
+        };
+        // Streaming would hold less twice, unless the rows are scattered.
+        let suits = term_strides.is_some() || step.min(rows) * row_bytes <= 2 * PART_BYTES;
+        if !suits || source.lend_rows(0..rows, |_| ()).is_none() {
+            return Ok(false);
+        }
+        let scale = scale.as_ref().map(Constant::read).transpose()?;
+        for rows in (0..rows).step_by(step).map(|first| first..rows.min(first + step)) {
+            let packed = source.lend_rows(rows.clone(), |bytes| {
+                let (rows, scale) = (rows.clone(), scale.as_ref().map(Array::as_slice));
+                lane.pack(&FilterPart { shape: *shape, rows, bytes, term_strides, scale }, packed)
+            });
+            if packed.transpose()? != Some(true) {
+                return Ok(false);
+            }
+            source.release_rows(0..rows.end);
+        }
+        Ok(true)
+    }
+
     /// Streams [`Weight::bytes`] bytes to `write`, and lets the file drop its copy of what has been read.
     pub fn write(&self, target: &dyn Target, write: &mut WriteBytes) -> Result<()> {
         let recipe = self.recipe.as_ref().ok_or_else(|| error!(Internal, "a weight's recipe is gone"))?;
@@ -81,7 +143,7 @@ impl Recipe {
                 let (mut rows, TensorType { shape, .. }) = (Rows::new(&self.source)?, self.source.ty());
                 let step = (CHUNK_BYTES / (self.source.ty().bytes() / shape[0])).max(1);
                 for first in (0..shape[0]).step_by(step) {
-                    write(rows.read(first..shape[0].min(first + step))?.bytes())?;
+                    rows.write(first..shape[0].min(first + step), write)?;
                 }
                 rows.finish();
             }
@@ -91,15 +153,6 @@ impl Recipe {
 
     fn pack(&self, shape: &FilterShape, scale: Option<&[f32]>, to: &dyn Target, write: &mut WriteBytes) -> Result<()> {
         let mut rows = Rows::new(&self.source)?;
-        let mut read_columns = |range: Range<usize>| {
-            let mut part = self.source.read_rows_permuted(range.clone(), &[2, 3, 1, 0])?;
-            if let Some(factors) = scale.map(|scale| &scale[range]) {
-                for line in part.as_slice_mut::<f32>().chunks_mut(factors.len()) {
-                    line.iter_mut().zip(factors).for_each(|(weight, factor)| *weight *= factor);
-                }
-            }
-            Ok(part)
-        };
         let mut read_rows = |range: Range<usize>| {
             let mut part = rows.read(range.clone())?;
             if let Some(factors) = scale.map(|scale| &scale[range]) {
@@ -108,8 +161,7 @@ impl Recipe {
             }
             Ok(part)
         };
-        let by_columns = self.source.is_column_major().then(|| to.pack_columns(shape, &mut read_columns, write));
-        by_columns.flatten().unwrap_or_else(|| to.pack_filter(shape, &mut read_rows, write))?;
+        to.pack_filter(shape, &mut read_rows, write)?;
         rows.finish();
         Ok(())
     }
@@ -145,6 +197,13 @@ impl<'a> Rows<'a> {
         let part = slab.select(&Layout::contiguous(slab.shape()).sliced(0, Span::new(rows.start - first, rows.len())));
         self.slab = Some((first, slab));
         Ok(part)
+    }
+
+    fn write(&mut self, rows: Range<usize>, write: &mut WriteBytes) -> Result<()> {
+        match self.source.is_row_major().then(|| self.source.lend_rows(rows.clone(), &mut *write)).flatten() {
+            Some(written) => written.map(|()| self.source.release_rows(0..rows.end)),
+            None => write(self.read(rows)?.bytes()),
+        }
     }
 
     fn finish(&self) {

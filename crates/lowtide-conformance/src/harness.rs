@@ -89,6 +89,13 @@ impl Harness<'_> {
                 next += bytes.len();
                 Ok(())
             })?;
+            let mut in_place = vec![u64::MAX; weight.bytes / 8];
+            let in_place = bytemuck::cast_slice_mut(&mut in_place);
+            ensure!(
+                !weight.pack_in_place(self.lane, in_place)? || *in_place == weights.bytes[next - weight.bytes..next],
+                Internal,
+                "weight {index} differs when it is packed in place"
+            );
         }
         let mut memory = self.backend.allocate(weights.bytes.len())?;
         memory.write(0, &weights.bytes)?;

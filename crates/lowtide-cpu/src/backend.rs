@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use lowtide_compile::{
-    Backend, FilterShape, Kernel, Lane, Memory, Plan, Precision, ReadColumns, ReadRows, Target, WriteBytes,
-};
+use lowtide_compile::{Backend, FilterShape, Kernel, Lane, Memory, Plan, Precision, ReadRows, Target, WriteBytes};
 use lowtide_ir::{Result, bail, ensure};
 use lowtide_memory::page_size;
 
@@ -84,10 +82,6 @@ impl Target for Machine {
 
     fn pack_filter(&self, shape: &FilterShape, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()> {
         Packing::new(shape, self.simd).pack(read, write)
-    }
-
-    fn pack_columns(&self, shape: &FilterShape, read: &mut ReadColumns, write: &mut WriteBytes) -> Option<Result<()>> {
-        Some(Packing::new(shape, self.simd).pack_columns(read, write))
     }
 
     fn scratch_bytes(&self, kernel: &Kernel) -> usize {

@@ -5,9 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowtide_compile::{Call, Executable, Lane, Memory, Plan, Precision};
+use lowtide_compile::{Call, Executable, FilterPart, Lane, Memory, Plan, Precision};
 use lowtide_ir::{Result, bail, ensure, error};
 
+use crate::conv::{Packing, pack_in_place};
 use crate::job::{self, Buffers, Context, Failure, Job, Machine};
 use crate::memory::HostMemory;
 use crate::threads::Pool;
@@ -51,6 +52,14 @@ impl Lane for CpuLane {
 
     fn arena(&mut self) -> &mut dyn Memory {
         &mut self.arena
+    }
+
+    fn pack(&mut self, part: &FilterPart, packed: &mut [u8]) -> Result<bool> {
+        self.pool.restart_after_fork()?;
+        let packing = Packing::new(&part.shape, self.machine.simd);
+        let is_done = pack_in_place(packing, part, bytemuck::cast_slice_mut(packed), &mut self.pool);
+        ensure!(is_done, Internal, "packing a filter panicked");
+        Ok(true)
     }
 
     fn prepare(&mut self, plan: &Arc<Plan>, weights: &[usize]) -> Result<Box<dyn Executable>> {

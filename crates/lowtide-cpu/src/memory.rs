@@ -40,6 +40,10 @@ impl Memory for HostMemory {
         self.0.as_ptr().expose_provenance()
     }
 
+    fn on_host(&mut self) -> Option<&mut [u8]> {
+        Some(&mut self.0)
+    }
+
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         bytes.copy_from_slice(&self.0[self.range(offset, bytes.len())?]);
         Ok(())

@@ -209,18 +209,19 @@ impl Constant {
         }
     }
 
-    /// Whether it lies in a file with its first axis innermost, as TensorFlow's filters and ONNX's matrices do.
-    pub fn is_column_major(&self) -> bool {
-        matches!(&self.0.recipe, Recipe::Stored(_, _, layout) if layout.strides[0] == 1 && !layout.is_contiguous())
+    /// How it lies in a file, if it has this rank and no axis runs backwards.
+    pub fn stored_strides<const RANK: usize>(&self) -> Option<[usize; RANK]> {
+        let Recipe::Stored(_, _, layout) = &self.0.recipe else { return None };
+        let strides: [isize; RANK] = layout.strides[..].try_into().ok()?;
+        strides.iter().all(|&stride| stride >= 0).then(|| strides.map(isize::unsigned_abs))
     }
 
-    /// [`Constant::read_rows`], with the axes in another order.
-    pub fn read_rows_permuted(&self, rows: std::ops::Range<usize>, axes: &[usize]) -> Result<Array> {
-        let Recipe::Stored(storage, dtype, layout) = &self.0.recipe else {
-            return self.read_rows(rows).map(|part| part.select(&Layout::contiguous(part.shape()).permuted(axes)));
-        };
-        let view = layout.sliced(0, Span::new(rows.start, rows.len())).permuted(axes);
-        Ok(read_stored(storage, *dtype, &view)?.cast(self.ty().dtype))
+    /// Shows `borrower` the bytes that these rows span in their file, if those are in memory and need no cast.
+    pub fn lend_rows<R>(&self, rows: std::ops::Range<usize>, borrower: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        let Recipe::Stored(storage, dtype, layout) = &self.0.recipe else { return None };
+        let (extent, size) = (layout.sliced(0, Span::new(rows.start, rows.len())).extent(), dtype.size() as u64);
+        (*dtype == self.ty().dtype)
+            .then(|| storage.lend(extent.start as u64 * size..extent.end as u64 * size, borrower))?
     }
 
     /// Tells the file that the bytes behind these rows have been copied, where no other element lies among them.

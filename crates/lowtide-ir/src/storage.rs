@@ -14,10 +14,8 @@ pub trait ByteSource: Send + Sync {
     /// Fills `buffer` from `offset`. [`Storage`] has checked that the range lies inside the source.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
-    /// Fills `buffer` with runs of `len` bytes that start `step` apart. A source with a lock takes it once for all.
-    fn read_runs(&self, offset: u64, [len, step]: [usize; 2], buffer: &mut [u8]) -> Result<()> {
-        buffer.chunks_mut(len).zip((offset..).step_by(step)).try_for_each(|(run, start)| self.read_at(start, run))
-    }
+    /// Calls `borrower` with `range`, if all of it is in memory. It must not use this source meanwhile.
+    fn lend(&self, _range: Range<u64>, _borrower: &mut dyn FnMut(&[u8])) {}
 
     /// A hint that `range` now lives elsewhere, so a copy in memory may go. It stays readable.
     fn release(&self, _range: Range<u64>) {}
@@ -31,6 +29,10 @@ impl ByteSource for Vec<u8> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         buffer.copy_from_slice(&self[offset as usize..][..buffer.len()]);
         Ok(())
+    }
+
+    fn lend(&self, range: Range<u64>, borrower: &mut dyn FnMut(&[u8])) {
+        borrower(&self[range.start as usize..range.end as usize]);
     }
 }
 
@@ -67,10 +69,12 @@ impl Storage {
         self.source.read_at(self.start + offset, buffer)
     }
 
-    /// As [`ByteSource::read_runs`], for at least one run.
-    pub(crate) fn read_runs(&self, offset: u64, [len, step]: [usize; 2], buffer: &mut [u8]) -> Result<()> {
-        self.check(offset, ((buffer.len() / len - 1) * step + len) as u64)?;
-        self.source.read_runs(self.start + offset, [len, step], buffer)
+    pub(crate) fn lend<R>(&self, range: Range<u64>, borrower: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        self.check(range.start, range.end - range.start).ok()?;
+        let (mut borrower, mut result) = (Some(borrower), None);
+        let range = self.start + range.start..self.start + range.end;
+        self.source.lend(range, &mut |bytes| result = borrower.take().map(|borrower| borrower(bytes)));
+        result
     }
 
     /// Reads the whole window. The caller bounds its size.

@@ -1,13 +1,9 @@
 //! Reads a strided view of a file's elements into a dense array, holding little of the file at a time.
 
-use crate::layout::coalesce;
 use crate::{Array, DType, Layout, Result, Span, Storage, TensorType};
 
 /// How much of a file is held at a time while a view is gathered from it.
 const WINDOW_BYTES: usize = 256 << 10;
-
-/// Bytes that lie together, and are worth a read of their own.
-const SHORTEST_RUN: usize = 64;
 
 /// Columns that are transposed together: a cache line of f32.
 const COLUMNS: usize = 16;
@@ -21,15 +17,7 @@ pub(crate) fn read_stored(storage: &Storage, dtype: DType, layout: &Layout) -> R
         storage.read_at(layout.offset as u64 * dtype.size() as u64, array.bytes_mut())?;
         return Ok(array);
     }
-    let (mut merged, size) = (layout.clone(), dtype.size());
-    coalesce(&mut [&mut merged]);
-    if let (&[_, len], &[step @ (1..), 1]) = (&merged.shape[..], &merged.strides[..])
-        && len * size >= SHORTEST_RUN
-    {
-        storage.read_runs(layout.offset as u64 * size as u64, [len * size, step as usize * size], array.bytes_mut())?;
-        return Ok(array);
-    }
-    match (layout.strides[0], layout.shape[0], size) {
+    match (layout.strides[0], layout.shape[0], dtype.size()) {
         (1, 8.., 2) => read_columns::<u16>(storage, layout, bytemuck::cast_slice_mut(array.bytes_mut()))?,
         (1, 8.., 4) => read_columns::<u32>(storage, layout, bytemuck::cast_slice_mut(array.bytes_mut()))?,
         _ => gather(storage, layout, &mut array, &Layout::contiguous(&layout.shape))?,

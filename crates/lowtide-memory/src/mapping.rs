@@ -83,18 +83,6 @@ impl Mapping {
         self.start.as_ptr()
     }
 
-    /// Asks for `range` to be brought into the cache. Any range will do.
-    #[inline]
-    pub fn prefetch(&self, range: Range<usize>) {
-        #[cfg(target_arch = "x86_64")]
-        for line in range.step_by(64).map(|offset| self.as_ptr().wrapping_add(offset)) {
-            // SAFETY: a prefetch never faults.
-            unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.cast()) };
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = range;
-    }
-
     /// Returns the whole pages within `range` to the system. What they then hold is unspecified.
     pub fn discard(&mut self, range: Range<usize>) {
         let page = page_size();

@@ -188,9 +188,7 @@ impl Loaded {
         let mut unclaimed = engine.ledger.open(&name, Purpose::Weights);
         let charge = if let Stage::Loading(charge) = &mut self.stage { charge } else { &mut unclaimed };
         charge.resize(block_bytes(missing.iter().copied(), &*target)).map_err(refuse)?;
-        let block = (!missing.is_empty())
-            .then(|| self.weights.add(&missing, charge, &*held.backend()?, &*target))
-            .transpose()?;
+        let block = (!missing.is_empty()).then(|| self.weights.add(&missing, charge, held, &*target)).transpose()?;
         if is_first {
             self.weights.keep(block.clone());
             self.stage = Stage::Running;

@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use lowtide_compile::{Backend, Memory, Target, Weight};
+use lowtide_compile::{Memory, Target, Weight};
 use lowtide_ir::Result;
 use lowtide_memory::Charge;
+
+use crate::lanes::Held;
 
 /// One allocation, holding the weights that one plan was the first to need.
 pub(crate) struct Block {
@@ -52,13 +54,19 @@ impl Weights {
         &mut self,
         missing: &[&Weight],
         charge: &mut Charge,
-        backend: &dyn Backend,
+        held: &mut Held,
         target: &dyn Target,
     ) -> Result<Arc<Block>> {
-        let mut memory = backend.allocate(charge.bytes())?;
+        let mut memory = held.backend()?.allocate(charge.bytes())?;
         let (mut offsets, mut end) = (Vec::new(), 0);
         for weight in missing {
             offsets.push(end);
+            if let Some(bytes) = memory.on_host()
+                && weight.pack_in_place(held.lane()?, &mut bytes[end..][..weight.bytes])?
+            {
+                end += weight.bytes;
+                continue;
+            }
             weight.write(target, &mut |bytes| {
                 end += bytes.len();
                 memory.write(end - bytes.len(), bytes)

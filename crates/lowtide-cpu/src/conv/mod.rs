@@ -2,6 +2,7 @@
 
 mod block;
 mod dense;
+mod in_place;
 mod lanewise;
 mod packing;
 mod winograd;
@@ -12,6 +13,7 @@ use lowtide_ir::{Window, WindowAxis};
 use crate::epilogue::{Pixels, Recipe};
 use crate::job::{Buffers, Job, Machine, View};
 
+pub use in_place::pack_in_place;
 pub use packing::Packing;
 
 pub fn prepare(conv: &Conv, machine: Machine) -> Box<dyn Job> {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use lowtide_compile::{FilterShape, ReadColumns, ReadRows, WriteBytes};
+use lowtide_compile::{FilterShape, ReadRows, WriteBytes};
 use lowtide_ir::{Array, Result};
 
 use crate::copy::load_transposed;
@@ -15,10 +15,6 @@ use crate::simd::{MAX_LANES, Simd, Vector, dispatch, unroll};
 
 /// The floats that are read or written at a time.
 const CHUNK: usize = 64 << 10;
-/// The floats that are read at a time by columns, each of which is a read of its own and should not be short.
-const SLAB: usize = 256 << 10;
-/// The rows of a panel that are cut from columns at a time, which stay in the first-level cache.
-const LINES: usize = 64;
 /// Packing holds one whole panel, so filters with very long rows get narrower ones.
 const MAX_PANEL_FLOATS: usize = 2 << 20;
 /// Padding to whole vectors is allowed up to this many floats, or a 32nd of the filter.
@@ -87,6 +83,15 @@ impl Packing {
         }
     }
 
+    /// Those of some rows, which begin and end where panels do.
+    pub fn panels_of(&self, rows: &Range<usize>) -> Range<usize> {
+        let before = |row: usize| row / self.span * self.span.div_ceil(self.width) + row % self.span / self.width;
+        let panels = before(rows.start)..before(rows.end);
+        let last = self.panel(panels.end - 1);
+        assert!((self.panel(panels.start).channel..last.channel + last.width) == *rows, "rows that split a panel");
+        panels
+    }
+
     pub fn pack(&self, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()> {
         let (row_len, lanes) = (self.shape.row_len(), self.simd.lanes());
         let mut rows = RowReader { read, shape: self.shape, chunk: None, held: 0..0 };
@@ -96,53 +101,47 @@ impl Packing {
             let packed = &mut packed[..panel.stride * row_len];
             for columns in pieces(panel.width, lanes) {
                 let source = rows.get(panel.channel + columns.start..panel.channel + columns.end, staging)?;
-                dispatch!(self.simd, interleave(&self.shape, source, packed, columns.start));
+                let (target, reach) =
+                    (packed[columns.start..].as_mut_ptr(), [panel.stride, panel.stride - columns.start]);
+                // SAFETY: `source` has these rows, and `packed` a row of the panel's stride for each term.
+                unsafe {
+                    dispatch!(self.simd, interleave(&self.shape, source.as_ptr(), columns.len(), None, target, reach))
+                };
             }
             packed.chunks(CHUNK).try_for_each(|chunk| write(bytemuck::cast_slice(chunk)))?;
         }
         write(&[0; MAX_LANES * size_of::<f32>()])
     }
-
-    /// Columns are already in a panel's order, and only need cutting.
-    pub fn pack_columns(&self, read: &mut ReadColumns, write: &mut WriteBytes) -> Result<()> {
-        let mut lines = vec![0.0; LINES.min(self.depth) * self.width];
-        for indices in pieces(self.panel_count(), (SLAB / (self.width * self.depth)).max(1)) {
-            let (first, last) = (self.panel(indices.start).channel, self.panel(indices.end - 1));
-            let (slab, pitch) = (read(first..last.channel + last.width)?, last.channel + last.width - first);
-            for Panel { stride, channel, width, .. } in indices.map(|index| self.panel(index)) {
-                lines.fill(0.0);
-                for terms in slab.as_slice::<f32>().chunks(LINES * pitch) {
-                    let lines = &mut lines[..terms.len() / pitch * stride];
-                    for (line, term) in lines.chunks_exact_mut(stride).zip(terms.chunks_exact(pitch)) {
-                        line[..width].copy_from_slice(&term[channel - first..][..width]);
-                    }
-                    write(bytemuck::cast_slice(lines))?;
-                }
-            }
-        }
-        write(&[0; MAX_LANES * size_of::<f32>()])
-    }
 }
 
-/// Turns up to a vector's worth of rows into the columns of `panel` from `column` on. Padding becomes zero.
+/// Turns `count` rows, a vector's worth at most, into columns of a panel, each times its factor. The panel's rows are
+/// `stride` apart, and have `room` from `target` on. Padding becomes zero.
+///
+/// # Safety
+/// The rows, which may be unaligned, and those columns are accessible.
 #[inline(always)]
-fn interleave<V: Vector>(shape: &FilterShape, rows: &[f32], panel: &mut [f32], column: usize) {
+pub unsafe fn interleave<V: Vector>(
+    shape: &FilterShape,
+    rows: *const f32,
+    count: usize,
+    factors: Option<V>,
+    target: *mut f32,
+    [stride, room]: [usize; 2],
+) {
     let (row_len, taps) = (shape.row_len(), shape.height * shape.width);
-    let (count, stride) = (rows.len() / row_len, panel.len() / row_len);
-    assert!(column < stride);
     let (mut input, mut tap) = (0, 0);
     for first in (0..row_len).step_by(V::LANES) {
-        // SAFETY: there are `count` rows, each with `row_len - first` elements from here on.
-        let square =
-            unsafe { load_transposed::<V>(rows.as_ptr().add(first), row_len as isize, count, row_len - first) };
-        unroll!(long line < MAX_LANES => {
-            if line < V::LANES && first + line < row_len {
-                let at = (tap * shape.inputs + input) * stride + column;
-                // SAFETY: the panel has a row of `stride` for each tap of each input, and the store ends with the row.
-                unsafe { square[line].store_some(panel.as_mut_ptr().add(at), stride - column) };
-                (input, tap) = if tap + 1 == taps { (input + 1, 0) } else { (input, tap + 1) };
-            }
-        });
+        // SAFETY: the caller's promise.
+        unsafe {
+            let square = load_transposed::<V>(rows.wrapping_add(first), row_len as isize, count, row_len - first);
+            unroll!(long line < MAX_LANES => {
+                if line < V::LANES && first + line < row_len {
+                    let weights = if let Some(factors) = factors { square[line] * factors } else { square[line] };
+                    weights.store_some(target.add((tap * shape.inputs + input) * stride), room);
+                    (input, tap) = if tap + 1 == taps { (input + 1, 0) } else { (input, tap + 1) };
+                }
+            });
+        }
     }
 }
 

@@ -187,7 +187,8 @@ pub trait Vector: Arithmetic {
     fn enable<R>(code: impl FnOnce() -> R) -> R;
 
     /// # Safety
-    /// Here and in the other loads and stores, the lanes that are moved must be accessible. Alignment is that of f32.
+    /// Here and in the other loads and stores, the lanes that are moved must be accessible. Only stores need the
+    /// alignment of f32.
     unsafe fn load(from: *const f32) -> Self;
     unsafe fn store(self, to: *mut f32);
     /// Fewer than all lanes. The rest are zero.

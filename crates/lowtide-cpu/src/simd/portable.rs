@@ -71,7 +71,7 @@ impl Vector for Portable {
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the caller's promise.
-        Self(unsafe { from.cast::<[f32; 4]>().read() })
+        Self(unsafe { from.cast::<[f32; 4]>().read_unaligned() })
     }
 
     #[inline(always)]
@@ -83,7 +83,7 @@ impl Vector for Portable {
     #[inline(never)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
         // SAFETY: the caller's promise.
-        Self(each!(i => if i < count { unsafe { *from.add(i) } } else { 0.0 }))
+        Self(each!(i => if i < count { unsafe { from.add(i).read_unaligned() } } else { 0.0 }))
     }
 
     #[inline(never)]

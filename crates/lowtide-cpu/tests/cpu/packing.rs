@@ -1,32 +1,47 @@
-//! A filter is packed alike whichever way it is stored.
+//! A filter is packed alike whichever way it is stored, and whether it is streamed or packed in place.
 
-use std::ops::Range;
-
-use lowtide_compile::{Backend, FilterShape};
+use lowtide_compile::{Backend, Options, compile};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
-use lowtide_ir::{Array, DType, Layout, Scalar, Span, TensorType};
+use lowtide_ir::{Builder, Constant, DType, Graph, Layout, Scalar, Storage, TensorType, WindowAxis};
+
+/// A scaled convolution whose filter is stored with its axes in `order`, one byte off its alignment.
+fn layer([groups, outputs, inputs, side]: [usize; 4], order: &[usize]) -> Graph {
+    let layout = Layout::ordered(&[groups * outputs, inputs, side, side], order);
+    let mut bytes = vec![0; 1 + 4 * layout.elements()];
+    for (index, position) in layout.positions().enumerate() {
+        bytes[1 + 4 * position..][..4].copy_from_slice(&(index as f32 + 1.0).to_le_bytes());
+    }
+    let storage = Storage::from(bytes).window(1, 4 * layout.elements() as u64).unwrap();
+    let mut builder = Builder::new();
+    let x = builder.input(TensorType::new(DType::F32, [1, groups * inputs, side, side]).unwrap());
+    let filter = builder.constant(Constant::stored(storage, DType::F32, layout).unwrap());
+    let y = builder.conv(x, filter, &[WindowAxis { size: side, ..WindowAxis::POINT }; 2], groups).unwrap();
+    let factors = builder.tabulate(DType::F32, &[groups * outputs, 1, 1], |row| Scalar::Int(row as i64 + 2)).unwrap();
+    let y = builder.mul(y, factors).unwrap();
+    builder.finish(vec![y])
+}
 
 #[test]
-fn columns_pack_as_rows_do() {
-    // Groups, outputs, inputs and taps: whole and partial panels, unpadded ones, several slabs, and tiny groups.
+fn filters_pack_alike_every_way() {
+    // Groups, outputs, inputs and taps: whole and partial panels, unpadded ones, several parts, and tiny groups.
     let shapes =
-        [[1, 64, 8, 3], [1, 70, 5, 3], [1, 3, 2000, 1], [1, 200, 500, 3], [3, 20, 4, 3], [37, 1, 1, 5], [9, 2, 2, 3]];
-    for (isa, [groups, outputs, inputs, side]) in Isa::available().into_iter().flat_map(|isa| shapes.map(|s| (isa, s)))
-    {
-        let target = CpuBackend::new(CpuOptions { threads: 1, isa: Some(isa) }).unwrap().target(None).unwrap();
-        let shape = FilterShape { groups, outputs, inputs, height: side, width: side };
-        let ty = TensorType::new(DType::F32, [shape.rows(), inputs, side, side]).unwrap();
-        let (whole, filter) = (Layout::contiguous(&ty.shape), Array::from_fn(ty, |at| Scalar::Int(at as i64 + 1)));
-        let part = |rows: Range<usize>| whole.sliced(0, Span::new(rows.start, rows.len()));
-        let (mut by_rows, mut by_columns) = (Vec::<u8>::new(), Vec::<u8>::new());
-        let keep = |packed: &mut Vec<u8>, bytes: &[u8]| {
-            packed.extend_from_slice(bytes);
-            Ok(())
-        };
-        let mut rows = |rows| Ok(filter.select(&part(rows)));
-        target.pack_filter(&shape, &mut rows, &mut |bytes| keep(&mut by_rows, bytes)).unwrap();
-        let mut columns = |rows| Ok(filter.select(&part(rows).permuted(&[2, 3, 1, 0])));
-        target.pack_columns(&shape, &mut columns, &mut |bytes| keep(&mut by_columns, bytes)).unwrap().unwrap();
-        assert!(by_rows.len() == target.packed_filter_bytes(&shape) && by_rows == by_columns, "{isa}: {shape:?}");
+        [[1, 64, 8, 3], [1, 70, 5, 3], [1, 3, 2000, 1], [1, 250, 500, 3], [3, 20, 4, 3], [37, 1, 1, 5], [9, 2, 2, 3]];
+    for (isa, shape) in Isa::available().into_iter().flat_map(|isa| shapes.map(|shape| (isa, shape))) {
+        let backend = CpuBackend::new(CpuOptions { threads: 3, isa: Some(isa) }).unwrap();
+        let (target, mut lane) = (backend.target(None).unwrap(), backend.open_lane().unwrap());
+        let [by_rows, by_columns] = [[0, 1, 2, 3], [2, 3, 1, 0]].map(|order| {
+            let plan = compile(&layer(shape, &order), &*target, &Options::default()).unwrap();
+            let ([filter], mut streamed) = (&plan.weights[..], Vec::new()) else { panic!("the factors are apart") };
+            let mut keep = |bytes: &[u8]| {
+                streamed.extend_from_slice(bytes);
+                Ok(())
+            };
+            filter.write(&*target, &mut keep).unwrap();
+            let mut in_place = vec![f32::NAN; filter.bytes / 4];
+            assert!(filter.pack_in_place(&mut *lane, bytemuck::cast_slice_mut(&mut in_place)).unwrap());
+            assert!(bytemuck::cast_slice::<_, u8>(&in_place) == streamed, "{isa}: {shape:?} in the order {order:?}");
+            streamed
+        });
+        assert!(by_rows == by_columns, "{isa}: {shape:?}");
     }
 }

@@ -29,8 +29,9 @@ impl FileCopy {
         self.held.get(index)?.then(|| &self.bytes[index * BLOCK..self.bytes.len().min((index + 1) * BLOCK)])
     }
 
-    pub fn prefetch(&self, range: Range<usize>) {
-        self.bytes.prefetch(range);
+    pub fn span(&self, range: Range<usize>) -> Option<&[u8]> {
+        let blocks = self.held.get(range.start / BLOCK..range.end.div_ceil(BLOCK))?;
+        blocks.iter().all(|&is_held| is_held).then(|| &self.bytes[range])
     }
 
     /// Gives back the blocks that lie wholly in `range`.

@@ -28,8 +28,6 @@ const PIECE: usize = 16;
 /// The blocks that a thread takes at a time: whole huge pages, mostly, which it has the kernel clear.
 const SHARE: usize = 256;
 
-const RUNS_AHEAD: usize = 8;
-
 /// More threads than these would only wait for memory.
 const MAX_READERS: usize = 4;
 
@@ -198,18 +196,8 @@ impl ByteSource for GuardedFile {
         Ok(())
     }
 
-    fn read_runs(&self, offset: u64, [len, step]: [usize; 2], buffer: &mut [u8]) -> Result<()> {
-        let mut state = lock(&self.state);
-        let mut runs = buffer.chunks_mut(len).zip((offset as usize..).step_by(step));
-        if state.remembering {
-            drop(state);
-            return runs.try_for_each(|(run, start)| self.read_at(start as u64, run));
-        }
-        runs.try_for_each(|(run, start)| {
-            // The processor does not foresee such long strides.
-            state.copy.prefetch(start + RUNS_AHEAD * step..start + RUNS_AHEAD * step + len);
-            self.fill(run, start, &mut state)
-        })
+    fn lend(&self, range: Range<u64>, borrower: &mut dyn FnMut(&[u8])) {
+        lock(&self.state).copy.span(range.start as usize..range.end as usize).map(borrower);
     }
 
     fn release(&self, range: Range<u64>) {
