@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use lowtide_ir::{Array, Result};
 
-use crate::{FilterPart, FilterShape, Kernel, Plan};
+use crate::{Conv, FilterPart, FilterShape, Kernel, Plan};
 
 /// The arithmetic of convolutions and matrix products. Sums are always kept in f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,7 +50,12 @@ pub trait Target: Send + Sync {
 
     fn scratch_bytes(&self, kernel: &Kernel) -> usize;
 
-    /// The same device and packing, with kernels that are slower but take less scratch.
+    /// Whether it would rather run this convolution with its [`Expansion`](crate::Expansion) than as two steps.
+    fn takes_expansion(&self, _: &Conv) -> bool {
+        false
+    }
+
+    /// The same device and packing, with kernels that are slower but take less memory.
     fn frugal(&self) -> Option<Arc<dyn Target>> {
         None
     }

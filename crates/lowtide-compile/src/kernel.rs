@@ -86,6 +86,18 @@ pub struct Conv {
     pub epilogue: Epilogue,
     /// `[N, OH, OW, groups * filter.outputs]`, with strides as the input's.
     pub output: Operand,
+    /// Only for a target that [takes it](crate::Target::takes_expansion). The input then has its channels.
+    pub expansion: Option<Expansion>,
+}
+
+/// A 1x1 convolution of one group that the input goes through first, as in a MobileNet's blocks. Its result is the
+/// largest tensor there, and is never held whole.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Expansion {
+    pub filter: FilterShape,
+    pub packed: BufferId,
+    pub bias: Option<BufferId>,
+    pub activation: Option<Activation>,
 }
 
 /// All that a filter's packing may depend on: it is shared by the plans for every input shape.
@@ -310,6 +322,12 @@ impl Kernel {
             }
             _ => 0,
         };
-        (2 * terms as u64).saturating_mul(self.output().layout.elements() as u64)
+        let expanding = match self {
+            Self::Conv(Conv { input, expansion: Some(expansion), .. }) => {
+                (2 * expansion.filter.outputs as u64).saturating_mul(input.layout.elements() as u64)
+            }
+            _ => 0,
+        };
+        (2 * terms as u64).saturating_mul(self.output().layout.elements() as u64).saturating_add(expanding)
     }
 }

@@ -22,8 +22,8 @@ use lowtide_ir::{Graph, Result};
 pub use backend::{Backend, Call, Executable, Lane, Memory, Precision, ReadRows, Target, WriteBytes};
 pub use check::check;
 pub use kernel::{
-    Action, Activation, AttentionKernel, Conv, CumSum, Epilogue, FilterShape, Gather, Instruction, Kernel, Map, MatMul,
-    Operand, Pool, Reduce, Resample, RowOp, Rows,
+    Action, Activation, AttentionKernel, Conv, CumSum, Epilogue, Expansion, FilterShape, Gather, Instruction, Kernel,
+    Map, MatMul, Operand, Pool, Reduce, Resample, RowOp, Rows,
 };
 pub use plan::{ALIGNMENT, Buffer, BufferId, Fault, Place, Plan, Port, Step};
 pub use weight::{FilterPart, Weight};

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use lowtide_compile::{Backend, FilterShape, Kernel, Lane, Memory, Plan, Precision, ReadRows, Target, WriteBytes};
+use lowtide_compile::{
+    Backend, Conv, FilterShape, Kernel, Lane, Memory, Plan, Precision, ReadRows, Target, WriteBytes,
+};
 use lowtide_ir::{Result, bail, ensure};
 use lowtide_memory::page_size;
 
 use crate::Isa;
-use crate::conv::Packing;
+use crate::conv::{ExpandedJob, Packing};
 use crate::job::{self, Machine};
 use crate::lane::{self, CpuLane};
 use crate::memory::HostMemory;
@@ -86,6 +88,10 @@ impl Target for Machine {
 
     fn scratch_bytes(&self, kernel: &Kernel) -> usize {
         job::prepare(kernel, *self).scratch_bytes()
+    }
+
+    fn takes_expansion(&self, conv: &Conv) -> bool {
+        ExpandedJob::suits(conv, *self)
     }
 
     fn frugal(&self) -> Option<Arc<dyn Target>> {

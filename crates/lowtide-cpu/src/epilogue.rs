@@ -30,6 +30,10 @@ impl Recipe {
         (recipe, View::new(residual.as_ref().unwrap_or(&conv.output)))
     }
 
+    pub fn without_residual(bias: Option<BufferId>, activation: Option<Activation>) -> Self {
+        Self { bias, activation, activate_first: false, has_residual: false }
+    }
+
     pub fn resolve(self, buffers: &Buffers) -> Epilogue {
         let late = self.activate_first && self.activation.is_some();
         let mut epilogue = Epilogue {
@@ -80,6 +84,11 @@ pub struct Pixels {
 }
 
 impl Pixels {
+    /// The first rows of a matrix whose column stride is 1.
+    pub fn without_residual(count: usize, output: Matrix<f32>) -> Self {
+        Self { count, output: output.start, output_stride: output.row_stride, residual: null(), residual_stride: 0 }
+    }
+
     /// `count` of them, from number `first` on.
     #[inline(always)]
     pub fn part(self, first: usize, count: usize) -> Self {

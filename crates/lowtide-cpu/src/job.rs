@@ -19,7 +19,7 @@ const TASKS_FOR_A_THREAD: usize = 8;
 pub struct Machine {
     pub simd: Simd,
     pub threads: usize,
-    /// Leaves out Winograd's method, for its scratch.
+    /// Takes the methods that need the least memory, which leaves out Winograd's.
     pub is_frugal: bool,
 }
 

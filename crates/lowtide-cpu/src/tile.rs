@@ -2,6 +2,7 @@
 //!
 //! Rows are read where they lie, one element at a time, so the left operand is never packed.
 
+use std::ops::Range;
 use std::ptr::null;
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -182,17 +183,25 @@ pub unsafe fn multiply_panel(
     [left, panel, output]: [Matrix<f32>; 3],
     [rows, depth, width]: [usize; 3],
     accumulate: bool,
+    lookahead: Lookahead,
+) {
+    let (pixels, epilogue) = (Pixels::without_residual(rows, output), Epilogue::NONE.for_block(!accumulate, true));
+    // SAFETY: the caller's promise.
+    unsafe { multiply_rows(simd, [left, panel], depth, pixels, 0..width, &epilogue, lookahead) }
+}
+
+/// The same into some channels of `pixels`, through an epilogue. [`Epilogue::finish`] must follow.
+#[inline]
+pub unsafe fn multiply_rows(
+    simd: Simd,
+    [left, panel]: [Matrix<f32>; 2],
+    depth: usize,
+    pixels: Pixels,
+    channels: Range<usize>,
+    epilogue: &Epilogue,
     mut lookahead: Lookahead,
 ) {
-    let epilogue = &Epilogue::NONE.for_block(!accumulate, true);
-    let pixels = Pixels {
-        count: rows,
-        output: output.start,
-        output_stride: output.row_stride,
-        residual: null(),
-        residual_stride: 0,
-    };
-    let mut done = 0;
+    let (rows, mut done) = (pixels.count, 0);
     while done < rows {
         let (height, count) = leading_tiles(rows - done);
         let starts = std::array::from_fn(|row| left.at(done + row, 0).cast_const());
@@ -203,8 +212,8 @@ pub unsafe fn multiply_panel(
             left_step: height as isize * left.row_stride,
             panel_stride: panel.row_stride as usize,
             pixels: pixels.part(done, height * count),
-            channel: 0,
-            width,
+            channel: channels.start,
+            width: channels.len(),
             epilogue,
             lookahead,
         };

@@ -1,5 +1,7 @@
 //! Makes the plan's buffers: ports, weights and the arena's.
 
+use std::sync::Arc;
+
 use lowtide_ir::{Constant, DType, Layout, NodeId, Result, ensure};
 
 use super::Lowering;
@@ -42,13 +44,13 @@ impl Lowering<'_> {
         graph.outputs().iter().enumerate().map(bind).collect()
     }
 
-    pub(super) fn arena_buffer(&mut self, id: NodeId, bytes: usize) -> BufferId {
-        self.buffer(id, UNPLACED, bytes)
+    pub(super) fn scratch_buffer(&mut self, origin: Arc<str>, bytes: usize) -> BufferId {
+        self.add_buffer(Buffer { place: UNPLACED, bytes, origin })
     }
 
     /// A new buffer for a layout with no gaps.
     pub(super) fn temporary(&mut self, id: NodeId, dtype: DType, layout: Layout) -> Operand {
-        Operand { buffer: self.arena_buffer(id, layout.elements() * dtype.size()), dtype, layout }
+        Operand { buffer: self.buffer(id, UNPLACED, layout.elements() * dtype.size()), dtype, layout }
     }
 
     pub(super) fn plain_weight(&mut self, constant: &Constant) -> BufferId {
@@ -65,7 +67,11 @@ impl Lowering<'_> {
     }
 
     fn buffer(&mut self, id: NodeId, place: Place, bytes: usize) -> BufferId {
-        self.plan.buffers.push(Buffer { place, bytes, origin: self.graph[id].origin.clone() });
+        self.add_buffer(Buffer { place, bytes, origin: self.graph[id].origin.clone() })
+    }
+
+    fn add_buffer(&mut self, buffer: Buffer) -> BufferId {
+        self.plan.buffers.push(buffer);
         BufferId(self.plan.buffers.len() - 1)
     }
 

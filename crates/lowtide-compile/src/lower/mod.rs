@@ -5,11 +5,13 @@
 
 mod buffers;
 mod elementwise;
+mod expansions;
 mod kernels;
 mod placement;
 mod products;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use lowtide_ir::{Graph, Layout, NodeId, Op, Result, bail, ensure};
 
@@ -67,6 +69,7 @@ pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Pl
         lowering.write(id, output)?;
     }
     lowering.plan.weights.iter().try_for_each(Weight::check_cost)?;
+    lowering.join_expansions();
     lowering.place_arena(options.guard_bytes);
     Ok(lowering.plan)
 }
@@ -127,10 +130,14 @@ impl Lowering<'_> {
 
     fn push(&mut self, id: NodeId, kernel: Kernel) -> Result<()> {
         ensure!(self.plan.steps.len() < MAX_STEPS, Unsupported, "the plan has more than {MAX_STEPS} steps");
-        let scratch = Some(self.target.scratch_bytes(&kernel)).filter(|&bytes| bytes > 0);
-        let scratch = scratch.map(|bytes| self.arena_buffer(id, bytes));
-        self.plan.steps.push(Step { kernel, scratch, origin: self.graph[id].origin.clone() });
+        let step = self.step(kernel, self.graph[id].origin.clone());
+        self.plan.steps.push(step);
         Ok(())
+    }
+
+    fn step(&mut self, kernel: Kernel, origin: Arc<str>) -> Step {
+        let scratch = Some(self.target.scratch_bytes(&kernel)).filter(|&bytes| bytes > 0);
+        Step { kernel, scratch: scratch.map(|bytes| self.scratch_buffer(origin.clone(), bytes)), origin }
     }
 }
 

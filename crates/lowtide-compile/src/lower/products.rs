@@ -91,7 +91,7 @@ impl Lowering<'_> {
         let &[rows, inputs, height, width] = &weights.ty().shape[..] else { bail!(Internal, "a filter is not 4-D") };
         let filter = FilterShape { groups, outputs: rows / groups, inputs, height, width };
         let packed = self.weight(Weight::filter(weights, filter, chain.scale.clone(), self.target));
-        self.push(chain.head, Kernel::Conv(Conv { input, filter, packed, window, epilogue, output }))
+        self.push(chain.head, Kernel::Conv(Conv { input, filter, packed, window, epilogue, output, expansion: None }))
     }
 
     /// Outputs of a transposed convolution that are a stride apart use the same taps. Each such phase is an ordinary

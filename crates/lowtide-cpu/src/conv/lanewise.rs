@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Layer;
 use crate::epilogue::{Epilogue, Pixels};
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, pieces};
+use crate::job::{Buffers, Context, Job, Machine, Outcome, Split, Task, even_size, pieces};
 use crate::simd::{MAX_LANES, Vector, dispatch, inlined, lines, prefetch_far, prefetch_owned, unroll};
 use crate::window::{advance, first_tap, taps_inside};
 
@@ -14,13 +14,24 @@ const STRIP: usize = 7;
 /// The outputs of a unit, which stay in the first-level cache for the epilogue's second pass.
 const UNIT_FLOATS: usize = 3 << 10;
 
+/// [`InputRows::before_wrap`] for a whole tensor, whose rows may be far from the cache.
+const NO_WRAP: usize = usize::MAX;
+
 pub struct LanewiseJob {
-    layer: Layer,
+    pub layer: Layer,
     /// For each of a group's inputs, the lane where each output finds it. These are the bits of integers.
     picks: [[f32; MAX_LANES]; MAX_LANES / 2],
     /// A unit is this many pixels of a row, with all their channels.
     unit_width: usize,
     split: Split,
+}
+
+/// Where the rows under a window are: evenly spaced from the first on, even in the padding, but for one step back to
+/// the start of a ring that has as many rows as the window.
+#[derive(Clone, Copy)]
+pub struct InputRows {
+    pub first: *const f32,
+    pub before_wrap: usize,
 }
 
 impl LanewiseJob {
@@ -38,36 +49,50 @@ impl LanewiseJob {
     }
 
     unsafe fn run_task(&self, task: Task) {
-        let Layer { input, output, window, packing, .. } = &self.layer;
-        let ([_, height, width, channels], simd) = (output.shape, packing.simd);
-        let (across, epilogue) = (width.div_ceil(self.unit_width), self.layer.recipe.resolve(task.buffers));
+        let Layer { input, output, window: [down, _], recipe, .. } = &self.layer;
+        let [_, height, width, _] = output.shape;
+        let (across, epilogue) = (width.div_ceil(self.unit_width), recipe.resolve(task.buffers));
         let (line, column) = (task.units.start / across, task.units.start % across);
         let mut at = [line / height, line % height, column * self.unit_width];
         for _ in task.units {
-            let [image, y, x] = at;
-            let pixels = self.layer.pixels(task.buffers, at, self.unit_width.min(width - x));
-            let row =
-                input.at::<f32, 1>(task.buffers, [image]).wrapping_offset(first_tap(&window[0], y) * input.strides[1]);
-            let taps_y = taps_inside(&window[0], y, input.shape[1]);
-            let filter = task.buffers.address(self.layer.packed);
+            let first =
+                input.at::<f32, 1>(task.buffers, [at[0]]).wrapping_offset(first_tap(down, at[1]) * input.strides[1]);
             // SAFETY: the caller's promise, and no other unit has these pixels.
-            unsafe {
-                for part in pieces(pixels.count, STRIP) {
-                    let left = first_tap(&window[1], x + part.start);
-                    let strip = Strip {
-                        job: self,
-                        corner: row.wrapping_offset(left * input.strides[2]),
-                        taps_y: taps_y.clone(),
-                        columns: (-left).max(0) as usize..(input.shape[2] as isize - left).max(0) as usize,
-                        filter,
-                        pixels: pixels.part(part.start, part.len()),
-                        epilogue: &epilogue,
-                    };
-                    dispatch!(simd, convolve(&strip));
-                }
-                epilogue.finish(simd, pixels, 0, channels);
-            }
+            unsafe { self.run_unit(task.buffers, at, InputRows { first, before_wrap: NO_WRAP }, &epilogue) };
             at = advance(at, self.unit_width, [height, width]);
+        }
+    }
+
+    /// # Safety
+    /// As [`Job::run`]. `rows` has all that this row of outputs reads, and no other thread has those outputs.
+    pub unsafe fn run_row(&self, buffers: &Buffers, [image, y]: [usize; 2], rows: InputRows, epilogue: &Epilogue) {
+        for x in (0..self.layer.output.shape[2]).step_by(self.unit_width) {
+            // SAFETY: the caller's promise.
+            unsafe { self.run_unit(buffers, [image, y, x], rows, epilogue) };
+        }
+    }
+
+    unsafe fn run_unit(&self, buffers: &Buffers, at @ [_, y, x]: [usize; 3], rows: InputRows, epilogue: &Epilogue) {
+        let Layer { input, output, window, packing, packed, .. } = &self.layer;
+        let ([_, _, width, channels], simd) = (output.shape, packing.simd);
+        let pixels = self.layer.pixels(buffers, at, self.unit_width.min(width - x));
+        let (taps_y, filter) = (taps_inside(&window[0], y, input.shape[1]), buffers.address(*packed));
+        // SAFETY: the caller's promise.
+        unsafe {
+            for part in pieces(pixels.count, STRIP) {
+                let left = first_tap(&window[1], x + part.start);
+                let strip = Strip {
+                    job: self,
+                    rows: InputRows { first: rows.first.wrapping_offset(left * input.strides[2]), ..rows },
+                    taps_y: taps_y.clone(),
+                    columns: (-left).max(0) as usize..(input.shape[2] as isize - left).max(0) as usize,
+                    filter,
+                    pixels: pixels.part(part.start, part.len()),
+                    epilogue,
+                };
+                dispatch!(simd, convolve(&strip));
+            }
+            epilogue.finish(simd, pixels, 0, channels);
         }
     }
 }
@@ -85,8 +110,8 @@ impl Job for LanewiseJob {
 
 struct Strip<'a> {
     job: &'a LanewiseJob,
-    /// The first pixel's top left tap, as if the input went on into the padding.
-    corner: *const f32,
+    /// From the first pixel's leftmost tap, the corner, as if the input went on into the padding.
+    rows: InputRows,
     /// The rows of taps, and the input's columns counted from the corner, that are not padding.
     taps_y: Range<usize>,
     columns: Range<usize>,
@@ -95,17 +120,26 @@ struct Strip<'a> {
     epilogue: &'a Epilogue,
 }
 
+impl Strip<'_> {
+    #[inline(always)]
+    fn row(&self, tap_y: usize) -> *const f32 {
+        let Layer { input, window: [down, _], .. } = &self.job.layer;
+        let back = std::hint::select_unpredictable(tap_y < self.rows.before_wrap, 0, down.size as isize);
+        self.rows.first.wrapping_offset((tap_y as isize - back) * down.dilation as isize * input.strides[1])
+    }
+}
+
 #[inline(always)]
 unsafe fn convolve<V: Vector>(strip: &Strip) {
     let Layer { window: [_, across], packing, .. } = &strip.job.layer;
     // SAFETY: the caller's promise.
     unsafe {
         match (packing.shape.outputs, across.dilation, across.size, across.stride) {
-            (1, 1, 3, 1) => V::enable(inlined!(|| slide::<V, 3, 1>(strip))),
-            (1, 1, 3, 2) => V::enable(inlined!(|| slide::<V, 3, 2>(strip))),
-            (1, 1, 5, 1) => V::enable(inlined!(|| slide::<V, 5, 1>(strip))),
-            (1, 1, 5, 2) => V::enable(inlined!(|| slide::<V, 5, 2>(strip))),
-            (1, 1, 7, 1) => V::enable(inlined!(|| slide::<V, 7, 1>(strip))),
+            (1, 1, 3, 1) => slide::<V, 3, 1>(strip),
+            (1, 1, 3, 2) => slide::<V, 3, 2>(strip),
+            (1, 1, 5, 1) => slide::<V, 5, 1>(strip),
+            (1, 1, 5, 2) => slide::<V, 5, 2>(strip),
+            (1, 1, 7, 1) => slide::<V, 7, 1>(strip),
             (1, ..) => V::enable(inlined!(|| any_window::<V, false>(strip))),
             _ => V::enable(inlined!(|| any_window::<V, true>(strip))),
         }
@@ -115,23 +149,47 @@ unsafe fn convolve<V: Vector>(strip: &Strip) {
 /// Depthwise with a common window: each input is loaded once for all the taps that read it.
 #[inline(always)]
 unsafe fn slide<V: Vector, const SIZE: usize, const STRIDE: usize>(strip: &Strip) {
+    let (channels, span) = (strip.job.layer.input.shape[3], (STRIP - 1) * STRIDE + SIZE);
+    let is_regular = strip.columns.start <= SIZE / 2 && strip.columns.end >= span - SIZE / 2;
+    let regular = if is_regular { channels - channels % V::LANES } else { 0 };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if regular > 0 {
+            V::enable(inlined!(|| slide_channels::<V, SIZE, STRIDE, true>(strip, 0..regular)));
+        }
+        if regular < channels {
+            V::enable(inlined!(|| slide_channels::<V, SIZE, STRIDE, false>(strip, regular..channels)));
+        }
+    }
+}
+
+/// With `REGULAR` the channels are whole vectors, and only half a window at each end can be padding, which saves most of
+/// the tests.
+#[inline(always)]
+unsafe fn slide_channels<V: Vector, const SIZE: usize, const STRIDE: usize, const REGULAR: bool>(
+    strip: &Strip,
+    channels: Range<usize>,
+) {
     let Layer { input, window: [down, _], .. } = &strip.job.layer;
-    let (row_stride, pixel_stride, channels) =
-        (down.dilation as isize * input.strides[1], input.strides[2], input.shape[3]);
+    let (row_stride, pixel_stride) = (down.dilation as isize * input.strides[1], input.strides[2]);
     let below = |column: usize| (1u32 << column.min(31)) - 1;
     let present = below(strip.columns.end) & !below(strip.columns.start);
     let next_outputs = strip.pixels.part(strip.pixels.count, 0).output;
     let next_columns = (strip.pixels.count * STRIDE + SIZE - 1) as isize * pixel_stride;
-    let next_inputs = strip.corner.wrapping_offset((down.size - 1) as isize * row_stride + next_columns);
-    for channel in (0..channels).step_by(V::LANES) {
+    let next_inputs = strip.row(down.size - 1).wrapping_offset(next_columns);
+    let (first_row, wrap_step) = (strip.row(strip.taps_y.start), (1 - down.size as isize) * row_stride);
+    for channel in channels.clone().step_by(V::LANES) {
         // The processor does not foresee steps from pixel to pixel, and the lines may be in another core's cache. So
         // each turn asks for its share of what is new to the next strip.
         lines(next_outputs.wrapping_add(channel * STRIP), STRIP * V::LANES).for_each(prefetch_owned);
-        unroll!(row < STRIDE => {
-            let first = next_inputs.wrapping_offset(-(row as isize) * row_stride);
-            lines(first.wrapping_add(channel * STRIP * STRIDE), STRIP * STRIDE * V::LANES).for_each(prefetch_far);
-        });
-        let (mut sums, lanes) = ([[V::zero()]; STRIP], channels - channel);
+        if strip.rows.before_wrap == NO_WRAP {
+            unroll!(row < STRIDE => {
+                let first = next_inputs.wrapping_offset(-(row as isize) * row_stride);
+                lines(first.wrapping_add(channel * STRIP * STRIDE), STRIP * STRIDE * V::LANES).for_each(prefetch_far);
+            });
+        }
+        let (mut sums, lanes) = ([[V::zero()]; STRIP], if REGULAR { V::LANES } else { channels.end - channel });
+        let mut row = first_row.wrapping_add(channel);
         // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
         unsafe {
             for tap_y in strip.taps_y.clone() {
@@ -139,14 +197,18 @@ unsafe fn slide<V: Vector, const SIZE: usize, const STRIDE: usize>(strip: &Strip
                 let mut weights = [V::zero(); SIZE];
                 unroll!(tap < SIZE => { weights[tap] = V::load(filter.add(tap * V::LANES)) });
                 // Opaque, or the compiler works out every column's address and test beforehand, and spills them.
-                let (pixel_stride, whole) =
-                    std::hint::black_box((pixel_stride, if lanes >= V::LANES { present } else { 0 }));
-                let mut source =
-                    strip.corner.wrapping_offset(tap_y as isize * row_stride - pixel_stride).wrapping_add(channel);
+                let (pixel_stride, whole) = match REGULAR {
+                    true => (pixel_stride, present),
+                    false => std::hint::black_box((pixel_stride, if lanes >= V::LANES { present } else { 0 })),
+                };
+                let mut source = row.wrapping_offset(-pixel_stride);
                 unroll!(long column < (STRIP - 1) * STRIDE + SIZE => {
                     source = source.wrapping_offset(pixel_stride);
-                    let value = if whole >> column & 1 == 1 {
+                    let is_inner = REGULAR && (SIZE / 2..(STRIP - 1) * STRIDE + SIZE - SIZE / 2).contains(&column);
+                    let value = if is_inner || whole >> column & 1 == 1 {
                         V::load(source)
+                    } else if REGULAR {
+                        V::zero()
                     } else {
                         std::hint::cold_path();
                         if present >> column & 1 == 1 { V::load_first(source, lanes) } else { V::zero() }
@@ -157,6 +219,7 @@ unsafe fn slide<V: Vector, const SIZE: usize, const STRIDE: usize>(strip: &Strip
                         }
                     }
                 });
+                row = row.wrapping_offset(if tap_y + 1 == strip.rows.before_wrap { wrap_step } else { row_stride });
             }
             strip.epilogue.store(sums, strip.pixels, channel, lanes);
         }
@@ -166,7 +229,7 @@ unsafe fn slide<V: Vector, const SIZE: usize, const STRIDE: usize>(strip: &Strip
 /// With `GROUPED`, each lane picks its input out of the vector of its groups' inputs.
 #[inline(always)]
 unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
-    let Layer { input, output, window: [down, across], packing, .. } = &strip.job.layer;
+    let Layer { input, output, window: [_, across], packing, .. } = &strip.job.layer;
     let shape = packing.shape;
     let (inputs, outputs) = if GROUPED { (shape.inputs, shape.outputs) } else { (1, 1) };
     let pixel_stride = across.stride as isize * input.strides[2];
@@ -177,7 +240,7 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
         // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
         unsafe {
             for tap_y in strip.taps_y.clone() {
-                let row = strip.corner.wrapping_offset((tap_y * down.dilation) as isize * input.strides[1]);
+                let row = strip.row(tap_y);
                 for tap_x in 0..across.size {
                     let column = tap_x * across.dilation;
                     let source = row.wrapping_offset(column as isize * input.strides[2]).wrapping_add(first_input);

@@ -2,6 +2,7 @@
 
 mod block;
 mod dense;
+mod expanded;
 mod in_place;
 mod lanewise;
 mod packing;
@@ -13,10 +14,14 @@ use lowtide_ir::{Window, WindowAxis};
 use crate::epilogue::{Pixels, Recipe};
 use crate::job::{Buffers, Job, Machine, View};
 
+pub use expanded::ExpandedJob;
 pub use in_place::pack_in_place;
 pub use packing::Packing;
 
 pub fn prepare(conv: &Conv, machine: Machine) -> Box<dyn Job> {
+    if let Some(expansion) = conv.expansion {
+        return Box::new(ExpandedJob::new(conv, expansion, machine));
+    }
     let layer = Layer::new(conv, machine);
     if layer.packing.is_lanewise {
         Box::new(lanewise::LanewiseJob::new(layer, machine))

@@ -31,6 +31,18 @@ const LAYERS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
     ("depthwise_long_rows", [1, 40, 6, 150], 40, window(5, 1, 2, 1), 40),
 ];
 
+/// Name, input shape, the channels that it is expanded to, and the second layer's window and groups.
+pub const EXPANSIONS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
+    ("expanded_3x3", [2, 5, 23, 33], 45, SAME, 45),
+    ("expanded_3x3_halving", [1, 8, 49, 50], 32, window(3, 2, 1, 1), 32),
+    ("expanded_5x5", [3, 3, 26, 25], 72, window(5, 1, 2, 1), 72),
+    ("expanded_5x5_halving", [2, 6, 30, 29], 40, window(5, 2, 2, 1), 40),
+    ("expanded_with_skipped_rows", [1, 4, 47, 40], 40, window(2, 3, 0, 1), 40),
+    ("expanded_with_wide_padding", [2, 4, 30, 31], 40, window(3, 1, 4, 1), 40),
+    ("expanded_long_rows", [1, 2, 34, 130], 28, SAME, 28),
+    ("expanded_groups_of_2", [2, 4, 30, 31], 44, SAME, 22),
+];
+
 pub fn cases() -> &'static [Case] {
     static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| {
         let layers = LAYERS.iter().map(|&(name, shape, outputs, axis, groups)| {
@@ -43,7 +55,17 @@ pub fn cases() -> &'static [Case] {
                 Ok(vec![net.add(y, residual)?])
             })
         });
-        layers.chain(others()).collect()
+        let expansions = EXPANSIONS.iter().map(|&(name, shape, channels, axis, groups)| {
+            Case::new(format!("cpu/{name}"), move |net| {
+                let (x, bias) = (net.floats(&shape), net.parameters(&[channels], -1.0, 1.0)?);
+                let wide = conv(net, x, channels, window(1, 1, 0, 1), 1)?;
+                let wide = net.add_channel_bias(wide, bias)?;
+                let wide = net.unary(if axis.size == 3 { UnaryOp::Silu } else { UnaryOp::HardSwish }, wide)?;
+                let y = conv(net, wide, channels, axis, groups)?;
+                Ok(vec![net.unary(UnaryOp::Tanh, y)?])
+            })
+        });
+        layers.chain(expansions).chain(others()).collect()
     });
     &CASES
 }

@@ -9,7 +9,7 @@ mod threads;
 
 use std::io::Write;
 
-use lowtide_compile::{Backend, Precision};
+use lowtide_compile::{Backend, Kernel, Options, Precision, compile};
 use lowtide_conformance::{Settings, run_cases, run_suite};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
 use lowtide_ir::ErrorKind;
@@ -43,6 +43,18 @@ fn avx2() {
 #[test]
 fn avx512() {
     conforms(Isa::Avx512);
+}
+
+#[test]
+fn expanded_tensors_are_never_held_whole() {
+    let expanded = cases::cases().iter().filter(|case| case.name().starts_with("cpu/expanded"));
+    assert_eq!(expanded.clone().count(), cases::EXPANSIONS.len());
+    for (case, threads) in expanded.flat_map(|case| [(case, 1), (case, 3)]) {
+        let target = CpuBackend::new(CpuOptions { threads, isa: None }).unwrap().target(None).unwrap();
+        let plan = compile(&case.graph().unwrap(), &*target, &Options::default()).unwrap();
+        let is_joined = |kernel: &Kernel| matches!(kernel, Kernel::Conv(conv) if conv.expansion.is_some());
+        assert!(plan.steps.iter().any(|step| is_joined(&step.kernel)), "{} on {threads} threads", case.name());
+    }
 }
 
 #[test]

@@ -41,7 +41,10 @@ pub fn suits(site: &Site, conv @ Conv { input, filter, epilogue, output, .. }: &
         && site.has_vectors(output, 3, 8)
 }
 
-pub fn lower(site: &Site, conv @ Conv { input, filter, packed, window, epilogue, output }: &Conv) -> Result<Launch> {
+pub fn lower(
+    site: &Site,
+    conv @ Conv { input, filter, packed, window, epilogue, output, .. }: &Conv,
+) -> Result<Launch> {
     let ([images, height, width, channels], [rows, pitch]) = (shape(output), region(conv));
     let (tile_channels, slices) = (channels.next_multiple_of(16).min(MAX_TILE_CHANNELS), filter.row_len().div_ceil(16));
     let (down, across) = (height.div_ceil(TILE[0]), width.div_ceil(TILE[1]));

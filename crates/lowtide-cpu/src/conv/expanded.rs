@@ -1,0 +1,137 @@
+//! A 1x1 convolution and the depthwise one after it, as one step. Each thread makes the rows that its next row of
+//! outputs needs into a small ring, so the wide tensor between the two never leaves its cache.
+
+use lowtide_compile::{BufferId, Conv, Expansion};
+
+use super::lanewise::{InputRows, LanewiseJob};
+use super::{Layer, Packing};
+use crate::copy::Matrix;
+use crate::epilogue::{Epilogue, Pixels, Recipe};
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
+use crate::simd::MAX_LANES;
+use crate::tile::{Lookahead, TILE_ROWS, multiply_rows};
+use crate::window::{first_tap, taps_inside};
+
+/// The ring and the filter stay in the second-level cache.
+const MAX_CACHED_BYTES: usize = 384 << 10;
+/// A smaller tensor would stay there anyway.
+const MIN_SAVED_BYTES: usize = 256 << 10;
+/// Shorter rows make poor tiles.
+const MIN_WIDTH: usize = 24;
+/// Each thread starts by making rows that its neighbour makes too. They may be one in so many.
+const MIN_ROWS_FOR_EACH_SHARED: usize = 8;
+
+pub struct ExpandedJob {
+    input: View<4>,
+    packed: BufferId,
+    packing: Packing,
+    recipe: Recipe,
+    /// Its input is the ring, which has a row for each row of taps.
+    depthwise: LanewiseJob,
+    /// A unit is a row of outputs.
+    split: Split,
+}
+
+/// Where a thread left off. If its next task goes on from there, the ring has the rows before `next_row`.
+#[derive(Clone, Copy)]
+struct Progress {
+    next_unit: usize,
+    next_row: usize,
+}
+
+impl ExpandedJob {
+    pub fn new(conv: &Conv, expansion: Expansion, machine: Machine) -> Self {
+        let (input, mut layer) = (View::<4>::new(&conv.input), Layer::new(conv, machine));
+        let ([images, _, width, _], channels, [down, _]) = (input.shape, expansion.filter.outputs, conv.window);
+        let pitch = (width * channels).next_multiple_of(MAX_LANES);
+        (layer.input.shape[3], layer.input.strides) = (channels, [0, pitch as isize, channels as isize, 1]);
+        let terms = width * down.stride * expansion.filter.inputs / 2 + layer.output.shape[2] * conv.filter.row_len();
+        let split = machine.split(images * layer.output.shape[1], terms * channels.div_ceil(machine.simd.lanes()));
+        Self {
+            input,
+            packed: expansion.packed,
+            packing: Packing::new(&expansion.filter, machine.simd),
+            recipe: Recipe::without_residual(expansion.bias, expansion.activation),
+            depthwise: LanewiseJob::new(layer, machine),
+            split: split.with_scratch(down.size * pitch * size_of::<f32>() + size_of::<Progress>()),
+        }
+    }
+
+    /// Whether to run `conv` so. It must save memory, and unless the machine is frugal, time.
+    pub fn suits(conv: &Conv, machine: Machine) -> bool {
+        let (Some(expansion), [down, _]) = (conv.expansion, conv.window) else { return false };
+        if !Packing::new(&conv.filter, machine.simd).is_lanewise || down.size == 1 || down.dilation > 1 {
+            return false;
+        }
+        let Self { input, packing, split, .. } = Self::new(conv, expansion, machine);
+        let [images, height, width, _] = input.shape;
+        let saved = images * height * width * expansion.filter.outputs * size_of::<f32>();
+        let smaller_end = conv.input.layout.elements().min(conv.output.layout.elements()) * size_of::<f32>();
+        let shared_rows = (split.threads - 1) * down.size.saturating_sub(down.stride);
+        let is_faster = saved >= MIN_SAVED_BYTES
+            && width >= MIN_WIDTH
+            && packing.bytes() + split.scratch_bytes() / split.threads <= MAX_CACHED_BYTES
+            && shared_rows * MIN_ROWS_FOR_EACH_SHARED <= images * height;
+        split.scratch_bytes() + smaller_end <= saved && (is_faster || machine.is_frugal)
+    }
+
+    unsafe fn run_task(&self, task: Task) {
+        let Layer { input: ring, output, window: [down, _], recipe, .. } = &self.depthwise.layer;
+        let (expanding, finishing) = (self.recipe.resolve(task.buffers), recipe.resolve(task.buffers));
+        let slot = |row: isize| row.rem_euclid(down.size as isize);
+        let address = |slot: isize| task.scratch.wrapping_offset(slot * ring.strides[1]);
+        let progress = address(down.size as isize).cast::<Progress>();
+        // SAFETY: the caller's promise; the scratch has the ring and the progress, and no other unit has these outputs.
+        unsafe {
+            let goes_on = !task.is_first && (*progress).next_unit == task.units.start;
+            let mut next_row = if goes_on { (*progress).next_row } else { 0 };
+            for unit in task.units.clone() {
+                let (image, y) = (unit / output.shape[1], unit % output.shape[1]);
+                let (top, taps) = (first_tap(down, y), taps_inside(down, y, ring.shape[1]));
+                next_row = if y == 0 { 0 } else { next_row };
+                for row in taps.map(|tap| (top + tap as isize) as usize) {
+                    if row >= next_row {
+                        self.expand(&task, [image, row], address(slot(row as isize)), &expanding);
+                        next_row = row + 1;
+                    }
+                }
+                let rows = InputRows { first: address(slot(top)), before_wrap: down.size - slot(top) as usize };
+                self.depthwise.run_row(task.buffers, [image, y], rows, &finishing);
+            }
+            *progress = Progress { next_unit: task.units.end, next_row };
+        }
+    }
+
+    unsafe fn expand(&self, task: &Task, [image, row]: [usize; 2], target: *mut f32, epilogue: &Epilogue) {
+        let Self { input, packing, .. } = self;
+        let (count, channels, panels) = (input.shape[2], packing.shape.outputs, packing.panel_count());
+        let left = Matrix::new(input.at(task.buffers, [image, row]), input.strides[2], 1);
+        let pixels = Pixels::without_residual(count, Matrix::row_major(target, channels));
+        // Each panel asks for its share of the next row.
+        let share = (count * input.strides[2] as usize).div_ceil(panels);
+        let next: *const f32 = input.at(task.buffers, [image, row + 1]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            for index in 0..panels {
+                let (panel, filter) = (packing.panel(index), task.buffers.address::<f32>(self.packed));
+                let weights = Matrix::row_major(filter.add(panel.offset), panel.stride);
+                let terms = count.div_ceil(TILE_ROWS) * packing.depth;
+                let lookahead = Lookahead::over(next.wrapping_add(index * share), share * size_of::<f32>(), terms);
+                let columns = panel.channel..panel.channel + panel.width;
+                multiply_rows(packing.simd, [left, weights], packing.depth, pixels, columns, epilogue, lookahead);
+            }
+            epilogue.finish(packing.simd, pixels, 0, channels);
+        }
+    }
+}
+
+impl Job for ExpandedJob {
+    fn split(&self) -> Split {
+        self.split
+    }
+
+    unsafe fn run(&self, context: &mut Context) -> Outcome {
+        // SAFETY: the caller's promise.
+        context.run(self.split, &|task| unsafe { self.run_task(task) })
+    }
+}
