@@ -24,6 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=list(DEVICES), default="cpu")
     add("--batches", type=int, nargs="+", help="1 and 8 on the CPU, and 1 and 32 on a GPU, unless given")
     add("--threads", type=int, nargs="+", default=[1, 2], help="on the CPU")
+    add("--also-isa", choices=["avx2", "portable"], help="time lowtide held to this too; avx2 where there is AVX-512")
     add("--jobs", type=int, default=1, help="on a GPU: processes that set up at once, which slows their first results")
     add("--rounds", type=int, default=3, help="fresh processes for each engine")
     add("--seconds", type=float, default=1.0, help="timed in each round")

@@ -22,16 +22,24 @@ from .cpu_engines import ENGINES
 
 PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "PyTorch": "torch"}
 PEAK_TRIES = 7
-MEDIANS = ["latency_ms", "peak_bytes", "closed_bytes", "trimmed_bytes"]
+MEDIANS = ["latency_ms", "forced_latency_ms", "peak_bytes", "closed_bytes", "trimmed_bytes"]
+
+
+def processor_fields() -> dict[str, str]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def widest_vectors() -> str:
+    flags = processor_fields().get("flags", "").split()
+    return next((name for name in ("avx512f", "avx2") if name in flags), "sse")
 
 
 def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    fields = processor_fields()
     if "model name" not in fields:
         return platform.machine()
-    vectors = next((name for name in ("avx512f", "avx2") if name in fields["flags"].split()), "sse")
-    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}, {vectors})"
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}, {widest_vectors()})"
 
 
 def peak_gigaflops(thread_counts: Sequence[int]) -> dict[int, float]:
@@ -54,16 +62,26 @@ def count_flops(folder: Path) -> int:
     return int(command.call("bench", [case.path("onnx"), *case.input_files(0), "--seconds=0"])["flops"])
 
 
-def run(engine: str, folder: Path, threads: int, seconds: float) -> Any:
+def run(engine: str, folder: Path, threads: int, seconds: float, isa: str = "") -> Any:
     command = [sys.executable, "-m", f"{__package__}.cpu_engines", engine, str(folder), str(threads), str(seconds)]
     # NumPy's own threads would spin beside the engine's.
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "LOWTIDE_ISA": isa}
     output = subprocess.check_output([*command, str(time.monotonic())], env=environment)
     return json.loads(output.splitlines()[-1])
 
 
+def run_forced_too(folder: Path, threads: int, seconds: float, isa: str) -> Any:
+    """lowtide as it comes, and then held to another instruction set."""
+    free, forced = (run("lowtide", folder, threads, seconds, name) for name in ("", isa))
+    return free | {
+        "forced_latency_ms": forced["latency_ms"],
+        "error": max(free["error"], forced["error"]),
+        "matches": free["matches"] and forced["matches"],
+    }
+
+
 def summarise(runs: Sequence[Any]) -> dict[str, Any]:
-    return {key: statistics.median(run[key] for run in runs) for key in MEDIANS} | {
+    return {key: statistics.median(run[key] for run in runs) for key in MEDIANS if key in runs[0]} | {
         # The best, since a peer's first round fills its cache.
         **{key: min(run[key] for run in runs) for key in ("first_result_ms", "from_import_ms")},
         "round_latencies_ms": [run["latency_ms"] for run in runs],
@@ -78,7 +96,9 @@ def measure(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     for name in models:
         prepare(root, name, "cpu", batches)
     flops = {name: count_flops(case_folder(root, name, "cpu", batches[0])) // batches[0] for name in models}
+    forced = arguments.also_isa or ("avx2" if widest_vectors() == "avx512f" else None)
     about = {
+        "forced_isa": forced,
         "processor": processor(),
         "versions": {engine: version(package) for engine, package in PACKAGES.items()},
         "peak_gigaflops": {str(count): peak for count, peak in peak_gigaflops(threads).items()},
@@ -87,7 +107,8 @@ def measure(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     runs: dict[tuple[str, int, int, str], list[Any]] = {key: [] for key in product(models, batches, threads, ENGINES)}
     for rounds in range(1, arguments.rounds + 1):
         for (name, batch, count, engine), results in runs.items():
-            results.append(run(engine, case_folder(root, name, "cpu", batch), count, arguments.seconds))
+            case = (case_folder(root, name, "cpu", batch), count, arguments.seconds)
+            results.append(run_forced_too(*case, forced) if forced and engine == "lowtide" else run(engine, *case))
             latency = results[-1]["latency_ms"]
             print(f"{name}, batch {batch}, threads {count}, {engine}: {latency:.1f} ms", file=sys.stderr)
         rows = [

@@ -73,6 +73,22 @@ def latency_rows(
     return [*rows, [*label, "*geometric mean*", *[""] * len(next(iter(cases.values()))), *means]]
 
 
+def describe_forced(report: Any) -> list[str]:
+    """lowtide on another instruction set, if that was timed."""
+    rows = [row for row in report["results"] if "forced_latency_ms" in row]
+    lines = []
+    for model, same in groupby(rows, lambda row: row["model"]):
+        cells = {
+            f"Batch {row['batch']}, threads {row['threads']}": f"{row['latency_ms'] / row['forced_latency_ms']:.2f}"
+            for row in same
+        }
+        lines.append({"Model": title(model)} | cells)
+    if not lines:
+        return []
+    caption = f"lowtide's speed with `LOWTIDE_ISA={report['forced_isa']}`, as a share of its speed without:"
+    return [caption, table(list(lines[0]), [list(line.values()) for line in lines])]
+
+
 def describe_cpu(report: Any) -> tuple[str, Panels]:
     engines, batches, counts = (values_of(report, key) for key in ("engine", "batch", "threads"))
     ours, *peers = engines
@@ -103,6 +119,7 @@ def describe_cpu(report: Any) -> tuple[str, Panels]:
         f"{report['processor']}, with a measured peak of {peaks} threads. {versions}. Rounds: {report['rounds']}.",
         "Latency in ms, and as a share of the peak:",
         table(["Batch", "Threads", "Model", *engines, "Speed against the best peer"], rows),
+        *describe_forced(report),
         f"The first result in ms at batch {batches[0]} on {counts[-1]} threads, from the start of the process / from "
         "when Python and NumPy are ready:",
         table(["Model", *engines, "Speed against the best peer"], starts),
