@@ -1,6 +1,7 @@
 //! The constants that a plan reads, in the form that its kernels want them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use lowtide_ir::{Array, Constant, Layout, Result, Span, TensorType, ensure, error, fingerprint};
 
@@ -54,7 +55,28 @@ pub struct Weight {
 struct Recipe {
     source: Constant,
     /// For a filter: its shape, and a factor for each row.
-    filter: Option<(FilterShape, Option<Constant>)>,
+    filter: Option<(FilterShape, Option<Scale>)>,
+}
+
+/// What a layer's results are multiplied by, which is folded into its filter.
+#[derive(Clone, Debug)]
+pub(crate) struct Scale {
+    pub factors: Constant,
+    /// The layer.
+    pub origin: Arc<str>,
+}
+
+impl Scale {
+    /// Infinite weights of both signs would sum to NaN, where the model gives infinity.
+    fn read(&self) -> Result<Array> {
+        let factors = self.factors.read()?;
+        let Some(channel) = factors.as_slice::<f32>().iter().position(|factor| factor.is_infinite()) else {
+            return Ok(factors);
+        };
+        let error = error!(Unsupported, "channel {channel} of its result is divided by zero or multiplied by infinity")
+            .with_remedy("Check the model's weights, such as a batch norm with no variance and no epsilon");
+        Err(error.at(format!("a convolution or linear layer {}", self.origin).trim_end()))
+    }
 }
 
 impl Weight {
@@ -65,9 +87,9 @@ impl Weight {
     }
 
     /// `source` is f32 `[rows, inputs, height, width]`.
-    pub(crate) fn filter(source: Constant, shape: FilterShape, scale: Option<Constant>, target: &dyn Target) -> Self {
+    pub(crate) fn filter(source: Constant, shape: FilterShape, scale: Option<Scale>, target: &dyn Target) -> Self {
         Self {
-            key: fingerprint(&(&source, shape, &scale)),
+            key: fingerprint(&(&source, shape, scale.as_ref().map(|scale| &scale.factors))),
             bytes: target.packed_filter_bytes(&shape).next_multiple_of(ALIGNMENT),
             recipe: Some(Recipe { source, filter: Some((shape, scale)) }),
         }
@@ -75,7 +97,12 @@ impl Weight {
 
     pub(crate) fn check_cost(&self) -> Result<()> {
         let Some(Recipe { source, filter }) = &self.recipe else { return Ok(()) };
-        filter.iter().flat_map(|(_, scale)| scale).chain([source]).try_for_each(Constant::check_cost)
+        filter
+            .iter()
+            .flat_map(|(_, scale)| scale)
+            .map(|scale| &scale.factors)
+            .chain([source])
+            .try_for_each(Constant::check_cost)
     }
 
     /// Keeps only the key and the size. A recipe may hold a whole table that was made while tracing.
@@ -102,7 +129,7 @@ impl Weight {
         if !suits || source.lend_rows(0..rows, |_| ()).is_none() {
             return Ok(false);
         }
-        let scale = scale.as_ref().map(Constant::read).transpose()?;
+        let scale = scale.as_ref().map(Scale::read).transpose()?;
         for rows in (0..rows).step_by(step).map(|first| first..rows.min(first + step)) {
             let packed = source.lend_rows(rows.clone(), |bytes| {
                 let (rows, scale) = (rows.clone(), scale.as_ref().map(Array::as_slice));
@@ -135,7 +162,7 @@ impl Recipe {
     fn write(&self, target: &dyn Target, write: &mut WriteBytes) -> Result<()> {
         match &self.filter {
             Some((shape, scale)) => {
-                let scale = scale.as_ref().map(Constant::read).transpose()?;
+                let scale = scale.as_ref().map(Scale::read).transpose()?;
                 self.pack(shape, scale.as_ref().map(Array::as_slice), target, write)?;
             }
             None if self.source.ty().bytes() <= CHUNK_BYTES => write(self.source.read()?.bytes())?,

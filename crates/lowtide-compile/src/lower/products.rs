@@ -5,6 +5,7 @@ use lowtide_ir::{Attention, Constant, DType, Layout, NodeId, Op, Result, Span, W
 use super::placement::LOOKAHEAD;
 use super::{Lowering, is_innermost};
 use crate::fuse::{CHANNELS_LAST, Chain, Nonlinearity, derive, pull_back, push_forward};
+use crate::weight::Scale;
 use crate::{Activation, AttentionKernel, Conv, Epilogue, FilterShape, Kernel, MatMul, Operand, Weight};
 
 /// A [`Conv`] whose filter is still a constant `[rows, inputs, height, width]`.
@@ -90,7 +91,8 @@ impl Lowering<'_> {
         let Filtering { input, weights, groups, window, epilogue, output } = job;
         let &[rows, inputs, height, width] = &weights.ty().shape[..] else { bail!(Internal, "a filter is not 4-D") };
         let filter = FilterShape { groups, outputs: rows / groups, inputs, height, width };
-        let packed = self.weight(Weight::filter(weights, filter, chain.scale.clone(), self.target));
+        let scale = chain.scale.clone().map(|factors| Scale { factors, origin: self.graph[chain.head].origin.clone() });
+        let packed = self.weight(Weight::filter(weights, filter, scale, self.target));
         self.push(chain.head, Kernel::Conv(Conv { input, filter, packed, window, epilogue, output, expansion: None }))
     }
 

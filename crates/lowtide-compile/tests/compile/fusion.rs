@@ -1,9 +1,11 @@
 use std::collections::HashSet;
 
 use lowtide_compile::{Kernel, Plan};
-use lowtide_ir::{Builder, Constant, DType, Graph, Layout, Span, Storage, TensorType, UnaryOp, WindowAxis};
+use lowtide_ir::{
+    Builder, Constant, DType, ErrorKind, Graph, Layout, Scalar, Span, Storage, TensorType, UnaryOp, WindowAxis,
+};
 
-use crate::{compile, plan_of};
+use crate::{PlainTarget, compile, plan_of};
 
 fn kernels(plan: &Plan) -> String {
     plan.steps.iter().map(|step| step.kernel.name()).collect::<Vec<_>>().join(" ")
@@ -49,6 +51,19 @@ fn products_make_only_the_rows_that_are_read() {
         });
         assert_eq!(rows.collect::<Vec<_>>(), expected, "{case}");
     }
+}
+
+#[test]
+fn a_divisor_of_zero_is_not_folded_into_a_filter() {
+    let mut builder = Builder::new();
+    builder.set_origin("head");
+    let x = builder.input(TensorType::new(DType::F32, [2, 4]).unwrap());
+    let matrix = builder.tabulate(DType::F32, &[4, 3], |index| Scalar::Int(index as i64 - 6)).unwrap();
+    let divisors = builder.tabulate(DType::F32, &[3], |index| Scalar::Int(index as i64 - 1)).unwrap();
+    let y = builder.matmul(x, matrix).and_then(|y| builder.div(y, divisors)).unwrap();
+    let error = compile(&builder.finish(vec![y])).weights[0].write(&PlainTarget, &mut |_| Ok(())).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.message().contains("layer head") && error.message().contains("channel 1"), "{error}");
 }
 
 #[test]
