@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from . import _native
+from ._closing import Closing
 from ._errors import InputError
 from ._options import FeedOptions, FilePath, checked, libavcodec_folders
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from ._reports import FeedStats
 
 
-class Feed:
+class Feed(Closing):
     """A camera or a video from `Runtime.open_feed`, which a thread of its own decodes into a fixed ring of frames.
 
         for frame in feed:
@@ -89,12 +90,6 @@ class Feed:
         """Ends its reads, joins its thread and gives back its memory. The frames that you hold stay valid."""
         self._native.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Feed cannot be pickled. Open it in the process that reads it")
 
@@ -102,7 +97,7 @@ class Feed:
         return f"<lowtide.Feed {self.name!r} on {self._runtime.device}{', closed' * self.closed}>"
 
 
-class FeedGroup:
+class FeedGroup(Closing):
     """Reads several feeds of one runtime together. One that has no frame does not hold up the others.
 
         for batch in lowtide.FeedGroup(feeds):
@@ -142,12 +137,6 @@ class FeedGroup:
     def close(self) -> None:
         """Closes its feeds."""
         self._native.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a FeedGroup cannot be pickled. Open its feeds in the process that reads them")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
+from ._closing import Closing
 from ._options import FeedOptions, FilePath, ModelOptions, Options, RuntimeOptions, checked, nvrtc_folders
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def load(path: FilePath, **options: Unpack[Options]) -> Model:
     return model
 
 
-class Runtime:
+class Runtime(Closing):
     """Runs models on one device, within one memory limit. Its models share its threads and arenas.
 
     Args:
@@ -113,12 +114,6 @@ class Runtime:
         """Waits for calls in progress, closes every model and feed, and lets go of the device. Results stay valid."""
         self._native.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Runtime cannot be pickled. Pickle its models, or make a Runtime in each process")
 
@@ -126,7 +121,7 @@ class Runtime:
         return f"<lowtide.Runtime on {self._native.device_description()}{', closed' * self.closed}>"
 
 
-class Model(_native.Model):
+class Model(_native.Model, Closing):
     """A model from `load` or `Runtime.load`. Call it as you would call its source, from any number of threads.
 
         features = model(batch)
@@ -203,12 +198,6 @@ class Model(_native.Model):
             self._runtime.close()
         else:
             self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
         from functools import partial

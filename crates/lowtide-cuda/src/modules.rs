@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use lowtide_ir::{ErrorKind, Result};
+use lowtide_memory::lock;
 
 use crate::card::Card;
 use crate::compiler::{Compiler, Source};
@@ -53,7 +54,7 @@ impl Modules {
 
     /// Never held while compiling, so that one lane's new model does not hold up the others.
     fn loaded(&self) -> MutexGuard<'_, HashMap<Source, Weak<Module>>> {
-        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.loaded)
     }
 
     fn load(&self, code: &[u8]) -> Result<Arc<Module>> {

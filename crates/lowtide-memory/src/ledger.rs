@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::Bytes;
+use crate::{Bytes, lock};
 
 /// What some bytes are for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -107,7 +107,7 @@ impl Ledger {
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 
@@ -159,6 +159,14 @@ impl Charge {
         Self { ledger: self.ledger.clone(), account: self.account.clone(), bytes, room }
     }
 
+    /// Empties `other`, and keeps all that it had claimed as room, so that nobody can take it in between.
+    pub fn inherit_room(&mut self, other: &mut Self) {
+        let claimed = other.claimed();
+        other.keep_room(claimed);
+        other.shrink(0);
+        (self.room, other.room) = (self.claimed() + claimed, 0);
+    }
+
     /// Shrinks to `bytes`, if it is larger.
     pub fn shrink(&mut self, bytes: usize) {
         self.resize(bytes.min(self.bytes)).expect("giving bytes back always fits");
@@ -200,6 +208,19 @@ impl std::error::Error for OverLimit {}
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn inherited_room_is_claimed_but_not_held() {
+        let (ledger, owner) = (Ledger::new(Some(1000)), Arc::from("face.pt"));
+        let mut room = ledger.open(&owner, Purpose::Weights);
+        for bytes in [600, 100] {
+            room.inherit_room(&mut ledger.charge(&owner, Purpose::Plans, bytes).unwrap());
+        }
+        assert_eq!((ledger.total(), ledger.check(301).unwrap_err().available), (0, 300));
+        room.resize(1000).unwrap();
+        drop(room);
+        ledger.check(1000).unwrap();
+    }
 
     #[test]
     fn refuses_with_the_numbers_and_changes_nothing() {

@@ -30,8 +30,10 @@ mod stats;
 mod stop;
 mod worker;
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+
+use lowtide_memory::lock;
 
 pub use address::{Address, is_camera, redact};
 pub use cpu::Cpu;
@@ -45,11 +47,6 @@ pub use options::{FeedOptions, Transport};
 pub use ring::{Frame, Label};
 pub use slots::Lease;
 pub use stats::{FeedState, FeedStats};
-
-/// Locks despite an earlier panic, which the feed has reported.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The end of a timeout. `None` never comes.
 #[derive(Clone, Copy)]

@@ -38,7 +38,6 @@ mod weights;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use arena_map::{ArenaBlock, ArenaMap, ArenaStep, BlockRole};
 pub use argument::{Argument, Value};
@@ -54,7 +53,7 @@ pub use lowtide_ir::{
     Rounding, Scalar, ShapeText, TensorType, Tree, bf16, f16,
 };
 pub use lowtide_memory::{Bytes, Entry, ProcessMemory, Purpose};
-use lowtide_memory::{OverLimit, fork};
+use lowtide_memory::{OverLimit, fork, lock};
 pub use lowtide_video::{BatchRow, Codec, FeedOptions, FeedState, FeedStats, Pixels, Region, Transport, redact};
 pub use model::{Model, StepTime};
 pub use options::{ModelOptions, RuntimeOptions};
@@ -93,11 +92,6 @@ fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(error!(Internal, "lowtide failed: {}. Please report this", text.unwrap_or("a panic with no message")))
     })
-}
-
-/// Locks despite an earlier panic, which [`guarded`] has reported. State is only changed once the work has succeeded.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn over_limit(what: impl std::fmt::Display, over: &OverLimit) -> Error {

@@ -86,21 +86,19 @@ impl Loaded {
     }
 
     pub fn sleep(&mut self, ledger: &Ledger) {
-        let held = match &self.stage {
-            Stage::Asleep(_) => return,
-            Stage::Loading(charge) => charge.bytes(),
-            Stage::Running => {
-                self.weights.lasting_bytes() + self.plans.last().map_or(0, |latest| latest.charge.bytes())
-            }
-        };
-        self.source.files.drop_copy();
-        (self.plans, self.weights, self.stage) = (Vec::new(), Weights::default(), Stage::Running);
         let mut room = ledger.open(&self.source.name, Purpose::Weights);
-        // A feed that has just taken the bytes keeps them.
-        if room.resize(held).is_ok() {
-            room.keep_room(held);
-            room.shrink(0);
+        match &mut self.stage {
+            Stage::Asleep(_) => return,
+            Stage::Loading(charge) => room.inherit_room(charge),
+            Stage::Running => {
+                // No call is running, so the plans and then the weights have no other owner.
+                let latest = self.plans.pop().and_then(Arc::into_inner);
+                latest.into_iter().for_each(|mut latest| room.inherit_room(&mut latest.charge));
+                self.plans = Vec::new();
+                std::mem::take(&mut self.weights).leave_room(&mut room);
+            }
         }
+        self.source.files.drop_copy();
         self.stage = Stage::Asleep(room);
     }
 

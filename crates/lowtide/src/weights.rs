@@ -97,8 +97,12 @@ impl Weights {
         Some(bound)
     }
 
-    pub fn lasting_bytes(&self) -> usize {
-        self.lasting.as_ref().map_or(0, |block| block.charge.bytes())
+    /// Frees the lasting weights, which no plan may still hold, and keeps their place under the limit in `room`.
+    pub fn leave_room(self, room: &mut Charge) {
+        if let Some(Block { memory, mut charge }) = self.lasting.and_then(Arc::into_inner) {
+            drop(memory);
+            room.inherit_room(&mut charge);
+        }
     }
 
     /// The bytes that `bound` holds beyond the lasting weights.

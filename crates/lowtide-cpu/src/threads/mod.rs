@@ -8,12 +8,12 @@ use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use lowtide_ir::{Result, error};
 
-use lowtide_memory::Thread;
+use lowtide_memory::{Thread, lock};
 
 /// How long a worker looks for more work before it sleeps: enough to bridge the small steps between two large ones.
 const PATIENCE: Duration = Duration::from_micros(300);
@@ -161,7 +161,7 @@ impl Shared {
             }
             std::thread::yield_now();
         }
-        let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
+        let bed = lock(&self.bed);
         self.sleepers.fetch_add(1, SeqCst);
         drop(self.alarm.wait_while(bed, |()| !has_begun()));
         self.sleepers.fetch_sub(1, SeqCst);

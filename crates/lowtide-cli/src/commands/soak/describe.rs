@@ -45,7 +45,11 @@ impl Outcome<'_> {
     fn headline(&self) -> String {
         let shapes = if self.shapes > 1 { format!(" at {} shapes", self.shapes) } else { String::new() };
         match &self.failures()[..] {
-            [] => format!("Passed: no growth in {} calls{shapes} and {} reloads", self.calls, self.reloads),
+            [] => format!(
+                "Passed: no growth in {}{shapes} and {}",
+                counted(self.calls, "call"),
+                counted(self.reloads, "reload")
+            ),
             failures => format!("Failed: {}", failures.join("; ")),
         }
     }
@@ -86,8 +90,8 @@ impl Outcome<'_> {
                 Unit::Bytes.show(device.loaded),
                 format!("{} planned", bytes(self.planned_bytes)),
             ]),
-            each("for each call", device.calls, format!("{} calls", self.calls)),
-            each("for each reload", device.reloads, format!("{} reloads", self.reloads)),
+            each("for each call", device.calls, counted(self.calls, "call")),
+            each("for each reload", device.reloads, counted(self.reloads, "reload")),
             Some(["peak".to_owned(), Unit::Bytes.show(device.peak), self.label(device.measure).to_owned()]),
             Some(["remained".to_owned(), change(device.remained), "after the last close".to_owned()]),
         ];
@@ -179,4 +183,8 @@ impl Outcome<'_> {
         });
         crate::json::about(self.model, object)
     }
+}
+
+fn counted(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
