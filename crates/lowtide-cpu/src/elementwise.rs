@@ -7,7 +7,8 @@
 use lowtide_ir::{BinaryOp, UnaryOp};
 
 use crate::copy::{Matrix, convert};
-use crate::simd::{Rounding, Simd, Vector, dispatch, math};
+use crate::simd::four::{self, Four};
+use crate::simd::{Rounding, Simd, Vector, dispatch, inlined, math, unroll};
 
 /// On each of some rows, whose column stride is 1.
 pub unsafe fn unary(simd: Simd, op: UnaryOp, source: Matrix<f32>, target: Matrix<f32>, extent: [usize; 2]) {
@@ -76,6 +77,14 @@ unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matr
             }
         };
     }
+    macro_rules! in_fours {
+        ($function:path) => {
+            // SAFETY: the caller's promise.
+            V::enable(inlined!(|| unsafe {
+                map_in_fours::<V>(source, target, [rows, len], inlined!(|x| $function(x)))
+            }))
+        };
+    }
     match op {
         UnaryOp::Neg => each!(x => x.negate()),
         UnaryOp::Abs => each!(x => x.abs()),
@@ -88,17 +97,49 @@ unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matr
         UnaryOp::Round => each!(x => x.round(Rounding::Nearest)),
         UnaryOp::Sqrt => each!(x => x.sqrt()),
         UnaryOp::Rsqrt => each!(x => V::splat(1.0) / x.sqrt()),
-        UnaryOp::Exp => each!(x => math::exp(x)),
-        UnaryOp::Tanh => each!(x => math::tanh(x)),
-        UnaryOp::Erf => each!(x => math::erf(x)),
-        UnaryOp::Sigmoid => each!(x => math::sigmoid(x)),
-        UnaryOp::Silu => each!(x => math::silu(x)),
-        UnaryOp::Gelu => each!(x => math::gelu(x)),
-        UnaryOp::GeluTanh => each!(x => math::gelu_tanh(x)),
+        UnaryOp::Exp => in_fours!(math::exp),
+        UnaryOp::Tanh => in_fours!(math::tanh),
+        UnaryOp::Erf => in_fours!(math::erf),
+        UnaryOp::Sigmoid => in_fours!(math::sigmoid),
+        UnaryOp::Silu => in_fours!(math::silu),
+        UnaryOp::Gelu => in_fours!(math::gelu),
+        UnaryOp::GeluTanh => in_fours!(math::gelu_tanh),
         UnaryOp::HardSigmoid => each!(x => math::hard_sigmoid(x)),
         UnaryOp::HardSwish => each!(x => x * math::hard_sigmoid(x)),
         UnaryOp::Expm1 | UnaryOp::Log | UnaryOp::Log1p | UnaryOp::Sin | UnaryOp::Cos => {
             unreachable!("{op:?} is left to the C library")
+        }
+    }
+}
+
+/// For long formulas. It takes four rows at a time, or else four neighbours in a row.
+#[inline(always)]
+unsafe fn map_in_fours<V: Vector>(
+    source: Matrix<f32>,
+    target: Matrix<f32>,
+    [rows, len]: [usize; 2],
+    function: impl Fn(Four<V>) -> Four<V>,
+) {
+    let is_narrow = len < 4 * V::LANES;
+    let (down, across) = if is_narrow { (1, 0) } else { (0, V::LANES) };
+    for row in (0..rows).step_by(1 + 3 * down) {
+        // After the end, the last row is repeated.
+        let members = four::each!(i => (row + i * down).min(rows - 1));
+        let from = four::each!(i => source.at(members[i], i * across));
+        let to = four::each!(i => target.at(members[i], i * across));
+        let (step, mut at) = (V::LANES + 3 * across, 0);
+        // SAFETY: the caller's promise. All four are loaded before any is stored.
+        unsafe {
+            while at + step <= len {
+                let results = function(Four(four::each!(i => V::load(from[i].add(at)))));
+                unroll!(i < 4 => { results.0[i].store(to[i].add(at)) });
+                at += step;
+            }
+            if at < len {
+                let lanes = four::each!(i => (len - at).saturating_sub(i * across));
+                let results = function(Four(four::each!(i => V::load_some(from[i].wrapping_add(at), lanes[i]))));
+                unroll!(i < 4 => { results.0[i].store_some(to[i].wrapping_add(at), lanes[i]) });
+            }
         }
     }
 }

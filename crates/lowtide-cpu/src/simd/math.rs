@@ -62,22 +62,30 @@ pub fn smaller<V: Arithmetic>(a: V, b: V) -> V {
     V::select(a.equal(a), a.min(b), a)
 }
 
-/// For `x` from -104 to 89.
+/// `exp(x)` as a number near 1, and a power of two. For `x` from -104 to 89.
 #[inline(always)]
-fn exp_in_range<V: Arithmetic>(x: V) -> V {
+fn exp_parts<V: Arithmetic>(x: V) -> (V, V) {
     // `ln(2)` in two parts, the first so short that its product is exact.
     const HIGH: f32 = 355.0 / 512.0;
     const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;
     let power = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER)) - V::splat(ROUNDER);
     let rest = power.mul_add(V::splat(-LOW), power.mul_add(V::splat(-HIGH), x));
-    polynomial(rest, EXP).scale(power)
+    (polynomial(rest, EXP), power)
+}
+
+/// For `x` from -87 to 89. It may be infinite from 88.4 on, which is a little early.
+#[inline(always)]
+fn exp_near<V: Arithmetic>(x: V) -> V {
+    let (fraction, power) = exp_parts(x);
+    fraction.scale_near(power)
 }
 
 /// Without the slow underflow that computing a zero would take.
 #[inline(always)]
 pub fn exp<V: Arithmetic>(x: V) -> V {
     let vanishes = x.less(V::splat(EXP_FLOOR));
-    V::select(vanishes, V::zero(), exp_in_range(V::select(vanishes, V::zero(), V::splat(89.0).min(x))))
+    let (fraction, power) = exp_parts(V::select(vanishes, V::zero(), V::splat(89.0).min(x)));
+    V::select(vanishes, V::zero(), fraction.scale(power))
 }
 
 /// For `x` up to 0, and zero below `floor`, which is over -87. Its relative error grows with `x`, to 4e-6 there.
@@ -91,7 +99,7 @@ pub fn decay<V: Arithmetic>(x: V, floor: f32) -> V {
 /// `1 + exp(-x)`.
 #[inline(always)]
 fn inverse_sigmoid<V: Arithmetic>(x: V) -> V {
-    V::splat(1.0) + exp_in_range(clamp(x.negate(), -30.0, 89.0))
+    V::splat(1.0) + exp_near(clamp(x.negate(), -30.0, 89.0))
 }
 
 #[inline(always)]
@@ -113,7 +121,7 @@ fn odd<V: Arithmetic, const N: usize>(x: V, limit: f32, series: [f32; N], at_mag
 
 #[inline(always)]
 pub fn tanh<V: Arithmetic>(x: V) -> V {
-    let (one, decay) = (V::splat(1.0), exp_in_range(V::splat(-30.0).max(x.abs() * V::splat(-2.0))));
+    let (one, decay) = (V::splat(1.0), exp_near(V::splat(-30.0).max(x.abs() * V::splat(-2.0))));
     odd(x, 0.3, [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0], (one - decay) / (one + decay))
 }
 

@@ -170,7 +170,7 @@ pub trait Arithmetic: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Outpu
         self * first.shift_to_exponent() * second.shift_to_exponent()
     }
 
-    /// The same, and cheaper, for powers from -126 to 127.
+    /// The same, and cheaper, for powers from -126 to 127. At 128 it may give infinity too early.
     #[inline(always)]
     fn scale_near(self, power: Self) -> Self {
         self * (power + Self::splat(math::ROUNDER + 127.0)).shift_to_exponent()
