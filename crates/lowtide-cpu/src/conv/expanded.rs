@@ -3,7 +3,8 @@
 
 use lowtide_compile::{BufferId, Conv, Expansion};
 
-use super::lanewise::{InputRows, LanewiseJob};
+use super::lanewise::LanewiseJob;
+use super::strip::InputRows;
 use super::{Layer, Packing};
 use crate::copy::Matrix;
 use crate::epilogue::{Epilogue, Pixels, Recipe};

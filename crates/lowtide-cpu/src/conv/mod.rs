@@ -6,6 +6,7 @@ mod expanded;
 mod in_place;
 mod lanewise;
 mod packing;
+mod strip;
 mod winograd;
 
 use lowtide_compile::{BufferId, Conv};

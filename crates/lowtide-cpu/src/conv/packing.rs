@@ -26,7 +26,7 @@ pub struct Packing {
     pub simd: Simd,
     /// The terms in each output's sum.
     pub depth: usize,
-    /// Groups are so small that a panel is one vector that spans several. Otherwise each has panels of its own.
+    /// Groups are so small that a panel is one vector of whole groups. Otherwise each has panels of its own.
     pub is_lanewise: bool,
     /// The width of a full panel.
     width: usize,
@@ -50,7 +50,9 @@ impl Packing {
     pub fn new(shape: &FilterShape, simd: Simd) -> Self {
         let lanes = simd.lanes();
         let FilterShape { groups, outputs, inputs, .. } = *shape;
-        let is_lanewise = groups > 1 && outputs < lanes && lanes.is_multiple_of(outputs) && inputs <= outputs;
+        // A group that fills a vector gains only if neighbouring windows share their inputs.
+        let is_small = outputs < lanes || (inputs == lanes && shape.width == 3);
+        let is_lanewise = groups > 1 && is_small && lanes.is_multiple_of(outputs) && inputs <= outputs;
         let span = if is_lanewise { shape.rows() } else { outputs };
         let mut width = if is_lanewise { lanes } else { simd.panel() };
         while width > lanes && width * shape.row_len() > MAX_PANEL_FLOATS {

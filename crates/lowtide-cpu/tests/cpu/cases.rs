@@ -27,6 +27,13 @@ const LAYERS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
     ("narrowed_panels", [1, 33_000, 1, 1], 67, window(1, 1, 0, 1), 1),
     ("groups_of_2", [1, 22, 6, 16], 22, SAME, 11),
     ("groups_of_8", [1, 40, 9, 9], 40, window(3, 2, 1, 1), 5),
+    ("groups_of_4", [2, 20, 5, 17], 20, SAME, 5),
+    ("groups_of_4_halving", [1, 36, 8, 30], 36, window(3, 2, 1, 1), 9),
+    ("groups_of_8_in_a_row", [1, 24, 4, 23], 24, SAME, 3),
+    ("groups_of_8_dilated", [1, 24, 7, 12], 24, window(3, 1, 2, 2), 3),
+    ("groups_of_16", [1, 48, 4, 16], 48, SAME, 3),
+    ("groups_of_16_halving", [1, 32, 5, 31], 32, window(3, 2, 1, 1), 2),
+    ("groups_of_16_dilated", [1, 32, 7, 12], 32, window(3, 1, 2, 2), 2),
     ("groups_of_3_to_4", [1, 21, 5, 9], 28, window(3, 1, 2, 2), 7),
     ("depthwise_long_rows", [1, 40, 6, 150], 40, window(5, 1, 2, 1), 40),
 ];

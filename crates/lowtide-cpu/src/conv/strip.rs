@@ -1,0 +1,210 @@
+//! The kernels of lanewise convolution, each of which makes a few neighbouring pixels with all their channels.
+
+use std::ops::Range;
+
+use super::Layer;
+use crate::epilogue::{Epilogue, Pixels};
+use crate::simd::{MAX_LANES, Vector, inlined, lines, prefetch_far, prefetch_owned, unroll};
+
+/// The output pixels that are summed at once. With a row of seven weights, they fit in 16 registers.
+pub const STRIP: usize = 7;
+
+/// [`InputRows::before_wrap`] for a whole tensor, whose rows may be far from the cache.
+pub const NO_WRAP: usize = usize::MAX;
+
+// How a lane finds its group's inputs: in its own place, among the vector's lanes, or with all the others.
+const OWN: u8 = 0;
+const PICKED: u8 = 1;
+const SHARED: u8 = 2;
+
+/// For each of a group's inputs, the lane where each output finds it. These are the bits of integers.
+pub type Picks = [[f32; MAX_LANES]; MAX_LANES];
+
+/// Where the rows under a window are: evenly spaced from the first on, even in the padding, but for one step back to
+/// the start of a ring that has as many rows as the window.
+#[derive(Clone, Copy)]
+pub struct InputRows {
+    pub first: *const f32,
+    pub before_wrap: usize,
+}
+
+pub struct Strip<'a> {
+    pub layer: &'a Layer,
+    pub picks: &'a Picks,
+    /// From the first pixel's leftmost tap, the corner, as if the input went on into the padding.
+    pub rows: InputRows,
+    /// The rows of taps, and the input's columns counted from the corner, that are not padding.
+    pub taps_y: Range<usize>,
+    pub columns: Range<usize>,
+    pub filter: *const f32,
+    pub pixels: Pixels,
+    pub epilogue: &'a Epilogue,
+}
+
+impl Strip<'_> {
+    #[inline(always)]
+    fn row(&self, tap_y: usize) -> *const f32 {
+        let Layer { input, window: [down, _], .. } = self.layer;
+        let back = std::hint::select_unpredictable(tap_y < self.rows.before_wrap, 0, down.size as isize);
+        self.rows.first.wrapping_offset((tap_y as isize - back) * down.dilation as isize * input.strides[1])
+    }
+}
+
+/// # Safety
+/// All that the strip describes is accessible, and no other thread uses its output.
+#[inline(always)]
+pub unsafe fn convolve<V: Vector>(strip: &Strip) {
+    let Layer { window: [_, across], packing, .. } = strip.layer;
+    let lookup = match (packing.shape.inputs, packing.shape.outputs) {
+        (1, 1) => Some(OWN),
+        (inputs, outputs) => (inputs == outputs).then_some(if outputs < V::LANES { PICKED } else { SHARED }),
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (lookup, across.dilation, across.size, across.stride) {
+            (Some(OWN), 1, 3, 1) => slide::<V, OWN, 3, 1>(strip),
+            (Some(OWN), 1, 3, 2) => slide::<V, OWN, 3, 2>(strip),
+            (Some(OWN), 1, 5, 1) => slide::<V, OWN, 5, 1>(strip),
+            (Some(OWN), 1, 5, 2) => slide::<V, OWN, 5, 2>(strip),
+            (Some(OWN), 1, 7, 1) => slide::<V, OWN, 7, 1>(strip),
+            (Some(PICKED), 1, 3, 1) => slide::<V, PICKED, 3, 1>(strip),
+            (Some(PICKED), 1, 3, 2) => slide::<V, PICKED, 3, 2>(strip),
+            (Some(SHARED), 1, 3, 1) => slide::<V, SHARED, 3, 1>(strip),
+            (Some(SHARED), 1, 3, 2) => slide::<V, SHARED, 3, 2>(strip),
+            (Some(OWN), ..) => V::enable(inlined!(|| any_window::<V, false>(strip))),
+            _ => V::enable(inlined!(|| any_window::<V, true>(strip))),
+        }
+    }
+}
+
+/// A common window, on as many inputs as outputs: each input is loaded once for all the taps that read it.
+#[inline(always)]
+unsafe fn slide<V: Vector, const LOOKUP: u8, const SIZE: usize, const STRIDE: usize>(strip: &Strip) {
+    let (channels, span) = (strip.layer.input.shape[3], (STRIP - 1) * STRIDE + SIZE);
+    let is_regular = strip.columns.start <= SIZE / 2 && strip.columns.end >= span - SIZE / 2;
+    let regular = if is_regular { channels - channels % V::LANES } else { 0 };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if regular > 0 {
+            V::enable(inlined!(|| slide_channels::<V, LOOKUP, SIZE, STRIDE, true>(strip, 0..regular)));
+        }
+        if regular < channels {
+            V::enable(inlined!(|| slide_channels::<V, LOOKUP, SIZE, STRIDE, false>(strip, regular..channels)));
+        }
+    }
+}
+
+/// With `REGULAR` the channels are whole vectors, and only half a window at each end can be padding, which saves most of
+/// the tests.
+#[inline(always)]
+unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const STRIDE: usize, const REGULAR: bool>(
+    strip: &Strip,
+    channels: Range<usize>,
+) {
+    let Layer { input, window: [down, _], packing, .. } = strip.layer;
+    let inputs = if LOOKUP == OWN { 1 } else { packing.shape.inputs };
+    let (row_stride, pixel_stride) = (down.dilation as isize * input.strides[1], input.strides[2]);
+    let below = |column: usize| (1u32 << column.min(31)) - 1;
+    let present = below(strip.columns.end) & !below(strip.columns.start);
+    let next_outputs = strip.pixels.part(strip.pixels.count, 0).output;
+    let next_columns = (strip.pixels.count * STRIDE + SIZE - 1) as isize * pixel_stride;
+    let next_inputs = strip.row(down.size - 1).wrapping_offset(next_columns);
+    let (first_row, wrap_step) = (strip.row(strip.taps_y.start), (1 - down.size as isize) * row_stride);
+    for channel in channels.clone().step_by(V::LANES) {
+        // The processor does not foresee steps from pixel to pixel, and the lines may be in another core's cache. So
+        // each turn asks for its share of what is new to the next strip.
+        lines(next_outputs.wrapping_add(channel * STRIP), STRIP * V::LANES).for_each(prefetch_owned);
+        if strip.rows.before_wrap == NO_WRAP {
+            unroll!(row < STRIDE => {
+                let first = next_inputs.wrapping_offset(-(row as isize) * row_stride);
+                lines(first.wrapping_add(channel * STRIP * STRIDE), STRIP * STRIDE * V::LANES).for_each(prefetch_far);
+            });
+        }
+        let (mut sums, lanes) = ([[V::zero()]; STRIP], if REGULAR { V::LANES } else { channels.end - channel });
+        let mut row = first_row.wrapping_add(channel);
+        // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
+        unsafe {
+            for tap_y in strip.taps_y.clone() {
+                for index in 0..inputs {
+                    let filter =
+                        strip.filter.add((channel * down.size + tap_y * V::LANES) * SIZE * inputs + index * V::LANES);
+                    let mut weights = [V::zero(); SIZE];
+                    unroll!(tap < SIZE => { weights[tap] = V::load(filter.add(tap * inputs * V::LANES)) });
+                    let pick = if LOOKUP == PICKED { V::from_array(&strip.picks[index]) } else { V::zero() };
+                    // Opaque, or the compiler works out every column's address and test beforehand, and spills them.
+                    let (pixel_stride, whole) = match REGULAR {
+                        true => (pixel_stride, present),
+                        false => std::hint::black_box((pixel_stride, if lanes >= V::LANES { present } else { 0 })),
+                    };
+                    let mut source =
+                        row.wrapping_offset(-pixel_stride).wrapping_add(if LOOKUP == SHARED { index } else { 0 });
+                    unroll!(long column < (STRIP - 1) * STRIDE + SIZE => {
+                        source = source.wrapping_offset(pixel_stride);
+                        let is_inner = REGULAR && (SIZE / 2..(STRIP - 1) * STRIDE + SIZE - SIZE / 2).contains(&column);
+                        let value = if is_inner || whole >> column & 1 == 1 {
+                            if LOOKUP == SHARED { V::splat(*source) } else { V::load(source) }
+                        } else if REGULAR || LOOKUP == SHARED {
+                            V::zero()
+                        } else {
+                            std::hint::cold_path();
+                            if present >> column & 1 == 1 { V::load_first(source, lanes) } else { V::zero() }
+                        };
+                        let value = if LOOKUP == PICKED { value.permute(pick) } else { value };
+                        for (pixel, [sum]) in sums.iter_mut().enumerate() {
+                            if let Some(&weight) = weights.get(column.wrapping_sub(pixel * STRIDE)) {
+                                *sum = value.mul_add(weight, *sum);
+                            }
+                        }
+                    });
+                }
+                row = row.wrapping_offset(if tap_y + 1 == strip.rows.before_wrap { wrap_step } else { row_stride });
+            }
+            strip.epilogue.store(sums, strip.pixels, channel, lanes);
+        }
+    }
+}
+
+/// With `GROUPED`, each lane picks its input out of the vector of its groups' inputs.
+#[inline(always)]
+unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
+    let Layer { input, output, window: [_, across], packing, .. } = strip.layer;
+    let shape = packing.shape;
+    let (inputs, outputs) = if GROUPED { (shape.inputs, shape.outputs) } else { (1, 1) };
+    let pixel_stride = across.stride as isize * input.strides[2];
+    for channel in (0..output.shape[3]).step_by(V::LANES) {
+        let mut sums = [[V::zero()]; STRIP];
+        let first_input = (channel >> outputs.ilog2()) * inputs;
+        let lanes = input.shape[3] - first_input;
+        // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
+        unsafe {
+            for tap_y in strip.taps_y.clone() {
+                let row = strip.row(tap_y);
+                for tap_x in 0..across.size {
+                    let column = tap_x * across.dilation;
+                    let source = row.wrapping_offset(column as isize * input.strides[2]).wrapping_add(first_input);
+                    let mut values = [V::zero(); STRIP];
+                    let is_inside = |pixel: usize| strip.columns.contains(&(column + pixel * across.stride));
+                    if is_inside(0) && is_inside(STRIP - 1) && lanes >= V::LANES {
+                        unroll!(pixel < STRIP => { values[pixel] = V::load(source.offset(pixel as isize * pixel_stride)) });
+                    } else {
+                        unroll!(pixel < STRIP => {
+                            if is_inside(pixel) {
+                                values[pixel] = V::load_some(source.wrapping_offset(pixel as isize * pixel_stride), lanes);
+                            }
+                        });
+                    }
+                    let tap = tap_y * across.size + tap_x;
+                    let filter = strip.filter.add(channel * packing.depth + tap * inputs * V::LANES);
+                    for (index, pick) in strip.picks[..inputs].iter().enumerate() {
+                        let (weight, pick) = (V::load(filter.add(index * V::LANES)), V::from_array(pick));
+                        unroll!(pixel < STRIP => {
+                            let value = if GROUPED { values[pixel].permute(pick) } else { values[pixel] };
+                            sums[pixel][0] = value.mul_add(weight, sums[pixel][0]);
+                        });
+                    }
+                }
+            }
+            strip.epilogue.store(sums, strip.pixels, channel, output.shape[3] - channel);
+        }
+    }
+}
