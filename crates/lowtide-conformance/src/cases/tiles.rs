@@ -53,18 +53,16 @@ pub fn add(cases: &mut Cases) {
             });
         }
     }
-    cases.one("tiles/phases_side_by_side", |net| {
-        let x = net.floats(&[2, 16, 20, 24]);
-        (0..2).try_fold(x, |x, _| {
-            let mut enlarged = || {
-                let weights = net.weights(&[16, 16, 2, 2], 16)?;
-                net.conv_transpose(x, weights, &[window(2, 2, 0); 2], &[0, 0], 1)
-            };
-            let halves = [enlarged()?, enlarged()?];
-            let joined = net.concat(&halves, 1)?;
-            net.same_conv(joined, 16, 1)
-        })
-    });
+    for [inputs, outputs, size] in [[3, 42, 3], [8, 13, 2], [32, 2, 1], [12, 3, 3], [1, 16, 7]] {
+        cases.one(format!("tiles/short_sums_{inputs}x{outputs}x{size}"), move |net| {
+            let x = net.floats(&[2, inputs, 34, 37]);
+            let x = net.add(x, 0.25)?;
+            let y = net.conv_layer(x, outputs, &[window(size, 1, size / 2); 2], 1).and_then(|y| net.biased(y, 1))?;
+            let shape = net.shape(y).to_vec();
+            let residual = net.floats(&shape);
+            net.add(y, residual)
+        });
+    }
     for (rows, length) in [(3, 64), (70, 132), (41, 768), (9, 1024)] {
         cases.many(format!("tiles/aligned_norm_of_{length}"), move |net| {
             let x = net.floats(&[rows, length]);

@@ -25,10 +25,10 @@ macro_rules! files {
 
 /// The name and text of all that a source may include.
 const FILES: &[(&str, &str)] = files! {
-    "attention.cu" "attention.cuh" "common.cuh" "cumsum.cu" "depthwise.cu" "epilogue.cuh" "gather.cu"
-    "half_attention.cu" "hopper.cuh" "map.cu" "operators.cuh" "panel.cuh" "picture.cu" "pool.cu" "product.cu"
-    "product_finish.cu" "ptx.cuh" "quick_activation.cuh" "reduce.cu" "resample.cu" "rows.cu" "short_rows.cu"
-    "thin_product.cu" "warpgroup_attention.cu" "warpgroup_product.cu"
+    "attention.cu" "attention.cuh" "common.cuh" "cumsum.cu" "depthwise.cu" "direct_product.cu" "epilogue.cuh"
+    "gather.cu" "half_attention.cu" "hopper.cuh" "map.cu" "operators.cuh" "panel.cuh" "picture.cu" "pool.cu"
+    "product.cu" "product_finish.cu" "ptx.cuh" "quick_activation.cuh" "reduce.cu" "resample.cu" "rows.cu"
+    "short_rows.cu" "thin_product.cu" "warpgroup_attention.cu" "warpgroup_product.cu"
 };
 
 /// One variant of a file in `kernels/`. Nothing from a model's file but numbers and operator names reaches it.

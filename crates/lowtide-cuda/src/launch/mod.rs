@@ -5,6 +5,7 @@
 
 mod args;
 mod attention;
+mod direct_product;
 mod lines;
 mod map;
 mod overlap;
@@ -92,6 +93,9 @@ impl Site<'_> {
         let launch = match kernel {
             Kernel::Conv(conv) if is_depthwise(&conv.filter) => windows::depthwise(self, conv),
             Kernel::Conv(conv) if thin_product::suits(self, conv) => thin_product::lower(self, conv),
+            Kernel::Conv(conv) if direct_product::suits(self.card, self.plan.precision, conv) => {
+                direct_product::lower(self, conv)
+            }
             Kernel::Conv(conv) => return Product::of_conv(conv, self.plan.precision).lower(self),
             Kernel::MatMul(product) => return Product::of_matmul(product, self.plan.precision).lower(self),
             Kernel::Reduce(reduce) => return lines::reduce(self, reduce),
