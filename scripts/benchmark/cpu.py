@@ -65,7 +65,8 @@ def count_flops(folder: Path) -> int:
 def run(engine: str, folder: Path, threads: int, seconds: float, isa: str = "") -> Any:
     command = [sys.executable, "-m", f"{__package__}.cpu_engines", engine, str(folder), str(threads), str(seconds)]
     # NumPy's own threads would spin beside the engine's.
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "LOWTIDE_ISA": isa}
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+    environment |= {"LOWTIDE_ISA": isa} if isa else {}
     output = subprocess.check_output([*command, str(time.monotonic())], env=environment)
     return json.loads(output.splitlines()[-1])
 

@@ -167,13 +167,16 @@ impl Chain {
         let is_linear = self.residual.is_none() && self.nonlinearity.is_none();
         // A lone number may come from the input's shape, and would give each shape its own copy of the filter.
         let scales_filter = affine_only || graph[other].ty.elements() == graph[self.head].ty.shape[self.channel_axis];
+        // An infinite factor cannot be folded. A batch norm's root of the variance has its epsilon against that.
+        let may_divide_by_zero =
+            op == BinaryOp::Div && !is_root(graph, other) && splat(graph, other).is_none_or(|it| it.to_f64() == 0.0);
         Ok(match (op, vector) {
             (BinaryOp::Add | BinaryOp::Sub, Some(vector)) if is_linear => {
                 let Some(bias) = combine(op, &self.bias, 0.0, &vector)? else { return Ok(false) };
                 self.bias = Some(bias);
                 true
             }
-            (BinaryOp::Mul | BinaryOp::Div, Some(vector)) if is_linear && scales_filter => {
+            (BinaryOp::Mul | BinaryOp::Div, Some(vector)) if is_linear && scales_filter && !may_divide_by_zero => {
                 let (scale, bias) = (combine(op, &self.scale, 1.0, &vector)?, combine(op, &self.bias, 0.0, &vector)?);
                 let (Some(scale), Some(bias)) = (scale, bias) else { return Ok(false) };
                 (self.scale, self.bias) = (Some(scale), self.bias.is_some().then_some(bias));
@@ -234,6 +237,13 @@ impl Chain {
             builder.broadcast(flat, &[channels])
         })
     }
+}
+
+fn is_root(graph: &Graph, mut id: NodeId) -> bool {
+    while graph[id].op.is_view() {
+        id = graph[id].operands[0];
+    }
+    graph[id].op == Op::Unary(UnaryOp::Sqrt)
 }
 
 /// The constant that `build` makes of `source`, unless its recipe has grown too deep.

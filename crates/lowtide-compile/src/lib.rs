@@ -47,7 +47,7 @@ pub struct InputLayout {
 
 pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Plan> {
     let graph = rewrite::rewrite(graph, target.precision())?;
-    let graph = narrow::narrow(&graph)?.unwrap_or(graph);
+    let graph = narrow::narrow(&graph).unwrap_or(graph);
     let plan = lower::lower(&graph, target, options)?;
     check(&plan)?;
     Ok(plan)

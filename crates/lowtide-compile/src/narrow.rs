@@ -32,8 +32,8 @@ struct Shortcut {
     operands: Vec<Option<Part>>,
 }
 
-/// A graph with the same outputs and less work, if there is one.
-pub fn narrow(graph: &Graph) -> Result<Option<Graph>> {
+/// A graph with the same outputs and less work, if there is one within the limits on graphs.
+pub fn narrow(graph: &Graph) -> Option<Graph> {
     let (is_needed, mut shortcuts) = shortcuts(graph);
     let mut is_cut = vec![false; graph.node_count()];
     for id in graph.ids() {
@@ -42,7 +42,7 @@ pub fn narrow(graph: &Graph) -> Result<Option<Graph>> {
         shortcut.take_if(|_| !is_product && !node.operands.iter().any(|operand| is_cut[operand.index()]));
         is_cut[id.index()] = shortcut.as_ref().is_some_and(|shortcut| shortcut.result.is_some());
     }
-    is_cut.contains(&true).then(|| rebuild(graph, &is_needed, &shortcuts)).transpose()
+    is_cut.contains(&true).then(|| rebuild(graph, &is_needed, &shortcuts).ok())?
 }
 
 /// For each node, whether an output needs it, and a shortcut that would serve all its users.
@@ -54,8 +54,8 @@ fn shortcuts(graph: &Graph) -> (Vec<bool>, Vec<Option<Shortcut>>) {
         let node = &graph[id];
         let shortcut = match &demands[id.index()] {
             Demand::Nothing => continue,
-            // Gathering most of the rows could cost more than computing the rest.
-            Demand::Part(part) if 2 * part.range.len() <= part.size => through(graph, node, part),
+            // However little is left out, or a shorter input could need more memory than a longer one.
+            Demand::Part(part) if part.range.len() < part.size => through(graph, node, part),
             _ => None,
         };
         let shortcut = shortcut.or_else(|| of_slice(graph, node));
@@ -88,6 +88,7 @@ fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
     let except = |whole: &[usize]| {
         shapes.clone().enumerate().map(|(index, it)| aligned(it).filter(|_| !whole.contains(&index))).collect()
     };
+    let is_table = |&id: &NodeId| graph[id].constant.is_some() && aligned(&graph[id].ty.shape).is_some();
     let operands = match &node.op {
         Op::Reshape => vec![Some(part.axis_in(shapes.clone().next()?).map(|_| part.clone())?)],
         Op::Permute(axes) => shapes.clone().map(|operand| along(operand, axes[axis])).collect(),
@@ -102,7 +103,8 @@ fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
         {
             except(&[])
         }
-        op if op.is_elementwise() => except(&[]),
+        // One row of a table would pass for a bias or a factor, and give each input shape weights of its own.
+        op if op.is_elementwise() && !node.operands.iter().any(is_table) => except(&[]),
         _ => return None,
     };
     Some(Shortcut { result: Some(part.clone()), operands })

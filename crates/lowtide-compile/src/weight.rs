@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use lowtide_ir::{Array, Constant, Layout, Result, Span, TensorType, ensure, error, fingerprint};
+use lowtide_ir::{Array, Constant, DType, Layout, Result, Span, TensorType, ensure, error, fingerprint};
 
 use crate::{ALIGNMENT, FilterShape, Lane, Target, WriteBytes};
 
@@ -16,13 +16,15 @@ const SLAB_BYTES: usize = 2 << 20;
 /// How much of a filter is packed in place before its source is given back.
 const PART_BYTES: usize = 4 << 20;
 
-/// Some rows of a filter, where they lie in memory as f32 of any alignment.
+/// Some rows of a filter, where they lie in memory, at any alignment.
 pub struct FilterPart<'a> {
     pub shape: FilterShape,
     /// All of them, unless there is one group. Then they may begin and end at multiples of [`FilterPart::GRAIN`].
     pub rows: Range<usize>,
     /// From the first weight of the first of those rows.
     pub bytes: &'a [u8],
+    /// f32, or with `term_strides` f16 or bf16 too.
+    pub dtype: DType,
     /// Where rows are the innermost axis, the strides of the inputs, the height and the width. Otherwise it is row-major.
     pub term_strides: Option<[usize; 3]>,
     /// A factor for each of the filter's rows.
@@ -38,7 +40,7 @@ impl FilterPart<'_> {
             Some([a, b, c]) => self.rows.len() - 1 + (inputs - 1) * a + (height - 1) * b + (width - 1) * c,
             None => self.rows.len() * self.shape.row_len() - 1,
         };
-        last < self.bytes.len() / size_of::<f32>()
+        last < self.bytes.len() / self.dtype.size() && (self.dtype == DType::F32 || self.term_strides.is_some())
     }
 }
 
@@ -114,9 +116,11 @@ impl Weight {
     /// False leaves the weight to that.
     pub fn pack_in_place(&self, lane: &mut dyn Lane, packed: &mut [u8]) -> Result<bool> {
         let Some(Recipe { source, filter: Some((shape, scale)) }) = &self.recipe else { return Ok(false) };
-        let term_strides = match source.stored_strides::<4>() {
-            _ if source.is_row_major() => None,
-            Some([1, others @ ..]) => Some(others),
+        let (dtype, term_strides) = match source.stored_as() {
+            Some((DType::F32, _)) if source.is_row_major() => (DType::F32, None),
+            Some((dtype @ (DType::F32 | DType::F16 | DType::BF16), &[1, a, b, c])) if a.min(b).min(c) >= 0 => {
+                (dtype, Some([a, b, c].map(isize::unsigned_abs)))
+            }
             _ => return Ok(false),
         };
         let (rows, row_bytes) = (shape.rows(), shape.row_len() * size_of::<f32>());
@@ -133,7 +137,7 @@ impl Weight {
         for rows in (0..rows).step_by(step).map(|first| first..rows.min(first + step)) {
             let packed = source.lend_rows(rows.clone(), |bytes| {
                 let (rows, scale) = (rows.clone(), scale.as_ref().map(Array::as_slice));
-                lane.pack(&FilterPart { shape: *shape, rows, bytes, term_strides, scale }, packed)
+                lane.pack(&FilterPart { shape: *shape, rows, bytes, dtype, term_strides, scale }, packed)
             });
             if packed.transpose()? != Some(true) {
                 return Ok(false);
@@ -227,7 +231,11 @@ impl<'a> Rows<'a> {
     }
 
     fn write(&mut self, rows: Range<usize>, write: &mut WriteBytes) -> Result<()> {
-        match self.source.is_row_major().then(|| self.source.lend_rows(rows.clone(), &mut *write)).flatten() {
+        let is_as_stored = self.source.stored_as().is_some_and(|(dtype, _)| dtype == self.source.ty().dtype);
+        match (is_as_stored && self.source.is_row_major())
+            .then(|| self.source.lend_rows(rows.clone(), &mut *write))
+            .flatten()
+        {
             Some(written) => written.map(|()| self.source.release_rows(0..rows.end)),
             None => write(self.read(rows)?.bytes()),
         }

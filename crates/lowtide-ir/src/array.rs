@@ -141,10 +141,11 @@ impl Array {
             return self;
         }
         let mut result = Self::zeros(TensorType { dtype, shape: self.ty.shape.clone() });
-        // Whole weight files go through the first three.
+        // Whole weight files go through the first two.
         match (self.dtype(), dtype) {
-            (DType::F16, DType::F32) => self.as_slice::<f16>().convert_to_f32_slice(result.as_slice_mut()),
-            (DType::BF16, DType::F32) => self.as_slice::<bf16>().convert_to_f32_slice(result.as_slice_mut()),
+            (DType::F16 | DType::BF16, DType::F32) => {
+                widen(self.dtype(), bytemuck::cast_slice(self.bytes()), result.as_slice_mut())
+            }
             (DType::F32, DType::F16) => result.as_slice_mut::<f16>().convert_from_f32_slice(self.as_slice()),
             _ => self.iter().enumerate().for_each(|(index, value)| result.set(index, value)),
         }
@@ -205,5 +206,14 @@ impl fmt::Debug for Array {
         let mut list = f.debug_list();
         list.entries(self.iter().take(16).map(Scalar::to_f64));
         if self.ty.elements() > 16 { list.finish_non_exhaustive() } else { list.finish() }
+    }
+}
+
+/// The values of some f16 or else bf16, from their bits.
+#[inline]
+pub fn widen(dtype: DType, bits: &[u16], values: &mut [f32]) {
+    match dtype {
+        DType::F16 => bytemuck::cast_slice::<_, f16>(bits).convert_to_f32_slice(values),
+        _ => bytemuck::cast_slice::<_, bf16>(bits).convert_to_f32_slice(values),
     }
 }

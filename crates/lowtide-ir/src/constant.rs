@@ -209,19 +209,17 @@ impl Constant {
         }
     }
 
-    /// How it lies in a file, if it has this rank and no axis runs backwards.
-    pub fn stored_strides<const RANK: usize>(&self) -> Option<[usize; RANK]> {
-        let Recipe::Stored(_, _, layout) = &self.0.recipe else { return None };
-        let strides: [isize; RANK] = layout.strides[..].try_into().ok()?;
-        strides.iter().all(|&stride| stride >= 0).then(|| strides.map(isize::unsigned_abs))
+    /// Its element type and strides in a file.
+    pub fn stored_as(&self) -> Option<(DType, &[isize])> {
+        let Recipe::Stored(_, dtype, layout) = &self.0.recipe else { return None };
+        Some((*dtype, &layout.strides))
     }
 
-    /// Shows `borrower` the bytes that these rows span in their file, if those are in memory and need no cast.
+    /// Shows `borrower` the bytes that these rows span in their file, if those are in memory.
     pub fn lend_rows<R>(&self, rows: std::ops::Range<usize>, borrower: impl FnOnce(&[u8]) -> R) -> Option<R> {
         let Recipe::Stored(storage, dtype, layout) = &self.0.recipe else { return None };
         let (extent, size) = (layout.sliced(0, Span::new(rows.start, rows.len())).extent(), dtype.size() as u64);
-        (*dtype == self.ty().dtype)
-            .then(|| storage.lend(extent.start as u64 * size..extent.end as u64 * size, borrower))?
+        storage.lend(extent.start as u64 * size..extent.end as u64 * size, borrower)
     }
 
     /// Tells the file that the bytes behind these rows have been copied, where no other element lies among them.

@@ -19,7 +19,7 @@ mod stored;
 mod tree;
 mod types;
 
-pub use array::{Array, Element};
+pub use array::{Array, Element, widen};
 pub use budget::{Budget, Lease, Spent};
 pub use builder::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use builder::{

@@ -55,15 +55,39 @@ fn products_make_only_the_rows_that_are_read() {
 
 #[test]
 fn a_divisor_of_zero_is_not_folded_into_a_filter() {
-    let mut builder = Builder::new();
-    builder.set_origin("head");
-    let x = builder.input(TensorType::new(DType::F32, [2, 4]).unwrap());
-    let matrix = builder.tabulate(DType::F32, &[4, 3], |index| Scalar::Int(index as i64 - 6)).unwrap();
-    let divisors = builder.tabulate(DType::F32, &[3], |index| Scalar::Int(index as i64 - 1)).unwrap();
-    let y = builder.matmul(x, matrix).and_then(|y| builder.div(y, divisors)).unwrap();
-    let error = compile(&builder.finish(vec![y])).weights[0].write(&PlainTarget, &mut |_| Ok(())).unwrap_err();
+    let plan = |is_root: bool| {
+        let mut builder = Builder::new();
+        builder.set_origin("head");
+        let x = builder.input(TensorType::new(DType::F32, [2, 4]).unwrap());
+        let matrix = builder.tabulate(DType::F32, &[4, 3], |index| Scalar::Int(index as i64 - 6)).unwrap();
+        let values = builder.tabulate(DType::F32, &[3], |index| Scalar::Int((index as i64 - 1).abs())).unwrap();
+        let divisors = if is_root { builder.unary(UnaryOp::Sqrt, values).unwrap() } else { values };
+        let y = builder.matmul(x, matrix).and_then(|y| builder.div(y, divisors)).unwrap();
+        compile(&builder.finish(vec![y]))
+    };
+    assert_eq!(kernels(&plan(false)), "conv elementwise");
+    let error = plan(true).weights[0].write(&PlainTarget, &mut |_| Ok(())).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.message().contains("layer head") && error.message().contains("channel 1"), "{error}");
+}
+
+#[test]
+fn the_last_row_of_a_table_gives_no_weights_of_its_own() {
+    let stored = |shape: &[usize]| {
+        let layout = Layout::contiguous(shape);
+        Constant::stored(Storage::from(vec![0; 4 * layout.elements()]), DType::F32, layout).unwrap()
+    };
+    let constants = [stored(&[32, 32]), stored(&[8, 32])];
+    let keys = [8, 7, 6].map(|length| {
+        let mut builder = Builder::new();
+        let x = builder.input(TensorType::new(DType::F32, [length, 32]).unwrap());
+        let [matrix, table] = constants.clone().map(|constant| builder.constant(constant));
+        let rows = builder.slice(table, 0, Span::new(0, length)).unwrap();
+        let y = builder.matmul(x, matrix).and_then(|y| builder.mul(y, rows)).unwrap();
+        let last = builder.slice(y, 0, Span::new(length - 1, 1)).unwrap();
+        compile(&builder.finish(vec![last])).weights.iter().map(|weight| weight.key).collect::<HashSet<_>>()
+    });
+    assert!(keys[0] == keys[1] && keys[1] == keys[2]);
 }
 
 #[test]

@@ -13,10 +13,12 @@ use crate::simd::MAX_LANES;
 use crate::tile::{Lookahead, TILE_ROWS, multiply_rows};
 use crate::window::{first_tap, taps_inside};
 
-/// The ring and the filter stay in the second-level cache.
-const MAX_CACHED_BYTES: usize = 384 << 10;
-/// A smaller tensor would stay there anyway.
+/// The filter is read again for each row, so it must stay in the second-level cache.
+const MAX_FILTER_BYTES: usize = 96 << 10;
+/// A smaller tensor would stay there too.
 const MIN_SAVED_BYTES: usize = 256 << 10;
+/// A larger one is never held, whatever the speed, so that a smaller input needs little more than a larger one did.
+const MAX_HELD_BYTES: usize = 2 << 20;
 /// Shorter rows make poor tiles.
 const MIN_WIDTH: usize = 24;
 /// Each thread starts by making rows that its neighbour makes too. They may be one in so many.
@@ -58,7 +60,7 @@ impl ExpandedJob {
         }
     }
 
-    /// Whether to run `conv` so. It must save memory, and unless the machine is frugal, time.
+    /// Whether to run `conv` so. It must save some memory, and either time or much memory.
     pub fn suits(conv: &Conv, machine: Machine) -> bool {
         let (Some(expansion), [down, _]) = (conv.expansion, conv.window) else { return false };
         if !Packing::new(&conv.filter, machine.simd).is_lanewise || down.size == 1 || down.dilation > 1 {
@@ -69,11 +71,11 @@ impl ExpandedJob {
         let saved = images * height * width * expansion.filter.outputs * size_of::<f32>();
         let smaller_end = conv.input.layout.elements().min(conv.output.layout.elements()) * size_of::<f32>();
         let shared_rows = (split.threads - 1) * down.size.saturating_sub(down.stride);
-        let is_faster = saved >= MIN_SAVED_BYTES
-            && width >= MIN_WIDTH
-            && packing.bytes() + split.scratch_bytes() / split.threads <= MAX_CACHED_BYTES
-            && shared_rows * MIN_ROWS_FOR_EACH_SHARED <= images * height;
-        split.scratch_bytes() + smaller_end <= saved && (is_faster || machine.is_frugal)
+        let is_faster =
+            saved >= MIN_SAVED_BYTES && width >= MIN_WIDTH && shared_rows * MIN_ROWS_FOR_EACH_SHARED <= images * height;
+        packing.bytes() <= MAX_FILTER_BYTES
+            && split.scratch_bytes() + smaller_end <= saved
+            && (is_faster || saved > MAX_HELD_BYTES || machine.is_frugal)
     }
 
     unsafe fn run_task(&self, task: Task) {
@@ -109,7 +111,7 @@ impl ExpandedJob {
         let left = Matrix::new(input.at(task.buffers, [image, row]), input.strides[2], 1);
         let pixels = Pixels::without_residual(count, Matrix::row_major(target, channels));
         // Each panel asks for its share of the next row.
-        let share = (count * input.strides[2] as usize).div_ceil(panels);
+        let share = (count * input.strides[2].unsigned_abs()).div_ceil(panels);
         let next: *const f32 = input.at(task.buffers, [image, row + 1]);
         // SAFETY: the caller's promise.
         unsafe {

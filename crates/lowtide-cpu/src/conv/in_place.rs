@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use lowtide_compile::FilterPart;
+use lowtide_ir::{DType, widen};
 use lowtide_memory::HUGE_PAGE;
 
 use super::packing::{Packing, Panel, interleave};
@@ -69,10 +70,25 @@ impl Work<'_> {
         unsafe { self.packed.add(end - 1).write_volatile(0.0) }
     }
 
-    /// The first weight of a row. It may be unaligned.
-    fn source(&self, row: usize) -> *const f32 {
-        let stride = if self.part.term_strides.is_some() { 1 } else { self.packing.depth };
-        self.part.bytes.as_ptr().cast::<f32>().wrapping_add((row - self.part.rows.start) * stride)
+    /// Up to a vector of weights, from the element with this index on.
+    #[inline(always)]
+    fn load<V: Vector>(&self, first: usize, count: usize) -> V {
+        let size = self.part.dtype.size();
+        let bytes = &self.part.bytes[first * size..][..count * size];
+        if self.part.dtype == DType::F32 {
+            // SAFETY: the slice has these lanes.
+            return unsafe { V::load_some(bytes.as_ptr().cast(), count) };
+        }
+        let (mut halves, mut lanes) = ([0u16; MAX_LANES], [0.0; MAX_LANES]);
+        let kept: &mut [u8] = bytemuck::cast_slice_mut(&mut halves);
+        // A copy of a known length needs no call.
+        if count == V::LANES {
+            kept[..2 * V::LANES].copy_from_slice(bytes)
+        } else {
+            kept[..2 * count].copy_from_slice(bytes)
+        }
+        widen(self.part.dtype, &halves[..V::LANES], &mut lanes[..V::LANES]);
+        V::from_array(&lanes)
     }
 
     #[inline(always)]
@@ -90,7 +106,9 @@ unsafe fn from_rows<V: Vector>(work: &Work, panels: Range<usize>) {
     {
         for columns in pieces(width, V::LANES) {
             let rows = channel + columns.start..channel + columns.end;
-            let (source, target) = (work.source(rows.start), work.packed.wrapping_add(offset + columns.start));
+            let first = (rows.start - work.part.rows.start) * work.packing.depth;
+            let source = work.part.bytes.as_ptr().cast::<f32>().wrapping_add(first);
+            let target = work.packed.wrapping_add(offset + columns.start);
             let (count, factors) = (rows.len(), work.factors::<V>(rows));
             // SAFETY: the caller's promise.
             unsafe {
@@ -117,11 +135,11 @@ unsafe fn from_columns<V: Vector>(
         for Panel { offset, stride, channel, width, .. } in work.panels.clone().map(|index| work.packing.panel(index)) {
             for columns in pieces(width, V::LANES) {
                 let rows = channel + columns.start..channel + columns.end;
-                let (source, factors) = (work.source(rows.start), work.factors::<V>(rows));
+                let (row, factors) = (rows.start - work.part.rows.start, work.factors::<V>(rows));
                 for (term, &start) in (first..).zip(&starts[..some.len()]) {
+                    let weights = work.load::<V>(row + start, columns.len());
                     // SAFETY: the caller's promise; the store ends with the panel's row.
                     unsafe {
-                        let weights = V::load_some(source.wrapping_add(start), columns.len());
                         let target = work.packed.add(offset + term * stride + columns.start);
                         (if let Some(factors) = factors { weights * factors } else { weights })
                             .store_some(target, stride - columns.start);

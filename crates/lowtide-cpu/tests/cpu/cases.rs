@@ -47,6 +47,7 @@ pub const EXPANSIONS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
     ("expanded_with_skipped_rows", [1, 4, 47, 40], 40, window(2, 3, 0, 1), 40),
     ("expanded_with_wide_padding", [2, 4, 30, 31], 40, window(3, 1, 4, 1), 40),
     ("expanded_long_rows", [1, 2, 34, 130], 28, SAME, 28),
+    ("expanded_short_rows", [90, 2, 9, 9], 80, SAME, 80),
     ("expanded_groups_of_2", [2, 4, 30, 31], 44, SAME, 22),
 ];
 

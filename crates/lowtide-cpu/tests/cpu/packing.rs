@@ -2,19 +2,22 @@
 
 use lowtide_compile::{Backend, Options, compile};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
-use lowtide_ir::{Builder, Constant, DType, Graph, Layout, Scalar, Storage, TensorType, WindowAxis};
+use lowtide_ir::{Array, Builder, Constant, DType, Graph, Layout, Scalar, Storage, TensorType, WindowAxis};
 
 /// A scaled convolution whose filter is stored with its axes in `order`, one byte off its alignment.
-fn layer([groups, outputs, inputs, side]: [usize; 4], order: &[usize]) -> Graph {
+fn layer([groups, outputs, inputs, side]: [usize; 4], order: &[usize], dtype: DType) -> Graph {
     let layout = Layout::ordered(&[groups * outputs, inputs, side, side], order);
-    let mut bytes = vec![0; 1 + 4 * layout.elements()];
-    for (index, position) in layout.positions().enumerate() {
-        bytes[1 + 4 * position..][..4].copy_from_slice(&(index as f32 + 1.0).to_le_bytes());
+    let (size, mut bytes) = (dtype.size(), vec![0; 1 + dtype.size() * layout.elements()]);
+    // Whole numbers that every type holds, with a period that no row has.
+    let values = Array::from_fn(TensorType::new(dtype, [251]).unwrap(), |index| Scalar::Int(index as i64 + 1));
+    for (value, position) in values.bytes().chunks(size).cycle().zip(layout.positions()) {
+        bytes[1 + size * position..][..size].copy_from_slice(value);
     }
-    let storage = Storage::from(bytes).window(1, 4 * layout.elements() as u64).unwrap();
+    let storage = Storage::from(bytes).window(1, (size * layout.elements()) as u64).unwrap();
     let mut builder = Builder::new();
     let x = builder.input(TensorType::new(DType::F32, [1, groups * inputs, side, side]).unwrap());
-    let filter = builder.constant(Constant::stored(storage, DType::F32, layout).unwrap());
+    let filter = builder.constant(Constant::stored(storage, dtype, layout).unwrap());
+    let filter = builder.cast(filter, DType::F32).unwrap();
     let y = builder.conv(x, filter, &[WindowAxis { size: side, ..WindowAxis::POINT }; 2], groups).unwrap();
     let factors = builder.tabulate(DType::F32, &[groups * outputs, 1, 1], |row| Scalar::Int(row as i64 + 2)).unwrap();
     let y = builder.mul(y, factors).unwrap();
@@ -29,8 +32,9 @@ fn filters_pack_alike_every_way() {
     for (isa, shape) in Isa::available().into_iter().flat_map(|isa| shapes.map(|shape| (isa, shape))) {
         let backend = CpuBackend::new(CpuOptions { threads: 3, isa: Some(isa) }).unwrap();
         let (target, mut lane) = (backend.target(None).unwrap(), backend.open_lane().unwrap());
-        let [by_rows, by_columns] = [[0, 1, 2, 3], [2, 3, 1, 0]].map(|order| {
-            let plan = compile(&layer(shape, &order), &*target, &Options::default()).unwrap();
+        let by_columns = [DType::F32, DType::F16, DType::BF16].map(|dtype| ([2, 3, 1, 0], dtype));
+        let mut pack = |(order, dtype): ([usize; 4], DType)| {
+            let plan = compile(&layer(shape, &order, dtype), &*target, &Options::default()).unwrap();
             let ([filter], mut streamed) = (&plan.weights[..], Vec::new()) else { panic!("the factors are apart") };
             let mut keep = |bytes: &[u8]| {
                 streamed.extend_from_slice(bytes);
@@ -41,7 +45,8 @@ fn filters_pack_alike_every_way() {
             assert!(filter.pack_in_place(&mut *lane, bytemuck::cast_slice_mut(&mut in_place)).unwrap());
             assert!(bytemuck::cast_slice::<_, u8>(&in_place) == streamed, "{isa}: {shape:?} in the order {order:?}");
             streamed
-        });
-        assert!(by_rows == by_columns, "{isa}: {shape:?}");
+        };
+        let by_rows = pack(([0, 1, 2, 3], DType::F32));
+        assert!(by_columns.into_iter().all(|form| pack(form) == by_rows), "{isa}: {shape:?}");
     }
 }
