@@ -3,7 +3,7 @@
 //
 // A block makes TILE_M pixels by TILE_N channels with WARPS_M x WARPS_N x WARPS_K warps, while STAGES panels of each
 // side are on their way in. A side is copied in whole chunks where the host says so (COPY_INPUT, COPY_FILTER), and is
-// otherwise gathered and converted element by element. A PACKED filter is a weight, already rounded and padded.
+// otherwise gathered and converted element by element. A PACKED filter is a weight, already padded.
 // Blocks that differ in `blockIdx.y` share the depth. They either form a cluster and add up their sums themselves, or
 // leave them in `partial_sums` for product_finish.cu.
 #include "epilogue.cuh"
@@ -202,7 +202,7 @@ KERNEL(THREADS) {
         await_copy_groups<STAGES - 2>();
         __syncthreads();
         UNROLL for (int slice = 0; slice < SLICES; slice += WARPS_K) {
-            multiply_slice<COPY_INPUT, COPY_FILTER && !PACKED>(sums, stages + ready, stages + ready, lane, slice);
+            multiply_slice<COPY_INPUT, COPY_FILTER>(sums, stages + ready, stages + ready, lane, slice);
             // The tensor cores are busy with the first slice while the addresses are worked out.
             if (slice == 0 && step + STAGES - 1 < end) {
                 input.fetch(args, chunks + spent, step + STAGES - 1);

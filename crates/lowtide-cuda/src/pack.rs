@@ -1,7 +1,7 @@
 //! The two layouts of a convolution's filter.
 //!
-//! For `product.cu` each output channel is a row of `[taps, inputs]`, padded to whole chunks and rounded to the
-//! precision. For `depthwise.cu` it is `[channels / 32, taps, 32]` of f32.
+//! For `product.cu` each output channel is a row of `[taps, inputs]`, padded to whole chunks. It is rounded to tf32
+//! only as it is used, since some shapes apply it in f32. For `depthwise.cu` it is `[channels / 32, taps, 32]` of f32.
 
 use lowtide_compile::{FilterShape, Precision, ReadRows, WriteBytes};
 use lowtide_ir::{DType, Result, f16};
@@ -14,15 +14,6 @@ const BATCH_BYTES: usize = 256 << 10;
 /// How the factors of a product are stored.
 pub fn factor_type(precision: Precision) -> DType {
     if precision == Precision::F16 { DType::F16 } else { DType::F32 }
-}
-
-/// The precision that a filter is packed for and applied in.
-///
-/// A layer that reads a picture is a network's first, whose rounding errors all the others inherit. It costs little in
-/// plain f32, as do very short sums, which wait for memory.
-pub fn arithmetic(shape: &FilterShape, precision: Precision) -> Precision {
-    let reads_picture = shape.groups == 1 && shape.inputs <= 4;
-    if precision == Precision::Tf32 && (reads_picture || shape.row_len() <= 32) { Precision::F32 } else { precision }
 }
 
 /// Whether groups are too narrow for tensor cores to pay.
@@ -49,11 +40,10 @@ pub fn pack(shape: &FilterShape, precision: Precision, read: &mut ReadRows, writ
     for first in (0..shape.rows()).step_by(batch) {
         let rows = read(first..shape.rows().min(first + batch))?;
         let (rows, pitch) = (rows.as_slice::<f32>(), row_pitch(shape, precision));
-        match arithmetic(shape, precision) {
+        match precision {
             _ if is_depthwise(shape) => write(bytemuck::cast_slice(&interleave(rows, shape.row_len()))),
-            Precision::F32 => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, |weight| weight))),
-            Precision::Tf32 => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, round_to_tf32))),
             Precision::F16 => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, f16::from_f32))),
+            _ => write(bytemuck::cast_slice(&taps_first(rows, shape, pitch, |weight| weight))),
         }?;
     }
     Ok(())
@@ -77,23 +67,4 @@ fn taps_first<T: Copy + Default>(rows: &[f32], shape: &FilterShape, pitch: usize
         }
     }
     packed
-}
-
-/// To the nearest value with 10 bits of mantissa, and ties away from zero, as the GPU rounds the other factor.
-fn round_to_tf32(value: f32) -> f32 {
-    if value.is_nan() { f32::NAN } else { f32::from_bits((value.to_bits() + 0x1000) & !0x1fff) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tf32_rounds_to_nearest_and_keeps_what_is_not_finite() {
-        let step = 2f32.powi(-10);
-        assert_eq!(round_to_tf32(1.0 + 0.4 * step), 1.0);
-        assert_eq!(round_to_tf32(-1.0 - 0.6 * step), -1.0 - step);
-        assert_eq!(round_to_tf32(f32::NEG_INFINITY), f32::NEG_INFINITY);
-        assert!(round_to_tf32(f32::from_bits(u32::MAX)).is_nan());
-    }
 }

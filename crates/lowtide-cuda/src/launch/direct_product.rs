@@ -3,11 +3,11 @@
 use lowtide_compile::{Conv, Precision};
 use lowtide_ir::Result;
 
-use super::product::epilogue;
+use super::product::{arithmetic, epilogue};
 use super::{Grid, Launch, Site, shape, type_name};
 use crate::card::Card;
 use crate::compiler::Source;
-use crate::pack::{arithmetic, factor_type, row_pitch};
+use crate::pack::{factor_type, row_pitch};
 
 const THREADS: usize = 128;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
@@ -21,8 +21,8 @@ const MIN_PIXELS_PER_MULTIPROCESSOR: usize = 64;
 /// Tensor cores would be nearly idle on so few channels.
 const FEW_OUTPUTS: usize = 4;
 
-pub fn suits(card: &Card, precision: Precision, Conv { filter, output, .. }: &Conv) -> bool {
-    let is_plain = arithmetic(filter, precision) == Precision::F32;
+pub fn suits(card: &Card, precision: Precision, conv @ Conv { filter, output, .. }: &Conv) -> bool {
+    let is_plain = arithmetic(conv, precision) == Precision::F32;
     let pixels: usize = shape::<3>(output).iter().product();
     filter.groups == 1
         && filter.row_len() <= MAX_DEPTH

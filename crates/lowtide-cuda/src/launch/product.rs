@@ -9,7 +9,7 @@ use super::warpgroups::WarpgroupProduct;
 use super::{Args, Grid, Launch, Site, at_precision, quads, shape, type_name};
 use crate::card::Card;
 use crate::compiler::Source;
-use crate::pack::{CHUNK_BYTES, arithmetic, factor_type, row_pitch};
+use crate::pack::{CHUNK_BYTES, factor_type, row_pitch};
 
 /// For each of `outer x inner` groups, the input's windows times the rows of a filter.
 pub struct Product {
@@ -24,6 +24,16 @@ pub struct Product {
     /// `[N, H, W, ..]`, from the first group's first channel.
     pub output: Operand,
     output_group_stride: usize,
+}
+
+/// The precision that a filter is applied in.
+///
+/// A layer that reads a picture is a network's first, whose rounding errors all the others inherit. It costs little in
+/// plain f32, as do very short sums and single rows, which wait for memory. cuBLAS too keeps a single row exact.
+pub fn arithmetic(Conv { filter, output, .. }: &Conv, precision: Precision) -> Precision {
+    let reads_picture = filter.groups == 1 && filter.inputs <= 4;
+    let is_cheap = reads_picture || filter.row_len() <= 32 || shape(output) == [1; 3];
+    if precision == Precision::Tf32 && is_cheap { Precision::F32 } else { precision }
 }
 
 fn viewed<const RANK: usize>(operand: &Operand, shape: [usize; RANK], strides: [isize; RANK]) -> Operand {
@@ -44,7 +54,7 @@ impl Product {
             ),
             filter: Operand { buffer: conv.packed, dtype: factor_type(precision), layout: rows },
             is_packed: true,
-            precision: arithmetic(&filter, precision),
+            precision: arithmetic(conv, precision),
             window: conv.window,
             epilogue: conv.epilogue.clone(),
             output: conv.output.clone(),

@@ -111,7 +111,7 @@ impl<'a> WarpgroupProduct<'a> {
         let [_, height, width] = shape(output);
         Args::default()
             .tensor_map(Some((input, map(*precision, self.input.clone(), panels))))
-            .tensor_map(Some((filter, map(stored, rows, Cut::Block(vec![depth, 1, tile.channels as u32])))))
+            .tensor_map(Some((filter, map(*precision, rows, Cut::Block(vec![depth, 1, tile.channels as u32])))))
             .tensor_map(Some((output, patches(&self.output))))
             .tensor_map(epilogue.residual.as_ref().zip(self.residual.as_ref().map(patches)))
             .buffer(epilogue.bias)
