@@ -44,7 +44,7 @@ INLINE void multiply_tiles(WarpTile& sums, const char* a, const char* b, int dep
     }
 }
 
-KERNEL(THREADS) {
+KERNEL(WITHOUT_SPILLS(THREADS)) {
     await_earlier_steps();
     u32 batch = blockIdx.x;
     const int first_column = args.column_tiles.take(batch) * TILE, first_query = args.query_tiles.take(batch) * TILE;

@@ -9,6 +9,13 @@
     static_assert(sizeof(Args) == ARGS_BYTES, "the host fills in other arguments"); \
     extern "C" __global__ __launch_bounds__(__VA_ARGS__) void run(const __grid_constant__ Args args)
 
+// Launch bounds for a kernel whose registers the assembler would spill before sm_90, to fit in one more block.
+#if __CUDA_ARCH__ < 900
+#define WITHOUT_SPILLS(threads) threads, 1
+#else
+#define WITHOUT_SPILLS(threads) threads
+#endif
+
 #define UNROLL _Pragma("unroll")
 #define INFINITE __uint_as_float(0x7f800000)
 constexpr u32 WHOLE_WARP = 0xffffffff;

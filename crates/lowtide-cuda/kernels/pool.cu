@@ -17,7 +17,7 @@ INLINE int taps_before(const WindowAxis& axis, int position, int limit) {
     return min(axis.dilation == 1 ? distance : (distance + axis.dilation - 1) / axis.dilation, axis.size);
 }
 
-KERNEL(256) {
+KERNEL(WITHOUT_SPILLS(256)) {
     await_earlier_steps();
     u32 image = thread_index();
     if (image >= args.threads) return;

@@ -162,7 +162,11 @@ INLINE void store_tile(const Args& args, const WarpSums& sums, u32 group, u32 fi
     if (cluster > 1) cluster_leave();
 }
 
+#if PRECISION == F32
+KERNEL(WITHOUT_SPILLS(THREADS)) {
+#else
 KERNEL(THREADS) {
+#endif
     u32 group = blockIdx.x;
     const int first_channel = args.channel_tiles.take(group) * TILE_N;
     const u32 first_pixel = args.pixel_tiles.take(group) * TILE_M;

@@ -3,6 +3,7 @@
 #pragma once
 #include "epilogue.cuh"
 
+#if __CUDA_ARCH__ >= 800
 INLINE float larger(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
@@ -12,6 +13,10 @@ INLINE float smaller(float a, float b) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
+#else
+INLINE float larger(float a, float bound) { return a < bound ? bound : a; }
+INLINE float smaller(float a, float bound) { return a > bound ? bound : a; }
+#endif
 
 INLINE float quick_sigmoid(float x) { return __fdividef(1, 1 + quick_exp2(-LOG2_E * x)); }
 

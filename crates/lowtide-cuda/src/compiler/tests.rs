@@ -89,13 +89,13 @@ fn compile_cleanly(card: Card, sources: &[(Source, bool)]) {
 #[ignore = "needs NVRTC: cargo test -p lowtide-cuda --lib -- --ignored nvrtc_"]
 fn nvrtc_compiles_every_kind_of_kernel() {
     compile_cleanly(Card::H100, &covering(sources_run_on_an_h100(), features));
-    // Older cards differ only in the instructions of `ptx.cuh`.
+    // Older cards differ only in the instructions for products, copies and activations.
     let family = |source: &Source| {
-        vec![format!("{} {} {}", source.file, definition(source, "PRECISION"), definition(source, "COPY_INPUT"))]
+        let switches = ["PRECISION", "COPY_INPUT", "ACTIVATION"].map(|name| definition(source, name));
+        vec![format!("{} {switches:?}", source.file)]
     };
     for card in [AMPERE, TURING] {
-        let mut sources = covering(suite_sources(card), family);
-        sources.retain(|(source, _)| source.file == "half_attention.cu" || !definition(source, "PRECISION").is_empty());
+        let sources = covering(suite_sources(card), family);
         compile_cleanly(card, &sources);
     }
 }
