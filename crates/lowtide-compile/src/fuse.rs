@@ -168,8 +168,9 @@ impl Chain {
         // A lone number may come from the input's shape, and would give each shape its own copy of the filter.
         let scales_filter = affine_only || graph[other].ty.elements() == graph[self.head].ty.shape[self.channel_axis];
         // An infinite factor cannot be folded. A batch norm's root of the variance has its epsilon against that.
-        let may_divide_by_zero =
-            op == BinaryOp::Div && !is_root(graph, other) && splat(graph, other).is_none_or(|it| it.to_f64() == 0.0);
+        let may_divide_by_zero = op == BinaryOp::Div
+            && graph.behind_views(other).op != Op::Unary(UnaryOp::Sqrt)
+            && splat(graph, other).is_none_or(|it| it.to_f64() == 0.0);
         Ok(match (op, vector) {
             (BinaryOp::Add | BinaryOp::Sub, Some(vector)) if is_linear => {
                 let Some(bias) = combine(op, &self.bias, 0.0, &vector)? else { return Ok(false) };
@@ -237,13 +238,6 @@ impl Chain {
             builder.broadcast(flat, &[channels])
         })
     }
-}
-
-fn is_root(graph: &Graph, mut id: NodeId) -> bool {
-    while graph[id].op.is_view() {
-        id = graph[id].operands[0];
-    }
-    graph[id].op == Op::Unary(UnaryOp::Sqrt)
 }
 
 /// The constant that `build` makes of `source`, unless its recipe has grown too deep.

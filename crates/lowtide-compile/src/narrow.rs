@@ -34,7 +34,7 @@ struct Shortcut {
 
 /// A graph with the same outputs and less work, if there is one within the limits on graphs.
 pub fn narrow(graph: &Graph) -> Option<Graph> {
-    let (is_needed, mut shortcuts) = shortcuts(graph);
+    let mut shortcuts = shortcuts(graph);
     let mut is_cut = vec![false; graph.node_count()];
     for id in graph.ids() {
         let (node, shortcut) = (&graph[id], &mut shortcuts[id.index()]);
@@ -42,11 +42,11 @@ pub fn narrow(graph: &Graph) -> Option<Graph> {
         shortcut.take_if(|_| !is_product && !node.operands.iter().any(|operand| is_cut[operand.index()]));
         is_cut[id.index()] = shortcut.as_ref().is_some_and(|shortcut| shortcut.result.is_some());
     }
-    is_cut.contains(&true).then(|| rebuild(graph, &is_needed, &shortcuts).ok())?
+    is_cut.contains(&true).then(|| rebuild(graph, &shortcuts).ok())?
 }
 
-/// For each node, whether an output needs it, and a shortcut that would serve all its users.
-fn shortcuts(graph: &Graph) -> (Vec<bool>, Vec<Option<Shortcut>>) {
+/// For each node, a shortcut that would serve all its users.
+fn shortcuts(graph: &Graph) -> Vec<Option<Shortcut>> {
     let mut demands = vec![Demand::Nothing; graph.node_count()];
     let mut shortcuts: Vec<_> = graph.ids().map(|_| None).collect();
     graph.outputs().iter().for_each(|output| demands[output.index()] = Demand::Whole);
@@ -64,7 +64,7 @@ fn shortcuts(graph: &Graph) -> (Vec<bool>, Vec<Option<Shortcut>>) {
         }
         shortcuts[id.index()] = shortcut;
     }
-    (demands.iter().map(|demand| !matches!(demand, Demand::Nothing)).collect(), shortcuts)
+    shortcuts
 }
 
 fn of_slice(graph: &Graph, node: &Node) -> Option<Shortcut> {
@@ -110,7 +110,8 @@ fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
     Some(Shortcut { result: Some(part.clone()), operands })
 }
 
-fn rebuild(graph: &Graph, is_needed: &[bool], shortcuts: &[Option<Shortcut>]) -> Result<Graph> {
+fn rebuild(graph: &Graph, shortcuts: &[Option<Shortcut>]) -> Result<Graph> {
+    let is_needed = graph.needed(|_| false);
     let (mut builder, mut copies) = (Builder::new(), vec![None; graph.node_count()]);
     for id in graph.ids().filter(|&id| is_needed[id.index()] || matches!(graph[id].op, Op::Input(_))) {
         let node = &graph[id];

@@ -14,8 +14,8 @@ INLINE float smaller(float a, float b) {
     return a;
 }
 #else
-INLINE float larger(float a, float bound) { return a < bound ? bound : a; }
-INLINE float smaller(float a, float bound) { return a > bound ? bound : a; }
+INLINE float larger(float a, float b) { return Max(a, b); }
+INLINE float smaller(float a, float b) { return Min(a, b); }
 #endif
 
 INLINE float quick_sigmoid(float x) { return __fdividef(1, 1 + quick_exp2(-LOG2_E * x)); }

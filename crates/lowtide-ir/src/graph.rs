@@ -52,6 +52,14 @@ impl Graph {
         &self.outputs
     }
 
+    /// The node whose elements `id` shows, through any views.
+    pub fn behind_views(&self, mut id: NodeId) -> &Node {
+        while self[id].op.is_view() {
+            id = self[id].operands[0];
+        }
+        &self[id]
+    }
+
     /// For each node, whether an output needs it. The operands of nodes that `is_leaf` accepts are not followed.
     pub fn needed(&self, is_leaf: impl Fn(NodeId) -> bool) -> Vec<bool> {
         let mut needed = vec![false; self.nodes.len()];

@@ -40,7 +40,8 @@ pub fn fold_into_window(builder: &mut Builder, id: NodeId) -> Result<Option<Node
     let same_count = |axis: usize| window[axis].count(builder.shape(x)[axis + 2], false) == Ok(node.ty.shape[axis + 2]);
     // After a ReLU, padded zeros change no maximum as long as each window also sees the input.
     let sees_input = window.iter().all(|axis| axis.dilation == 1 && axis.padding.iter().all(|&side| side < axis.size));
-    let never_largest = value == f64::NEG_INFINITY || (value == 0.0 && sees_input && is_rectified(builder, x));
+    let is_rectified = || builder.behind_views(x).op == Op::Unary(UnaryOp::Relu);
+    let never_largest = value == f64::NEG_INFINITY || (value == 0.0 && sees_input && is_rectified());
     match node.op {
         _ if !(same_count(0) && same_count(1)) => Ok(None),
         Op::Conv { groups, .. } if value == 0.0 => builder.conv(x, node.operands[1], &window, groups).map(Some),
@@ -49,11 +50,4 @@ pub fn fold_into_window(builder: &mut Builder, id: NodeId) -> Result<Option<Node
         }
         _ => Ok(None),
     }
-}
-
-fn is_rectified(builder: &Builder, mut id: NodeId) -> bool {
-    while builder.node(id).op.is_view() {
-        id = builder.node(id).operands[0];
-    }
-    builder.node(id).op == Op::Unary(UnaryOp::Relu)
 }

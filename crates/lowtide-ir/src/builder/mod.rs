@@ -71,6 +71,11 @@ impl Builder {
         &self.graph[id]
     }
 
+    /// As [`Graph::behind_views`].
+    pub fn behind_views(&self, id: NodeId) -> &Node {
+        self.graph.behind_views(id)
+    }
+
     pub fn ty(&self, id: NodeId) -> &TensorType {
         &self.graph[id].ty
     }
