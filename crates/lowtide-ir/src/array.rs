@@ -179,10 +179,21 @@ impl Array {
 }
 
 fn copy_strided<T: bytemuck::Pod>(target: &mut [u64], to: &Layout, source: &[u64], from: &Layout) {
+    let (target, source): (&mut [T], &[T]) = (bytemuck::cast_slice_mut(target), bytemuck::cast_slice(source));
+    update_strided(target, to, source, from, |target, value| *target = value);
+}
+
+/// Calls `update` with each element that `to` selects, and the one in the same place of `from`, which has its shape.
+pub(crate) fn update_strided<T, S: Copy>(
+    target: &mut [T],
+    to: &Layout,
+    source: &[S],
+    from: &Layout,
+    update: impl Fn(&mut T, S),
+) {
     if to.elements() == 0 {
         return;
     }
-    let (target, source): (&mut [T], &[T]) = (bytemuck::cast_slice_mut(target), bytemuck::cast_slice(source));
     let (mut to, mut from) = (to.clone(), from.clone());
     coalesce(&mut [&mut to, &mut from]);
     // A short last axis, such as a filter's width, would spend the time on stepping from row to row.
@@ -190,12 +201,18 @@ fn copy_strided<T: bytemuck::Pod>(target: &mut [u64], to: &Layout, source: &[u64
     let (len, to_step, from_step) = (to.shape[last], to.strides[last], from.strides[last]);
     (to.shape[last], from.shape[last]) = (1, 1);
     for (to_row, from_row) in to.positions().zip(from.positions()) {
-        if to_step == 1 && from_step == 1 {
-            target[to_row..][..len].copy_from_slice(&source[from_row..][..len]);
-        } else {
-            for i in 0..len as isize {
-                target[to_row.wrapping_add_signed(i * to_step)] = source[from_row.wrapping_add_signed(i * from_step)];
+        let (target_row, source_row) = (to_row..to_row + len, from_row..from_row + len);
+        match (to_step, from_step) {
+            (1, 1) => target[target_row].iter_mut().zip(&source[source_row]).for_each(|(to, &from)| update(to, from)),
+            (1, 0) => target[target_row].iter_mut().for_each(|to| update(to, source[from_row])),
+            (0, 1) => {
+                let total = &mut target[to_row];
+                source[source_row].iter().for_each(|&from| update(total, from));
             }
+            _ => (0..len as isize).for_each(|i| {
+                let value = source[from_row.wrapping_add_signed(i * from_step)];
+                update(&mut target[to_row.wrapping_add_signed(i * to_step)], value);
+            }),
         }
     }
 }

@@ -348,6 +348,7 @@ fn scratch_bytes(op: &Op, operands: &[Constant], ty: &TensorType) -> usize {
             taps(0).saturating_add(taps(1)).saturating_mul(32)
         }
         Op::Softmax { axis, .. } | Op::Normalize { axis, .. } | Op::Resample { axis } => 8 * input[*axis],
+        Op::Reduce { .. } => ty.elements().saturating_mul(8),
         Op::Gather { .. } => 8 * operands[1].ty().elements(),
         _ => 0,
     }

@@ -28,10 +28,11 @@ fn mix_rows(factors: impl Iterator<Item = f64>, rows: &[f32], target: &mut [f32]
 }
 
 pub fn map_lines(x: &Array, axis: usize, result: &mut Array, transform: impl Fn(&mut [f64])) {
+    let (source, target, mut line) = (x.as_slice::<f32>(), result.as_slice_mut::<f32>(), vec![0.0; x.shape()[axis]]);
     for positions in lines(x.shape(), axis) {
-        let mut line: Vec<f64> = positions.clone().map(|position| x.get(position).to_f64()).collect();
+        line.iter_mut().zip(positions.clone()).for_each(|(value, position)| *value = source[position].into());
         transform(&mut line);
-        positions.zip(line).for_each(|(position, value)| result.set(position, value.into()));
+        line.iter().zip(positions).for_each(|(&value, position)| target[position] = value as f32);
     }
 }
 

@@ -8,6 +8,7 @@ mod windows;
 
 pub use scalar::{binary, unary};
 
+use crate::array::update_strided;
 use crate::{Array, BinaryOp, DType, Graph, Layout, Op, ReduceOp, Result, Scalar, Span, TensorType, bail, ensure};
 
 /// Computes a graph's outputs.
@@ -83,6 +84,9 @@ pub(crate) fn apply(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Arr
             result.copy_from(&whole.region(spans.iter().copied()), operands[1], &layout_of(operands[1]));
         }
         Op::Gather { axis, from_end } => gather(x, operands[1], *axis, *from_end, &mut result)?,
+        Op::Reduce { op: op @ (ReduceOp::Sum | ReduceOp::Mean), .. } if x.dtype() == DType::F32 => {
+            sum(x, *op == ReduceOp::Mean, &mut result);
+        }
         Op::Reduce { op, axes } => {
             let order: Vec<usize> = (0..ty.rank()).filter(|axis| !axes.contains(axis)).chain(axes.clone()).collect();
             let mut values = layout_of(x).permuted(&order).positions().map(|position| x.get(position));
@@ -128,14 +132,16 @@ fn layout_of(array: &Array) -> Layout {
 fn combine(operands: &[&Array], result: &mut Array, op: impl Fn(f32, f32) -> f32) {
     let (a, b, whole) = (operands[0], operands[1], layout_of(result));
     let spread = |operand: &Array| layout_of(operand).broadcast(&whole.shape);
-    if a.shape() == whole.shape {
-        result.copy_from(&whole, b, &spread(b));
-        result.as_slice_mut().iter_mut().zip(a.as_slice()).for_each(|(b, &a)| *b = op(a, *b));
-    } else {
-        result.copy_from(&whole, a, &spread(a));
-        let right = b.as_slice::<f32>();
-        result.as_slice_mut().iter_mut().zip(spread(b).positions()).for_each(|(a, at)| *a = op(*a, right[at]));
-    }
+    result.copy_from(&whole, a, &spread(a));
+    update_strided(result.as_slice_mut(), &whole, b.as_slice(), &spread(b), |a, b| *a = op(*a, b));
+}
+
+/// The sums that normalise weights, in one pass over `x` in its own order.
+fn sum(x: &Array, is_mean: bool, result: &mut Array) {
+    let (mut totals, spread) = (vec![-0.0; result.ty().elements()], layout_of(result).broadcast(x.shape()));
+    update_strided(&mut totals, &spread, x.as_slice::<f32>(), &layout_of(x), |total, value| *total += f64::from(value));
+    let count = if is_mean { x.ty().elements() / totals.len() } else { 1 };
+    fill(result, totals.into_iter().map(|total| Scalar::Float(total / count as f64)));
 }
 
 fn fill(result: &mut Array, values: impl Iterator<Item = Scalar>) {
