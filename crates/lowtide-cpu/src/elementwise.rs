@@ -7,22 +7,14 @@
 use lowtide_ir::{BinaryOp, UnaryOp};
 
 use crate::copy::{Matrix, convert};
+use crate::rows::fold;
 use crate::simd::four::{self, Four};
 use crate::simd::{Rounding, Simd, Vector, dispatch, inlined, math, unroll};
 
 /// On each of some rows, whose column stride is 1.
 pub unsafe fn unary(simd: Simd, op: UnaryOp, source: Matrix<f32>, target: Matrix<f32>, extent: [usize; 2]) {
-    let function: fn(f32) -> f32 = match op {
-        UnaryOp::Expm1 => f32::exp_m1,
-        UnaryOp::Log => f32::ln,
-        UnaryOp::Log1p => f32::ln_1p,
-        UnaryOp::Sin => f32::sin,
-        UnaryOp::Cos => f32::cos,
-        // SAFETY: the caller's promise.
-        _ => return unsafe { dispatch!(simd, vector_unary(op, source, target, extent)) },
-    };
     // SAFETY: the caller's promise.
-    unsafe { convert(source, target, extent, function) }
+    unsafe { dispatch!(simd, vector_unary(op, source, target, extent)) }
 }
 
 pub unsafe fn binary(simd: Simd, op: BinaryOp, [a, b]: [*const f32; 2], target: *mut f32, len: usize) {
@@ -106,10 +98,30 @@ unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matr
         UnaryOp::GeluTanh => in_fours!(math::gelu_tanh),
         UnaryOp::HardSigmoid => each!(x => math::hard_sigmoid(x)),
         UnaryOp::HardSwish => each!(x => x * math::hard_sigmoid(x)),
-        UnaryOp::Expm1 | UnaryOp::Log | UnaryOp::Log1p | UnaryOp::Sin | UnaryOp::Cos => {
-            unreachable!("{op:?} is left to the C library")
-        }
+        UnaryOp::Expm1 => in_fours!(math::expm1),
+        UnaryOp::Log => in_fours!(math::log),
+        UnaryOp::Log1p => in_fours!(math::log1p),
+        // SAFETY: the caller's promise.
+        UnaryOp::Sin | UnaryOp::Cos if unsafe { has_huge_angle::<V>(source, [rows, len]) } => unsafe {
+            convert(source, target, [rows, len], if op == UnaryOp::Sin { f32::sin } else { f32::cos });
+        },
+        UnaryOp::Sin => in_fours!(math::sin),
+        UnaryOp::Cos => in_fours!(math::cos),
     }
+}
+
+/// Such angles are left to the C library.
+#[inline(always)]
+unsafe fn has_huge_angle<V: Vector>(angles: Matrix<f32>, [rows, len]: [usize; 2]) -> bool {
+    let mut is_huge = false;
+    for row in 0..rows {
+        // SAFETY: the caller's promise.
+        let largest = unsafe {
+            fold(len, 0.0, inlined!(|at, lanes| V::load_some(angles.at(row, at), lanes).abs()), math::larger)
+        };
+        is_huge |= largest.is_nan() || largest > math::MAX_ANGLE;
+    }
+    is_huge
 }
 
 /// For long formulas. It takes four rows at a time, or else four neighbours in a row.

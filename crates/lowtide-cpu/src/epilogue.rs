@@ -99,6 +99,14 @@ impl Pixels {
             ..self
         }
     }
+
+    /// As many, but `spacing` times as far apart.
+    #[inline(always)]
+    pub fn spaced(self, spacing: usize) -> Self {
+        let [output_stride, residual_stride] =
+            [self.output_stride, self.residual_stride].map(|it| it * spacing as isize);
+        Self { output_stride, residual_stride, ..self }
+    }
 }
 
 impl Epilogue {
@@ -198,9 +206,13 @@ impl Epilogue {
         }
     }
 
+    pub fn has_second_pass(&self) -> bool {
+        self.curve.is_some() || self.late_residual
+    }
+
     #[inline(always)]
     pub unsafe fn finish(&self, simd: Simd, pixels: Pixels, channel: usize, width: usize) {
-        if self.curve.is_some() || self.late_residual {
+        if self.has_second_pass() {
             // SAFETY: the caller's promise.
             unsafe { self.second_pass(simd, pixels, channel, width) }
         }

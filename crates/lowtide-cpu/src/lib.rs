@@ -21,6 +21,7 @@ mod pooling;
 mod reduce;
 mod resample;
 mod rows;
+mod short_rows;
 mod simd;
 mod threads;
 mod tile;

@@ -5,7 +5,7 @@ use lowtide_ir::{PoolKind, Window};
 
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
 use crate::simd::{Simd, Vector, dispatch, math, unroll};
-use crate::window::{advance, first_tap, position, taps_inside};
+use crate::window::{advance, first_tap, interior, position, taps_inside};
 
 pub struct PoolJob {
     simd: Simd,
@@ -53,7 +53,10 @@ unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
     let PoolJob { input, output, window, .. } = job;
     let [_, height, width, channels] = output.shape;
     let mut at = position(task.units.start, [height, width]);
-    for _ in task.units {
+    let (inner, mut left) = (interior(&window[1], input.shape[2], width), task.units.len());
+    while left > 0 {
+        // Neighbours whose windows all miss the padding differ only in their addresses.
+        let run = if inner.contains(&at[2]) { left.min(inner.end - at[2]) } else { 1 };
         let taps = [0, 1].map(|axis| taps_inside(&window[axis], at[axis + 1], input.shape[axis + 1]));
         let offset = |axis: usize| {
             (first_tap(&window[axis], at[axis + 1]) + (taps[axis].start * window[axis].dilation) as isize)
@@ -61,7 +64,7 @@ unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
         };
         let padded =
             |axis: usize| taps_inside(&window[axis], at[axis + 1], input.shape[axis + 1] + window[axis].padding[1]).end;
-        let patch = Patch {
+        let mut patch = Patch {
             first: input.at::<f32, 1>(task.buffers, [at[0]]).wrapping_offset(offset(0) + offset(1)),
             counts: [taps[0].len(), taps[1].len()],
             strides: [0, 1].map(|axis| window[axis].dilation as isize * input.strides[axis + 1]),
@@ -73,16 +76,20 @@ unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
             target: output.at(task.buffers, at),
         };
         let wide = channels - channels % (4 * V::LANES);
-        // SAFETY: the caller's promise; the patch has only taps inside the input.
-        unsafe {
-            for channel in (0..wide).step_by(4 * V::LANES) {
-                combine::<V, 4>(&patch, channel, V::LANES);
+        for _ in 0..run {
+            // SAFETY: the caller's promise; the patch has only taps inside the input.
+            unsafe {
+                for channel in (0..wide).step_by(4 * V::LANES) {
+                    combine::<V, 4>(&patch, channel, V::LANES);
+                }
+                for channel in (wide..channels).step_by(V::LANES) {
+                    combine::<V, 1>(&patch, channel, channels - channel);
+                }
             }
-            for channel in (wide..channels).step_by(V::LANES) {
-                combine::<V, 1>(&patch, channel, channels - channel);
-            }
+            patch.first = patch.first.wrapping_offset(window[1].stride as isize * input.strides[2]);
+            patch.target = patch.target.wrapping_offset(output.strides[2]);
         }
-        at = advance(at, 1, [height, width]);
+        (at, left) = (advance(at, run, [height, width]), left - run);
     }
 }
 

@@ -4,6 +4,7 @@ use lowtide_compile::{RowOp, Rows};
 
 use crate::elementwise::map;
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, pieces};
+use crate::short_rows;
 use crate::simd::{Simd, Vector, dispatch, inlined, math, unroll};
 
 /// Elements that are summed in f32 before the sum moves to f64.
@@ -72,6 +73,11 @@ pub fn sum<V: Vector>(len: usize, term: impl Fn(usize, usize) -> V) -> f64 {
 unsafe fn transform<V: Vector>(job: &RowsJob, task: Task) {
     let len = job.input.shape[1];
     let (input, output) = (job.input.start::<f32>(task.buffers), job.output.start::<f32>(task.buffers));
+    if short_rows::suit(len, job.input.shape[0], job.simd) {
+        let starts = [input, output].map(|start| start.wrapping_add(task.units.start * len));
+        // SAFETY: the caller's promise, and no other task has these rows.
+        return unsafe { short_rows::transform::<V>(job.simd, job.op, task.buffers, starts, [task.units.len(), len]) };
+    }
     let at_once = (CACHED_FLOATS / len).clamp(1, ROWS_AT_ONCE);
     for rows in pieces(task.units.len(), at_once) {
         // SAFETY: the caller's promise, and no other task has these rows.

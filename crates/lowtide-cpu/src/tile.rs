@@ -100,12 +100,22 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
         ahead = std::ptr::from_ref(tiles).cast();
     }
     // The terms in a turn of the loop. A narrow tile's term is too little work to hide the loop's own instructions.
-    let turn = const { if ROWS + 1 < TILE_ROWS || V::LANES * VECTORS > 32 { 1 } else { 4 } };
+    let turn = const { if ROWS * VECTORS <= 4 || (ROWS + 1 >= TILE_ROWS && V::LANES * VECTORS <= 32) { 4 } else { 1 } };
+    // A few sums would each wait for their own last multiply-add, so they are split by term.
+    let chain_count = const {
+        if ROWS * VECTORS <= 2 {
+            4
+        } else if ROWS * VECTORS <= 4 {
+            2
+        } else {
+            1
+        }
+    };
     for tile in 0..tiles.count {
         // Reloading these for each tile is cheaper than the many addresses that the compiler would keep up instead.
         let tiles = std::hint::black_box(tiles);
         tiles.epilogue.prefetch::<ROWS>(tiles.pixels.part(tile * ROWS, ROWS), tiles.channel, VECTORS * V::LANES);
-        let mut sums = [[V::zero(); VECTORS]; ROWS];
+        let mut chains = [[[V::zero(); VECTORS]; ROWS]; 4];
         let (first, panel_stride) = (tile as isize * tiles.left_step, tiles.panel_stride);
         // SAFETY: the caller's promise.
         unsafe {
@@ -116,7 +126,7 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
                     // Anywhere later, it makes the compiler hold all the factors at once, and spill sums.
                     prefetch_far(ahead);
                     for index in 0..turn {
-                        add_term(&mut sums, &rows, term + index, panel);
+                        add_term(&mut chains[index % chain_count], &rows, term + index, panel);
                         panel = panel.wrapping_add(panel_stride);
                         // As with the prefetch: it keeps each term's loads beside its own products.
                         compiler_fence(Ordering::SeqCst);
@@ -128,9 +138,16 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
                 }
                 for term in unrolled..depth {
                     prefetch_far(ahead);
-                    add_term(&mut sums, &rows, term, panel);
+                    add_term(&mut chains[0], &rows, term, panel);
                     (panel, ahead) = (panel.wrapping_add(panel_stride), ahead.wrapping_byte_add(step));
                 }
+            }
+            let mut sums = chains[0];
+            for chain in &chains[1..chain_count] {
+                sums.as_flattened_mut()
+                    .iter_mut()
+                    .zip(chain.as_flattened())
+                    .for_each(|(sum, &part)| *sum = *sum + part);
             }
             let tiles = std::hint::black_box(tiles);
             tiles.epilogue.store(sums, tiles.pixels.part(tile * ROWS, ROWS), tiles.channel, tiles.width);

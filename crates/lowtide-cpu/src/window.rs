@@ -21,6 +21,12 @@ pub fn taps_inside(axis: &WindowAxis, position: usize, len: usize) -> Range<usiz
     taps_before(0)..taps_before(len as isize)
 }
 
+/// Of `count` windows, those that miss the padding on both sides of `len` elements.
+pub fn interior(axis: &WindowAxis, len: usize, count: usize) -> Range<usize> {
+    let starts = (len + axis.padding[0] + 1).saturating_sub(axis.reach());
+    axis.padding[0].div_ceil(axis.stride)..starts.div_ceil(axis.stride).min(count)
+}
+
 /// The image, row and column of an output pixel, from its number.
 pub fn position(pixel: usize, [height, width]: [usize; 2]) -> [usize; 3] {
     [pixel / width / height, pixel / width % height, pixel % width]

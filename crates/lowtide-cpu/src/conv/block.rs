@@ -13,8 +13,6 @@ use crate::window::{advance, first_tap};
 /// The terms of a block, which stays in cache while the tiles pass over it.
 pub const MAX_DEPTH: usize = 640;
 pub const MAX_SEGMENTS: usize = 64;
-/// The outputs between one second pass of the epilogue and the next, which stay in the first-level cache.
-const UNFINISHED_FLOATS: usize = 3 << 10;
 
 /// What taps in the padding read.
 static ZEROS: [f32; MAX_DEPTH] = [0.0; MAX_DEPTH];
@@ -41,7 +39,7 @@ struct Corners {
 }
 
 impl Block<'_> {
-    /// Computes `left` pixels, from the image, row and column `at` on.
+    /// Computes `left` pixels, from the image, row and column `at` on. [`Epilogue::finish`] must follow.
     ///
     /// # Safety
     /// The buffers are the plan's, and no other thread has these pixels of this panel.
@@ -56,13 +54,12 @@ impl Block<'_> {
             (source.wrapping_offset(offset), y, x)
         };
         let pixel_step = window[1].stride as isize * input.strides[2];
-        let most_tiles = UNFINISHED_FLOATS / TILE_ROWS / channels.next_power_of_two();
         let mut table = [MaybeUninit::uninit(); MAX_SEGMENTS];
         while left > 0 {
             let (height, mut count) = leading_tiles(if *rows_join { left } else { left.min(width - at[2]) });
             let pixels = self.layer.pixels(buffers, at, 0);
             let segments = if at[2] >= self.interior.start && at[2] + height <= self.interior.end {
-                count = count.min(most_tiles).min(((self.interior.end - at[2]) / TILE_ROWS).max(1));
+                count = count.min(((self.interior.end - at[2]) / TILE_ROWS).max(1));
                 let (first, y, _) = corner(at);
                 at = advance(at, height * count, extent);
                 self.even_segments(first, pixel_step, y, &mut table)
@@ -93,10 +90,7 @@ impl Block<'_> {
                 lookahead,
             };
             // SAFETY: the caller's promise; each row of a segment lies in the input or in `ZEROS`.
-            unsafe {
-                tiles.multiply(packing.simd);
-                self.epilogue.finish(packing.simd, pixels, channel, channels);
-            }
+            unsafe { tiles.multiply(packing.simd) };
             (left, lookahead) = (left - pixels.count, lookahead.after(count * self.terms.len()));
         }
     }

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use super::Layer;
 use super::block::{Block, MAX_DEPTH, MAX_SEGMENTS};
+use crate::epilogue::Epilogue;
 use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
 use crate::simd::MAX_LANES;
 use crate::tile::{Lookahead, TILE_ROWS};
-use crate::window::position;
+use crate::window::{interior, position};
 
 /// A filter of up to this many bytes stays in the second-level cache from one unit to the next.
 const CACHED_FILTER_BYTES: usize = 300 << 10;
@@ -36,7 +37,7 @@ impl DenseJob {
     pub fn new(layer: Layer, machine: Machine) -> Self {
         let (shape, pixels, panels) = (layer.packing.shape, layer.pixel_count(), layer.packing.panel_count());
         let vectors = shape.groups * shape.outputs.div_ceil(machine.simd.lanes());
-        let threads = machine.threads_for(pixels.max(16).saturating_mul(vectors * (shape.row_len() + 8)) / 2);
+        let threads = machine.threads_for(pixels.max(TILE_ROWS).saturating_mul(vectors * (shape.row_len() + 8)) / 2);
         let wanted = if threads == 1 { 1 } else { 4 * threads };
         let is_streamed = layer.packing.bytes() > CACHED_FILTER_BYTES;
         let (mut blocks, mut bands) = if is_streamed {
@@ -59,10 +60,7 @@ impl DenseJob {
             Some(grain) => even_size(shape.row_len() / grain, limit / grain) * grain,
             None => even_size(shape.inputs, limit),
         };
-        let across = layer.window[1];
-        let starts = (layer.input.shape[2] + across.padding[0] + 1).saturating_sub(across.reach());
-        let interior =
-            across.padding[0].div_ceil(across.stride)..starts.div_ceil(across.stride).min(layer.output.shape[2]);
+        let interior = interior(&layer.window[1], layer.input.shape[2], layer.output.shape[2]);
         Self { layer, blocks, bands, depth, interior, is_streamed, split: Split::singly(blocks * bands, threads) }
     }
 
@@ -126,6 +124,22 @@ impl DenseJob {
                 unsafe { block.run(task.buffers, at, end - first, lookahead) };
                 panel = next;
             }
+        }
+        let [left, right] = [panels.start, panels.end - 1].map(|index| packing.panel(index));
+        // SAFETY: as above.
+        unsafe { self.finish(task, &epilogue, first..end, left.channel..right.channel + right.width) };
+    }
+
+    /// The epilogue's second pass. Whole rows of channels go much faster than a panel's worth of each.
+    unsafe fn finish(&self, task: &Task, epilogue: &Epilogue, mut pixels: Range<usize>, channels: Range<usize>) {
+        let Layer { output, packing, rows_join, .. } = &self.layer;
+        while epilogue.has_second_pass() && !pixels.is_empty() {
+            let at = position(pixels.start, [output.shape[1], output.shape[2]]);
+            let count = if *rows_join { pixels.len() } else { pixels.len().min(output.shape[2] - at[2]) };
+            let run = self.layer.pixels(task.buffers, at, count);
+            // SAFETY: the caller's promise.
+            unsafe { epilogue.finish(packing.simd, run, channels.start, channels.len()) };
+            pixels.start += count;
         }
     }
 }

@@ -9,10 +9,14 @@ use crate::window::{advance, first_tap, taps_inside};
 
 /// The outputs of a unit, which stay in the first-level cache for the epilogue's second pass.
 const UNIT_FLOATS: usize = 3 << 10;
+/// Strips are spaced out only if that leaves them this many pixels.
+const MIN_SPACED_PIXELS: usize = 3;
 
 pub struct LanewiseJob {
     pub layer: Layer,
     picks: Picks,
+    /// Between a strip's pixels. Those of a dilated layer share their inputs only with pixels that far away.
+    spacing: usize,
     /// A unit is this many pixels of a row, with all their channels.
     unit_width: usize,
     split: Split,
@@ -21,12 +25,17 @@ pub struct LanewiseJob {
 impl LanewiseJob {
     pub fn new(layer: Layer, machine: Machine) -> Self {
         let ([images, height, width, channels], shape) = (layer.output.shape, layer.packing.shape);
-        let unit_width = even_size(width.div_ceil(STRIP), UNIT_FLOATS / STRIP / channels) * STRIP;
+        let across = layer.window[1];
+        let spacing =
+            if across.stride == 1 && across.dilation <= width / MIN_SPACED_PIXELS { across.dilation } else { 1 };
+        let span = STRIP * spacing;
+        let unit_width = even_size(width.div_ceil(span), UNIT_FLOATS / span / channels) * span;
         let cycles = channels.div_ceil(machine.simd.lanes()) * unit_width * (shape.row_len() + 8);
         let pick = |input: usize, lane: usize| f32::from_bits((lane / shape.outputs * shape.inputs + input) as u32);
         Self {
             layer,
             picks: std::array::from_fn(|input| std::array::from_fn(|lane| pick(input, lane))),
+            spacing,
             unit_width,
             split: machine.split(images * height * width.div_ceil(unit_width), cycles),
         }
@@ -61,21 +70,29 @@ impl LanewiseJob {
         let ([_, _, width, channels], simd) = (output.shape, packing.simd);
         let pixels = self.layer.pixels(buffers, at, self.unit_width.min(width - x));
         let (taps_y, filter) = (taps_inside(&window[0], y, input.shape[1]), buffers.address(*packed));
+        let spacing = self.spacing;
+        let steps = |distance: isize| match spacing {
+            1 => distance.max(0) as usize,
+            _ => (distance.max(0) as usize).div_ceil(spacing),
+        };
         // SAFETY: the caller's promise.
         unsafe {
-            for part in pieces(pixels.count, STRIP) {
-                let left = first_tap(&window[1], x + part.start);
-                let strip = Strip {
-                    layer: &self.layer,
-                    picks: &self.picks,
-                    rows: InputRows { first: rows.first.wrapping_offset(left * input.strides[2]), ..rows },
-                    taps_y: taps_y.clone(),
-                    columns: (-left).max(0) as usize..(input.shape[2] as isize - left).max(0) as usize,
-                    filter,
-                    pixels: pixels.part(part.start, part.len()),
-                    epilogue,
-                };
-                dispatch!(simd, convolve(&strip));
+            for part in pieces(pixels.count, STRIP * spacing) {
+                for first in part.clone().take(spacing) {
+                    let left = first_tap(&window[1], x + first);
+                    let strip = Strip {
+                        layer: &self.layer,
+                        picks: &self.picks,
+                        rows: InputRows { first: rows.first.wrapping_offset(left * input.strides[2]), ..rows },
+                        spacing,
+                        taps_y: taps_y.clone(),
+                        columns: steps(-left)..steps(input.shape[2] as isize - left),
+                        filter,
+                        pixels: pixels.part(first, steps((part.end - first) as isize)).spaced(spacing),
+                        epilogue,
+                    };
+                    dispatch!(simd, convolve(&strip));
+                }
             }
             epilogue.finish(simd, pixels, 0, channels);
         }

@@ -33,7 +33,9 @@ pub struct Strip<'a> {
     pub picks: &'a Picks,
     /// From the first pixel's leftmost tap, the corner, as if the input went on into the padding.
     pub rows: InputRows,
-    /// The rows of taps, and the input's columns counted from the corner, that are not padding.
+    /// The input's columns from one that the strip reads to the next. It is 1, or else the dilation.
+    pub spacing: usize,
+    /// The rows of taps, and the columns counted in such steps from the corner, that are not padding.
     pub taps_y: Range<usize>,
     pub columns: Range<usize>,
     pub filter: *const f32,
@@ -42,6 +44,18 @@ pub struct Strip<'a> {
 }
 
 impl Strip<'_> {
+    #[inline(always)]
+    fn column_stride(&self) -> isize {
+        self.spacing as isize * self.layer.input.strides[2]
+    }
+
+    /// A bit for each column from `first` on, which is set unless that is padding.
+    #[inline(always)]
+    fn present(&self, first: usize) -> u32 {
+        let below = |column: usize| (1u32 << column.saturating_sub(first).min(31)) - 1;
+        below(self.columns.end) & !below(self.columns.start)
+    }
+
     #[inline(always)]
     fn row(&self, tap_y: usize) -> *const f32 {
         let Layer { input, window: [down, _], .. } = self.layer;
@@ -61,16 +75,18 @@ pub unsafe fn convolve<V: Vector>(strip: &Strip) {
     };
     // SAFETY: the caller's promise.
     unsafe {
-        match (lookup, across.dilation, across.size, across.stride) {
-            (Some(OWN), 1, 3, 1) => slide::<V, OWN, 3, 1>(strip),
-            (Some(OWN), 1, 3, 2) => slide::<V, OWN, 3, 2>(strip),
-            (Some(OWN), 1, 5, 1) => slide::<V, OWN, 5, 1>(strip),
-            (Some(OWN), 1, 5, 2) => slide::<V, OWN, 5, 2>(strip),
-            (Some(OWN), 1, 7, 1) => slide::<V, OWN, 7, 1>(strip),
-            (Some(PICKED), 1, 3, 1) => slide::<V, PICKED, 3, 1>(strip),
-            (Some(PICKED), 1, 3, 2) => slide::<V, PICKED, 3, 2>(strip),
-            (Some(SHARED), 1, 3, 1) => slide::<V, SHARED, 3, 1>(strip),
-            (Some(SHARED), 1, 3, 2) => slide::<V, SHARED, 3, 2>(strip),
+        match (lookup, across.dilation == strip.spacing, across.size, across.stride) {
+            (Some(OWN), true, 3, 1) => slide::<V, OWN, 3, 1>(strip),
+            (Some(OWN), true, 3, 2) => slide::<V, OWN, 3, 2>(strip),
+            (Some(OWN), true, 5, 1) => slide::<V, OWN, 5, 1>(strip),
+            (Some(OWN), true, 5, 2) => slide::<V, OWN, 5, 2>(strip),
+            (Some(OWN), true, 7, 1) => slide::<V, OWN, 7, 1>(strip),
+            (Some(PICKED), true, 3, 1) => slide::<V, PICKED, 3, 1>(strip),
+            (Some(PICKED), true, 3, 2) => slide::<V, PICKED, 3, 2>(strip),
+            (Some(SHARED), true, 3, 1) => slide::<V, SHARED, 3, 1>(strip),
+            (Some(SHARED), true, 3, 2) => slide::<V, SHARED, 3, 2>(strip),
+            (Some(OWN), true, _, 1) => V::enable(inlined!(|| slide_any_size::<V, 1>(strip))),
+            (Some(OWN), true, _, 2) => V::enable(inlined!(|| slide_any_size::<V, 2>(strip))),
             (Some(OWN), ..) => V::enable(inlined!(|| any_window::<V, false>(strip))),
             _ => V::enable(inlined!(|| any_window::<V, true>(strip))),
         }
@@ -103,9 +119,8 @@ unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const S
 ) {
     let Layer { input, window: [down, _], packing, .. } = strip.layer;
     let inputs = if LOOKUP == OWN { 1 } else { packing.shape.inputs };
-    let (row_stride, pixel_stride) = (down.dilation as isize * input.strides[1], input.strides[2]);
-    let below = |column: usize| (1u32 << column.min(31)) - 1;
-    let present = below(strip.columns.end) & !below(strip.columns.start);
+    let (row_stride, pixel_stride) = (down.dilation as isize * input.strides[1], strip.column_stride());
+    let present = strip.present(0);
     let next_outputs = strip.pixels.part(strip.pixels.count, 0).output;
     let next_columns = (strip.pixels.count * STRIDE + SIZE - 1) as isize * pixel_stride;
     let next_inputs = strip.row(down.size - 1).wrapping_offset(next_columns);
@@ -147,19 +162,85 @@ unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const S
                             V::zero()
                         } else {
                             std::hint::cold_path();
-                            if present >> column & 1 == 1 { V::load_first(source, lanes) } else { V::zero() }
+                            load_edge(source, present >> column, lanes)
                         };
                         let value = if LOOKUP == PICKED { value.permute(pick) } else { value };
-                        for (pixel, [sum]) in sums.iter_mut().enumerate() {
-                            if let Some(&weight) = weights.get(column.wrapping_sub(pixel * STRIDE)) {
-                                *sum = value.mul_add(weight, *sum);
-                            }
-                        }
+                        add_column::<V, SIZE, STRIDE>(&mut sums, value, column, &weights);
                     });
                 }
                 row = row.wrapping_offset(if tap_y + 1 == strip.rows.before_wrap { wrap_step } else { row_stride });
             }
             strip.epilogue.store(sums, strip.pixels, channel, lanes);
+        }
+    }
+}
+
+/// A depthwise window of any size, whose rows are taken a few taps at a time.
+#[inline(always)]
+unsafe fn slide_any_size<V: Vector, const STRIDE: usize>(strip: &Strip) {
+    const TAPS: usize = 4;
+    let Layer { input, window: [_, across], packing, .. } = strip.layer;
+    let grouped = across.size - across.size % TAPS;
+    for channel in (0..input.shape[3]).step_by(V::LANES) {
+        let (mut sums, lanes) = ([[V::zero()]; STRIP], input.shape[3] - channel);
+        // SAFETY: the caller's promise.
+        unsafe {
+            for tap_y in strip.taps_y.clone() {
+                let row = strip.row(tap_y).wrapping_add(channel);
+                let filter = strip.filter.add(channel * packing.depth + tap_y * across.size * V::LANES);
+                for first in (0..grouped).step_by(TAPS) {
+                    add_taps::<V, TAPS, STRIDE>(&mut sums, strip, [row, filter], first, lanes);
+                }
+                for tap in grouped..across.size {
+                    add_taps::<V, 1, STRIDE>(&mut sums, strip, [row, filter], tap, lanes);
+                }
+            }
+            strip.epilogue.store(sums, strip.pixels, channel, lanes);
+        }
+    }
+}
+
+/// Adds `TAPS` taps of one row, from number `first` on.
+#[inline(always)]
+unsafe fn add_taps<V: Vector, const TAPS: usize, const STRIDE: usize>(
+    sums: &mut [[V; 1]; STRIP],
+    strip: &Strip,
+    [row, filter]: [*const f32; 2],
+    first: usize,
+    lanes: usize,
+) {
+    let (present, stride, mut weights) = (strip.present(first), strip.column_stride(), [V::zero(); TAPS]);
+    let whole = if lanes >= V::LANES { present } else { 0 };
+    let mut source = row.wrapping_offset((first as isize - 1) * stride);
+    // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
+    unsafe {
+        unroll!(tap < TAPS => { weights[tap] = V::load(filter.add((first + tap) * V::LANES)) });
+        unroll!(long column < (STRIP - 1) * STRIDE + TAPS => {
+            source = source.wrapping_offset(stride);
+            let value = if whole >> column & 1 == 1 { V::load(source) } else { load_edge(source, present >> column, lanes) };
+            add_column::<V, TAPS, STRIDE>(sums, value, column, &weights);
+        });
+    }
+}
+
+/// Zeros for a column of padding, which the lowest bit of `present` tells, and otherwise a part of a vector.
+#[inline(always)]
+unsafe fn load_edge<V: Vector>(source: *const f32, present: u32, lanes: usize) -> V {
+    // SAFETY: the caller's promise.
+    if present & 1 == 1 { unsafe { V::load_first(source, lanes) } } else { V::zero() }
+}
+
+/// Gives one column's input to each pixel that has a tap on it.
+#[inline(always)]
+fn add_column<V: Vector, const TAPS: usize, const STRIDE: usize>(
+    sums: &mut [[V; 1]; STRIP],
+    value: V,
+    column: usize,
+    weights: &[V; TAPS],
+) {
+    for (pixel, [sum]) in sums.iter_mut().enumerate() {
+        if let Some(&weight) = weights.get(column.wrapping_sub(pixel * STRIDE)) {
+            *sum = value.mul_add(weight, *sum);
         }
     }
 }
@@ -170,7 +251,7 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
     let Layer { input, output, window: [_, across], packing, .. } = strip.layer;
     let shape = packing.shape;
     let (inputs, outputs) = if GROUPED { (shape.inputs, shape.outputs) } else { (1, 1) };
-    let pixel_stride = across.stride as isize * input.strides[2];
+    let (pixel_stride, tap_step) = (across.stride as isize * strip.column_stride(), across.dilation / strip.spacing);
     for channel in (0..output.shape[3]).step_by(V::LANES) {
         let mut sums = [[V::zero()]; STRIP];
         let first_input = (channel >> outputs.ilog2()) * inputs;
@@ -180,8 +261,8 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
             for tap_y in strip.taps_y.clone() {
                 let row = strip.row(tap_y);
                 for tap_x in 0..across.size {
-                    let column = tap_x * across.dilation;
-                    let source = row.wrapping_offset(column as isize * input.strides[2]).wrapping_add(first_input);
+                    let column = tap_x * tap_step;
+                    let source = row.wrapping_offset(column as isize * strip.column_stride()).wrapping_add(first_input);
                     let mut values = [V::zero(); STRIP];
                     let is_inside = |pixel: usize| strip.columns.contains(&(column + pixel * across.stride));
                     if is_inside(0) && is_inside(STRIP - 1) && lanes >= V::LANES {

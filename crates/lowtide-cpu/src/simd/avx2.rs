@@ -21,6 +21,7 @@ impl Arithmetic for Avx2 {
         fn xor(self, other: Self) -> Self = Self(_mm256_xor_ps(self.0, other.0));
         fn shift_to_exponent(self) -> Self =
             Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))));
+        fn bits_as_number(self) -> Self = Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0)));
         fn less(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0);
         fn equal(self, other: Self) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0);
         fn select(mask: __m256, if_true: Self, if_false: Self) -> Self =

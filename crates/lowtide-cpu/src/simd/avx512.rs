@@ -21,6 +21,7 @@ impl Arithmetic for Avx512 {
         fn xor(self, other: Self) -> Self = Self(_mm512_xor_ps(self.0, other.0));
         fn shift_to_exponent(self) -> Self =
             Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))));
+        fn bits_as_number(self) -> Self = Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)));
         fn scale(self, power: Self) -> Self = Self(_mm512_scalef_ps(self.0, power.0));
         fn scale_near(self, power: Self) -> Self = Self(_mm512_scalef_ps(self.0, power.0));
         fn less(self, other: Self) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0);

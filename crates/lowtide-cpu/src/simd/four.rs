@@ -7,6 +7,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use super::Arithmetic;
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct Four<V>(pub [V; 4]);
 
 /// An array of what the expression gives for each of the four.
@@ -47,7 +48,7 @@ impl<V: Arithmetic> Arithmetic for Four<V> {
 
     methods! {
         mul_add(factor, addend) min(other) max(other) and(other) xor(other) shift_to_exponent()
-        scale(power) scale_near(power)
+        bits_as_number() scale(power) scale_near(power)
     }
 
     #[inline(always)]

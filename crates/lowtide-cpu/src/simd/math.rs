@@ -1,11 +1,14 @@
 //! Transcendental functions and activations. NaN passes through all of them, and infinities give their limits.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::Arithmetic;
 
 /// Adding this rounds a small number to a whole one, which is then in the sum's lowest bits.
 pub const ROUNDER: f32 = (3 << 22) as f32;
+
+/// The largest magnitude that [`sin`] and [`cos`] take.
+pub const MAX_ANGLE: f32 = 6000.0;
 
 /// Below this, `exp` rounds to zero.
 const EXP_FLOOR: f32 = -104.0;
@@ -86,6 +89,66 @@ pub fn exp<V: Arithmetic>(x: V) -> V {
     let vanishes = x.less(V::splat(EXP_FLOOR));
     let (fraction, power) = exp_parts(V::select(vanishes, V::zero(), V::splat(89.0).min(x)));
     V::select(vanishes, V::zero(), fraction.scale(power))
+}
+
+#[inline(always)]
+pub fn expm1<V: Arithmetic>(x: V) -> V {
+    let series = [1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0, 1.0 / 40320.0];
+    let (fraction, power) = exp_parts(clamp(x, -30.0, 89.0));
+    V::select(x.abs().less(V::splat(0.5)), x * polynomial(x, series), fraction.scale(power) - V::splat(1.0))
+}
+
+#[inline(always)]
+pub fn log<V: Arithmetic>(x: V) -> V {
+    const ONE_UP: f32 = (1 << 23) as f32;
+    let (one, infinity) = (V::splat(1.0), V::splat(f32::INFINITY));
+    let is_subnormal = x.less(V::splat(f32::MIN_POSITIVE));
+    let normal = V::select(is_subnormal, x * V::splat(ONE_UP), x);
+    let exponent = normal.and(infinity);
+    let bias = V::select(is_subnormal, V::splat(-150.0), V::splat(-127.0));
+    let (fraction, power) =
+        (normal.xor(exponent).xor(one), exponent.bits_as_number().mul_add(V::splat(1.0 / ONE_UP), bias));
+    // Centred on 1, where the logarithm is twice an odd series in this ratio.
+    let is_high = V::splat(SQRT_2).less(fraction);
+    let (centre, power) = (V::select(is_high, V::splat(2.0), one), V::select(is_high, power + one, power));
+    let ratio = (fraction - centre) / (fraction + centre);
+    let usual = power.mul_add(V::splat(LN_2), ratio * polynomial(ratio * ratio, [2.0, 2.0 / 3.0, 0.4, 2.0 / 7.0]));
+    let at_most_zero = V::select(x.equal(V::zero()), infinity.negate(), V::splat(f32::NAN));
+    V::select(V::zero().less(x), V::select(x.less(infinity), usual, x), at_most_zero)
+}
+
+#[inline(always)]
+pub fn log1p<V: Arithmetic>(x: V) -> V {
+    let sum = V::splat(1.0) + x;
+    // What rounding the sum took from its logarithm. It is NaN where that is infinite.
+    let lost = (x - (sum - V::splat(1.0))) / sum;
+    log(sum) + V::select(lost.equal(lost), lost, V::zero())
+}
+
+/// `sin(x - shift * π)`, for a shift of 0 or -1/2.
+#[inline(always)]
+fn shifted_sine<V: Arithmetic>(x: V, shift: f32) -> V {
+    // π in four parts. The first three are so short that their products are exact.
+    const PARTS: [f32; 4] =
+        [3217.0 / 1024.0, -1196.0 / (1u64 << 27) as f32, 1091.0 / (1u64 << 39) as f32, -3.302799e-13];
+    let turns = x.mul_add(V::splat(FRAC_1_PI), V::splat(-shift)) + V::splat(ROUNDER) - V::splat(ROUNDER);
+    let (multiple, mut rest) = (turns + V::splat(shift), x);
+    for part in PARTS {
+        rest = multiple.mul_add(V::splat(-part), rest);
+    }
+    let sign = turns.mul_add(V::splat(256.0), V::splat(ROUNDER)).shift_to_exponent();
+    let series = [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0, -1.0 / 39_916_800.0];
+    (rest * polynomial(rest * rest, series)).xor(sign)
+}
+
+#[inline(always)]
+pub fn sin<V: Arithmetic>(x: V) -> V {
+    shifted_sine(x, 0.0)
+}
+
+#[inline(always)]
+pub fn cos<V: Arithmetic>(x: V) -> V {
+    shifted_sine(x, -0.5)
 }
 
 /// For `x` up to 0, and zero below `floor`, which is over -87. Its relative error grows with `x`, to 4e-6 there.

@@ -141,6 +141,8 @@ pub trait Arithmetic: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Outpu
     fn xor(self, other: Self) -> Self;
     /// Moves the lowest nine bits to the place of the sign and exponent.
     fn shift_to_exponent(self) -> Self;
+    /// The integer that its bits spell.
+    fn bits_as_number(self) -> Self;
 
     fn less(self, other: Self) -> Self::Mask;
     fn equal(self, other: Self) -> Self::Mask;

@@ -45,6 +45,7 @@ impl Arithmetic for Portable {
         fn and(self, other: Self) = i => f32::from_bits(self.0[i].to_bits() & other.0[i].to_bits());
         fn xor(self, other: Self) = i => f32::from_bits(self.0[i].to_bits() ^ other.0[i].to_bits());
         fn shift_to_exponent(self) = i => f32::from_bits(self.0[i].to_bits() << 23);
+        fn bits_as_number(self) = i => self.0[i].to_bits() as i32 as f32;
         fn select(mask: [bool; 4], if_true: Self, if_false: Self) = i => if mask[i] { if_true.0[i] } else { if_false.0[i] };
     }
 

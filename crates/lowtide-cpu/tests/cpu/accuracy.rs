@@ -25,11 +25,18 @@ fn apply(isa: Isa, op: UnaryOp, values: &[f32]) -> Result<Vec<f32>> {
 fn functions_are_right_to_about_a_millionth() {
     let every_magnitude = (0..u32::MAX).step_by(100_003).map(f32::from_bits);
     let usual = (-30_000..30_000).map(|step| step as f32 / 3000.0);
-    let values: Vec<f32> =
-        every_magnitude.chain(usual).chain([f32::INFINITY, f32::NEG_INFINITY, 88.72, -103.9]).collect();
+    // Where a sine or a cosine nearly vanishes, on both sides of the largest angle that the vector code takes.
+    let zeros = (-5000..5000).map(|step| (f64::from(step) * std::f64::consts::FRAC_PI_2) as f32);
+    let edges = [f32::INFINITY, f32::NEG_INFINITY, 88.72, -103.9, -0.999_999_94, 0.999_999_94, 1.000_000_1, f32::MAX];
+    let values: Vec<f32> = every_magnitude.chain(usual).chain(zeros).chain(edges).collect();
     // Each with the magnitude below which its error is measured absolutely.
     let functions = [
         (UnaryOp::Exp, 1e-38),
+        (UnaryOp::Expm1, 1e-38),
+        (UnaryOp::Log, 1e-38),
+        (UnaryOp::Log1p, 1e-38),
+        (UnaryOp::Sin, 1e-38),
+        (UnaryOp::Cos, 1e-38),
         (UnaryOp::Tanh, 1e-38),
         (UnaryOp::Erf, 1e-38),
         (UnaryOp::Sigmoid, 1e-32),

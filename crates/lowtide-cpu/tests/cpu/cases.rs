@@ -20,6 +20,8 @@ const LAYERS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
     ("winograd_no_padding", [1, 32, 18, 21], 32, window(3, 1, 0, 1), 1),
     ("winograd_wide_padding", [1, 32, 12, 13], 32, window(3, 1, 4, 1), 1),
     ("winograd_dilated", [1, 48, 23, 22], 48, window(3, 1, 3, 3), 1),
+    ("winograd_grouped", [2, 120, 14, 17], 135, SAME, 3),
+    ("winograd_groups_of_two_blocks", [1, 160, 16, 16], 64, SAME, 2),
     ("taps_longer_than_a_block", [1, 700, 3, 9], 20, window(2, 1, 1, 1), 1),
     ("more_taps_than_segments", [1, 2, 14, 25], 9, window(11, 1, 5, 1), 1),
     ("unpadded_panels", [1, 2400, 2, 7], 66, window(1, 1, 0, 1), 2),
@@ -36,6 +38,15 @@ const LAYERS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
     ("groups_of_16_dilated", [1, 32, 7, 12], 32, window(3, 1, 2, 2), 2),
     ("groups_of_3_to_4", [1, 21, 5, 9], 28, window(3, 1, 2, 2), 7),
     ("depthwise_long_rows", [1, 40, 6, 150], 40, window(5, 1, 2, 1), 40),
+    ("depthwise_spaced", [2, 19, 6, 33], 19, window(5, 1, 4, 2), 19),
+    ("depthwise_spaced_unevenly", [1, 16, 9, 47], 16, window(3, 1, 2, 3), 16),
+    ("depthwise_spaced_in_units", [1, 250, 5, 45], 250, window(3, 1, 2, 2), 250),
+    ("depthwise_spaced_4x4", [1, 11, 8, 23], 11, window(4, 1, 5, 2), 11),
+    ("depthwise_9x9", [2, 21, 10, 25], 21, window(9, 1, 4, 1), 21),
+    ("depthwise_7x7_halving", [1, 35, 9, 37], 35, window(7, 2, 3, 1), 35),
+    ("depthwise_wider_than_a_mask", [1, 9, 3, 50], 9, window(39, 1, 19, 1), 9),
+    ("groups_of_4_spaced", [1, 20, 5, 31], 20, window(3, 1, 3, 3), 5),
+    ("groups_of_2_spaced_5x5", [1, 20, 5, 31], 20, window(5, 1, 3, 2), 10),
 ];
 
 /// Name, input shape, the channels that it is expanded to, and the second layer's window and groups.
@@ -118,6 +129,32 @@ fn others() -> Vec<Case> {
             let y = net.binary(BinaryOp::Pow, y, 3.0)?;
             let y = net.add(y, down)?;
             Ok(vec![net.binary(BinaryOp::Pow, y, 2.0)?])
+        }),
+        Case::new("cpu/two_rows_through_a_streamed_filter", |net| {
+            let (mut state, weights) = (net.floats(&[2, 600]), net.weights(&[600, 600], 600)?);
+            for _ in 0..3 {
+                let sums = net.matmul(state, weights)?;
+                state = net.unary(UnaryOp::Tanh, sums)?;
+            }
+            Ok(vec![state])
+        }),
+        Case::new("cpu/short_rows", |net| {
+            let mut results = Vec::new();
+            for len in [1, 2, 5, 12, 19, 48] {
+                let x = net.floats(&[3001, len]);
+                let [scale, bias] = [net.parameters(&[len], 0.5, 2.0)?, net.parameters(&[len], -1.0, 1.0)?];
+                let normal = net.normalize_axis(x, 1, 1e-2, len != 5)?;
+                let scaled = net.mul(normal, scale)?;
+                results.extend([net.add(scaled, bias)?, net.softmax(x, 1, false)?, net.softmax(x, 1, true)?]);
+            }
+            Ok(results)
+        }),
+        Case::new("cpu/short_rows_with_ties_and_infinities", |net| {
+            let choices = [f64::NEG_INFINITY, f64::INFINITY, f64::NAN, 0.0, -20.0];
+            let mut values = net.uniform(DType::F32, &[125, 3], 0.0, 1.0);
+            (0..375).for_each(|at| values.set(at, choices[at / 3 / 5usize.pow(at as u32 % 3) % 5].into()));
+            let x = net.given(values);
+            Ok(vec![net.softmax(x, 1, false)?, net.softmax(x, 1, true)?])
         }),
         Case::new("cpu/long_sums", |net| {
             let x = net.floats(&[700, 70]);

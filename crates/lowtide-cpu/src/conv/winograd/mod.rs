@@ -32,7 +32,7 @@ const MAX_ROWS: usize = 1080;
 const MAX_INPUT_BYTES: usize = 1280 << 10;
 /// What all threads' scratch may take. Beyond it, memory counts for more than speed.
 const MAX_SCRATCH_BYTES: usize = 16 << 20;
-/// A thread's scratch starts with the index of the block whose inputs it holds.
+/// A thread's scratch starts with a number for the block and the group whose inputs it holds.
 const HEADER: usize = MAX_LANES;
 
 pub struct WinogradJob {
@@ -90,7 +90,7 @@ impl WinogradJob {
     pub fn new(layer: Layer, machine: Machine) -> Option<Self> {
         let shape = layer.packing.shape;
         let suits = layer.window.iter().all(|axis| axis.size == 3 && axis.stride == 1);
-        if !suits || machine.is_frugal || shape.groups > 1 || shape.inputs < MIN_INPUTS {
+        if !suits || machine.is_frugal || shape.inputs < MIN_INPUTS {
             return None;
         }
         let vectors = shape.outputs.div_ceil(machine.simd.lanes());
@@ -135,7 +135,7 @@ impl WinogradJob {
         self.layer.output.shape[0] * self.patches[0] * self.patches[1]
     }
 
-    /// An estimate, in which a vector's multiply-add takes half a cycle.
+    /// An estimate for one group, in which a vector's multiply-add takes half a cycle.
     fn cycles(&self) -> f64 {
         let (shape, lanes) = (self.layer.packing.shape, self.layer.packing.simd.lanes());
         let [inputs, input_vectors, output_vectors, patches, blocks] = [
@@ -229,8 +229,9 @@ unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob,
     });
     // SAFETY: the caller's promise, and no other unit has these patches of this panel.
     unsafe {
-        if task.scratch.cast::<usize>().replace(block) != block || task.is_first {
-            V::enable(inlined!(|| stages::inputs::<V, H, W>(job, task.buffers, patches.clone(), inputs)));
+        let wanted = block * packing.shape.groups + panel.group;
+        if task.scratch.cast::<usize>().replace(wanted) != wanted || task.is_first {
+            V::enable(inlined!(|| stages::inputs::<V, H, W>(job, task.buffers, patches.clone(), panel.group, inputs)));
         }
         for (index, terms) in pieces(channels, job.depth).enumerate() {
             let first = filter.add(panel.offset + terms.start * panel.stride);

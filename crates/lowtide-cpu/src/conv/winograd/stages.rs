@@ -14,28 +14,29 @@ use crate::job::{Buffers, pieces};
 use crate::simd::{Vector, unroll};
 use crate::window::first_tap;
 
-/// Writes the patches' inputs: for each block of channels, a plane for each point with a row for each patch.
+/// Writes one group of the patches' inputs: for each block of channels, a plane for each point with a row for each patch.
 #[inline(always)]
 pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
     job: &WinogradJob,
     buffers: &Buffers,
     patches: Range<usize>,
+    group: usize,
     planes: Planes,
 ) {
-    let Layer { input, window, .. } = &job.layer;
+    let Layer { input, window, packing, .. } = &job.layer;
     let strides = [0, 1].map(|axis| window[axis].dilation as isize * input.strides[axis + 1]);
     let mut halfway = [[V::zero(); MAX_POINTS]; H];
     for (row, [image, y, x]) in job.corners(patches).enumerate() {
         let [top, left] = [first_tap(&window[0], y), first_tap(&window[1], x)];
-        let corner =
-            input.at::<f32, 1>(buffers, [image]).wrapping_offset(top * input.strides[1] + left * input.strides[2]);
+        let first = input.at::<f32, 1>(buffers, [image]).wrapping_add(group * packing.shape.inputs);
+        let corner = first.wrapping_offset(top * input.strides[1] + left * input.strides[2]);
         let inside = |axis: usize, first: isize, points: usize| {
             let is_inside =
                 |point: usize| ((first + (point * window[axis].dilation) as isize) as usize) < input.shape[axis + 1];
             (0..points).fold(0u8, |mask, point| mask | u8::from(is_inside(point)) << point)
         };
         let (rows_inside, columns_inside) = (inside(0, top, H), inside(1, left, W));
-        for (block, channels) in pieces(input.shape[3], job.depth).enumerate() {
+        for (block, channels) in pieces(packing.shape.inputs, job.depth).enumerate() {
             for channel in channels.clone().step_by(V::LANES) {
                 let lanes = channels.end - channel;
                 // SAFETY: the caller's promise; only pixels inside the input are loaded.
@@ -120,10 +121,8 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
     let mut halfway = [[V::zero(); MAX_POINTS]; SIDE];
     let line_of = |first: Pixels, index: usize| Pixels {
         output: first.output.wrapping_offset((index * down.dilation) as isize * output.strides[1]),
-        output_stride: first.output_stride * across.dilation as isize,
         residual: first.residual.wrapping_offset((index * down.dilation) as isize * residual.strides[1]),
-        residual_stride: first.residual_stride * across.dilation as isize,
-        ..first
+        ..first.spaced(across.dilation)
     };
     let mut following = job.corners(patches.start + 1..patches.end);
     for (row, [image, y, x]) in job.corners(patches).enumerate() {
