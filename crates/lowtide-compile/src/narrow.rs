@@ -111,32 +111,23 @@ fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
 }
 
 fn rebuild(graph: &Graph, shortcuts: &[Option<Shortcut>]) -> Result<Graph> {
-    let is_needed = graph.needed(|_| false);
-    let (mut builder, mut copies) = (Builder::new(), vec![None; graph.node_count()]);
-    for id in graph.ids().filter(|&id| is_needed[id.index()] || matches!(graph[id].op, Op::Input(_))) {
+    graph.rebuild(|builder, id, mut operands| {
         let node = &graph[id];
-        let mut operands: Vec<NodeId> = node.operands.iter().flat_map(|operand| copies[operand.index()]).collect();
         let Some(Shortcut { result, operands: wanted }) = &shortcuts[id.index()] else {
-            copies[id.index()] = Some(builder.copy_node(node, &operands)?);
-            continue;
+            return builder.copy_node(node, &operands);
         };
         builder.set_origin(node.origin.clone());
         for ((copy, &operand), wanted) in operands.iter_mut().zip(&node.operands).zip(wanted) {
             let held = shortcuts[operand.index()].as_ref().and_then(|shortcut| shortcut.result.as_ref());
             if let Some(wanted) = wanted {
-                *copy = wanted.cut(&mut builder, *copy, &graph[operand].ty.shape, held)?;
+                *copy = wanted.cut(builder, *copy, &graph[operand].ty.shape, held)?;
             }
         }
-        copies[id.index()] = Some(match result {
-            Some(part) => {
-                let mut smaller = node.clone();
-                smaller.ty.shape = part.shape_in(&node.ty.shape);
-                builder.copy_node(&smaller, &operands)?
-            }
-            None => operands[0],
-        });
-    }
-    Ok(builder.finish(graph.outputs().iter().flat_map(|output| copies[output.index()]).collect()))
+        let Some(part) = result else { return Ok(operands[0]) };
+        let mut smaller = node.clone();
+        smaller.ty.shape = part.shape_in(&node.ty.shape);
+        builder.copy_node(&smaller, &operands)
+    })
 }
 
 impl Demand {

@@ -3,7 +3,7 @@
 use std::ops::Index;
 use std::sync::Arc;
 
-use crate::{Constant, Op, TensorType};
+use crate::{Builder, Constant, Op, Result, TensorType};
 
 /// A node, and so the one tensor that it gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -27,7 +27,7 @@ pub struct Node {
     pub origin: Arc<str>,
 }
 
-/// Nodes in an order where operands come first. Only a [`Builder`](crate::Builder) makes one, so it is well typed.
+/// Nodes in an order where operands come first. Only a [`Builder`] makes one, so it is well typed.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     pub(crate) nodes: Vec<Node>,
@@ -70,6 +70,18 @@ impl Graph {
             }
         }
         needed
+    }
+
+    /// A graph in which each input and needed node is what `copy` makes of it, given the copies of its operands.
+    pub fn rebuild(&self, mut copy: impl FnMut(&mut Builder, NodeId, Vec<NodeId>) -> Result<NodeId>) -> Result<Self> {
+        let needed = self.needed(|_| false);
+        let (mut builder, mut copies) = (Builder::new(), vec![None; self.nodes.len()]);
+        let renamed =
+            |ids: &[NodeId], copies: &[Option<NodeId>]| ids.iter().flat_map(|id| copies[id.index()]).collect();
+        for id in self.ids().filter(|&id| needed[id.index()] || matches!(self[id].op, Op::Input(_))) {
+            copies[id.index()] = Some(copy(&mut builder, id, renamed(&self[id].operands, &copies))?);
+        }
+        Ok(builder.finish(renamed(&self.outputs, &copies)))
     }
 }
 

@@ -28,20 +28,12 @@ const RULES: [Rule; 9] = [
 ];
 
 pub fn rewrite(graph: &Graph, precision: Precision) -> Result<Graph> {
-    // Partial sums that were stored as f16 would lose accuracy.
-    let splitting = (precision != Precision::F16).then_some(products::split_huge_transposed_matrix as Rule);
-    let needed = graph.needed(|_| false);
-    let (mut builder, mut copies) = (Builder::new(), vec![None; graph.node_count()]);
-    let renamed =
-        |ids: &[NodeId], copies: &[Option<NodeId>]| ids.iter().flat_map(|id| copies[id.index()]).collect::<Vec<_>>();
-    for id in graph.ids().filter(|&id| needed[id.index()] || matches!(graph[id].op, Op::Input(_))) {
-        let mut copy = builder.copy_node(&graph[id], &renamed(&graph[id].operands, &copies))?;
-        for rule in RULES.into_iter().chain(splitting) {
-            copy = rule(&mut builder, copy)?.unwrap_or(copy);
-        }
-        copies[id.index()] = Some(copy);
-    }
-    Ok(builder.finish(renamed(graph.outputs(), &copies)))
+    // The other precisions are a GPU's, where the packed weights do not share memory with the file's copy.
+    let splitting = (precision == Precision::F32).then_some(products::split_huge_transposed_matrix as Rule);
+    graph.rebuild(|builder, id, operands| {
+        let copy = builder.copy_node(&graph[id], &operands)?;
+        RULES.into_iter().chain(splitting).try_fold(copy, |copy, rule| Ok(rule(builder, copy)?.unwrap_or(copy)))
+    })
 }
 
 /// The value of a constant that is one number and broadcasts nothing.
