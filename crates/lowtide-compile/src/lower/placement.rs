@@ -110,6 +110,12 @@ impl Lowering<'_> {
                 Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => is_innermost(layout, 1),
                 Op::Softmax { axis, .. } | Op::Normalize { axis, .. } => is_innermost(layout, axis),
                 Op::MatMul if has_constant_matrix(self.graph, user) => layout.is_contiguous(),
+                // Resizing, and padding by reflection, keep the order that they are given.
+                Op::Gather { axis, .. } | Op::Resample { axis }
+                    if axis >= 2 && node.ty.rank() == layout.rank() && lookahead > 0 =>
+                {
+                    self.suits_users(user, &Layout::ordered(&node.ty.shape, &layout.order()), lookahead - 1)
+                }
                 _ if node.op.is_view() && lookahead > 0 => layout
                     .view(&node.op, &node.ty.shape)
                     .is_some_and(|view| self.suits_users(user, &view, lookahead - 1)),

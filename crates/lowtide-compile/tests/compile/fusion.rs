@@ -110,6 +110,12 @@ fn a_huge_transposed_matrix_is_packed_in_blocks() {
 }
 
 #[test]
+fn channels_go_last_before_a_resize_makes_the_tensor_larger() {
+    let plan = plan_of("resize/between_instance_norm_and_conv");
+    assert_eq!(kernels(&plan), "normalize elementwise gather gather gather gather conv copy");
+}
+
+#[test]
 fn attention_reads_its_heads_in_place() {
     for case in ["attention/block", "attention/block_spelled_out"] {
         assert_eq!(kernels(&plan_of(case)), "normalize conv attention conv", "{case}");

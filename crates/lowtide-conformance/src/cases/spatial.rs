@@ -1,7 +1,7 @@
 //! Pooling, resizing and pictures.
 
 use lowtide_ir::{ChannelOrder, Coordinates, DType, Image, ImageLayout, Interpolation, Layout, PoolKind, Rounding};
-use lowtide_ir::{ShapeText, WindowAxis};
+use lowtide_ir::{PadMode, ShapeText, UnaryOp, WindowAxis};
 
 use super::{Cases, window};
 
@@ -55,6 +55,17 @@ fn add_pools(cases: &mut Cases) {
 }
 
 fn add_resizes(cases: &mut Cases) {
+    cases.one("resize/between_instance_norm_and_conv", |net| {
+        let x = net.floats(&[2, 12, 5, 7]);
+        let x = net.group_norm(x, 12, 1e-5)?;
+        let mut x = net.unary(UnaryOp::Relu, x)?;
+        for (axis, size) in [(2, 10), (3, 14)] {
+            let nearest = Interpolation::Nearest(Rounding::HalfUp);
+            x = net.resize_axis(x, axis, size, Coordinates::HalfPixel { scale: 0.5 }, nearest, false, false)?;
+        }
+        let x = net.pad(x, &[[0, 0], [0, 0], [1, 1], [1, 1]], PadMode::Reflect)?;
+        net.same_conv(x, 8, 3)
+    });
     let methods = [
         ("nearest", Interpolation::Nearest(Rounding::HalfUp), false),
         ("linear", Interpolation::Linear, false),
