@@ -130,7 +130,8 @@ pub fn lower(card: &Card, plan: &Plan) -> Result<Vec<(usize, Launch)>> {
 
 pub fn scratch_bytes(card: &Card, precision: Precision, kernel: &Kernel) -> usize {
     match kernel {
-        Kernel::Conv(conv) if !is_depthwise(&conv.filter) => Product::of_conv(conv, precision).scratch_bytes(card),
+        Kernel::Conv(conv) if is_depthwise(&conv.filter) || direct_product::suits(card, precision, conv) => 0,
+        Kernel::Conv(conv) => Product::of_conv(conv, precision).scratch_bytes(card),
         Kernel::MatMul(product) => Product::of_matmul(product, precision).scratch_bytes(card),
         Kernel::Reduce(reduce) => lines::Teams::new(card, reduce).scratch_bytes(),
         _ => 0,
