@@ -67,7 +67,7 @@ impl Tensor<'static> {
             let mut words = vec![0u64; bytes.div_ceil(8)];
             return Self::owning(words.as_mut_ptr() as usize, dtype, shape, Device::Cpu, Box::new(words));
         }
-        let mapping = Mapping::new(bytes)
+        let mapping = Mapping::with_huge_pages(bytes)
             .map_err(|cause| error!(MemoryLimit, "cannot map {} for a tensor: {cause}", Bytes(bytes)))?;
         Self::owning(mapping.as_ptr() as usize, dtype, shape, Device::Cpu, Box::new(mapping))
     }
