@@ -189,15 +189,17 @@ impl Phase {
         // Output `first + j * stride` takes input `j + shift` through each of these (tap, shift), by rising shift.
         let distances = (0..window.size).rev().map(|tap| (tap, first as isize - window.source(0, tap)));
         let taps: Vec<_> = distances.filter(|(_, by)| by % stride == 0).map(|(tap, by)| (tap, by / stride)).collect();
-        let reaching = taps.first().filter(|(_, shift)| *shift < input as isize);
-        let (start, shift) = reaching.copied().unwrap_or((0, 0));
+        let Some(&(start, shift)) = taps.first().filter(|(_, shift)| *shift < input as isize) else {
+            // The window stays in the padding, since a filter of zeros would turn an infinite input into NaN.
+            let window = WindowAxis { padding: [output.len, 0], ..WindowAxis::POINT };
+            return Self { input: Span::new(0, input), output, taps: None, window };
+        };
         let (step, dilation) =
             taps.get(1).map_or((1, 1), |&(tap, next)| (tap as isize - taps[0].0 as isize, next - taps[0].1));
         let (skipped, before) = (shift.max(0) as usize, (-shift).max(0) as usize);
-        let mut window =
-            WindowAxis { size: taps.len().max(1), stride: 1, dilation: dilation as usize, padding: [before, 0] };
+        let mut window = WindowAxis { size: taps.len(), stride: 1, dilation: dilation as usize, padding: [before, 0] };
         window.padding[1] = (output.len - 1 + window.reach()).saturating_sub(before + input - skipped);
-        let taps = reaching.map(|_| Span { start, len: taps.len(), step });
+        let taps = Some(Span { start, len: taps.len(), step });
         Self { input: Span::new(skipped, input - skipped), output, taps, window }
     }
 }

@@ -107,6 +107,14 @@ pub fn add(cases: &mut Cases) {
     for &(layer, output_padding) in TRANSPOSED {
         cases.one(format!("conv/transposed_{}", layer.0), move |net| transposed(net, layer, output_padding));
     }
+    for (channels, groups) in [(1, 1), (3, 1), (64, 1), (16, 16)] {
+        cases.one(format!("conv/transposed_gaps_see_no_nan_{channels}_in_{groups}"), move |net| {
+            let x = net.floats_with(&[1, channels, 5, 19], [(0, f64::NAN), (47, f64::INFINITY)]);
+            let weights = net.weights(&[channels, channels / groups, 1, 2], channels)?;
+            let y = net.conv_transpose(x, weights, &[window(1, 2, 0), window(2, 3, 0)], &[1, 0], groups)?;
+            net.biased(y, 1)
+        });
+    }
     for (name, groups) in [("plain", 1), ("depthwise", 6)] {
         cases.many(format!("conv/weights_from_an_input_{name}"), move |net| {
             let (x, weights) = (net.floats(&[2, 6, 7, 8]), net.floats(&[6, 6 / groups, 3, 2]));
