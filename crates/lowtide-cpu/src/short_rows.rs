@@ -79,8 +79,13 @@ fn normalize<V: Vector>(
     bias: Option<&[f32]>,
 ) {
     let (count, mut total, mut squares) = (Four::splat(columns.len() as f32), Four::zero(), Four::zero());
-    for &column in columns.iter().filter(|_| centered) {
-        total = total + column;
+    if centered {
+        // Measured from its first element, a flat row is exactly zero. A small epsilon would magnify any rounding there.
+        let origin = columns[0];
+        for column in columns.iter_mut() {
+            *column = *column - origin;
+            total = total + *column;
+        }
     }
     let mean = total / count;
     for column in columns.iter_mut() {

@@ -1,6 +1,6 @@
 //! Transcendental functions and activations. NaN passes through all of them, and infinities give their limits.
 
-use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::Arithmetic;
 
@@ -122,33 +122,46 @@ pub fn log1p<V: Arithmetic>(x: V) -> V {
     let sum = V::splat(1.0) + x;
     // What rounding the sum took from its logarithm. It is NaN where that is infinite.
     let lost = (x - (sum - V::splat(1.0))) / sum;
-    log(sum) + V::select(lost.equal(lost), lost, V::zero())
+    keep_zero(x, log(sum) + V::select(lost.equal(lost), lost, V::zero()))
 }
 
-/// `sin(x - shift * π)`, for a shift of 0 or -1/2.
+/// `value`, unless `x` is a zero, which keeps its sign.
 #[inline(always)]
-fn shifted_sine<V: Arithmetic>(x: V, shift: f32) -> V {
-    // π in four parts. The first three are so short that their products are exact.
+fn keep_zero<V: Arithmetic>(x: V, value: V) -> V {
+    V::select(x.equal(V::zero()), x, value)
+}
+
+/// The sine of `x` and so many quarter turns more.
+#[inline(always)]
+fn turned_sine<V: Arithmetic>(x: V, more: f32) -> V {
+    // π/2 in four parts. The first three are so short that their products are exact.
     const PARTS: [f32; 4] =
-        [3217.0 / 1024.0, -1196.0 / (1u64 << 27) as f32, 1091.0 / (1u64 << 39) as f32, -3.302799e-13];
-    let turns = x.mul_add(V::splat(FRAC_1_PI), V::splat(-shift)) + V::splat(ROUNDER) - V::splat(ROUNDER);
-    let (multiple, mut rest) = (turns + V::splat(shift), x);
+        [3217.0 / 2048.0, -1196.0 / (1u64 << 28) as f32, 1091.0 / (1u64 << 40) as f32, -1.6513996e-13];
+    let (quarters, mut rest) = (x.mul_add(V::splat(FRAC_2_PI), V::splat(ROUNDER)) - V::splat(ROUNDER), x);
     for part in PARTS {
-        rest = multiple.mul_add(V::splat(-part), rest);
+        rest = quarters.mul_add(V::splat(-part), rest);
     }
-    let sign = turns.mul_add(V::splat(256.0), V::splat(ROUNDER)).shift_to_exponent();
-    let series = [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0, -1.0 / 39_916_800.0];
-    (rest * polynomial(rest * rest, series)).xor(sign)
+    let (quarters, square) = (quarters + V::splat(more), rest * rest);
+    let sine = rest * polynomial(square, [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0]);
+    let cosine = polynomial(square, [1.0, -1.0 / 2.0, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40320.0]);
+    let is_odd = V::splat(1.0).xor(bit_as_sign(quarters, 0)).less(V::zero());
+    V::select(is_odd, cosine, sine).xor(bit_as_sign(quarters, 1))
+}
+
+/// A zero whose sign is one bit of a small whole number.
+#[inline(always)]
+fn bit_as_sign<V: Arithmetic>(number: V, bit: u32) -> V {
+    number.mul_add(V::splat((256 >> bit) as f32), V::splat(ROUNDER)).shift_to_exponent().and(V::splat(-0.0))
 }
 
 #[inline(always)]
 pub fn sin<V: Arithmetic>(x: V) -> V {
-    shifted_sine(x, 0.0)
+    keep_zero(x, turned_sine(x, 0.0))
 }
 
 #[inline(always)]
 pub fn cos<V: Arithmetic>(x: V) -> V {
-    shifted_sine(x, -0.5)
+    turned_sine(x, 1.0)
 }
 
 /// For `x` up to 0, and zero below `floor`, which is over -87. Its relative error grows with `x`, to 4e-6 there.

@@ -55,3 +55,23 @@ fn functions_are_right_to_about_a_millionth() {
         }
     }
 }
+
+#[test]
+fn round_answers_are_exact() {
+    use std::f32::consts::{FRAC_PI_2, PI};
+    let answers: [(UnaryOp, &[[f32; 2]]); 7] = [
+        (UnaryOp::Exp, &[[0.0, 1.0]]),
+        (UnaryOp::Expm1, &[[0.0, 0.0], [-0.0, -0.0], [-50.0, -1.0]]),
+        (UnaryOp::Log, &[[1.0, 0.0]]),
+        (UnaryOp::Log1p, &[[0.0, 0.0], [-0.0, -0.0]]),
+        (UnaryOp::Sin, &[[0.0, 0.0], [-0.0, -0.0], [FRAC_PI_2, 1.0], [-FRAC_PI_2, -1.0]]),
+        (UnaryOp::Cos, &[[0.0, 1.0], [1e-5, 1.0], [PI, -1.0], [-2.0 * PI, 1.0]]),
+        (UnaryOp::Tanh, &[[-0.0, -0.0], [20.0, 1.0]]),
+    ];
+    for (isa, (op, pairs)) in Isa::available().into_iter().flat_map(|isa| answers.map(|answer| (isa, answer))) {
+        for &[x, wanted] in pairs {
+            let got = apply(isa, op, &[x]).unwrap()[0];
+            assert_eq!(got.to_bits(), wanted.to_bits(), "{isa}: {op:?}({x}) is {got}");
+        }
+    }
+}

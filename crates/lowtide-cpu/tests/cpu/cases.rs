@@ -149,6 +149,11 @@ fn others() -> Vec<Case> {
             }
             Ok(results)
         }),
+        Case::new("cpu/short_flat_rows", |net| {
+            let levels = net.floats(&[70, 1]);
+            let x = net.broadcast(levels, &[70, 12])?;
+            Ok(vec![net.normalize_axis(x, 1, 1e-12, true)?])
+        }),
         Case::new("cpu/short_rows_with_ties_and_infinities", |net| {
             let choices = [f64::NEG_INFINITY, f64::INFINITY, f64::NAN, 0.0, -20.0];
             let mut values = net.uniform(DType::F32, &[125, 3], 0.0, 1.0);
