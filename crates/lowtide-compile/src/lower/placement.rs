@@ -1,6 +1,6 @@
 //! Chooses where a result goes, in which order of axes, and how its floats are stored.
 
-use lowtide_ir::{DType, Layout, NodeId, Op, ReduceOp, Result, Span};
+use lowtide_ir::{DType, Layout, NodeId, Op, Result, Span};
 
 use super::{Lowering, is_innermost};
 use crate::fuse::{has_constant_matrix, pull_back};
@@ -127,7 +127,8 @@ impl Lowering<'_> {
     /// How to store `id`, which is computed from `sources`.
     ///
     /// In f16, the tensors that products read and write are halved, and so is what flows between them. Everything else
-    /// stays f32, above all the terms of a sum, whose squares and totals overflow f16 easily.
+    /// stays f32, above all the terms of a sum, whose squares and totals overflow f16 easily, and scores on their way to
+    /// a softmax, which are masked with numbers beyond f16.
     pub(super) fn storage(&self, id: NodeId, sources: &[&Operand]) -> DType {
         let ty = &self.graph[id].ty;
         if ty.dtype != DType::F32 || self.plan.precision != Precision::F16 {
@@ -135,11 +136,10 @@ impl Lowering<'_> {
         }
         let is_product =
             |op: &Op| matches!(op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::MatMul | Op::Attention(_));
-        let is_sum = |op: &Op| {
-            matches!(op, Op::Reduce { op: ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Product, .. } | Op::CumSum { .. })
-        };
+        let needs_range = |op: &Op| matches!(op, Op::Reduce { .. } | Op::CumSum { .. } | Op::Softmax { .. });
         let from_halves = sources.iter().any(|source| source.dtype == DType::F16);
-        let halved = self.feeds(id, &is_product, LOOKAHEAD) || (from_halves && !self.feeds(id, &is_sum, LOOKAHEAD));
+        let halved =
+            self.feeds(id, &is_product, LOOKAHEAD) || (from_halves && !self.feeds(id, &needs_range, LOOKAHEAD));
         if halved { DType::F16 } else { DType::F32 }
     }
 

@@ -1,12 +1,19 @@
 //! Reductions, running sums, softmax and normalisation.
 
-use lowtide_ir::{DType, ReduceOp, ShapeText};
+use lowtide_ir::{DType, ReduceOp, Scalar, ShapeText};
 
 use super::{Cases, cycled};
 
 const ORDERED: [ReduceOp; 4] = [ReduceOp::Max, ReduceOp::Min, ReduceOp::ArgMax, ReduceOp::ArgMin];
 
 pub fn add(cases: &mut Cases) {
+    cases.one("softmax/rows_masked_whole_beyond_f16", |net| {
+        let (x, weights) = (net.floats(&[6, 16]), net.weights(&[16, 8], 16)?);
+        let (scores, filler) = (net.matmul(x, weights)?, net.scalar(DType::F32, f64::from(f32::MIN)));
+        let seen = net.tabulate(DType::Bool, &[6, 8], |at| Scalar::Bool(at / 8 < 4 && at % 8 < 5))?;
+        let masked = net.select(seen, scores, filler)?;
+        net.softmax(masked, 1, false)
+    });
     add_reductions(cases);
     add_rows(cases);
 }
