@@ -100,17 +100,10 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
         ahead = std::ptr::from_ref(tiles).cast();
     }
     // The terms in a turn of the loop. A narrow tile's term is too little work to hide the loop's own instructions.
-    let turn = const { if ROWS * VECTORS <= 4 || (ROWS + 1 >= TILE_ROWS && V::LANES * VECTORS <= 32) { 4 } else { 1 } };
-    // A few sums would each wait for their own last multiply-add, so they are split by term.
-    let chain_count = const {
-        if ROWS * VECTORS <= 2 {
-            4
-        } else if ROWS * VECTORS <= 4 {
-            2
-        } else {
-            1
-        }
+    let turn = const {
+        if chain_count(ROWS, VECTORS) > 1 || (ROWS + 1 >= TILE_ROWS && V::LANES * VECTORS <= 32) { 4 } else { 1 }
     };
+    let chain_count = const { chain_count(ROWS, VECTORS) };
     for tile in 0..tiles.count {
         // Reloading these for each tile is cheaper than the many addresses that the compiler would keep up instead.
         let tiles = std::hint::black_box(tiles);
@@ -152,6 +145,16 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
             let tiles = std::hint::black_box(tiles);
             tiles.epilogue.store(sums, tiles.pixels.part(tile * ROWS, ROWS), tiles.channel, tiles.width);
         }
+    }
+}
+
+/// A few sums would each wait for their own last multiply-add, so they are split by term. Tiles of three rows or more
+/// never are: a batch is cut into those, and equal rows of it should give equal bits.
+const fn chain_count(rows: usize, vectors: usize) -> usize {
+    match (rows, rows * vectors) {
+        (1 | 2, 1 | 2) => 4,
+        (1 | 2, 3 | 4) => 2,
+        _ => 1,
     }
 }
 
