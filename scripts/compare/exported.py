@@ -88,8 +88,9 @@ def bound_for(exported: Exported, precision: str) -> tuple[float, str]:
     rounding = exported.own_errors["f32"]
     bounds = [(F32_BOUND, ""), (3 * rounding, " (3 x its own f32 rounding)")]
     if precision != "f32":
-        bounds.append((2 * exported.own_errors[precision], f" (2 x its own in {precision})"))
-    # A framework that overflows at some precision sets no standard there.
+        # Where the framework overflows in f16, the standard is its tf32, which has the same mantissa.
+        standard = precision if exported.own_errors[precision] < float("inf") else "tf32"
+        bounds.append((2 * exported.own_errors[standard], f" (2 x its own in {standard})"))
     bound, reason = max(entry for entry in bounds if entry[0] < float("inf"))
     return bound, f"{bound:.1e}{reason}"
 
