@@ -11,9 +11,12 @@ use crate::job::{Buffers, pieces};
 use crate::simd::four::{self, Four};
 use crate::simd::{Arithmetic, MAX_LANES, Simd, Vector, math};
 
+/// The longest row, in vectors.
+const MAX_VECTORS: usize = 3;
+
 /// Whether rows of this length go faster so.
 pub fn suit(len: usize, rows: usize, simd: Simd) -> bool {
-    len <= 3 * simd.lanes() && rows >= 4 * simd.lanes()
+    len <= MAX_VECTORS * simd.lanes() && rows >= 4 * simd.lanes()
 }
 
 /// # Safety
@@ -26,7 +29,7 @@ pub unsafe fn transform<V: Vector>(
     [source, target]: [*mut f32; 2],
     [rows, len]: [usize; 2],
 ) {
-    let mut room = [const { MaybeUninit::uninit() }; 3 * MAX_LANES];
+    let mut room = [const { MaybeUninit::uninit() }; MAX_VECTORS * MAX_LANES];
     room[..len].fill(MaybeUninit::new(Four([V::zero(); 4])));
     // SAFETY: these were just written.
     let columns = unsafe { room[..len].assume_init_mut() };

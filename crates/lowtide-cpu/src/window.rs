@@ -10,14 +10,19 @@ pub fn first_tap(axis: &WindowAxis, position: usize) -> isize {
     (position * axis.stride) as isize - axis.padding[0] as isize
 }
 
+/// How many of 0, `step`, twice `step` and so on are below `distance`.
+#[inline(always)]
+pub fn steps_within(distance: isize, step: usize) -> usize {
+    let distance = distance.max(0) as usize;
+    // The usual step is spared a division.
+    if step == 1 { distance } else { distance.div_ceil(step) }
+}
+
 /// The taps of window number `position` that read one of the first `len` elements.
 #[inline]
 pub fn taps_inside(axis: &WindowAxis, position: usize, len: usize) -> Range<usize> {
     let first = first_tap(axis, position);
-    let taps_before = |index: isize| {
-        let distance = (index - first).max(0) as usize;
-        axis.size.min(if axis.dilation == 1 { distance } else { distance.div_ceil(axis.dilation) })
-    };
+    let taps_before = |index: isize| axis.size.min(steps_within(index - first, axis.dilation));
     taps_before(0)..taps_before(len as isize)
 }
 

@@ -125,15 +125,18 @@ impl DenseJob {
                 panel = next;
             }
         }
-        let [left, right] = [panels.start, panels.end - 1].map(|index| packing.panel(index));
-        // SAFETY: as above.
-        unsafe { self.finish(task, &epilogue, first..end, left.channel..right.channel + right.width) };
+        if epilogue.has_second_pass() {
+            // SAFETY: as above.
+            unsafe { self.finish(task, &epilogue, first..end, panels) };
+        }
     }
 
     /// The epilogue's second pass. Whole rows of channels go much faster than a panel's worth of each.
-    unsafe fn finish(&self, task: &Task, epilogue: &Epilogue, mut pixels: Range<usize>, channels: Range<usize>) {
+    unsafe fn finish(&self, task: &Task, epilogue: &Epilogue, mut pixels: Range<usize>, panels: Range<usize>) {
         let Layer { output, packing, rows_join, .. } = &self.layer;
-        while epilogue.has_second_pass() && !pixels.is_empty() {
+        let [left, right] = [panels.start, panels.end - 1].map(|index| packing.panel(index));
+        let channels = left.channel..right.channel + right.width;
+        while !pixels.is_empty() {
             let at = position(pixels.start, [output.shape[1], output.shape[2]]);
             let count = if *rows_join { pixels.len() } else { pixels.len().min(output.shape[2] - at[2]) };
             let run = self.layer.pixels(task.buffers, at, count);

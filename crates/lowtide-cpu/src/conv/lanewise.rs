@@ -5,7 +5,7 @@ use super::strip::{InputRows, NO_WRAP, Picks, STRIP, Strip, convolve};
 use crate::epilogue::Epilogue;
 use crate::job::{Buffers, Context, Job, Machine, Outcome, Split, Task, even_size, pieces};
 use crate::simd::dispatch;
-use crate::window::{advance, first_tap, taps_inside};
+use crate::window::{advance, first_tap, steps_within, taps_inside};
 
 /// The outputs of a unit, which stay in the first-level cache for the epilogue's second pass.
 const UNIT_FLOATS: usize = 3 << 10;
@@ -71,10 +71,7 @@ impl LanewiseJob {
         let pixels = self.layer.pixels(buffers, at, self.unit_width.min(width - x));
         let (taps_y, filter) = (taps_inside(&window[0], y, input.shape[1]), buffers.address(*packed));
         let spacing = self.spacing;
-        let steps = |distance: isize| match spacing {
-            1 => distance.max(0) as usize,
-            _ => (distance.max(0) as usize).div_ceil(spacing),
-        };
+        let steps = |distance: isize| steps_within(distance, spacing);
         // SAFETY: the caller's promise.
         unsafe {
             for part in pieces(pixels.count, STRIP * spacing) {
