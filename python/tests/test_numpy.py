@@ -85,6 +85,14 @@ def test_float64_is_converted_and_meaning_is_kept(method, named):
         named(numbers(2, 3, dtype="u1"), [0, 1], 1.0)
 
 
+def test_float16_is_widened_where_the_model_needs_it(method, affine):
+    embed = method("embed")
+    assert_same(embed(numbers(2, 4, dtype="f2")), embed(numbers(2, 4)))
+    assert affine(numbers(3, dtype="f2")).dtype == np.float16
+    with pytest.raises(lowtide.InputError, match="With the inputs as f32: .*2x5"):
+        embed(numbers(2, 5, dtype="f2"))
+
+
 @pytest.mark.parametrize(
     ("out", "message"),
     [

@@ -92,10 +92,9 @@ impl Source {
         results: Device,
         target: &dyn Target,
     ) -> Result<Compiled> {
-        let (mut inputs, mut has_doubles, mut stray) = (Vec::new(), false, None);
+        let (mut inputs, mut stray) = (Vec::new(), None);
         for_each_tensor(arguments, |tensor| {
             inputs.push(InputLayout { strides: Some(tensor.strides().to_vec()), staged: tensor.device() != device });
-            has_doubles |= tensor.dtype() == DType::F64;
             stray = stray.or(Some(tensor.device()).filter(|&other| other != device && other != Device::Cpu));
         });
         let stray = stray.unwrap_or(results);
@@ -104,19 +103,39 @@ impl Source {
             Input,
             "a tensor is on {stray}, but the model is on {device}. Move the tensor, or load the model on {stray}"
         );
-        let (graph, outputs) = match self.trace(arguments, false) {
-            // TorchScript declares no types, so only the trace can show that a model wants f32.
-            Err(error) if has_doubles && matches!(error.kind(), ErrorKind::Input | ErrorKind::Unsupported) => self
-                .trace(arguments, true)
-                .map_err(|again| if error.kind() == ErrorKind::Input { again } else { error }),
-            traced => traced,
-        }?;
+        let (graph, outputs) = self.trace_converting(arguments)?;
         let staged_outputs = vec![results != device; graph.outputs().len()];
         let plan = lowtide_compile::compile(&graph, target, &Options { inputs, staged_outputs, guard_bytes: 0 })?;
         Ok(Compiled { plan, outputs })
     }
 
-    fn trace(&self, arguments: &[Argument], narrow_doubles: bool) -> Result<(Graph, Tree<TensorType>)> {
+    /// TorchScript declares no types, so only a failed trace can show that a model wants f32 in place of other floats.
+    fn trace_converting(&self, arguments: &[Argument]) -> Result<(Graph, Tree<TensorType>)> {
+        let is_given = |dtypes: &[DType]| {
+            let mut found = false;
+            for_each_tensor(arguments, |tensor| found |= dtypes.contains(&tensor.dtype()));
+            found && self.parameters().iter().any(|parameter| parameter.dtype.is_none())
+        };
+        let may_be_about_types = |error: &Error| matches!(error.kind(), ErrorKind::Input | ErrorKind::Unsupported);
+        let mut traced = self.trace(arguments, &[]);
+        if is_given(&[DType::F64]) && traced.as_ref().is_err_and(may_be_about_types) {
+            traced = traced.or_else(|error| {
+                let again = self.trace(arguments, &[DType::F64]);
+                again.map_err(|again| if error.kind() == ErrorKind::Input { again } else { error })
+            });
+        }
+        if is_given(&[DType::F16, DType::BF16]) && traced.as_ref().is_err_and(may_be_about_types) {
+            // The model's weights may be of either width, so either error may be the one that the caller can mend.
+            traced = traced.or_else(|error| match self.trace(arguments, &[DType::F16, DType::BF16, DType::F64]) {
+                Err(again) if again == error => Err(error),
+                again => again.map_err(|again| error.with_remedy(format_args!("With the inputs as f32: {again}"))),
+            });
+        }
+        traced
+    }
+
+    /// Inputs of the types in `as_f32` are converted to f32, unless the file declares their type.
+    fn trace(&self, arguments: &[Argument], as_f32: &[DType]) -> Result<(Graph, Tree<TensorType>)> {
         let (mut builder, parameters) = (Builder::new(), self.parameters());
         let mut values = vec![None; parameters.len()];
         for (index, argument) in bind(parameters, arguments).zip(arguments) {
@@ -124,7 +143,7 @@ impl Source {
             let name = &parameters[index].name;
             ensure!(values[index].is_none(), Input, "the input {name:?} is given twice");
             builder.set_origin(name.as_str());
-            let value = argument.value.try_map(&mut |tensor| self.receive(&mut builder, tensor, index, narrow_doubles));
+            let value = argument.value.try_map(&mut |tensor| self.receive(&mut builder, tensor, index, as_f32));
             values[index] = Some(value.map_err(|error| error.at(format_args!("input {name:?}")))?);
         }
         for (parameter, value) in parameters.iter().zip(&values) {
@@ -142,7 +161,7 @@ impl Source {
     }
 
     /// Adds an input for `tensor`, and gives what the program should see of it.
-    fn receive(&self, builder: &mut Builder, tensor: &Tensor, index: usize, narrow_doubles: bool) -> Result<NodeId> {
+    fn receive(&self, builder: &mut Builder, tensor: &Tensor, index: usize, as_f32: &[DType]) -> Result<NodeId> {
         let (parameter, given) = (&self.parameters()[index], tensor.dtype());
         let mut id = builder.input(tensor.ty());
         if parameter.decides_shape {
@@ -152,7 +171,7 @@ impl Source {
             let prepared = builder.prepare_image(id, image)?;
             return builder.cast(prepared, parameter.dtype.filter(|dtype| dtype.is_float()).unwrap_or(DType::F32));
         }
-        let wanted = parameter.dtype.unwrap_or(if narrow_doubles && given == DType::F64 { DType::F32 } else { given });
+        let wanted = parameter.dtype.unwrap_or(if as_f32.contains(&given) { DType::F32 } else { given });
         ensure!(
             keeps_meaning(given, wanted),
             Input,
