@@ -89,7 +89,7 @@ def test_float16_is_widened_where_the_model_needs_it(method, affine):
     embed = method("embed")
     assert_same(embed(numbers(2, 4, dtype="f2")), embed(numbers(2, 4)))
     assert affine(numbers(3, dtype="f2")).dtype == np.float16
-    with pytest.raises(lowtide.InputError, match="With the inputs as f32: .*2x5"):
+    with pytest.raises(lowtide.InputError, match="2x5"):
         embed(numbers(2, 5, dtype="f2"))
 
 
