@@ -26,12 +26,16 @@ pub use tensorflow::supported_operators as supported_tensorflow_operators;
 
 /// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
 pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
-    let budget = Budget::default();
-    let program = match recognise::recognise(path, files, &budget)? {
+    open_within(path, files, options, &Budget::default())
+}
+
+/// [`open`], drawing on `budget`. What the budget still holds afterwards is the memory of the parsed program.
+pub fn open_within(path: &Path, files: &dyn Files, options: &ImportOptions, budget: &Budget) -> Result<Box<dyn Program>> {
+    let program = match recognise::recognise(path, files, budget)? {
         Format::TorchScript(archive) => torchscript::open(&archive, options),
         Format::TorchExport(archive) => torch_export::open(&archive, options),
-        Format::Onnx(file) => onnx::open(file, path, files, options, &budget),
-        Format::TensorFlow(file) => tensorflow::open(&file, files, options, &budget),
+        Format::Onnx(file) => onnx::open(file, path, files, options, budget),
+        Format::TensorFlow(file) => tensorflow::open(&file, files, options, budget),
     }?;
     Ok(Box::new(Parsed { program, spent: budget.spent() }))
 }
@@ -52,7 +56,7 @@ impl Program for Parsed {
     }
 
     fn trace(&self, builder: &mut Builder, arguments: &[Option<Tree<NodeId>>]) -> Result<Tree<NodeId>> {
-        builder.budget().charge(self.spent.work, self.spent.bytes)?;
+        builder.budget().inherit(self.spent)?;
         self.program.trace(builder, arguments)
     }
 }

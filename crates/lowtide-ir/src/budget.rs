@@ -4,14 +4,19 @@
 //! up, and a file could come close to each in turn. Costs are counted and never measured, so a file that loads on one
 //! machine loads on all.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+
+use lowtide_memory::{Reservation, Workspace, interrupt};
 
 use crate::{Result, ensure};
 
 /// In units of about 8 ns.
 const MAX_WORK: usize = 1 << 27;
 const MAX_BYTES: usize = 208 << 20;
+
+/// The distance between checkpoints: a fraction of a millisecond, and a few dozen nodes.
+const STRIDE: Spent = Spent { work: 1 << 14, bytes: 32 << 10 };
 
 /// What has been drawn from a [`Budget`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,8 +26,20 @@ pub struct Spent {
 }
 
 /// Clones draw on the same budget. Once it is overdrawn, every further request fails.
+///
+/// Its memory is also reserved in a [`Workspace`], which is how a runtime's limit covers parsing and tracing.
 #[derive(Clone, Debug, Default)]
-pub struct Budget(Rc<Cell<Spent>>);
+pub struct Budget(Rc<State>);
+
+#[derive(Debug, Default)]
+struct State {
+    spent: Cell<Spent>,
+    /// Requests that stay within this need no look at the limits, the workspace or an interrupt.
+    checkpoint: Cell<Spent>,
+    /// The bytes of `spent` that are charged elsewhere.
+    inherited: Cell<usize>,
+    reservation: RefCell<Reservation>,
+}
 
 /// Memory that goes back to its budget when this is dropped.
 #[derive(Debug)]
@@ -30,23 +47,33 @@ pub struct Budget(Rc<Cell<Spent>>);
 pub struct Lease(Budget, usize);
 
 impl Budget {
+    pub fn within(workspace: &Workspace) -> Self {
+        Self(Rc::new(State { reservation: workspace.reserve_nothing().into(), ..State::default() }))
+    }
+
     pub fn spent(&self) -> Spent {
-        self.0.get()
+        self.0.spent.get()
+    }
+
+    /// Counts what an earlier budget spent against this one's limits. Its memory has been charged already.
+    pub fn inherit(&self, earlier: Spent) -> Result<()> {
+        self.0.inherited.update(|bytes| bytes + earlier.bytes);
+        self.charge(earlier.work, earlier.bytes)
     }
 
     /// Counts what has already happened. If that was too much, the next request fails.
     #[inline]
     pub fn record(&self, work: usize, bytes: usize) {
-        let before = self.0.get();
-        self.0.set(Spent { work: before.work.saturating_add(work), bytes: before.bytes.saturating_add(bytes) });
+        let before = self.spent();
+        self.0.spent.set(Spent { work: before.work.saturating_add(work), bytes: before.bytes.saturating_add(bytes) });
     }
 
     /// Asks for time, and for memory that stays in use.
     #[inline]
     pub fn charge(&self, work: usize, bytes: usize) -> Result<()> {
         self.record(work, bytes);
-        let Spent { work, bytes } = self.0.get();
-        if work <= MAX_WORK && bytes <= MAX_BYTES { Ok(()) } else { refuse(work) }
+        let (spent, checkpoint) = (self.spent(), self.0.checkpoint.get());
+        if spent.work <= checkpoint.work && spent.bytes <= checkpoint.bytes { Ok(()) } else { self.pass_checkpoint() }
     }
 
     #[inline]
@@ -59,11 +86,38 @@ impl Budget {
     }
 
     pub fn release(&self, bytes: usize) {
-        self.0.update(|spent| Spent { bytes: spent.bytes.saturating_sub(bytes), ..spent });
+        self.0.spent.update(|spent| Spent { bytes: spent.bytes.saturating_sub(bytes), ..spent });
     }
 
     pub fn lease(&self, bytes: usize) -> Result<Lease> {
         self.hold(bytes).map(|()| Lease(self.clone(), bytes))
+    }
+
+    /// Hands the memory that is still held to whatever outlives the budget.
+    pub(crate) fn take_reservation(&self) -> Reservation {
+        let mut reservation = self.0.reservation.take();
+        reservation.shrink(self.spent().bytes.saturating_sub(self.0.inherited.get()));
+        reservation
+    }
+
+    #[cold]
+    fn pass_checkpoint(&self) -> Result<()> {
+        const REMEDY: &str = "It may never end, or be damaged. If it is sound, shorten its loops or split it";
+        let Spent { work, bytes } = self.spent();
+        ensure!(work <= MAX_WORK, Unsupported, "the model takes more than the limit of {MAX_WORK} steps to read. {REMEDY}");
+        ensure!(
+            bytes <= MAX_BYTES,
+            Unsupported,
+            "the model's graph and tables, without its weights, pass the limit of {} MiB. {REMEDY}",
+            MAX_BYTES >> 20
+        );
+        interrupt::check()?;
+        let next = Spent { work: MAX_WORK.min(work + STRIDE.work), bytes: MAX_BYTES.min(bytes + STRIDE.bytes) };
+        let mut reservation = self.0.reservation.borrow_mut();
+        let growth = next.bytes.saturating_sub(self.0.inherited.get() + reservation.bytes());
+        reservation.grow(growth)?;
+        self.0.checkpoint.set(next);
+        Ok(())
     }
 }
 
@@ -78,15 +132,4 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.0.release(self.1);
     }
-}
-
-#[cold]
-fn refuse(work: usize) -> Result<()> {
-    const REMEDY: &str = "It may never end, or be damaged. If it is sound, shorten its loops or split it";
-    ensure!(work <= MAX_WORK, Unsupported, "the model takes more than the limit of {MAX_WORK} steps to read. {REMEDY}");
-    let limit = MAX_BYTES >> 20;
-    crate::bail!(
-        Unsupported,
-        "the model's graph and tables, without its weights, pass the limit of {limit} MiB. {REMEDY}"
-    )
 }

@@ -3,6 +3,8 @@
 use std::ops::Index;
 use std::sync::Arc;
 
+use lowtide_memory::{Reservation, Workspace};
+
 use crate::{Builder, Constant, Op, Result, TensorType};
 
 /// A node, and so the one tensor that it gives.
@@ -33,11 +35,18 @@ pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) inputs: Vec<NodeId>,
     pub(crate) outputs: Vec<NodeId>,
+    /// The memory of the nodes and their tables.
+    pub(crate) memory: Arc<Reservation>,
 }
 
 impl Graph {
     pub fn node_count(&self) -> usize {
         self.nodes.len()
+    }
+
+    /// Where the graph's memory is counted, and so where that of the passes over it should be.
+    pub fn workspace(&self) -> &Workspace {
+        self.memory.workspace()
     }
 
     pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
@@ -75,7 +84,7 @@ impl Graph {
     /// A graph in which each input and needed node is what `copy` makes of it, given the copies of its operands.
     pub fn rebuild(&self, mut copy: impl FnMut(&mut Builder, NodeId, Vec<NodeId>) -> Result<NodeId>) -> Result<Self> {
         let needed = self.needed(|_| false);
-        let (mut builder, mut copies) = (Builder::new(), vec![None; self.nodes.len()]);
+        let (mut builder, mut copies) = (Builder::within(self.workspace()), vec![None; self.nodes.len()]);
         let renamed =
             |ids: &[NodeId], copies: &[Option<NodeId>]| ids.iter().flat_map(|id| copies[id.index()]).collect();
         for id in self.ids().filter(|&id| needed[id.index()] || matches!(self[id].op, Op::Input(_))) {

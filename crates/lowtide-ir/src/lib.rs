@@ -9,7 +9,6 @@ mod array;
 mod budget;
 mod builder;
 mod constant;
-mod error;
 pub mod evaluate;
 mod graph;
 mod layout;
@@ -26,10 +25,10 @@ pub use builder::{
     Builder, ChannelOrder, Coordinates, Image, ImageLayout, Interpolation, MAX_NODES, Operand, PadMode, Rounding,
 };
 pub use constant::{Constant, MAX_FOLDED_BYTES, fingerprint};
-pub use error::{Error, ErrorKind, Result};
 pub use graph::{Graph, Node, NodeId};
 pub use half::{bf16, f16};
 pub use layout::{Layout, coalesce, inverse_permutation};
+pub use lowtide_error::{Error, ErrorKind, Result, Shortfall, bail, ensure, error};
 pub use op::{Attention, BinaryOp, Op, PoolKind, Real, ReduceOp, Span, UnaryOp, Window, WindowAxis};
 pub use storage::{ByteSource, Storage};
 pub use tree::Tree;

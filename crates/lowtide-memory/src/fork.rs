@@ -41,6 +41,19 @@ pub fn enter() -> Inside {
     }
 }
 
+/// Runs `wait`, during which a fork need not wait for this thread. It is for a wait that a forking thread may itself be
+/// holding up. A child that is forked meanwhile cannot use what this thread holds.
+pub fn step_outside<T>(wait: impl FnOnce() -> T) -> T {
+    if !IS_INSIDE.get() {
+        return wait();
+    }
+    drop(Inside { is_outermost: true });
+    let result = wait();
+    // The guard further up the stack still stands for this entry.
+    std::mem::forget(enter());
+    result
+}
+
 /// Differs between a process and its forked children.
 pub fn generation() -> usize {
     GENERATION.load(SeqCst)

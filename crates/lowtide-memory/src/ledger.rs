@@ -4,7 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use lowtide_error::{Error, Shortfall, error};
+
+use crate::cgroup::{Cgroup, Room};
 use crate::{Bytes, lock};
+
+/// Room in a cgroup that is left alone, for the buffers and page tables that no ledger counts.
+const CGROUP_MARGIN: usize = 8 << 20;
+
+/// How far a ledger may grow on one reading of its cgroup, since a reading takes several system calls.
+const GROWTH_PER_READING: usize = 1 << 20;
 
 /// What some bytes are for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,11 +26,15 @@ pub enum Purpose {
     Arena,
     /// A camera's or video's decoder, frames and packets.
     Feed,
+    /// A model's parsed file, without its weights.
+    Program,
+    /// The heap that parsing, planning or computing a weight takes for a moment.
+    Workspace,
 }
 
 impl Purpose {
     pub fn name(self) -> &'static str {
-        ["device", "weights", "plans", "arena", "feed"][self as usize]
+        ["device", "weights", "plans", "arena", "feed", "program", "workspace"][self as usize]
     }
 }
 
@@ -41,6 +54,10 @@ pub struct Ledger(Arc<Mutex<Books>>);
 #[derive(Debug, Default)]
 struct Books {
     limit: Option<usize>,
+    /// It caps host memory where there is no limit.
+    cgroup: Option<Cgroup>,
+    /// How far `claimed` may grow before the cgroup is read again.
+    cgroup_credit: usize,
     total: usize,
     /// The total, and the room that is kept for what is asleep.
     claimed: usize,
@@ -56,21 +73,36 @@ impl Books {
             .collect()
     }
 
-    fn check(&self, needed: usize) -> Result<(), OverLimit> {
-        let limit = self.limit.unwrap_or(usize::MAX);
-        if needed <= limit - self.claimed {
+    fn check(&mut self, needed: usize) -> Result<(), OverLimit> {
+        let cgroup = self.cgroup.as_ref().filter(|_| needed > self.cgroup_credit).and_then(Cgroup::room);
+        let (limit, available) = match (cgroup, self.limit.unwrap_or(usize::MAX)) {
+            (Some(Room { limit, available }), _) => {
+                // The kernel knows nothing of the room that is kept for what is asleep.
+                let available = available.saturating_sub(CGROUP_MARGIN + self.claimed - self.total);
+                self.cgroup_credit = available.min(GROWTH_PER_READING);
+                (limit, available)
+            }
+            (None, limit) => (limit, limit.saturating_sub(self.claimed)),
+        };
+        if needed <= available {
             return Ok(());
         }
         let mut largest = self.entries();
         largest.sort_by_key(|entry| std::cmp::Reverse(entry.bytes));
         largest.truncate(3);
-        Err(OverLimit { needed, available: limit - self.claimed, limit, largest })
+        Err(OverLimit { needed, available, limit, is_cgroup: cgroup.is_some(), largest })
     }
 }
 
 impl Ledger {
     pub fn new(limit: Option<usize>) -> Self {
         Self(Arc::new(Mutex::new(Books { limit, ..Books::default() })))
+    }
+
+    /// A ledger of the host's memory. Without a limit, it refuses what would not fit in the process's cgroup.
+    pub fn for_host(limit: Option<usize>) -> Self {
+        let cgroup = if limit.is_none() { Cgroup::of_this_process() } else { None };
+        Self(Arc::new(Mutex::new(Books { limit, cgroup, ..Books::default() })))
     }
 
     pub fn limit(&self) -> Option<usize> {
@@ -141,7 +173,9 @@ impl Charge {
     /// Changes nothing if the new size does not fit.
     pub fn resize(&mut self, bytes: usize) -> Result<(), OverLimit> {
         let mut books = self.ledger.books();
-        books.check(bytes.saturating_sub(self.claimed()))?;
+        let growth = bytes.saturating_sub(self.claimed());
+        books.check(growth)?;
+        books.cgroup_credit = books.cgroup_credit.saturating_sub(growth);
         books.claimed = books.claimed - self.claimed() + bytes.max(self.room);
         books.total = books.total - self.bytes + bytes;
         books.peak = books.peak.max(books.total);
@@ -151,6 +185,14 @@ impl Charge {
         };
         self.bytes = bytes;
         Ok(())
+    }
+
+    /// Grows to `bytes`, or as far towards them as the limit allows.
+    pub fn grow_towards(&mut self, bytes: usize) {
+        if let Err(over) = self.resize(bytes) {
+            // Another thread may have taken that room meanwhile, and then this stays as it is.
+            self.resize(self.claimed() + over.available).ok();
+        }
     }
 
     /// Moves the bytes to a new charge, and leaves none in this one.
@@ -186,14 +228,25 @@ pub struct OverLimit {
     pub needed: usize,
     pub available: usize,
     pub limit: usize,
+    /// The limit is that of the process's cgroup, and not the runtime's own.
+    pub is_cgroup: bool,
     /// Those who hold the most, largest first.
     pub largest: Vec<Entry>,
+}
+
+impl OverLimit {
+    /// The error that refuses `what`, with these numbers.
+    pub fn refuse(&self, what: impl fmt::Display, remedy: &str) -> Error {
+        let shortfall = Shortfall { needed_bytes: self.needed, available_bytes: self.available, limit_bytes: self.limit };
+        error!(MemoryLimit, "no room for {what}: {self}. {remedy}").with_shortfall(shortfall)
+    }
 }
 
 impl fmt::Display for OverLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [needed, available, limit] = [self.needed, self.available, self.limit].map(Bytes);
-        write!(f, "{needed} is needed, but {available} of the limit of {limit} is available")?;
+        let whose = if self.is_cgroup { "container's (cgroup's) " } else { "" };
+        write!(f, "{needed} is needed, but {available} of the {whose}limit of {limit} is available")?;
         write!(f, " ({} short)", Bytes(self.needed - self.available))?;
         for (index, Entry { owner, purpose, bytes }) in self.largest.iter().enumerate() {
             let lead = if index == 0 { ". The largest owners are" } else { "," };

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use lowtide_ir::{Result, error};
+use lowtide_ir::Result;
 use lowtide_memory::{Charge, Purpose, fork};
 
 use crate::Host;
@@ -22,8 +22,7 @@ impl Claim {
     pub fn resize(&mut self, bytes: usize, what: impl Display) -> Result<()> {
         let _inside = fork::enter();
         self.0.iter_mut().try_for_each(|charge| charge.resize(bytes)).map_err(|over| {
-            error!(MemoryLimit, "no room for {what}: {over}")
-                .with_remedy("Raise the memory limit, ask for smaller or fewer frames, or close a feed")
+            over.refuse(what, "Raise the memory limit, ask for smaller or fewer frames, or close a feed")
         })
     }
 }

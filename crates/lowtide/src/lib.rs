@@ -50,8 +50,9 @@ pub use lowtide_import::{Description, Dimension, OperatorUse, Parameter};
 use lowtide_ir::error;
 pub use lowtide_ir::{
     Array, ChannelOrder, DType, Element, Error, ErrorKind, Image, ImageLayout, Interpolation, MAX_RANK, Result,
-    Rounding, Scalar, ShapeText, TensorType, Tree, bf16, f16,
+    Rounding, Scalar, ShapeText, Shortfall, TensorType, Tree, bf16, f16,
 };
+pub use lowtide_memory::interrupt::interruptible;
 pub use lowtide_memory::{Bytes, Entry, ProcessMemory, Purpose};
 use lowtide_memory::{OverLimit, fork, lock};
 pub use lowtide_video::{BatchRow, Codec, FeedOptions, FeedState, FeedStats, Pixels, Region, Transport, redact};
@@ -95,5 +96,5 @@ fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 fn over_limit(what: impl std::fmt::Display, over: &OverLimit) -> Error {
-    error!(MemoryLimit, "no room for {what}: {over}. Raise the memory limit, use a smaller input, or close a model")
+    over.refuse(what, "Raise the memory limit, use a smaller input, or close a model")
 }

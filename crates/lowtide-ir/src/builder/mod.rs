@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 pub use elementwise::Operand;
 pub use image::{ChannelOrder, Image, ImageLayout};
+use lowtide_memory::Workspace;
 pub use movement::PadMode;
 pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use resize::{Coordinates, Interpolation, Rounding};
@@ -52,7 +53,13 @@ impl Builder {
         Self::default()
     }
 
+    /// A builder whose memory is reserved in `workspace` before it is taken.
+    pub fn within(workspace: &Workspace) -> Self {
+        Self { budget: Budget::within(workspace), ..Self::default() }
+    }
+
     pub fn finish(mut self, outputs: Vec<NodeId>) -> Graph {
+        self.graph.memory = Arc::new(self.budget.take_reservation());
         self.graph.outputs = outputs;
         self.graph
     }

@@ -1,5 +1,7 @@
 //! The one error type that every layer of lowtide reports.
 
+#![forbid(unsafe_code)]
+
 use std::fmt;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -26,6 +28,18 @@ pub enum ErrorKind {
     Feed,
     /// A read's time ran out. The next one may succeed.
     Timeout,
+    /// The caller asked for the work to stop. The model can still be used.
+    Interrupted,
+}
+
+/// The numbers behind a refusal of memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortfall {
+    /// What the refused step asked for, beyond what was held already.
+    pub needed_bytes: usize,
+    pub available_bytes: usize,
+    /// The runtime's limit, or that of the process's cgroup.
+    pub limit_bytes: usize,
 }
 
 /// A failure, with a message that gives its cause and, where there is one, the remedy.
@@ -33,6 +47,8 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// It is boxed to keep every `Result` small.
+    shortfall: Option<Box<Shortfall>>,
 }
 
 impl Error {
@@ -44,7 +60,22 @@ impl Error {
             let [end, start] = [KEPT_BYTES, message.len() - KEPT_BYTES].map(|at| message.floor_char_boundary(at));
             message = format!("{} ... {}", &message[..end], &message[start..]);
         }
-        Self { kind, message }
+        Self { kind, message, shortfall: None }
+    }
+
+    pub fn with_shortfall(self, shortfall: Shortfall) -> Self {
+        Self { shortfall: Some(Box::new(shortfall)), ..self }
+    }
+
+    /// The numbers of a [`MemoryLimit`](ErrorKind::MemoryLimit) error. There are none when the system or the GPU's driver
+    /// refused the memory, since they do not say how much they had.
+    pub fn shortfall(&self) -> Option<Shortfall> {
+        self.shortfall.as_deref().copied()
+    }
+
+    /// The same failure in other words.
+    pub fn reworded(self, message: impl Into<String>) -> Self {
+        Self { shortfall: self.shortfall, ..Self::new(self.kind, message) }
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -57,12 +88,14 @@ impl Error {
 
     /// Says where the failure happened: `place: message`.
     pub fn at(self, place: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+        let message = format!("{place}: {}", self.message);
+        self.reworded(message)
     }
 
     /// Adds a sentence that tells the user what to do.
     pub fn with_remedy(self, remedy: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{}. {remedy}", self.message.trim_end_matches('.')))
+        let message = format!("{}. {remedy}", self.message.trim_end_matches('.'));
+        self.reworded(message)
     }
 }
 

@@ -1,0 +1,151 @@
+//! The heap that one piece of work takes for a moment: parsing a file, planning a shape or computing a weight.
+//!
+//! The work reserves bytes here before it allocates them. `malloc` keeps what is freed, so a workspace stays charged for
+//! the most that was ever reserved in it, and trims the heap when it ends.
+
+use std::sync::{Arc, Mutex};
+
+use lowtide_error::{Error, Result};
+
+use crate::{Bytes, Charge, Ledger, Purpose, lock, trim_heap};
+
+/// What the workspaces of one runtime may take together outside its limit, as part of the fixed 16 MiB. It is enough to
+/// plan most models, so a runtime that is filled exactly to its limit can still plan a smaller shape.
+pub const FREE_WORKSPACE_BYTES: usize = 4 << 20;
+
+/// The ledger is asked for this much at a time.
+const GRANULE: usize = 64 << 10;
+
+/// A workspace that stayed smaller than this leaves too little behind to be worth a walk over the whole heap.
+const TRIMMED_BYTES: usize = FREE_WORKSPACE_BYTES;
+
+/// Clones are handles to the same workspace. The default one counts nothing and refuses nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Workspace(Option<Arc<Mutex<State>>>);
+
+#[derive(Debug)]
+struct State {
+    /// Such as `planning face.pt`.
+    task: String,
+    reserved: usize,
+    /// The part that the runtime's free allowance covers.
+    free: Charge,
+    /// The rest, which counts against the limit.
+    charged: Charge,
+    refusal: Option<Error>,
+}
+
+/// Bytes of a workspace, which others may use once this is dropped.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Reservation {
+    workspace: Workspace,
+    bytes: usize,
+}
+
+impl Workspace {
+    /// It draws on `allowance` while that has room, and then on `ledger`.
+    pub fn new(verb: &str, owner: &Arc<str>, allowance: &Ledger, ledger: &Ledger) -> Self {
+        let [free, charged] = [allowance, ledger].map(|ledger| ledger.open(owner, Purpose::Workspace));
+        let state = State { task: format!("{verb} {owner}"), reserved: 0, free, charged, refusal: None };
+        Self(Some(Arc::new(Mutex::new(state))))
+    }
+
+    pub fn reserve(&self, bytes: usize) -> Result<Reservation> {
+        let mut reservation = self.reserve_nothing();
+        reservation.grow(bytes).map(|()| reservation)
+    }
+
+    pub fn reserve_nothing(&self) -> Reservation {
+        Reservation { workspace: self.clone(), bytes: 0 }
+    }
+
+    /// The most that has been reserved at once.
+    pub fn peak(&self) -> usize {
+        self.0.as_ref().map_or(0, |state| lock(state).peak())
+    }
+
+    /// Puts the first refusal in the place of the work's outcome. The work may have reworded the refusal, or taken it for
+    /// a sign that some optional step does not apply, and the limit must never change what is computed.
+    pub fn conclude<T>(&self, outcome: Result<T>) -> Result<T> {
+        self.0.as_ref().and_then(|state| lock(state).refusal.take()).map_or(outcome, Err)
+    }
+}
+
+impl State {
+    fn peak(&self) -> usize {
+        self.free.bytes() + self.charged.bytes()
+    }
+
+    fn grow(&mut self, bytes: usize) -> Result<()> {
+        let (reserved, taken) = (self.reserved.saturating_add(bytes), self.peak());
+        if reserved > taken {
+            let wanted = reserved.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
+            self.free.grow_towards(wanted - self.charged.bytes());
+            if let Err(over) = self.charged.resize(wanted - self.free.bytes()) {
+                let what = format!("{}, which has taken {} so far", self.task, Bytes(taken));
+                let remedy = "Raise the memory limit to the total that `plan` gives, or use a smaller input";
+                return Err(self.refusal.get_or_insert(over.refuse(what, remedy)).clone());
+            }
+        }
+        self.reserved = reserved;
+        Ok(())
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        if self.peak() > TRIMMED_BYTES {
+            trim_heap();
+        }
+    }
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn workspace(&self) -> &Workspace {
+        &self.workspace
+    }
+
+    /// Changes nothing if the further bytes do not fit.
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        self.workspace.0.iter().try_for_each(|state| lock(state).grow(bytes))?;
+        self.bytes = self.bytes.saturating_add(bytes);
+        Ok(())
+    }
+
+    /// Shrinks to `bytes`, if it is larger.
+    pub fn shrink(&mut self, bytes: usize) {
+        let freed = self.bytes.saturating_sub(bytes);
+        self.workspace.0.iter().for_each(|state| lock(state).reserved -= freed);
+        self.bytes -= freed;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.shrink(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_peak_beyond_the_allowance_is_charged_until_the_end() {
+        let (allowance, ledger) = (Ledger::new(Some(2 * GRANULE)), Ledger::new(Some(3 * GRANULE)));
+        let workspace = Workspace::new("planning", &"face.pt".into(), &allowance, &ledger);
+        drop(workspace.reserve(4 * GRANULE).unwrap());
+        let held = workspace.reserve(3 * GRANULE).unwrap();
+        assert_eq!((ledger.total(), workspace.peak()), (2 * GRANULE, 4 * GRANULE));
+        assert!(workspace.reserve(3 * GRANULE).is_err());
+        let refusal = workspace.conclude(Ok(())).unwrap_err();
+        assert!(refusal.message().starts_with("no room for planning face.pt, which has taken 256.0 KiB so far"));
+        drop((held, workspace));
+        assert_eq!(ledger.total() + allowance.total(), 0);
+    }
+}
