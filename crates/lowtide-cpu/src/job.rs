@@ -1,8 +1,11 @@
 //! What all kernels share: the form that they are prepared into, and what they are given when they run.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use lowtide_compile::{ALIGNMENT, BufferId, Call, Fault, Kernel, Operand, Place, Plan};
+use lowtide_memory::interrupt;
 
 use crate::copy::Matrix;
 use crate::simd::Simd;
@@ -13,6 +16,8 @@ use crate::{attention, conv, gather, map, matmul, pooling, reduce, resample, row
 const CYCLES_FOR_A_THREAD: usize = 8_000;
 /// Enough tasks to even out the threads' speeds.
 const TASKS_FOR_A_THREAD: usize = 8;
+/// A few milliseconds. An interrupt is noticed between tasks, so long work is cut into tasks no longer than this.
+const CYCLES_FOR_A_TASK: usize = 10_000_000;
 
 /// All that a job is tuned for.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +39,9 @@ impl Machine {
         let cycles = units.saturating_mul(cycles_each);
         let threads = self.threads_for(cycles).min(units);
         let each = (cycles / threads / CYCLES_FOR_A_THREAD).clamp(1, TASKS_FOR_A_THREAD);
-        Split { units, tasks: if threads == 1 { 1 } else { units.min(threads * each) }, threads, scratch_each: 0 }
+        let tasks = if threads == 1 { 1 } else { threads * each };
+        let tasks = tasks.max((cycles / CYCLES_FOR_A_TASK).min(u32::MAX as usize));
+        Split { units, tasks: tasks.min(units), threads, scratch_each: 0 }
     }
 }
 
@@ -121,6 +128,7 @@ pub fn prepare(kernel: &Kernel, machine: Machine) -> Box<dyn Job> {
 pub enum Failure {
     Fault(Fault),
     Panic,
+    Interrupted,
 }
 
 pub type Outcome = Result<(), Failure>;
@@ -204,10 +212,18 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// Returns when every unit is done.
+    /// Returns when every unit is done, or after an interrupt when none is running.
     pub fn run(&mut self, split: Split, work: &(dyn Fn(Task) + Sync)) -> Outcome {
         let (buffers, scratch) = (&self.buffers, self.scratch);
+        let is_interrupted = AtomicBool::new(false);
         let task = |index: usize, thread: usize, is_first: bool| {
+            // Thread 0 is the caller, which is the only one that can be interrupted.
+            if thread == 0 && interrupt::is_requested() {
+                is_interrupted.store(true, Relaxed);
+            }
+            if is_interrupted.load(Relaxed) {
+                return;
+            }
             let scratch = scratch.map_or(std::ptr::null_mut(), |scratch| buffers.address::<f32>(scratch));
             work(Task {
                 units: part(split.units, split.tasks, index),
@@ -221,6 +237,6 @@ impl Context<'_> {
         } else if !self.pool.run(split.tasks as u32, split.threads, &task) {
             return Err(Failure::Panic);
         }
-        Ok(())
+        if is_interrupted.into_inner() { Err(Failure::Interrupted) } else { Ok(()) }
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use lowtide_compile::{Call, Executable, FilterPart, Lane, Memory, Plan, Precision};
 use lowtide_ir::{Result, bail, ensure, error};
+use lowtide_memory::interrupt;
 
 use crate::conv::{Packing, pack_in_place};
 use crate::job::{self, Buffers, Context, Failure, Job, Machine};
@@ -98,6 +99,7 @@ impl Lane for CpuLane {
             match catch_unwind(AssertUnwindSafe(|| unsafe { job.run(&mut context) })) {
                 Ok(Ok(())) => {}
                 Ok(Err(Failure::Fault(fault))) => return Err(plan.fault(index, fault)),
+                Ok(Err(Failure::Interrupted)) => return Err(interrupt::error()),
                 Ok(Err(Failure::Panic)) | Err(_) => {
                     bail!(Internal, "the {} kernel panicked in step {index} ({})", step.kernel.name(), step.origin)
                 }

@@ -30,7 +30,12 @@ pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<B
 }
 
 /// [`open`], drawing on `budget`. What the budget still holds afterwards is the memory of the parsed program.
-pub fn open_within(path: &Path, files: &dyn Files, options: &ImportOptions, budget: &Budget) -> Result<Box<dyn Program>> {
+pub fn open_within(
+    path: &Path,
+    files: &dyn Files,
+    options: &ImportOptions,
+    budget: &Budget,
+) -> Result<Box<dyn Program>> {
     let program = match recognise::recognise(path, files, budget)? {
         Format::TorchScript(archive) => torchscript::open(&archive, options),
         Format::TorchExport(archive) => torch_export::open(&archive, options),

@@ -104,7 +104,11 @@ impl Budget {
     fn pass_checkpoint(&self) -> Result<()> {
         const REMEDY: &str = "It may never end, or be damaged. If it is sound, shorten its loops or split it";
         let Spent { work, bytes } = self.spent();
-        ensure!(work <= MAX_WORK, Unsupported, "the model takes more than the limit of {MAX_WORK} steps to read. {REMEDY}");
+        ensure!(
+            work <= MAX_WORK,
+            Unsupported,
+            "the model takes more than the limit of {MAX_WORK} steps to read. {REMEDY}"
+        );
         ensure!(
             bytes <= MAX_BYTES,
             Unsupported,

@@ -85,8 +85,10 @@ impl Interface {
         let (limit, usage) = (self.limit_of(folder)?, read_number(&folder.join(self.usage)).unwrap_or(0));
         let statistics = read_to_string(folder.join("memory.stat")).unwrap_or_default();
         let lines = statistics.lines().filter_map(|line| line.split_once(' '));
-        let reclaimable: usize =
-            lines.filter(|(name, _)| self.reclaimable.contains(name)).flat_map(|(_, bytes)| bytes.parse::<usize>()).sum();
+        let reclaimable: usize = lines
+            .filter(|(name, _)| self.reclaimable.contains(name))
+            .flat_map(|(_, bytes)| bytes.parse::<usize>())
+            .sum();
         Some(Room { limit, available: limit.saturating_sub(usage.saturating_sub(reclaimable)) })
     }
 }

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use lowtide_error::{Result, ensure};
+use lowtide_error::{Error, Result, error};
 
 use crate::lock;
 
@@ -62,8 +62,13 @@ pub fn is_requested() -> bool {
 /// Fails if this thread's work should stop.
 #[inline]
 pub fn check() -> Result<()> {
-    ensure!(!is_requested(), Interrupted, "the work was interrupted. The model can still be used");
-    Ok(())
+    if is_requested() { Err(error()) } else { Ok(()) }
+}
+
+/// What interrupted work fails with.
+#[cold]
+pub fn error() -> Error {
+    error!(Interrupted, "the work was interrupted. The model can still be used")
 }
 
 /// Locks `mutex` once `is_waiting` is false of its contents, as [`Condvar::wait_while`] does, or fails if interrupted.

@@ -237,7 +237,8 @@ pub struct OverLimit {
 impl OverLimit {
     /// The error that refuses `what`, with these numbers.
     pub fn refuse(&self, what: impl fmt::Display, remedy: &str) -> Error {
-        let shortfall = Shortfall { needed_bytes: self.needed, available_bytes: self.available, limit_bytes: self.limit };
+        let shortfall =
+            Shortfall { needed_bytes: self.needed, available_bytes: self.available, limit_bytes: self.limit };
         error!(MemoryLimit, "no room for {what}: {self}. {remedy}").with_shortfall(shortfall)
     }
 }
