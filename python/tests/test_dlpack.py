@@ -1,3 +1,4 @@
+import ctypes
 import sys
 import weakref
 
@@ -26,6 +27,25 @@ def test_an_unknown_library_gets_a_tensor(affine, wrap):
     del result
     assert [np.shares_memory(array, views[0]) for array in views + copies] == [True] * 3 + [False] * 3
     assert all(np.array_equal(array, x * 2 + 1) for array in views + copies)
+
+
+@pytest.mark.parametrize("copy", [None, False, True])
+def test_a_capsule_says_whether_it_is_a_copy(affine, copy):
+    result, content = affine(Foreign(numbers(3))), ctypes.pythonapi.PyCapsule_GetPointer
+    content.restype, content.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    capsule = result.__dlpack__(max_version=(1, 0), dl_device=(1, 0), copy=copy)
+    flags, data = (ctypes.c_uint64 * 2).from_address(content(capsule, b"dltensor_versioned") + 24)
+    assert (flags, data == np.asarray(result).ctypes.data) == ((2, False) if copy else (0, True))
+
+
+def test_an_export_follows_the_array_api(affine):
+    result = affine(Foreign(numbers(3)))
+    for max_version, name in [(None, "dltensor"), ((0, 8), "dltensor"), ((2, 0), "dltensor_versioned")]:
+        assert f'"{name}"' in repr(result.__dlpack__(max_version=max_version))
+    with pytest.raises(BufferError):
+        result.__dlpack__(dl_device=(2, 0))
+    with pytest.raises(ValueError, match="stream"):
+        result.__dlpack__(stream=1)
 
 
 def test_a_namespace_makes_the_results(affine):

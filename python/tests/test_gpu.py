@@ -218,6 +218,10 @@ def test_results_survive_close(torch, cupy):
     assert (type(own), own.device) == (lowtide.Tensor, "cuda:0")
     for result in (of_torch, of_cupy, np.asarray(own), torch.from_dlpack(own), np.from_dlpack(own, device="cpu")):
         assert (result + 1).tolist() == [2, 4, 6]
+    copy = torch.from_dlpack(own.__dlpack__(copy=True))
+    assert copy.is_cuda and copy.tolist() == [1, 3, 5] and copy.data_ptr() != torch.from_dlpack(own).data_ptr()
+    with pytest.raises(BufferError):
+        own.__dlpack__(dl_device=(1, 0), copy=False)
 
 
 def test_frames_are_in_torchs_context_and_are_not_copied(torch):

@@ -154,8 +154,14 @@ struct Exported<Managed> {
     _owner: Arc<Tensor<'static>>,
 }
 
-/// A capsule that shares the tensor's elements, and keeps them alive.
-pub fn export<'py>(py: Python<'py>, owner: Arc<Tensor<'static>>, versioned: bool) -> PyResult<Bound<'py, PyAny>> {
+/// A capsule that shares the tensor's elements, and keeps them alive. `is_copied` tells the consumer that they were
+/// copied for it, so that it need not copy them again.
+pub fn export<'py>(
+    py: Python<'py>,
+    owner: Arc<Tensor<'static>>,
+    versioned: bool,
+    is_copied: bool,
+) -> PyResult<Bound<'py, PyAny>> {
     let shape = owner.shape().iter().map(|&size| size as i64);
     let sizes: Vec<_> = shape.chain(owner.strides().iter().map(|&stride| stride as i64)).collect();
     let (shape, strides) = sizes.split_at(sizes.len() / 2);
@@ -174,7 +180,8 @@ pub fn export<'py>(py: Python<'py>, owner: Arc<Tensor<'static>>, versioned: bool
     };
     let context = std::ptr::null_mut();
     if versioned {
-        let managed = Versioned { version: VERSION.into(), context, deleter: delete, flags: 0, tensor };
+        let flags = if is_copied { IS_COPIED } else { 0 };
+        let managed = Versioned { version: VERSION.into(), context, deleter: delete, flags, tensor };
         wrap(py, Exported { managed, _sizes: sizes, _owner: owner }, VERSIONED_NAME)
     } else {
         let managed = Legacy { tensor, context, deleter: delete };

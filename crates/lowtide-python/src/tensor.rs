@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lowtide::Device;
+use lowtide::{Device, Runtime, RuntimeOptions};
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple};
@@ -28,6 +28,12 @@ impl Tensor {
 
     fn copy_to_host(&self, py: Python) -> PyResult<Self> {
         py.detach(|| self.0.to_host()).map(Self::new).map_err(raise)
+    }
+
+    /// A tensor outlives the runtime that made it, so the copy comes from a runtime of its own, in the same context.
+    fn copy_on_gpu(&self, py: Python) -> PyResult<Self> {
+        let options = RuntimeOptions::default().with_device(self.0.device());
+        py.detach(|| Runtime::new(&options)?.copy_to_device(&self.0)).map(Self::new).map_err(raise)
     }
 }
 
@@ -59,21 +65,31 @@ impl Tensor {
     fn __dlpack__<'py>(
         &self,
         py: Python<'py>,
-        stream: Option<Bound<'py, PyAny>>,
+        stream: Option<i128>,
         max_version: Option<(u32, u32)>,
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        // A result is complete before anyone sees it, so no stream has anything to wait for.
-        drop(stream);
+        let _inside = exit::enter(py);
+        // A result or a copy is complete before anyone sees it, so a stream has nothing to wait for.
+        match (self.0.device(), stream) {
+            (Device::Cpu, Some(_)) => return Err(PyValueError::new_err("a tensor on the CPU takes only stream=None")),
+            (_, Some(..-1)) => return Err(PyValueError::new_err("a CUDA stream is an integer of -1 or more")),
+            _ => {}
+        }
         let (here, host) = (self.__dlpack_device__(), dlpack::device_code(Device::Cpu));
-        let shared = match (dl_device.unwrap_or(here), copy) {
+        let exported = match (dl_device.unwrap_or(here), copy) {
             (wanted, None | Some(false)) if wanted == here => self.0.clone(),
             (wanted, None | Some(true)) if wanted == host => self.copy_to_host(py)?.0,
-            _ => return Err(PyBufferError::new_err("a lowtide.Tensor is shared where it is, or copied to the CPU")),
+            (wanted, _) if wanted == here => self.copy_on_gpu(py)?.0,
+            (wanted, _) if wanted == host => {
+                return Err(PyBufferError::new_err("a tensor on the GPU reaches the CPU only as a copy"));
+            }
+            _ => return Err(PyBufferError::new_err("a lowtide.Tensor is exported on its own device, or to the CPU")),
         };
-        shared.mark_shared();
-        dlpack::export(py, shared, max_version.is_some_and(|(major, _)| major >= dlpack::VERSION.0))
+        exported.mark_shared();
+        let is_copied = !Arc::ptr_eq(&exported, &self.0);
+        dlpack::export(py, exported, max_version.is_some_and(|(major, _)| major >= dlpack::VERSION.0), is_copied)
     }
 
     #[pyo3(signature = (dtype = None, copy = None))]
