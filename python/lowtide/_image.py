@@ -11,14 +11,15 @@ from . import _native
 class Image:
     """How a picture becomes a model's input, on the model's device.
 
-    It is resized, cropped, and normalised to `(pixel * scale - mean) / std`. A picture is a PIL image, or an RGB array
-    of H x W x 3 or N x H x W x 3 (x 1 if grey) in uint8, uint16, or float32 from 0 to 255.
+    It is resized, cropped, and normalised to `(pixel * scale - mean) / std`. A picture is a PIL image, a feed's
+    frame or batch in RGB or BGR, or an RGB array of H x W x 3 or N x H x W x 3 (x 1 if grey) in uint8, uint16, or
+    float32 from 0 to 255.
 
     Attributes:
         size: Height and width of the result, or one number for a square. None keeps the picture's.
         mean, std: One number, or one for each of the model's channels.
         shorter_side: Resize the shorter side to this and crop `size` from the centre, in place of stretching.
-        antialias: Shrink as Pillow and torchvision do. False shrinks as OpenCV does.
+        antialias: Resize as Pillow and torchvision do. False resizes as OpenCV does.
         channels, layout: What the model takes.
     """
 

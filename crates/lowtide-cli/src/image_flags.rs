@@ -32,7 +32,7 @@ pub struct ImageFlags {
     /// [default: linear]
     #[arg(long, ignore_case = true)]
     interpolation: Option<Filter>,
-    /// Shrink as OpenCV does, not as Pillow and torchvision do
+    /// Resize as OpenCV does, not as Pillow and torchvision do
     #[arg(long)]
     no_antialias: bool,
 }

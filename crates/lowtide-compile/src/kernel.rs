@@ -227,7 +227,7 @@ pub struct Gather {
 /// `output[a, b, i, n] = Σ input[a, b, indices[i, t], n] * weights[i, t]`, skipping zero weights.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Resample {
-    /// `[A, B, size, inner]`, floats or u8. The last stride is 1 unless `inner` is 1.
+    /// `[A, B, size, inner]`, floats, u8 or u16. The last stride is 1 unless `inner` is 1.
     pub input: Operand,
     /// `[len, taps]` of i32, contiguous and in range.
     pub indices: Operand,

@@ -12,7 +12,7 @@ pub struct ResampleJob {
     indices: View<2>,
     weights: View<2>,
     output: View<4>,
-    reads_bytes: bool,
+    dtype: DType,
     /// A unit is the output's last axis.
     split: Split,
 }
@@ -28,7 +28,7 @@ impl ResampleJob {
             indices,
             weights: View::new(&resample.weights),
             output,
-            reads_bytes: resample.input.dtype == DType::U8,
+            dtype: resample.input.dtype,
             split: machine.split(output.shape[..3].iter().product(), cycles),
         }
     }
@@ -47,7 +47,15 @@ impl Job for ResampleJob {
 
 trait Sample: Copy + Into<f32> {
     /// As [`Vector::load_some`].
-    unsafe fn load<V: Vector>(from: *const Self, count: usize) -> V;
+    #[inline(always)]
+    unsafe fn load<V: Vector>(from: *const Self, count: usize) -> V {
+        let mut lanes = [0.0; MAX_LANES];
+        for (lane, value) in lanes.iter_mut().enumerate().take(count.min(V::LANES)) {
+            // SAFETY: lane < count, and the caller has that many elements at `from`.
+            *value = unsafe { *from.add(lane) }.into();
+        }
+        V::from_array(&lanes)
+    }
 }
 
 impl Sample for f32 {
@@ -58,22 +66,19 @@ impl Sample for f32 {
     }
 }
 
-impl Sample for u8 {
-    #[inline(always)]
-    unsafe fn load<V: Vector>(from: *const u8, count: usize) -> V {
-        let mut lanes = [0.0; MAX_LANES];
-        for (lane, value) in lanes.iter_mut().enumerate().take(count.min(V::LANES)) {
-            // SAFETY: the caller's promise.
-            *value = unsafe { *from.add(lane) }.into();
-        }
-        V::from_array(&lanes)
-    }
-}
+impl Sample for u8 {}
+impl Sample for u16 {}
 
 #[inline(always)]
 unsafe fn resample<V: Vector>(job: &ResampleJob, task: Task) {
     // SAFETY: the caller's promise.
-    unsafe { if job.reads_bytes { resample_from::<V, u8>(job, task) } else { resample_from::<V, f32>(job, task) } }
+    unsafe {
+        match job.dtype {
+            DType::U8 => resample_from::<V, u8>(job, task),
+            DType::U16 => resample_from::<V, u16>(job, task),
+            _ => resample_from::<V, f32>(job, task),
+        }
+    }
 }
 
 #[inline(always)]

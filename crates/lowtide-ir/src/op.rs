@@ -83,7 +83,7 @@ pub enum Op {
     },
     /// `(input, indices [L, taps] of i32, weights [L, taps])`: along `axis`, element `i` is
     /// `Σ input[indices[i, t]] * weights[i, t]`, skipping zero weights. Indices are constant and in range. The input
-    /// may also be u8. Every kind of resizing and adaptive pooling is one of these for each axis.
+    /// may also be u8 or u16. Every kind of resizing and adaptive pooling is one of these for each axis.
     Resample {
         axis: usize,
     },

@@ -65,7 +65,7 @@ impl<'py> Loans<'py> {
                 self.0.push(value.clone());
                 let frame = value.cast::<crate::tensor::Tensor>()?.get().inner();
                 let blob = Blob { device: frame.device(), ..Blob::new(frame.address(), frame.dtype(), frame.shape()) };
-                return Ok(Some((Tensor::from_blob(blob).map_err(raise)?, Library::NumPy)));
+                return Ok(Some((Tensor::from_blob(blob).map_err(raise)?.with_pixels(frame.pixels()), Library::NumPy)));
             }
             if let Some(torch) = Torch::of(value)? {
                 let negated = is_negated(value)?;

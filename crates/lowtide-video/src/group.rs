@@ -9,7 +9,7 @@ use lowtide_ir::{Error, ErrorKind, Result, bail, ensure, error};
 use crate::claim::Claim;
 use crate::ring::{Bell, Label, Prospect};
 use crate::slots::{Home, Slot, Slots};
-use crate::{Deadline, Feed, FeedState, Frame, Hardware, Host, Lease, lock};
+use crate::{Deadline, Feed, FeedState, Frame, Hardware, Host, Lease, Pixels, lock};
 
 /// A loop holds its last batch while it asks for the next.
 const BATCHES: usize = 2;
@@ -47,6 +47,7 @@ pub struct Batch {
     pub lease: Lease,
     pub rows: Vec<BatchRow>,
     pub frame_shape: Vec<usize>,
+    pub pixels: Pixels,
 }
 
 /// Where one frame of a batch came from.
@@ -177,7 +178,8 @@ impl Group {
         let count = self.members.len();
         if count == 1 {
             let Some((_, Frame { lease, label })) = self.take(|_| true).pop() else { return Ok(None) };
-            return Ok(Some(Batch { lease, rows: vec![BatchRow::new(0, &label)], frame_shape: label.shape() }));
+            let rows = vec![BatchRow::new(0, &label)];
+            return Ok(Some(Batch { lease, rows, frame_shape: label.shape(), pixels: label.pixels }));
         }
         let leader = (0..count).map(|step| (store.turn + step) % count).find_map(|index| {
             let Prospect::Frame(label) = self.members[index].feed.ring.prospect() else { return None };
@@ -199,7 +201,7 @@ impl Group {
             return stacked.map(|()| None);
         }
         let rows = frames.iter().map(|(feed, frame)| BatchRow::new(*feed, &frame.label)).collect();
-        Ok(Some(Batch { lease: Lease::new(slot, self.buffers.clone()), rows, frame_shape }))
+        Ok(Some(Batch { lease: Lease::new(slot, self.buffers.clone()), rows, frame_shape, pixels: leader.pixels }))
     }
 
     fn is_inherited(&self) -> bool {

@@ -105,7 +105,7 @@ fn hash_value(value: &Value, with_elements: bool, depth: usize, hasher: &mut Xxh
     std::mem::discriminant(value).hash(hasher);
     match value {
         Tree::Tensor(tensor) => {
-            (tensor.dtype(), tensor.device(), tensor.shape(), tensor.strides()).hash(hasher);
+            (tensor.dtype(), tensor.device(), tensor.shape(), tensor.strides(), tensor.pixels() as u8).hash(hasher);
             if with_elements && tensor.device() == Device::Cpu && tensor.is_contiguous() {
                 hasher.write(tensor.as_bytes()?);
             } else if with_elements {

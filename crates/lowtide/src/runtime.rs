@@ -79,7 +79,8 @@ impl Runtime {
             }
             let mut memory = self.hold_lane()?.backend()?.allocate(host.bytes().max(1))?;
             memory.write(0, host.as_bytes()?)?;
-            Tensor::owning(memory.address(), host.dtype(), host.shape(), self.device(), Box::new(memory))
+            let copy = Tensor::owning(memory.address(), host.dtype(), host.shape(), self.device(), Box::new(memory))?;
+            Ok(copy.with_pixels(tensor.pixels()))
         })
     }
 

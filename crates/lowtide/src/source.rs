@@ -168,7 +168,7 @@ impl Source {
             id = builder.literal(tensor.to_array()?);
         }
         if let Some(image) = &self.images[index] {
-            let prepared = builder.prepare_image(id, image)?;
+            let prepared = builder.prepare_image(id, tensor.channel_order()?, image)?;
             return builder.cast(prepared, parameter.dtype.filter(|dtype| dtype.is_float()).unwrap_or(DType::F32));
         }
         let wanted = parameter.dtype.unwrap_or(if as_f32.contains(&given) { DType::F32 } else { given });

@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use lowtide_compile::Backend;
 use lowtide_ir::{
-    Array, DType, Element, Layout, MAX_ELEMENTS, MAX_RANK, Result, ShapeText, TensorType, bail, ensure, error,
+    Array, ChannelOrder, DType, Element, Layout, MAX_ELEMENTS, MAX_RANK, Result, ShapeText, TensorType, bail, ensure,
+    error,
 };
 use lowtide_memory::{Bytes, Mapping};
-use lowtide_video::Lease;
+use lowtide_video::{Lease, Pixels};
 
 use crate::Device;
 
@@ -32,6 +33,7 @@ pub struct Tensor<'a> {
     device: Device,
     stream: Option<usize>,
     writable: bool,
+    pixels: Pixels,
     owner: Option<Box<dyn Any + Send + Sync>>,
     _borrow: PhantomData<&'a [u8]>,
 }
@@ -165,7 +167,8 @@ impl<'a> Tensor<'a> {
                 ShapeText(sizes)
             );
         }
-        Ok(Self { dtype, rank, shape, strides, address, device, stream, writable, owner: None, _borrow: PhantomData })
+        let (pixels, owner) = (Pixels::Rgb, None);
+        Ok(Self { dtype, rank, shape, strides, address, device, stream, writable, pixels, owner, _borrow: PhantomData })
     }
 
     fn check_size(&self, bytes: usize) -> Result<()> {
@@ -224,6 +227,25 @@ impl<'a> Tensor<'a> {
         self.writable
     }
 
+    /// What a model with an [`Image`](crate::Image) takes its elements for. That is RGB, except that the frames and
+    /// batches of a feed have the feed's pixels. Views and copies keep it.
+    pub fn pixels(&self) -> Pixels {
+        self.pixels
+    }
+
+    /// Says what the elements are, without changing them, as for a BGR picture from OpenCV.
+    pub fn with_pixels(self, pixels: Pixels) -> Self {
+        Self { pixels, ..self }
+    }
+
+    pub(crate) fn channel_order(&self) -> Result<ChannelOrder> {
+        match self.pixels {
+            Pixels::Rgb => Ok(ChannelOrder::Rgb),
+            Pixels::Bgr => Ok(ChannelOrder::Bgr),
+            _ => bail!(Input, "image options do not apply to NV12 frames. Open the feed with RGB or BGR pixels"),
+        }
+    }
+
     /// [`Frame::mark_shared`](crate::Frame::mark_shared), for the tensor of a frame or batch. Others need nothing.
     pub fn mark_shared(&self) {
         if let Some(lease) = self.owner.as_ref().and_then(|owner| owner.downcast_ref::<Arc<Lease>>()) {
@@ -268,33 +290,41 @@ impl<'a> Tensor<'a> {
 
     /// A contiguous copy on the host, from any device and layout.
     pub fn to_host(&self) -> Result<Tensor<'static>> {
-        let span = self.span()?;
-        let fetch = |bytes: &mut [u8]| match self.device {
-            Device::Cuda(ordinal) if !bytes.is_empty() => {
-                lowtide_cuda::copy_to_host(ordinal, span.start, self.stream, bytes)
-            }
-            Device::Cuda(_) => Ok(()),
-            Device::Cpu => self.host_span().map(|source| bytes.copy_from_slice(source)),
-        };
-        let mut copy = Tensor::zeros(self.dtype, self.shape())?;
-        if self.is_contiguous() {
-            return fetch(copy.as_bytes_mut()?).map(|()| copy);
-        }
-        let size = self.dtype.size();
-        let mut whole = Tensor::zeros(DType::U8, &[span.len()])?;
-        let source = whole.as_bytes_mut()?;
-        fetch(source)?;
-        let offset = ((self.address - span.start) / size) as isize;
-        let positions = Layout { shape: self.shape().to_vec(), strides: self.strides().to_vec(), offset }.positions();
-        for (element, position) in copy.as_bytes_mut()?.chunks_mut(size).zip(positions) {
-            element.copy_from_slice(&source[position * size..][..size]);
-        }
-        Ok(copy)
+        let mut copy = Tensor::zeros(self.dtype, self.shape())?.with_pixels(self.pixels);
+        self.copy_to(copy.as_bytes_mut()?).map(|()| copy)
     }
 
     /// A copy on the heap, whose elements can be read without knowing their type.
     pub fn to_array(&self) -> Result<Array> {
-        Array::from_bytes(self.ty(), self.to_host()?.as_bytes()?)
+        let mut copy = Array::zeros(self.span().map(|_| self.ty())?);
+        self.copy_to(copy.bytes_mut()).map(|()| copy)
+    }
+
+    /// Writes the elements in row-major order, from any device and layout, to a buffer of exactly their size.
+    fn copy_to(&self, buffer: &mut [u8]) -> Result<()> {
+        let (span, size, mut fetched) = (self.span()?, self.dtype.size(), None);
+        let source = match self.device {
+            _ if buffer.is_empty() => return Ok(()),
+            Device::Cpu => self.host_span()?,
+            Device::Cuda(ordinal) if self.is_contiguous() => {
+                return lowtide_cuda::copy_to_host(ordinal, span.start, self.stream, buffer);
+            }
+            Device::Cuda(ordinal) => {
+                let whole = fetched.insert(Tensor::zeros(DType::U8, &[span.len()])?).as_bytes_mut()?;
+                lowtide_cuda::copy_to_host(ordinal, span.start, self.stream, whole)?;
+                whole
+            }
+        };
+        if self.is_contiguous() {
+            buffer.copy_from_slice(source);
+            return Ok(());
+        }
+        let offset = ((self.address - span.start) / size) as isize;
+        let positions = Layout { shape: self.shape().to_vec(), strides: self.strides().to_vec(), offset }.positions();
+        for (element, position) in buffer.chunks_mut(size).zip(positions) {
+            element.copy_from_slice(&source[position * size..][..size]);
+        }
+        Ok(())
     }
 
     /// The addresses from the lowest element to the end of the highest. A placeholder has none.

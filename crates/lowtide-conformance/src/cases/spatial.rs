@@ -117,6 +117,7 @@ fn add_pictures(cases: &mut Cases) {
         ("enlarged", DType::U8, Layout::contiguous(&[2, 7, 9, 3]), resized.clone()),
         ("cropped", DType::U8, packed.clone(), Image { shorter_side: Some(23), ..resized.clone() }),
         ("nearest", DType::U8, packed.clone(), Image { interpolation: nearest, ..resized.clone() }),
+        ("cubic", DType::U8, packed.clone(), Image { interpolation: Interpolation::Cubic(-0.5), ..resized.clone() }),
         ("bgr", DType::U8, packed.clone(), Image { channels: ChannelOrder::Bgr, antialias: false, ..resized.clone() }),
         ("to_grey", DType::U8, packed.clone(), Image { channels: ChannelOrder::Gray, ..resized.clone() }),
         ("from_grey", DType::U8, Layout::contiguous(&[30, 31, 1]), resized.clone()),
@@ -128,12 +129,12 @@ fn add_pictures(cases: &mut Cases) {
     for (name, dtype, layout, image) in pictures {
         cases.one(format!("image/{name}"), move |net| {
             let pixels = net.laid_out(dtype, layout.clone());
-            net.prepare_image(pixels, &image)
+            net.prepare_image(pixels, ChannelOrder::Rgb, &image)
         });
     }
     cases.one("image/into_a_convolution", move |net| {
         let pixels = net.typed(DType::U8, &[90, 160, 3]);
-        let x = net.prepare_image(pixels, &resized)?;
+        let x = net.prepare_image(pixels, ChannelOrder::Rgb, &resized)?;
         net.same_conv(x, 16, 3)
     });
 }

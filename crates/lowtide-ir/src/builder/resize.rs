@@ -98,7 +98,7 @@ impl Builder {
     }
 
     /// Element `i` of `size` along `axis` is the sum of the (index, weight) pairs of `row(i)`, at most `taps` of them.
-    /// An input of u8 gives f32.
+    /// An input of u8 or u16 gives f32.
     pub fn resample(
         &mut self,
         x: NodeId,
@@ -124,11 +124,11 @@ impl Builder {
         let weights = self.tabulate(DType::F32, &[size, taps], |n| Scalar::Float(entry(n).1))?;
         let mut shape = self.shape(x).to_vec();
         shape[axis] = size;
-        let is_bytes = self.dtype(x) == DType::U8;
+        let is_pixels = matches!(self.dtype(x), DType::U8 | DType::U16);
         let build = |builder: &mut Self, [x]: [NodeId; 1]| {
             builder.push(Op::Resample { axis }, &[x, indices, weights], DType::F32, shape)
         };
-        if is_bytes { build(self, [x]) } else { self.in_f32("resizing", [x], build) }
+        if is_pixels { build(self, [x]) } else { self.in_f32("resizing", [x], build) }
     }
 }
 

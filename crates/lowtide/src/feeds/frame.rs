@@ -7,7 +7,7 @@ use std::time::Duration;
 use lowtide_ir::{DType, Result};
 use lowtide_video::{Label, Lease};
 
-use crate::{Device, Tensor};
+use crate::{Device, Pixels, Tensor};
 
 /// A place in its feed's ring, which nothing overwrites until this is dropped. It stays valid after the feed and the
 /// runtime are closed.
@@ -17,17 +17,18 @@ pub struct Frame {
     label: Label,
 }
 
-pub(super) fn leased(lease: &Arc<Lease>, shape: &[usize], device: Device) -> Result<Tensor<'static>> {
-    Tensor::owning(lease.memory().address(), DType::U8, shape, device, Box::new(lease.clone()))
+pub(super) fn leased(lease: &Arc<Lease>, shape: &[usize], pixels: Pixels, device: Device) -> Result<Tensor<'static>> {
+    Ok(Tensor::owning(lease.memory().address(), DType::U8, shape, device, Box::new(lease.clone()))?.with_pixels(pixels))
 }
 
 impl Frame {
     pub(super) fn new(lowtide_video::Frame { lease, label }: lowtide_video::Frame, device: Device) -> Result<Self> {
         let lease = Arc::new(lease);
-        Ok(Self { tensor: leased(&lease, &label.shape(), device)?, lease, label })
+        Ok(Self { tensor: leased(&lease, &label.shape(), label.pixels, device)?, lease, label })
     }
 
-    /// `[H, W, 3]` bytes on the runtime's device, as a model with an [`Image`](crate::Image) takes them.
+    /// `[H, W, 3]` bytes on the runtime's device, as a model with an [`Image`](crate::Image) takes them. It
+    /// knows the feed's [pixels](Tensor::pixels).
     pub fn tensor(&self) -> &Tensor<'static> {
         &self.tensor
     }

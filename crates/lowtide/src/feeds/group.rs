@@ -58,7 +58,7 @@ impl FeedGroup {
     pub fn read(&self, timeout: Option<Duration>) -> Result<Option<Batch>> {
         let Some(batch) = self.group.read(timeout, self.patience)? else { return Ok(None) };
         let (lease, device) = (Arc::new(batch.lease), self.runtime().device());
-        let tensor = |rows: usize| leased(&lease, &[&[rows], &batch.frame_shape[..]].concat(), device);
+        let tensor = |rows: usize| leased(&lease, &[&[rows], &batch.frame_shape[..]].concat(), batch.pixels, device);
         Ok(Some(Batch {
             tensor: tensor(batch.rows.len())?,
             padded: tensor(self.feeds.len())?,
@@ -120,7 +120,9 @@ impl Batch {
         let (all, shape) = (&self.tensor, [&[1], &self.tensor.shape()[1..]].concat());
         let address = all.address() + index * (all.bytes() / self.rows.len());
         // SAFETY: the row lies inside the batch, which is borrowed for as long and cannot be written meanwhile.
-        unsafe { Tensor::from_blob(Blob { device: all.device(), ..Blob::new(address, all.dtype(), &shape) }) }
+        let row =
+            unsafe { Tensor::from_blob(Blob { device: all.device(), ..Blob::new(address, all.dtype(), &shape) }) };
+        Ok(row?.with_pixels(all.pixels()))
     }
 
     pub fn into_tensor(self) -> Tensor<'static> {
