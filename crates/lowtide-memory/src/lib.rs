@@ -1,6 +1,7 @@
 //! Counting memory, taking it from the kernel, and reading the kernel's own count.
 
 mod cgroup;
+mod float_mode;
 pub mod fork;
 pub mod interrupt;
 mod ledger;
@@ -13,6 +14,7 @@ mod workspace;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use cgroup::host_room;
+pub use float_mode::{FloatMode, FloatModeGuard};
 pub use ledger::{Charge, Entry, Ledger, OverLimit, Purpose};
 pub use mapping::{HUGE_PAGE, Mapping, page_size};
 pub use process::{ProcessMemory, trim_heap};

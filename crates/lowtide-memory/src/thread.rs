@@ -9,7 +9,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::{Mapping, page_size};
+use crate::{FloatMode, Mapping, page_size};
 
 /// Address space only. The host program's thread-local variables are carved from it too, and may be large.
 const STACK_BYTES: usize = 8 << 20;
@@ -53,6 +53,8 @@ impl Thread {
             unsafe {
                 libc::prctl(libc::PR_SET_NAME, _name.as_ptr());
             }
+            // A thread inherits the mode of the one that started it, which may be the host program's.
+            let _mode = FloatMode::Standard.enter();
             drop(catch_unwind(AssertUnwindSafe(body)));
             std::ptr::null_mut()
         }

@@ -86,9 +86,11 @@ pub fn inspect(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Inspect
     })
 }
 
-/// Keeps forks waiting and turns a panic into an error: lowtide lives in someone else's process.
+/// Keeps forks waiting, sets the caller's floating-point mode aside, and turns a panic into an error: lowtide lives in
+/// someone else's process.
 fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let _inside = fork::enter();
+    let _mode = lowtide_memory::FloatMode::Standard.enter();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(error!(Internal, "lowtide failed: {}. Please report this", text.unwrap_or("a panic with no message")))
