@@ -72,7 +72,7 @@ impl Fusion {
         for head in graph.ids().rev().filter(|&id| usage.is_needed(id) && !usage.is_folded(id)) {
             let channel_axis = match graph[head].op {
                 Op::Conv { .. } | Op::ConvTranspose { .. } => 1,
-                Op::MatMul if has_constant_matrix(graph, head) => graph[head].ty.rank() - 1,
+                Op::MatMul(_) if has_constant_matrix(graph, head) => graph[head].ty.rank() - 1,
                 Op::Normalize { axis, .. } => axis,
                 _ => continue,
             };
@@ -167,17 +167,19 @@ impl Chain {
         let is_linear = self.residual.is_none() && self.nonlinearity.is_none();
         // A lone number may come from the input's shape, and would give each shape its own copy of the filter.
         let scales_filter = affine_only || graph[other].ty.elements() == graph[self.head].ty.shape[self.channel_axis];
-        // An infinite factor cannot be folded. A batch norm's root of the variance has its epsilon against that.
-        let may_divide_by_zero = op == BinaryOp::Div
-            && graph.behind_views(other).op != Op::Unary(UnaryOp::Sqrt)
-            && splat(graph, other).is_none_or(|it| it.to_f64() == 0.0);
+        // Folded in, an infinite factor would sum infinities of both signs to NaN, where the model gives infinity.
+        let is_root = graph.behind_views(other).op == Op::Unary(UnaryOp::Sqrt);
+        let is_finite = || match op {
+            BinaryOp::Div => (is_root || splat(graph, other).is_some()) && !may_be_zero(graph, other),
+            _ => !may_be_infinite(graph, other),
+        };
         Ok(match (op, vector) {
             (BinaryOp::Add | BinaryOp::Sub, Some(vector)) if is_linear => {
                 let Some(bias) = combine(op, &self.bias, 0.0, &vector)? else { return Ok(false) };
                 self.bias = Some(bias);
                 true
             }
-            (BinaryOp::Mul | BinaryOp::Div, Some(vector)) if is_linear && scales_filter && !may_divide_by_zero => {
+            (BinaryOp::Mul | BinaryOp::Div, Some(vector)) if is_linear && scales_filter && is_finite() => {
                 let (scale, bias) = (combine(op, &self.scale, 1.0, &vector)?, combine(op, &self.bias, 0.0, &vector)?);
                 let (Some(scale), Some(bias)) = (scale, bias) else { return Ok(false) };
                 (self.scale, self.bias) = (Some(scale), self.bias.is_some().then_some(bias));
@@ -238,6 +240,46 @@ impl Chain {
             builder.broadcast(flat, &[channels])
         })
     }
+}
+
+/// Whether a factor comes from a division by what may be zero, as that of a batch norm with no epsilon does.
+///
+/// Planning reads no weights, so this goes by the last few operators, and takes stored values to be finite.
+fn may_be_infinite(graph: &Graph, factor: NodeId) -> bool {
+    const MAX_VISITS: usize = 16;
+    let mut pending = vec![factor];
+    for _ in 0..MAX_VISITS {
+        let Some(id) = pending.pop() else { return false };
+        let node = graph.behind_views(id);
+        match (splat(graph, id), &node.op, &node.operands[..]) {
+            (Some(value), ..) if value.to_f64().is_infinite() => return true,
+            (Some(_), ..) => {}
+            (_, Op::Unary(UnaryOp::Rsqrt), &[divisor]) | (_, Op::Binary(BinaryOp::Div), &[_, divisor])
+                if may_be_zero(graph, divisor) =>
+            {
+                return true;
+            }
+            (_, Op::Binary(BinaryOp::Pow), &[base, power])
+                if splat(graph, power).is_none_or(|it| it.to_f64() < 0.0) && may_be_zero(graph, base) =>
+            {
+                return true;
+            }
+            (_, Op::Binary(BinaryOp::Mul | BinaryOp::Div) | Op::Cast, operands) => pending.extend(operands),
+            _ => {}
+        }
+    }
+    !pending.is_empty()
+}
+
+/// False for a number other than zero, and for a variance with its epsilon or the root of one.
+fn may_be_zero(graph: &Graph, divisor: NodeId) -> bool {
+    let mut node = graph.behind_views(divisor);
+    if node.op == Op::Unary(UnaryOp::Sqrt) {
+        node = graph.behind_views(node.operands[0]);
+    }
+    let is_epsilon = |&id: &NodeId| splat(graph, id).is_some_and(|it| it.to_f64() > 0.0);
+    let has_epsilon = node.op == Op::Binary(BinaryOp::Add) && node.operands.iter().any(is_epsilon);
+    splat(graph, divisor).map_or(!has_epsilon, |it| it.to_f64() == 0.0)
 }
 
 /// The constant that `build` makes of `source`, unless its recipe has grown too deep.

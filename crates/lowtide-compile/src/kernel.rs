@@ -6,7 +6,7 @@
 //! and negative too, in inputs) unless a field says otherwise. "Float" operands are f32, or f16 where the plan's
 //! precision is `F16`, in any mix; arithmetic on them is f32 or that precision.
 
-use lowtide_ir::{Attention, BinaryOp, DType, Layout, PoolKind, ReduceOp, Scalar, UnaryOp, Window};
+use lowtide_ir::{Attention, BinaryOp, DType, Layout, PoolKind, ReduceOp, Scalar, Summation, UnaryOp, Window};
 
 use crate::BufferId;
 
@@ -83,6 +83,8 @@ pub struct Conv {
     pub packed: BufferId,
     /// Taps outside the input are zero. Only the padding before matters: the output's shape gives the extent.
     pub window: Window,
+    /// Exact sums are stored as f32, and rule out methods that transform the factors, such as Winograd's.
+    pub summation: Summation,
     pub epilogue: Epilogue,
     /// `[N, OH, OW, groups * filter.outputs]`, with strides as the input's.
     pub output: Operand,

@@ -38,7 +38,7 @@ pub fn narrow(graph: &Graph) -> Option<Graph> {
     let mut is_cut = vec![false; graph.node_count()];
     for id in graph.ids() {
         let (node, shortcut) = (&graph[id], &mut shortcuts[id.index()]);
-        let is_product = matches!(node.op, Op::MatMul | Op::Attention(_));
+        let is_product = matches!(node.op, Op::MatMul(_) | Op::Attention(_));
         shortcut.take_if(|_| !is_product && !node.operands.iter().any(|operand| is_cut[operand.index()]));
         is_cut[id.index()] = shortcut.as_ref().is_some_and(|shortcut| shortcut.result.is_some());
     }
@@ -92,7 +92,7 @@ fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
     let operands = match &node.op {
         Op::Reshape => vec![Some(part.axis_in(shapes.clone().next()?).map(|_| part.clone())?)],
         Op::Permute(axes) => shapes.clone().map(|operand| along(operand, axes[axis])).collect(),
-        Op::MatMul if axis + 2 == shape.len() => except(&[1]),
+        Op::MatMul(_) if axis + 2 == shape.len() => except(&[1]),
         Op::Attention(options) if axis == 2 && !options.causal => except(&[1, 2]),
         Op::Reduce { axes, .. } if !axes.contains(&axis) => except(&[]),
         Op::Slice { axis: own, .. }

@@ -74,7 +74,7 @@ fn worth_folding(graph: &Graph, node: &Node) -> bool {
         Op::Constant => true,
         // A view costs nothing to run, and the back ends are far faster at products than the reference evaluator.
         Op::Broadcast | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention(_) => false,
-        Op::MatMul if node.ty.bytes() > SMALL_BYTES => false,
+        Op::MatMul(_) if node.ty.bytes() > SMALL_BYTES => false,
         // These tend to follow the input's shape, as with position tables. Folding them would copy a weight, and read
         // the file again, for each shape.
         Op::Slice { .. } | Op::Gather { .. } | Op::Resample { .. } | Op::Pad { .. } if constant.reads_storage() => {

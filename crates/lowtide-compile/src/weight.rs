@@ -75,8 +75,8 @@ impl Scale {
         let Some(channel) = factors.as_slice::<f32>().iter().position(|factor| factor.is_infinite()) else {
             return Ok(factors);
         };
-        let error = error!(Unsupported, "channel {channel} of its result is divided by zero or multiplied by infinity")
-            .with_remedy("Check the model's weights, such as a batch norm with no variance and no epsilon");
+        let error = error!(Unsupported, "channel {channel} of its result is multiplied by infinity")
+            .with_remedy("Check the weights of the batch norm or the scale after it");
         Err(error.at(format!("a convolution or linear layer {}", self.origin).trim_end()))
     }
 }

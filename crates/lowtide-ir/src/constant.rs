@@ -331,7 +331,7 @@ fn terms_per_element(op: &Op, operands: &[Constant]) -> usize {
     let shape = |index: usize| &operands[index].ty().shape;
     match op {
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Resample { .. } => shape(1)[1..].iter().product(),
-        Op::MatMul => shape(0)[shape(0).len() - 1],
+        Op::MatMul(_) => shape(0)[shape(0).len() - 1],
         Op::Attention(_) => shape(1)[2] * shape(1)[3],
         Op::Pool { window, .. } => window[0].size * window[1].size,
         Op::Softmax { .. } | Op::Normalize { .. } => 4,

@@ -66,6 +66,7 @@ pub enum Op {
     Conv {
         window: Window,
         groups: usize,
+        summation: Summation,
     },
     /// `(input [N, C, H, W], weights [O, C / groups, KH, KW])`: input pixel `i` adds to output pixel
     /// `i * stride + tap * dilation - padding before`. The result's shape says where the output ends.
@@ -74,7 +75,7 @@ pub enum Op {
         groups: usize,
     },
     /// `([.., M, K], [.., K, N])`, with leading axes broadcast.
-    MatMul,
+    MatMul(Summation),
     /// Over the last two axes of `[N, C, H, W]`. The result's shape gives the number of windows, so the last may
     /// reach past the padding.
     Pool {
@@ -107,9 +108,27 @@ impl Op {
         matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast)
     }
 
+    pub fn has_exact_sums(&self) -> bool {
+        matches!(self, Self::Conv { summation: Summation::Exact, .. } | Self::MatMul(Summation::Exact))
+    }
+
     pub fn is_view(&self) -> bool {
         matches!(self, Self::Reshape | Self::Broadcast | Self::Permute(_) | Self::Slice { .. })
     }
+}
+
+/// What a convolution or a matrix product promises about its sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Summation {
+    /// They are as accurate as the plan's precision, by any method.
+    Rounded,
+    /// They are exact at every precision, given at most [`Summation::EXACT_TERMS`] products of integers from -255 to 255.
+    Exact,
+}
+
+impl Summation {
+    /// So many such products stay below 2^24, up to which f32 holds every integer. Their factors fit tf32 and f16.
+    pub const EXACT_TERMS: usize = 256;
 }
 
 /// An `f32` attribute that can be hashed.

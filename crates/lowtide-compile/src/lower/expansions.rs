@@ -30,7 +30,7 @@ impl Lowering<'_> {
 
 fn join(first: &Kernel, second: &Kernel) -> Option<Conv> {
     let (Kernel::Conv(first), Kernel::Conv(second)) = (first, second) else { return None };
-    let Conv { input, filter, packed, window, epilogue, output, expansion } = first;
+    let Conv { input, filter, packed, window, epilogue, output, expansion, .. } = first;
     let is_pointwise =
         *window == [WindowAxis::POINT; 2] && filter.groups == 1 && input.layout.shape[..3] == output.layout.shape[..3];
     let is_alone = expansion.is_none() && epilogue.residual.is_none();

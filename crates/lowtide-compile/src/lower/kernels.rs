@@ -56,7 +56,12 @@ impl Lowering<'_> {
 
     pub(super) fn reduce(&mut self, id: NodeId, op: ReduceOp, axes: &[usize]) -> Result<Operand> {
         let (input, split) = self.split(self.graph[id].operands[0], axes)?;
-        let dtype = if matches!(op, ReduceOp::ArgMax | ReduceOp::ArgMin) { DType::I64 } else { input.dtype };
+        let dtype = match op {
+            ReduceOp::ArgMax | ReduceOp::ArgMin => DType::I64,
+            // Terms that are stored as f16 easily come to more than it holds.
+            ReduceOp::Sum | ReduceOp::Product => self.graph[id].ty.dtype,
+            ReduceOp::Mean | ReduceOp::Max | ReduceOp::Min => input.dtype,
+        };
         let result = self.dense_result(id, &split.order, dtype);
         self.push(id, Kernel::Reduce(Reduce { op, input, output: split.flatten(&result)? }))?;
         Ok(result)

@@ -106,7 +106,7 @@ impl Lowering<'_> {
             Op::Gather { axis, from_end } => self.gather(id, *axis, *from_end),
             Op::Reduce { op, axes } => self.reduce(id, *op, axes),
             Op::CumSum { axis } => self.cumsum(id, *axis),
-            Op::MatMul => self.matmul(id),
+            Op::MatMul(_) => self.matmul(id),
             Op::Pool { window, kind } => self.pool(id, *window, *kind),
             Op::Resample { axis } => self.resample(id, *axis),
             Op::Softmax { axis, log } => self.softmax(id, *axis, *log),

@@ -1,6 +1,6 @@
 //! Chooses where a result goes, in which order of axes, and how its floats are stored.
 
-use lowtide_ir::{DType, Layout, NodeId, Op, Result, Span};
+use lowtide_ir::{DType, Layout, NodeId, Op, PoolKind, Result, Span};
 
 use super::{Lowering, is_innermost};
 use crate::fuse::{has_constant_matrix, pull_back};
@@ -109,7 +109,7 @@ impl Lowering<'_> {
                 _ if node.operands[0] != id => true,
                 Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => is_innermost(layout, 1),
                 Op::Softmax { axis, .. } | Op::Normalize { axis, .. } => is_innermost(layout, axis),
-                Op::MatMul if has_constant_matrix(self.graph, user) => layout.is_contiguous(),
+                Op::MatMul(_) if has_constant_matrix(self.graph, user) => layout.is_contiguous(),
                 // Resizing, and padding by reflection, keep the order that they are given.
                 Op::Gather { axis, .. } | Op::Resample { axis }
                     if axis >= 2 && node.ty.rank() == layout.rank() && lookahead > 0 =>
@@ -128,15 +128,23 @@ impl Lowering<'_> {
     ///
     /// In f16, the tensors that products read and write are halved, and so is what flows between them. Everything else
     /// stays f32, above all the terms of a sum, whose squares and totals overflow f16 easily, and scores on their way to
-    /// a softmax, which are masked with numbers beyond f16.
+    /// a softmax, which are masked with numbers beyond f16. Sums that must be exact stay f32 too.
     pub(super) fn storage(&self, id: NodeId, sources: &[&Operand]) -> DType {
         let ty = &self.graph[id].ty;
-        if ty.dtype != DType::F32 || self.plan.precision != Precision::F16 {
+        if ty.dtype != DType::F32 || self.plan.precision != Precision::F16 || self.graph[id].op.has_exact_sums() {
             return ty.dtype;
         }
         let is_product =
-            |op: &Op| matches!(op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::MatMul | Op::Attention(_));
-        let needs_range = |op: &Op| matches!(op, Op::Reduce { .. } | Op::CumSum { .. } | Op::Softmax { .. });
+            |op: &Op| matches!(op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::MatMul(_) | Op::Attention(_));
+        let needs_range = |op: &Op| {
+            matches!(
+                op,
+                Op::Reduce { .. }
+                    | Op::CumSum { .. }
+                    | Op::Softmax { .. }
+                    | Op::Pool { kind: PoolKind::Average { .. }, .. }
+            )
+        };
         let from_halves = sources.iter().any(|source| source.dtype == DType::F16);
         let halved =
             self.feeds(id, &is_product, LOOKAHEAD) || (from_halves && !self.feeds(id, &needs_range, LOOKAHEAD));

@@ -1,6 +1,8 @@
 //! Convolutions, matrix products and attention.
 
-use lowtide_ir::{Attention, Constant, DType, Layout, NodeId, Op, Result, Span, Window, WindowAxis, bail, coalesce};
+use lowtide_ir::{
+    Attention, Constant, DType, Layout, NodeId, Op, Result, Span, Summation, Window, WindowAxis, bail, coalesce,
+};
 
 use super::placement::LOOKAHEAD;
 use super::{Lowering, is_innermost};
@@ -23,7 +25,8 @@ impl Lowering<'_> {
     /// Lowers a chain that starts with a convolution, or a product with a constant matrix, and ends at `tail`.
     pub(super) fn filter(&mut self, tail: NodeId, chain: &Chain) -> Result<Operand> {
         let (graph, head) = (self.graph, &self.graph[chain.head]);
-        let is_matrix = head.op == Op::MatMul;
+        let is_matrix = matches!(head.op, Op::MatMul(_));
+        let storage = if head.op.has_exact_sums() { DType::F32 } else { self.product_storage() };
         // Views a tensor as `[N, H, W, C]`.
         let pixels = move |layout: &Layout| {
             let view = match layout.shape.last() {
@@ -39,7 +42,7 @@ impl Lowering<'_> {
             Some(operand.with(pixels(&pull_back(graph, views, operand.layout.clone())?)?))
         };
         let dense = |lowering: &mut Self, views: &[NodeId]| {
-            let buffer = lowering.temporary(tail, lowering.product_storage(), chain.dense_layout(graph));
+            let buffer = lowering.temporary(tail, storage, chain.dense_layout(graph));
             push_forward(graph, views, buffer.layout.clone()).map(|layout| buffer.with(layout))
         };
 
@@ -55,16 +58,14 @@ impl Lowering<'_> {
             }
         }
         let natural = expected(push_forward(graph, &chain.views, chain.dense_layout(graph)))?.order();
-        let home = self
-            .home(tail, &natural, self.product_storage(), LOOKAHEAD)
-            .filter(|home| fit(home, &chain.views).is_some());
+        let home = self.home(tail, &natural, storage, LOOKAHEAD).filter(|home| fit(home, &chain.views).is_some());
         let result = expected(home.or_else(|| dense(self, &chain.views)))?;
         let (input, output) = (expected(fit(&input, &[]))?, expected(fit(&result, &chain.views))?);
 
         let weights = expected(graph[head.operands[1]].constant.clone())?;
         let mut job = Filtering { input, weights, groups: 1, window: [WindowAxis::POINT; 2], epilogue, output };
         match head.op {
-            Op::Conv { window, groups } => self.push_conv(chain, Filtering { window, groups, ..job })?,
+            Op::Conv { window, groups, .. } => self.push_conv(chain, Filtering { window, groups, ..job })?,
             Op::ConvTranspose { window, groups } => self.push_phases(chain, &Filtering { window, groups, ..job })?,
             _ => {
                 let (depth, columns) = (job.input.layout.shape[3], job.output.layout.shape[3]);
@@ -93,7 +94,9 @@ impl Lowering<'_> {
         let filter = FilterShape { groups, outputs: rows / groups, inputs, height, width };
         let scale = chain.scale.clone().map(|factors| Scale { factors, origin: self.graph[chain.head].origin.clone() });
         let packed = self.weight(Weight::filter(weights, filter, scale, self.target));
-        self.push(chain.head, Kernel::Conv(Conv { input, filter, packed, window, epilogue, output, expansion: None }))
+        let summation = if self.graph[chain.head].op.has_exact_sums() { Summation::Exact } else { Summation::Rounded };
+        let conv = Conv { input, filter, packed, window, summation, epilogue, output, expansion: None };
+        self.push(chain.head, Kernel::Conv(conv))
     }
 
     /// Outputs of a transposed convolution that are a stride apart use the same taps. Each such phase is an ordinary

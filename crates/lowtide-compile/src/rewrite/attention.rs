@@ -1,6 +1,6 @@
 //! Recognises attention that a framework spelled out, so that its score matrix is never stored.
 
-use lowtide_ir::{Attention, BinaryOp, Builder, DType, NodeId, Op, Real, ReduceOp, Result, Scalar, UnaryOp};
+use lowtide_ir::{Attention, BinaryOp, Builder, DType, NodeId, Op, Real, ReduceOp, Result, Scalar, Summation, UnaryOp};
 
 use super::{binary, either_way, number, operand_of};
 use crate::AttentionKernel;
@@ -28,7 +28,8 @@ struct Scores {
 
 pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let node = builder.node(id);
-    let (Op::MatMul, &[weights, values], None) = (&node.op, &node.operands[..], &node.constant) else {
+    let (Op::MatMul(Summation::Rounded), &[weights, values], None) = (&node.op, &node.operands[..], &node.constant)
+    else {
         return Ok(None);
     };
     let unguarded = without_nan_guard(builder, keeping_matrices(builder, weights));
@@ -101,7 +102,7 @@ fn scores(builder: &mut Builder, id: NodeId, depth: usize) -> Result<Option<Scor
         return Ok(Some(Scores { scale: found.scale * factor, bias, ..found }));
     }
     match (&node.op, &node.operands[..]) {
-        (Op::MatMul, &[query, keys]) if node.constant.is_none() => {
+        (Op::MatMul(Summation::Rounded), &[query, keys]) if node.constant.is_none() => {
             let [(query, first), (keys, second)] =
                 [query, keys].map(|side| scaled(builder, side).unwrap_or((side, 1.0)));
             Ok(Some(Scores { query, keys, scale: first * second, bias: None, shape: node.ty.shape }))

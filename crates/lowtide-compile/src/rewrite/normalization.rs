@@ -1,6 +1,6 @@
-//! Recognises layer norm and RMS norm that a framework spelled out in reductions.
+//! Recognises the layer, group, instance and RMS norms that a framework spelled out in reductions.
 
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, Result, UnaryOp};
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, Result, UnaryOp, inverse_permutation};
 
 use super::{binary, either_way, number, operand_of};
 
@@ -30,7 +30,7 @@ pub fn recognise_distributed(builder: &mut Builder, id: NodeId) -> Result<Option
     });
     let found = candidates.into_iter().find_map(|(x, factor, shift)| {
         let (spread, scale) = over_spread(builder, factor)?;
-        let (_, mean) = centring(builder, &spread).filter(|(source, _)| *source == x)?;
+        let (_, mean) = centring(builder, spread.deviation, &spread.axes).filter(|(source, _)| *source == x)?;
         let negate = Op::Unary(UnaryOp::Neg);
         let is_moved_mean = |id| either_way(builder, id, BinaryOp::Mul).any(|pair| pair == [mean, factor]);
         let is_negated = |id| {
@@ -52,14 +52,19 @@ fn normalize(
     scale: Option<NodeId>,
     bias: Option<NodeId>,
 ) -> Result<Option<NodeId>> {
-    let (x, centered) = centring(builder, spread).map_or((spread.deviation, false), |(x, _)| (x, true));
-    let mut result = match spread.axes[..] {
-        _ if builder.dtype(x) != DType::F32 => return Ok(None),
-        [axis] => builder.normalize_axis(x, axis, spread.epsilon, centered)?,
-        [first, ..] if first + spread.axes.len() == builder.rank(x) => {
-            builder.normalize(x, first, spread.epsilon, centered)?
-        }
-        _ => return Ok(None),
+    let (x, centered) =
+        centring(builder, spread.deviation, &spread.axes).map_or((spread.deviation, false), |(x, _)| (x, true));
+    if builder.dtype(x) != DType::F32 {
+        return Ok(None);
+    }
+    let mut result = if let [axis] = spread.axes[..] {
+        builder.normalize_axis(x, axis, spread.epsilon, centered)?
+    } else {
+        let kept = (0..builder.rank(x)).filter(|axis| !spread.axes.contains(axis));
+        let order: Vec<usize> = kept.chain(spread.axes.iter().copied()).collect();
+        let rows = builder.permute(x, &order)?;
+        let rows = builder.normalize(rows, order.len() - spread.axes.len(), spread.epsilon, centered)?;
+        builder.permute(rows, &inverse_permutation(&order))?
     };
     for (op, vector) in [(BinaryOp::Mul, scale), (BinaryOp::Add, bias)] {
         result = vector.map_or(Ok(result), |vector| builder.binary(op, result, vector))?;
@@ -73,11 +78,10 @@ fn over_spread(builder: &Builder, id: NodeId) -> Option<(Spread, Option<NodeId>)
     scaled.chain([(id, None)]).find_map(|(inverse, scale)| Some((inverse_spread(builder, inverse)?, scale)))
 }
 
-/// `(x, mean)`, if the deviation is `x - mean(x)` over the same axes.
-fn centring(builder: &Builder, spread: &Spread) -> Option<(NodeId, NodeId)> {
-    let [x, mean] = binary(builder, spread.deviation, BinaryOp::Sub)?;
-    (operand_of(builder, mean, &Op::Reduce { op: ReduceOp::Mean, axes: spread.axes.clone() })? == x)
-        .then_some((x, mean))
+/// `(x, mean)`, if `deviation` is `x - mean(x)` over `axes`.
+fn centring(builder: &Builder, deviation: NodeId, axes: &[usize]) -> Option<(NodeId, NodeId)> {
+    let [x, mean] = binary(builder, deviation, BinaryOp::Sub)?;
+    (operand_of(builder, mean, &Op::Reduce { op: ReduceOp::Mean, axes: axes.to_vec() })? == x).then_some((x, mean))
 }
 
 fn spread(builder: &Builder, id: NodeId) -> Option<Spread> {
@@ -103,9 +107,26 @@ fn base_of_power(builder: &Builder, id: NodeId, exponent: f64) -> Option<NodeId>
 /// `mean(deviation²) + epsilon`.
 fn under_root(builder: &Builder, id: NodeId) -> Option<Spread> {
     either_way(builder, id, BinaryOp::Add).find_map(|[variance, epsilon]| {
-        let Op::Reduce { op: ReduceOp::Mean, axes } = &builder.node(variance).op else { return None };
-        let [deviation, again] = binary(builder, builder.node(variance).operands[0], BinaryOp::Mul)?;
-        let is_square = deviation == again && builder.shape(id) == builder.shape(variance);
-        Some(Spread { deviation, axes: axes.clone(), epsilon: number(builder, epsilon)? }).filter(|_| is_square)
+        let (deviation, axes) = mean_square(builder, variance).or_else(|| scaled_variance(builder, variance))?;
+        let epsilon = number(builder, epsilon).filter(|_| builder.shape(id) == builder.shape(variance))?;
+        Some(Spread { deviation, axes: axes.to_vec(), epsilon })
     })
+}
+
+/// `(x, axes)`, if `id` is `mean(x²)` over those axes.
+fn mean_square(builder: &Builder, id: NodeId) -> Option<(NodeId, &[usize])> {
+    let Op::Reduce { op: ReduceOp::Mean, axes } = &builder.node(id).op else { return None };
+    let [x, again] = binary(builder, builder.node(id).operands[0], BinaryOp::Mul)?;
+    (x == again).then_some((x, axes))
+}
+
+/// The same for [`Builder::variance`], which is `mean(((x - mean(x)) / unit)²) * unit * unit` of a deviation `x`.
+fn scaled_variance(builder: &Builder, id: NodeId) -> Option<(NodeId, &[usize])> {
+    let [halfway, unit] = binary(builder, id, BinaryOp::Mul)?;
+    let [variance, again] = binary(builder, halfway, BinaryOp::Mul)?;
+    let (scaled, axes) = mean_square(builder, variance)?;
+    let [corrected, divisor] = binary(builder, scaled, BinaryOp::Div)?;
+    let (deviation, _) = centring(builder, corrected, axes)?;
+    let cancels = [again, divisor] == [unit; 2] && builder.shape(unit) == builder.shape(variance);
+    (cancels && centring(builder, deviation, axes).is_some()).then_some((deviation, axes))
 }

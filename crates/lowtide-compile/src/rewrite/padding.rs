@@ -44,7 +44,9 @@ pub fn fold_into_window(builder: &mut Builder, id: NodeId) -> Result<Option<Node
     let never_largest = value == f64::NEG_INFINITY || (value == 0.0 && sees_input && is_rectified());
     match node.op {
         _ if !(same_count(0) && same_count(1)) => Ok(None),
-        Op::Conv { groups, .. } if value == 0.0 => builder.conv(x, node.operands[1], &window, groups).map(Some),
+        Op::Conv { groups, summation, .. } if value == 0.0 => {
+            builder.conv_with(x, node.operands[1], &window, groups, summation).map(Some)
+        }
         Op::Pool { kind: PoolKind::Max, .. } if never_largest => {
             builder.pool(x, PoolKind::Max, &window, false).map(Some)
         }

@@ -1,11 +1,11 @@
 //! Brings products into the forms that the kernels take.
 
-use lowtide_ir::{Builder, Constant, DType, NodeId, Op, PadMode, Result, Scalar, Span, WindowAxis};
+use lowtide_ir::{Builder, Constant, DType, NodeId, Op, PadMode, Result, Scalar, Span, Summation, WindowAxis};
 
 /// `W · x` is `(xᵀ · Wᵀ)ᵀ`, in which the constant can be packed ahead of time.
 pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let node = builder.node(id);
-    let (Op::MatMul, &[left, right]) = (&node.op, &node.operands[..]) else { return Ok(None) };
+    let (&Op::MatMul(summation), &[left, right]) = (&node.op, &node.operands[..]) else { return Ok(None) };
     let is_weight =
         builder.rank(left) == 2 && builder.node(left).constant.as_ref().is_some_and(|left| left.reads_storage());
     if !is_weight || builder.node(right).constant.is_some() {
@@ -13,7 +13,7 @@ pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Op
     }
     let flip = |builder: &mut Builder, x| builder.transpose(x, builder.rank(x) - 2, builder.rank(x) - 1);
     let (rows, matrix) = (flip(builder, right)?, flip(builder, left)?);
-    let product = builder.matmul(rows, matrix)?;
+    let product = builder.matmul_with(rows, matrix, summation)?;
     flip(builder, product).map(Some)
 }
 
@@ -22,7 +22,9 @@ pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Op
 pub fn split_huge_transposed_matrix(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     const BLOCK_BYTES: usize = 12 << 20;
     let node = builder.node(id);
-    let (Op::MatMul, &[x, matrix], None) = (&node.op, &node.operands[..], &node.constant) else { return Ok(None) };
+    let (Op::MatMul(Summation::Rounded), &[x, matrix], None) = (&node.op, &node.operands[..], &node.constant) else {
+        return Ok(None);
+    };
     let (&[depth, _], Some(stored)) = (builder.shape(matrix), &builder.node(matrix).constant) else { return Ok(None) };
     let bytes = stored.ty().bytes();
     if !stored.is_row_major() || bytes <= 2 * BLOCK_BYTES {
@@ -41,7 +43,11 @@ pub fn split_huge_transposed_matrix(builder: &mut Builder, id: NodeId) -> Result
 /// A filter that depends on the input cannot be packed, so its convolution becomes a product with gathered windows.
 pub fn unfold_variable_filter(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let node = builder.node(id);
-    let (Op::Conv { window, groups } | Op::ConvTranspose { window, groups }) = node.op else { return Ok(None) };
+    let (window, groups, summation) = match node.op {
+        Op::Conv { window, groups, summation } => (window, groups, summation),
+        Op::ConvTranspose { window, groups } => (window, groups, Summation::Rounded),
+        _ => return Ok(None),
+    };
     let (x, weights, transposed) = (node.operands[0], node.operands[1], matches!(node.op, Op::ConvTranspose { .. }));
     if builder.node(weights).constant.as_ref().is_some_and(Constant::is_packable) {
         return Ok(None);
@@ -61,7 +67,7 @@ pub fn unfold_variable_filter(builder: &mut Builder, id: NodeId) -> Result<Optio
     let columns = builder.permute(windows, &[0, 1, 2, 4, 3, 5])?;
     let columns = builder.reshape(columns, &[shape[0], groups, depth, shape[2] * shape[3]])?;
     let rows = builder.reshape(weights, &[groups, shape[1] / groups, depth])?;
-    let product = builder.matmul(rows, columns)?;
+    let product = builder.matmul_with(rows, columns, summation)?;
     builder.reshape(product, &shape).map(Some)
 }
 

@@ -10,7 +10,7 @@ mod strip;
 mod winograd;
 
 use lowtide_compile::{BufferId, Conv};
-use lowtide_ir::{Window, WindowAxis};
+use lowtide_ir::{Summation, Window, WindowAxis};
 
 use crate::epilogue::{Pixels, Recipe};
 use crate::job::{Buffers, Job, Machine, View};
@@ -26,7 +26,9 @@ pub fn prepare(conv: &Conv, machine: Machine) -> Box<dyn Job> {
     let layer = Layer::new(conv, machine);
     if layer.packing.is_lanewise {
         Box::new(lanewise::LanewiseJob::new(layer, machine))
-    } else if let Some(job) = winograd::WinogradJob::new(layer, machine) {
+    } else if conv.summation == Summation::Rounded
+        && let Some(job) = winograd::WinogradJob::new(layer, machine)
+    {
         Box::new(job)
     } else {
         Box::new(dense::DenseJob::new(layer, machine))

@@ -131,9 +131,7 @@ fn scale_and_shift(c: &mut Call, x: NodeId, align: impl Fn(&mut Builder, NodeId)
 fn with_statistics(c: &mut Call, y: NodeId, x: NodeId, axes: &[usize], keep_axes: bool) -> Result<Value> {
     let epsilon = c.float("eps")?;
     let mean = c.builder().reduce(ReduceOp::Mean, x, axes, true)?;
-    let scale = c.formula(c.dtype(x), [x, mean], |[x, mean]| {
-        (((x - mean) * (x - mean)).reduce(ReduceOp::Mean, axes) + epsilon).apply(Rsqrt)
-    })?;
+    let scale = c.formula(c.dtype(x), [x], |[x]| (x.then(|b, x| b.variance(x, axes, 0.0)) + epsilon).apply(Rsqrt))?;
     let dropped = if keep_axes { &[] } else { axes };
     let (mean, scale) = (c.builder().squeeze(mean, dropped)?, c.builder().squeeze(scale, dropped)?);
     Ok(c.tuple_result(&[y, mean, scale]))

@@ -3,7 +3,7 @@
 use lowtide_ir::BinaryOp::{And, Or, Pow};
 use lowtide_ir::ReduceOp::{self, ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
 use lowtide_ir::UnaryOp::{Abs, Exp, Log, Not, Sqrt};
-use lowtide_ir::{DType, NodeId, Result, Scalar, bail, ensure};
+use lowtide_ir::{Builder, DType, NodeId, Result, Scalar, bail, ensure};
 
 use super::call::wrap_axis;
 use super::dtype::floating;
@@ -141,12 +141,8 @@ fn variance(c: &mut Call) -> Result<NodeId> {
         None => c.optional("unbiased", Call::float)?.unwrap_or(1.0),
     };
     let (x, root) = (c.node("self")?, c.name.starts_with("std"));
-    let count = axes(c)?.iter().map(|&axis| c.shape(x)[axis] as f64).product::<f64>();
-    over_axes(c, c.dtype(x), |x, axes| {
-        let deviation = x - x.reduce(Mean, axes);
-        let variance = (deviation * deviation).reduce(Mean, axes) * (count / (count - correction).max(0.0));
-        if root { variance.apply(Sqrt) } else { variance }
-    })
+    let statistic = if root { Builder::standard_deviation } else { Builder::variance };
+    over_axes(c, c.dtype(x), |x, axes| x.then(|b, x| statistic(b, x, axes, correction)))
 }
 
 fn variance_and_mean(c: &mut Call) -> Result<Value> {

@@ -1,6 +1,8 @@
 //! Convolutions over one, two or three axes, channels first. All become the 2-D operators.
 
-use crate::{Builder, DType, NodeId, Op, PadMode, Result, Scalar, ShapeText, Span, WindowAxis, bail, ensure};
+use crate::{
+    Builder, DType, NodeId, Op, PadMode, Result, Scalar, ShapeText, Span, Summation, WindowAxis, bail, ensure,
+};
 
 impl WindowAxis {
     /// Refuses windows that no framework accepts, and those large enough to overflow arithmetic.
@@ -36,14 +38,32 @@ impl WindowAxis {
     }
 }
 
+/// Which of the two operators a convolution becomes.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Ordinary(Summation),
+    Transposed,
+}
+
 impl Builder {
     /// `x` is `[N, C, ..]` and `weights` is `[O, C / groups, ..]`, with one entry of `window` for each further axis.
     pub fn conv(&mut self, x: NodeId, weights: NodeId, window: &[WindowAxis], groups: usize) -> Result<NodeId> {
+        self.conv_with(x, weights, window, groups, Summation::Rounded)
+    }
+
+    pub fn conv_with(
+        &mut self,
+        x: NodeId,
+        weights: NodeId,
+        window: &[WindowAxis],
+        groups: usize,
+        summation: Summation,
+    ) -> Result<NodeId> {
         self.check_convolution(x, weights, window, groups, false)?;
         self.in_f32("convolution", [x, weights], |builder, [x, weights]| {
             let sizes = window.iter().zip(&builder.shape(x)[2..]).map(|(axis, &size)| axis.count(size, false));
             let sizes = sizes.collect::<Result<Vec<_>>>()?;
-            builder.convolve(x, weights, window, groups, &sizes, false)
+            builder.convolve(x, weights, window, groups, &sizes, Kind::Ordinary(summation))
         })
     }
 
@@ -71,7 +91,7 @@ impl Builder {
             let grouped = builder.reshape(weights, &[&[groups, inputs, outputs], taps].concat())?;
             let swapped = builder.transpose(grouped, 1, 2)?;
             let weights = builder.reshape(swapped, &[&[groups * outputs, inputs], taps].concat())?;
-            builder.convolve(x, weights, window, groups, &sizes, true)
+            builder.convolve(x, weights, window, groups, &sizes, Kind::Transposed)
         })
     }
 
@@ -122,7 +142,7 @@ impl Builder {
         window: &[WindowAxis],
         groups: usize,
         sizes: &[usize],
-        transposed: bool,
+        kind: Kind,
     ) -> Result<NodeId> {
         let shape = [&[self.shape(x)[0], self.shape(weights)[0]], sizes].concat();
         if self.ty(x).elements() == 0 {
@@ -131,15 +151,18 @@ impl Builder {
         match *window {
             [only] => {
                 let (x, weights) = (self.unsqueeze(x, 2)?, self.unsqueeze(weights, 2)?);
-                let row = self.convolve(x, weights, &[WindowAxis::POINT, only], groups, &[1, sizes[0]], transposed)?;
+                let row = self.convolve(x, weights, &[WindowAxis::POINT, only], groups, &[1, sizes[0]], kind)?;
                 self.reshape(row, &shape)
             }
             [height, width] => {
                 let window = [height, width];
-                let op = if transposed { Op::ConvTranspose { window, groups } } else { Op::Conv { window, groups } };
+                let op = match kind {
+                    Kind::Ordinary(summation) => Op::Conv { window, groups, summation },
+                    Kind::Transposed => Op::ConvTranspose { window, groups },
+                };
                 self.push(op, &[x, weights], DType::F32, shape)
             }
-            _ => self.convolve_by_depth(x, weights, window, groups, &shape, transposed),
+            _ => self.convolve_by_depth(x, weights, window, groups, &shape, kind),
         }
     }
 
@@ -151,9 +174,9 @@ impl Builder {
         window: &[WindowAxis],
         groups: usize,
         shape: &[usize],
-        transposed: bool,
+        kind: Kind,
     ) -> Result<NodeId> {
-        let (depth, input) = (window[0], self.shape(x).to_vec());
+        let (depth, input, transposed) = (window[0], self.shape(x).to_vec(), kind == Kind::Transposed);
         let frames = self.permute(x, &[0, 2, 1, 3, 4])?;
         // Transposed, it is an ordinary convolution along a depth with zeros between the frames, taps reversed.
         let (frames, stride, before) = if transposed {
@@ -173,7 +196,7 @@ impl Builder {
             let seen = self.reshape(seen, &[input[0] * shape[2], input[1], input[3], input[4]])?;
             let plane = self.slice(weights, 2, Span::new(if transposed { depth.size - 1 - tap } else { tap }, 1))?;
             let plane = self.squeeze(plane, &[2])?;
-            let term = self.convolve(seen, plane, &window[1..], groups, &shape[3..], transposed)?;
+            let term = self.convolve(seen, plane, &window[1..], groups, &shape[3..], kind)?;
             sum = Some(sum.map_or(Ok(term), |sum| self.add(term, sum))?);
         }
         let Some(sum) = sum else { bail!(Internal, "a window has no taps") };

@@ -1,11 +1,15 @@
-//! Matrix products, normalisation and attention.
+//! Matrix products, softmax and attention.
 
-use crate::{Attention, Builder, DType, NodeId, Op, Real, ReduceOp, Result, ShapeText, UnaryOp};
+use crate::{Attention, Builder, DType, NodeId, Op, ReduceOp, Result, ShapeText, Summation};
 use crate::{broadcast_shapes, ensure};
 
 impl Builder {
     /// NumPy's `matmul`: leading axes broadcast, and a vector gains an axis that the result loses again.
     pub fn matmul(&mut self, a: NodeId, b: NodeId) -> Result<NodeId> {
+        self.matmul_with(a, b, Summation::Rounded)
+    }
+
+    pub fn matmul_with(&mut self, a: NodeId, b: NodeId, summation: Summation) -> Result<NodeId> {
         let (left, right) = (self.shape(a).to_vec(), self.shape(b).to_vec());
         let depth = right.len().checked_sub(1).map(|last| right[last.saturating_sub(1)]);
         ensure!(
@@ -17,20 +21,21 @@ impl Builder {
         );
         if left.len() == 1 {
             let row = self.unsqueeze(a, 0)?;
-            let product = self.matmul(row, b)?;
+            let product = self.matmul_with(row, b, summation)?;
             return self.squeeze(product, &[right.len().saturating_sub(2)]);
         }
         if right.len() == 1 {
             let column = self.unsqueeze(b, 1)?;
-            let product = self.matmul(a, column)?;
+            let product = self.matmul_with(a, column, summation)?;
             return self.squeeze(product, &[left.len() - 1]);
         }
         let mut shape = broadcast_shapes(&left[..left.len() - 2], &right[..right.len() - 2])?;
         shape.extend([left[left.len() - 2], right[right.len() - 1]]);
         match self.common_dtype("a matrix product", &[a, b])? {
             dtype if depth == Some(0) => self.full(dtype, &shape, 0.0),
-            DType::F32 | DType::F16 | DType::BF16 => self
-                .in_f32("MatMul", [a, b], |builder, operands| builder.push(Op::MatMul, &operands, DType::F32, shape)),
+            DType::F32 | DType::F16 | DType::BF16 => self.in_f32("MatMul", [a, b], |builder, operands| {
+                builder.push(Op::MatMul(summation), &operands, DType::F32, shape)
+            }),
             // Rare in models, so exact and slow will do.
             _ => {
                 let (a, b) = (self.unsqueeze(a, left.len())?, self.unsqueeze(b, right.len() - 2)?);
@@ -42,59 +47,6 @@ impl Builder {
 
     pub fn softmax(&mut self, x: NodeId, axis: usize, log: bool) -> Result<NodeId> {
         self.along_rows("softmax", x, axis, Op::Softmax { axis, log })
-    }
-
-    /// Normalises over the axes from `first_axis` on: to zero mean and unit variance if `centered` (layer norm), and
-    /// otherwise to a unit mean square (RMS norm). The caller applies any scale and bias.
-    pub fn normalize(&mut self, x: NodeId, first_axis: usize, epsilon: f64, centered: bool) -> Result<NodeId> {
-        self.check_axis(x, first_axis)?;
-        let shape = self.shape(x).to_vec();
-        let rows = self.reshape(x, &[&shape[..first_axis], &[shape[first_axis..].iter().product()]].concat())?;
-        let rows = self.normalize_axis(rows, first_axis, epsilon, centered)?;
-        self.reshape(rows, &shape)
-    }
-
-    /// As [`Builder::normalize`], along one axis.
-    pub fn normalize_axis(&mut self, x: NodeId, axis: usize, epsilon: f64, centered: bool) -> Result<NodeId> {
-        self.along_rows("normalisation", x, axis, Op::Normalize { axis, epsilon: Real(epsilon as f32), centered })
-    }
-
-    /// Normalises each of `groups` groups of channels of `[N, C, ..]`. Instance norm has a group for each channel.
-    pub fn group_norm(&mut self, x: NodeId, groups: usize, epsilon: f64) -> Result<NodeId> {
-        let (channels, shape) = (self.check_axis(x, 1)?, self.shape(x).to_vec());
-        ensure!(groups > 0 && channels % groups == 0, Input, "{channels} channels do not make {groups} groups");
-        let rows = self.reshape(x, &[shape[0], groups, shape[1..].iter().product::<usize>() / groups])?;
-        let rows = self.normalize(rows, 2, epsilon, true)?;
-        self.reshape(rows, &shape)
-    }
-
-    /// Batch norm with fixed `[mean, variance]` and optional `[scale, bias]`, all vectors along `axis`.
-    pub fn batch_norm(
-        &mut self,
-        x: NodeId,
-        axis: usize,
-        [mean, variance]: [NodeId; 2],
-        [scale, bias]: [Option<NodeId>; 2],
-        epsilon: f64,
-    ) -> Result<NodeId> {
-        let dtype = self.dtype(x);
-        ensure!(dtype.is_float(), Input, "batch norm expects floats, but was given {dtype}");
-        let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
-        let (mean, variance) = (self.cast(mean, wide)?, self.cast(variance, wide)?);
-        let variance = self.add(variance, epsilon)?;
-        let mut factor = self.unary(UnaryOp::Rsqrt, variance)?;
-        if let Some(scale) = scale {
-            let scale = self.cast(scale, wide)?;
-            factor = self.mul(factor, scale)?;
-        }
-        let bias = bias.unwrap_or_else(|| self.scalar(wide, 0.0));
-        let (bias, moved_mean) = (self.cast(bias, wide)?, self.mul(mean, factor)?);
-        let shift = self.sub(bias, moved_mean)?;
-        let (factor, shift) = (self.along_axis(factor, x, axis)?, self.along_axis(shift, x, axis)?);
-        let x = self.cast(x, wide)?;
-        let scaled = self.mul(x, factor)?;
-        let shifted = self.add(scaled, shift)?;
-        self.cast(shifted, dtype)
     }
 
     /// Shapes `vector`, with one element for each index of `axis` of `x`, so that it broadcasts against `x`.
@@ -148,7 +100,7 @@ impl Builder {
         })
     }
 
-    fn along_rows(&mut self, what: &str, x: NodeId, axis: usize, op: Op) -> Result<NodeId> {
+    pub(super) fn along_rows(&mut self, what: &str, x: NodeId, axis: usize, op: Op) -> Result<NodeId> {
         self.check_axis(x, axis)?;
         self.in_f32(what, [x], |builder, [x]| builder.push(op, &[x], DType::F32, builder.shape(x).to_vec()))
     }

@@ -11,6 +11,7 @@ mod elementwise;
 mod image;
 mod layers;
 mod movement;
+mod normalization;
 mod pooling;
 mod recurrent;
 mod resize;

@@ -103,11 +103,11 @@ pub(crate) fn apply(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Arr
                 }
             }
         }
-        Op::Conv { window, groups } => windows::conv(x, operands[1], window, *groups, false, &mut result),
+        Op::Conv { window, groups, .. } => windows::conv(x, operands[1], window, *groups, false, &mut result),
         Op::ConvTranspose { window, groups } => windows::conv(x, operands[1], window, *groups, true, &mut result),
         Op::Pool { window, kind } => windows::pool(x, window, *kind, &mut result),
         Op::Resample { axis } => windows::resample(x, operands[1], operands[2], *axis, &mut result),
-        Op::MatMul => layers::matmul(x, operands[1], &mut result),
+        Op::MatMul(_) => layers::matmul(x, operands[1], &mut result),
         Op::Softmax { axis, log } => layers::map_lines(x, *axis, &mut result, |line| layers::softmax(line, *log)),
         Op::Normalize { axis, epsilon, centered } => {
             layers::map_lines(x, *axis, &mut result, |line| layers::normalize(line, epsilon.0.into(), *centered));

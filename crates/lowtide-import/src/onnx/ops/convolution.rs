@@ -1,6 +1,6 @@
 //! Convolutions, and the window attributes that they share with pooling.
 
-use lowtide_ir::{Builder, NodeId, Result, Span, UnaryOp, WindowAxis, bail, ensure};
+use lowtide_ir::{Builder, NodeId, Result, Span, Summation, UnaryOp, WindowAxis, bail, ensure};
 
 use super::{Operator, many, one};
 use crate::onnx::call::{Call, dims, size};
@@ -8,7 +8,9 @@ use crate::onnx::call::{Call, dims, size};
 pub const ATTRIBUTES: &str = "auto_pad dilations group kernel_shape pads strides";
 
 pub const OPERATORS: &[Operator] = &[
-    one("Conv", |b, c| conv(b, c, c.input(0)?, c.input(1)?).and_then(|y| add_bias(b, c, y))).with(ATTRIBUTES).widened(),
+    one("Conv", |b, c| conv(b, c, c.input(0)?, c.input(1)?, Summation::Rounded).and_then(|y| add_bias(b, c, y)))
+        .with(ATTRIBUTES)
+        .widened(),
     one("ConvTranspose", conv_transpose)
         .with("auto_pad dilations group kernel_shape output_padding output_shape pads strides")
         .widened(),
@@ -77,9 +79,9 @@ fn kernel(b: &Builder, c: &Call, weights: NodeId) -> Result<Vec<usize>> {
     Ok(kernel)
 }
 
-pub fn conv(b: &mut Builder, c: &Call, x: NodeId, weights: NodeId) -> Result<NodeId> {
+pub fn conv(b: &mut Builder, c: &Call, x: NodeId, weights: NodeId, summation: Summation) -> Result<NodeId> {
     let window = window(c, &spatial(b, x)?, &kernel(b, c, weights)?)?;
-    b.conv(x, weights, &window, c.count("group", Some(1))?)
+    b.conv_with(x, weights, &window, c.count("group", Some(1))?, summation)
 }
 
 fn add_bias(b: &mut Builder, c: &Call, y: NodeId) -> Result<NodeId> {

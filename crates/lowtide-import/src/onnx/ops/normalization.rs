@@ -1,6 +1,6 @@
 //! Normalisation layers. Statistics are taken in f32 at least, whatever `stash_type` allows.
 
-use lowtide_ir::UnaryOp::{Rsqrt, Sqrt};
+use lowtide_ir::UnaryOp::Rsqrt;
 use lowtide_ir::{BinaryOp, Builder, DType, NodeId, ReduceOp, Result, ensure};
 
 use super::pooling::lp_norm;
@@ -25,10 +25,7 @@ pub const OPERATORS: &[Operator] = &[
 
 /// The mean and the variance.
 fn moments(b: &mut Builder, x: NodeId, axes: &[usize]) -> Result<[NodeId; 2]> {
-    let mean = b.reduce(ReduceOp::Mean, x, axes, true)?;
-    let centered = b.sub(x, mean)?;
-    let squares = b.mul(centered, centered)?;
-    Ok([mean, b.reduce(ReduceOp::Mean, squares, axes, true)?])
+    Ok([b.reduce(ReduceOp::Mean, x, axes, true)?, b.variance(x, axes, 0.0)?])
 }
 
 fn batch_norm(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
@@ -42,18 +39,21 @@ fn batch_norm(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     // Without `spatial`, every element of a sample has its own parameters.
     let is_flat = shape.len() == 1 || (c.int("spatial", 1)? == 0 && !shape.is_empty());
     let x = if is_flat { b.reshape(x, &[shape[0], shape[1..].iter().product()])? } else { x };
-    let (mut statistics, mut running) = ([mean, variance], Vec::new());
-    if c.flag("training_mode")? {
-        let momentum = c.float("momentum", 0.9)?;
-        let current = moments(b, x, &(0..b.rank(x)).filter(|&axis| axis != 1).collect::<Vec<_>>())?;
-        for (statistic, current) in statistics.iter_mut().zip(current) {
-            let (current, kept) = (b.reshape_inferring(current, &[-1])?, b.mul(*statistic, momentum)?);
-            running.push(affine(b, current, 1.0 - momentum, kept)?);
-            *statistic = current;
-        }
+    if !c.flag("training_mode")? {
+        let y = b.batch_norm(x, 1, [mean, variance], [Some(scale), Some(bias)], epsilon)?;
+        return Ok(vec![b.reshape(y, &shape)?]);
     }
-    let y = b.batch_norm(x, 1, statistics, [Some(scale), Some(bias)], epsilon)?;
-    Ok([vec![b.reshape(y, &shape)?], running].concat())
+    let axes: Vec<usize> = (0..b.rank(x)).filter(|&axis| axis != 1).collect();
+    let (current, deviation) = (moments(b, x, &axes)?, b.deviation(x, &axes)?);
+    // Scaled apart, the input and its mean would cancel to more than the deviations of a nearly flat channel.
+    let (zeros, spread) = (b.full(b.dtype(x), &[b.ty(mean).elements()], 0.0)?, b.squeeze(current[1], &axes)?);
+    let y = b.batch_norm(deviation, 1, [zeros, spread], [Some(scale), Some(bias)], epsilon)?;
+    let (mut outputs, momentum) = (vec![b.reshape(y, &shape)?], c.float("momentum", 0.9)?);
+    for (running, current) in [mean, variance].into_iter().zip(current) {
+        let (current, kept) = (b.reshape_inferring(current, &[-1])?, b.mul(running, momentum)?);
+        outputs.push(affine(b, current, 1.0 - momentum, kept)?);
+    }
+    Ok(outputs)
 }
 
 fn widen(b: &mut Builder, x: NodeId) -> Result<NodeId> {
@@ -102,10 +102,9 @@ fn mean_variance_norm(b: &mut Builder, c: &Call) -> Result<NodeId> {
         [] => (0..b.rank(x)).collect(),
         axes => resolve_axes(axes, b.rank(x))?,
     };
-    let [mean, variance] = moments(b, x, &axes)?;
-    let (centered, deviation) = (b.sub(x, mean)?, b.unary(Sqrt, variance)?);
-    let divisor = b.add(deviation, c.float("epsilon", 1e-9)?)?;
-    b.div(centered, divisor)
+    let (deviation, spread) = (b.deviation(x, &axes)?, b.standard_deviation(x, &axes, 0.0)?);
+    let divisor = b.add(spread, c.float("epsilon", 1e-9)?)?;
+    b.div(deviation, divisor)
 }
 
 fn lp_normalization(b: &mut Builder, c: &Call) -> Result<NodeId> {

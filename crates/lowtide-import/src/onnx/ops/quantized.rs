@@ -1,15 +1,13 @@
-//! Linear quantisation to 8 and 16 bits. Results are exact, but there are no integer kernels: products run in f32.
+//! Linear quantisation to 8 and 16 bits. Results are exact, but there are no integer kernels: products run in f32,
+//! in parts that are short enough to be exact, and the parts are added in i32.
 
 use lowtide_ir::BinaryOp::{Equal, Max, Min};
-use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, Span, UnaryOp, bail, ensure};
+use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, Span, Summation, UnaryOp, bail, ensure};
 
 use super::convolution::{ATTRIBUTES, conv, spatial};
 use super::reduce::identity;
 use super::{Operator, add_optional, many, one, replace_where};
 use crate::onnx::call::{Call, size};
-
-/// So many products of two differences of bytes always sum to an integer that f32 holds.
-const EXACT_TERMS: usize = 256;
 
 pub const OPERATORS: &[Operator] = &[
     // `saturate` concerns 8-bit floats only.
@@ -91,6 +89,9 @@ fn operand(b: &mut Builder, c: &Call, [data, zero_point]: [usize; 2], trailing: 
     let x = c.input(data)?;
     ensure!(matches!(b.dtype(x), DType::U8 | DType::I8), Input, "it expects bytes, but was given {}", b.dtype(x));
     let zero_point = c.optional(zero_point)?.map(|zero_point| aligned(b, zero_point, trailing)).transpose()?;
+    // With a zero point of another type, differences could pass 255 and their sums would be rounded.
+    let (dtype, own) = (b.dtype(x), zero_point.map_or(b.dtype(x), |zero_point| b.dtype(zero_point)));
+    ensure!(own == dtype, Input, "it expects a zero point of {dtype} like its tensor, but was given {own}");
     centered(b, x, zero_point)
 }
 
@@ -113,7 +114,6 @@ fn sum_in_chunks(
     let mut total = None;
     for start in (0..len.max(1)).step_by(chunk) {
         let sums = part(b, Span::new(start, chunk.min(len - start)))?;
-        let sums = b.unary(UnaryOp::Round, sums)?;
         let sums = b.cast(sums, DType::I32)?;
         total = Some(add_optional(b, sums, total)?);
     }
@@ -125,9 +125,9 @@ fn integer_matmul(b: &mut Builder, c: &Call, left: [usize; 2], right: [usize; 2]
     // Checks the shapes. Nothing uses the result.
     b.matmul(left, right)?;
     let (left_axis, right_axis) = (b.rank(left) - 1, b.rank(right).saturating_sub(2));
-    sum_in_chunks(b, b.shape(left)[left_axis], EXACT_TERMS, |b, span| {
+    sum_in_chunks(b, b.shape(left)[left_axis], Summation::EXACT_TERMS, |b, span| {
         let (left, right) = (b.slice(left, left_axis, span)?, b.slice(right, right_axis, span)?);
-        b.matmul(left, right)
+        b.matmul_with(left, right, Summation::Exact)
     })
 }
 
@@ -135,13 +135,13 @@ fn integer_conv(b: &mut Builder, c: &Call, x: [usize; 2], weights: [usize; 2]) -
     let kernel = spatial(b, c.input(weights[0])?)?;
     let (x, weights) = (operand(b, c, x, 0)?, operand(b, c, weights, kernel.len() + 1)?);
     // Checks the shapes. Nothing uses the result.
-    conv(b, c, x, weights)?;
+    conv(b, c, x, weights, Summation::Rounded)?;
     let (shape, groups, channels) = (b.shape(x).to_vec(), c.count("group", Some(1))?, b.shape(weights)[1]);
     let grouped = b.reshape(x, &[&[shape[0], groups, channels], &shape[2..]].concat())?;
-    sum_in_chunks(b, channels, EXACT_TERMS / kernel.iter().product::<usize>().max(1), |b, span| {
+    sum_in_chunks(b, channels, Summation::EXACT_TERMS / kernel.iter().product::<usize>().max(1), |b, span| {
         let (x, weights) = (b.slice(grouped, 2, span)?, b.slice(weights, 1, span)?);
         let x = b.reshape(x, &[&[shape[0], groups * span.len], &shape[2..]].concat())?;
-        conv(b, c, x, weights)
+        conv(b, c, x, weights, Summation::Exact)
     })
 }
 

@@ -105,7 +105,7 @@ fn dilated_convolution(c: &mut Call, x: NodeId, block: &[usize], crops: &[[usize
     let image = if is_row { c.builder.unsqueeze(x, 1)? } else { x };
     let convolution = c.move_axis(image, 3, 1)?;
     let convolution = c.builder.node(convolution).clone();
-    let Op::Conv { window, groups } = convolution.op else { return Ok(None) };
+    let Op::Conv { window, groups, .. } = convolution.op else { return Ok(None) };
     let is_plain = window.iter().all(|axis| *axis == WindowAxis { size: axis.size, ..WindowAxis::POINT });
     if !is_plain || (is_row && window[0].size != 1) {
         return Ok(None);

@@ -90,10 +90,8 @@ fn normalize_by_batch(c: &mut Call, axis: usize, epsilon: f64) -> Result<[NodeId
     let others: Vec<usize> = (1..c.builder.rank(x)).collect();
     let count = c.builder.shape(channels)[1..].iter().product::<usize>() as f64;
     let mean = c.builder.reduce(ReduceOp::Mean, channels, &others, true)?;
-    let deviation = c.builder.sub(channels, mean)?;
-    let squares = c.builder.mul(deviation, deviation)?;
-    let total = c.builder.reduce(ReduceOp::Sum, squares, &others, false)?;
-    let mut statistics = [c.builder.squeeze(mean, &others)?, c.builder.div(total, (count - 1.0).max(1.0))?];
+    let variance = c.builder.variance(channels, &others, if count > 1.0 { 1.0 } else { 0.0 })?;
+    let mut statistics = [c.builder.squeeze(mean, &others)?, c.builder.squeeze(variance, &others)?];
     let weight = c.node.float_or("exponential_avg_factor", 1.0)?;
     for (new, old) in statistics.iter_mut().zip([old_mean, old_variance]).filter(|_| weight != 1.0) {
         let (added, kept) = (c.builder.mul(*new, weight)?, c.builder.mul(old, 1.0 - weight)?);
