@@ -110,6 +110,7 @@ impl Picture for GpuPicture<'_> {
         let to_rgb = video::Conversion {
             crop,
             size: [conversion.height, conversion.width],
+            is_mirrored: false,
             quarter_turns: conversion.quarter_turns,
             kr,
             kb,

@@ -33,6 +33,8 @@ pub struct Conversion {
     pub crop: Crop,
     /// The frame's height and width, before it is turned.
     pub size: [usize; 2],
+    /// Left and right change places before it is turned.
+    pub is_mirrored: bool,
     /// Clockwise.
     pub quarter_turns: u8,
     /// The shares of red and blue in luma: 0.299 and 0.114 for BT.601.
@@ -102,6 +104,8 @@ impl Conversion {
             2 => (rows * columns - 1, -columns, -1),
             _ => ((columns - 1) * rows, 1, -rows),
         };
+        let (origin, column_step) =
+            if self.is_mirrored { (origin + (columns - 1) * column_step, -column_step) } else { (origin, column_step) };
         let axis = |start: usize, source: usize, size: usize, step| Axis {
             step,
             start: start as u32,

@@ -143,7 +143,8 @@ impl Call<'_, '_> {
 
     fn display(&mut self, surface: c_int) -> Result<c_int> {
         if let Some(time) = self.times.get_mut(surface as usize).and_then(Option::take) {
-            (self.on_picture)(Picture { time, surface, surfaces: self.surfaces, driver: self.driver })?;
+            let (surfaces, driver) = (self.surfaces, self.driver);
+            (self.on_picture)(Picture { time, surface, waiting: self.times, surfaces, driver })?;
         }
         Ok(1)
     }

@@ -41,6 +41,8 @@ pub struct Picture<'a> {
     /// That of the access unit which held it.
     pub time: i64,
     pub(super) surface: c_int,
+    /// For each surface, the time of its picture, if that is yet to be shown.
+    pub(super) waiting: &'a [Option<i64>],
     pub(super) surfaces: &'a Surfaces,
     pub(super) driver: &'a Driver,
 }
@@ -88,12 +90,22 @@ impl Picture<'_> {
         })
     }
 
-    /// Whether the hardware met damage in it. That is known only once it has been written.
+    /// Waits until it is decoded, as writing it does.
+    pub fn wait(&self) -> Result<()> {
+        self.with_planes(|_, _| Ok(()))
+    }
+
+    /// Whether the hardware met damage in it, or in a picture with an earlier time that is shown later. A B-frame may
+    /// depend on such a one. The answer is known only once this picture has been written or waited for.
     pub fn is_damaged(&self) -> bool {
-        let (Surfaces { cuvid, decoder, .. }, mut report) = (self.surfaces, DecodeStatus::default());
-        // SAFETY: it only writes the result.
-        let asked = unsafe { cuvid.status(self.driver, decoder.raw(), self.surface, &mut report) };
-        asked.is_ok() && report.status >= layouts::STATUS_ERROR
+        let Surfaces { cuvid, decoder, .. } = self.surfaces;
+        let earlier = (0..).zip(self.waiting).filter(|(_, time)| time.is_some_and(|time| time < self.time));
+        earlier.map(|(surface, _)| surface).chain([self.surface]).any(|surface| {
+            let mut report = DecodeStatus::default();
+            // SAFETY: the decoder has this surface, and the call only writes the report.
+            let asked = unsafe { cuvid.status(self.driver, decoder.raw(), surface, &mut report) };
+            asked.is_ok() && report.status >= layouts::STATUS_ERROR
+        })
     }
 
     /// Maps it, lets `enqueue` start work on a stream, and waits for that.
