@@ -8,6 +8,12 @@ from . import _native
 from ._options import libavcodec_folders, nvrtc_folders
 
 
+def owns_process() -> bool:
+    """Whether Python was started to run this command, as a script or with `-m`, and not a program that calls it."""
+    program = sys.orig_argv[-len(sys.argv) :][:1]
+    return [os.path.basename(word) for word in program] == ["lowtide"]
+
+
 def main() -> int:
     # Python's own handler would only take note of Ctrl-C until the command returned.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -19,7 +25,7 @@ def main() -> int:
         os.environ["LOWTIDE_NVRTC"] = folders[0]
     if folders := libavcodec_folders():
         os.environ["LOWTIDE_LIBAVCODEC"] = folders[0]
-    return _native.command(["lowtide", *sys.argv[1:]])
+    return _native.command(["lowtide", *sys.argv[1:]], owns_process())
 
 
 if __name__ == "__main__":

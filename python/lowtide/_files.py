@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from . import _native
-from ._options import FilePath, ImportOptions, Options, checked
+from ._options import FilePath, ImportOptions, PlanOptions, checked
 from ._reports import MemoryPlan
 from ._types import Inspection, with_placeholders
 
@@ -24,7 +24,7 @@ def inspect(path: FilePath, **options: Unpack[ImportOptions]) -> Inspection:
 
 
 def plan(
-    path: FilePath, *arguments: object, named: Mapping[str, object] | None = None, **options: Unpack[Options]
+    path: FilePath, *arguments: object, named: Mapping[str, object] | None = None, **options: Unpack[PlanOptions]
 ) -> MemoryPlan:
     """Works out the memory that a model needs. It reads no weights, and needs no GPU to plan for one.
 
@@ -35,7 +35,9 @@ def plan(
             that the file declares.
         named: Arguments by name.
         options: Those of `load`. A memory limit refuses nothing here, but gives the plan its `largest_batch`.
+            `card` names the GPU to plan for, such as "T4" or "RTX 4090". By default that is the card that is present,
+            and without one the total is enough for all known cards.
     """
-    path, given = os.fsdecode(path), checked(options, Options)
+    path, given = os.fsdecode(path), checked(options, PlanOptions)
     parameters = _native.inspect(path, given).inputs
     return _native.plan(path, given, *with_placeholders(parameters, given, arguments, named or {}))

@@ -47,7 +47,8 @@ class Runtime(Closing):
         threads: CPU threads for each call. By default the process's cores are shared out among the concurrent calls.
         concurrency: How many calls run at once, each in an arena of its own (default 1). Further callers wait.
         idle_timeout: After so many seconds without a call, everything goes back until the next call.
-        keep_cuda_stack_limit: Leave the stack limit of a new CUDA context at the driver's default, which costs memory.
+        keep_cuda_stack_limit: True by default. False lowers the stack limit of a new CUDA context until close, which
+            saves memory but crashes other code's GPU kernels if they recurse or call through pointers.
     """
 
     def __init__(self, **options: Unpack[RuntimeOptions]) -> None:

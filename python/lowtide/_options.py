@@ -38,6 +38,10 @@ class Options(RuntimeOptions, ModelOptions):
     pass
 
 
+class PlanOptions(Options, total=False):
+    card: str | None
+
+
 class FeedOptions(TypedDict, total=False):
     name: str | None
     size: int | tuple[int, int] | None

@@ -111,6 +111,7 @@ class MemoryPlan(Table):
         largest_batch: With a `memory_limit`, the largest batch that fits it, or 0 if none does. It is None if the
             model does not treat the first axis as a batch.
         estimates: The names of the figures that are estimates, as some are for a GPU.
+        card: The GPU that it is for: a card's name, or "any known card".
     """
 
     device: str
@@ -128,6 +129,7 @@ class MemoryPlan(Table):
     peak: Peak | None = None
     largest_batch: int | None = None
     estimates: tuple[str, ...] = ()
+    card: str | None = None
 
 
 @dataclass(frozen=True)

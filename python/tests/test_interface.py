@@ -61,9 +61,17 @@ def test_a_plan_shows_its_peak_and_the_largest_batch():
     assert plan.peak.layer in {tensor.layer for tensor in plan.peak.tensors}
     assert json.loads(json.dumps(plan.to_dict()))["peak"]["step"] == plan.peak.step
 
-    bare = lowtide.plan(DIGITS, (1, 3, 16, 16), device="cuda")
-    with_stacks = lowtide.plan(DIGITS, (1, 3, 16, 16), device="cuda", keep_cuda_stack_limit=True)
+    bare = lowtide.plan(DIGITS, (1, 3, 16, 16), device="cuda", keep_cuda_stack_limit=False)
+    with_stacks = lowtide.plan(DIGITS, (1, 3, 16, 16), device="cuda")
     assert "device_bytes" in bare.estimates and with_stacks.device_bytes > bare.device_bytes
+
+
+def test_a_plan_can_be_for_a_named_card():
+    small, large = (lowtide.plan(DIGITS, (1, 3, 16, 16), card=card) for card in ("t4", "H100"))
+    assert (small.device, small.card, small.precision, large.precision) == ("cuda:0", "T4", "f32", "tf32")
+    assert large.device_bytes - small.device_bytes == (132 * 2048 - 40 * 1024) * 1024
+    with pytest.raises(lowtide.InputError, match="RTX 4090"):
+        lowtide.plan(DIGITS, (1, 3, 16, 16), card="Voodoo")
 
 
 def test_plans_take_declared_types_pictures_and_gpus():

@@ -108,9 +108,13 @@ typedef struct lowtide_runtime_options {
     /// Folders in which to look for NVRTC before the usual places.
     const char *const *nvrtc_folders;
     size_t nvrtc_folder_count;
-    /// Not 0: leaves the stack limit of a context that lowtide creates at the driver's default, which costs memory.
+    /// 0 and 1 leave the context's stack limit alone. With -1, a context that lowtide creates has it at zero until the
+    /// runtime closes or sleeps. That saves memory, but other code's kernels with recursion or indirect calls then crash.
     int32_t keep_cuda_stack_limit;
     int32_t reserved;
+    /// The GPU that `lowtide_plan` is for, such as "T4" or "RTX 4090", whatever the device. NULL is the card that is
+    /// present, and without one all known cards. A runtime ignores it.
+    const char *card;
 } lowtide_runtime_options;
 
 typedef int32_t lowtide_interpolation;

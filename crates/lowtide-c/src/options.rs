@@ -27,9 +27,13 @@ pub struct lowtide_runtime_options {
     /// Folders in which to look for NVRTC before the usual places.
     pub nvrtc_folders: Items<Text>,
     pub nvrtc_folder_count: usize,
-    /// Not 0: leaves the stack limit of a context that lowtide creates at the driver's default, which costs memory.
+    /// 0 and 1 leave the context's stack limit alone. With -1, a context that lowtide creates has it at zero until the
+    /// runtime closes or sleeps. That saves memory, but other code's kernels with recursion or indirect calls then crash.
     pub keep_cuda_stack_limit: i32,
     reserved: i32,
+    /// The GPU that `lowtide_plan` is for, such as "T4" or "RTX 4090", whatever the device. NULL is the card that is
+    /// present, and without one all known cards. A runtime ignores it.
+    pub card: Text,
 }
 
 pub type lowtide_interpolation = i32;
@@ -119,7 +123,8 @@ pub(crate) fn read_runtime_options(given: &Versioned<lowtide_runtime_options>) -
         .map_err(|_| error!(Input, "idle_timeout must be a number of seconds from 0, not {}", given.idle_timeout))?;
     options.idle_timeout = (given.idle_timeout != 0.0).then_some(timeout);
     options.cuda_context = Some(given.cuda_context as usize).filter(|&context| context != 0);
-    options.keep_cuda_stack_limit = given.keep_cuda_stack_limit != 0;
+    options.keep_cuda_stack_limit = given.keep_cuda_stack_limit != -1;
+    options.card = given.card.optional("card")?.map(str::to_owned);
     for folder in given.nvrtc_folders.get(given.nvrtc_folder_count, "nvrtc_folders")? {
         options.nvrtc_folders.push(folder.path("one of nvrtc_folders")?.to_owned());
     }

@@ -1,10 +1,19 @@
 //! The flags that several commands share.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use clap::Args;
 use lowtide::{Bytes, Device, Error, Inspection, ModelOptions, Precision, RuntimeOptions};
+
+static OWNS_PROCESS: AtomicBool = AtomicBool::new(false);
+
+/// Says that the process exists only to run the command. No other code then uses the GPU's context, so the command
+/// saves memory by lowering its stack limit.
+pub fn own_process() {
+    OWNS_PROCESS.store(true, Ordering::Relaxed);
+}
 
 /// Which file to open, and which part of it.
 #[derive(Args)]
@@ -57,6 +66,7 @@ impl RuntimeFlags {
     pub fn options(&self) -> RuntimeOptions {
         let mut options = RuntimeOptions::default().with_device(self.device);
         (options.threads, options.memory_limit) = (self.threads, self.memory_limit.map(|limit| limit.0));
+        options.keep_cuda_stack_limit = !OWNS_PROCESS.load(Ordering::Relaxed);
         options
     }
 }

@@ -28,6 +28,7 @@ use clap::{Parser, Subcommand};
 use lowtide_ir::error;
 
 use crate::commands::{bench, inspect, plan, run, soak, watch};
+pub use crate::flags::own_process;
 use crate::terminal::Terminal;
 
 /// Runs trained neural networks. It tells you the memory first, never exceeds it, and gives it all back.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use lowtide_ir::{Result, ensure};
 
-use crate::context::Owned;
 use crate::driver::{Driver, PageAccess, PageProperties};
 use crate::memory::Region;
+use crate::owned::Owned;
 
 /// Addresses for the whole of the card's memory, with pages behind the first few.
 ///
@@ -43,7 +43,9 @@ impl Arena {
             return Ok(());
         }
         let context = Arc::clone(&self.reservation.context);
-        self.grow(&*context.enter()?, bytes).inspect_err(|_| self.shrink(before))
+        let current = context.enter()?;
+        context.free_leftovers(&current)?;
+        self.grow(&current, bytes).inspect_err(|_| self.shrink(before))
     }
 
     fn grow(&mut self, driver: &Driver, bytes: usize) -> Result<()> {

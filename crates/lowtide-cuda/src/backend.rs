@@ -5,17 +5,24 @@ use std::sync::Arc;
 
 use lowtide_compile::{Backend, Lane, Memory, Precision, Target};
 use lowtide_ir::Result;
+use lowtide_memory::{Ledger, Purpose};
 
 use crate::card::Card;
 use crate::compiler::Compiler;
-use crate::context::{Context, Device, Owned};
-use crate::driver::{self, Driver, Handle};
+use crate::context::Context;
+use crate::device::Device;
+use crate::driver::{Driver, Handle};
 use crate::lane::CudaLane;
 use crate::memory::Allocation;
 use crate::modules::Modules;
 use crate::nvml::Nvml;
+use crate::owned::Owned;
 use crate::target::{ContextCost, CudaTarget};
+use crate::tenancy::{Tenancy, Terms};
 use crate::video::VideoDevice;
+
+/// The ledger's name for a context that a runtime holds without having created it.
+const INHERITED: &str = "inherited context";
 
 #[derive(Clone, Debug, Default)]
 pub struct CudaOptions {
@@ -24,9 +31,11 @@ pub struct CudaOptions {
     /// The caller's `CUcontext`, to use in place of the primary one. It must outlive the back end and all that came
     /// from it.
     pub context: Option<usize>,
-    /// Leaves the stack limit of a context that lowtide creates at the driver's default, which takes 1 KiB for each
-    /// thread that the GPU can hold. Only code with recursion or indirect calls on the GPU needs it.
-    pub keep_stack_limit: bool,
+    /// Lowers the stack limit of a context that lowtide creates to zero while the back end lives, which saves 1 KiB for
+    /// each thread that the GPU can hold. Other code's kernels with recursion or indirect calls then crash.
+    pub lowers_stack_limit: bool,
+    /// Whether the primary context is part of [`Target::device_bytes`]. By default it is if it has to be created.
+    pub pays_for_context: Option<bool>,
     /// Searched for NVRTC before anywhere else.
     pub nvrtc_folders: Vec<PathBuf>,
 }
@@ -38,35 +47,53 @@ pub struct CudaBackend {
     modules: Arc<Modules>,
     /// For reading and writing allocations.
     stream: Arc<Owned>,
+    /// It comes last, so that it ends when the fields above have let go of the context.
+    _tenancy: Option<Tenancy>,
 }
 
 impl CudaBackend {
     /// Needs a driver. NVRTC is looked for only when a kernel is missing from the cache.
     pub fn open(options: CudaOptions) -> Result<Self> {
+        Self::open_in(&Ledger::default(), options, |_| Ok(()))
+    }
+
+    /// `admit` charges what the device will hold, or refuses it, before there is a context. Should the back end inherit
+    /// the context from another, `ledger` lists it outside its limit.
+    pub fn open_in(
+        ledger: &Ledger,
+        options: CudaOptions,
+        admit: impl FnOnce(&dyn Target) -> Result<()>,
+    ) -> Result<Self> {
         let driver = Driver::get()?;
         let version = driver.version()?;
         let adopted = options.context.map(|handle| Context::borrowed(driver, Handle(handle))).transpose()?;
         let device =
             adopted.as_ref().map_or_else(|| Device::new(driver, options.ordinal), |context| Ok(context.device))?;
-        let card = device.card()?;
-        let context = Arc::new(adopted.map_or_else(|| Context::primary(device), Ok)?);
-        let context_cost = match (context.is_new, options.keep_stack_limit) {
-            (false, _) => ContextCost::Shared,
-            (true, true) => ContextCost::WithStacks,
-            (true, false) => {
-                // SAFETY: a context is current. The driver raises the limit again for any kernel that declares a need.
-                unsafe { context.enter()?.set_limit(driver::LIMIT_STACK_SIZE, 0) }?;
-                ContextCost::Bare
+        let (card, name) = (device.card()?, device.name()?);
+        let admit = |context| admit(&CudaTarget { card, precision: card.precision(None)?, context });
+        let (tenancy, context, context_cost) = match adopted {
+            Some(context) => admit(ContextCost::Shared).map(|()| (None, context, ContextCost::Shared))?,
+            None => {
+                let inherited = ledger.open_outside_limit(&INHERITED.into(), Purpose::Device);
+                let terms =
+                    Terms { lowers_stack_limit: options.lowers_stack_limit, pays: options.pays_for_context, inherited };
+                let (tenancy, context, cost) = Tenancy::begin(device, card, terms, admit)?;
+                (Some(tenancy), context, cost)
             }
         };
         let compiler = Compiler::new(card.architecture, version / 1000, options.nvrtc_folders);
         Ok(Self {
-            name: format!("CUDA ({}, sm_{})", device.name()?, card.architecture),
+            name: format!("CUDA ({name}, sm_{})", card.architecture),
             card,
             context_cost,
             modules: Arc::new(Modules::new(&context, card, compiler)),
             stream: Arc::new(Owned::stream(&context)?),
+            _tenancy: tenancy,
         })
+    }
+
+    pub fn pays_for_context(&self) -> bool {
+        self.context_cost != ContextCost::Shared
     }
 
     /// For tests: chooses kernels as if the card were from before sm_90.
@@ -81,13 +108,20 @@ impl CudaBackend {
         self
     }
 
+    /// For tests: chooses kernels as if the driver allowed only clusters of so many blocks.
+    pub fn with_cluster_blocks(mut self, count: usize) -> Self {
+        self.card.cluster_blocks = count;
+        self
+    }
+
     pub fn ordinal(&self) -> usize {
         self.stream.context.device.id as usize
     }
 
-    pub fn video(&self) -> VideoDevice {
+    /// A decoder charges `ledger` for any surfaces that the driver wants beyond those that were foreseen.
+    pub fn video(&self, ledger: &Ledger) -> VideoDevice {
         let (modules, stream) = (Arc::clone(&self.modules), Arc::clone(&self.stream));
-        VideoDevice { modules, stream, page_bytes: self.card.page_bytes }
+        VideoDevice { modules, stream, page_bytes: self.card.page_bytes, ledger: ledger.clone() }
     }
 }
 
@@ -114,7 +148,7 @@ impl Backend for CudaBackend {
 
     fn reported_bytes(&self) -> Option<usize> {
         let nvml = Nvml::start()?;
-        let processes = nvml.gpu_at(&self.stream.context.device.bus_id().ok()?)?.processes();
+        let processes = nvml.gpu_at(&self.stream.context.device.bus_id().ok()?)?.processes()?;
         processes.iter().find(|process| process.id == std::process::id())?.bytes
     }
 

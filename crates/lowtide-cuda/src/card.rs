@@ -1,7 +1,7 @@
 //! What planning and kernel selection know about a GPU.
 
 use lowtide_compile::Precision;
-use lowtide_ir::{Result, ensure};
+use lowtide_ir::{Result, ensure, error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Card {
@@ -12,7 +12,28 @@ pub struct Card {
     /// The most that one block may have.
     pub shared_bytes: usize,
     pub page_bytes: usize,
+    /// The most blocks in one cluster. The driver may allow fewer, but tells only when it is shown a kernel.
+    pub cluster_blocks: usize,
 }
+
+/// The cards that can be planned for by name, with their architecture and multiprocessors.
+const KNOWN: [(&str, usize, usize); 15] = [
+    ("T4", 75, 40),
+    ("A30", 80, 56),
+    ("A100", 80, 108),
+    ("A10", 86, 72),
+    ("A10G", 86, 80),
+    ("A40", 86, 84),
+    ("RTX 3090", 86, 82),
+    ("L4", 89, 58),
+    ("L40S", 89, 142),
+    ("RTX 4090", 89, 128),
+    ("H100", 90, 132),
+    ("H100 PCIe", 90, 114),
+    ("H200", 90, 132),
+    ("B200", 100, 148),
+    ("RTX 5090", 120, 170),
+];
 
 impl Card {
     pub const OLDEST_ARCHITECTURE: usize = 75;
@@ -23,7 +44,45 @@ impl Card {
         threads_per_multiprocessor: 2048,
         shared_bytes: 227 << 10,
         page_bytes: 2 << 20,
+        cluster_blocks: 8,
     };
+
+    /// From the tables of compute capabilities in CUDA's programming guide. `None` for one that is not there yet.
+    pub fn of(architecture: usize, multiprocessors: usize) -> Option<Self> {
+        let (threads_per_multiprocessor, shared_kib) = match architecture {
+            75 => (1024, 64),
+            80 => (2048, 163),
+            86 | 89 | 120 => (1536, 99),
+            90 | 100 => (2048, 227),
+            _ => return None,
+        };
+        let (shared_bytes, cluster_blocks) = (shared_kib << 10, Self::portable_cluster_blocks(architecture));
+        Some(Self {
+            architecture,
+            multiprocessors,
+            threads_per_multiprocessor,
+            shared_bytes,
+            cluster_blocks,
+            ..Self::H100
+        })
+    }
+
+    pub fn known() -> impl Iterator<Item = (&'static str, Self)> {
+        KNOWN.into_iter().filter_map(|(name, architecture, count)| Some((name, Self::of(architecture, count)?)))
+    }
+
+    /// Case, spaces and hyphens do not matter.
+    pub fn named(name: &str) -> Result<(&'static str, Self)> {
+        let plain = |name: &str| name.replace([' ', '-', '_'], "").to_ascii_uppercase();
+        Self::known().find(|(known, _)| plain(known) == plain(name)).ok_or_else(|| {
+            let names = KNOWN.map(|(name, ..)| name).join(", ");
+            error!(Input, "that card is unknown. Name one of {names}, or plan on the machine that has the card")
+        })
+    }
+
+    pub fn portable_cluster_blocks(architecture: usize) -> usize {
+        if architecture >= 90 { Self::H100.cluster_blocks } else { 1 }
+    }
 
     /// The driver sets a stack aside for each of these.
     pub fn resident_threads(&self) -> usize {
@@ -56,6 +115,14 @@ impl Card {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn cards_are_found_by_name() {
+        assert_eq!(Card::known().count(), KNOWN.len());
+        assert_eq!(Card::named("h100"), Ok(("H100", Card::H100)));
+        assert_eq!(Card::named("rtx-4090").unwrap().1.resident_threads(), 128 * 1536);
+        assert!(Card::named("A1").unwrap_err().message().contains("T4, A30, A100"));
+    }
 
     #[test]
     fn cards_without_tf32_default_to_f32_and_refuse_it() {

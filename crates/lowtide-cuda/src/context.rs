@@ -1,150 +1,186 @@
-//! A share in a CUDA context, and the driver's objects that live in one.
+//! A share in a CUDA context, and the rules for using one that other code uses too.
 
-use std::ffi::{CStr, c_int};
-use std::marker::PhantomData;
-use std::sync::Arc;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
-use lowtide_ir::{Result, ensure};
+use lowtide_ir::{Result, bail, ensure};
+use lowtide_memory::{fork, lock};
 
-use crate::card::Card;
-use crate::driver::{self, Driver, Handle, PageProperties};
+use crate::device::Device;
+use crate::driver::{self, Capture, Driver, Handle, Relaxed};
 
-/// A GPU, which can be asked about without a context.
-#[derive(Clone, Copy)]
-pub struct Device {
-    pub driver: &'static Driver,
-    pub id: c_int,
-}
+/// The primary contexts that lowtide has retained. An entry goes only once the driver has been told of the release.
+static RETAINED: Mutex<Vec<Retained>> = Mutex::new(Vec::new());
 
-impl Device {
-    pub fn new(driver: &'static Driver, ordinal: usize) -> Result<Self> {
-        let (mut count, mut id) = (0, 0);
-        // SAFETY: it only writes the result.
-        unsafe { driver.device_count(&mut count) }?;
-        ensure!(
-            ordinal < count as usize,
-            Device,
-            "there is no GPU number {ordinal}: this process sees {count}, numbered from 0. Check the device's name and \
-             CUDA_VISIBLE_DEVICES"
-        );
-        // SAFETY: as above.
-        unsafe { driver.device(&mut id, ordinal as c_int) }?;
-        Ok(Self { driver, id })
-    }
-
-    pub fn name(self) -> Result<String> {
-        self.text(Driver::device_name)
-    }
-
-    pub fn bus_id(self) -> Result<String> {
-        self.text(Driver::device_bus_id)
-    }
-
-    pub fn memory_bytes(self) -> Result<usize> {
-        let mut bytes = 0;
-        // SAFETY: it only writes the result.
-        unsafe { self.driver.device_memory(&mut bytes, self.id) }.map(|()| bytes)
-    }
-
-    /// Refuses a card that cannot run lowtide.
-    pub fn card(self) -> Result<Card> {
-        let architecture =
-            10 * self.attribute(driver::DEVICE_CAPABILITY_MAJOR)? + self.attribute(driver::DEVICE_CAPABILITY_MINOR)?;
-        ensure!(
-            architecture >= Card::OLDEST_ARCHITECTURE,
-            Device,
-            "the {} is sm_{architecture}, and lowtide needs sm_{} (Turing) or later. Use the CPU",
-            self.name()?,
-            Card::OLDEST_ARCHITECTURE
-        );
-        ensure!(
-            self.attribute(driver::DEVICE_HAS_VIRTUAL_MEMORY)? != 0,
-            Device,
-            "the {} lacks virtual memory management. On a virtual GPU, enable unified memory; or use the CPU",
-            self.name()?
-        );
-        let mut page_bytes = 0;
-        // SAFETY: it only writes the result.
-        unsafe { self.driver.page_bytes(&mut page_bytes, &PageProperties::on(self.id), 0) }?;
-        Ok(Card {
-            architecture,
-            multiprocessors: self.attribute(driver::DEVICE_MULTIPROCESSORS)?,
-            threads_per_multiprocessor: self.attribute(driver::DEVICE_THREADS_PER_MULTIPROCESSOR)?,
-            shared_bytes: self.attribute(driver::DEVICE_SHARED_BYTES_PER_BLOCK)?,
-            page_bytes,
-        })
-    }
-
-    fn attribute(self, attribute: c_int) -> Result<usize> {
-        let mut value = 0;
-        // SAFETY: it only writes the result.
-        unsafe { self.driver.device_attribute(&mut value, attribute, self.id) }.map(|()| value as usize)
-    }
-
-    fn text(self, query: unsafe fn(&Driver, *mut u8, c_int, c_int) -> Result<()>) -> Result<String> {
-        let mut text = [0; 256];
-        // SAFETY: the query writes no more than the capacity that it is given.
-        unsafe { query(self.driver, text.as_mut_ptr(), text.len() as c_int - 1, self.id) }?;
-        Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
-    }
+struct Retained {
+    device: c_int,
+    context: Weak<Context>,
+    is_ours: bool,
 }
 
 pub struct Context {
     pub device: Device,
     handle: Handle,
     is_retained: bool,
-    /// Nothing else in the process had it before.
-    pub is_new: bool,
+    /// lowtide created it, and has held it ever since.
+    pub is_ours: bool,
+    /// How many calls of [`Context::await_queued_work`] have begun, and the number of the latest that has ended.
+    waits_begun: AtomicU64,
+    waits_ended: AtomicU64,
+    /// The address and the buffer id of each allocation that the driver failed to free.
+    unfreed: Mutex<Vec<(usize, Option<usize>)>>,
 }
 
 impl Context {
-    /// The device's primary context, which the CUDA runtime and so the frameworks use too. The driver counts its users.
-    pub fn primary(device: Device) -> Result<Self> {
-        let (mut flags, mut active, mut handle) = (0, 0, Handle::NULL);
-        // SAFETY: both only write their results.
-        unsafe {
-            device.driver.primary_state(device.id, &mut flags, &mut active)?;
-            device.driver.retain_primary(&mut handle, device.id)?;
-        }
-        Ok(Self { device, handle, is_retained: true, is_new: active == 0 })
+    fn new(device: Device, handle: Handle, is_retained: bool, is_ours: bool) -> Self {
+        let (waits_begun, waits_ended, unfreed) = Default::default();
+        Self { device, handle, is_retained, is_ours, waits_begun, waits_ended, unfreed }
     }
 
-    /// Someone else's context, which they keep alive.
-    pub fn borrowed(driver: &'static Driver, handle: Handle) -> Result<Self> {
-        ensure!(handle != Handle::NULL, Input, "the CUDA context to adopt is null");
-        let mut context = Self { device: Device { driver, id: 0 }, handle, is_retained: false, is_new: false };
-        let mut id = 0;
-        // SAFETY: a context is current, and the call only writes the result.
-        context.enter().and_then(|current| unsafe { current.context_device(&mut id) })?;
-        context.device.id = id;
+    /// The device's primary context, which the CUDA runtime and so the frameworks use too. The driver counts its users.
+    pub fn primary(device: Device) -> Result<Arc<Self>> {
+        let (_inside, _relaxed) = (fork::enter(), device.driver.relax_capture_mode()?);
+        let mut retained = lock(&RETAINED);
+        let entry = retained.iter().find(|entry| entry.device == device.id);
+        if let Some(context) = entry.and_then(|entry| entry.context.upgrade()) {
+            return Ok(context);
+        }
+        // An entry without a context belongs to a thread that is waiting for the lock in order to release it.
+        let is_ours = entry.is_some_and(|entry| entry.is_ours) || !device.has_primary_context()?;
+        let mut handle = Handle::NULL;
+        // SAFETY: it only writes the result.
+        unsafe { device.driver.retain_primary(&mut handle, device.id) }?;
+        let context = Arc::new(Self::new(device, handle, true, is_ours));
+        retained.retain(|entry| entry.device != device.id);
+        retained.push(Retained { device: device.id, context: Arc::downgrade(&context), is_ours });
         Ok(context)
     }
 
-    pub fn handle(&self) -> Handle {
-        self.handle
+    /// Someone else's context, which they keep alive.
+    pub fn borrowed(driver: &'static Driver, handle: Handle) -> Result<Arc<Self>> {
+        ensure!(handle != Handle::NULL, Input, "the CUDA context to adopt is null");
+        let (mut context, mut id) = (Self::new(Device { driver, id: 0 }, handle, false, false), 0);
+        // SAFETY: a context is current, and the call only writes the result.
+        context.enter().and_then(|current| unsafe { current.context_device(&mut id) })?;
+        context.device.id = id;
+        Ok(Arc::new(context))
     }
 
-    /// Makes it the thread's current context for a while.
+    /// Makes it the thread's current context for a while, in which the thread spoils nobody's stream capture.
     pub fn enter(&self) -> Result<Current<'_>> {
+        let driver = self.device.driver;
+        let relaxed = driver.relax_capture_mode()?;
         // SAFETY: the context is alive while `self` is.
-        unsafe { self.device.driver.push_context(self.handle) }?;
-        Ok(Current { driver: self.device.driver, stays_on_thread: PhantomData })
+        unsafe { driver.push_context(self.handle) }?;
+        Ok(Current { driver, _relaxed: relaxed })
+    }
+
+    /// Frees what `cuMemAlloc` gave. If the driver fails to, [`Context::free_leftovers`] tries again.
+    ///
+    /// # Safety
+    /// `address` is an allocation of this context that is never used again.
+    pub unsafe fn free(&self, address: usize) {
+        let (_current, driver) = (self.enter(), self.device.driver);
+        let id = driver.buffer_id(address);
+        // SAFETY: the caller gives the allocation up.
+        if unsafe { driver.free(address) }.is_err() && !driver.is_inherited() {
+            let _inside = fork::enter();
+            lock(&self.unfreed).push((address, id));
+        }
+    }
+
+    /// Comes before each allocation. Memory that could not be freed has left the ledger, so allocating more in its
+    /// place would break the limit.
+    pub fn free_leftovers(&self, current: &Current) -> Result<()> {
+        let mut unfreed = lock(&self.unfreed);
+        while let Some(&(address, id)) = unfreed.last() {
+            // A call that reports an earlier failure may still have freed it, and the address may now be a neighbour's.
+            if current.buffer_id(address) == id {
+                // SAFETY: the driver never reuses a buffer id, so this is the allocation that `free` was given.
+                unsafe { current.free(address) }.map_err(|error| error.at("freeing GPU memory"))?;
+            }
+            unfreed.pop();
+        }
+        Ok(())
+    }
+
+    /// Stands for all the work that anyone has queued in the context so far.
+    pub fn mark_queued_work(&self) -> u64 {
+        self.waits_begun.load(Ordering::SeqCst) + 1
+    }
+
+    /// Waits for that work. One wait serves all the marks that were taken before it began.
+    ///
+    /// `cuCtxSynchronize` and `cuCtxRecordEvent` invalidate every stream capture in the context, whatever the thread's
+    /// mode, and nothing tells whether there is one. Freeing memory waits for the same work, and leaves captures alone.
+    pub fn await_queued_work(&self, mark: u64) -> Result<()> {
+        if self.waits_ended.load(Ordering::SeqCst) >= mark {
+            return Ok(());
+        }
+        let (current, mut address) = (self.enter()?, 0);
+        let number = self.waits_begun.fetch_add(1, Ordering::SeqCst) + 1;
+        // SAFETY: the context is current, and nothing else knows the address.
+        unsafe {
+            current.allocate(&mut address, 1)?;
+            self.free(address);
+        }
+        self.free_leftovers(&current)?;
+        self.waits_ended.fetch_max(number, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Whether work can be queued behind a caller's stream. If not, this has waited for the stream instead.
+    pub fn can_follow(&self, current: &Current, stream: Handle) -> Result<bool> {
+        match current.capture_of(stream) {
+            Capture::None => Ok(true),
+            // Any use of the default stream would invalidate that capture.
+            Capture::OfBlockingStream => self.await_queued_work(self.mark_queued_work()).map(|()| false),
+            Capture::OfThisStream => bail!(
+                Input,
+                "a tensor's stream is being captured into a CUDA graph, which cannot hold lowtide's work. Call lowtide \
+                 before or after the capture"
+            ),
+        }
+    }
+
+    /// The bytes of stack that each GPU thread has.
+    pub fn stack_limit(&self) -> Result<usize> {
+        let mut bytes = 0;
+        // SAFETY: a context is current, and the call only writes the result.
+        unsafe { self.enter()?.limit(&mut bytes, driver::LIMIT_STACK_SIZE) }.map(|()| bytes)
+    }
+
+    pub fn set_stack_limit(&self, bytes: usize) -> Result<()> {
+        // SAFETY: a context is current, and the driver waits for the kernels that use the present stacks.
+        unsafe { self.enter()?.set_limit(driver::LIMIT_STACK_SIZE, bytes) }
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
+        let Device { driver, id } = self.device;
+        if driver.is_inherited() {
+            return;
+        }
+        if !lock(&self.unfreed).is_empty() {
+            // This is the last chance. What fails again goes with the context.
+            self.enter().and_then(|current| self.free_leftovers(&current)).ok();
+        }
         if self.is_retained {
+            let (_inside, _relaxed) = (fork::enter(), driver.relax_capture_mode());
+            let mut retained = lock(&RETAINED);
             // SAFETY: this pairs with the retain, and all that lived in the context held a share of `self`.
-            let _ = unsafe { self.device.driver.release_primary(self.device.id) };
+            let _ = unsafe { driver.release_primary(id) };
+            retained.retain(|entry| entry.device != id || entry.context.strong_count() > 0);
         }
     }
 }
 
-/// The driver, while a context is current. Dropping it restores the thread's earlier context.
+/// The driver, while a context is current. Dropping it restores the thread's earlier context and capture mode.
 pub struct Current<'a> {
     driver: &'a Driver,
-    stays_on_thread: PhantomData<*const ()>,
+    _relaxed: Relaxed<'a>,
 }
 
 impl std::ops::Deref for Current<'_> {
@@ -159,66 +195,5 @@ impl Drop for Current<'_> {
     fn drop(&mut self) {
         // SAFETY: this pairs with the push, on the same thread.
         let _ = unsafe { self.driver.pop_context(&mut Handle::default()) };
-    }
-}
-
-/// An object of the driver's, which keeps its context alive and is destroyed on drop.
-///
-/// A failure to destroy is ignored: it means that the driver has shut down, or that this is a forked child.
-pub struct Owned<T: Copy = Handle> {
-    pub context: Arc<Context>,
-    raw: T,
-    destroy: unsafe fn(&Driver, T) -> Result<()>,
-}
-
-impl<T: Copy + Default> Owned<T> {
-    /// Runs `create` with the context current.
-    ///
-    /// # Safety
-    /// `destroy` may be called once on what `create` wrote, whenever the result is dropped.
-    pub unsafe fn new(
-        context: &Arc<Context>,
-        create: impl FnOnce(&Driver, &mut T) -> Result<()>,
-        destroy: unsafe fn(&Driver, T) -> Result<()>,
-    ) -> Result<Self> {
-        let mut raw = T::default();
-        create(&*context.enter()?, &mut raw)?;
-        Ok(Self { context: Arc::clone(context), raw, destroy })
-    }
-
-    pub fn raw(&self) -> T {
-        self.raw
-    }
-}
-
-impl Owned {
-    /// A stream that does not wait for the default stream, where other libraries may be busy.
-    pub fn stream(context: &Arc<Context>) -> Result<Self> {
-        // SAFETY: the two functions are a pair.
-        unsafe {
-            Self::new(context, |d, stream| d.create_stream(stream, driver::STREAM_NON_BLOCKING), Driver::destroy_stream)
-        }
-    }
-
-    pub fn event(context: &Arc<Context>, is_timed: bool) -> Result<Self> {
-        let flags = if is_timed { 0 } else { driver::EVENT_DISABLE_TIMING };
-        // SAFETY: the two functions are a pair.
-        unsafe { Self::new(context, |d, event| d.create_event(event, flags), Driver::destroy_event) }
-    }
-
-    /// An event that a thread waits for without spinning.
-    pub fn sleeping_event(context: &Arc<Context>) -> Result<Self> {
-        let flags = driver::EVENT_DISABLE_TIMING | driver::EVENT_BLOCKING_SYNC;
-        // SAFETY: the two functions are a pair.
-        unsafe { Self::new(context, |d, event| d.create_event(event, flags), Driver::destroy_event) }
-    }
-}
-
-impl<T: Copy> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // Most objects can be destroyed without their context being current, so it is tried either way.
-        let _current = self.context.enter();
-        // SAFETY: `new` was promised this.
-        let _ = unsafe { (self.destroy)(self.context.device.driver, self.raw) };
     }
 }

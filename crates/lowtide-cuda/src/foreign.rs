@@ -4,8 +4,10 @@ use std::ffi::c_uint;
 
 use lowtide_ir::{Result, ensure};
 
-use crate::context::{Context, Device};
+use crate::context::Context;
+use crate::device::Device;
 use crate::driver::{self, Driver, Handle};
+use crate::owned::Owned;
 
 /// The number of the GPU that holds `bytes` bytes at `address`.
 ///
@@ -35,6 +37,8 @@ pub fn copy_to_host(ordinal: usize, address: usize, stream: Option<usize>, bytes
         Context::borrowed(driver, owner)
     }?;
     let (current, stream) = (context.enter()?, Handle(stream.unwrap_or(0)));
+    let own_stream = (!context.can_follow(&current, stream)?).then(|| Owned::stream(&context)).transpose()?;
+    let stream = own_stream.as_ref().map_or(stream, Owned::raw);
     // SAFETY: the source is device memory, and the copy ends while the slice is borrowed.
     unsafe {
         current.copy_to_host(bytes.as_mut_ptr(), address, bytes.len(), stream)?;

@@ -8,10 +8,11 @@ use lowtide_compile::{Call, Executable, Place, Plan};
 use lowtide_ir::Result;
 
 use crate::card::Card;
-use crate::context::{Context, Owned};
+use crate::context::Context;
 use crate::driver::{Driver, Edge, Handle, KernelNode, LaunchAttribute, LaunchConfig};
 use crate::launch::{self, Grid, Pointer};
 use crate::modules::{Module, Modules};
+use crate::owned::Owned;
 
 /// Where the memory lies that does not move between calls.
 pub struct Addresses<'a> {
@@ -57,13 +58,20 @@ impl Graph {
         plan: &Arc<Plan>,
         at: &Addresses,
     ) -> Result<Self> {
-        let launches = launch::lower(card, plan)?;
-        let modules = modules.get(launches.iter().map(|(_, launch)| &launch.source).collect())?;
-        let driver = context.enter()?;
-        let mut nodes = launches
-            .iter()
-            .map(|(step, launch)| Node::new(&driver, *step, launch, &modules[&launch.source], plan, at))
-            .collect::<Result<Vec<_>>>()?;
+        let (driver, mut card) = (context.enter()?, *card);
+        let mut nodes = loop {
+            let launches = launch::lower(&card, plan)?;
+            let modules = modules.get(launches.iter().map(|(_, launch)| &launch.source).collect())?;
+            let nodes = launches
+                .iter()
+                .map(|(step, launch)| Node::new(&driver, *step, launch, &modules[&launch.source], plan, at))
+                .collect::<Result<Vec<_>>>()?;
+            // A small slice of a card has no room for the portable size. Smaller clusters need no other scratch.
+            match nodes.iter().filter_map(|node| node.smaller_cluster(&driver)).min() {
+                Some(blocks) if blocks < card.cluster_blocks => card.cluster_blocks = blocks,
+                _ => break nodes,
+            }
+        };
 
         let overlaps = card.overlaps_kernels() && driver.has_programmatic_edges();
         // SAFETY: each object is destroyed by its own function. Nodes join a live graph, and with overlapping edges
@@ -195,6 +203,19 @@ impl Node {
 
     fn cluster(&self) -> Option<LaunchAttribute> {
         self.grid.is_clustered.then(|| LaunchAttribute::cluster(self.grid.parts as u32))
+    }
+
+    /// The largest cluster that the driver allows this launch, if that is less than it has. Where the driver does not
+    /// say, the launch stands, and fails if it must.
+    fn smaller_cluster(&self, driver: &Driver) -> Option<usize> {
+        let (cluster, mut blocks) = (self.cluster()?, 0);
+        let asked = self.describe(|&KernelNode { function, grid, block, shared_bytes, .. }| {
+            let (stream, attributes) = (Handle::NULL, Some(&cluster));
+            let config = LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count: 1 };
+            // SAFETY: the function is loaded in the current context, and the call only writes the result.
+            unsafe { driver.largest_cluster(&mut blocks, function, &config) }
+        });
+        asked.ok().map(|()| blocks.max(1) as usize).filter(|&blocks| blocks < self.grid.parts)
     }
 
     /// Lends the launch in the driver's terms. The driver copies what it needs.

@@ -9,11 +9,12 @@ use lowtide_ir::{Result, bail, ensure};
 
 use crate::arena::Arena;
 use crate::card::Card;
-use crate::context::{Context, Owned};
+use crate::context::{Context, Current};
 use crate::driver::{self, Driver, Handle};
 use crate::graph::{Addresses, Graph};
 use crate::launch::decode_fault;
 use crate::modules::Modules;
+use crate::owned::Owned;
 
 pub struct CudaLane {
     card: Card,
@@ -90,7 +91,7 @@ impl CudaLane {
     /// As for [`Lane::run`], until the stream has finished.
     unsafe fn enqueue(
         &self,
-        driver: &Driver,
+        driver: &Current,
         graph: &Graph,
         call: &Call,
         timings: Option<&mut [Duration]>,
@@ -99,8 +100,10 @@ impl CudaLane {
         // SAFETY: the caller vouches for the call's streams and buffers, and the arena holds the plan's.
         unsafe {
             for &producer in call.streams {
-                driver.record_event(self.event.raw(), Handle(producer))?;
-                driver.wait_for_event(stream, self.event.raw(), 0)?;
+                if self.stream.context.can_follow(driver, Handle(producer))? {
+                    driver.record_event(self.event.raw(), Handle(producer))?;
+                    driver.wait_for_event(stream, self.event.raw(), 0)?;
+                }
             }
             for [device, host, bytes] in self.staged(plan, &plan.inputs, call.inputs) {
                 driver.copy_to_device(device, host as *const u8, bytes, stream)?;

@@ -1,12 +1,13 @@
 //! Device memory for weights, results and frames.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use lowtide_compile::Memory;
 use lowtide_ir::{Result, ensure};
 
-use crate::context::Owned;
 use crate::driver::Driver;
+use crate::owned::Owned;
 
 /// Some mapped device memory, and the stream that copies to and from it.
 pub struct Region {
@@ -54,21 +55,17 @@ impl Memory for Region {
 /// A region of its own. It keeps the context and one stream alive, and no code.
 pub struct Allocation {
     region: Region,
-    /// Happens when the work that others queued on it has ended.
-    readers: OnceLock<Owned>,
-    _memory: Owned<usize>,
+    /// Marks the work that others may have queued on it, or is 0.
+    readers: AtomicU64,
 }
 
 impl Allocation {
     pub fn new(stream: &Arc<Owned>, bytes: usize) -> Result<Self> {
-        // SAFETY: the two functions are a pair.
-        let memory =
-            unsafe { Owned::new(&stream.context, |d, address| d.allocate(address, bytes.max(1)), Driver::free) }?;
-        Ok(Self {
-            region: Region { stream: Arc::clone(stream), address: memory.raw(), bytes },
-            readers: OnceLock::new(),
-            _memory: memory,
-        })
+        let (current, mut address) = (stream.context.enter()?, 0);
+        stream.context.free_leftovers(&current)?;
+        // SAFETY: a context is current, and the call only writes the result.
+        unsafe { current.allocate(&mut address, bytes.max(1)) }?;
+        Ok(Self { region: Region { stream: Arc::clone(stream), address, bytes }, readers: AtomicU64::new(0) })
     }
 }
 
@@ -86,28 +83,20 @@ impl Memory for Allocation {
     }
 
     /// It marks the whole context. The stream that a consumer once named is no guide: it may have used another, or
-    /// destroyed that one. Drivers before CUDA 12.5 cannot do so, and there this call itself waits.
+    /// destroyed that one.
     fn note_readers(&self) -> Result<()> {
-        let context = &self.region.stream.context;
-        let current = context.enter()?;
-        let readers = match self.readers.get() {
-            Some(readers) => readers,
-            None => Owned::sleeping_event(context).map(|event| self.readers.get_or_init(|| event))?,
-        };
-        // SAFETY: the context is current, and the event is one of its own.
-        unsafe { current.record_context(context.handle(), readers.raw()).or_else(|_| current.synchronize_context()) }
+        self.readers.store(self.region.stream.context.mark_queued_work(), Ordering::SeqCst);
+        Ok(())
     }
 
     fn await_readers(&self) -> Result<()> {
-        // SAFETY: the event is alive.
-        self.readers
-            .get()
-            .map_or(Ok(()), |readers| unsafe { readers.context.enter()?.synchronize_event(readers.raw()) })
+        self.region.stream.context.await_queued_work(self.readers.load(Ordering::SeqCst))
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let _ = self.await_readers();
+        // SAFETY: `new` allocated it, and the driver waits for any readers before it frees it.
+        unsafe { self.region.stream.context.free(self.region.address) }
     }
 }

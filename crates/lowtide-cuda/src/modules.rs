@@ -9,8 +9,9 @@ use lowtide_memory::lock;
 
 use crate::card::Card;
 use crate::compiler::{Compiler, Source};
-use crate::context::{Context, Owned};
+use crate::context::Context;
 use crate::driver::{self, Driver, Handle};
+use crate::owned::Owned;
 
 pub struct Module {
     pub function: Handle,

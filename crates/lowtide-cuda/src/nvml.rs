@@ -1,10 +1,11 @@
 //! The driver's own count of GPU memory, as `nvidia-smi` shows it. It needs no context, and takes no GPU memory.
 
-use std::ffi::{CString, c_char, c_int, c_uint};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::sync::OnceLock;
 
 use libloading::Library;
 
+use crate::card::Card;
 use crate::driver::{Handle, symbol};
 
 const MAX_PROCESSES: usize = 512;
@@ -60,16 +61,15 @@ impl Nvml {
         (status == 0).then(|| Self { library })
     }
 
-    /// Every GPU that may be asked about.
-    pub fn gpus(&self) -> impl Iterator<Item = Gpu<'_>> {
+    /// Every GPU that may be asked about. `None` if NVML does not say how many there are.
+    pub fn gpus(&self) -> Option<Vec<Gpu<'_>>> {
+        type Query = unsafe extern "C" fn(&mut c_uint) -> c_int;
         let mut count = 0;
         // SAFETY: it only writes the result.
-        unsafe {
-            let query = symbol::<unsafe extern "C" fn(&mut c_uint) -> c_int>(self.library, "nvmlDeviceGetCount_v2");
-            query.map(|query| query(&mut count));
-        }
+        let status = unsafe { symbol::<Query>(self.library, "nvmlDeviceGetCount_v2")?(&mut count) };
         // SAFETY: that function takes an index.
-        (0..count).filter_map(|index| unsafe { self.find::<c_uint>("nvmlDeviceGetHandleByIndex_v2", index) })
+        let find = |index| unsafe { self.find::<c_uint>("nvmlDeviceGetHandleByIndex_v2", index) };
+        (status == 0).then(|| (0..count).filter_map(find).collect())
     }
 
     pub fn gpu_at(&self, bus_id: &str) -> Option<Gpu<'_>> {
@@ -108,24 +108,60 @@ impl Gpu<'_> {
         (status == 0).then_some(memory.used as usize)
     }
 
-    /// The processes that compute or draw on it, each once.
-    pub fn processes(self) -> Vec<GpuProcess> {
-        type Query = unsafe extern "C" fn(Handle, &mut c_uint, *mut ProcessInfo) -> c_int;
-        let (mut listed, mut processes) = (vec![ProcessInfo::default(); MAX_PROCESSES], Vec::<GpuProcess>::new());
-        for function in ["nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"] {
-            let mut count = MAX_PROCESSES as c_uint;
-            // SAFETY: the list has room for `count` entries.
-            let status = unsafe {
-                symbol::<Query>(self.nvml.library, function)
-                    .map(|query| query(self.handle, &mut count, listed.as_mut_ptr()))
-            };
-            for &ProcessInfo { id, bytes, .. } in listed.iter().take(if status == Some(0) { count as usize } else { 0 })
-            {
-                if processes.iter().all(|known| known.id != id) {
-                    processes.push(GpuProcess { id, bytes: (bytes != u64::MAX).then_some(bytes as usize) });
-                }
+    /// The processes that compute or draw on it, each once. `None` if NVML does not tell which compute.
+    pub fn processes(self) -> Option<Vec<GpuProcess>> {
+        let computing = self.list("nvmlDeviceGetComputeRunningProcesses_v3")?;
+        // Cards without a display engine may refuse this question.
+        let drawing = self.list("nvmlDeviceGetGraphicsRunningProcesses_v3").unwrap_or_default();
+        let mut processes = Vec::<GpuProcess>::new();
+        for ProcessInfo { id, bytes, .. } in computing.into_iter().chain(drawing) {
+            if processes.iter().all(|known| known.id != id) {
+                processes.push(GpuProcess { id, bytes: (bytes != u64::MAX).then_some(bytes as usize) });
             }
         }
-        processes
+        Some(processes)
+    }
+
+    fn list(self, function: &str) -> Option<Vec<ProcessInfo>> {
+        type Query = unsafe extern "C" fn(Handle, &mut c_uint, *mut ProcessInfo) -> c_int;
+        let (mut listed, mut count) = (vec![ProcessInfo::default(); MAX_PROCESSES], MAX_PROCESSES as c_uint);
+        // SAFETY: the list has room for `count` entries.
+        let status =
+            unsafe { symbol::<Query>(self.nvml.library, function)?(self.handle, &mut count, listed.as_mut_ptr()) };
+        listed.truncate(count as usize);
+        (status == 0).then_some(listed)
+    }
+
+    pub(crate) fn name(self) -> Option<String> {
+        type Query = unsafe extern "C" fn(Handle, *mut u8, c_uint) -> c_int;
+        let mut name = [0; 96];
+        // SAFETY: it writes no more than the capacity that it is given.
+        let status = unsafe {
+            symbol::<Query>(self.nvml.library, "nvmlDeviceGetName")?(
+                self.handle,
+                name.as_mut_ptr(),
+                name.len() as c_uint,
+            )
+        };
+        Some(CStr::from_bytes_until_nul(&name).ok().filter(|_| status == 0)?.to_string_lossy().into_owned())
+    }
+
+    /// `None` for an unknown architecture, and for a card that MIG has cut up, since CUDA sees only a slice of that.
+    pub(crate) fn card(self) -> Option<Card> {
+        let [major, minor] = self.numbers("nvmlDeviceGetCudaComputeCapability")?;
+        let ([cores, _], architecture) = (self.numbers("nvmlDeviceGetNumGpuCores")?, 10 * major + minor);
+        let is_whole = self.numbers("nvmlDeviceGetMigMode").is_none_or(|[mode, _]| mode == 0);
+        let multiprocessors = cores / if architecture <= 80 { 64 } else { 128 };
+        Card::of(architecture, multiprocessors).filter(|_| is_whole && multiprocessors > 0)
+    }
+
+    /// The one or two numbers that a function writes.
+    fn numbers(self, function: &str) -> Option<[usize; 2]> {
+        type Query = unsafe extern "C" fn(Handle, &mut c_uint, &mut c_uint) -> c_int;
+        let (mut first, mut second) = (0, 0);
+        // SAFETY: each of these functions only writes its results, and one with a single result ignores the register
+        // that holds the second.
+        let status = unsafe { symbol::<Query>(self.nvml.library, function)?(self.handle, &mut first, &mut second) };
+        (status == 0).then_some([first as usize, second as usize])
     }
 }

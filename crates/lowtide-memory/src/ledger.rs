@@ -78,7 +78,7 @@ impl Books {
         let (limit, available) = match (cgroup, self.limit.unwrap_or(usize::MAX)) {
             (Some(Room { limit, available }), _) => {
                 // The kernel knows nothing of the room that is kept for what is asleep.
-                let available = available.saturating_sub(CGROUP_MARGIN + self.claimed - self.total);
+                let available = available.saturating_sub(CGROUP_MARGIN + self.claimed.saturating_sub(self.total));
                 self.cgroup_credit = available.min(GROWTH_PER_READING);
                 (limit, available)
             }
@@ -129,7 +129,15 @@ impl Ledger {
 
     /// A charge of no bytes, to be resized.
     pub fn open(&self, owner: &Arc<str>, purpose: Purpose) -> Charge {
-        Charge { ledger: self.clone(), account: (purpose, owner.clone()), bytes: 0, room: 0 }
+        Charge { ledger: self.clone(), account: (purpose, owner.clone()), bytes: 0, room: 0, is_capped: true }
+    }
+
+    /// The same, for memory that was there before the owner and so cannot be refused. It is listed, and is part of the
+    /// total, but takes no room under the limit.
+    pub fn open_outside_limit(&self, owner: &Arc<str>, purpose: Purpose) -> Charge {
+        let mut charge = self.open(owner, purpose);
+        charge.is_capped = false;
+        charge
     }
 
     pub fn charge(&self, owner: &Arc<str>, purpose: Purpose, bytes: usize) -> Result<Charge, OverLimit> {
@@ -150,6 +158,7 @@ pub struct Charge {
     account: (Purpose, Arc<str>),
     bytes: usize,
     room: usize,
+    is_capped: bool,
 }
 
 impl Charge {
@@ -159,7 +168,11 @@ impl Charge {
 
     /// What it counts for against the limit.
     pub fn claimed(&self) -> usize {
-        self.bytes.max(self.room)
+        self.claim_for(self.bytes)
+    }
+
+    fn claim_for(&self, bytes: usize) -> usize {
+        if self.is_capped { bytes.max(self.room) } else { 0 }
     }
 
     /// Keeps up to `room` of what it has claimed from all others, however far it shrinks.
@@ -173,10 +186,10 @@ impl Charge {
     /// Changes nothing if the new size does not fit.
     pub fn resize(&mut self, bytes: usize) -> Result<(), OverLimit> {
         let mut books = self.ledger.books();
-        let growth = bytes.saturating_sub(self.claimed());
+        let growth = self.claim_for(bytes).saturating_sub(self.claimed());
         books.check(growth)?;
         books.cgroup_credit = books.cgroup_credit.saturating_sub(growth);
-        books.claimed = books.claimed - self.claimed() + bytes.max(self.room);
+        books.claimed = books.claimed - self.claimed() + self.claim_for(bytes);
         books.total = books.total - self.bytes + bytes;
         books.peak = books.peak.max(books.total);
         match books.held.get(&self.account).unwrap_or(&0) - self.bytes + bytes {
@@ -198,7 +211,7 @@ impl Charge {
     /// Moves the bytes to a new charge, and leaves none in this one.
     pub fn take(&mut self) -> Self {
         let (bytes, room) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.room));
-        Self { ledger: self.ledger.clone(), account: self.account.clone(), bytes, room }
+        Self { ledger: self.ledger.clone(), account: self.account.clone(), bytes, room, is_capped: self.is_capped }
     }
 
     /// Empties `other`, and keeps all that it had claimed as room, so that nobody can take it in between.
@@ -274,6 +287,16 @@ mod tests {
         room.resize(1000).unwrap();
         drop(room);
         ledger.check(1000).unwrap();
+    }
+
+    #[test]
+    fn a_charge_outside_the_limit_is_listed_and_takes_no_room() {
+        let ledger = Ledger::new(Some(1000));
+        let mut context = ledger.open_outside_limit(&"context".into(), Purpose::Device);
+        context.resize(5000).unwrap();
+        assert_eq!((ledger.total(), ledger.check(1001).unwrap_err().available), (5000, 1000));
+        drop(context);
+        assert_eq!((ledger.total(), ledger.check(1001).unwrap_err().available), (0, 1000));
     }
 
     #[test]

@@ -36,7 +36,10 @@ mod _native {
 
     /// The `lowtide` command. The first word is the program's name.
     #[pyfunction]
-    fn command(py: Python, words: Vec<std::ffi::OsString>) -> u8 {
+    fn command(py: Python, words: Vec<std::ffi::OsString>, owns_process: bool) -> u8 {
+        if owns_process {
+            lowtide_cli::own_process();
+        }
         py.detach(|| lowtide_cli::main(words))
     }
 

@@ -23,6 +23,7 @@ pub fn runtime(given: &Bound<PyDict>) -> PyResult<RuntimeOptions> {
     if let Some(keep) = Setting::of(given, "keep_cuda_stack_limit")? {
         options.keep_cuda_stack_limit = keep.read("True or False")?;
     }
+    options.card = Setting::of(given, "card")?.map(|given| given.read("a name such as \"T4\"")).transpose()?;
     Ok(options)
 }
 

@@ -102,6 +102,7 @@ pub fn plan<'py>(
         "lowtide._reports",
         MemoryPlan {
             device: plan.device.to_string(),
+            card: &plan.card,
             precision: plan.precision.to_string(),
             weights_bytes: plan.weights_bytes,
             arena_bytes: plan.arena_bytes,

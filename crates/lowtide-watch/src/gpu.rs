@@ -63,7 +63,7 @@ impl GpuGauge {
         let mut reading = GpuReading::default();
         let add = |gpu: Gpu| {
             reading.card_bytes += gpu.used_bytes().unwrap_or(0);
-            for process in gpu.processes().into_iter().filter(|process| is_own(process.id)) {
+            for process in gpu.processes().into_iter().flatten().filter(|process| is_own(process.id)) {
                 match process.bytes {
                     Some(bytes) => *reading.own_bytes.get_or_insert(0) += bytes,
                     None => reading.is_withheld = true,
@@ -72,7 +72,7 @@ impl GpuGauge {
         };
         match &self.bus_id {
             Some(bus_id) => self.nvml.gpu_at(bus_id).into_iter().for_each(add),
-            None => self.nvml.gpus().for_each(add),
+            None => self.nvml.gpus().into_iter().flatten().for_each(add),
         }
         reading
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use lowtide_compile::{Backend, Buffer, Plan, Precision, Step, Target, Weight};
 use lowtide_cpu::{CpuBackend, CpuOptions};
-use lowtide_cuda::CudaOptions;
-use lowtide_ir::{Result, TensorType, Tree};
+use lowtide_cuda::PlanningTargets;
+use lowtide_ir::{Result, TensorType, Tree, error};
 use lowtide_memory::Bytes;
 
 use crate::argument::result_device;
@@ -20,6 +20,8 @@ use crate::{ArenaMap, Argument, Device, ModelOptions, RuntimeOptions, guarded};
 #[non_exhaustive]
 pub struct MemoryPlan {
     pub device: Device,
+    /// The GPU that it is for: a card's name, or `any known card`.
+    pub card: Option<String>,
     pub precision: Precision,
     /// A GPU's context and code, or the stacks of the CPU's threads. For a GPU it is an estimate.
     pub device_bytes: usize,
@@ -42,7 +44,7 @@ pub struct MemoryPlan {
 }
 
 /// Plans a model for `arguments`, which may be [placeholders](crate::Tensor::placeholder). It reads no weights, and
-/// needs no GPU to plan for one. The options' memory limit is not applied.
+/// needs no GPU to plan for one: see [`RuntimeOptions::card`]. The options' memory limit is not applied.
 pub fn plan(
     path: impl AsRef<Path>,
     runtime: &RuntimeOptions,
@@ -55,7 +57,9 @@ pub fn plan(
 /// Plans one model at any number of shapes.
 pub(crate) struct Planner {
     pub source: Source,
-    target: Arc<dyn Target>,
+    /// Several where the card is not known. The largest context comes first.
+    targets: Vec<Arc<dyn Target>>,
+    card: Option<String>,
     device: Device,
     lanes: usize,
 }
@@ -64,26 +68,43 @@ impl Planner {
     pub fn open(path: &Path, runtime: &RuntimeOptions, model: &ModelOptions) -> Result<Self> {
         runtime.check()?;
         let source = Source::open(path, model)?;
-        let target = match runtime.device {
-            Device::Cpu => cpu_backend(runtime)?.target(model.precision)?,
-            Device::Cuda(_) => {
-                let (context, keep_stack_limit) = (runtime.cuda_context, runtime.keep_cuda_stack_limit);
-                CudaOptions { context, keep_stack_limit, ..CudaOptions::default() }.planning_target(model.precision)
-            }
+        let (device, card, targets) = if runtime.device == Device::Cpu && runtime.card.is_none() {
+            (Device::Cpu, None, vec![cpu_backend(runtime)?.target(model.precision)?])
+        } else {
+            let cuda = runtime.for_cuda();
+            let PlanningTargets { card, targets } = cuda.planning_targets(runtime.card.as_deref(), model.precision)?;
+            (Device::Cuda(cuda.ordinal), Some(card), targets)
         };
-        Ok(Self { source, target, device: runtime.device, lanes: runtime.concurrency })
+        Ok(Self { source, targets, card, device, lanes: runtime.concurrency })
     }
 
+    /// The plan of the target that needs the most.
     pub fn plan(&self, arguments: &[Argument]) -> Result<MemoryPlan> {
-        let (source, target, device, lanes) = (&self.source, &*self.target, self.device, self.lanes);
-        let Compiled { plan, outputs } = source.compile(arguments, device, result_device(arguments), target)?;
+        let (mut largest, mut left) = (None::<MemoryPlan>, self.targets.iter().map(Arc::as_ref).collect::<Vec<_>>());
+        while let Some(&target) = left.first() {
+            let compiled = self.source.compile(arguments, self.device, result_device(arguments), target)?;
+            // Cards differ in their context and scratch. With the same scratch, one with a smaller context needs less.
+            let needs_other_scratch = |other: &&dyn Target| {
+                let differs = |step: &Step| other.scratch_bytes(&step.kernel) != target.scratch_bytes(&step.kernel);
+                other.precision() != target.precision() || compiled.plan.steps.iter().any(differs)
+            };
+            left = left.into_iter().skip(1).filter(needs_other_scratch).collect();
+            let plan = self.footprint(compiled, target);
+            largest = largest.filter(|largest| largest.total_bytes >= plan.total_bytes).or(Some(plan));
+        }
+        largest.ok_or_else(|| error!(Internal, "there is no device to plan for"))
+    }
+
+    fn footprint(&self, Compiled { plan, outputs }: Compiled, target: &dyn Target) -> MemoryPlan {
+        let (source, device, lanes) = (&self.source, self.device, self.lanes);
         let (device_bytes, weights_bytes) = (device_bytes(target, lanes), block_bytes(&plan.weights, target));
         let (plan_bytes, arena_bytes) =
             (plan_bytes(&plan, device, target, lanes), arena_bytes(&plan, target).saturating_mul(lanes));
         let running = weights_bytes.saturating_add(plan_bytes).saturating_add(arena_bytes);
         let arena = ArenaMap::of(&plan);
-        Ok(MemoryPlan {
+        MemoryPlan {
             device,
+            card: self.card.clone(),
             precision: plan.precision,
             device_bytes,
             weights_bytes,
@@ -95,7 +116,7 @@ impl Planner {
             steps: plan.steps.len(),
             scratch_bytes: arena.scratch_bytes().saturating_mul(lanes),
             arena,
-        })
+        }
     }
 }
 
@@ -126,7 +147,7 @@ pub(crate) fn heap_bytes(plan: &Plan) -> usize {
 
 impl MemoryPlan {
     /// The fields that are estimates. A GPU's driver does not say beforehand what its context and a recorded call will
-    /// take, and kernels choose their scratch to suit the card. These figures are for an H100.
+    /// take, so those are the allowances that a runtime charges. Kernels choose their scratch to suit the card.
     pub fn estimates(&self) -> &'static [&'static str] {
         match self.device {
             Device::Cpu => &[],
@@ -157,6 +178,7 @@ impl MemoryPlan {
 impl fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "memory needed on {} in {}", self.device, self.precision)?;
+        self.card.iter().try_for_each(|card| write!(f, ", for {card}"))?;
         self.rows().iter().try_for_each(|(label, bytes)| write!(f, "\n  {label:<30}{:>12}", Bytes(*bytes)))
     }
 }

@@ -19,6 +19,7 @@ pub(crate) struct Lanes {
     changed: Condvar,
     /// `None` while the runtime is asleep or closed.
     opened: Mutex<Option<Opened>>,
+    pays_for_context: bool,
     options: RuntimeOptions,
     ledger: Ledger,
 }
@@ -65,7 +66,8 @@ impl Lanes {
             arenas: vec![0; options.concurrency],
             charge: ledger.open(&RUNTIME.into(), Purpose::Arena),
         };
-        Self { state: Mutex::new(state), changed: Condvar::new(), opened: Mutex::new(Some(opened)), options, ledger }
+        let (pays_for_context, opened) = (opened.pays_for_context, Mutex::new(Some(opened)));
+        Self { state: Mutex::new(state), changed: Condvar::new(), opened, pays_for_context, options, ledger }
     }
 
     pub fn count(&self) -> usize {
@@ -177,9 +179,9 @@ impl Lanes {
 impl Held<'_> {
     /// Wakes the device if it is asleep.
     pub fn backend(&self) -> Result<Arc<dyn Backend>> {
-        let Lanes { opened, options, ledger, .. } = self.lanes;
+        let Lanes { opened, pays_for_context, options, ledger, .. } = self.lanes;
         let mut opened = lock(opened);
-        let awake = opened.take().map_or_else(|| Opened::new(options, ledger), Ok)?;
+        let awake = opened.take().map_or_else(|| Opened::new(options, ledger, Some(*pays_for_context)), Ok)?;
         Ok(opened.insert(awake).backend.clone())
     }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use lowtide_compile::Backend;
+use lowtide_compile::{Backend, Target};
 use lowtide_cuda::video::VideoDevice;
 use lowtide_cuda::{CudaBackend, CudaOptions};
 use lowtide_ir::Result;
@@ -15,33 +15,40 @@ use crate::{Device, RuntimeOptions, over_limit};
 /// The ledger's name for what belongs to no model.
 pub(crate) const RUNTIME: &str = "runtime";
 
+/// The fields drop in order, so the charge outlasts what it stands for.
 pub(crate) struct Opened {
+    video: Option<VideoDevice>,
     pub backend: Arc<dyn Backend>,
     /// An adopted context decides this, whatever the options say.
     pub device: Device,
+    /// The GPU's context counts against the limit.
+    pub pays_for_context: bool,
     charge: Charge,
-    video: Option<VideoDevice>,
+    ledger: Ledger,
 }
 
 impl Opened {
-    pub fn new(options: &RuntimeOptions, ledger: &Ledger) -> Result<Self> {
-        let (device, backend): (_, Arc<dyn Backend>) = match options.device {
-            Device::Cpu => (Device::Cpu, Arc::new(cpu_backend(options)?)),
-            Device::Cuda(ordinal) => {
-                let backend = CudaBackend::open(CudaOptions {
-                    ordinal,
-                    context: options.cuda_context,
-                    keep_stack_limit: options.keep_cuda_stack_limit,
-                    nvrtc_folders: options.nvrtc_folders.clone(),
-                })?;
-                (Device::Cuda(backend.ordinal()), Arc::new(backend))
+    /// A runtime pays for the GPU's context if it had to create it when it first opened. `pays_for_context` repeats that
+    /// answer on each waking, so that a limit which was enough stays enough, whoever holds the context by then.
+    pub fn new(options: &RuntimeOptions, ledger: &Ledger, pays_for_context: Option<bool>) -> Result<Self> {
+        let mut charge = ledger.open(&RUNTIME.into(), Purpose::Device);
+        let mut admit = |target: &dyn Target| {
+            let charged = charge.resize(device_bytes(target, options.concurrency));
+            charged.map_err(|over| over_limit(format_args!("opening {}", options.device), &over))
+        };
+        let (device, pays_for_context, backend): (_, _, Arc<dyn Backend>) = match options.device {
+            Device::Cpu => {
+                let backend = cpu_backend(options)?;
+                admit(&*backend.target(None)?)?;
+                (Device::Cpu, false, Arc::new(backend))
+            }
+            Device::Cuda(_) => {
+                let backend =
+                    CudaBackend::open_in(ledger, CudaOptions { pays_for_context, ..options.for_cuda() }, admit)?;
+                (Device::Cuda(backend.ordinal()), backend.pays_for_context(), Arc::new(backend))
             }
         };
-        // Only the driver can tell whether a context is new and what it costs, so this one charge follows the fact.
-        let fixed = device_bytes(&*backend.target(None)?, options.concurrency);
-        let charge = ledger.charge(&RUNTIME.into(), Purpose::Device, fixed);
-        let charge = charge.map_err(|over| over_limit(format_args!("opening {device}"), &over))?;
-        Ok(Self { backend, device, charge, video: None })
+        Ok(Self { video: None, backend, device, pays_for_context, charge, ledger: ledger.clone() })
     }
 
     /// `None` on the CPU. The first use pays for what all feeds share.
@@ -49,7 +56,7 @@ impl Opened {
         if let (None, Some(gpu)) = (&self.video, (&*self.backend as &dyn Any).downcast_ref::<CudaBackend>()) {
             let charged = self.charge.resize(self.charge.bytes() + VideoDevice::SHARED_BYTES);
             charged.map_err(|over| over_limit("starting NVDEC", &over))?;
-            self.video = Some(gpu.video());
+            self.video = Some(gpu.video(&self.ledger));
         }
         Ok(self.video.clone())
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use lowtide_compile::Precision;
 use lowtide_cpu::MAX_THREADS;
+use lowtide_cuda::CudaOptions;
 use lowtide_import::ImportOptions;
 use lowtide_ir::{Image, Result, ensure};
 
@@ -26,8 +27,12 @@ pub struct RuntimeOptions {
     pub idle_timeout: Option<Duration>,
     /// A `CUcontext` to run in, in place of the device's primary context. It must outlive the runtime and its results.
     pub cuda_context: Option<usize>,
-    /// Leaves the stack limit of a CUDA context that lowtide creates at the driver's default, which costs memory.
+    /// True by default. If false, a CUDA context that lowtide creates has its stack limit at zero until the runtime
+    /// closes or sleeps. That saves memory, but other code's GPU kernels with recursion or indirect calls then crash.
     pub keep_cuda_stack_limit: bool,
+    /// The GPU that [`plan`](crate::plan) is for, such as `T4` or `RTX 4090`, whatever the device. By default that is the
+    /// card that is present, and without one all known cards. A runtime ignores it.
+    pub card: Option<String>,
     /// Folders in which to look for NVRTC before the usual places.
     pub nvrtc_folders: Vec<PathBuf>,
 }
@@ -41,7 +46,8 @@ impl Default for RuntimeOptions {
             concurrency: 1,
             idle_timeout: None,
             cuda_context: None,
-            keep_cuda_stack_limit: false,
+            keep_cuda_stack_limit: true,
+            card: None,
             nvrtc_folders: Vec::new(),
         }
     }
@@ -66,6 +72,20 @@ impl RuntimeOptions {
 
     pub fn with_idle_timeout(self, timeout: Duration) -> Self {
         Self { idle_timeout: Some(timeout), ..self }
+    }
+
+    pub fn with_card(self, name: impl Into<String>) -> Self {
+        Self { card: Some(name.into()), ..self }
+    }
+
+    pub(crate) fn for_cuda(&self) -> CudaOptions {
+        CudaOptions {
+            ordinal: if let Device::Cuda(ordinal) = self.device { ordinal } else { 0 },
+            context: self.cuda_context,
+            lowers_stack_limit: !self.keep_cuda_stack_limit,
+            pays_for_context: None,
+            nvrtc_folders: self.nvrtc_folders.clone(),
+        }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

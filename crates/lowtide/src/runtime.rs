@@ -34,7 +34,7 @@ impl Runtime {
         guarded(|| {
             options.check()?;
             let ledger = Ledger::new(options.memory_limit);
-            let opened = Opened::new(options, &ledger)?;
+            let opened = Opened::new(options, &ledger, None)?;
             let (device, description) = (opened.device, opened.backend.name());
             let lanes = Lanes::new(opened, options.clone(), ledger.clone());
             let engine = Arc::new(Engine { device, ledger, lanes, models: Mutex::default(), feeds: Feeds::default() });

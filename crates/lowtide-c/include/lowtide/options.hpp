@@ -124,7 +124,12 @@ public:
         fields_.device.kind = LOWTIDE_DEVICE_CUDA;
         return detail::set(this, fields_.cuda_context, context);
     }
-    RuntimeOptions &keep_cuda_stack_limit(bool on) { return detail::set(this, fields_.keep_cuda_stack_limit, on); }
+    /// On by default. Turning it off saves memory, but other code's kernels with recursion or indirect calls crash.
+    RuntimeOptions &keep_cuda_stack_limit(bool on) {
+        return detail::set(this, fields_.keep_cuda_stack_limit, on ? 1 : -1);
+    }
+    /// The GPU that `plan` is for, such as "T4".
+    RuntimeOptions &card(std::string name) { return detail::set(this, card_, std::move(name)); }
     RuntimeOptions &nvrtc_folders(std::vector<std::string> paths) {
         return detail::set(this, nvrtc_folders_, std::move(paths));
     }
@@ -135,12 +140,14 @@ public:
         lowtide_runtime_options fields = fields_;
         fields.nvrtc_folders = folders.data();
         fields.nvrtc_folder_count = folders.size();
+        fields.card = card_.empty() ? nullptr : detail::c_string(card_);
         return body(&fields);
     }
 
 private:
     lowtide_runtime_options fields_ = detail::zeroed<lowtide_runtime_options>();
     std::vector<std::string> nvrtc_folders_;
+    std::string card_;
 };
 
 class ModelOptions {

@@ -19,6 +19,9 @@ const LISTED_TENSORS: usize = 12;
 pub struct Arguments {
     #[command(flatten)]
     shapes: ShapeFlags,
+    /// Plan for this GPU, such as T4, A100 or "RTX 4090" [default: the card that is present, or else all known ones]
+    #[arg(long, value_name = "NAME")]
+    card: Option<String>,
     #[command(flatten)]
     page: PageFlag,
     #[command(flatten)]
@@ -34,7 +37,9 @@ struct Planned {
 }
 
 pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
-    let job = arguments.job.job(Some(&arguments.shapes))?;
+    let mut job = arguments.job.job(Some(&arguments.shapes))?;
+    // The total is mostly wanted as a limit for a program, where the stack limit stays.
+    (job.runtime.card, job.runtime.keep_cuda_stack_limit) = (arguments.card.clone(), true);
     let inputs = job.arguments(0, |ty| Tensor::placeholder(ty.dtype, &ty.shape))?;
     let plan = lowtide::plan(&job.path, &job.runtime, &job.model, &inputs).map_err(|error| job.explain(error))?;
     let outputs = named(&plan.outputs).into_iter().filter_map(|(name, leaf)| Some((name, leaf.tensor()?.clone())));
@@ -69,6 +74,7 @@ impl Planned {
         let is_estimate = plan.device != Device::Cpu;
         let about = if is_estimate { "about " } else { "" };
         let mut headline = format!("Needs {about}{} on {} in {}", bytes(plan.total_bytes), plan.device, plan.precision);
+        headline.extend(plan.card.iter().map(|card| format!(", for {card}")));
         headline.extend(self.largest.iter().map(|largest| format!("; {largest}")));
         let ratio = format!("{:.2} × its lower bound", arena.ratio_to_lower_bound());
         let fixed = if is_estimate { "context and code, estimated" } else { "threads and compiled steps" };
@@ -92,7 +98,8 @@ impl Planned {
         sections.push(Section::table("inputs and outputs", &["role", "name", "type"], &[], ports));
         sections.extend(peak_section(arena, &ratio));
 
-        let estimate = "What is marked as estimated is for an H100 with driver 580. Smaller cards take less.";
+        let estimate = "What is marked as estimated is an allowance, which a runtime charges too. It includes the \
+                        context's stacks, which this command does without when it runs a model.";
         let no_batch = "There is no largest batch, since the model does not treat its inputs' first axis as one.";
         let notes = [(is_estimate, estimate), (self.limit.is_some() && self.largest.is_none(), no_batch)];
         Document {
@@ -125,6 +132,7 @@ impl Planned {
         });
         json!({
             "device": plan.device.to_string(),
+            "card": plan.card,
             "precision": plan.precision.to_string(),
             "inputs": ports(&self.inputs),
             "outputs": ports(&self.outputs),

@@ -62,6 +62,9 @@ fn a_plan_names_what_is_alive_at_its_peak_and_marks_estimates() {
 
     let on_gpu = || lowtide("plan classifier.pt batch.npy --device cuda");
     assert!(on_gpu().text().contains("context and code (estimated)"));
+    let named = lowtide("plan classifier.pt batch.npy --card t4").json();
+    assert_eq!([&named["device"], &named["card"], &named["precision"]], ["cuda:0", "T4", "f32"]);
+    lowtide("plan classifier.pt batch.npy --card Voodoo").fails(1, &["T4", "RTX 4090"]);
     assert!(on_gpu().json()["estimates"].as_array().unwrap().contains(&json!("device_bytes")));
 }
 

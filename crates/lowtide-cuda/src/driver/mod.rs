@@ -3,6 +3,7 @@
 //! Every call passes through [`Driver::invoke`], and every symbol through the loader's search for [`LIBRARY`], so
 //! either can stand in a driver that fails on demand.
 
+mod capture;
 mod types;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -11,6 +12,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 use lowtide_ir::{Error, Result, ensure, error};
 
+pub use capture::{Capture, Relaxed};
 pub use types::*;
 
 const LIBRARY: &str = "libcuda.so.1";
@@ -37,7 +39,7 @@ macro_rules! functions {
             _library: Library,
         }
 
-        #[allow(clippy::too_many_arguments)]
+        #[allow(clippy::too_many_arguments, dead_code)]
         impl Driver {
             fn bind(library: Library) -> Self {
                 // SAFETY: the types are those of `cuda.h`, and the table keeps the library loaded.
@@ -80,8 +82,7 @@ functions! {
     push_context = cuCtxPushCurrent_v2(context: Handle);
     pop_context = cuCtxPopCurrent_v2(context: &mut Handle);
     context_device = cuCtxGetDevice(device: &mut c_int);
-    synchronize_context = cuCtxSynchronize();
-    record_context = cuCtxRecordEvent(context: Handle, event: Handle);
+    limit = cuCtxGetLimit(value: &mut usize, limit: c_int);
     set_limit = cuCtxSetLimit(limit: c_int, value: usize);
 
     allocate = cuMemAlloc_v2(address: &mut usize, bytes: usize);
@@ -112,6 +113,7 @@ functions! {
     destroy_stream = cuStreamDestroy_v2(stream: Handle);
     synchronize_stream = cuStreamSynchronize(stream: Handle);
     swap_capture_mode = cuThreadExchangeStreamCaptureMode(mode: &mut c_int);
+    is_capturing = cuStreamIsCapturing(stream: Handle, state: &mut c_int);
     wait_for_event = cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
     create_event = cuEventCreate(event: &mut Handle, flags: c_uint);
     destroy_event = cuEventDestroy_v2(event: Handle);
@@ -123,6 +125,7 @@ functions! {
     unload_module = cuModuleUnload(module: Handle);
     module_function = cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char);
     set_function_attribute = cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int);
+    largest_cluster = cuOccupancyMaxPotentialClusterSize(blocks: &mut c_int, function: Handle, config: &LaunchConfig);
     launch = cuLaunchKernelEx(config: &LaunchConfig, function: Handle, parameters: *const *const c_void, extra: Handle);
     encode_tiled = cuTensorMapEncodeTiled(
         map: &mut EncodedTensorMap, element: c_int, rank: c_uint, address: usize, sizes: *const u64,
@@ -156,6 +159,18 @@ impl Driver {
             Some(driver) => Ok(driver),
             None => Self::load(LIBRARY).map(|driver| DRIVER.get_or_init(|| driver)),
         }
+    }
+
+    /// The driver, if lowtide or other code has started it already. Starting it has a price that a mere question must
+    /// not: no child that the process forks afterwards can use a GPU.
+    pub fn if_started() -> Option<&'static Self> {
+        // SAFETY: the driver's initialisers have no preconditions, and the count, which fails before a start, is only
+        // written.
+        let is_started = unsafe {
+            let driver = Self::bind(Library::new(LIBRARY).ok()?);
+            driver.device_count(&mut 0).is_ok()
+        };
+        is_started.then(Self::get)?.ok()
     }
 
     fn load(name: &str) -> Result<Self> {
@@ -194,10 +209,22 @@ impl Driver {
         self.add_edges.is_some()
     }
 
+    /// The number by which the driver knows the allocation at `address`, or 0 if there is none.
+    pub fn buffer_id(&self, address: usize) -> Option<usize> {
+        let mut id = 0;
+        // SAFETY: the id is one word, and the driver only looks the address up.
+        unsafe { self.pointer_attributes(1, &POINTER_BUFFER_ID, &(&raw mut id), address) }.ok().map(|()| id)
+    }
+
+    /// Whether this process was forked from the one that started the driver.
+    pub fn is_inherited(&self) -> bool {
+        std::process::id() != self.process
+    }
+
     /// A forked child has the driver's memory but not its threads, so a call there could hang. None is made.
     pub fn invoke(&self, name: &str, call: impl FnOnce() -> Option<Status>) -> Result<()> {
         ensure!(
-            std::process::id() == self.process,
+            !self.is_inherited(),
             Device,
             "this process was forked from one that had opened the GPU, and CUDA does not survive a fork. Open the GPU \
              after forking, or start workers with `spawn`"

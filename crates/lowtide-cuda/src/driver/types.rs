@@ -17,7 +17,6 @@ pub const OUT_OF_MEMORY: Status = 2;
 
 pub const LIMIT_STACK_SIZE: c_int = 0;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
-pub const CAPTURE_RELAXED: c_int = 2;
 pub const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const HOST_ALLOC_DEVICE_MAP: c_uint = 2;
@@ -33,6 +32,7 @@ pub const DEVICE_HAS_VIRTUAL_MEMORY: c_int = 102;
 
 pub const POINTER_CONTEXT: c_int = 1;
 pub const POINTER_MEMORY_TYPE: c_int = 2;
+pub const POINTER_BUFFER_ID: c_int = 7;
 pub const POINTER_DEVICE_ORDINAL: c_int = 9;
 pub const POINTER_RANGE_START: c_int = 11;
 pub const POINTER_RANGE_BYTES: c_int = 12;

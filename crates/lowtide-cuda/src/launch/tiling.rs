@@ -10,7 +10,7 @@ use crate::pack::factor_type;
 /// One step takes this much of the depth.
 pub const ROW_BYTES: usize = 128;
 
-/// The most blocks that every card with clusters allows in one.
+/// The portable size of a cluster. Up to it the parts of a sum take no scratch, whatever the card turns out to allow.
 const MAX_CLUSTER: usize = 8;
 
 const PARTS: [usize; 11] = [1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64];
@@ -99,7 +99,12 @@ impl Tiling {
             let most = (3 * card.multiprocessors / problem.tiles(&tile)).max(1);
             PARTS.into_iter().filter(move |&parts| parts <= most).map(move |parts| split(tile, parts))
         });
-        choices.min_by_key(|choice| choice.nanoseconds(card, precision, problem) as u64).unwrap_or(split(TILES[0], 1))
+        let time = |choice: &Self| choice.nanoseconds(card, precision, problem) as u64;
+        let is_allowed = |choice: &Self| !choice.is_clustered || choice.parts <= card.cluster_blocks;
+        let fastest = choices.clone().min_by_key(time).filter(is_allowed);
+        // The plan has no scratch for a cluster, so its substitute may take none.
+        let substitute = || choices.filter(|choice| is_allowed(choice) && !choice.needs_finishing()).min_by_key(time);
+        fastest.or_else(substitute).unwrap_or(split(TILES[0], 1))
     }
 
     /// The coefficients are a least-squares fit to the times of 38 layer shapes with many choices, in tf32 and f16 on

@@ -90,6 +90,7 @@ impl WarpgroupTiling {
     fn new(card: &Card, work: &Work, tile: WarpgroupTile, parts: usize, sharing: usize) -> Option<Self> {
         let (tiles, steps_per_part) = (work.tiles(&tile), work.steps.div_ceil(parts));
         let can_split = tile.splits()
+            && parts <= card.cluster_blocks
             && work.steps.div_ceil(steps_per_part) == parts
             && tiles * parts <= card.multiprocessors * sharing;
         let blocks = tiles.min(card.multiprocessors * sharing);

@@ -9,8 +9,9 @@ use lowtide_ir::{Result, ensure};
 use super::allocation_bytes;
 use super::layouts::{self, Capabilities, DecoderSettings, Sequence};
 use super::library::Cuvid;
-use crate::context::{Context, Owned};
+use crate::context::Context;
 use crate::driver::Driver;
+use crate::owned::Owned;
 
 const MACROBLOCK: usize = 16;
 const REMEDY: &str = "Decode it on the CPU, or have it encoded otherwise";

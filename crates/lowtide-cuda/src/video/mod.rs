@@ -14,11 +14,11 @@ use std::sync::Arc;
 
 use lowtide_compile::Memory;
 use lowtide_ir::Result;
+use lowtide_memory::Ledger;
 
-use crate::context::Owned;
-use crate::driver;
 use crate::memory::Allocation;
 use crate::modules::Modules;
+use crate::owned::Owned;
 pub use coding::{Chroma, Codec, Coding};
 #[cfg(test)]
 pub(crate) use convert::source as conversion_source;
@@ -33,6 +33,7 @@ pub struct VideoDevice {
     pub(crate) modules: Arc<Modules>,
     pub(crate) stream: Arc<Owned>,
     pub(crate) page_bytes: usize,
+    pub ledger: Ledger,
 }
 
 impl VideoDevice {
@@ -42,9 +43,7 @@ impl VideoDevice {
     /// For a thread that only serves a feed. Without this, its waits would fail while another library captures a CUDA
     /// graph, and would spoil that graph.
     pub fn dedicate_thread(&self) -> Result<()> {
-        let mut mode = driver::CAPTURE_RELAXED;
-        // SAFETY: it only swaps this thread's mode.
-        unsafe { self.stream.context.enter()?.swap_capture_mode(&mut mode) }
+        self.stream.context.device.driver.relax_capture_mode().map(std::mem::forget)
     }
 
     /// What an [`Nvdec`] will hold. Refuses what this card cannot decode.

@@ -12,8 +12,8 @@ use super::layouts::{self, CodedPicture, Displayed, Packet, ParserSettings, Sequ
 use super::library::Cuvid;
 use super::picture::Surfaces;
 use super::{Coding, Picture, VideoDevice};
-use crate::context::Owned;
 use crate::driver::{Driver, Handle};
+use crate::owned::Owned;
 
 /// Receives pictures in the order in which they are shown. Its error ends the call that led to it.
 pub type OnPicture<'a> = dyn FnMut(Picture) -> Result<()> + 'a;

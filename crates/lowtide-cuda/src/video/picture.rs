@@ -11,9 +11,9 @@ use super::convert::{self, Conversion, Crop, Planes};
 use super::layouts::{self, DecodeStatus, MapSettings};
 use super::library::Cuvid;
 use super::{Coding, VideoDevice};
-use crate::context::Owned;
 use crate::driver::{Driver, Handle, LaunchConfig, RowCopy};
 use crate::modules::Module;
+use crate::owned::Owned;
 
 /// A hardware decoder, with what it takes to get pictures out of it.
 pub(super) struct Surfaces {

@@ -1,7 +1,7 @@
 //! The memory promise, as the driver counts it.
 
 use lowtide_compile::Backend;
-use lowtide_cuda::{CudaBackend, CudaOptions, planning_target};
+use lowtide_cuda::{CudaBackend, CudaOptions};
 use lowtide_ir::{Array, ErrorKind};
 
 use crate::support::{ALLOCATIONS, MIB, Network, open, used_bytes};
@@ -10,8 +10,10 @@ use crate::support::{ALLOCATIONS, MIB, Network, open, used_bytes};
 #[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
 fn gpu_memory_is_within_the_plan_and_all_comes_back() {
     let before = used_bytes();
-    for keep_stack_limit in [false, true, false] {
-        let backend = CudaBackend::open(CudaOptions { keep_stack_limit, ..CudaOptions::default() }).unwrap();
+    for lowers_stack_limit in [true, false, true] {
+        let options = CudaOptions { lowers_stack_limit, ..CudaOptions::default() };
+        let planned = options.planning_targets(None, None).unwrap().targets[0].device_bytes();
+        let backend = CudaBackend::open(options).unwrap();
         let mut network = Network::load(&backend, true);
         network.assert_works();
         let (held, reported) = (used_bytes() - before, backend.reported_bytes());
@@ -24,9 +26,7 @@ fn gpu_memory_is_within_the_plan_and_all_comes_back() {
         // The card's figure has some MiB that the driver counts against no process, and no plan does.
         assert!(reported.unwrap_or(held - 10 * MIB) <= network.planned_bytes);
         assert!(reported.is_none_or(|reported| reported.abs_diff(held) <= 16 * MIB));
-        if !keep_stack_limit {
-            assert!(backend.target(None).unwrap().device_bytes() <= planning_target(None).device_bytes());
-        }
+        assert_eq!(backend.target(None).unwrap().device_bytes(), planned);
         drop(backend);
         std::thread::spawn(move || network.assert_works()).join().unwrap();
         let left = used_bytes().saturating_sub(before);

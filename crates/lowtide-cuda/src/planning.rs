@@ -1,0 +1,60 @@
+//! Chooses the cards that a plan is made for, without creating a context or starting the driver.
+
+use std::sync::Arc;
+
+use lowtide_compile::{Precision, Target};
+use lowtide_ir::Result;
+
+use crate::backend::CudaOptions;
+use crate::card::Card;
+use crate::context::Context;
+use crate::device::Device;
+use crate::driver::{Driver, Handle};
+use crate::nvml::Nvml;
+use crate::target::{ContextCost, CudaTarget};
+
+/// A plan must be enough for each of the targets.
+pub struct PlanningTargets {
+    /// The card's name, or what stands for several.
+    pub card: String,
+    /// At least one. The largest context comes first.
+    pub targets: Vec<Arc<dyn Target>>,
+}
+
+impl CudaOptions {
+    /// For the card that is named, or else the one that is present, or else all known cards.
+    pub fn planning_targets(&self, named: Option<&str>, precision: Option<Precision>) -> Result<PlanningTargets> {
+        let named = named.map(Card::named).transpose()?.map(|(name, card)| (name.to_owned(), vec![card]));
+        let (card, mut cards) = (named.or_else(|| self.card_by_driver()).or_else(cards_by_nvml))
+            .unwrap_or_else(|| ("any known card".to_owned(), Card::known().map(|(_, card)| card).collect()));
+        cards.sort_by_key(|card| std::cmp::Reverse((card.resident_threads(), card.architecture)));
+        cards.dedup();
+        // A card that lacks the precision needs no room, and is a reason to refuse only if it is the only kind.
+        if cards.iter().any(|card| card.precision(precision).is_ok()) {
+            cards.retain(|card| card.precision(precision).is_ok());
+        }
+        let context = self.context.map_or(ContextCost::of(self.lowers_stack_limit), |_| ContextCost::Shared);
+        let target = |card: Card| -> Result<Arc<dyn Target>> {
+            Ok(Arc::new(CudaTarget { card, precision: card.precision(precision)?, context }))
+        };
+        Ok(PlanningTargets { card, targets: cards.into_iter().map(target).collect::<Result<_>>()? })
+    }
+
+    fn card_by_driver(&self) -> Option<(String, Vec<Card>)> {
+        let driver = Driver::if_started()?;
+        let device = match self.context {
+            Some(handle) => Context::borrowed(driver, Handle(handle)).ok()?.device,
+            None => Device::new(driver, self.ordinal).ok()?,
+        };
+        Some((device.name().ok()?, vec![device.card().ok()?]))
+    }
+}
+
+/// NVML leaves a process free to fork, but does not number the cards as CUDA will. So this gives all of the machine's.
+fn cards_by_nvml() -> Option<(String, Vec<Card>)> {
+    let nvml = Nvml::start()?;
+    let gpus = nvml.gpus()?;
+    let cards = gpus.iter().map(|gpu| gpu.card()).collect::<Option<Vec<_>>>()?;
+    let are_alike = cards.iter().all(|card| *card == cards[0]);
+    Some((if are_alike { gpus.first()?.name()? } else { "any of this machine's cards".to_owned() }, cards))
+}
