@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from . import _native
 from ._closing import Closing
+from ._errors import ModelError
 from ._options import FeedOptions, FilePath, ModelOptions, Options, RuntimeOptions, checked, nvrtc_folders
 
 if TYPE_CHECKING:
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from ._feeds import Feed
     from ._reports import MemoryReport
     from ._types import Parameter
+
+    # A model's path, its options and the digest of each of its files.
+    _Pickled = tuple[str, dict[str, Any], tuple[int, ...]]
 
 
 def load(path: FilePath, **options: Unpack[Options]) -> Model:
@@ -135,7 +139,8 @@ class Model(_native.Model, Closing):
 
     The first call at each set of shapes makes a plan, and claims its memory or raises `MemoryLimitError`.
 
-    A model pickles as its absolute path and its options, and unpickles into a runtime of its own.
+    A model pickles as its absolute path, its options and a hash of its files, and unpickles into a runtime of its own.
+    If the files have changed, or it cannot be loaded there, using it raises the error.
     """
 
     _runtime: Runtime
@@ -200,10 +205,66 @@ class Model(_native.Model, Closing):
         else:
             self._close()
 
-    def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
-        from functools import partial
-
-        return partial(load, str(self._path), **self._runtime._options, **self._options), ()
+    def __reduce__(self) -> tuple[Callable[..., Model], _Pickled]:
+        digests = tuple(digest for _, digest in self._files())
+        return _unpickle, (str(self._path), {**self._runtime._options, **self._options}, digests)
 
     def __repr__(self) -> str:
         return f"<lowtide.Model {self._path.name!r} on {self.device}{', closed' * self.closed}>"
+
+
+def _unpickle(path: str, options: dict[str, Any], digests: tuple[int, ...]) -> Model:
+    """Never raises, because a worker of a multiprocessing pool that cannot unpickle its task dies and hangs the pool."""
+    try:
+        model = load(path, **options)
+        files = model._files()
+        if tuple(digest for _, digest in files) == digests:
+            return model
+        model.close()
+        changed = next((file for (file, found), pickled in zip(files, digests) if found != pickled), path)
+        raise ModelError(
+            f"{changed} has changed since the model that was pickled or copied was loaded, so this would be another "
+            "model. Put the original back, or load the new one and pickle that"
+        )
+    except Exception as error:
+        return cast(Model, _Unloaded((path, options, digests), error.with_traceback(None)))
+
+
+class _Unloaded(Closing):
+    """Stands in for a model that could not be unpickled, and raises the reason when it is used."""
+
+    closed = False
+
+    def __init__(self, pickled: _Pickled, error: Exception) -> None:
+        self._pickled, self._error = pickled, error
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Model]:  # type: ignore[override]
+        """Lets `isinstance` take it for a model, so that the reason is not hidden behind a complaint about its type."""
+        return Model
+
+    def __call__(self, /, *arguments: object, **named: object) -> NoReturn:
+        from copy import copy
+
+        # One that was raised again would collect the frames of every call.
+        raise copy(self._error)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Model, name):
+            raise AttributeError(name)
+        self()
+
+    @property
+    def path(self) -> Path:
+        from pathlib import Path
+
+        return Path(self._pickled[0])
+
+    def close(self) -> None:
+        self.closed = True
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., Model], _Pickled]:
+        return _unpickle, self._pickled
+
+    def __repr__(self) -> str:
+        return f"<lowtide.Model {self.path.name!r}, which could not be loaded: {self._error}>"

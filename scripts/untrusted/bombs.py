@@ -44,8 +44,16 @@ def with_members(members: dict[str, bytes], compress: bool = False) -> bytes:
     return w.zipped(w.torchscript_members("return x") | members, compress)
 
 
+def scattered_views() -> bytes:
+    """Each is small enough to be read at once, and lies before the last one in a compressed entry."""
+    views = b"".join(w.pickled_tensor([1], [1], offset=offset) for offset in range(30 * MIB - 1, 0, -5000))
+    members = w.torchscript_members("return x", w.pickled_text("a") + b"(" + views + b"t")
+    return w.zipped(members | {"data/0": bytes(120 * MIB)}, compress=True)
+
+
 TORCHSCRIPT = [
     Bomb("zip bomb", "claims to hold", lambda: with_members({"data/0": bytes(160 * MIB)}, compress=True)),
+    slow("scattered views", "limit on decoding", scattered_views),
     slow("zip entries", BUDGET, lambda: with_members({f"extra/{n}": b"" for n in range(1_000_000)})),
     slow("large pickle", "limit", lambda: with_members({"data.pkl": b"N" * 120 * MIB}, compress=True)),
     slow("pickled tuples", "limit", lambda: with_attribute(b"N" + b"\x85" * 5_000_000)),
@@ -176,7 +184,10 @@ ONNX = [
     slow("empty fields", BUDGET, lambda: w.onnx(field(3, 0) * 100_000_000)),
     slow("inputs", BUDGET, lambda: w.onnx(field(11, b"") * 5_000_000)),
     slow("nodes", BUDGET, lambda: MODELS["onnx/chain"](600_000)),
-    slow("listed numbers", BUDGET, lambda: onnx_tensor(field(2, 7) + field(7, bytes(100 * MIB)))),
+    slow("listed elements", "needs 8 bytes", lambda: onnx_tensor(field(2, 7) + field(7, bytes(100 * MIB)))),
+    slow(
+        "listed numbers", BUDGET, lambda: onnx_of(onnx_node("Neg", ["x"], ["y"]) + field(5, field(8, bytes(100 * MIB))))
+    ),
     Bomb("declared size", "needs \\d+ bytes", lambda: onnx_tensor(field(1, 1 << 40) + field(2, 1))),
     Bomb("long name", "name is longer", lambda: onnx_of(onnx_node("Neg", ["x" * MIB], ["y"]))),
     Bomb("branches", "nest deeper", lambda: nested_branches(32)),

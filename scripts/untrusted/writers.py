@@ -103,11 +103,12 @@ def pickled_text(text: str) -> bytes:
     return b"X" + struct.pack("<I", len(text)) + text.encode()
 
 
-def pickled_tensor(sizes: Sequence[int], strides: Sequence[int]) -> bytes:
-    """A view of the storage `data/0`."""
-    storage = b"(" + pickled_text("storage") + b"ctorch\nFloatStorage\n" + pickled_text("0") + b"tQ"
+def pickled_tensor(sizes: Sequence[int], strides: Sequence[int], key: str = "0", offset: int = 0) -> bytes:
+    """A view of the storage `data/KEY`."""
+    storage = b"(" + pickled_text("storage") + b"ctorch\nFloatStorage\n" + pickled_text(key) + b"tQ"
     tuples = (b"(" + b"".join(b"\x8a\x08" + struct.pack("<q", n) for n in row) + b"t" for row in (sizes, strides))
-    return b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + b"K\0" + b"".join(tuples) + b"tR"
+    start = b"J" + struct.pack("<i", offset)
+    return b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + start + b"".join(tuples) + b"tR"
 
 
 def torchscript_members(body: str, attributes: bytes = b"", definitions: str = "") -> dict[str, bytes]:

@@ -5,6 +5,8 @@
 mod aten;
 mod disk;
 mod folder;
+mod inflate;
+mod listed;
 mod onnx;
 mod program;
 mod protobuf;

@@ -4,9 +4,10 @@
 //! model costs memory in proportion to its graph and not to its weights.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
-use lowtide_ir::{Budget, Error, Result, Storage, ensure, error};
+use lowtide_ir::{Budget, Error, Lease, Result, Storage, ensure, error};
 
 const BUFFER_BYTES: u64 = 8 << 10;
 const MAX_DEPTH: u32 = 100;
@@ -21,6 +22,16 @@ struct Source {
     /// Where the buffered bytes start, and the bytes.
     buffer: RefCell<(u64, Vec<u8>)>,
     budget: Budget,
+    /// The text that `storage` was rewritten from, if any, and the memory that the rewriting takes.
+    text: Option<(Storage, Lease)>,
+}
+
+/// How a number is encoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Number {
+    Int,
+    Float,
+    Double,
 }
 
 impl Source {
@@ -34,7 +45,7 @@ impl Source {
     /// Fills `bytes` from `offset`.
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         let len = bytes.len() as u64;
-        if len > BUFFER_BYTES {
+        if len >= BUFFER_BYTES {
             return self.storage.read_at(offset, bytes);
         }
         let (start, buffer) = &mut *self.buffer.borrow_mut();
@@ -60,9 +71,61 @@ pub(crate) struct Message {
 
 impl Message {
     pub fn new(storage: Storage, budget: &Budget) -> Self {
-        let end = storage.size();
-        let source = Source { storage, buffer: RefCell::default(), budget: budget.clone() };
-        Self { source: Rc::new(source), position: 0, end, depth: 0 }
+        Self::whole(Source { storage, buffer: RefCell::default(), budget: budget.clone(), text: None })
+    }
+
+    /// The message `binary`, whose memory `lease` holds, and which was rewritten from `text`.
+    pub fn rewritten(binary: Vec<u8>, lease: Lease, text: Storage, budget: &Budget) -> Self {
+        let (storage, text) = (binary.into(), Some((text, lease)));
+        Self::whole(Source { storage, buffer: RefCell::default(), budget: budget.clone(), text })
+    }
+
+    fn whole(source: Source) -> Self {
+        Self { end: source.storage.size(), source: Rc::new(source), position: 0, depth: 0 }
+    }
+
+    /// The file, if it is in the text format.
+    pub fn text(&self) -> Option<&Storage> {
+        self.source.text.as_ref().map(|(text, _)| text)
+    }
+
+    /// The fields, or the packed numbers, between two positions.
+    pub fn part(&self, range: Range<u64>) -> Self {
+        Self { position: range.start, end: range.end, ..self.clone() }
+    }
+
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.position == self.end
+    }
+
+    /// What is still to be read, left in the file.
+    pub fn storage(&self) -> Result<Storage> {
+        self.source.storage.window(self.position, self.remaining())
+    }
+
+    /// The bits of the next number of a packed run.
+    pub fn next_number(&mut self, kind: Number) -> Result<u64> {
+        match kind {
+            Number::Int => self.varint(),
+            Number::Float => Ok(u32::from_le_bytes(self.fixed()?).into()),
+            Number::Double => Ok(u64::from_le_bytes(self.fixed()?)),
+        }
+    }
+
+    /// How many integers a packed run holds: each ends with its only byte below 128.
+    fn count_ints(&self) -> Result<u64> {
+        self.budget().spend(self.remaining() as usize / 16)?;
+        let (mut buffer, mut count) = (vec![0; self.remaining().min(BUFFER_BYTES) as usize], 0);
+        for offset in (self.position..self.end).step_by(BUFFER_BYTES as usize) {
+            let bytes = &mut buffer[..(self.end - offset).min(BUFFER_BYTES) as usize];
+            self.source.read(offset, bytes)?;
+            count += bytes.iter().filter(|&&byte| byte < 0x80).count() as u64;
+        }
+        Ok(count)
     }
 
     pub fn budget(&self) -> &Budget {
@@ -70,7 +133,7 @@ impl Message {
     }
 
     pub fn next_field(&mut self) -> Result<Option<Field>> {
-        if self.position == self.end {
+        if self.is_empty() {
             return Ok(None);
         }
         self.budget().spend(5)?;
@@ -160,8 +223,31 @@ impl Field {
     }
 
     pub fn float(&self) -> Result<f32> {
-        let Value::Fixed32(bits) = self.value else { return Err(self.mistyped()) };
-        Ok(f32::from_bits(bits))
+        self.fixed32().map(f32::from_bits)
+    }
+
+    pub fn fixed32(&self) -> Result<u32> {
+        self.bits(Number::Float).map(|bits| bits as u32)
+    }
+
+    /// The bits of a number that is not packed.
+    pub fn bits(&self, kind: Number) -> Result<u64> {
+        match (kind, &self.value) {
+            (Number::Int, Value::Varint(bits)) | (Number::Double, Value::Fixed64(bits)) => Ok(*bits),
+            (Number::Float, Value::Fixed32(bits)) => Ok(u64::from(*bits)),
+            _ => Err(self.mistyped()),
+        }
+    }
+
+    /// How many numbers this occurrence of a repeated field holds, packed or not.
+    pub fn count(&self, kind: Number) -> Result<u64> {
+        let Value::Bytes(run) = &self.value else { return self.bits(kind).map(|_| 1) };
+        match kind {
+            Number::Int => run.count_ints(),
+            Number::Float if run.remaining().is_multiple_of(4) => Ok(run.remaining() / 4),
+            Number::Double if run.remaining().is_multiple_of(8) => Ok(run.remaining() / 8),
+            _ => Err(run.damaged("a list ends inside a number")),
+        }
     }
 
     pub fn message(&self) -> Result<Message> {
@@ -201,8 +287,7 @@ impl Field {
 
     /// The bytes, left in the file. Packed floats and doubles are little-endian arrays, so this suits them too.
     pub fn storage(&self) -> Result<Storage> {
-        let content = self.content()?;
-        content.source.storage.window(content.position, content.remaining())
+        self.content()?.storage()
     }
 
     /// Whether this is a string, a message or a packed run of numbers, as opposed to one number.
@@ -212,43 +297,27 @@ impl Field {
 
     /// Appends a repeated integer field, packed or not.
     pub fn push_ints(&self, values: &mut Vec<i64>) -> Result<()> {
-        self.push_numbers(values, Self::int, |packed| Ok(packed.varint()? as i64))
+        self.push_numbers(values, Number::Int, |bits| bits as i64)
     }
 
     /// Appends a repeated `float` field, packed or not.
     pub fn push_floats(&self, values: &mut Vec<f32>) -> Result<()> {
-        self.push_numbers(values, Self::float, |packed| packed.fixed().map(f32::from_le_bytes))
+        self.push_numbers(values, Number::Float, |bits| f32::from_bits(bits as u32))
     }
 
-    /// Appends a repeated `double` field, packed or not.
-    pub fn push_doubles(&self, values: &mut Vec<f64>) -> Result<()> {
-        let single = |field: &Self| match field.value {
-            Value::Fixed64(bits) => Ok(f64::from_bits(bits)),
-            _ => Err(field.mistyped()),
-        };
-        self.push_numbers(values, single, |packed| packed.fixed().map(f64::from_le_bytes))
-    }
-
-    fn push_numbers<T>(
-        &self,
-        values: &mut Vec<T>,
-        single: impl Fn(&Self) -> Result<T>,
-        next: impl Fn(&mut Message) -> Result<T>,
-    ) -> Result<()> {
-        let Value::Bytes(packed) = &self.value else {
-            self.budget.hold(size_of::<T>())?;
-            values.push(single(self)?);
-            return Ok(());
-        };
-        let mut packed = packed.clone();
-        while packed.remaining() > 0 {
-            packed.budget().charge(2, size_of::<T>())?;
-            values.push(next(&mut packed)?);
+    fn push_numbers<T>(&self, values: &mut Vec<T>, kind: Number, convert: fn(u64) -> T) -> Result<()> {
+        let count = self.count(kind)? as usize;
+        self.budget.charge(2 * count, count * size_of::<T>())?;
+        let Value::Bytes(run) = &self.value else { return self.bits(kind).map(|bits| values.push(convert(bits))) };
+        let mut run = run.clone();
+        while !run.is_empty() {
+            values.push(convert(run.next_number(kind)?));
         }
         Ok(())
     }
 
-    fn content(&self) -> Result<&Message> {
+    /// The bytes of a string, a message or a packed run.
+    pub fn content(&self) -> Result<&Message> {
         let Value::Bytes(content) = &self.value else { return Err(self.mistyped()) };
         Ok(content)
     }

@@ -1,23 +1,31 @@
 //! ZIP archives as PyTorch writes them: one root folder, with tensors stored uncompressed.
 
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
 
-use lowtide_ir::{Budget, Error, Lease, Result, Storage, bail, ensure, error};
+use lowtide_ir::{Budget, Checksum, Error, Lease, Result, Storage, bail, ensure, error};
 use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
+
+use crate::inflate::{INFLATER_BYTES, Inflater};
 
 /// The most that is read whole: source code, pickles and JSON.
 const MAX_METADATA_BYTES: u64 = 128 << 20;
-/// Weights hardly compress. What an archive inflates to beyond this many times its size comes out of the budget.
+/// Weights hardly compress. An archive may inflate to this many times its size, and to the largest entry beyond that.
 const FREE_INFLATION: u64 = 4;
+/// What the runtime keeps for an entry's checksum until it has verified it, beside the name.
+const CHECK_BYTES: usize = 160;
+/// What it keeps for a compressed tensor, and counts for itself once the file is open.
+const DECODER_BYTES: usize = 448;
 
 pub(crate) struct Archive {
     zip: ZipArchive<Reader>,
     /// By name below the root folder.
     entries: HashMap<String, Entry>,
     pub budget: Budget,
-    _listing: Lease,
+    /// For the entries and their checksums.
+    listing: RefCell<Lease>,
 }
 
 /// An entry that was read whole.
@@ -35,7 +43,9 @@ impl Content {
 struct Entry {
     position: ZipArchiveEntryWayfinder,
     method: CompressionMethod,
-    checksum: u32,
+    /// PyTorch can be told to write zero in place of checksums.
+    crc: Option<u32>,
+    is_used: Cell<bool>,
 }
 
 struct Reader(Storage);
@@ -57,6 +67,7 @@ fn damaged(cause: impl Display) -> Error {
 impl Archive {
     pub fn open(file: Storage, budget: &Budget) -> Result<Self> {
         let size = file.size();
+        let _buffer = budget.lease(rawzip::RECOMMENDED_BUFFER_SIZE)?;
         let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
         let zip = ZipLocator::new().locate_in_reader(Reader(file), &mut buffer, size).map_err(|(_, e)| damaged(e))?;
 
@@ -71,8 +82,8 @@ impl Archive {
                 listing.grow(256 + 2 * name.len())?;
                 packed = packed.saturating_add(record.compressed_size_hint());
                 inflated = inflated.saturating_add(record.uncompressed_size_hint());
-                let method = record.compression_method();
-                listed.push((name, Entry { position: record.wayfinder(), method, checksum: record.crc32() }));
+                let (method, crc) = (record.compression_method(), Some(record.crc32()).filter(|&crc| crc != 0));
+                listed.push((name, Entry { position: record.wayfinder(), method, crc, is_used: Cell::new(false) }));
             }
         }
         if packed > size {
@@ -85,13 +96,12 @@ impl Archive {
             "the ZIP archive of {size} bytes claims to hold {inflated}, which is past the limit. Export the model \
              again, or zip it without compression"
         );
-        budget.hold(excess as usize)?;
 
         let root = listed.first().and_then(|(name, _)| name.split_inclusive('/').next()).unwrap_or_default();
         let shared = root.ends_with('/') && listed.iter().all(|(name, _)| name.starts_with(root));
         let skip = if shared { root.len() } else { 0 };
         let entries = listed.into_iter().map(|(name, entry)| (name[skip..].to_owned(), entry)).collect();
-        Ok(Self { zip, entries, budget: budget.clone(), _listing: listing })
+        Ok(Self { zip, entries, budget: budget.clone(), listing: RefCell::new(listing) })
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -103,10 +113,14 @@ impl Archive {
         self.entries.keys().map(String::as_str)
     }
 
-    /// An entry's bytes. A stored entry stays in the file; a deflated one is inflated into memory.
-    pub fn storage(&self, name: &str) -> Result<Storage> {
-        let entry = self.entry(name)?;
-        if entry.method == CompressionMethod::STORE { self.raw(entry) } else { Ok(self.unpack(name, entry)?.into()) }
+    /// The entry `name`, which holds the data of the model's `tensor`. It stays in the file, compressed or not.
+    pub fn tensor(&self, name: &str, tensor: &str) -> Result<Storage> {
+        let (entry, shown) =
+            (self.entry(name)?, format!("tensor `{}` ({})", tensor.escape_debug(), name.escape_debug()));
+        let Some(mut inflater) = self.inflater(entry, &shown)? else { return self.stored(entry, shown) };
+        self.budget.hold(shown.len())?;
+        self.listing.borrow_mut().grow(DECODER_BYTES)?;
+        self.raw(entry)?.decoded(entry.position.uncompressed_size_hint(), &mut inflater)
     }
 
     /// Reads a small entry whole.
@@ -116,7 +130,30 @@ impl Archive {
         ensure!(size <= MAX_METADATA_BYTES, Model, "`{name}` has {size} bytes; the limit is {MAX_METADATA_BYTES}");
         self.budget.spend(256 + size as usize / 4)?;
         let lease = self.budget.lease(size as usize)?;
-        Ok(Content { bytes: self.unpack(name, entry)?, _lease: lease })
+        let (raw, shown) = (self.raw(entry)?, format!("`{name}`"));
+        let bytes = match self.inflater(entry, &shown)? {
+            Some(mut inflater) => {
+                let _state = self.budget.lease(INFLATER_BYTES)?;
+                raw.decode_now(entry.position.uncompressed_size_hint(), &mut inflater)?
+            }
+            None => {
+                let bytes = raw.to_vec()?;
+                if entry.crc.is_some_and(|crc| crc != crc32fast::hash(&bytes)) {
+                    return Err(damaged(format_args!("{shown} fails its checksum")));
+                }
+                bytes
+            }
+        };
+        Ok(Content { bytes, _lease: lease })
+    }
+
+    /// Has the entries that nothing has asked for verified too, if they are stored and so pass by when the file is copied.
+    pub fn expect_the_rest(&self) -> Result<()> {
+        let mut rest: Vec<_> = self.entries.iter().filter(|(_, entry)| !entry.is_used.get()).collect();
+        rest.retain(|(_, entry)| entry.method == CompressionMethod::STORE && entry.crc.is_some());
+        rest.sort_unstable_by_key(|(name, _)| *name);
+        rest.into_iter()
+            .try_for_each(|(name, entry)| self.stored(entry, format!("`{}`", name.escape_debug())).map(drop))
     }
 
     /// Refuses archives from big-endian machines, whose tensors would be misread.
@@ -132,25 +169,30 @@ impl Archive {
     }
 
     fn raw(&self, entry: &Entry) -> Result<Storage> {
+        // Its header lies elsewhere in the file than the last one, mostly.
+        self.budget.spend(512)?;
+        entry.is_used.set(true);
         let (start, end) = self.zip.get_entry(entry.position).map_err(damaged)?.compressed_data_range();
         self.zip.get_ref().0.window(start, end.saturating_sub(start))
     }
 
-    fn unpack(&self, name: &str, entry: &Entry) -> Result<Vec<u8>> {
-        let raw = self.raw(entry)?.to_vec()?;
-        let bytes = match entry.method {
-            CompressionMethod::STORE => raw,
-            CompressionMethod::DEFLATE => {
-                let size = entry.position.uncompressed_size_hint() as usize;
-                let inflated = miniz_oxide::inflate::decompress_to_vec_with_limit(&raw, size);
-                inflated.map_err(|_| damaged(format_args!("`{name}` does not inflate")))?
-            }
-            other => bail!(Unsupported, "`{name}` is compressed with {other}. Zip the archive again with deflate"),
-        };
-        // PyTorch can be told to write zero in place of checksums.
-        if entry.checksum != 0 && rawzip::crc32(&bytes) != entry.checksum {
-            return Err(damaged(format_args!("`{name}` fails its checksum")));
+    fn stored(&self, entry: &Entry, shown: String) -> Result<Storage> {
+        let raw = self.raw(entry)?;
+        if let Some(crc) = entry.crc {
+            self.listing.borrow_mut().grow(CHECK_BYTES + shown.capacity())?;
+            raw.expect(Checksum::Crc32(crc), shown)?;
         }
-        Ok(bytes)
+        Ok(raw)
+    }
+
+    /// `None` for an entry that is stored.
+    fn inflater(&self, entry: &Entry, shown: &str) -> Result<Option<Inflater>> {
+        match entry.method {
+            CompressionMethod::STORE => Ok(None),
+            CompressionMethod::DEFLATE => {
+                Ok(Some(Inflater::new(entry.position.uncompressed_size_hint(), entry.crc, shown)))
+            }
+            other => bail!(Unsupported, "{shown} is compressed with {other}. Zip the archive again with deflate"),
+        }
     }
 }

@@ -30,6 +30,6 @@ pub use half::{bf16, f16};
 pub use layout::{Layout, coalesce, inverse_permutation};
 pub use lowtide_error::{Error, ErrorKind, Result, Shortfall, bail, ensure, error};
 pub use op::{Attention, BinaryOp, Op, PoolKind, Real, ReduceOp, Span, Summation, UnaryOp, Window, WindowAxis};
-pub use storage::{ByteSource, Storage};
+pub use storage::{ByteSource, Checksum, Decoder, Storage};
 pub use tree::Tree;
 pub use types::{DType, MAX_ELEMENTS, MAX_RANK, Scalar, ShapeText, TensorType, broadcast_shapes, resolve_axis};

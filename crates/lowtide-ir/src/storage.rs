@@ -19,6 +19,35 @@ pub trait ByteSource: Send + Sync {
 
     /// A hint that `range` now lives elsewhere, so a copy in memory may go. It stays readable.
     fn release(&self, _range: Range<u64>) {}
+
+    /// Says that `range`, which the user knows as `name`, should have this checksum. The runtime's files verify it.
+    fn expect(&self, _range: Range<u64>, _checksum: Checksum, _name: String) -> Result<()> {
+        Ok(())
+    }
+
+    /// The `size` bytes that `decoder` makes of `range`, if this source can put off decoding them until they are read.
+    fn decode_later(&self, _range: Range<u64>, _size: u64, _decoder: &dyn Decoder) -> Option<Arc<dyn ByteSource>> {
+        None
+    }
+}
+
+/// What a file says that some of its bytes add up to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Checksum {
+    /// As in ZIP archives.
+    Crc32(u32),
+    /// Castagnoli's, as in TensorFlow's checkpoints.
+    Crc32c(u32),
+    Sha1([u8; 20]),
+}
+
+/// Makes a tensor's little-endian bytes, from the first to the last, of what a file holds in another form.
+pub trait Decoder: Send + Sync {
+    /// Fills `output` with the next bytes, which are whole elements. `input` is the same in every call.
+    fn decode(&mut self, input: &Storage, output: &mut [u8]) -> Result<()>;
+
+    /// A decoder that goes on from the same place.
+    fn fork(&self) -> Box<dyn Decoder>;
 }
 
 impl ByteSource for Vec<u8> {
@@ -81,6 +110,27 @@ impl Storage {
     pub fn to_vec(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.size as usize];
         self.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Has the window verified against `checksum` before a model runs. `name` is what the user knows it as.
+    pub fn expect(&self, checksum: Checksum, name: String) -> Result<()> {
+        self.source.expect(self.start..self.start + self.size, checksum, name)
+    }
+
+    /// The `size` bytes that `decoder` makes of the window. The runtime's files decode them only when they are read.
+    pub fn decoded(&self, size: u64, decoder: &mut dyn Decoder) -> Result<Self> {
+        match self.source.decode_later(self.start..self.start + self.size, size, decoder) {
+            Some(source) => Ok(Self::new(source)),
+            None => self.decode_now(size, decoder).map(Self::from),
+        }
+    }
+
+    /// The same bytes, in memory. The caller bounds `size`.
+    pub fn decode_now(&self, size: u64, decoder: &mut dyn Decoder) -> Result<Vec<u8>> {
+        const PIECE_BYTES: usize = 256 << 10;
+        let mut bytes = vec![0; size as usize];
+        bytes.chunks_mut(PIECE_BYTES).try_for_each(|piece| decoder.decode(self, piece))?;
         Ok(bytes)
     }
 

@@ -1,5 +1,6 @@
 //! The base of `lowtide.Model`. A call runs here from start to end, with no Python code in between.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use lowtide::{Argument, Value};
@@ -78,6 +79,11 @@ impl Model {
 
     fn _is_closed(&self, py: Python) -> bool {
         py.detach(|| self.model.is_closed())
+    }
+
+    /// The path and the digest of each file.
+    fn _files(&self) -> Vec<(&OsStr, u128)> {
+        self.model.files().iter().map(|file| (file.path.as_os_str(), file.digest)).collect()
     }
 
     fn _precision(&self) -> String {

@@ -44,6 +44,7 @@ pub use argument::{Argument, Value};
 pub use batch::{LargestBatch, largest_batch};
 pub use device::Device;
 pub use feeds::{Batch, Feed, FeedGroup, Frame, Frames};
+pub use files::ModelFile;
 pub use footprint::{MemoryPlan, plan};
 pub use lowtide_compile::Precision;
 pub use lowtide_import::{Description, Dimension, OperatorUse, Parameter};

@@ -13,7 +13,7 @@ use crate::footprint::{arena_bytes, heap_bytes, plan_bytes};
 use crate::lanes::Held;
 use crate::source::{Compiled, Source};
 use crate::weights::{Bound, Weights, block_bytes};
-use crate::{Argument, Device, over_limit};
+use crate::{Argument, Device, ModelFile, over_limit};
 
 /// The least recently used plans go when a model's plans hold more than this, though the latest two always stay.
 const PLAN_CACHE_BYTES: usize = 4 << 20;
@@ -73,6 +73,10 @@ impl Loaded {
         charge.keep_room(0);
         self.stage = Stage::Loading(charge.take());
         Ok(())
+    }
+
+    pub fn files(&self) -> Arc<[ModelFile]> {
+        self.source.files.loaded()
     }
 
     pub fn trim(&mut self) {
@@ -187,10 +191,10 @@ impl Loaded {
         let charge = if let Stage::Loading(charge) = &mut self.stage { charge } else { &mut unclaimed };
         charge.resize(block_bytes(missing.iter().copied(), &*target)).map_err(refuse)?;
         let block = (!missing.is_empty()).then(|| self.weights.add(&missing, charge, held, &*target)).transpose()?;
+        self.source.files.drop_copy();
         if is_first {
             self.weights.keep(block.clone());
             self.stage = Stage::Running;
-            self.source.files.drop_copy();
             trim_heap();
         }
 

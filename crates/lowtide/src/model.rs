@@ -13,7 +13,7 @@ use crate::argument::result_device;
 use crate::engine::ModelState;
 use crate::lanes::Held;
 use crate::loaded::Prepared;
-use crate::{Argument, Device, MemoryReport, Runtime, Tensor, Value, fork, guarded, lock};
+use crate::{Argument, Device, MemoryReport, ModelFile, Runtime, Tensor, Value, fork, guarded, lock};
 
 /// A model in a [`Runtime`]. Any number of threads may call it. Dropping it closes it.
 ///
@@ -25,6 +25,7 @@ pub struct Model {
     pub(crate) state: ModelState,
     pub(crate) name: Arc<str>,
     pub(crate) description: Description,
+    pub(crate) files: Arc<[ModelFile]>,
     pub(crate) precision: Precision,
 }
 
@@ -126,6 +127,11 @@ impl Model {
 
     pub fn description(&self) -> &Description {
         &self.description
+    }
+
+    /// The files that it was loaded from. Two loads with the same options and digests are the same model.
+    pub fn files(&self) -> &[ModelFile] {
+        &self.files
     }
 
     pub fn precision(&self) -> Precision {

@@ -53,11 +53,12 @@ impl Runtime {
             let source = Source::open(path.as_ref(), options)?;
             let (name, description) = (source.name.clone(), source.program.description().clone());
             let precision = target.precision();
-            let state = Arc::new(Mutex::new(Some(Loaded::new(source, target, self.engine())?)));
+            let loaded = Loaded::new(source, target, self.engine())?;
+            let (files, state) = (loaded.files(), Arc::new(Mutex::new(Some(loaded))));
             // Held, so that the runtime cannot close without seeing this model.
             let _held = self.hold_lane()?;
             lock(&self.engine().models).push(state.clone());
-            Ok(Model { runtime: self.clone(), owns_runtime: false, state, name, description, precision })
+            Ok(Model { runtime: self.clone(), owns_runtime: false, state, name, description, files, precision })
         })
     }
 

@@ -1,6 +1,8 @@
 //! Tensors kept in files beside the model.
 
-use lowtide_ir::{Result, Storage, error};
+use std::collections::BTreeMap;
+
+use lowtide_ir::{Checksum, Result, Storage, error};
 
 use crate::folder::ModelFolder;
 use crate::protobuf::Message;
@@ -11,6 +13,8 @@ pub struct Location {
     file: String,
     offset: u64,
     length: Option<u64>,
+    /// The SHA-1 of the whole file.
+    digest: Option<[u8; 20]>,
 }
 
 impl Location {
@@ -27,15 +31,50 @@ impl Location {
         match key.as_str() {
             "offset" => self.offset = number()?,
             "length" => self.length = Some(number()?),
+            "checksum" => self.digest = parse_digest(&value),
             "location" => self.file = value,
             _ => {}
         }
         Ok(())
     }
+}
+
+/// The standard does not say how a digest is written. Hexadecimal is the only usual way, and others are not verified.
+fn parse_digest(text: &str) -> Option<[u8; 20]> {
+    let bytes = (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok());
+    bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()
+}
+
+/// The files that a model's tensors name.
+pub struct ExternalData<'a> {
+    folder: ModelFolder<'a>,
+    /// By file. `None` where its tensors give different ones, which are then each tensor's own and not the standard's.
+    digests: BTreeMap<String, Option<[u8; 20]>>,
+}
+
+impl<'a> ExternalData<'a> {
+    pub fn new(folder: ModelFolder<'a>) -> Self {
+        Self { folder, digests: BTreeMap::new() }
+    }
 
     /// The tensor's bytes, `expected` of them unless the location gives a length.
-    pub fn open(&self, folder: &mut ModelFolder, expected: u64) -> Result<Storage> {
-        let window = folder.open(&self.file)?.window(self.offset, self.length.unwrap_or(expected));
-        window.map_err(|error| error.at(self.file.escape_debug()))
+    pub fn open(&mut self, location: &Location, expected: u64) -> Result<Storage> {
+        let Location { file, offset, length, digest } = location;
+        let window = self.folder.open(file)?.window(*offset, length.unwrap_or(expected));
+        if digest.is_some() {
+            let known = self.digests.entry(file.clone()).or_insert(*digest);
+            *known = known.filter(|known| Some(*known) == *digest);
+        }
+        window.map_err(|error| error.at(file.escape_debug()))
+    }
+
+    /// Has the files verified, once every tensor has been seen.
+    pub fn expect_digests(mut self) -> Result<()> {
+        for (file, digest) in self.digests {
+            if let Some(digest) = digest {
+                self.folder.open(&file)?.expect(Checksum::Sha1(digest), "the model's external data".into())?;
+            }
+        }
+        Ok(())
     }
 }

@@ -39,7 +39,7 @@ impl<'a> Parser<'a> {
         }
         let graph = graph
             .ok_or_else(|| error!(Model, "the ONNX file has no graph. It may be cut short: copy or export it again"))?;
-        Ok(Model { graph, opset, functions, stored_bytes: self.tensors.stored_bytes() })
+        Ok(Model { graph, opset, functions, stored_bytes: self.tensors.finish()? })
     }
 
     fn graph(&mut self, mut message: Message) -> Result<Graph> {

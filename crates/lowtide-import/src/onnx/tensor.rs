@@ -1,11 +1,12 @@
 //! Reads a `TensorProto` as a constant. Large ones stay in their file.
 
-use lowtide_ir::{Array, Constant, DType, ErrorKind, Layout, Result, Storage, TensorType, bail, ensure, error};
+use lowtide_ir::{Array, Constant, DType, ErrorKind, Layout, Result, TensorType, bail, ensure, error};
 
-use super::external::Location;
+use super::external::{ExternalData, Location};
 use super::model::Tensor;
 use crate::folder::ModelFolder;
-use crate::protobuf::{Field, Message};
+use crate::listed::Lists;
+use crate::protobuf::{Field, Message, Number};
 
 /// Tensors up to this size are read at once, so that tracing can compute shapes from them without touching the file.
 const MAX_LITERAL_ELEMENTS: usize = 16;
@@ -40,7 +41,7 @@ pub fn element_type(code: i64) -> Result<DType> {
 }
 
 pub struct TensorReader<'a> {
-    folder: ModelFolder<'a>,
+    external: ExternalData<'a>,
     stored_bytes: u64,
 }
 
@@ -49,45 +50,38 @@ pub struct TensorReader<'a> {
 struct Fields {
     sizes: Vec<i64>,
     code: i64,
-    /// Little-endian elements: `raw_data`, or one packed run of floats or doubles.
-    packed: Option<Field>,
-    floats: Vec<f32>,
-    doubles: Vec<f64>,
-    ints: Vec<i64>,
+    /// Little-endian elements.
+    raw: Option<Field>,
     location: Location,
     is_external: bool,
 }
 
 impl<'a> TensorReader<'a> {
     pub fn new(folder: ModelFolder<'a>) -> Self {
-        Self { folder, stored_bytes: 0 }
+        Self { external: ExternalData::new(folder), stored_bytes: 0 }
     }
 
-    pub fn stored_bytes(&self) -> u64 {
-        self.stored_bytes
+    /// Gives the bytes of all tensors, once they have been read.
+    pub fn finish(self) -> Result<u64> {
+        self.external.expect_digests().map(|()| self.stored_bytes)
     }
 
     /// Gives the tensor's name too.
     pub fn read(&mut self, mut message: Message) -> Result<(String, Tensor)> {
-        let (mut name, mut fields) = (String::new(), Fields::default());
+        let (mut name, mut fields, mut lists) = (String::new(), Fields::default(), Lists::new(&message, listed_in));
         while let Some(field) = message.next_field()? {
             match field.number {
                 1 => field.push_ints(&mut fields.sizes)?,
                 2 => fields.code = field.int()?,
-                4 | 10 => fields.add_reals(field)?,
-                5 | 7 | 11 => field.push_ints(&mut fields.ints)?,
                 8 => name = field.string()?,
-                9 => fields.packed = Some(field),
+                9 => fields.raw = Some(field),
                 13 => fields.location.add_entry(field.message()?)?,
                 14 => fields.is_external = field.int()? == 1,
-                _ => {}
+                _ => lists.add(field)?,
             }
         }
-        let listed = 4 * fields.floats.len() + 8 * (fields.doubles.len() + fields.ints.len());
-        let narrowed = fields.ints.len() * element_type(fields.code).map_or(0, DType::size);
-        message.budget().charge(256, TENSOR_BYTES + narrowed + listed - 8 * fields.ints.len())?;
-        let constant = self.constant(fields);
-        message.budget().release(listed);
+        message.budget().charge(256, TENSOR_BYTES)?;
+        let constant = self.constant(&fields, &lists);
         match constant.map_err(|error| error.at(format_args!("tensor `{}`", name.escape_debug()))) {
             Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
             tensor => Ok((name, tensor)),
@@ -106,17 +100,17 @@ impl<'a> TensorReader<'a> {
         Ok((name, Err(refusal)))
     }
 
-    fn constant(&mut self, fields: Fields) -> Tensor {
+    fn constant(&mut self, fields: &Fields, lists: &Lists) -> Tensor {
         let shape: Result<Vec<usize>, _> = fields.sizes.iter().map(|&size| usize::try_from(size)).collect();
         let shape = shape.map_err(|_| error!(Model, "its shape has a negative size. Export the model again"))?;
         let dtype = element_type(fields.code)?;
         let ty = TensorType::new(dtype, shape).map_err(|error| error!(Unsupported, "{error}"))?;
         let is_small = ty.elements() <= MAX_LITERAL_ELEMENTS;
-        let storage = match &fields.packed {
-            _ if fields.is_external => fields.location.open(&mut self.folder, ty.bytes() as u64)?,
+        let storage = match &fields.raw {
+            _ if fields.is_external => self.external.open(&fields.location, ty.bytes() as u64)?,
             Some(field) if is_small => field.bytes()?.into(),
             Some(field) => field.storage()?,
-            None => fields.listed_elements(dtype),
+            None => lists.elements(dtype, lists.count(dtype))?,
         };
         ensure!(
             storage.size() == ty.bytes() as u64,
@@ -133,26 +127,12 @@ impl<'a> TensorReader<'a> {
     }
 }
 
-impl Fields {
-    /// One packed run is left in the file. Anything else has to be collected.
-    fn add_reals(&mut self, field: Field) -> Result<()> {
-        if field.is_packed() && self.packed.is_none() && self.floats.is_empty() && self.doubles.is_empty() {
-            self.packed = Some(field);
-            return Ok(());
-        }
-        self.packed.take().into_iter().chain([field]).try_for_each(|field| match field.number {
-            4 => field.push_floats(&mut self.floats),
-            _ => field.push_doubles(&mut self.doubles),
-        })
-    }
-
-    /// Narrow integers, and the bits of 16-bit floats, are listed as wide integers.
-    fn listed_elements(&self, dtype: DType) -> Storage {
-        let bytes: Vec<u8> = match dtype {
-            DType::F32 => self.floats.iter().flat_map(|value| value.to_le_bytes()).collect(),
-            DType::F64 => self.doubles.iter().flat_map(|value| value.to_le_bytes()).collect(),
-            _ => self.ints.iter().flat_map(|value| value.to_le_bytes().into_iter().take(dtype.size())).collect(),
-        };
-        bytes.into()
+/// `float_data`, `double_data`, and the three lists of integers.
+fn listed_in(field: u32) -> Option<Number> {
+    match field {
+        4 => Some(Number::Float),
+        10 => Some(Number::Double),
+        5 | 7 | 11 => Some(Number::Int),
+        _ => None,
     }
 }

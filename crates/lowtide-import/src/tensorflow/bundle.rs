@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use lowtide_ir::{Budget, Result, Storage, TensorType, bail, ensure, error};
+use lowtide_ir::{Budget, Checksum, Lease, Result, Storage, TensorType, bail, ensure, error};
 
 use super::proto::{DataType, PartialShape, Tensor, read_shape, stored_tensor};
 use super::table;
@@ -15,6 +15,8 @@ pub(super) struct Bundle<'a> {
     shard_count: i64,
     /// Unparsed `BundleEntryProto`s by key.
     entries: HashMap<Vec<u8>, Vec<u8>>,
+    /// For the entries, and for the checksums that the runtime keeps until it has verified them.
+    lease: Lease,
 }
 
 impl<'a> Bundle<'a> {
@@ -23,12 +25,12 @@ impl<'a> Bundle<'a> {
         let index = folder.open("variables/variables.index");
         let index =
             index.map_err(|error| error.with_remedy("Copy the SavedModel's whole folder, with its variables"))?;
-        let mut bundle = Self { folder, budget, shard_count: 0, entries: HashMap::new() };
+        let mut bundle = Self { folder, budget, shard_count: 0, entries: HashMap::new(), lease: budget.lease(0)? };
         let read = table::for_each_entry(&index, budget, |key, value| {
             if key.is_empty() {
                 bundle.read_header(value)?;
             } else if wanted.contains(key) {
-                budget.hold(128 + key.len() + value.len())?;
+                bundle.lease.grow(160 + key.len() + value.len())?;
                 bundle.entries.insert(key.to_vec(), value.to_vec());
             }
             Ok(())
@@ -49,14 +51,15 @@ impl<'a> Bundle<'a> {
         Ok(())
     }
 
-    pub fn tensor(&mut self, key: &str) -> Result<Tensor> {
+    /// The value of the variable `name`, which is stored under `key`.
+    pub fn tensor(&mut self, key: &str, name: &str) -> Result<Tensor> {
         let Some(entry) = self.entries.get(key.as_bytes()) else {
             bail!(Model, "the checkpoint has no tensor {key}. Its files may belong to another model");
         };
         self.budget.charge(256 + entry.len() / 16, 512)?;
         let mut entry = Message::new(entry.clone().into(), self.budget);
         let (mut data_type, mut shape) = (DataType::default(), PartialShape(Some(Vec::new())));
-        let (mut shard, mut offset, mut size) = (0, 0, 0);
+        let (mut shard, mut offset, mut size, mut crc) = (0, 0, 0, None);
         while let Some(field) = entry.next_field()? {
             match field.number {
                 1 => data_type = DataType::new(field.int()?),
@@ -64,6 +67,7 @@ impl<'a> Bundle<'a> {
                 3 => shard = field.int()?,
                 4 => offset = field.int()? as u64,
                 5 => size = field.int()? as u64,
+                6 => crc = Some(table::unmasked(field.fixed32()?)),
                 7 => bail!(Unsupported, "{key} is partitioned into slices. Export the model without partitioning"),
                 _ => {}
             }
@@ -73,7 +77,13 @@ impl<'a> Bundle<'a> {
             Err(error) => return Ok(Tensor::Unsupported(error)),
         };
         let sizes = shape.complete().ok_or_else(|| error!(Model, "{key} has the incomplete shape {shape}"))?;
-        stored_tensor(self.shard(shard)?.window(offset, size)?, TensorType::new(dtype, sizes)?).map(Tensor::Whole)
+        let content = self.shard(shard)?.window(offset, size)?;
+        if let Some(crc) = crc {
+            let shown = format!("variable `{}` ({})", name.escape_debug(), key.escape_debug());
+            self.lease.grow(160 + shown.capacity())?;
+            content.expect(Checksum::Crc32c(crc), shown)?;
+        }
+        stored_tensor(content, TensorType::new(dtype, sizes)?).map(Tensor::Whole)
     }
 
     fn shard(&mut self, number: i64) -> Result<Storage> {

@@ -58,8 +58,7 @@ impl Table<'_> {
         let _lease = self.budget.lease(size as usize)?;
         let mut bytes = window.to_vec()?;
         let stored = bytes.split_off(size as usize + 1);
-        // LevelDB rotates and offsets its checksums.
-        if crc32c::crc32c(&bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes() != stored[..] {
+        if stored.first_chunk().map(|stored| unmasked(u32::from_le_bytes(*stored))) != Some(crc32c::crc32c(&bytes)) {
             return Err(damaged("a checksum does not match"));
         }
         match bytes.pop() {
@@ -80,6 +79,11 @@ impl Table<'_> {
         ensure!(self.expanded <= MAX_EXPANDED_BYTES, Unsupported, "the index is over the limit of 128 MiB");
         self.budget.spend(bytes as usize / 4)
     }
+}
+
+/// LevelDB rotates and offsets the CRCs that it stores, and TensorFlow does the same to those of its tensors.
+pub(super) fn unmasked(stored: u32) -> u32 {
+    stored.wrapping_sub(0xa282_ead8).rotate_left(15)
 }
 
 /// The offset and size of a block.

@@ -138,7 +138,7 @@ impl Sources {
         budget.spend(variables.iter().map(|(key, _)| key.len() / 8).sum())?;
         let mut bundle = Bundle::open(folder, &variables.iter().map(|(key, _)| key.as_bytes()).collect(), budget)?;
         for (key, node) in variables {
-            let value = bundle.tensor(key).and_then(|value| check_declared(node, value));
+            let value = bundle.tensor(key, &node.name).and_then(|value| check_declared(node, value));
             let value = value.map_err(|error| error.at(&*node))?;
             give_value(node, value);
         }

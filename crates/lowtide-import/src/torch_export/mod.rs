@@ -67,6 +67,7 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
         stored_bytes: weights.stored_bytes(),
         notes: Vec::new(),
     };
+    archive.expect_the_rest()?;
     let mut operators = Operators::default();
     operators.add_graph(&graph, &Catalogue::new());
     // Tracing infers every type again.

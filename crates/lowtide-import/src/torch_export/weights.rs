@@ -45,7 +45,7 @@ impl<'a> Weights<'a> {
         };
         let entry = format!("data/{folder}/{}", payload.path_name);
         self.archive.budget.spend(entry.len() / 8)?;
-        let storage = self.storages.get(&entry).cloned().map_or_else(|| self.archive.storage(&entry), Ok)?;
+        let storage = self.storages.get(&entry).cloned().map_or_else(|| self.archive.tensor(&entry, name), Ok)?;
         self.storages.insert(entry, storage.clone());
         // A symbolic size is refused below, as a negative one.
         let number = |size: &Size| size.fixed().unwrap_or(-1);

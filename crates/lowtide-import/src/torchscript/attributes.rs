@@ -98,7 +98,9 @@ impl Interpreter<'_, '_> {
             Item::Tensor(stored) => Value::Tensor(self.tensors.stored(stored)),
             Item::Enum { class, value } => self.nested(|this| this.load_enum(class, *value))?,
             Item::Object { class, state } => self.load_object(id, class, *state, child_path(parent, name))?,
-            Item::Global(_) | Item::Storage(_) => bail!(Model, "the attribute `{name}` is not a value"),
+            Item::Global(_) | Item::Storage(..) | Item::View(_) => {
+                bail!(Model, "the attribute `{name}` is not a value")
+            }
         };
         self.loaded.insert(id, value.clone());
         Ok(value)

@@ -64,6 +64,7 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
         description: Description::default(),
         operators: Vec::new(),
     };
+    archive.expect_the_rest()?;
     let function = module.entry_function()?;
     let Reachable { operators, reads_training, .. } = Reachable::from_entry(&module, &archive.budget)?;
     let note =

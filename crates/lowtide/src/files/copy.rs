@@ -1,13 +1,22 @@
 //! A file's copy in memory, which gives its blocks back one by one.
 
 use std::ops::Range;
+use std::path::Path;
 
-use lowtide_memory::{HUGE_PAGE, Mapping};
+use lowtide_ir::{Result, error};
+use lowtide_memory::{Bytes, HUGE_PAGE, Mapping};
 
 use super::BLOCK;
 
 /// A huge page is given up once no more than this of it is still needed.
 const REMNANT_BYTES: usize = HUGE_PAGE / 4;
+
+/// Memory for a copy of the file at `path`. Huge pages are faster to fill, but only if it `is_dense` do they cost no more.
+pub(super) fn map(len: usize, is_dense: bool, path: &Path) -> Result<Mapping> {
+    let mapping =
+        if is_dense { Mapping::with_huge_pages(len) } else { Mapping::new(len).inspect(Mapping::forbid_huge_pages) };
+    mapping.map_err(|cause| error!(MemoryLimit, "cannot map {} to load {}: {cause}", Bytes(len), path.display()))
+}
 
 #[derive(Default)]
 pub(super) struct FileCopy {

@@ -1,206 +1,178 @@
-//! Reads model files so that changing them later cannot change a result.
+//! Reads model files so that neither damage nor a later change can alter a result.
 //!
 //! A weight's packed form is known only once there is an input shape. So loading takes a private copy of the file, and
-//! the first plan turns that copy into weights, giving its pages back as it goes. The file stays open, which outlasts
-//! deleting and replacing it. Anything that is read from it again is checked against the hash of the first read.
+//! the first plan turns that copy into weights, giving its pages back as it goes. Weights that the file compresses or
+//! spells out are decoded into the copy, so that they cost what plain ones do. The file's checksums are verified on the
+//! way. It then stays open, which outlasts deleting and replacing it, and anything that is read from it again is
+//! checked against the hash of the first read.
 
+mod checks;
 mod copy;
+mod cursors;
+mod decoded;
+mod guarded;
+mod remembered;
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use lowtide_import::{DiskFiles, Files};
-use lowtide_ir::{ByteSource, Error, Result, Storage, error};
-use lowtide_memory::{Bytes, Mapping, Thread};
-use xxhash_rust::xxh3::xxh3_64;
+use lowtide_ir::{ByteSource, Checksum, Decoder, Result, Storage};
 
-use self::copy::FileCopy;
+use self::decoded::Decoded;
+use self::guarded::GuardedFile;
+use self::remembered::Remembered;
 use crate::lock;
 
-/// The unit of hashing and of giving back.
+/// The unit of hashing, of decoding on demand and of giving back.
 const BLOCK: usize = 16 << 10;
 
-/// The blocks that are read at once, and hashed while they are still in the cache.
-const PIECE: usize = 16;
+/// What stays of a file that only opening needed.
+const CLOSED_FILE_BYTES: usize = 256;
 
-/// The blocks that a thread takes at a time: whole huge pages, mostly, which it has the kernel clear.
-const SHARE: usize = 256;
-
-/// More threads than these would only wait for memory.
-const MAX_READERS: usize = 4;
-
-/// Tracing reads shapes and factors, which every new plan needs again. So many bytes of them are remembered.
-const REMEMBERED_BYTES: usize = 256 << 10;
+/// One file of a model, as it was when the model was loaded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ModelFile {
+    pub path: PathBuf,
+    /// A hash of the content alone. It tells one version of a model from another, but is not proof against forgery.
+    pub digest: u128,
+}
 
 /// The files of one model.
 #[derive(Default)]
-pub(crate) struct ModelFiles(Mutex<Vec<Arc<GuardedFile>>>);
+pub(crate) struct ModelFiles {
+    open: Mutex<Vec<OpenFile>>,
+    remembered: Arc<Remembered>,
+    loaded: OnceLock<Arc<[ModelFile]>>,
+}
+
+struct OpenFile {
+    file: Arc<GuardedFile>,
+    decoded: Arc<Decoded>,
+    /// Alive while the program refers to bytes as they lie in the file.
+    plain: Weak<Plain>,
+}
+
+impl OpenFile {
+    fn is_in_use(&self) -> bool {
+        self.plain.strong_count() > 0 || self.decoded.bytes() > 0
+    }
+
+    /// The parts of the file that its copy leaves out, in order.
+    fn holes(&self) -> Vec<Range<usize>> {
+        let whole = 0..self.file.len().next_multiple_of(BLOCK);
+        if self.plain.strong_count() > 0 { self.decoded.inputs() } else { vec![whole] }
+    }
+
+    fn bytes(&self) -> usize {
+        self.file.copy_bytes(&self.holes()) + self.decoded.bytes()
+    }
+}
 
 impl Files for ModelFiles {
     fn open(&self, path: &Path) -> Result<Storage> {
-        let file = DiskFiles.open(path)?;
-        let (size, path) = (file.size() as usize, path.to_owned());
-        let guarded = Arc::new(GuardedFile { file, path, size, state: Mutex::default() });
-        lock(&self.0).push(guarded.clone());
-        Ok(Storage::new(guarded))
+        let file = Arc::new(GuardedFile::new(DiskFiles.open(path)?, path));
+        let decoded = Arc::new(Decoded::new(file.clone(), self.remembered.clone()));
+        let plain =
+            Arc::new(Plain { file: file.clone(), decoded: decoded.clone(), remembered: self.remembered.clone() });
+        lock(&self.open).push(OpenFile { file, decoded, plain: Arc::downgrade(&plain) });
+        Ok(Storage::new(plain))
     }
 }
 
 impl ModelFiles {
-    fn in_use(&self) -> Vec<Arc<GuardedFile>> {
-        let mut files = lock(&self.0);
-        files.retain(|file| Arc::strong_count(file) > 1);
-        files.clone()
-    }
-
-    /// The size of a copy of all the files that the program still refers to.
+    /// The size of a copy of all that the program still refers to.
     pub fn bytes(&self) -> usize {
-        self.in_use().iter().map(|file| file.size.next_multiple_of(BLOCK)).sum()
+        lock(&self.open).iter().map(OpenFile::bytes).sum()
     }
 
+    /// An upper estimate of what guarding the files keeps on the heap between calls. Taking the copy never raises it.
+    /// It grows only by what traces read, which is 256 KiB at most.
+    pub fn heap_bytes(&self) -> usize {
+        let open = lock(&self.open);
+        let files: usize = open.iter().map(|open| open.file.heap_bytes() + open.decoded.heap_bytes()).sum();
+        let closed = self.loaded.get().map_or(0, |loaded| loaded.len() - open.len());
+        files + closed * CLOSED_FILE_BYTES + self.remembered.heap_bytes()
+    }
+
+    /// Copies the files. The first time, it verifies their checksums, and closes those that only opening needed.
     pub fn take_copy(&self, threads: usize) -> Result<()> {
-        self.in_use().iter().try_for_each(|file| file.take_copy(threads))
+        let mut open = lock(&self.open);
+        let taken = open.iter().try_for_each(|open| {
+            // Decoding comes first, because it hashes the blocks that it reads, which then need no second read.
+            open.decoded.take_copy()?;
+            open.file.take_copy(&open.holes(), threads)
+        });
+        if taken.is_ok() {
+            let identify = |OpenFile { file, .. }: &_| ModelFile { path: file.path().into(), digest: file.digest() };
+            self.loaded.get_or_init(|| open.iter().map(identify).collect());
+            open.retain(OpenFile::is_in_use);
+        }
+        drop(open);
+        self.drop_buffers();
+        taken
+    }
+
+    /// Every file, in the order that the importer opened them, once a copy has been taken.
+    pub fn loaded(&self) -> Arc<[ModelFile]> {
+        self.loaded.get().cloned().unwrap_or_default()
     }
 
     /// Runs `trace`, and remembers what it reads.
     pub fn remembering<T>(&self, trace: impl FnOnce() -> T) -> T {
-        let set = |remembering| self.in_use().iter().for_each(|file| lock(&file.state).remembering = remembering);
-        set(true);
-        let result = trace();
-        set(false);
+        let result = self.remembered.during(trace);
+        self.drop_buffers();
         result
     }
 
+    /// Gives back the copy, and the buffers of any reads that went past it.
     pub fn drop_copy(&self) {
-        self.in_use().iter().for_each(|file| lock(&file.state).copy = FileCopy::default());
+        for open in lock(&self.open).iter() {
+            open.file.drop_copy();
+            open.decoded.drop_copy();
+        }
+        self.drop_buffers();
+    }
+
+    fn drop_buffers(&self) {
+        for open in lock(&self.open).iter() {
+            open.file.drop_buffer();
+            open.decoded.drop_cursors();
+        }
     }
 }
 
-struct GuardedFile {
-    file: Storage,
-    path: PathBuf,
-    size: usize,
-    state: Mutex<State>,
+/// A file as an importer sees it.
+struct Plain {
+    file: Arc<GuardedFile>,
+    decoded: Arc<Decoded>,
+    remembered: Arc<Remembered>,
 }
 
-#[derive(Default)]
-struct State {
-    /// For each block, its hash at the first read, or 0 before that.
-    hashes: Vec<u64>,
-    copy: FileCopy,
-    /// The latest block that came from the file, and its index.
-    latest: Option<(usize, Vec<u8>)>,
-    remembering: bool,
-    /// By offset and length.
-    remembered: HashMap<(usize, usize), Box<[u8]>>,
-    remembered_bytes: usize,
-}
-
-impl GuardedFile {
-    fn take_copy(&self, threads: usize) -> Result<()> {
-        let mut copy = Mapping::with_huge_pages(self.size).map_err(|cause| {
-            error!(MemoryLimit, "cannot map {} to load {}: {cause}", Bytes(self.size), self.path.display())
-        })?;
-        let (mut state, blocks) = (lock(&self.state), self.size.div_ceil(BLOCK));
-        state.hashes.resize(blocks, 0);
-        let shares = Mutex::new(copy.chunks_mut(SHARE * BLOCK).zip(state.hashes.chunks_mut(SHARE)).enumerate());
-        let (next, outcome) = (|| lock(&shares).next(), Mutex::new(Ok(())));
-        let read = || {
-            while let Some((share, (bytes, hashes))) = next() {
-                let mut pieces = bytes.chunks_mut(PIECE * BLOCK).zip(hashes.chunks_mut(PIECE)).enumerate();
-                let read = pieces.try_for_each(|(piece, (bytes, hashes))| {
-                    self.read_blocks(share * SHARE + piece * PIECE, bytes, hashes)
-                });
-                if read.is_err() {
-                    *lock(&outcome) = read;
-                    return;
-                }
-            }
-        };
-        match threads.min(MAX_READERS).min(blocks / SHARE / 2) {
-            0 | 1 => read(),
-            readers => Thread::run_on(readers, c"lowtide-read", &read),
-        }
-        lock(&outcome).clone()?;
-        state.copy = FileCopy::new(copy);
-        Ok(())
-    }
-
-    /// Fills `bytes`, which are whole blocks or end with the file, and have these `hashes`.
-    fn read_blocks(&self, first: usize, bytes: &mut [u8], hashes: &mut [u64]) -> Result<()> {
-        let was_read = hashes[0] != 0;
-        self.file
-            .read_at((first * BLOCK) as u64, bytes)
-            .map_err(|error| if was_read { self.changed() } else { error })?;
-        for (known, block) in hashes.iter_mut().zip(bytes.chunks(BLOCK)) {
-            let hash = xxh3_64(block) | 1;
-            if *known != 0 && *known != hash {
-                return Err(self.changed());
-            }
-            *known = hash;
-        }
-        Ok(())
-    }
-
-    fn changed(&self) -> Error {
-        let path = self.path.display();
-        error!(Model, "{path} was overwritten after it was loaded, and this call needs more of it. Load it again")
-    }
-
-    fn fill(&self, buffer: &mut [u8], offset: usize, state: &mut State) -> Result<()> {
-        let mut filled = 0;
-        while filled < buffer.len() {
-            let at = offset + filled;
-            let source = &self.block(at / BLOCK, state)?[at % BLOCK..];
-            let len = source.len().min(buffer.len() - filled);
-            buffer[filled..][..len].copy_from_slice(&source[..len]);
-            filled += len;
-        }
-        Ok(())
-    }
-
-    fn block<'s>(&self, index: usize, state: &'s mut State) -> Result<&'s [u8]> {
-        if let Some(block) = state.copy.block(index) {
-            return Ok(block);
-        }
-        let (held, mut bytes) = state.latest.take().unwrap_or((usize::MAX, Vec::new()));
-        if held != index {
-            bytes.resize(BLOCK.min(self.size - index * BLOCK), 0);
-            state.hashes.resize(state.hashes.len().max(index + 1), 0);
-            self.read_blocks(index, &mut bytes, &mut state.hashes[index..])?;
-        }
-        Ok(&state.latest.insert((index, bytes)).1)
-    }
-}
-
-impl ByteSource for GuardedFile {
+impl ByteSource for Plain {
     fn size(&self) -> u64 {
-        self.size as u64
+        self.file.size()
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let (mut state, key) = (lock(&self.state), (offset as usize, buffer.len()));
-        if let Some(bytes) = state.remembering.then(|| state.remembered.get(&key)).flatten() {
-            buffer.copy_from_slice(bytes);
-            return Ok(());
-        }
-        self.fill(buffer, key.0, &mut state)?;
-        // An entry costs about this much beside its bytes.
-        let total = state.remembered_bytes + buffer.len() + 64;
-        if state.remembering && total <= REMEMBERED_BYTES {
-            state.remembered.insert(key, (*buffer).into());
-            state.remembered_bytes = total;
-        }
-        Ok(())
+        self.remembered.read(self, offset, buffer, |buffer| self.file.read_at(offset, buffer))
     }
 
     fn lend(&self, range: Range<u64>, borrower: &mut dyn FnMut(&[u8])) {
-        lock(&self.state).copy.span(range.start as usize..range.end as usize).map(borrower);
+        self.file.lend(range, borrower);
     }
 
     fn release(&self, range: Range<u64>) {
-        lock(&self.state).copy.release(range.start as usize..range.end as usize);
+        self.file.release(range);
+    }
+
+    fn expect(&self, range: Range<u64>, checksum: Checksum, name: String) -> Result<()> {
+        self.file.expect(range, checksum, name)
+    }
+
+    fn decode_later(&self, range: Range<u64>, size: u64, decoder: &dyn Decoder) -> Option<Arc<dyn ByteSource>> {
+        Some(self.decoded.add(range, size as usize, decoder.fork()))
     }
 }

@@ -3,7 +3,9 @@
 mod graph;
 mod node;
 mod saved_model;
+mod scanner;
 mod schema;
+mod spelled;
 mod tensor;
 mod text;
 
@@ -19,8 +21,8 @@ use crate::recognise::TensorFlowFile;
 /// Reads a file in either encoding. A bare `GraphDef` becomes a meta graph with nothing around it.
 pub(super) fn read(source: &TensorFlowFile, budget: &Budget) -> Result<MetaGraph> {
     let root = if source.saved_model { schema::Kind::SavedModel } else { schema::Kind::Graph };
-    let binary = if source.text { text::to_binary(&source.file, root, budget)? } else { source.file.clone() };
-    let message = Message::new(binary, budget);
+    let file = source.file.clone();
+    let message = if source.text { text::to_binary(file, root, budget)? } else { Message::new(file, budget) };
     if source.saved_model {
         return MetaGraph::choose(message);
     }

@@ -1,5 +1,20 @@
 //! The names that protobuf's text format uses for the fields that the importer reads.
 
+use crate::protobuf::Number;
+
+/// The field of a tensor that holds its raw elements.
+pub(super) const TENSOR_CONTENT: u32 = 4;
+
+/// What a tensor's field lists: `float_val`, `double_val`, integers or the bits of 16-bit floats.
+pub(super) fn listed_in(field: u32) -> Option<Number> {
+    match field {
+        5 => Some(Number::Float),
+        6 => Some(Number::Double),
+        7 | 10 | 11 | 13 | 16 => Some(Number::Int),
+        _ => None,
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     /// Also a bool or an element type.
@@ -93,7 +108,7 @@ impl Kind {
             (Dimension, "size") => (1, Int),
             (Tensor, "dtype") => (1, Int),
             (Tensor, "tensor_shape") => (2, Shape),
-            (Tensor, "tensor_content") => (4, Bytes),
+            (Tensor, "tensor_content") => (TENSOR_CONTENT, Bytes),
             (Tensor, "float_val") => (5, Float),
             (Tensor, "double_val") => (6, Double),
             (Tensor, "int_val") => (7, Int),

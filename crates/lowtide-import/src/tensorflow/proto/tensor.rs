@@ -3,11 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use lowtide_ir::{Array, Builder, Constant, DType, Error, Layout, NodeId, Result, Scalar, Span, Storage, TensorType};
-use lowtide_ir::{bf16, ensure, error, f16};
+use lowtide_ir::{Array, Builder, Constant, DType, Error, Layout, NodeId, Result, Span, Storage, TensorType};
+use lowtide_ir::{ensure, error};
 
 use super::find;
-use crate::protobuf::{Field, Message};
+use super::schema::{TENSOR_CONTENT, listed_in};
+use super::spelled::{SPELLED_FIELD, Spelled};
+use crate::listed::Lists;
+use crate::protobuf::Message;
 
 /// Tensors up to this size are read at once, so that shape arithmetic and loop counters never wait for the file.
 const SMALL_ELEMENTS: usize = 64;
@@ -132,15 +135,16 @@ pub(crate) enum Tensor {
 impl Tensor {
     pub(super) fn read(mut message: Message) -> Result<Self> {
         let (mut data_type, mut shape) = (DataType::default(), PartialShape(Some(Vec::new())));
-        let (mut content, mut strings, mut numbers) = (None, Vec::new(), Numbers::default());
+        let (mut content, mut strings) = (None, Vec::new());
+        let (mut lists, mut spelled) = (Lists::new(&message, listed_in), Spelled::default());
         while let Some(field) = message.next_field()? {
             match field.number {
                 1 => data_type = DataType::new(field.int()?),
                 2 => shape = read_shape(field.message()?)?,
-                4 => content = Some(field.storage()?).filter(|content| content.size() > 0),
-                5..=7 | 10 | 11 | 13 | 16 => numbers.push(field)?,
+                TENSOR_CONTENT => content = Some(field.storage()?).filter(|content| content.size() > 0),
                 8 => strings.push(field.short_string()?.unwrap_or_default().into()),
-                _ => {}
+                SPELLED_FIELD if message.text().is_some() => spelled = Spelled::read(&field)?,
+                _ => lists.add(field)?,
             }
         }
         message.budget().charge(128, 512 + 32 * strings.len())?;
@@ -151,13 +155,24 @@ impl Tensor {
         };
         let sizes = shape.complete().ok_or_else(|| error!(Model, "a constant has the incomplete shape {shape}"))?;
         let ty = TensorType::new(dtype, sizes)?;
-        if let Some(content) = content.or(numbers.window(&ty)?) {
+        if let Some(text) = message.text() {
+            content = spelled.content(text)?;
+        }
+        if let Some(content) = content {
             return stored_tensor(content, ty).map(Self::Whole);
         }
-        numbers.flush()?;
-        // The lists have been counted, and for a moment there is a copy.
-        let _lease = message.budget().lease(numbers.given(ty.dtype) * dtype.size())?;
-        numbers.into_tensor(ty)
+        let given = if message.text().is_some() { spelled.count(dtype) } else { lists.count(dtype) };
+        let given = given.min(ty.elements() as u64);
+        let head = match message.text() {
+            // No elements at all stand for zeros.
+            _ if given == 0 => vec![0; ty.bytes().min(dtype.size())].into(),
+            Some(text) => spelled.elements(text, dtype, given)?,
+            None => lists.elements(dtype, given)?,
+        };
+        if head.size() == ty.bytes() as u64 {
+            return stored_tensor(head, ty).map(Self::Whole);
+        }
+        Ok(Self::Repeating(stored_tensor(head, TensorType::new(dtype, [given.max(1) as usize])?)?, ty.shape))
     }
 
     pub fn add_to(&self, builder: &mut Builder) -> Result<NodeId> {
@@ -187,64 +202,4 @@ pub(crate) fn stored_tensor(content: Storage, ty: TensorType) -> Result<Constant
         return Array::from_bytes(ty, &content.to_vec()?).map(Constant::literal);
     }
     Constant::stored(content, ty.dtype, Layout::contiguous(&ty.shape))
-}
-
-/// The typed lists of a `TensorProto`.
-#[derive(Default)]
-struct Numbers {
-    /// The latest field, unread while it may turn out to be the whole tensor.
-    pending: Option<Field>,
-    floats: Vec<f32>,
-    doubles: Vec<f64>,
-    ints: Vec<i64>,
-}
-
-impl Numbers {
-    fn push(&mut self, field: Field) -> Result<()> {
-        self.flush()?;
-        self.pending = Some(field);
-        Ok(())
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        match self.pending.take() {
-            Some(field) if field.number == 5 => field.push_floats(&mut self.floats),
-            Some(field) if field.number == 6 => field.push_doubles(&mut self.doubles),
-            Some(field) => field.push_ints(&mut self.ints),
-            None => Ok(()),
-        }
-    }
-
-    /// A packed run of all the floats is as good as `tensor_content`, and can stay in the file too.
-    fn window(&self, ty: &TensorType) -> Result<Option<Storage>> {
-        let Some(field) = self.pending.as_ref().filter(|field| field.is_packed()) else { return Ok(None) };
-        let is_raw = matches!((field.number, ty.dtype), (5, DType::F32) | (6, DType::F64));
-        let is_alone = self.floats.is_empty() && self.doubles.is_empty();
-        Ok(Some(field.storage()?).filter(|run| is_raw && is_alone && run.size() == ty.bytes() as u64))
-    }
-
-    fn given(&self, dtype: DType) -> usize {
-        match dtype {
-            DType::F32 => self.floats.len(),
-            DType::F64 => self.doubles.len(),
-            _ => self.ints.len(),
-        }
-    }
-
-    fn into_tensor(self, ty: TensorType) -> Result<Tensor> {
-        let given = self.given(ty.dtype);
-        let element = |index: usize| match (ty.dtype, index.min(given.saturating_sub(1))) {
-            _ if given == 0 => Scalar::Int(0),
-            (DType::F32, index) => Scalar::Float(self.floats[index].into()),
-            (DType::F64, index) => Scalar::Float(self.doubles[index]),
-            (DType::F16, index) => Scalar::Float(f16::from_bits(self.ints[index] as u16).into()),
-            (DType::BF16, index) => Scalar::Float(bf16::from_bits(self.ints[index] as u16).into()),
-            (_, index) => Scalar::Int(self.ints[index]),
-        };
-        if ty.elements() <= given.max(1) {
-            return Ok(Tensor::Whole(Constant::literal(Array::from_fn(ty.clone(), element))));
-        }
-        let head = Array::from_fn(TensorType::new(ty.dtype, [given.max(1)])?, element);
-        Ok(Tensor::Repeating(Constant::literal(head), ty.shape))
-    }
 }

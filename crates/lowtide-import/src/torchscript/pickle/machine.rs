@@ -1,99 +1,36 @@
-//! Reads PyTorch's pickles into plain data. Nothing that a pickle names is ever run.
-//!
-//! Items refer to each other by index, so sharing, cycles and deep nesting cost nothing to build or drop.
+//! The stack machine that a pickle is a program for, with the opcodes that PyTorch writes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{DType, Error, Result, Storage, bail, ensure, error};
+use lowtide_ir::{Budget, DType, Lease, Result, bail, ensure};
 
-use super::lexer::MAX_NAME_BYTES;
-use crate::aten::{EXPORT_UNQUANTISED, StoredTensor};
-use crate::zip::Archive;
+use super::{Item, ItemId, damaged};
+use crate::aten::EXPORT_UNQUANTISED;
+use crate::torchscript::lexer::MAX_NAME_BYTES;
 
 const MAX_OPCODES: usize = 1 << 22;
-/// An object with more attributes than this gets an index.
-const SEARCHED_ATTRIBUTES: usize = 32;
 
-pub(super) type ItemId = usize;
-
-pub(super) enum Item {
-    None,
-    Bool(bool),
-    Int(i64),
-    Float(f64),
-    Str(Arc<str>),
-    Tuple(Vec<ItemId>),
-    List(Vec<ItemId>),
-    /// Keys and values alternate.
-    Dict(Vec<ItemId>),
-    Global(Arc<str>),
-    Object {
-        class: Arc<str>,
-        state: Option<ItemId>,
-    },
-    Enum {
-        class: Arc<str>,
-        value: ItemId,
-    },
-    Storage(Box<(Storage, DType)>),
-    Tensor(Box<StoredTensor>),
-}
-
-/// The items of all pickles of an archive.
-#[derive(Default)]
-pub(super) struct Pickles {
-    pub items: Vec<Item>,
-    storages: HashMap<String, Storage>,
-    /// The attributes of objects that have many, by their dicts.
-    indexes: HashMap<ItemId, HashMap<Arc<str>, ItemId>>,
-}
-
-fn damaged(what: impl std::fmt::Display) -> Error {
-    error!(Model, "the pickle is damaged ({what}). Copy or export the file again")
-}
-
-impl Pickles {
-    /// Reads `NAME.pkl`, whose tensors are in the folder `NAME`, and gives its top item.
-    pub fn load(&mut self, archive: &Archive, name: &str) -> Result<ItemId> {
-        let (content, first) = (archive.read(&format!("{name}.pkl"))?, self.items.len());
-        let (stack, marks, memo) = Default::default();
-        let top = Machine { pickles: self, archive, folder: name, bytes: &content.bytes, stack, marks, memo }.run()?;
-        for (id, item) in self.items.iter().enumerate().skip(first) {
-            if let Item::Dict(entries) = item
-                && entries.len() > 2 * SEARCHED_ATTRIBUTES
-            {
-                // Backwards, so that the first of two equal names stays, as in a search.
-                let named = entries.chunks_exact(2).rev().filter_map(|pair| match &self.items[pair[0]] {
-                    Item::Str(name) if name.len() <= MAX_NAME_BYTES => Some((name.clone(), pair[1])),
-                    _ => None,
-                });
-                archive.budget.charge(8 * entries.len(), 32 * entries.len())?;
-                self.indexes.insert(id, named.collect());
-            }
+/// Every item that `pickle` builds, and its top one. `lease` grows by their memory.
+pub(super) fn run(pickle: &[u8], budget: &Budget, lease: &mut Lease) -> Result<(Vec<Item>, ItemId)> {
+    let (items, stack, marks, memo) = Default::default();
+    let mut machine = Machine { items, budget, lease, bytes: pickle, stack, marks, memo };
+    for _ in 0..MAX_OPCODES {
+        budget.spend(8)?;
+        // For a place on the stack or in the memo, and then in a container.
+        machine.lease.grow(32)?;
+        match machine.take(1)?[0] {
+            b'.' => return machine.pop().map(|top| (machine.items, top)),
+            opcode => machine.step(opcode)?,
         }
-        Ok(top)
     }
-
-    pub fn stored_bytes(&self) -> u64 {
-        self.storages.values().map(Storage::size).sum()
-    }
-
-    pub fn attribute(&self, object: ItemId, name: &str) -> Option<ItemId> {
-        let &Item::Object { state: Some(state), .. } = &self.items[object] else { return None };
-        let Item::Dict(entries) = &self.items[state] else { return None };
-        if entries.len() > 2 * SEARCHED_ATTRIBUTES {
-            return self.indexes.get(&state)?.get(name).copied();
-        }
-        let mut pairs = entries.chunks_exact(2);
-        pairs.find(|pair| matches!(&self.items[pair[0]], Item::Str(key) if **key == *name)).map(|pair| pair[1])
-    }
+    bail!(Unsupported, "the pickle has more than the limit of {MAX_OPCODES} parts. Store long lists as tensors")
 }
 
 struct Machine<'a> {
-    pickles: &'a mut Pickles,
-    archive: &'a Archive,
-    folder: &'a str,
+    items: Vec<Item>,
+    budget: &'a Budget,
+    lease: &'a mut Lease,
     /// What is still to be read.
     bytes: &'a [u8],
     stack: Vec<ItemId>,
@@ -102,17 +39,6 @@ struct Machine<'a> {
 }
 
 impl<'a> Machine<'a> {
-    fn run(&mut self) -> Result<ItemId> {
-        for _ in 0..MAX_OPCODES {
-            self.archive.budget.charge(8, 32)?;
-            match self.take(1)?[0] {
-                b'.' => return self.pop(),
-                opcode => self.step(opcode)?,
-            }
-        }
-        bail!(Unsupported, "the pickle has more than the limit of {MAX_OPCODES} parts. Store long lists as tensors")
-    }
-
     fn step(&mut self, opcode: u8) -> Result<()> {
         match opcode {
             0x80 => _ = self.take(1)?,
@@ -134,7 +60,7 @@ impl<'a> Machine<'a> {
             }
             _ => {
                 let item = self.create(opcode)?;
-                let id = self.add(item);
+                let id = self.add(item)?;
                 self.stack.push(id);
             }
         }
@@ -157,7 +83,7 @@ impl<'a> Machine<'a> {
             b']' => Item::List(Vec::new()),
             b'}' => Item::Dict(Vec::new()),
             b'c' => global(format!("{}.{}", self.line()?, self.line()?))?,
-            0x81 => match self.pop().and_then(|_| self.pop()).map(|class| &self.pickles.items[class])? {
+            0x81 => match self.pop().and_then(|_| self.pop()).map(|class| &self.items[class])? {
                 Item::Global(class) => Item::Object { class: class.clone(), state: None },
                 _ => return Err(damaged("an object has no class")),
             },
@@ -173,7 +99,7 @@ impl<'a> Machine<'a> {
             b's' => self.pop_last(2)?,
             _ => self.pop_marked()?,
         };
-        match (opcode, self.stack.last().map(|&target| &mut self.pickles.items[target])) {
+        match (opcode, self.stack.last().map(|&target| &mut self.items[target])) {
             (b'a' | b'e', Some(Item::List(items))) => items.extend(added),
             (b's' | b'u', Some(Item::Dict(entries))) if added.len().is_multiple_of(2) => entries.extend(added),
             (b'b', Some(Item::Object { state, .. })) => *state = Some(added[0]),
@@ -183,40 +109,27 @@ impl<'a> Machine<'a> {
     }
 
     fn reduce(&mut self, function: ItemId, argument: ItemId) -> Result<ItemId> {
-        let Item::Global(name) = &self.pickles.items[function] else { return Err(damaged("a call has no function")) };
-        let arguments = if let Item::Tuple(items) = &self.pickles.items[argument] { &items[..] } else { &[] };
+        let Item::Global(name) = &self.items[function] else { return Err(damaged("a call has no function")) };
+        let arguments = if let Item::Tuple(items) = &self.items[argument] { &items[..] } else { &[] };
         let item = match (&**name, arguments) {
             (class, _) if class.starts_with("__torch__.") => Item::Enum { class: name.clone(), value: argument },
             (wrapper, [inner, ..]) if wrapper.starts_with("torch.jit._pickle.") => return Ok(*inner),
             ("collections.OrderedDict", []) => Item::Dict(Vec::new()),
             ("torch.device", _) => Item::Str("cpu".into()),
             ("torch._utils._rebuild_tensor_v2", &[storage, offset, sizes, strides, ..]) => {
-                let (Item::Storage(storage), Item::Int(offset)) =
-                    (&self.pickles.items[storage], &self.pickles.items[offset])
-                else {
-                    return Err(damaged("a tensor has no data"));
-                };
-                let (storage, dtype) = (**storage).clone();
-                Item::Tensor(Box::new(StoredTensor::new(
-                    storage,
-                    dtype,
-                    *offset,
-                    &self.ints(sizes)?,
-                    &self.ints(strides)?,
-                    &self.archive.budget,
-                )?))
+                Item::View(Box::new([storage, offset, sizes, strides]))
             }
             _ => bail!(
                 Unsupported,
                 "the model holds a value made by `{name}`. Only dense, real tensors and plain data can be read"
             ),
         };
-        Ok(self.add(item))
+        self.add(item)
     }
 
     /// A persistent id: `("storage", class, key, device, elements)`.
     fn storage(&mut self, id: ItemId) -> Result<Item> {
-        let items = &self.pickles.items;
+        let items = &self.items;
         let parts = if let Item::Tuple(parts) = &items[id] { parts.get(1..3) } else { None };
         let Some((Item::Global(class), Item::Str(key))) = parts.map(|parts| (&items[parts[0]], &items[parts[1]]))
         else {
@@ -235,26 +148,13 @@ impl<'a> Machine<'a> {
             Some("Double") => DType::F64,
             _ => bail!(Unsupported, "the model holds a `{class}`. Convert its tensors to float32 before export"),
         };
-        self.archive.budget.charge(64 + key.len() / 4, 64)?;
-        let name = format!("{}/{key}", self.folder);
-        let storage = self.pickles.storages.get(&name).cloned().map_or_else(|| self.archive.storage(&name), Ok)?;
-        self.pickles.storages.insert(name, storage.clone());
-        Ok(Item::Storage(Box::new((storage, dtype))))
+        Ok(Item::Storage(key.clone(), dtype))
     }
 
-    fn ints(&self, id: ItemId) -> Result<Vec<i64>> {
-        let int = |&id: &ItemId| if let Item::Int(value) = self.pickles.items[id] { Some(value) } else { None };
-        let ints = match &self.pickles.items[id] {
-            Item::Tuple(items) | Item::List(items) if items.len() <= 64 => items.iter().map(int).collect(),
-            _ => None,
-        };
-        ints.ok_or_else(|| damaged("a tensor has no shape"))
-    }
-
-    fn add(&mut self, item: Item) -> ItemId {
-        self.archive.budget.record(0, size_of::<Item>() + 16);
-        self.pickles.items.push(item);
-        self.pickles.items.len() - 1
+    fn add(&mut self, item: Item) -> Result<ItemId> {
+        self.lease.grow(size_of::<Item>() + 16)?;
+        self.items.push(item);
+        Ok(self.items.len() - 1)
     }
 
     fn pop(&mut self) -> Result<ItemId> {
@@ -278,7 +178,8 @@ impl<'a> Machine<'a> {
     fn text(&mut self, size: usize) -> Result<Arc<str>> {
         let bytes = self.take(size)?;
         // A byte that is not UTF-8 becomes three, which are then copied.
-        self.archive.budget.charge(size / 4, if str::from_utf8(bytes).is_ok() { size } else { 9 * size })?;
+        self.budget.spend(size / 4)?;
+        self.lease.grow(if str::from_utf8(bytes).is_ok() { size } else { 9 * size })?;
         Ok(String::from_utf8_lossy(bytes).into())
     }
 

@@ -1,0 +1,137 @@
+//! The elements of a tensor in protobuf's text format, which are decoded from the text when the tensor is read.
+
+use lowtide_ir::{Budget, DType, Decoder, Result, Storage, error};
+
+use super::scanner::{Place, Scanner};
+use super::schema::{Kind, TENSOR_CONTENT, listed_in};
+use crate::listed::{decode, listed_as, write_element};
+use crate::protobuf::{Field, Number};
+
+/// The field of a rewritten `TensorProto` that holds a [`Spelled::summary`]. TensorFlow has none of this number.
+pub(super) const SPELLED_FIELD: u32 = 1000;
+
+/// Where in the text a tensor's elements are, and how many there are.
+#[derive(Default)]
+pub(super) struct Spelled {
+    /// Of the tensor's fields, without their braces.
+    start: u64,
+    end: u64,
+    /// Of the string `tensor_content`, and the bytes that it stands for.
+    content_start: u64,
+    content_bytes: u64,
+    /// For each kind of number.
+    counts: [u64; 3],
+}
+
+impl Spelled {
+    pub fn starting_at(start: u64) -> Self {
+        Self { start, ..Self::default() }
+    }
+
+    pub fn holds_elements(field: u32) -> bool {
+        field == TENSOR_CONTENT || listed_in(field).is_some()
+    }
+
+    /// Checks and counts one value of a field that holds elements.
+    pub fn count_value(&mut self, field: u32, scanner: &mut Scanner) -> Result<()> {
+        match listed_in(field) {
+            Some(kind) => self.counts[kind as usize] += scanner.number(kind).map(|_| 1)?,
+            None if scanner.is_at_string()? => {
+                (self.content_start, self.content_bytes) = (scanner.position(), scanner.skip_string()?)
+            }
+            None => return Err(scanner.expected("a string")),
+        }
+        Ok(())
+    }
+
+    /// What [`Spelled::read`] takes, as packed integers. The tensor's closing brace is at `end`.
+    pub fn summary(&self, end: u64) -> [u64; 7] {
+        let [ints, floats, doubles] = self.counts;
+        [self.start, end, self.content_start, self.content_bytes, ints, floats, doubles]
+    }
+
+    pub fn read(summary: &Field) -> Result<Self> {
+        let mut run = summary.content()?.clone();
+        let mut next = || run.next_number(Number::Int);
+        let (start, end, content_start, content_bytes) = (next()?, next()?, next()?, next()?);
+        Ok(Self { start, end, content_start, content_bytes, counts: [next()?, next()?, next()?] })
+    }
+
+    /// The bytes of `tensor_content`, if there are any.
+    pub fn content(&self, text: &Storage) -> Result<Option<Storage>> {
+        let decoded = || {
+            let string = text.window(self.content_start, self.end - self.content_start)?;
+            decode(&string, self.content_bytes, DType::U8, &mut StringDecoder::default())
+        };
+        (self.content_bytes > 0).then(decoded).transpose()
+    }
+
+    pub fn count(&self, dtype: DType) -> u64 {
+        self.counts[listed_as(dtype) as usize]
+    }
+
+    /// The little-endian bytes of the first `count` listed elements, of which there are at least that many.
+    pub fn elements(&self, text: &Storage, dtype: DType, count: u64) -> Result<Storage> {
+        let fields = text.window(self.start, self.end - self.start)?;
+        decode(&fields, count, dtype, &mut ListDecoder { dtype, position: 0, place: Place::default() })
+    }
+}
+
+/// A scanner for text that the model's own budget has paid for, when it was counted.
+fn rescan(text: &Storage, position: &mut u64, read: impl FnOnce(&mut Scanner) -> Result<Option<()>>) -> Result<()> {
+    let budget = Budget::default();
+    let mut scanner = Scanner::new(text, *position, &budget);
+    scanner.in_weights = true;
+    read(&mut scanner)?.ok_or_else(|| error!(Internal, "a tensor's text is shorter than its count"))?;
+    *position = scanner.position();
+    Ok(())
+}
+
+#[derive(Clone, Default)]
+struct StringDecoder {
+    position: u64,
+    quote: Option<u8>,
+}
+
+impl Decoder for StringDecoder {
+    fn decode(&mut self, input: &Storage, output: &mut [u8]) -> Result<()> {
+        rescan(input, &mut self.position, |scanner| {
+            for byte in output {
+                let Some(next) = scanner.string_byte(&mut self.quote)? else { return Ok(None) };
+                *byte = next;
+            }
+            Ok(Some(()))
+        })
+    }
+
+    fn fork(&self) -> Box<dyn Decoder> {
+        Box::new(self.clone())
+    }
+}
+
+#[derive(Clone)]
+struct ListDecoder {
+    dtype: DType,
+    position: u64,
+    place: Place,
+}
+
+impl Decoder for ListDecoder {
+    fn decode(&mut self, input: &Storage, output: &mut [u8]) -> Result<()> {
+        let (kind, mut elements) = (listed_as(self.dtype), output.chunks_exact_mut(self.dtype.size()).peekable());
+        rescan(input, &mut self.position, |scanner| {
+            while elements.peek().is_some() && scanner.next_value(&mut self.place, None)? {
+                let listed = Kind::Tensor.field(&self.place.field).and_then(|(number, _)| listed_in(number));
+                match elements.next_if(|_| listed == Some(kind)) {
+                    Some(element) => write_element(scanner.number(kind)?, self.dtype, element),
+                    None => scanner.skip_value(0)?,
+                }
+            }
+            Ok(elements.peek().is_none().then_some(()))
+        })
+    }
+
+    fn fork(&self) -> Box<dyn Decoder> {
+        Box::new(self.clone())
+    }
+}
