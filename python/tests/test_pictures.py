@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from support import VIDEO
 
-SIZES = [(9, 11), (64, 50), (31, 40), (12, 23), (70, 5), (1, 1)]
+SIZES = [(9, 11), (64, 50), (31, 40), (12, 23), (70, 5), (9, 20), (20, 30), (1, 1)]
 
 
 def resize(pixels, size, interpolation, antialias):
     """By the library that these options stand for."""
     if antialias:
-        pillow = pytest.importorskip("PIL.Image")
+        pillow = pytest.importorskip("PIL.Image", minversion="13")
         method = pillow.Resampling[interpolation.upper()]
         planes = [pillow.fromarray(plane).resize(size[::-1], method) for plane in pixels.transpose(2, 0, 1)]
         return np.stack(planes, -1)

@@ -128,11 +128,13 @@ impl Builder {
         };
         let kept = image.size.map_or(resized, Into::into);
         // A cubic filter overshoots at edges. OpenCV clamps integer pixels once, at the end. Pillow clamps after each
-        // pass, so the order of its passes shows in the result, and it resizes the width first. Otherwise the height
-        // goes first, since that pass reads whole rows and leaves less for the other.
+        // pass, so the order of its passes shows in the result. Pillow 13 resizes the width first, unless the height
+        // loses over twice as many pixels. Otherwise the height goes first, since that pass reads whole rows.
         let ceiling = white.filter(|_| matches!(image.interpolation, Interpolation::Cubic(_)));
         let clamps_each_pass = ceiling.is_some() && image.antialias;
-        for axis in if clamps_each_pass { [2, 1] } else { [1, 2] } {
+        let [lost_rows, lost_columns] = [height as i64 - resized[0] as i64, width as i64 - resized[1] as i64];
+        let is_width_first = clamps_each_pass && lost_rows <= (2 * lost_columns).max(0);
+        for axis in if is_width_first { [2, 1] } else { [1, 2] } {
             let (resized, kept) = (resized[axis - 1], kept[axis - 1]);
             ensure!(kept <= resized, Input, "the crop of {kept} pixels is larger than the resized side of {resized}");
             x = self.resize_side(x, axis, resized, image)?;
