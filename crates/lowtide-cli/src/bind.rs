@@ -2,16 +2,18 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
+use std::sync::Arc;
 
-use lowtide::{Array, DType, Dimension, Parameter, Result, TensorType, Tree};
+use lowtide::{Array, DType, Dimension, Parameter, Result, Tensor, TensorType, Tree, Value};
 use lowtide_ir::{bail, ensure, error};
 
 use crate::files::{self, Contents, Picture};
 use crate::literal;
 use crate::shape::ShapeFlag;
 
+#[derive(Clone)]
 pub enum Input {
-    Value(Tree<Array>),
+    Value(Arc<Value<'static>>),
     /// Only its type is known.
     Type(TensorType),
     /// One for each call, or one for all.
@@ -21,6 +23,10 @@ pub enum Input {
 }
 
 impl Input {
+    fn value(value: Value<'static>) -> Self {
+        Self::Value(Arc::new(value))
+    }
+
     pub fn pictures(&self) -> &[Picture] {
         if let Self::Pictures(pictures) = self { pictures } else { &[] }
     }
@@ -36,10 +42,24 @@ struct Binder<'a> {
 /// Named words go first, and the others fill the remaining parameters in order. With `shapes`, parameters that are
 /// still left take the shapes that they declare.
 pub fn bind(parameters: &[Parameter], words: &[OsString], shapes: Option<&[ShapeFlag]>) -> Result<Vec<Option<Input>>> {
-    let mut binder = Binder { parameters, inputs: parameters.iter().map(|_| None).collect() };
-    let words: Vec<_> = words.iter().map(|word| split_name(word)).collect();
+    fill(Binder { parameters, inputs: vec![None; parameters.len()] }, words, shapes)
+}
+
+/// The same inputs with other shapes. The values that were read already are shared, and not read again.
+pub fn rebind(parameters: &[Parameter], bound: &[Option<Input>], shapes: &[ShapeFlag]) -> Result<Vec<Option<Input>>> {
+    let inputs = bound.iter().map(|input| input.clone().filter(|input| !matches!(input, Input::Type(_)))).collect();
+    fill(Binder { parameters, inputs }, &[], Some(shapes))
+}
+
+fn fill(mut binder: Binder, words: &[OsString], shapes: Option<&[ShapeFlag]>) -> Result<Vec<Option<Input>>> {
+    let parameters = binder.parameters;
+    let words: Vec<_> = words.iter().map(|word| (word, split_name(word))).collect();
     for named in [true, false] {
-        for &(name, value) in words.iter().filter(|(name, _)| name.is_some() == named) {
+        for &(word, (name, value)) in words.iter().filter(|(_, (name, _))| name.is_some() == named) {
+            // The word may be a mistyped path, such as `runs/lr=0.2.npy`, as well as a mistyped name.
+            if named && let Err(unknown) = binder.find(name) {
+                bail!(Input, "{}: there is no such file, and {unknown}", word.display());
+            }
             binder.add_word(name, value)?;
         }
         for flag in shapes.into_iter().flatten().filter(|flag| flag.name.is_some() == named) {
@@ -63,7 +83,7 @@ pub fn bind(parameters: &[Parameter], words: &[OsString], shapes: Option<&[Shape
 }
 
 /// A file that exists is never split, since paths may hold `=` too, and nor is a camera's address.
-fn split_name(word: &OsStr) -> (Option<&str>, &OsStr) {
+pub fn split_name(word: &OsStr) -> (Option<&str>, &OsStr) {
     let is_address = |name: &str| {
         name.contains(":/")
             || word.to_str().is_some_and(|text| text.contains('@') && name.contains(':') && !name.ends_with(":0"))
@@ -72,6 +92,10 @@ fn split_name(word: &OsStr) -> (Option<&str>, &OsStr) {
         Some((name, value)) if !Path::new(word).exists() && !is_address(name) => (Some(name), value.as_ref()),
         _ => (None, word),
     }
+}
+
+fn to_tensor(array: &Array) -> Result<Tensor<'static>> {
+    Tensor::copy_from_bytes(array.bytes(), array.dtype(), array.shape())
 }
 
 /// With a batch of 1 where the first axis is free.
@@ -105,7 +129,7 @@ impl Binder<'_> {
             if !(takes_files && path.exists()) {
                 let at_input = |error: lowtide::Error| error.at(format_args!("input {:?}", parameter.name));
                 if let Some(value) = literal::parse(text, parameter).map_err(at_input)? {
-                    return self.set(*index, Input::Value(value));
+                    return self.set(*index, Input::value(value.try_map(&mut to_tensor)?));
                 }
                 let declared = parameter.annotation.as_deref().unwrap_or_default();
                 ensure!(
@@ -117,7 +141,7 @@ impl Binder<'_> {
             }
         }
         match files::read(path)? {
-            Contents::Array(array) => self.set(parameter?.0, Input::Value(Tree::Tensor(array))),
+            Contents::Array(array) => self.set(parameter?.0, Input::value(Tree::Tensor(array))),
             Contents::Archive(arrays) => self.add_archive(name, arrays).map_err(|error| error.at(path.display())),
             Contents::Picture(picture) => self.add_picture(name, picture),
             Contents::Video => self.add_video(name, word),
@@ -125,7 +149,7 @@ impl Binder<'_> {
     }
 
     /// An archive is one list, tuple or dict if the parameter wants that, and otherwise holds several inputs.
-    fn add_archive(&mut self, name: Option<&str>, arrays: Vec<(String, Array)>) -> Result<()> {
+    fn add_archive(&mut self, name: Option<&str>, arrays: Vec<(String, Tensor<'static>)>) -> Result<()> {
         let next = self.find(name);
         let declared = next.as_ref().ok().and_then(|&index| self.parameters[index].annotation.as_deref());
         let container =
@@ -145,12 +169,12 @@ impl Binder<'_> {
                 for (key, value) in entries {
                     let by_key = self.find(Some(&key));
                     let in_order = name.is_some() || (by_key.is_err() && (count == 1 || key.starts_with("arr_")));
-                    self.set(if in_order { self.find(name)? } else { by_key? }, Input::Value(value))?;
+                    self.set(if in_order { self.find(name)? } else { by_key? }, Input::value(value))?;
                 }
                 return Ok(());
             }
         };
-        self.set(next?, Input::Value(whole))
+        self.set(next?, Input::value(whole))
     }
 
     /// Pictures beyond the inputs that the model needs are further calls on the last input that took one.

@@ -4,15 +4,20 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use lowtide::{Argument, Array, DType, Error, ErrorKind, Model, ModelOptions, Parameter, Result, RuntimeOptions};
-use lowtide::{Tensor, TensorType, Tree};
+use lowtide::{Argument, Bytes, DType, Device, Dimension, Error, ErrorKind, Model, ModelOptions, Parameter, Purpose};
+use lowtide::{Result, RuntimeOptions, Tensor, TensorType, Tree, Value};
 use lowtide_ir::ensure;
 
-use crate::bind::{Input, bind};
+use crate::bind::{Input, bind, rebind, split_name};
+use crate::files::Picture;
 use crate::flags::{ModelFlags, RuntimeFlags};
 use crate::image_flags::{ImageFlags, describe};
+use crate::room;
 use crate::shape::ShapeFlag;
 use crate::terminal::{Terminal, escape};
+
+/// A decoder's scratch up to this size counts as part of the fixed allowance that a process has beyond its limit.
+const FREE_SCRATCH_BYTES: usize = 4 << 20;
 
 /// A model, where to run it, and on what.
 #[derive(Args)]
@@ -77,9 +82,14 @@ impl JobFlags {
         Ok(Job { path: self.model.path.clone(), runtime: self.runtime.options(), model, parameters, inputs })
     }
 
+    /// The model and the inputs, as far as they are files.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.given.iter().map(|word| Path::new(split_name(word).1)).chain([self.model.path.as_path()])
+    }
+
     /// The same job at other shapes, without reading the model again.
     pub fn reshaped(&self, job: &Job, shapes: &ShapeFlags) -> Result<Job> {
-        let inputs = bind(&job.parameters, &self.given, Some(&shapes.shapes))?;
+        let inputs = rebind(&job.parameters, &job.inputs, &shapes.shapes)?;
         let (path, runtime, model) = (job.path.clone(), job.runtime.clone(), job.model.clone());
         Ok(Job { path, runtime, model, parameters: job.parameters.clone(), inputs })
     }
@@ -117,12 +127,62 @@ impl Job {
 
     /// All but frames.
     pub fn arguments(&self, call: usize, make_up: MakeUp) -> Result<Vec<Argument<'_>>> {
+        self.arguments_with(call, make_up, Picture::decode)
+    }
+
+    /// The same for planning. Of a picture, only the header is read.
+    pub fn placeholders(&self, call: usize) -> Result<Vec<Argument<'_>>> {
+        self.arguments_with(call, placeholder, |picture, keeps_grey| placeholder(&picture.needs(keeps_grey)?.pixels))
+    }
+
+    /// Plans a call from its pictures' headers, so that one which cannot fit is refused before it is decoded.
+    pub fn admit_pictures(&self, model: &Model, call: usize, make_up: MakeUp) -> Result<()> {
+        let Some(path) = self.picture(call).map(Path::display) else { return Ok(()) };
+        let (mut pixel_bytes, mut scratch_bytes) = (0, 0);
+        let arguments = self.arguments_with(call, make_up, |picture, keeps_grey| {
+            let needs = picture.needs(keeps_grey)?;
+            pixel_bytes += needs.pixels.bytes();
+            scratch_bytes = needs.scratch_bytes.max(scratch_bytes);
+            placeholder(&needs.pixels)
+        })?;
+        let results = model.output_types(&arguments).map_err(|error| self.explain(error).at(&path))?;
+        let result_bytes: usize = results.tensors().into_iter().map(TensorType::bytes).sum();
+
+        let memory = Some(model.memory()).filter(|memory| memory.device == Device::Cpu);
+        if let Some((memory, limit)) = memory.as_ref().zip(self.runtime.memory_limit) {
+            let left = limit.saturating_sub(memory.total_bytes);
+            ensure!(
+                scratch_bytes <= left.max(FREE_SCRATCH_BYTES),
+                MemoryLimit,
+                "{path}: no room to decode a progressive JPEG: {} is needed, and {} of the limit is left. \
+                 Raise the memory limit, or save it as a baseline JPEG",
+                Bytes(scratch_bytes),
+                Bytes(left)
+            );
+        }
+        // The kernel does not count the arena until the call has written to it.
+        let arenas = memory.iter().flat_map(|memory| &memory.entries).filter(|entry| entry.purpose == Purpose::Arena);
+        let arena_bytes: usize = arenas.map(|entry| entry.bytes).sum();
+        let during_call = result_bytes + if call == 0 { arena_bytes } else { 0 };
+        room::check(pixel_bytes + scratch_bytes.max(during_call), format_args!("{path} and its results"))
+    }
+
+    /// `read` is given each picture, and whether a grey one may keep its single channel.
+    fn arguments_with(
+        &self,
+        call: usize,
+        make_up: MakeUp,
+        mut read: impl FnMut(&Picture, bool) -> Result<Tensor<'static>>,
+    ) -> Result<Vec<Argument<'_>>> {
         let mut arguments = Vec::new();
         for (parameter, input) in self.parameters.iter().zip(&self.inputs) {
             let value = match input {
-                Some(Input::Value(value)) => value.try_map(&mut to_tensor)?,
+                Some(Input::Value(value)) => views(value),
                 Some(Input::Type(ty)) => Tree::Tensor(make_up(ty)?),
-                Some(Input::Pictures(all)) => Tree::Tensor(to_tensor(&all[call % all.len()].decode()?)?),
+                Some(Input::Pictures(all)) => {
+                    let declares_grey = matches!(parameter.shape.as_deref(), Some([.., Dimension::Fixed(1)]));
+                    Tree::Tensor(read(&all[call % all.len()], self.model.image.is_some() || declares_grey)?)
+                }
                 Some(Input::Videos(_)) | None => continue,
             };
             arguments.push(Argument::named(&parameter.name, value));
@@ -144,6 +204,11 @@ impl Job {
     }
 }
 
-fn to_tensor(array: &Array) -> Result<Tensor<'static>> {
-    Tensor::copy_from_bytes(array.bytes(), array.dtype(), array.shape())
+/// The same value, with tensors that borrow its elements.
+pub fn views<'a>(value: &'a Value) -> Value<'a> {
+    value.map(Tensor::view)
+}
+
+fn placeholder(ty: &TensorType) -> Result<Tensor<'static>> {
+    Tensor::placeholder(ty.dtype, &ty.shape)
 }

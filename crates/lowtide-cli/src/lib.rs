@@ -15,6 +15,8 @@ mod made_up;
 mod outputs;
 mod page;
 mod progress;
+mod room;
+mod saving;
 mod secrets;
 mod shape;
 mod summary;

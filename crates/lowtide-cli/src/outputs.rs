@@ -1,14 +1,12 @@
-//! Names a model's results, and saves them.
+//! Names a model's results, and reads their elements where they lie.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
 
-use lowtide::{Array, DType, Result, ShapeText, Tensor, TensorType, Tree};
-use lowtide_ir::{bail, ensure, error};
+use lowtide::{Array, DType, Device, Result, Scalar, Tensor, TensorType, Tree, Value};
 
-use crate::files::{npy, npz};
+/// Elements are converted so many at a time, so that no result is held twice.
+const PIECE_ELEMENTS: usize = 1 << 14;
 
 /// The tensors and plain values of a result, in order, under names that are unique and the same in every run.
 ///
@@ -46,89 +44,88 @@ fn collect<'a, T>(tree: &'a Tree<T>, name: Option<&str>, leaves: &mut Vec<(Strin
     }
 }
 
-pub enum Output {
+/// Those of one call, by name.
+pub type Outputs<'a> = Vec<(String, Output<'a>)>;
+
+pub enum Output<'a> {
     /// A tensor, or a plain number as a tensor with no axes.
-    Array(Array),
-    Text(String),
+    Array(Elements<'a>),
+    Text(&'a str),
     None,
 }
 
-impl Output {
-    pub fn from_leaf(leaf: &Tree<Tensor>) -> Result<Self> {
+pub fn outputs_of<'a>(result: &'a Value) -> Result<Outputs<'a>> {
+    let number =
+        |array: Array| Output::Array(Elements { ty: array.ty().clone(), bytes: array.bytes().to_vec().into() });
+    let output = |leaf: &'a Value| -> Result<_> {
         Ok(match leaf {
-            Tree::Tensor(tensor) => Self::Array(tensor.to_array()?),
-            Tree::Bool(value) => Self::Array(Array::scalar(DType::Bool, *value)),
-            Tree::Int(value) => Self::Array(Array::scalar(DType::I64, *value)),
-            Tree::Float(value) => Self::Array(Array::scalar(DType::F64, *value)),
-            Tree::Str(text) => Self::Text(text.clone()),
-            _ => Self::None,
+            Tree::Tensor(tensor) => Output::Array(Elements::of(tensor)?),
+            Tree::Bool(value) => number(Array::scalar(DType::Bool, *value)),
+            Tree::Int(value) => number(Array::scalar(DType::I64, *value)),
+            Tree::Float(value) => number(Array::scalar(DType::F64, *value)),
+            Tree::Str(text) => Output::Text(text),
+            _ => Output::None,
+        })
+    };
+    named(result).into_iter().map(|(name, leaf)| Ok((name, output(leaf)?))).collect()
+}
+
+pub fn arrays<'a>(outputs: &'a Outputs) -> impl Iterator<Item = (&'a str, &'a Elements<'a>)> {
+    outputs.iter().filter_map(|(name, output)| match output {
+        Output::Array(elements) => Some((name.as_str(), elements)),
+        _ => None,
+    })
+}
+
+/// The outputs that one input of a batch would have had alone. Every array must have that row on its first axis.
+pub fn row_of<'a>(outputs: &'a Outputs, row: usize) -> Outputs<'a> {
+    let part = |output: &'a Output| match output {
+        Output::Array(Elements { ty, bytes }) => {
+            let ty = TensorType { dtype: ty.dtype, shape: [&[1], &ty.shape[1..]].concat() };
+            Output::Array(Elements { bytes: bytes[row * ty.bytes()..][..ty.bytes()].into(), ty })
+        }
+        Output::Text(text) => Output::Text(text),
+        Output::None => Output::None,
+    };
+    outputs.iter().map(|(name, output)| (name.clone(), part(output))).collect()
+}
+
+/// Row-major elements on the host.
+pub struct Elements<'a> {
+    ty: TensorType,
+    bytes: Cow<'a, [u8]>,
+}
+
+impl<'a> Elements<'a> {
+    /// Only a tensor on a GPU is copied.
+    fn of(tensor: &'a Tensor) -> Result<Self> {
+        if tensor.device() == Device::Cpu {
+            return Ok(Self { ty: tensor.ty(), bytes: tensor.as_bytes()?.into() });
+        }
+        let mut bytes = vec![0; tensor.bytes()];
+        tensor.copy_to(&mut bytes)?;
+        Ok(Self { ty: tensor.ty(), bytes: bytes.into() })
+    }
+
+    pub fn ty(&self) -> &TensorType {
+        &self.ty
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// All the elements in order, as short vectors.
+    pub fn pieces(&self) -> impl Iterator<Item = Array> {
+        let dtype = self.ty.dtype;
+        self.bytes.chunks(PIECE_ELEMENTS * dtype.size()).map(move |bytes| {
+            let mut piece = Array::zeros(TensorType { dtype, shape: vec![bytes.len() / dtype.size()] });
+            piece.bytes_mut().copy_from_slice(bytes);
+            piece
         })
     }
-}
 
-/// The file that `-o` names, and the results of the calls so far.
-pub struct OutputFile {
-    path: PathBuf,
-    is_archive: bool,
-    arrays: Vec<(String, Vec<Array>)>,
-}
-
-impl OutputFile {
-    pub fn new(path: &Path) -> Result<Self> {
-        let is_archive = match path.extension().map(|extension| extension.to_ascii_lowercase()) {
-            Some(extension) if extension == "npy" || extension == "npz" => extension == "npz",
-            _ => {
-                bail!(Input, "{} has no known ending. Use .npy for one result, or .npz for any number", path.display())
-            }
-        };
-        Ok(Self { path: path.to_owned(), is_archive, arrays: Vec::new() })
+    pub fn iter(&self) -> impl Iterator<Item = Scalar> {
+        self.pieces().flat_map(|piece| (0..piece.ty().elements()).map(move |index| piece.get(index)))
     }
-
-    pub fn add(&mut self, outputs: Vec<(String, Output)>) {
-        for (name, output) in outputs {
-            let Output::Array(array) = output else { continue };
-            match self.arrays.iter_mut().find(|(known, _)| *known == name) {
-                Some((_, parts)) => parts.push(array),
-                None => self.arrays.push((name, vec![array])),
-            }
-        }
-    }
-
-    pub fn save(self) -> Result<()> {
-        let (path, count) = (self.path.display(), self.arrays.len());
-        ensure!(
-            self.is_archive || count == 1,
-            Input,
-            "the model gives {count} arrays, and {path} can hold one. Use .npz"
-        );
-        let joined = self.arrays.into_iter().map(|(name, parts)| Ok((name, join(parts)?)));
-        let arrays = joined.collect::<Result<Vec<_>>>()?;
-        let write = || {
-            let mut file = BufWriter::new(File::create(&self.path)?);
-            if self.is_archive { npz::write(&arrays, &mut file) } else { npy::write(&arrays[0].1, &mut file) }?;
-            file.flush()
-        };
-        write().map_err(|cause| error!(Input, "cannot write {path}: {cause}"))
-    }
-}
-
-/// The results of several calls along their first axis, as one batch would have given them.
-fn join(mut parts: Vec<Array>) -> Result<Array> {
-    if parts.len() == 1 {
-        return Ok(parts.remove(0));
-    }
-    let TensorType { dtype, mut shape } = parts[0].ty().clone();
-    if let Some(other) = parts.iter().find(|part| part.shape() != shape) {
-        let (first, other) = (ShapeText(&shape), ShapeText(other.shape()));
-        bail!(
-            Input,
-            "results of shapes {first} and {other} cannot be joined in one file. Give the pictures one --size"
-        );
-    }
-    match shape.first_mut() {
-        Some(rows) => *rows *= parts.len(),
-        None => shape.push(parts.len()),
-    }
-    let bytes: Vec<&[u8]> = parts.iter().map(Array::bytes).collect();
-    Array::from_bytes(TensorType::new(dtype, shape)?, &bytes.concat())
 }

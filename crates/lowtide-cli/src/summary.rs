@@ -1,10 +1,11 @@
 //! Describes one output, for a reader or as JSON.
 
-use lowtide::{Array, Scalar};
+use lowtide::{Result, Scalar};
+use lowtide_ir::bail;
 use serde_json::{Value, json};
 
 use crate::json::scalar;
-use crate::outputs::Output;
+use crate::outputs::{Elements, Output, Outputs, arrays};
 use crate::terminal::escape;
 
 const PRINTED_VALUES: usize = 8;
@@ -24,25 +25,47 @@ struct Class<'a> {
 }
 
 impl Ranking {
+    /// Labels that are one too few or too many would give every class its neighbour's name.
+    pub fn check(&self, outputs: &Outputs) -> Result<()> {
+        if arrays(outputs).any(|(_, array)| self.classes(array).is_some()) {
+            return Ok(());
+        }
+        let types = arrays(outputs).map(|(_, array)| array.ty().to_string()).collect::<Vec<_>>().join(", ");
+        match self.labels.as_ref().map(Vec::len) {
+            Some(count) => {
+                bail!(Input, "there are {count} labels, but the model gives {types}. Give a line for each class")
+            }
+            None => bail!(Input, "--top needs a score for each class, but the model gives {types}. Leave it out"),
+        }
+    }
+
     /// The number of scores in a row, if the array is a vector of them, or a batch of such vectors.
-    pub fn classes(&self, array: &Array) -> Option<usize> {
-        let row = array.shape().get(usize::from(array.shape().len() > 1)..)?;
+    fn classes(&self, array: &Elements) -> Option<usize> {
+        let shape = &array.ty().shape;
+        let row = shape.get(usize::from(shape.len() > 1)..)?;
         let classes = row.iter().product();
         let is_labelled = self.labels.as_ref().is_none_or(|labels| labels.len() == classes);
         (classes > 0 && row.contains(&classes) && is_labelled).then_some(classes)
     }
 
-    fn rank(&self, array: &Array) -> Option<Vec<Vec<Class<'_>>>> {
-        let classes = self.classes(array)?;
-        let rank_row = |row: usize| {
-            let label = |index: usize| self.labels.as_ref().map(|labels| labels[index].as_str());
-            let class = |index| Class { index, label: label(index), score: array.get(row * classes + index) };
-            let mut ranked: Vec<Class> = (0..classes).map(class).collect();
-            ranked.sort_by(|a, b| b.score.to_f64().total_cmp(&a.score.to_f64()));
-            ranked.truncate(self.top);
-            ranked
+    /// The best classes of each row. A long row is pruned as it is read, so that it is never held as a whole.
+    fn rank<'a>(&'a self, array: &'a Elements) -> Option<impl Iterator<Item = Vec<Class<'a>>>> {
+        let (classes, mut scores) = (self.classes(array)?, array.iter());
+        let prune = |best: &mut Vec<Class>| {
+            best.sort_by(|a, b| b.score.to_f64().total_cmp(&a.score.to_f64()));
+            best.truncate(self.top);
         };
-        Some((0..array.ty().elements() / classes).map(rank_row).collect())
+        Some((0..array.ty().elements() / classes).map(move |_| {
+            let mut best = Vec::new();
+            for (index, score) in scores.by_ref().take(classes).enumerate() {
+                best.push(Class { index, label: self.labels.as_ref().map(|labels| labels[index].as_str()), score });
+                if best.len() / 2 > self.top {
+                    prune(&mut best);
+                }
+            }
+            prune(&mut best);
+            best
+        }))
     }
 }
 
@@ -55,7 +78,7 @@ struct Statistics {
 }
 
 impl Statistics {
-    fn of(array: &Array) -> Self {
+    fn of(array: &Elements) -> Self {
         let finite = array.iter().map(Scalar::to_f64).filter(|value| value.is_finite());
         let (min, max, sum, count) = finite.fold((f64::NAN, f64::NAN, 0.0, 0), |(min, max, sum, count), value| {
             (value.min(min), value.max(max), sum + value, count + 1)
@@ -74,6 +97,7 @@ pub fn text(name: &str, output: &Output, ranking: Option<&Ranking>) -> String {
     let mut lines = vec![format!("{name}: {}", array.ty())];
     let Statistics { min, max, mean, not_finite } = Statistics::of(array);
     if let Some(rows) = ranking.and_then(|ranking| ranking.rank(array)) {
+        let rows: Vec<_> = rows.take(PRINTED_ROWS + 1).collect();
         for (row, classes) in rows.iter().enumerate().take(PRINTED_ROWS) {
             lines.extend((rows.len() > 1).then(|| format!("  row {row}")));
             lines.extend(classes.iter().map(|Class { index, label, score }| {
@@ -103,7 +127,7 @@ pub fn json(name: &str, output: &Output, ranking: Option<&Ranking>) -> Value {
     };
     let Statistics { min, max, mean, not_finite } = Statistics::of(array);
     let mut object = json!({
-        "name": name, "shape": array.shape(), "dtype": array.dtype().name(),
+        "name": name, "shape": array.ty().shape, "dtype": array.ty().dtype.name(),
         "min": min, "max": max, "mean": mean, "not_finite": not_finite,
     });
     if array.ty().elements() <= JSON_VALUES {
@@ -111,7 +135,7 @@ pub fn json(name: &str, output: &Output, ranking: Option<&Ranking>) -> Value {
     }
     if let Some(rows) = ranking.and_then(|ranking| ranking.rank(array)) {
         let class = |class: &Class| json!({"index": class.index, "label": class.label, "score": scalar(class.score)});
-        object["top"] = rows.iter().map(|row| row.iter().map(class).collect::<Value>()).collect();
+        object["top"] = rows.map(|row| row.iter().map(class).collect::<Value>()).collect();
     }
     object
 }

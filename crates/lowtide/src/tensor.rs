@@ -301,7 +301,8 @@ impl<'a> Tensor<'a> {
     }
 
     /// Writes the elements in row-major order, from any device and layout, to a buffer of exactly their size.
-    fn copy_to(&self, buffer: &mut [u8]) -> Result<()> {
+    pub fn copy_to(&self, buffer: &mut [u8]) -> Result<()> {
+        self.check_size(buffer.len())?;
         let (span, size, mut fetched) = (self.span()?, self.dtype.size(), None);
         let source = match self.device {
             _ if buffer.is_empty() => return Ok(()),

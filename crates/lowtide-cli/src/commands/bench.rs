@@ -38,11 +38,13 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
     let job = arguments.job.job(Some(&arguments.shapes))?;
-    let inputs = job.arguments(0, make_up)?;
     let start = Instant::now();
     let model = job.load(terminal)?;
+    job.admit_pictures(&model, 0, make_up)?;
+    // Decoding or making up the inputs is no part of the time to the first result.
+    let (loading, inputs, start) = (start.elapsed(), job.arguments(0, make_up)?, Instant::now());
     model.run(&inputs).map_err(|error| job.explain(error))?;
-    let first_result = milliseconds(start.elapsed());
+    let first_result = milliseconds(loading + start.elapsed());
 
     let types = model.output_types(&inputs)?;
     let outputs = types.tensors().into_iter().map(|ty| Tensor::zeros(ty.dtype, &ty.shape));
@@ -52,6 +54,8 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
     let times = time_calls(&mut call, arguments.seconds, MIN_CALLS)?;
     let [min, p10, median, p90, max] =
         [0, 10, 50, 90, 100].map(|share| milliseconds(times[(times.len() - 1) * share / 100]));
+    // Profiling allocates results of its own.
+    drop(outputs);
     let (memory, layers) = (model.memory(), profile(&model, &inputs)?);
     let flops = layers.iter().map(|layer| layer.flops).sum::<u64>();
 

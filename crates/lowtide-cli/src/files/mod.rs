@@ -1,22 +1,25 @@
 //! The files that hold inputs and results. An input's kind is told from its content, never from its name.
 
-mod exif;
 pub mod npy;
 pub mod npz;
 mod picture;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 
-use lowtide::{Array, Error, Result};
+use lowtide::{Error, Result, Tensor};
 use lowtide_ir::{bail, error};
 pub use picture::Picture;
 
+/// Enough to tell every kind of file.
+const SIGNATURE_BYTES: u64 = 12;
+
 pub enum Contents {
-    Array(Array),
+    Array(Tensor<'static>),
     /// Arrays by name, in the archive's order.
-    Archive(Vec<(String, Array)>),
+    Archive(Vec<(String, Tensor<'static>)>),
     Picture(Picture),
     /// Or a camera. It is opened once the model is loaded.
     Video,
@@ -30,30 +33,45 @@ fn read_any(path: &Path) -> Result<Contents> {
     if lowtide_video::is_camera(path.as_os_str()) {
         return Ok(Contents::Video);
     }
-    let (mut file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
-    (&file).take(8).read_to_end(&mut bytes).map_err(unreadable)?;
-    let starts = |magic: &[u8]| bytes.starts_with(magic);
-    let (is_picture, is_archive) = (starts(picture::JPEG) || starts(picture::PNG), starts(b"PK"));
-    if !(is_picture || is_archive || starts(npy::MAGIC)) {
-        if lowtide_video::is_video(path) {
-            return Ok(Contents::Video);
-        }
-        let found = if bytes.is_empty() { "empty" } else { "not a .npy, .npz, JPEG or PNG file, nor a video" };
-        bail!(Input, "it is {found}. Save an array with numpy.save, or convert a picture to PNG");
+    let (file, mut start) = (File::open(path).map_err(unreadable)?, Vec::new());
+    (&file).take(SIGNATURE_BYTES).read_to_end(&mut start).map_err(unreadable)?;
+    let length = file.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
+    let whole = start.as_slice().chain(&file);
+    if start.starts_with(npy::MAGIC) {
+        npy::read(whole, length).map(Contents::Array)
+    } else if start.starts_with(b"PK") {
+        npz::read(if length.is_some() { file } else { copy_pipe(whole)? }).map(Contents::Archive)
+    } else if let Some(format) = picture::Format::of(&start) {
+        let copy = length.is_none().then(|| copy_pipe(whole)).transpose()?.map(Arc::new);
+        Ok(Contents::Picture(Picture { path: path.to_owned(), format, copy }))
+    } else if let Some(format) = foreign_picture(&start) {
+        bail!(Input, "it is {format} picture, and lowtide reads JPEG and PNG. Convert it to one of those")
+    } else if lowtide_video::is_video(path) {
+        Ok(Contents::Video)
+    } else {
+        let found = if start.is_empty() { "empty" } else { "not a .npy, .npz, JPEG or PNG file, nor a video" };
+        bail!(Input, "it is {found}. Save an array with numpy.save, or convert a picture to PNG")
     }
-    // There may be thousands of pictures, so each is read when its turn comes. A pipe cannot be opened twice.
-    if is_picture && path.is_file() {
-        return Ok(Contents::Picture(Picture { path: path.to_owned(), bytes: None }));
-    }
-    file.read_to_end(&mut bytes).map_err(unreadable)?;
-    Ok(match (is_picture, is_archive) {
-        (true, _) => Contents::Picture(Picture { path: path.to_owned(), bytes: Some(bytes) }),
-        (_, true) => Contents::Archive(npz::read(&bytes)?),
-        _ => Contents::Array(npy::read(&bytes)?),
-    })
 }
 
-pub fn unreadable(cause: std::io::Error) -> Error {
+/// AVIF and HEIC are made of the same boxes as MP4, and only their brand tells them from a video.
+fn foreign_picture(start: &[u8]) -> Option<&'static str> {
+    match start.get(4..)?.strip_prefix(b"ftyp")? {
+        b"avif" | b"avis" => Some("an AVIF"),
+        b"heic" | b"heix" | b"heim" | b"heis" => Some("a HEIC"),
+        b"mif1" | b"mif2" => Some("a HEIF"),
+        _ => None,
+    }
+}
+
+/// Archives and pictures are not read from start to end, so a pipe's bytes go to a file that has no name.
+fn copy_pipe(mut pipe: impl Read) -> Result<File> {
+    let copied = tempfile::tempfile().and_then(|mut copy| io::copy(&mut pipe, &mut copy).map(|_| copy));
+    copied
+        .map_err(|cause| error!(Input, "it cannot be copied to a temporary file: {cause}. Set TMPDIR, or give a file"))
+}
+
+pub fn unreadable(cause: io::Error) -> Error {
     error!(Input, "it cannot be read: {cause}. Check the path")
 }
 

@@ -1,14 +1,21 @@
 //! NumPy's .npy format: a Python dict that describes an array, and then its bytes.
 
-use std::io::{self, Write};
+use std::io::{self, Read};
 
-use lowtide::{Array, DType, Result, TensorType};
-use lowtide_ir::{Layout, bail};
+use lowtide::{DType, Result, Tensor, TensorType};
+use lowtide_ir::{Layout, bail, ensure};
 
 use super::damaged;
+use crate::room;
 use crate::shape::parse_sizes;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
+
+/// NumPy itself refuses a header of a hundredth of this.
+const MAX_HEADER_BYTES: usize = 1 << 20;
+
+/// A multiple of every element's size.
+const PIECE_BYTES: usize = 1 << 16;
 
 /// NumPy's code for an element type, less its byte order. It has none for bf16.
 fn code(dtype: DType) -> Option<String> {
@@ -20,10 +27,11 @@ fn code(dtype: DType) -> Option<String> {
     Some(format!("{kind}{}", dtype.size()))
 }
 
-pub fn read(file: &[u8]) -> Result<Array> {
+/// Reads the elements straight into the tensor. `length` is that of the file, unless it is a pipe.
+pub fn read(mut file: impl Read, length: Option<u64>) -> Result<Tensor<'static>> {
     let unreadable = || damaged(".npy", "its header cannot be read");
-    let (header, data) = split_header(file).ok_or_else(unreadable)?;
-    let header = String::from_utf8_lossy(header).replace('"', "'");
+    let header = read_header(&mut file).ok_or_else(unreadable)?;
+    let header = String::from_utf8_lossy(&header).replace('"', "'");
     let field = |key: &str| Some(header.split_once(&format!("'{key}'"))?.1.split_once(':')?.1.trim_start());
     let (Some(descr), Some(order), Some(shape)) = (field("descr"), field("fortran_order"), field("shape")) else {
         return Err(unreadable());
@@ -32,23 +40,49 @@ pub fn read(file: &[u8]) -> Result<Array> {
     let shape = shape.split_inclusive(')').next().and_then(|tuple| parse_sizes(&tuple.replace('L', "")).ok());
     let (dtype, big_endian) = element_type(descr)?;
     let ty = TensorType::new(dtype, shape.ok_or_else(unreadable)?)?;
-    let missing = || damaged(".npy", format_args!("{ty} takes {} bytes, and {} are there", ty.bytes(), data.len()));
-    let mut array = Array::from_bytes(ty.clone(), data.get(..ty.bytes()).ok_or_else(missing)?)?;
+    let missing = |cause| damaged(".npy", format_args!("{ty} takes {} bytes: {cause}", ty.bytes()));
+    if length.is_some_and(|length| length < ty.bytes() as u64) {
+        return Err(missing(io::ErrorKind::UnexpectedEof.into()));
+    }
+    room::check(ty.bytes(), format_args!("an array of {ty}"))?;
+    let mut tensor = Tensor::zeros(dtype, &ty.shape)?;
+    let bytes = tensor.as_bytes_mut()?;
+    if order.starts_with("True") { read_fortran_order(&mut file, &ty, bytes) } else { file.read_exact(bytes) }
+        .map_err(missing)?;
     if big_endian {
-        array.bytes_mut().chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+        bytes.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
-    if order.starts_with("True") {
-        array = array.select(&Layout::ordered(&ty.shape, &(0..ty.rank()).rev().collect::<Vec<_>>()));
-    }
-    Ok(array)
+    let mut rest = Vec::new();
+    file.take(MAGIC.len() as u64).read_to_end(&mut rest).map_err(|cause| damaged(".npy", cause))?;
+    ensure!(rest != MAGIC, Input, "it holds several arrays, saved one after another. Stack them, or use numpy.savez");
+    Ok(tensor)
 }
 
-fn split_header(file: &[u8]) -> Option<(&[u8], &[u8])> {
-    match *file.strip_prefix(MAGIC)? {
-        [1, _, low, high, ref rest @ ..] => rest.split_at_checked(u16::from_le_bytes([low, high]).into()),
-        [2 | 3, _, a, b, c, d, ref rest @ ..] => rest.split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize),
-        _ => None,
+fn read_header(file: &mut impl Read) -> Option<Vec<u8>> {
+    let (mut start, mut length) = ([0; 8], [0; 4]);
+    file.read_exact(&mut start).ok()?;
+    match start.strip_prefix(MAGIC)? {
+        [1, _] => file.read_exact(&mut length[..2]).ok()?,
+        [2 | 3, _] => file.read_exact(&mut length).ok()?,
+        _ => return None,
     }
+    let mut header = vec![0; Some(u32::from_le_bytes(length) as usize).filter(|&length| length <= MAX_HEADER_BYTES)?];
+    file.read_exact(&mut header).ok().map(|()| header)
+}
+
+/// The first axis varies fastest in the file. Each element goes to its row-major place as it is read.
+fn read_fortran_order(file: &mut impl Read, ty: &TensorType, bytes: &mut [u8]) -> io::Result<()> {
+    let reversed_axes: Vec<_> = (0..ty.rank()).rev().collect();
+    let mut positions = Layout::contiguous(&ty.shape).permuted(&reversed_axes).positions();
+    let (size, mut piece) = (ty.dtype.size(), Vec::new());
+    for start in (0..bytes.len()).step_by(PIECE_BYTES) {
+        piece.resize(PIECE_BYTES.min(bytes.len() - start), 0);
+        file.read_exact(&mut piece)?;
+        for (element, position) in piece.chunks(size).zip(&mut positions) {
+            bytes[position * size..][..size].copy_from_slice(element);
+        }
+    }
+    Ok(())
 }
 
 /// Also whether it is big-endian.
@@ -69,16 +103,17 @@ fn element_type(descr: &str) -> Result<(DType, bool)> {
     bail!(Input, "it holds {found}. Save an array of plain numbers, as from array.astype('float32') or 'int64'")
 }
 
-/// bf16 is written as f32, which holds it exactly.
-pub fn write(array: &Array, file: &mut impl Write) -> io::Result<()> {
-    let Some(code) = code(array.dtype()) else { return write(&array.clone().cast(DType::F32), file) };
-    let sizes: Vec<String> = array.shape().iter().map(usize::to_string).collect();
-    let shape = sizes.join(", ") + if sizes.len() == 1 { "," } else { "" };
-    let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
+/// All that comes before the elements, which are not bf16. As in NumPy's own files, it has spare room for the first
+/// axis to grow, so its length does not depend on that size.
+pub fn header(ty: &TensorType) -> Vec<u8> {
+    const GROWTH_DIGITS: usize = 21;
+    let sizes: Vec<String> = ty.shape.iter().map(usize::to_string).collect();
+    let (code, shape) =
+        (code(ty.dtype).unwrap_or_default(), sizes.join(", ") + if sizes.len() == 1 { "," } else { "" });
+    let text = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
+    let spare = GROWTH_DIGITS - sizes.first().map_or(0, String::len);
     // The data starts at a multiple of 64 bytes, after the magic, the version, the length and a line feed.
     let prefix = MAGIC.len() + 4;
-    let width = (prefix + header.len() + 1).next_multiple_of(64) - prefix - 1;
-    file.write_all(&[MAGIC, &[1, 0], &(width as u16 + 1).to_le_bytes()].concat())?;
-    writeln!(file, "{header:width$}")?;
-    file.write_all(array.bytes())
+    let width = (prefix + text.len() + spare + 1).next_multiple_of(64) - prefix - 1;
+    [MAGIC, &[1, 0], &(width as u16 + 1).to_le_bytes(), format!("{text:width$}\n").as_bytes()].concat()
 }

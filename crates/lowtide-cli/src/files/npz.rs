@@ -1,18 +1,21 @@
 //! NumPy's .npz format: a ZIP archive of .npy files.
 
-use std::io::{self, Read, Write};
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
 
-use lowtide::{Array, Result};
+use lowtide::{Result, Tensor};
 use lowtide_ir::{bail, ensure};
 use rawzip::path::EntryPath;
-use rawzip::{CompressionMethod, ZipArchive, ZipArchiveWriter};
+use rawzip::{CompressionMethod, RECOMMENDED_BUFFER_SIZE, ZipArchive, ZipArchiveWriter};
 
 use super::{damaged, npy};
 
-pub fn read(file: &[u8]) -> Result<Vec<(String, Array)>> {
+pub fn read(file: File) -> Result<Vec<(String, Tensor<'static>)>> {
     let broken = |cause: rawzip::Error| damaged(".npz", cause);
-    let archive = ZipArchive::from_slice(file).map_err(broken)?;
-    let (mut records, mut arrays) = (archive.entries(), Vec::new());
+    let mut buffer = vec![0; RECOMMENDED_BUFFER_SIZE];
+    let archive = ZipArchive::from_file(file, &mut buffer).map_err(broken)?;
+    let (mut records, mut arrays) = (archive.entries(&mut buffer), Vec::new());
     while let Some(record) = records.next_entry().map_err(broken)? {
         let path = String::from_utf8_lossy(record.file_path().as_bytes()).into_owned();
         let Some(name) = path.strip_suffix(".npy") else {
@@ -20,31 +23,37 @@ pub fn read(file: &[u8]) -> Result<Vec<(String, Array)>> {
         };
         let entry = archive.get_entry(record.wayfinder()).map_err(broken)?;
         let reader: Box<dyn Read> = match record.compression_method() {
-            CompressionMethod::STORE => Box::new(entry.data()),
-            CompressionMethod::DEFLATE => Box::new(flate2::bufread::DeflateDecoder::new(entry.data())),
+            CompressionMethod::STORE => Box::new(entry.reader()),
+            CompressionMethod::DEFLATE => Box::new(flate2::read::DeflateDecoder::new(entry.reader())),
             other => bail!(Input, "{path:?} is compressed with {other}. Save it with numpy.savez_compressed"),
         };
-        let mut bytes = Vec::new();
-        entry.verifying_reader(reader).read_to_end(&mut bytes).map_err(|cause| damaged(".npz", cause))?;
-        arrays.push((name.to_owned(), npy::read(&bytes).map_err(|error| error.at(name))?));
+        let mut reader = entry.verifying_reader(reader);
+        let array = npy::read(&mut reader, Some(record.uncompressed_size_hint())).map_err(|error| error.at(name))?;
+        // The checksum is verified at the entry's end.
+        io::copy(&mut reader, &mut io::sink()).map_err(|cause| damaged(".npz", cause))?;
+        arrays.push((name.to_owned(), array));
     }
     ensure!(!arrays.is_empty(), Input, "it holds no arrays. Save them with numpy.savez");
     Ok(arrays)
 }
 
-pub fn write(arrays: &[(String, Array)], file: &mut impl Write) -> io::Result<()> {
-    let mut archive = ZipArchiveWriter::new(file);
-    for (name, array) in arrays {
-        let path = entry_path(name);
+/// Each entry is an array's name, and the contents of its .npy file.
+pub fn write<'a>(entries: impl Iterator<Item = (&'a str, io::Result<impl Read>)>, file: File) -> io::Result<()> {
+    let (mut archive, mut taken) = (ZipArchiveWriter::new(BufWriter::new(file)), HashSet::new());
+    for (name, contents) in entries {
+        let mut path = entry_path(name);
+        while !taken.insert(path.clone()) {
+            path.insert(path.len() - ".npy".len(), '_');
+        }
         // Only the second marks a name as UTF-8, but it would take TensorFlow's `name:0` for a drive and a path.
         let path = if path.is_ascii() { EntryPath::verbatim(path.as_bytes()) } else { EntryPath::conformant(&path) };
         let (mut entry, config) = archive.new_file(path).start().map_err(io::Error::other)?;
         let mut writer = config.wrap(&mut entry);
-        npy::write(array, &mut writer)?;
+        io::copy(&mut contents?, &mut writer)?;
         let (_, descriptor) = writer.finish().map_err(io::Error::other)?;
         entry.finish(descriptor).map_err(io::Error::other)?;
     }
-    archive.finish().map(drop).map_err(io::Error::other)
+    archive.finish().map_err(io::Error::other)?.flush()
 }
 
 /// Names come from the model, and must not lead outside the folder of somebody who unzips the file.

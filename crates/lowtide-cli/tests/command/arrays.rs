@@ -75,6 +75,24 @@ fn tells_files_by_content_whatever_their_name() {
 }
 
 #[test]
+fn archives_and_pictures_come_through_a_pipe() {
+    for (model, name) in [("echo.pt", "swapped.npz"), ("identity.pt", "turned_6.jpg")] {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(&fs::read(fixtures().join(name)).unwrap()).unwrap();
+        drop(writer);
+        let piped = lowtide(&format!("run {model} /dev/stdin")).stdin(reader).json();
+        assert_eq!(outputs(&piped), outputs(&lowtide(&format!("run {model} {name}")).json()));
+    }
+}
+
+#[test]
+fn arrays_saved_one_after_another_are_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, fs::read(fixtures().join("batch.npy")).unwrap().repeat(2)).unwrap();
+    lowtide("run identity.pt").arg(file.path()).fails(1, &["several arrays"]);
+}
+
+#[test]
 fn names_from_a_model_stay_text() {
     let folder = tempfile::tempdir().unwrap();
     let archive = folder.path().join("out.npz");

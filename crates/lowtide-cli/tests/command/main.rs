@@ -5,6 +5,7 @@ mod pictures;
 mod programs;
 mod refusals;
 mod reports;
+mod saving;
 mod soak;
 mod videos;
 mod watch;

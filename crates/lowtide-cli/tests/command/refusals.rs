@@ -44,7 +44,9 @@ fn files_that_cannot_be_used_say_why() {
     lowtide("run identity.pt 1 -o out.txt").fails(1, &["Use .npy"]);
     lowtide("run identity.pt 1 -o nowhere/out.npy").fails(1, &["cannot write nowhere/out.npy"]);
     lowtide("run odd_names.pt 1 -o").arg(&file).fails(1, &["3 arrays", "Use .npz"]);
-    lowtide("run identity.pt rgb.png deep.png -o").arg(&file).fails(1, &["cannot be joined", "--size"]);
+    lowtide("run identity.pt runs/lr=0.2.npy").fails(1, &["runs/lr=0.2.npy: there is no such file"]);
+    lowtide("run identity.pt x=runs/lr=0.2.npy").fails(1, &["runs/lr=0.2.npy: it cannot be read"]);
+    lowtide("run identity.pt photo.avif").fails(1, &["photo.avif", "an AVIF picture", "Convert it"]);
     assert!(!file.exists());
 }
 

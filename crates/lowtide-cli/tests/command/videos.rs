@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{Outcomes, fixtures, lowtide, values};
 
-const VIDEOS: &str = "../../../lowtide/tests/fixtures/feeds";
+pub const VIDEOS: &str = "../../../lowtide/tests/fixtures/feeds";
 
 fn run(words: &str) -> Command {
     lowtide(&format!("run {}", words.replace('~', VIDEOS)))
@@ -61,6 +61,13 @@ fn a_batch_gives_what_each_video_gives_alone_with_libavcodec() {
             (expected, &json!(15))
         );
     }
+}
+
+#[test]
+#[ignore = "needs libavcodec"]
+fn an_axis_that_only_looks_like_the_batch_is_not_split_with_libavcodec() {
+    let words = "channel_means.pt ~/h264.mp4 ~/h265.mp4 ~/h265.mkv --size 2 --frames 2";
+    assert_eq!(run(words).json()["results"], run(words).arg("--no-batch").json()["results"]);
 }
 
 #[test]

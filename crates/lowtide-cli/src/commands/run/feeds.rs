@@ -1,26 +1,22 @@
-//! `lowtide run` on videos and cameras. Each result is printed as it comes, so a run may last for ever.
+//! `lowtide run` on videos and cameras.
 
+use std::cell::Cell;
 use std::ffi::OsString;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use lowtide::{Argument, Array, Batch, BatchRow, Device, Error, ErrorKind, Feed, FeedGroup, FeedState, Model, Result};
-use lowtide::{Tensor, TensorType};
-use lowtide_ir::error;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use lowtide::{Argument, Batch, BatchRow, Device, Error, ErrorKind, Feed, FeedGroup, FeedState, Model, Result};
+use lowtide::{Tensor, TensorType, Tree, Value};
+use lowtide_ir::ensure;
 
 use super::flags::FeedFlags;
-use super::log::Log;
-use super::{Outputs, outputs_of};
-use crate::inputs::Job;
-use crate::outputs::{Output, OutputFile};
-use crate::summary::Ranking;
-use crate::terminal::Terminal;
+use super::log::{Log, Wishes};
+use super::signals::Signals;
+use super::zeros;
+use crate::inputs::{Job, views};
+use crate::outputs::{Outputs, named, outputs_of, row_of};
 
 /// How long Ctrl-C and the news of a camera may go unnoticed.
 const GLANCE: Duration = Duration::from_millis(50);
-const INTERRUPTED: u8 = 130;
 
 pub struct Run<'a> {
     pub job: &'a Job,
@@ -32,28 +28,32 @@ pub struct Run<'a> {
 
 impl Run<'_> {
     /// Gives the exit status. Whatever ends the run, the results so far are saved and the report is printed.
-    pub fn play(&self, ranking: Option<Ranking>, file: Option<OutputFile>, terminal: Terminal) -> Result<u8> {
-        let others = self.job.arguments(0, |ty| Tensor::zeros(ty.dtype, &ty.shape))?;
-        let model = self.job.load(terminal)?;
+    pub fn play(&self, wishes: Wishes) -> Result<u8> {
+        let others = self.job.arguments(0, zeros)?;
+        let model = self.job.load(wishes.terminal)?;
         let feeds = self.open(&model)?;
         let mut player = Player {
             run: self,
             model: &model,
             others,
             group: FeedGroup::new(&feeds)?,
-            log: Log::begin(terminal, &model, ranking)?,
+            log: Log::new(wishes, &model, false),
             is_batching: !self.flags.no_batch && feeds.len() > 1,
-            kept: file.is_some().then(Vec::new),
+            has_compared: Cell::new(false),
             told: vec![None; feeds.len()],
         };
         let outcome = player.play();
-        let (stats, memory): (Vec<_>, _) = (feeds.iter().map(Feed::stats).collect(), model.memory());
-        let failed = stats.iter().filter(|stats| stats.state == FeedState::Failed || stats.size.is_none());
-        let failure = outcome.as_ref().err().or(failed.flat_map(|stats| &stats.last_error).next()).cloned();
-        let saved = file.zip(player.kept).map_or(Ok(()), |(file, kept)| save(file, kept));
-        let failure = failure.or(saved.err());
-        player.log.end(&feeds, &stats, &memory, failure.as_ref())?;
-        if failure.is_some() { Ok(1) } else { outcome }
+        let stats: Vec<_> = feeds.iter().map(|feed| (feed, feed.stats())).collect();
+        let outcome = outcome.and_then(|status| {
+            let mut failed = stats.iter().filter(|(_, stats)| stats.state == FeedState::Failed || stats.size.is_none());
+            if let Some(error) = failed.find_map(|(_, stats)| stats.last_error.clone()) {
+                return Err(error);
+            }
+            let has_nothing = player.log.is_saving() && player.log.is_empty();
+            ensure!(!has_nothing, Feed, "no frame came, so there are no results to save");
+            Ok(status)
+        });
+        player.log.end(&model, &stats, outcome)
     }
 
     /// A file, or a lone camera, must open. One camera of several may be down without holding up the others.
@@ -67,15 +67,6 @@ impl Run<'_> {
     }
 }
 
-fn save(mut file: OutputFile, mut kept: Vec<(usize, Outputs)>) -> Result<()> {
-    if kept.is_empty() {
-        return Err(error!(Feed, "no frame came, so there are no results to save"));
-    }
-    kept.sort_by_key(|(feed, _)| *feed);
-    kept.into_iter().for_each(|(_, outputs)| file.add(outputs));
-    file.save()
-}
-
 struct Player<'a> {
     run: &'a Run<'a>,
     model: &'a Model,
@@ -84,8 +75,8 @@ struct Player<'a> {
     group: FeedGroup,
     log: Log,
     is_batching: bool,
-    /// For the output file, with their feeds.
-    kept: Option<Vec<(usize, Outputs)>>,
+    /// The shapes of a batch's results have been compared with those of one frame's.
+    has_compared: Cell<bool>,
     /// The last trouble of each feed that the user has been told of.
     told: Vec<Option<Error>>,
 }
@@ -93,13 +84,16 @@ struct Player<'a> {
 impl Player<'_> {
     /// Gives the exit status.
     fn play(&mut self) -> Result<u8> {
-        let (is_interrupted, start) = (catch_interrupts()?, Instant::now());
+        let (signals, start) = (Signals::catch()?, Instant::now());
+        let is_endless =
+            self.run.flags.is_endless(self.run.sources.iter().any(|source| lowtide_video::is_camera(source)));
         while self.run.flags.seconds.is_none_or(|seconds| start.elapsed() < seconds) {
-            if is_interrupted.load(Ordering::Relaxed) {
+            if let Some(status) = signals.status() {
                 // That is how a camera's run ends, but a file's results are incomplete.
-                return Ok(if self.group.feeds().iter().all(Feed::is_live) { 0 } else { INTERRUPTED });
+                return Ok(if self.group.feeds().iter().all(Feed::is_live) { 0 } else { status });
             }
-            if self.is_done() || (self.log.is_unread() && self.kept.is_none()) {
+            // A file that was asked for is completed even if nobody reads the output, unless it would never be complete.
+            if self.is_done() || (self.log.is_unread() && (is_endless || !self.log.is_saving())) {
                 break;
             }
             match self.group.read(Some(GLANCE)) {
@@ -144,68 +138,56 @@ impl Player<'_> {
     }
 
     fn run_batch(&mut self, batch: &Batch) -> Result<()> {
-        let mut together = None;
-        if self.is_batching {
-            // On a GPU a full batch costs little more than a short one, and much less than a further plan.
-            let frames =
-                if self.model.runtime().device() == Device::Cpu { batch.tensor() } else { batch.padded_tensor() };
-            let rows = frames.shape()[0];
-            together = self.call(frames).ok().and_then(|outputs| split(&outputs, rows));
-            self.is_batching = together.is_some();
-        }
-        let mut together = together.into_iter().flatten();
+        let together = self.is_batching.then(|| self.call_on_batch(batch)).flatten();
+        self.is_batching = together.is_some();
+        let together = together.as_ref().map(outputs_of).transpose()?;
         for (index, row) in batch.rows().iter().enumerate() {
-            let outputs = together.next().map_or_else(|| self.call(batch.row(index)?), Ok)?;
-            self.record(row, outputs)?;
+            match &together {
+                Some(outputs) => self.record(row, &row_of(outputs, index)),
+                None => self.record(row, &outputs_of(&self.call(batch.row(index)?)?)?),
+            }?;
         }
         Ok(())
     }
 
-    fn call(&self, frames: Tensor) -> Result<Outputs> {
-        let mut arguments = vec![Argument::named(self.run.input, frames)];
-        for Argument { name, value } in &self.others {
-            arguments
-                .push(Argument { name: *name, value: value.try_map(&mut |tensor| Result::<_>::Ok(tensor.view()))? });
+    /// `None` if the model takes no batch, or does not give a row for each frame.
+    fn call_on_batch(&self, batch: &Batch) -> Option<Value<'static>> {
+        // On a GPU a full batch costs little more than a short one, and much less than a further plan.
+        let frames = if self.model.runtime().device() == Device::Cpu { batch.tensor() } else { batch.padded_tensor() };
+        let rows = frames.shape()[0];
+        let result = self.call(frames).ok()?;
+        let has_rows = |ty: &TensorType, rows| ty.shape.first() == Some(&rows);
+        let is_split = |(_, leaf): &(_, &Value)| match leaf {
+            Tree::Tensor(tensor) => has_rows(&tensor.ty(), rows),
+            other => matches!(other, Tree::None),
+        };
+        // A first axis may have the batch's size by chance, as three box fields have beside three cameras. It shows
+        // by keeping that size for one frame.
+        if rows > 1 && !self.has_compared.replace(true) {
+            let alone = self.model.output_types(&self.arguments(batch.row(0).ok()?));
+            if alone.is_ok_and(|types| !types.tensors().into_iter().all(|ty| has_rows(ty, 1))) {
+                return None;
+            }
         }
-        outputs_of(&self.model.run(&arguments).map_err(|error| self.run.job.explain(error))?)
+        named(&result).iter().all(is_split).then_some(result)
     }
 
-    fn record(&mut self, row: &BatchRow, outputs: Outputs) -> Result<()> {
+    fn call(&self, frames: Tensor) -> Result<Value<'static>> {
+        self.model.run(&self.arguments(frames)).map_err(|error| self.run.job.explain(error))
+    }
+
+    fn arguments<'t>(&'t self, frames: Tensor<'t>) -> Vec<Argument<'t>> {
+        let others = self.others.iter().map(|other| Argument { name: other.name, value: views(&other.value) });
+        [Argument::named(self.run.input, frames)].into_iter().chain(others).collect()
+    }
+
+    fn record(&mut self, row: &BatchRow, outputs: &Outputs) -> Result<()> {
         let feed = &self.group.feeds()[row.feed];
-        self.log.frame(feed, row, &outputs)?;
-        if let Some(kept) = &mut self.kept {
-            kept.push((row.feed, outputs));
-        }
+        self.log.frame(feed, row, outputs)?;
         // The last feeds stay open for the memory report.
         if self.run.flags.frames.is_some_and(|frames| feed.stats().delivered >= frames.get()) && !self.is_done() {
             feed.close();
         }
         Ok(())
     }
-}
-
-/// The results that each of `rows` frames would have had alone, if every array has a row for each.
-fn split(outputs: &Outputs, rows: usize) -> Option<Vec<Outputs>> {
-    let part = |output: &Output, row: usize| match output {
-        Output::Array(array) if array.shape().first() == Some(&rows) => {
-            let ty = TensorType::new(array.dtype(), [&[1], &array.shape()[1..]].concat()).ok()?;
-            let bytes = &array.bytes()[row * ty.bytes()..][..ty.bytes()];
-            Array::from_bytes(ty, bytes).ok().map(Output::Array)
-        }
-        Output::None => Some(Output::None),
-        _ => None,
-    };
-    let of_row = |row| outputs.iter().map(|(name, output)| Some((name.clone(), part(output, row)?))).collect();
-    (0..rows).map(of_row).collect()
-}
-
-/// The first Ctrl-C ends the run in good order, and a second ends the process.
-fn catch_interrupts() -> Result<Arc<AtomicBool>> {
-    let is_interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, is_interrupted.clone())
-            .and_then(|_| signal_hook::flag::register(signal, is_interrupted.clone()))
-            .map_err(|cause| error!(Internal, "cannot listen for Ctrl-C: {cause}"))?;
-    }
-    Ok(is_interrupted)
 }

@@ -51,6 +51,11 @@ impl FeedFlags {
         *self != Self::default()
     }
 
+    /// Whether only the user can end the run.
+    pub fn is_endless(&self, has_camera: bool) -> bool {
+        (has_camera || self.repeat) && self.frames.is_none() && self.seconds.is_none()
+    }
+
     pub fn options(&self, image: Option<&Image>) -> FeedOptions {
         let mut options = FeedOptions::default();
         // Where a feed scales as the model would, its ring is small, and feeds of all sizes make one batch.

@@ -3,26 +3,26 @@
 mod feeds;
 mod flags;
 mod log;
+mod signals;
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use lowtide::{Result, Tensor};
-use lowtide_ir::{bail, ensure};
-use serde_json::{Value, json};
+use lowtide::{Model, Result, Tensor, TensorType};
+use lowtide_ir::ensure;
 
 use self::flags::FeedFlags;
+use self::log::{Log, Wishes};
+use self::signals::Signals;
 use crate::files::unreadable;
-use crate::inputs::JobFlags;
-use crate::outputs::{Output, OutputFile, named};
-use crate::summary::{self, Ranking};
-use crate::terminal::{Terminal, escape};
+use crate::inputs::{Job, JobFlags};
+use crate::outputs::outputs_of;
+use crate::saving::OutputFile;
+use crate::summary::Ranking;
+use crate::terminal::Terminal;
 
 const DEFAULT_TOP: usize = 5;
-
-/// Those of one call, by name.
-type Outputs = Vec<(String, Output)>;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -43,72 +43,53 @@ pub struct Arguments {
 
 /// Gives the exit status.
 pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
-    let mut file = arguments.output.as_deref().map(OutputFile::new).transpose()?;
+    let inputs = || arguments.job.paths().chain(arguments.labels.as_deref());
+    let file = arguments.output.as_deref().map(|path| OutputFile::new(path, inputs())).transpose()?;
     let labels = arguments.labels.as_deref().map(read_labels).transpose()?;
     let top = arguments.top.map(usize::from).or(labels.as_ref().map(|_| DEFAULT_TOP));
-    let ranking = top.map(|top| Ranking { top, labels });
+    let wishes = Wishes { terminal, ranking: top.map(|top| Ranking { top, labels }), file };
     let job = arguments.job.job(None)?;
+    // A bad first picture fails here, before the model takes time to load.
+    job.placeholders(0)?;
     if let Some((input, sources)) = job.videos() {
         ensure!(job.calls() == 1, Input, "beside a video, an input can take one picture only");
-        return feeds::Run { job: &job, input, sources, flags: &arguments.feeds }.play(ranking, file, terminal);
+        return feeds::Run { job: &job, input, sources, flags: &arguments.feeds }.play(wishes);
     }
     ensure!(!arguments.feeds.any_given(), Input, "a flag for videos was given, but no video or camera");
-    let inputs_of = |call| job.arguments(call, |ty| Tensor::zeros(ty.dtype, &ty.shape));
-    // Before loading, so that a bad picture fails at once, and decoding adds nothing to the peak.
-    let mut first = Some(inputs_of(0)?);
     let model = job.load(terminal)?;
+    let mut log = Log::new(wishes, &model, job.calls() == 1);
+    let outcome = make_calls(&job, &model, &mut log);
+    log.end(&model, &[], outcome)
+}
 
-    let mut results = Vec::new();
+/// Gives the exit status. Only one call's pictures and results are held at a time.
+fn make_calls(job: &Job, model: &Model, log: &mut Log) -> Result<u8> {
+    let mut signals = None;
     for call in 0..job.calls() {
-        let inputs = first.take().map_or_else(|| inputs_of(call), Ok)?;
-        let result = model.run(&inputs).map_err(|error| job.explain(error))?;
-        let outputs = outputs_of(&result)?;
-        ranking.iter().try_for_each(|ranking| check_ranking(ranking, &outputs))?;
-        let picture = job.picture(call).map(Path::to_string_lossy);
-        if terminal.json {
-            let described = outputs.iter().map(|(name, output)| summary::json(name, output, ranking.as_ref()));
-            results.push(json!({"picture": picture, "outputs": described.collect::<Value>()}));
-        } else {
-            terminal.text(picture.map_or(String::new(), |path| format!("\n{}", escape(path))))?;
-            outputs
-                .iter()
-                .try_for_each(|(name, output)| terminal.text(summary::text(name, output, ranking.as_ref())))?;
+        if let Some(status) = signals.as_ref().and_then(Signals::status) {
+            return Ok(status);
         }
-        if let Some(file) = &mut file {
-            file.add(outputs);
+        if log.is_unread() && !log.is_saving() {
+            break;
         }
+        job.admit_pictures(model, call, zeros)?;
+        let result = model.run(&job.arguments(call, zeros)?).map_err(|error| job.explain(error))?;
+        // Until the first result there is nothing to lose, so a signal ends the process at once.
+        if signals.is_none() {
+            signals = Some(Signals::catch()?);
+        }
+        log.call(job.picture(call).map(Path::to_string_lossy).as_deref(), &outputs_of(&result)?)?;
     }
-    file.map(OutputFile::save).transpose()?;
-
-    let memory = model.memory();
-    terminal.text(format_args!("\n{memory}"))?;
-    terminal
-        .object(&crate::json::about(&model, json!({"results": results, "memory": crate::json::memory(&memory)})))?;
     Ok(0)
 }
 
-fn outputs_of(result: &lowtide::Value) -> Result<Outputs> {
-    named(result).into_iter().map(|(name, leaf)| Ok((name, Output::from_leaf(leaf)?))).collect()
+fn zeros(ty: &TensorType) -> Result<Tensor<'static>> {
+    Tensor::zeros(ty.dtype, &ty.shape)
 }
 
+/// The text is UTF-8, or UTF-16 with a byte order mark, as Windows saves it.
 fn read_labels(path: &Path) -> Result<Vec<String>> {
     let bytes = std::fs::read(path).map_err(|cause| unreadable(cause).at(path.display()))?;
-    let text = String::from_utf8_lossy(&bytes);
-    Ok(text.trim_start_matches('\u{feff}').trim_end().lines().map(|line| line.trim().to_owned()).collect())
-}
-
-/// Labels that are one too few or too many would give every class its neighbour's name.
-fn check_ranking(ranking: &Ranking, outputs: &[(String, Output)]) -> Result<()> {
-    let arrays =
-        || outputs.iter().filter_map(|(_, output)| if let Output::Array(array) = output { Some(array) } else { None });
-    if arrays().any(|array| ranking.classes(array).is_some()) {
-        return Ok(());
-    }
-    let types = arrays().map(|array| array.ty().to_string()).collect::<Vec<_>>().join(", ");
-    match &ranking.labels {
-        Some(labels) => {
-            bail!(Input, "there are {} labels, but the model gives {types}. Give a line for each class", labels.len())
-        }
-        None => bail!(Input, "--top needs a score for each class, but the model gives {types}. Leave it out"),
-    }
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    Ok(text.trim_end().lines().map(|line| line.trim().to_owned()).collect())
 }

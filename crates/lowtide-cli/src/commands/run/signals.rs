@@ -1,0 +1,47 @@
+//! Lets a run end in good order when it is told to stop.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use lowtide::Result;
+use lowtide_ir::error;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+
+/// One request often arrives twice: `timeout` signals the process and then its group, and a closing terminal and its
+/// shell each send a hang-up. A further signal after this long ends the process at once.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// The first signal that asked the process to stop, and when it came.
+pub struct Signals(Arc<OnceLock<(i32, Instant)>>);
+
+impl Signals {
+    /// Also turns the signal for a file over the size limit into a failed write, which is handled as a full disk is.
+    pub fn catch() -> Result<Self> {
+        let failed = |cause| error!(Internal, "cannot listen for Ctrl-C: {cause}");
+        let wanted = [SIGINT, SIGTERM, SIGXFSZ].into_iter().chain((!ignores_hang_ups()).then_some(SIGHUP));
+        let mut incoming = signal_hook::iterator::Signals::new(wanted).map_err(failed)?;
+        let signals = Self(Arc::default());
+        let first = signals.0.clone();
+        let listen = move || {
+            for signal in incoming.forever().filter(|&signal| signal != SIGXFSZ) {
+                if first.get_or_init(|| (signal, Instant::now())).1.elapsed() > GRACE {
+                    signal_hook::low_level::emulate_default_handler(signal).ok();
+                }
+            }
+        };
+        std::thread::Builder::new().name("signals".into()).spawn(listen).map_err(failed)?;
+        Ok(signals)
+    }
+
+    /// Once a signal has come, the exit status that a shell would show for it.
+    pub fn status(&self) -> Option<u8> {
+        self.0.get().map(|&(signal, _)| 128 + signal as u8)
+    }
+}
+
+/// As under `nohup`, whose user wants the run to outlive the terminal.
+fn ignores_hang_ups() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & 1 << (SIGHUP - 1) != 0)
+}
