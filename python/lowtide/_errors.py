@@ -18,7 +18,27 @@ class InputError(Error, ValueError):
 
 
 class MemoryLimitError(Error):
-    """The request does not fit the memory limit, or the machine. What worked before still works."""
+    """The request does not fit the memory limit, or the machine. What worked before still works.
+
+    The attributes are None when the system or the GPU's driver refused the memory, since neither gives numbers.
+
+    Attributes:
+        needed_bytes: What the refused step asked for, beyond what was held already.
+        available_bytes: What was left.
+        limit_bytes: The runtime's limit, or else that of the process's cgroup.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        needed_bytes: int | None = None,
+        available_bytes: int | None = None,
+        limit_bytes: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.needed_bytes = needed_bytes
+        self.available_bytes = available_bytes
+        self.limit_bytes = limit_bytes
 
 
 class DeviceError(Error):

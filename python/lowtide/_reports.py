@@ -41,7 +41,10 @@ class Table:
 
 @dataclass(frozen=True)
 class MemoryEntry:
-    """The bytes that a model, a feed or "runtime" holds for "device", "weights", "plans", "arena" or "feed"."""
+    """The bytes that a model, a feed or "runtime" holds for one purpose.
+
+    The purposes are "device", "weights", "program", "plans", "arena", "workspace" and "feed".
+    """
 
     owner: str
     purpose: str
@@ -60,6 +63,7 @@ class MemoryReport(Table):
         resident_bytes, peak_resident_bytes: The whole process on the host.
         file_bytes: The part of `resident_bytes` that is program code and other mapped files.
         card_bytes: All programs on the GPU together. The driver tells this in containers too.
+        host_entries, host_bytes: What a GPU's runtime holds on the host, apart from the driver and NVRTC.
     """
 
     device: str
@@ -73,6 +77,8 @@ class MemoryReport(Table):
     peak_resident_bytes: int | None
     file_bytes: int | None = None
     card_bytes: int | None = None
+    host_entries: tuple[MemoryEntry, ...] = ()
+    host_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,10 @@ class MemoryPlan(Table):
 
     Attributes:
         arena_bytes: Intermediate tensors and scratch, for all concurrent calls together.
-        plan_bytes: The compiled steps.
+        plan_bytes: The compiled steps, and on the CPU the parsed program.
         device_bytes: The stacks of the CPU's threads, or an estimate of a GPU's context and code.
         total_bytes: A memory limit of this size is enough.
+        host_bytes: For a GPU, the most that lowtide takes on the host, apart from the driver and NVRTC.
         output_bytes: The results of one call. They are the caller's, and are not in the total.
         outputs: What a call returns, with a `TensorType` for each array.
         scratch_bytes: The most scratch that one kernel takes. It is part of `arena_bytes`.
@@ -129,6 +136,7 @@ class MemoryPlan(Table):
     peak: Peak | None = None
     largest_batch: int | None = None
     estimates: tuple[str, ...] = ()
+    host_bytes: int = 0
     card: str | None = None
 
 

@@ -168,18 +168,7 @@ def onnx_shape_from(*nodes: bytes) -> bytes:
     return onnx_of(*zeros, *nodes, onnx_node("Reshape", ["x", "s"], ["y"]))
 
 
-def doubled_weight() -> bytes:
-    """No tensor is over 64 MiB, but computing the weight holds many of them."""
-    nodes = [onnx_ints("w", *range(64)), onnx_node("Cast", ["w"], ["t0"], to=1)]
-    nodes += [onnx_node("Concat", [f"t{n}", f"t{n}"], [f"t{n + 1}"], axis=0) for n in range(18)]
-    nodes += [onnx_node("Sqrt", [f"t{n}"], [f"t{n + 1}"]) for n in range(18, 26)]
-    nodes += [onnx_node("Sum", [f"t{n}" for n in range(18, 27)], ["sum"]), onnx_ints("shape", -1, 4)]
-    nodes += [onnx_node("Reshape", ["sum", "shape"], ["rows"]), onnx_node("Transpose", ["rows"], ["columns"])]
-    return onnx_of(*nodes, onnx_node("MatMul", ["x", "columns"], ["y"]))
-
-
 ONNX = [
-    Bomb("weight", "limit on folding", doubled_weight),
     slow("empty nodes", BUDGET, lambda: w.onnx(field(1, b"") * 20_000_000)),
     slow("empty fields", BUDGET, lambda: w.onnx(field(3, 0) * 100_000_000)),
     slow("inputs", BUDGET, lambda: w.onnx(field(11, b"") * 5_000_000)),

@@ -55,6 +55,11 @@ typedef struct lowtide_error {
     const char *message;
     lowtide_error_kind kind;
     int32_t reserved;
+    /// For `LOWTIDE_ERROR_MEMORY_LIMIT`: what the refused step asked for, what was left, and the limit of the runtime or
+    /// the cgroup. They are -1 for other errors, and when the system or the GPU's driver refused the memory.
+    int64_t needed_bytes;
+    int64_t available_bytes;
+    int64_t limit_bytes;
 } lowtide_error;
 
 void lowtide_error_free(lowtide_error *error);
@@ -514,7 +519,7 @@ typedef struct lowtide_memory_plan {
     int64_t weights_bytes;
     /// Intermediate tensors and scratch, for all concurrent calls together.
     int64_t arena_bytes;
-    /// The compiled steps.
+    /// The compiled steps, and on the CPU the parsed program.
     int64_t plan_bytes;
     /// The stacks of the CPU's threads, or an estimate of a GPU's context and code.
     int64_t device_bytes;
@@ -525,6 +530,8 @@ typedef struct lowtide_memory_plan {
     size_t steps;
     lowtide_precision precision;
     int32_t reserved;
+    /// For a GPU, the most that lowtide takes on the host, apart from the driver and NVRTC. It is 0 for the CPU.
+    int64_t host_bytes;
 } lowtide_memory_plan;
 
 /// Plans a model for arguments that may be placeholders. It reads no weights, and needs no GPU to plan for one. The
@@ -544,7 +551,7 @@ typedef struct lowtide_memory_entry {
     size_t struct_size;
     /// A model's name, or "runtime".
     const char *owner;
-    /// "device", "weights", "plans" or "arena". Later releases may add others.
+    /// "device", "weights", "program", "plans", "arena", "workspace" or "feed". Later releases may add others.
     const char *purpose;
     int64_t bytes;
 } lowtide_memory_entry;
@@ -575,6 +582,8 @@ typedef struct lowtide_memory_report {
     int64_t file_bytes;
     /// What all programs together hold on the GPU, or -1. The driver tells this in containers too.
     int64_t card_bytes;
+    /// What a GPU's runtime holds on the host, apart from the driver and NVRTC. `text` lists it by owner.
+    int64_t host_bytes;
 } lowtide_memory_report;
 
 /// It works on a closed runtime too.

@@ -37,6 +37,11 @@ pub struct lowtide_error {
     pub message: *const c_char,
     pub kind: lowtide_error_kind,
     reserved: i32,
+    /// For `LOWTIDE_ERROR_MEMORY_LIMIT`: what the refused step asked for, what was left, and the limit of the runtime or
+    /// the cgroup. They are -1 for other errors, and when the system or the GPU's driver refused the memory.
+    pub needed_bytes: i64,
+    pub available_bytes: i64,
+    pub limit_bytes: i64,
 }
 
 #[unsafe(no_mangle)]
@@ -67,7 +72,13 @@ pub(crate) fn attempt(body: impl FnOnce() -> Result<()>) -> Status {
         ErrorKind::Timeout => LOWTIDE_ERROR_TIMEOUT,
         _ => LOWTIDE_ERROR_INTERNAL,
     };
-    Record::new(|parts| lowtide_error { message: parts.text(error.message()), kind, reserved: 0 })
+    let [needed_bytes, available_bytes, limit_bytes] = error.shortfall().map_or([-1; 3], |it| {
+        [it.needed_bytes, it.available_bytes, it.limit_bytes].map(|bytes| bytes.try_into().unwrap_or(i64::MAX))
+    });
+    Record::new(|parts| {
+        let message = parts.text(error.message());
+        lowtide_error { message, kind, reserved: 0, needed_bytes, available_bytes, limit_bytes }
+    })
 }
 
 /// The body of one that also has a result.

@@ -26,7 +26,7 @@ pub struct lowtide_memory_plan {
     pub weights_bytes: i64,
     /// Intermediate tensors and scratch, for all concurrent calls together.
     pub arena_bytes: i64,
-    /// The compiled steps.
+    /// The compiled steps, and on the CPU the parsed program.
     pub plan_bytes: i64,
     /// The stacks of the CPU's threads, or an estimate of a GPU's context and code.
     pub device_bytes: i64,
@@ -37,6 +37,8 @@ pub struct lowtide_memory_plan {
     pub steps: usize,
     pub precision: lowtide_precision,
     reserved: i32,
+    /// For a GPU, the most that lowtide takes on the host, apart from the driver and NVRTC. It is 0 for the CPU.
+    pub host_bytes: i64,
 }
 
 /// Plans a model for arguments that may be placeholders. It reads no weights, and needs no GPU to plan for one. The
@@ -69,6 +71,7 @@ pub extern "C" fn lowtide_plan(
             steps: plan.steps,
             precision: precision_code(plan.precision),
             reserved: 0,
+            host_bytes: figure(plan.host_bytes),
         }))
     })
 }
@@ -84,7 +87,7 @@ pub struct lowtide_memory_entry {
     pub struct_size: usize,
     /// A model's name, or "runtime".
     pub owner: *const c_char,
-    /// "device", "weights", "plans" or "arena". Later releases may add others.
+    /// "device", "weights", "program", "plans", "arena", "workspace" or "feed". Later releases may add others.
     pub purpose: *const c_char,
     pub bytes: i64,
 }
@@ -116,6 +119,8 @@ pub struct lowtide_memory_report {
     pub file_bytes: i64,
     /// What all programs together hold on the GPU, or -1. The driver tells this in containers too.
     pub card_bytes: i64,
+    /// What a GPU's runtime holds on the host, apart from the driver and NVRTC. `text` lists it by owner.
+    pub host_bytes: i64,
 }
 
 /// It works on a closed runtime too.
@@ -164,6 +169,7 @@ fn report_on(runtime: &Runtime) -> Record<lowtide_memory_report> {
         other_bytes: report.other_bytes().unwrap_or(0),
         file_bytes: report.file_bytes.map_or(-1, figure),
         card_bytes: report.card_bytes.map_or(-1, figure),
+        host_bytes: figure(report.host_bytes),
     })
 }
 

@@ -1,6 +1,6 @@
 //! The JSON forms of what several commands report. Their keys are public names.
 
-use lowtide::{Error, ErrorKind, MemoryReport, Model, Scalar};
+use lowtide::{Entry, Error, ErrorKind, MemoryReport, Model, Scalar, Shortfall};
 use serde_json::{Value, json};
 
 pub fn error(error: &Error) -> Value {
@@ -14,7 +14,13 @@ pub fn error(error: &Error) -> Value {
         ErrorKind::Timeout => "timeout",
         _ => "internal",
     };
-    json!({"kind": kind, "message": error.message()})
+    let mut object = json!({"kind": kind, "message": error.message()});
+    if let Some(Shortfall { needed_bytes, available_bytes, limit_bytes }) = error.shortfall() {
+        object["needed_bytes"] = needed_bytes.into();
+        object["available_bytes"] = available_bytes.into();
+        object["limit_bytes"] = limit_bytes.into();
+    }
+    object
 }
 
 /// The keys that `run` and `bench` share, followed by those of `rest`.
@@ -32,17 +38,17 @@ pub fn about(model: &Model, rest: Value) -> Value {
 }
 
 pub fn memory(report: &MemoryReport) -> Value {
-    let entries = report.entries.iter();
-    let entries =
-        entries.map(|entry| json!({"owner": *entry.owner, "purpose": entry.purpose.name(), "bytes": entry.bytes}));
+    let entry = |entry: &Entry| json!({"owner": *entry.owner, "purpose": entry.purpose.name(), "bytes": entry.bytes});
     json!({
-        "entries": entries.collect::<Value>(),
+        "entries": report.entries.iter().map(entry).collect::<Value>(),
         "total_bytes": report.total_bytes,
         "peak_bytes": report.peak_bytes,
         "limit_bytes": report.limit_bytes,
         "other_bytes": report.other_bytes(),
         "driver_bytes": report.driver_bytes,
         "card_bytes": report.card_bytes,
+        "host_entries": report.host_entries.iter().map(entry).collect::<Value>(),
+        "host_bytes": report.host_bytes,
         "file_bytes": report.file_bytes,
         "resident_bytes": report.process.map(|process| process.resident_bytes),
         "peak_resident_bytes": report.process.map(|process| process.peak_resident_bytes),

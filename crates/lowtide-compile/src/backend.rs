@@ -48,6 +48,12 @@ pub trait Target: Send + Sync {
     /// a time, so that loading has no peak of its own.
     fn pack_filter(&self, shape: &FilterShape, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()>;
 
+    /// The most host memory that [`Target::pack_filter`] holds at once: by default, some rows as read and as packed.
+    fn packing_bytes(&self, shape: &FilterShape) -> usize {
+        let row_bytes = shape.row_len() * size_of::<f32>();
+        2 * row_bytes.max(256 << 10).min(shape.rows().next_multiple_of(32) * row_bytes)
+    }
+
     fn scratch_bytes(&self, kernel: &Kernel) -> usize;
 
     /// Whether it would rather run this convolution with its [`Expansion`](crate::Expansion) than as two steps.

@@ -45,9 +45,12 @@ pub struct InputLayout {
     pub staged: bool,
 }
 
+/// The memory that it takes is reserved in the graph's workspace first.
 pub fn compile(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Plan> {
     let graph = rewrite::rewrite(graph, target.precision())?;
+    let tables = graph.workspace().reserve(graph.node_count() * narrow::BYTES_PER_NODE)?;
     let graph = narrow::narrow(&graph).unwrap_or(graph);
+    drop(tables);
     let plan = lower::lower(&graph, target, options)?;
     check(&plan)?;
     Ok(plan)

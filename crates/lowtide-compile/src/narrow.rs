@@ -8,6 +8,9 @@ use std::ops::Range;
 
 use lowtide_ir::{Builder, Graph, MAX_RANK, Node, NodeId, Op, Result, Span};
 
+/// What the pass holds for each node, beside the graph that it makes.
+pub const BYTES_PER_NODE: usize = size_of::<Demand>() + size_of::<Option<Shortcut>>() + 64;
+
 /// With a tensor seen as `[.., size, inner]`, a range of the middle axis. Unlike an axis's number, it survives reshapes.
 #[derive(Clone)]
 struct Part {

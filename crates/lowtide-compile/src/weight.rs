@@ -3,15 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use lowtide_ir::{Array, Constant, DType, Layout, Result, Span, TensorType, ensure, error, fingerprint};
+use lowtide_ir::{
+    Array, Constant, DType, Result, Stream, TensorType, Workspace, ensure, error, fingerprint, interrupt,
+};
 
 use crate::{ALIGNMENT, FilterShape, Lane, Target, WriteBytes};
-
-/// How much of a weight is in flight while it is copied.
-const CHUNK_BYTES: usize = 256 << 10;
-
-/// How much is read ahead of a weight whose rows are scattered over the file, since each read crosses all of it.
-const SLAB_BYTES: usize = 2 << 20;
 
 /// How much of a filter is packed in place before its source is given back.
 const PART_BYTES: usize = 4 << 20;
@@ -70,8 +66,9 @@ pub(crate) struct Scale {
 
 impl Scale {
     /// Infinite weights of both signs would sum to NaN, where the model gives infinity.
-    fn read(&self) -> Result<Array> {
-        let factors = self.factors.read()?;
+    fn read(&self, workspace: &Workspace) -> Result<Array> {
+        let mut factors = Array::zeros(self.factors.ty().clone());
+        Stream::new(&self.factors, workspace)?.read(factors.bytes_mut())?;
         let Some(channel) = factors.as_slice::<f32>().iter().position(|factor| factor.is_infinite()) else {
             return Ok(factors);
         };
@@ -97,14 +94,24 @@ impl Weight {
         }
     }
 
-    pub(crate) fn check_cost(&self) -> Result<()> {
-        let Some(Recipe { source, filter }) = &self.recipe else { return Ok(()) };
-        filter
-            .iter()
-            .flat_map(|(_, scale)| scale)
-            .map(|scale| &scale.factors)
-            .chain([source])
-            .try_for_each(Constant::check_cost)
+    /// Reserves in `workspace` the most that making the weight takes beside its own bytes. It reads nothing.
+    pub fn rehearse(&self, target: &dyn Target, workspace: &Workspace) -> Result<()> {
+        let Recipe { source, filter } = self.recipe()?;
+        let _buffers = workspace.reserve(self.recipe()?.buffer_bytes(target))?;
+        let factors = filter.iter().flat_map(|(_, scale)| scale).map(|scale| &scale.factors);
+        factors.chain([source]).try_for_each(|constant| Stream::rehearse(constant, workspace).map(drop))
+    }
+
+    /// The most by which the weight and the file's copy together grow while the weight is made.
+    pub fn growth_beside_copy(&self) -> usize {
+        let source = self.recipe.as_ref().map(|recipe| &recipe.source).filter(|source| source.is_row_major());
+        let stored_bytes = source.and_then(|source| Some(source.stored_as()?.0.size() * source.ty().elements()));
+        // A row-major source is given back a part at a time, and any other only at the end.
+        self.bytes.saturating_sub(stored_bytes.unwrap_or(0).saturating_sub(2 * PART_BYTES))
+    }
+
+    fn recipe(&self) -> Result<&Recipe> {
+        self.recipe.as_ref().ok_or_else(|| error!(Internal, "a weight's recipe is gone"))
     }
 
     /// Keeps only the key and the size. A recipe may hold a whole table that was made while tracing.
@@ -114,7 +121,7 @@ impl Weight {
 
     /// Has `lane` pack a filter straight from the file's copy into `packed`, which is faster than [`Weight::write`].
     /// False leaves the weight to that.
-    pub fn pack_in_place(&self, lane: &mut dyn Lane, packed: &mut [u8]) -> Result<bool> {
+    pub fn pack_in_place(&self, lane: &mut dyn Lane, workspace: &Workspace, packed: &mut [u8]) -> Result<bool> {
         let Some(Recipe { source, filter: Some((shape, scale)) }) = &self.recipe else { return Ok(false) };
         let (dtype, term_strides) = match source.stored_as() {
             Some((DType::F32, _)) if source.is_row_major() => (DType::F32, None),
@@ -133,8 +140,9 @@ impl Weight {
         if !suits || source.lend_rows(0..rows, |_| ()).is_none() {
             return Ok(false);
         }
-        let scale = scale.as_ref().map(Scale::read).transpose()?;
+        let scale = scale.as_ref().map(|scale| scale.read(workspace)).transpose()?;
         for rows in (0..rows).step_by(step).map(|first| first..rows.min(first + step)) {
+            interrupt::check()?;
             let packed = source.lend_rows(rows.clone(), |bytes| {
                 let (rows, scale) = (rows.clone(), scale.as_ref().map(Array::as_slice));
                 lane.pack(&FilterPart { shape: *shape, rows, bytes, dtype, term_strides, scale }, packed)
@@ -148,100 +156,49 @@ impl Weight {
     }
 
     /// Streams [`Weight::bytes`] bytes to `write`, and lets the file drop its copy of what has been read.
-    pub fn write(&self, target: &dyn Target, write: &mut WriteBytes) -> Result<()> {
-        let recipe = self.recipe.as_ref().ok_or_else(|| error!(Internal, "a weight's recipe is gone"))?;
+    pub fn write(&self, target: &dyn Target, workspace: &Workspace, write: &mut WriteBytes) -> Result<()> {
         let mut left = self.bytes;
         let mut counted = |bytes: &[u8]| {
             ensure!(bytes.len() <= left, Internal, "a weight is larger than planned");
             left -= bytes.len();
             write(bytes)
         };
-        recipe.write(target, &mut counted)?;
+        self.recipe()?.write(target, workspace, &mut counted)?;
         ensure!(left < ALIGNMENT, Internal, "a weight is smaller than planned");
         write(&[0; ALIGNMENT][..left])
     }
 }
 
 impl Recipe {
-    fn write(&self, target: &dyn Target, write: &mut WriteBytes) -> Result<()> {
+    /// What [`Recipe::write`] holds beside its stream.
+    fn buffer_bytes(&self, target: &dyn Target) -> usize {
+        match &self.filter {
+            Some((shape, _)) => target.packing_bytes(shape) + shape.rows() * size_of::<f32>(),
+            None => 0,
+        }
+    }
+
+    fn write(&self, target: &dyn Target, workspace: &Workspace, write: &mut WriteBytes) -> Result<()> {
+        let _buffers = workspace.reserve(self.buffer_bytes(target))?;
         match &self.filter {
             Some((shape, scale)) => {
-                let scale = scale.as_ref().map(Scale::read).transpose()?;
-                self.pack(shape, scale.as_ref().map(Array::as_slice), target, write)?;
+                let scale = scale.as_ref().map(|scale| scale.read(workspace)).transpose()?;
+                let mut stream = Stream::new(&self.source, workspace)?;
+                let mut read_rows = |rows: Range<usize>| {
+                    let ty = TensorType::new(DType::F32, [rows.len(), shape.inputs, shape.height, shape.width])?;
+                    let mut part = Array::zeros(ty);
+                    stream.read(part.bytes_mut())?;
+                    if let Some(factors) = scale.as_ref().map(|scale| &scale.as_slice::<f32>()[rows]) {
+                        let scaled = part.as_slice_mut::<f32>().chunks_mut(shape.row_len()).zip(factors);
+                        scaled.for_each(|(row, factor)| row.iter_mut().for_each(|weight| *weight *= factor));
+                    }
+                    Ok(part)
+                };
+                target.pack_filter(shape, &mut read_rows, write)?;
             }
-            None if self.source.ty().bytes() <= CHUNK_BYTES => write(self.source.read()?.bytes())?,
-            None => {
-                let (mut rows, TensorType { shape, .. }) = (Rows::new(&self.source)?, self.source.ty());
-                let step = (CHUNK_BYTES / (self.source.ty().bytes() / shape[0])).max(1);
-                for first in (0..shape[0]).step_by(step) {
-                    rows.write(first..shape[0].min(first + step), write)?;
-                }
-                rows.finish();
-            }
+            None => Stream::new(&self.source, workspace)?.write_all(write)?,
         }
-        Ok(())
-    }
-
-    fn pack(&self, shape: &FilterShape, scale: Option<&[f32]>, to: &dyn Target, write: &mut WriteBytes) -> Result<()> {
-        let mut rows = Rows::new(&self.source)?;
-        let mut read_rows = |range: Range<usize>| {
-            let mut part = rows.read(range.clone())?;
-            if let Some(factors) = scale.map(|scale| &scale[range]) {
-                let scaled = part.as_slice_mut::<f32>().chunks_mut(shape.row_len()).zip(factors);
-                scaled.for_each(|(row, factor)| row.iter_mut().for_each(|weight| *weight *= factor));
-            }
-            Ok(part)
-        };
-        to.pack_filter(shape, &mut read_rows, write)?;
-        rows.finish();
-        Ok(())
-    }
-}
-
-/// Reads a constant's rows in ascending order.
-struct Rows<'a> {
-    source: &'a Constant,
-    /// Rows that were read ahead, from the one with this index on.
-    slab: Option<(usize, Array)>,
-}
-
-impl<'a> Rows<'a> {
-    fn new(source: &'a Constant) -> Result<Self> {
-        Ok(Self { source, slab: (!source.is_streamed()).then(|| source.read()).transpose()?.map(|whole| (0, whole)) })
-    }
-
-    fn read(&mut self, rows: Range<usize>) -> Result<Array> {
-        if self.source.is_row_major() {
-            let part = self.source.read_rows(rows.clone())?;
-            self.source.release_rows(0..rows.end);
-            return Ok(part);
-        }
-        let (first, slab) = match self.slab.take() {
-            Some((first, slab)) if first <= rows.start && rows.end <= first + slab.shape()[0] => (first, slab),
-            stale => {
-                drop(stale);
-                let ty = self.source.ty();
-                let chunks = (SLAB_BYTES / (ty.bytes() / ty.shape[0] * rows.len()).max(1)).max(1);
-                (rows.start, self.source.read_rows(rows.start..ty.shape[0].min(rows.start + chunks * rows.len()))?)
-            }
-        };
-        let part = slab.select(&Layout::contiguous(slab.shape()).sliced(0, Span::new(rows.start - first, rows.len())));
-        self.slab = Some((first, slab));
-        Ok(part)
-    }
-
-    fn write(&mut self, rows: Range<usize>, write: &mut WriteBytes) -> Result<()> {
-        let is_as_stored = self.source.stored_as().is_some_and(|(dtype, _)| dtype == self.source.ty().dtype);
-        match (is_as_stored && self.source.is_row_major())
-            .then(|| self.source.lend_rows(rows.clone(), &mut *write))
-            .flatten()
-        {
-            Some(written) => written.map(|()| self.source.release_rows(0..rows.end)),
-            None => write(self.read(rows)?.bytes()),
-        }
-    }
-
-    fn finish(&self) {
         self.source.release();
+        Ok(())
     }
 }

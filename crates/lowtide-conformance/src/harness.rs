@@ -84,7 +84,7 @@ impl Harness<'_> {
         for (index, weight) in plan.weights.iter().enumerate() {
             let mut next = weights.append(format!("weight {index}"), weight.bytes, 0, false).start;
             offsets.push(next);
-            weight.write(self.target, &mut |bytes| {
+            weight.write(self.target, &Default::default(), &mut |bytes| {
                 weights.bytes[next..][..bytes.len()].copy_from_slice(bytes);
                 next += bytes.len();
                 Ok(())
@@ -92,7 +92,8 @@ impl Harness<'_> {
             let mut in_place = vec![u64::MAX; weight.bytes / 8];
             let in_place = bytemuck::cast_slice_mut(&mut in_place);
             ensure!(
-                !weight.pack_in_place(self.lane, in_place)? || *in_place == weights.bytes[next - weight.bytes..next],
+                !weight.pack_in_place(self.lane, &Default::default(), in_place)?
+                    || *in_place == weights.bytes[next - weight.bytes..next],
                 Internal,
                 "weight {index} differs when it is packed in place"
             );

@@ -86,6 +86,10 @@ impl Target for Machine {
         Packing::new(shape, self.simd).pack(read, write)
     }
 
+    fn packing_bytes(&self, shape: &FilterShape) -> usize {
+        Packing::new(shape, self.simd).working_bytes()
+    }
+
     fn scratch_bytes(&self, kernel: &Kernel) -> usize {
         job::prepare(kernel, *self).scratch_bytes()
     }

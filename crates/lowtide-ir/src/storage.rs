@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Result, ensure};
+use crate::{Result, ensure, fingerprint};
 
 /// Random access to bytes that never change: a read gives what the first read gave, or fails.
 pub trait ByteSource: Send + Sync {
@@ -67,12 +67,12 @@ impl ByteSource for Vec<u8> {
 
 /// A bounds-checked window on a [`ByteSource`]. Cloning is cheap.
 ///
-/// Weights are shared between plans by the identity of their storage, so an importer makes its storages once, when it
-/// opens the file, and not in each trace.
+/// Weights are shared between plans by the identity of their storage, which is the same each time that a runtime parses
+/// a model's files.
 #[derive(Clone)]
 pub struct Storage {
     source: Arc<dyn ByteSource>,
-    source_id: u64,
+    source_id: u128,
     start: u64,
     size: u64,
 }
@@ -80,7 +80,12 @@ pub struct Storage {
 impl Storage {
     pub fn new(source: Arc<dyn ByteSource>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self { size: source.size(), source, source_id: NEXT_ID.fetch_add(1, Ordering::Relaxed), start: 0 }
+        Self::with_identity(source, NEXT_ID.fetch_add(1, Ordering::Relaxed).into())
+    }
+
+    /// Within one model, sources that are given the same `identity` hold the same bytes.
+    pub fn with_identity(source: Arc<dyn ByteSource>, identity: u128) -> Self {
+        Self { size: source.size(), source, source_id: identity, start: 0 }
     }
 
     pub fn size(&self) -> u64 {
@@ -121,7 +126,7 @@ impl Storage {
     /// The `size` bytes that `decoder` makes of the window. The runtime's files decode them only when they are read.
     pub fn decoded(&self, size: u64, decoder: &mut dyn Decoder) -> Result<Self> {
         match self.source.decode_later(self.start..self.start + self.size, size, decoder) {
-            Some(source) => Ok(Self::new(source)),
+            Some(source) => Ok(Self::with_identity(source, fingerprint(&(self.identity(), self.size, size)))),
             None => self.decode_now(size, decoder).map(Self::from),
         }
     }
@@ -138,7 +143,7 @@ impl Storage {
         self.source.release(self.start + range.start..self.start + range.end);
     }
 
-    pub(crate) fn identity(&self) -> (u64, u64) {
+    pub(crate) fn identity(&self) -> (u128, u64) {
         (self.source_id, self.start)
     }
 
@@ -156,7 +161,8 @@ impl Storage {
 
 impl From<Vec<u8>> for Storage {
     fn from(bytes: Vec<u8>) -> Self {
-        Self::new(Arc::new(bytes))
+        let identity = fingerprint(&bytes);
+        Self::with_identity(Arc::new(bytes), identity)
     }
 }
 

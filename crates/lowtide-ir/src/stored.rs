@@ -5,6 +5,9 @@ use crate::{Array, DType, Layout, Result, Span, Storage, TensorType};
 /// How much of a file is held at a time while a view is gathered from it.
 const WINDOW_BYTES: usize = 256 << 10;
 
+/// Runs of at least this many neighbouring elements are read one by one, if they lie far apart.
+pub(crate) const MIN_RUN: usize = 16;
+
 /// Columns that are transposed together: a cache line of f32.
 const COLUMNS: usize = 16;
 
@@ -55,6 +58,19 @@ fn read_columns<T: bytemuck::Pod>(storage: &Storage, layout: &Layout, target: &m
 /// Halves the view along its longest stride until a part, with the gaps in it, is small enough to read whole.
 fn gather(storage: &Storage, from: &Layout, target: &mut Array, to: &Layout) -> Result<()> {
     let (dtype, extent) = (target.dtype(), from.extent());
+    let run = from.shape[from.rank() - 1];
+    if from.strides[from.rank() - 1] == 1
+        && to.strides[to.rank() - 1] == 1
+        && run >= MIN_RUN
+        && extent.len() > 8 * from.elements()
+    {
+        // These are a few columns of a wide matrix, and a window would hold mostly gaps.
+        let starts = |layout: &Layout| layout.sliced(layout.rank() - 1, Span::new(0, 1)).positions();
+        let (size, bytes) = (dtype.size(), target.bytes_mut());
+        return starts(from)
+            .zip(starts(to))
+            .try_for_each(|(from, to)| storage.read_at((from * size) as u64, &mut bytes[to * size..][..run * size]));
+    }
     let longest = (0..from.rank()).filter(|&axis| from.shape[axis] > 1).max_by_key(|&axis| from.strides[axis].abs());
     if let Some(axis) = longest.filter(|_| extent.len() * dtype.size() > WINDOW_BYTES) {
         let half = from.shape[axis] / 2;

@@ -28,6 +28,15 @@ struct Scope<'a> {
     is_stopped: Cell<bool>,
 }
 
+/// Puts the earlier scope back when it is dropped.
+struct Restore(*const Scope<'static>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        CURRENT.set(self.0);
+    }
+}
+
 thread_local! {
     /// It has no destructor, so it does not keep the library from being unloaded.
     static CURRENT: Cell<*const Scope<'static>> = const { Cell::new(std::ptr::null()) };
@@ -38,16 +47,14 @@ thread_local! {
 ///
 /// `should_stop` is called on this thread, about every 40 ms while the work lasts. It must not use the runtime.
 pub fn interruptible<T>(should_stop: &dyn Fn() -> bool, work: impl FnOnce() -> T) -> T {
-    struct Restore(*const Scope<'static>);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            CURRENT.set(self.0);
-        }
-    }
-
     let scope = Scope { should_stop, next_question: Cell::new(None), is_stopped: Cell::new(false) };
     let _restore = Restore(CURRENT.replace((&raw const scope).cast()));
+    work()
+}
+
+/// Runs `work` so that nothing interrupts it, as closing must run.
+pub fn shielded<T>(work: impl FnOnce() -> T) -> T {
+    let _restore = Restore(CURRENT.replace(std::ptr::null()));
     work()
 }
 

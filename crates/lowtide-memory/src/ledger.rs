@@ -127,6 +127,13 @@ impl Ledger {
         self.books().check(needed)
     }
 
+    /// Whether the process's cgroup, if that is what caps this ledger, has room for `bytes` that are about to be touched.
+    /// They may be the caller's, or have been charged earlier, when the kernel could not count them.
+    pub fn check_cgroup(&self, bytes: usize) -> Result<(), OverLimit> {
+        let mut books = self.books();
+        if books.cgroup.is_some() { books.check(bytes) } else { Ok(()) }
+    }
+
     /// A charge of no bytes, to be resized.
     pub fn open(&self, owner: &Arc<str>, purpose: Purpose) -> Charge {
         Charge { ledger: self.clone(), account: (purpose, owner.clone()), bytes: 0, room: 0, is_capped: true }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use lowtide_error::{Error, Result};
 
-use crate::{Bytes, Charge, Ledger, Purpose, lock, trim_heap};
+use crate::{Bytes, Charge, Ledger, OverLimit, Purpose, interrupt, lock, trim_heap};
 
 /// What the workspaces of one runtime may take together outside its limit, as part of the fixed 16 MiB. It is enough to
 /// plan most models, so a runtime that is filled exactly to its limit can still plan a smaller shape.
@@ -65,10 +65,24 @@ impl Workspace {
         self.0.as_ref().map_or(0, |state| lock(state).peak())
     }
 
-    /// Puts the first refusal in the place of the work's outcome. The work may have reworded the refusal, or taken it for
-    /// a sign that some optional step does not apply, and the limit must never change what is computed.
-    pub fn conclude<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.0.as_ref().and_then(|state| lock(state).refusal.take()).map_or(outcome, Err)
+    /// Reserves all that has been freed, for when it is not known how much of that is really free.
+    pub fn reserve_peak(&self) -> Result<Reservation> {
+        let freed = self.0.as_ref().map(|state| lock(state)).map_or(0, |state| state.peak() - state.reserved);
+        self.reserve(freed)
+    }
+
+    /// Records that the work was refused memory that it needs outside the workspace, and gives the error.
+    pub fn refuse(&self, over: &OverLimit) -> Error {
+        let peak = self.peak();
+        self.0
+            .as_ref()
+            .map_or_else(|| over.refuse("the work", "Raise the memory limit"), |state| lock(state).refuse(over, peak))
+    }
+
+    /// Fails with the first refusal, or else if the work was interrupted. The work may have reworded either, or taken it
+    /// for a sign that some optional step does not apply, and neither must ever change what is computed.
+    pub fn check(&self) -> Result<()> {
+        self.0.as_ref().and_then(|state| lock(state).refusal.clone()).map_or_else(interrupt::check, Err)
     }
 }
 
@@ -83,13 +97,17 @@ impl State {
             let wanted = reserved.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
             self.free.grow_towards(wanted - self.charged.bytes());
             if let Err(over) = self.charged.resize(wanted - self.free.bytes()) {
-                let what = format!("{}, which has taken {} so far", self.task, Bytes(taken));
-                let remedy = "Raise the memory limit to the total that `plan` gives, or use a smaller input";
-                return Err(self.refusal.get_or_insert(over.refuse(what, remedy)).clone());
+                return Err(self.refuse(&over, taken));
             }
         }
         self.reserved = reserved;
         Ok(())
+    }
+
+    fn refuse(&mut self, over: &OverLimit, taken: usize) -> Error {
+        let what = format!("{}, which has taken {} so far", self.task, Bytes(taken));
+        let remedy = "Raise the memory limit to the total that `plan` gives, or use a smaller input";
+        self.refusal.get_or_insert(over.refuse(what, remedy)).clone()
     }
 }
 
@@ -143,7 +161,7 @@ mod tests {
         let held = workspace.reserve(3 * GRANULE).unwrap();
         assert_eq!((ledger.total(), workspace.peak()), (2 * GRANULE, 4 * GRANULE));
         assert!(workspace.reserve(3 * GRANULE).is_err());
-        let refusal = workspace.conclude(Ok(())).unwrap_err();
+        let refusal = workspace.check().unwrap_err();
         assert!(refusal.message().starts_with("no room for planning face.pt, which has taken 256.0 KiB so far"));
         drop((held, workspace));
         assert_eq!(ledger.total() + allowance.total(), 0);

@@ -23,7 +23,10 @@ pub fn raise(error: lowtide::Error) -> PyErr {
         ErrorKind::Model => ModelError::new_err(message),
         ErrorKind::Unsupported => UnsupportedError::new_err(message),
         ErrorKind::Input => InputError::new_err(message),
-        ErrorKind::MemoryLimit => MemoryLimitError::new_err(message),
+        ErrorKind::MemoryLimit => match error.shortfall() {
+            Some(it) => MemoryLimitError::new_err((message, it.needed_bytes, it.available_bytes, it.limit_bytes)),
+            None => MemoryLimitError::new_err(message),
+        },
         ErrorKind::Device => DeviceError::new_err(message),
         ErrorKind::Closed => ClosedError::new_err(message),
         ErrorKind::Feed => FeedError::new_err(message),

@@ -6,6 +6,7 @@ mod dlpack;
 mod errors;
 mod exit;
 mod feeds;
+mod interrupt;
 mod model;
 mod ndarray;
 mod options;
@@ -46,6 +47,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        crate::interrupt::register(module.py())?;
         crate::exit::register(module.py())
     }
 }

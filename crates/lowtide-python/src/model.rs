@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::arguments::{self, Arguments, helper};
 use crate::arrays::Library;
-use crate::errors::raise;
+use crate::interrupt::detached;
 use crate::results::{Outputs, take_tensors, to_python};
 use crate::runtime::Runtime;
 use crate::tensor::Tensor;
@@ -28,7 +28,7 @@ impl Model {
     fn new(py: Python, runtime: &Runtime, path: PathBuf, options: &Bound<PyDict>) -> PyResult<Self> {
         let _inside = exit::enter(py);
         let options = options::model(options)?;
-        let model = py.detach(|| runtime.0.load(path, &options)).map_err(raise)?;
+        let model = detached(py, || runtime.0.load(&path, &options))?;
         Ok(Self { model, takes_pictures: options.image.is_some() })
     }
 
@@ -49,7 +49,7 @@ impl Model {
         // Taking the GIL back can cost a busy program milliseconds, so a warm call lets go of it only once.
         let types = || match model.planned_output_types(arguments) {
             Some(types) => Ok(types),
-            None => py.detach(|| model.output_types(arguments)).map_err(raise),
+            None => detached(py, || model.output_types(arguments)),
         };
         let mut outputs = Outputs::default();
         let results = match (out.filter(|out| !out.is_none()), library) {
@@ -58,7 +58,7 @@ impl Model {
             (None, Library::Torch(torch)) => outputs.allocate(py, &*types()?, |ty| torch.empty(py, ty, device)),
             (None, Library::Other(example)) => return self.run_and_export(arguments, &example),
         }?;
-        outputs.write(|tensors| py.detach(|| model.run_into(arguments, tensors))).map_err(raise)?;
+        outputs.write(|tensors| detached(py, || model.run_into(arguments, tensors)))?;
         Ok(results)
     }
 
@@ -69,7 +69,7 @@ impl Model {
         let mut arguments = Arguments::new(self.takes_pictures);
         arguments.extend(&self.model.description().inputs, positional, &named)?;
         let arguments = arguments.as_slice();
-        py.detach(|| self.model.reserve(arguments)).map_err(raise)
+        detached(py, || self.model.reserve(arguments))
     }
 
     fn _close(&self, py: Python) {
@@ -100,7 +100,7 @@ impl Model {
     fn run_and_export<'py>(&self, arguments: &[Argument], example: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = example.py();
         let from_dlpack = helper(py, "importer_of")?.call1((example,))?;
-        let results: Value = py.detach(|| self.model.run(arguments)).map_err(raise)?;
+        let results: Value = detached(py, || self.model.run(arguments))?;
         let (nesting, mut tensors) = (results.map(|_| ()), Vec::new());
         take_tensors(results, &mut tensors);
         let mut tensors = tensors.into_iter().map(Tensor::new);

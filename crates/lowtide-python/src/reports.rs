@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use lowtide::{ArenaMap, Description, Dimension, FeedStats, MemoryReport, Parameter, TensorType};
+use lowtide::{ArenaMap, Description, Dimension, Entry, FeedStats, MemoryReport, Parameter, TensorType};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::arguments::{self, Arguments};
-use crate::errors::raise;
+use crate::interrupt::detached;
 use crate::results::to_python;
 use crate::{exit, options};
 
@@ -30,19 +30,21 @@ fn tuple_of<'py, T>(
 }
 
 pub fn memory<'py>(py: Python<'py>, report: &MemoryReport) -> PyResult<Bound<'py, PyAny>> {
-    let entries = tuple_of(py, &report.entries, |entry| {
+    let entry = |entry: &Entry| {
         record!(
             py,
             "lowtide._reports",
             MemoryEntry { owner: &*entry.owner, purpose: entry.purpose.name(), bytes: entry.bytes }
         )
-    })?;
+    };
     record!(
         py,
         "lowtide._reports",
         MemoryReport {
             device: report.device.to_string(),
-            entries: entries,
+            entries: tuple_of(py, &report.entries, entry)?,
+            host_entries: tuple_of(py, &report.host_entries, entry)?,
+            host_bytes: report.host_bytes,
             total_bytes: report.total_bytes,
             peak_bytes: report.peak_bytes,
             limit_bytes: report.limit_bytes,
@@ -88,12 +90,12 @@ pub fn plan<'py>(
     let _inside = exit::enter(py);
     let (runtime, model, named) =
         (options::runtime(options)?, options::model(options)?, arguments::named(Some(keywords))?);
-    let inspection = py.detach(|| lowtide::inspect(&path, &model)).map_err(raise)?;
+    let inspection = detached(py, || lowtide::inspect(&path, &model))?;
     let mut arguments = Arguments::new(model.image.is_some());
     arguments.extend(&inspection.description.inputs, positional, &named)?;
     let arguments = arguments.as_slice();
-    let plan = py.detach(|| lowtide::plan(&path, &runtime, &model, arguments)).map_err(raise)?;
-    let largest = py.detach(|| lowtide::largest_batch(&path, &runtime, &model, arguments)).map_err(raise)?;
+    let plan = detached(py, || lowtide::plan(&path, &runtime, &model, arguments))?;
+    let largest = detached(py, || lowtide::largest_batch(&path, &runtime, &model, arguments))?;
     let (arena, mut text) = (&plan.arena, plan.to_string());
     text.extend(largest.iter().map(|largest| format!("\n  {:<30}{:>12}", "largest batch that fits", largest.batch)));
     let peak = arena.peak_step.map(|step| peak(py, arena, step)).transpose()?;
@@ -109,6 +111,7 @@ pub fn plan<'py>(
             plan_bytes: plan.plan_bytes,
             device_bytes: plan.device_bytes,
             total_bytes: plan.total_bytes,
+            host_bytes: plan.host_bytes,
             output_bytes: plan.output_bytes,
             outputs: to_python(py, &plan.outputs, &mut |ty| tensor_type(py, ty))?,
             scratch_bytes: plan.scratch_bytes,
@@ -139,8 +142,7 @@ pub fn inspect<'py>(path: PathBuf, options: &Bound<'py, PyDict>) -> PyResult<Bou
     let py = options.py();
     let _inside = exit::enter(py);
     let options = options::model(options)?;
-    let lowtide::Inspection { description, operators, .. } =
-        py.detach(|| lowtide::inspect(path, &options)).map_err(raise)?;
+    let lowtide::Inspection { description, operators, .. } = detached(py, || lowtide::inspect(&path, &options))?;
     let operators = tuple_of(py, &operators, |used| {
         record!(
             py,

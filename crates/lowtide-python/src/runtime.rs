@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::errors::raise;
+use crate::interrupt::detached;
 use crate::{exit, options, reports};
 
 #[pyclass(frozen, module = "lowtide._native")]
@@ -36,7 +37,7 @@ impl Runtime {
 
     fn trim(&self, py: Python) -> PyResult<()> {
         let _inside = exit::enter(py);
-        py.detach(|| self.0.trim()).map_err(raise)
+        detached(py, || self.0.trim())
     }
 
     fn close(&self, py: Python) {

@@ -9,7 +9,7 @@ use lowtide_ir::{Result, ShapeText, ensure, error};
 
 use crate::argument::for_each_tensor;
 use crate::lanes::{Held, Slot};
-use crate::loaded::Prepared;
+use crate::plan_cache::Prepared;
 use crate::{Argument, Device, Tensor, lock};
 
 impl Prepared {

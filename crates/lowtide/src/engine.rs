@@ -4,46 +4,64 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use lowtide_ir::Result;
-use lowtide_memory::{Ledger, trim_heap};
+use lowtide_error::Result;
+use lowtide_memory::{fork, interrupt, lock, trim_heap};
 
+use crate::device::Device;
 use crate::feeds::Feeds;
-use crate::lanes::{Held, Lanes};
+use crate::lanes::{self, Lanes};
+use crate::ledgers::Ledgers;
 use crate::loaded::Loaded;
-use crate::{Device, fork, lock};
-
-/// `None` once the model is closed.
-pub(crate) type ModelState = Arc<Mutex<Option<Loaded>>>;
+use crate::source::Source;
 
 pub(crate) struct Engine {
     pub device: Device,
-    pub ledger: Ledger,
+    pub ledgers: Ledgers,
     pub lanes: Lanes,
-    pub models: Mutex<Vec<ModelState>>,
     pub feeds: Feeds,
+    models: Mutex<Models>,
+}
+
+#[derive(Default)]
+struct Models {
+    open: Vec<Arc<Loaded>>,
+    /// The runtime is closing, and takes no more.
+    is_closed: bool,
 }
 
 impl Engine {
+    pub fn new(device: Device, ledgers: Ledgers, lanes: Lanes) -> Self {
+        Self { device, ledgers, lanes, feeds: Feeds::default(), models: Mutex::default() }
+    }
+
+    pub fn add(&self, model: &Arc<Loaded>) -> Result<()> {
+        let mut models = lock(&self.models);
+        if models.is_closed {
+            return Err(lanes::closed());
+        }
+        models.open.push(model.clone());
+        Ok(())
+    }
+
     pub fn trim(&self) -> Result<()> {
-        let mut all = self.lanes.hold_all()?;
-        self.for_each_model(Loaded::trim);
+        self.models().iter().for_each(|model| model.trim());
         self.lanes.keep_room(0);
-        all.iter_mut().try_for_each(|held| held.shrink_arena(0))?;
+        // Every lane is visited, so the calls that still ran evicted plans have ended when this returns.
+        (0..self.lanes.count()).try_for_each(|index| self.lanes.hold_nth(index)?.shrink_arena(self.largest_arena()))?;
         trim_heap();
         Ok(())
     }
 
-    /// Closes one model, and shrinks the arenas to what the others have needed.
-    pub fn unload(&self, model: &ModelState) {
+    /// Closes one model, and shrinks the arenas to what the others have needed. Their calls go on meanwhile.
+    pub fn unload(&self, model: &Arc<Loaded>) {
         let _inside = fork::enter();
-        let Ok(mut all) = self.lanes.hold_all() else { return };
-        *lock(model) = None;
-        lock(&self.models).retain(|other| !Arc::ptr_eq(other, model));
-        let needed = self.largest_arena();
-        self.lanes.keep_room(needed);
-        for held in &mut all {
+        model.close();
+        lock(&self.models).open.retain(|other| !Arc::ptr_eq(other, model));
+        self.lanes.keep_room(self.largest_arena());
+        for index in (0..self.lanes.count()).filter(|&index| self.lanes.arena_bytes(index) > self.largest_arena()) {
+            let lane = interrupt::shielded(|| self.lanes.hold_nth(index));
             // An arena that cannot shrink stays as it is, and stays on the books.
-            held.shrink_arena(needed).ok();
+            lane.and_then(|mut lane| lane.shrink_arena(self.largest_arena())).ok();
         }
         trim_heap();
     }
@@ -56,49 +74,63 @@ impl Engine {
             Ok(all) => all,
             Err(wait) => return wait,
         };
+        // A model that is being planned holds no lane.
+        if !self.models().iter().all(|model| model.try_sleep(&self.ledgers.device)) {
+            return timeout;
+        }
         self.lanes.keep_room(self.largest_arena());
-        self.for_each_model(|model| model.sleep(&self.ledger));
         if self.feeds.is_empty() {
-            self.release_device(&mut all);
+            self.lanes.release_device(&mut all);
             asleep.store(true, Ordering::SeqCst);
         } else {
             self.lanes.release_lanes(&mut all);
-            trim_heap();
         }
+        trim_heap();
         timeout
     }
 
     pub fn close(&self) {
         let _inside = fork::enter();
-        let Ok(mut all) = self.lanes.hold_all() else { return };
-        for model in std::mem::take(&mut *lock(&self.models)) {
-            *lock(&model) = None;
-        }
-        self.release_device(&mut all);
+        lock(&self.models).is_closed = true;
+        self.models().iter().for_each(|model| model.close());
+        lock(&self.models).open = Vec::new();
+        let Ok(mut all) = interrupt::shielded(|| self.lanes.hold_all()) else { return };
+        self.lanes.release_device(&mut all);
         self.lanes.close();
-    }
-
-    /// Drops the older plans of the models that nobody is using or planning just now. It tells whether that gave room.
-    pub fn drop_older_plans(&self) -> bool {
-        let before = self.ledger.total();
-        for mut model in lock(&self.models).iter().filter_map(|model| model.try_lock().ok()) {
-            model.iter_mut().for_each(Loaded::drop_older_plans);
-        }
-        self.ledger.total() < before
-    }
-
-    fn largest_arena(&self) -> usize {
-        let mut largest = 0;
-        self.for_each_model(|model| largest = model.largest_arena().max(largest));
-        largest
-    }
-
-    fn release_device(&self, all: &mut [Held]) {
-        self.lanes.release_device(all);
         trim_heap();
     }
 
-    fn for_each_model(&self, mut visit: impl FnMut(&mut Loaded)) {
-        lock(&self.models).iter().for_each(|model| lock(model).iter_mut().for_each(&mut visit));
+    pub fn evict_older_plans(&self) -> bool {
+        self.models().iter().filter(|model| model.evict_older_plans()).count() > 0
+    }
+
+    /// The bytes of the parsed programs that could be evicted now.
+    pub fn program_bytes(&self) -> usize {
+        self.sources().map(|source| source.program_bytes()).sum()
+    }
+
+    /// Evicts parsed programs, those of the earliest models first, until `bytes` are free or none is left.
+    pub fn evict_programs(&self, bytes: usize) -> bool {
+        let (mut sources, mut freed) = (self.sources(), 0);
+        while let Some(source) = sources.next().filter(|_| freed < bytes) {
+            freed += source.evict_program();
+        }
+        if freed > 0 {
+            trim_heap();
+        }
+        freed > 0
+    }
+
+    /// A copy of the list, so that no model is ever locked while the list is.
+    fn models(&self) -> Vec<Arc<Loaded>> {
+        lock(&self.models).open.clone()
+    }
+
+    fn sources(&self) -> impl Iterator<Item = Arc<Source>> {
+        self.models().into_iter().filter_map(|model| model.source())
+    }
+
+    fn largest_arena(&self) -> usize {
+        self.models().iter().map(|model| model.largest_arena()).max().unwrap_or(0)
     }
 }

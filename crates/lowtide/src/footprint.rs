@@ -1,16 +1,18 @@
-//! The memory that a model needs, worked out before anything runs. Runtimes charge by the same arithmetic.
+//! The memory that a model needs, worked out before anything runs.
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use lowtide_compile::{Backend, Buffer, Plan, Precision, Step, Target, Weight};
-use lowtide_cpu::{CpuBackend, CpuOptions};
+use lowtide_compile::{Backend, Precision, Step, Target};
 use lowtide_cuda::PlanningTargets;
 use lowtide_ir::{Result, TensorType, Tree, error};
-use lowtide_memory::Bytes;
+use lowtide_memory::{Bytes, FREE_WORKSPACE_BYTES, Workspace};
 
 use crate::argument::result_device;
+use crate::ledgers::Ledgers;
+use crate::opened::cpu_backend;
+use crate::sizes::{arena_bytes, device_bytes, host_plan_bytes, plan_bytes};
 use crate::source::{Compiled, Source};
 use crate::weights::block_bytes;
 use crate::{ArenaMap, Argument, Device, ModelOptions, RuntimeOptions, guarded};
@@ -26,13 +28,16 @@ pub struct MemoryPlan {
     /// A GPU's context and code, or the stacks of the CPU's threads. For a GPU it is an estimate.
     pub device_bytes: usize,
     pub weights_bytes: usize,
-    /// The compiled steps.
+    /// The compiled steps, and on the CPU the parsed program that they are made from.
     pub plan_bytes: usize,
     /// Intermediate tensors and scratch, for all concurrent calls together.
     pub arena_bytes: usize,
-    /// A memory limit of this size is enough. It exceeds the sum of the above only where the file holds more than the
-    /// model uses, since loading takes all of it for a moment.
+    /// A memory limit of this size is enough. It exceeds the sum of the above only where loading or planning takes
+    /// more for a moment: the file holds more than the model uses, or the graph has many thousands of operations.
     pub total_bytes: usize,
+    /// For a GPU, the most that lowtide takes on the host, apart from the driver and NVRTC. Most of it is the file's copy,
+    /// which goes at the first call. It is 0 for the CPU, whose total covers everything.
+    pub host_bytes: usize,
     /// The results of one call. They are the caller's, and are not in the total.
     pub output_bytes: usize,
     pub outputs: Tree<TensorType>,
@@ -62,12 +67,14 @@ pub(crate) struct Planner {
     card: Option<String>,
     device: Device,
     lanes: usize,
+    ledgers: Ledgers,
 }
 
 impl Planner {
     pub fn open(path: &Path, runtime: &RuntimeOptions, model: &ModelOptions) -> Result<Self> {
         runtime.check()?;
-        let source = Source::open(path, model)?;
+        let ledgers = Ledgers::new(Device::Cpu, None);
+        let source = Source::open(path, model, &ledgers, || false)?;
         let (device, card, targets) = if runtime.device == Device::Cpu && runtime.card.is_none() {
             (Device::Cpu, None, vec![cpu_backend(runtime)?.target(model.precision)?])
         } else {
@@ -75,32 +82,57 @@ impl Planner {
             let PlanningTargets { card, targets } = cuda.planning_targets(runtime.card.as_deref(), model.precision)?;
             (Device::Cuda(cuda.ordinal), Some(card), targets)
         };
-        Ok(Self { source, targets, card, device, lanes: runtime.concurrency })
+        Ok(Self { source, targets, card, device, lanes: runtime.concurrency, ledgers })
     }
 
     /// The plan of the target that needs the most.
     pub fn plan(&self, arguments: &[Argument]) -> Result<MemoryPlan> {
         let (mut largest, mut left) = (None::<MemoryPlan>, self.targets.iter().map(Arc::as_ref).collect::<Vec<_>>());
         while let Some(&target) = left.first() {
-            let compiled = self.source.compile(arguments, self.device, result_device(arguments), target)?;
+            let (compiled, workspace_bytes) = self.ledgers.with_workspace(
+                "planning",
+                &self.source.name,
+                || false,
+                |workspace| Ok((self.rehearse(arguments, target, workspace)?, workspace.peak())),
+            )?;
             // Cards differ in their context and scratch. With the same scratch, one with a smaller context needs less.
             let needs_other_scratch = |other: &&dyn Target| {
                 let differs = |step: &Step| other.scratch_bytes(&step.kernel) != target.scratch_bytes(&step.kernel);
                 other.precision() != target.precision() || compiled.plan.steps.iter().any(differs)
             };
             left = left.into_iter().skip(1).filter(needs_other_scratch).collect();
-            let plan = self.footprint(compiled, target);
+            let plan = self.footprint(compiled, target, workspace_bytes);
             largest = largest.filter(|largest| largest.total_bytes >= plan.total_bytes).or(Some(plan));
         }
         largest.ok_or_else(|| error!(Internal, "there is no device to plan for"))
     }
 
-    fn footprint(&self, Compiled { plan, outputs }: Compiled, target: &dyn Target) -> MemoryPlan {
+    /// Compiles a plan, and reserves in `workspace` all that a runtime would until the weights are made.
+    fn rehearse(&self, arguments: &[Argument], target: &dyn Target, workspace: &Workspace) -> Result<Compiled> {
+        let compiled = self.source.compile(arguments, self.device, result_device(arguments), target, workspace)?;
+        let _planned = workspace.reserve_peak()?;
+        compiled.plan.weights.iter().try_for_each(|weight| weight.rehearse(target, workspace))?;
+        Ok(compiled)
+    }
+
+    fn footprint(
+        &self,
+        Compiled { plan, outputs }: Compiled,
+        target: &dyn Target,
+        workspace_bytes: usize,
+    ) -> MemoryPlan {
         let (source, device, lanes) = (&self.source, self.device, self.lanes);
         let (device_bytes, weights_bytes) = (device_bytes(target, lanes), block_bytes(&plan.weights, target));
         let (plan_bytes, arena_bytes) =
             (plan_bytes(&plan, device, target, lanes), arena_bytes(&plan, target).saturating_mul(lanes));
         let running = weights_bytes.saturating_add(plan_bytes).saturating_add(arena_bytes);
+        let largest = running.max(source.loading_bytes(device, plan.precision));
+        let (program_bytes, workspace_bytes) = (source.heap_bytes(), workspace_bytes.max(source.parsing_bytes));
+        let (plan_bytes, beside_largest, host_bytes) = if device == Device::Cpu {
+            (plan_bytes + program_bytes, program_bytes + workspace_bytes.saturating_sub(FREE_WORKSPACE_BYTES), 0)
+        } else {
+            (plan_bytes, 0, program_bytes + workspace_bytes + source.files.bytes() + host_plan_bytes(&plan, device))
+        };
         let arena = ArenaMap::of(&plan);
         MemoryPlan {
             device,
@@ -110,7 +142,8 @@ impl Planner {
             weights_bytes,
             plan_bytes,
             arena_bytes,
-            total_bytes: device_bytes.saturating_add(running.max(source.loading_bytes(device, plan.precision))),
+            total_bytes: largest.saturating_add(device_bytes + beside_largest),
+            host_bytes,
             output_bytes: plan.outputs.iter().map(|port| port.ty.bytes()).sum(),
             outputs,
             steps: plan.steps.len(),
@@ -118,31 +151,6 @@ impl Planner {
             arena,
         }
     }
-}
-
-pub(crate) fn cpu_backend(options: &RuntimeOptions) -> Result<CpuBackend> {
-    CpuBackend::new(CpuOptions { threads: options.threads_per_call(), isa: None })
-}
-
-pub(crate) fn device_bytes(target: &dyn Target, lanes: usize) -> usize {
-    target.device_bytes() + lanes * target.lane_bytes()
-}
-
-/// Of one lane.
-pub(crate) fn arena_bytes(plan: &Plan, target: &dyn Target) -> usize {
-    plan.arena_bytes.checked_next_multiple_of(target.page_bytes()).unwrap_or(usize::MAX)
-}
-
-/// On the device.
-pub(crate) fn plan_bytes(plan: &Plan, device: Device, target: &dyn Target, lanes: usize) -> usize {
-    lanes * target.executable_bytes(plan) + if device == Device::Cpu { heap_bytes(plan) } else { 0 }
-}
-
-/// An upper estimate of the plan itself, with the shapes that its parts point to.
-pub(crate) fn heap_bytes(plan: &Plan) -> usize {
-    plan.steps.len() * (size_of::<Step>() + 512)
-        + plan.buffers.len() * (size_of::<Buffer>() + 64)
-        + plan.weights.len() * size_of::<Weight>()
 }
 
 impl MemoryPlan {
@@ -168,8 +176,9 @@ impl MemoryPlan {
             (format!("plan{mark}"), self.plan_bytes),
             (format!("{device}{mark}"), self.device_bytes),
         ];
-        rows.extend((loading > 0).then(|| ("more while loading".to_owned(), loading)));
+        rows.extend((loading > 0).then(|| ("more while loading or planning".to_owned(), loading)));
         rows.push((format!("total{mark}"), self.total_bytes));
+        rows.extend((self.host_bytes > 0).then(|| ("on the host, at most".to_owned(), self.host_bytes)));
         rows.push(("results (yours, each call)".to_owned(), self.output_bytes));
         rows
     }

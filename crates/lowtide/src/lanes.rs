@@ -1,18 +1,23 @@
 //! A runtime's lanes: one for each call that may run at once, with an arena that all of the runtime's models share.
 //!
-//! Holding a lane is also what keeps a model's memory in place during a call: whatever takes memory away holds all.
+//! Holding a lane also keeps the device open, since closing it takes all of them.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use lowtide_compile::{Backend, Lane};
 use lowtide_cuda::video::VideoDevice;
-use lowtide_ir::{Result, ensure};
-use lowtide_memory::{Charge, Ledger, Purpose};
+use lowtide_error::{Error, Result, error};
+use lowtide_memory::{Charge, Ledger, Purpose, interrupt, lock};
 
 use crate::call::Span;
+use crate::ledgers::over_limit;
 use crate::opened::{Opened, RUNTIME};
-use crate::{RuntimeOptions, lock, over_limit};
+use crate::options::RuntimeOptions;
+
+/// So many callers can wait without the queue having to allocate.
+const USUAL_WAITERS: usize = 64;
 
 pub(crate) struct Lanes {
     state: Mutex<State>,
@@ -28,13 +33,38 @@ struct State {
     idle: Vec<Slot>,
     is_closed: bool,
     last_used: Instant,
-    /// Callers are served in order of arrival, so that none starves.
+    /// Those who wait, with their tickets. They are served in order of arrival, so that none starves.
+    queue: VecDeque<(u64, Want)>,
     next_ticket: u64,
-    serving: u64,
     /// The size of each lane's arena.
     arenas: Vec<usize>,
     /// For the largest arena, times the number of lanes: a shape that fitted once fits in whichever lane is free.
     charge: Charge,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Want {
+    Any,
+    /// Waiting for one lane holds up nobody who can use another.
+    Nth(usize),
+    All,
+}
+
+impl State {
+    /// The position of an idle lane that `want` can use, and that nobody with an earlier ticket is waiting for.
+    fn offer(&self, want: Want, ticket: u64) -> Option<usize> {
+        if want == Want::All && self.idle.len() < self.arenas.len() {
+            return None;
+        }
+        let suits = |want: Want, slot: &Slot| !matches!(want, Want::Nth(index) if index != slot.index);
+        let earlier = || self.queue.iter().take_while(|(other, _)| *other < ticket);
+        let is_spoken_for = |slot: &Slot| earlier().any(|&(_, other)| want == Want::All || suits(other, slot));
+        self.idle.iter().rposition(|slot| suits(want, slot) && !is_spoken_for(slot))
+    }
+}
+
+pub(crate) fn closed() -> Error {
+    error!(Closed, "the runtime is closed. Make a new one")
 }
 
 #[derive(Default)]
@@ -62,7 +92,7 @@ impl Lanes {
             is_closed: false,
             last_used: Instant::now(),
             next_ticket: 0,
-            serving: 0,
+            queue: VecDeque::with_capacity(USUAL_WAITERS),
             arenas: vec![0; options.concurrency],
             charge: ledger.open(&RUNTIME.into(), Purpose::Arena),
         };
@@ -88,18 +118,22 @@ impl Lanes {
     }
 
     pub fn hold_one(&self) -> Result<Held<'_>> {
-        self.in_turn(1, |idle| Held { lanes: self, slot: idle.pop().unwrap_or_default() })
+        self.in_turn(Want::Any, |idle, offered| Held { lanes: self, slot: idle.remove(offered) })
+    }
+
+    pub fn hold_nth(&self, index: usize) -> Result<Held<'_>> {
+        self.in_turn(Want::Nth(index), |idle, offered| Held { lanes: self, slot: idle.remove(offered) })
     }
 
     /// Waits for the calls in progress, and keeps new ones waiting.
     pub fn hold_all(&self) -> Result<Vec<Held<'_>>> {
-        self.in_turn(self.count(), |idle| self.take_all(idle))
+        self.in_turn(Want::All, |idle, _| self.take_all(idle))
     }
 
     /// Every lane if none has been held for `timeout`, or else the least time until that can be so.
     pub fn hold_all_if_unused(&self, timeout: Duration) -> Result<Vec<Held<'_>>, Duration> {
         let mut state = lock(&self.state);
-        let is_busy = state.idle.len() < self.count() || state.serving != state.next_ticket;
+        let is_busy = state.idle.len() < self.count() || !state.queue.is_empty();
         match timeout.saturating_sub(if is_busy { Duration::ZERO } else { state.last_used.elapsed() }) {
             Duration::ZERO => Ok(self.take_all(&mut state.idle)),
             wait => Err(wait),
@@ -110,23 +144,38 @@ impl Lanes {
         idle.drain(..).map(|slot| Held { lanes: self, slot }).collect()
     }
 
-    fn in_turn<T>(&self, needed: usize, take: impl FnOnce(&mut Vec<Slot>) -> T) -> Result<T> {
+    /// Gives `take` the idle lanes, and the position of the one that is offered.
+    fn in_turn<T>(&self, want: Want, take: impl FnOnce(&mut Vec<Slot>, usize) -> T) -> Result<T> {
         let mut state = lock(&self.state);
         let ticket = state.next_ticket;
         state.next_ticket += 1;
-        let waiting = |state: &mut State| state.serving != ticket || state.idle.len() < needed;
-        let state = &mut *self.changed.wait_while(state, waiting).unwrap_or_else(PoisonError::into_inner);
-        state.serving += 1;
-        self.wake_waiters(state);
-        ensure!(!state.is_closed, Closed, "the runtime is closed. Make a new one");
-        Ok(take(&mut state.idle))
+        let mut offered = state.offer(want, ticket);
+        if offered.is_none() {
+            state.queue.push_back((ticket, want));
+            drop(state);
+            let leave_queue = |state: &mut State| {
+                state.queue.retain(|&(other, _)| other != ticket);
+                self.wake_waiters(state);
+            };
+            let waited = interrupt::wait_while(&self.state, &self.changed, |state| {
+                offered = state.offer(want, ticket);
+                offered.is_none()
+            });
+            state = waited.inspect_err(|_| leave_queue(&mut lock(&self.state)))?;
+            leave_queue(&mut state);
+        }
+        offered.filter(|_| !state.is_closed).map(|offered| take(&mut state.idle, offered)).ok_or_else(closed)
     }
 
     fn wake_waiters(&self, state: &State) {
         // Waking nobody would still cost a system call.
-        if state.serving != state.next_ticket {
+        if !state.queue.is_empty() {
             self.changed.notify_all();
         }
+    }
+
+    pub fn arena_bytes(&self, index: usize) -> usize {
+        lock(&self.state).arenas[index]
     }
 
     /// How much more would be charged for arenas of `bytes`.
@@ -196,7 +245,10 @@ impl Held<'_> {
     }
 
     pub fn grow_arena(&mut self, bytes: usize) -> Result<()> {
-        if bytes > self.slot.arena_bytes { self.resize_arena(bytes) } else { Ok(()) }
+        let Some(growth @ 1..) = bytes.checked_sub(self.slot.arena_bytes) else { return Ok(()) };
+        // Every lane's arena was charged with the first one's, but a cgroup counts pages only once they are touched.
+        self.lanes.ledger.check_cgroup(growth).map_err(|over| over_limit("the arena", &over))?;
+        self.resize_arena(bytes)
     }
 
     pub fn shrink_arena(&mut self, bytes: usize) -> Result<()> {

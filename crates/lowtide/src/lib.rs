@@ -24,14 +24,20 @@ mod engine;
 mod feeds;
 mod files;
 mod footprint;
+mod gate;
 mod idle;
 mod lanes;
+mod ledgers;
 mod loaded;
 mod model;
 mod opened;
 mod options;
+mod plan_cache;
+mod program;
 mod report;
+mod residency;
 mod runtime;
+mod sizes;
 mod source;
 mod tensor;
 mod weights;
@@ -55,7 +61,7 @@ pub use lowtide_ir::{
 };
 pub use lowtide_memory::interrupt::interruptible;
 pub use lowtide_memory::{Bytes, Entry, ProcessMemory, Purpose};
-use lowtide_memory::{OverLimit, fork, lock};
+use lowtide_memory::{fork, lock};
 pub use lowtide_video::{BatchRow, Codec, FeedOptions, FeedState, FeedStats, Pixels, Region, Transport, redact};
 pub use model::{Model, StepTime};
 pub use options::{ModelOptions, RuntimeOptions};
@@ -82,8 +88,8 @@ pub struct Inspection {
 /// Reads a model file's description, without its weights.
 pub fn inspect(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Inspection> {
     guarded(|| {
-        let program = source::Source::open(path.as_ref(), options)?.program;
-        Ok(Inspection { description: program.description().clone(), operators: program.operators() })
+        let source = source::Source::open(path.as_ref(), options, &ledgers::Ledgers::new(Device::Cpu, None), || false)?;
+        Ok(Inspection { description: Description::clone(&source.description), operators: source.operators()? })
     })
 }
 
@@ -96,8 +102,4 @@ fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(error!(Internal, "lowtide failed: {}. Please report this", text.unwrap_or("a panic with no message")))
     })
-}
-
-fn over_limit(what: impl std::fmt::Display, over: &OverLimit) -> Error {
-    over.refuse(what, "Raise the memory limit, use a smaller input, or close a model")
 }

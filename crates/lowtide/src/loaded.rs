@@ -1,222 +1,291 @@
-//! What an open model holds: its source, its weights and a bounded cache of plans.
+//! An open model: its source, its weights and its plans, and the way from a call's arguments to a plan that can run.
+//!
+//! A warm call locks only the plan cache, and only to look in it. Planning takes neither that lock nor a lane, so other
+//! calls go on meanwhile. The locks are taken in this order: `users`, `planning`, the runtime's workspaces, a lane.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use lowtide_compile::{Executable, Plan, Target, Weight};
-use lowtide_ir::{Result, ShapeText, TensorType, Tree, error};
-use lowtide_memory::{Charge, Ledger, Purpose, trim_heap};
+use lowtide_compile::{Plan, Target, Weight};
+use lowtide_error::{Error, Result, error};
+use lowtide_import::Description;
+use lowtide_ir::{ShapeText, TensorType, Tree};
+use lowtide_memory::{Ledger, OverLimit, Purpose, Workspace, interrupt, lock};
 
-use crate::argument::{for_each_tensor, signature};
-use crate::engine::Engine;
-use crate::footprint::{arena_bytes, heap_bytes, plan_bytes};
-use crate::lanes::Held;
+use crate::argument::{Argument, for_each_tensor, signature};
+use crate::device::Device;
+use crate::gate::{Gate, Pass};
+use crate::lanes::{Held, Lanes};
+use crate::ledgers::{Ledgers, over_limit};
+use crate::plan_cache::{PlanCache, Prepared};
+use crate::residency::{Packer, Residency};
+use crate::sizes::{arena_bytes, host_plan_bytes, plan_bytes};
 use crate::source::{Compiled, Source};
-use crate::weights::{Bound, Weights, block_bytes};
-use crate::{Argument, Device, ModelFile, over_limit};
 
-/// The least recently used plans go when a model's plans hold more than this, though the latest two always stay.
-const PLAN_CACHE_BYTES: usize = 4 << 20;
+/// What a model needs from the runtime that it is in.
+pub(crate) trait Host {
+    fn device(&self) -> Device;
+    fn ledgers(&self) -> &Ledgers;
+    fn lanes(&self) -> &Lanes;
+
+    /// Waits for a lane, and makes sure that the idle timer is running.
+    fn hold_lane(&self) -> Result<Held<'_>>;
+
+    /// Evicts every model's older plans, and tells whether there were any.
+    fn evict_older_plans(&self) -> bool;
+
+    /// Evicts parsed programs that are not in use, until `bytes` are free. It evicts none if they hold less than that.
+    fn evict_programs(&self, bytes: usize) -> bool;
+
+    /// Evicts all of both, and tells whether there were any.
+    fn empty_caches(&self) -> bool;
+}
 
 pub(crate) struct Loaded {
-    /// The least recently used first.
-    plans: Vec<Arc<Prepared>>,
-    weights: Weights,
-    stage: Stage,
-    /// The most that a plan has needed since the last trim.
-    largest_arena: usize,
-    source: Source,
-    target: Arc<dyn Target>,
-}
-
-enum Stage {
-    /// Nothing is held but the parsed program, and room under the limit to wake in.
-    Asleep(Charge),
-    /// The file's copy and the claim for the weights are held, until the first plan makes them.
-    Loading(Charge),
-    Running,
-}
-
-/// A plan with its weights in place.
-pub(crate) struct Prepared {
-    /// One for each lane, made when that lane first runs the plan.
-    pub executables: Vec<Mutex<Option<Box<dyn Executable>>>>,
-    pub weights: Bound,
-    pub plan: Arc<Plan>,
-    pub outputs: Arc<Tree<TensorType>>,
-    pub arena_bytes: usize,
-    signature: u128,
-    /// What dropping it would free, on the host and the device together.
-    cached_bytes: usize,
-    charge: Charge,
+    pub name: Arc<str>,
+    pub description: Arc<Description>,
+    pub target: Arc<dyn Target>,
+    /// Calls share it. Closing and sleeping take it alone.
+    users: Gate,
+    /// Held while a plan is made, so that threads which bring the same new shape plan it once.
+    planning: Gate,
+    plans: Mutex<PlanCache>,
+    /// `None` once the model is closed.
+    source: Mutex<Option<Arc<Source>>>,
+    /// Likewise. Only a thread that holds one of the gates alone locks it.
+    residency: Mutex<Option<Residency>>,
 }
 
 impl Loaded {
-    pub fn new(source: Source, target: Arc<dyn Target>, engine: &Engine) -> Result<Self> {
-        let (plans, weights) = (Vec::new(), Weights::default());
-        let stage = Stage::Asleep(engine.ledger.open(&source.name, Purpose::Weights));
-        let mut loaded = Self { plans, weights, stage, largest_arena: 0, source, target };
-        loaded.wake(engine).map(|()| loaded)
+    /// Claims the weights and copies the files.
+    pub fn new(source: Source, target: Arc<dyn Target>, host: &dyn Host) -> Result<Self> {
+        let (name, description, source) = (source.name.clone(), source.description.clone(), Arc::new(source));
+        let mut residency = Residency::new(&name, host.device(), &host.ledgers().device);
+        let ([users, planning], plans) = (Default::default(), Mutex::default());
+        let loaded = Self {
+            name,
+            description,
+            target,
+            users,
+            planning,
+            plans,
+            source: Some(source.clone()).into(),
+            residency: None.into(),
+        };
+        loaded.wake(&source, &mut residency, host)?;
+        *lock(&loaded.residency) = Some(residency);
+        Ok(loaded)
     }
 
-    fn wake(&mut self, engine: &Engine) -> Result<()> {
-        let Self { source, target, stage: Stage::Asleep(charge), .. } = self else { return Ok(()) };
-        let claim = source.loading_bytes(engine.device, target.precision());
-        let charged = charge
-            .resize(claim)
-            .or_else(|over| if engine.drop_older_plans() { charge.resize(claim) } else { Err(over) });
-        charged.map_err(|over| over_limit(format_args!("the weights of {}", source.name), &over))?;
-        source.files.take_copy(engine.lanes.threads()).inspect_err(|_| {
-            source.files.drop_copy();
-            charge.shrink(0);
-        })?;
-        charge.keep_room(0);
-        self.stage = Stage::Loading(charge.take());
-        Ok(())
+    /// Keeps the model from closing and from sleeping. A plan must be dropped before the pass that it was found with.
+    pub fn enter(&self) -> Result<Pass<'_>> {
+        self.users.share()
     }
 
-    pub fn files(&self) -> Arc<[ModelFile]> {
-        self.source.files.loaded()
-    }
-
-    pub fn trim(&mut self) {
-        (self.plans, self.largest_arena) = (Vec::new(), 0);
-    }
-
-    pub fn drop_older_plans(&mut self) {
-        let latest = self.plans.pop();
-        self.plans.retain(|prepared| Arc::strong_count(prepared) > 1);
-        self.plans.extend(latest);
-    }
-
-    pub fn sleep(&mut self, ledger: &Ledger) {
-        let mut room = ledger.open(&self.source.name, Purpose::Weights);
-        match &mut self.stage {
-            Stage::Asleep(_) => return,
-            Stage::Loading(charge) => room.inherit_room(charge),
-            Stage::Running => {
-                // No call is running, so the plans and then the weights have no other owner.
-                let latest = self.plans.pop().and_then(Arc::into_inner);
-                latest.into_iter().for_each(|mut latest| room.inherit_room(&mut latest.charge));
-                self.plans = Vec::new();
-                std::mem::take(&mut self.weights).leave_room(&mut room);
+    /// The plan for a call, from the cache or newly made, and a lane to run it on. The caller has [entered](Self::enter).
+    pub fn prepare<'h>(
+        &self,
+        arguments: &[Argument],
+        results: Device,
+        host: &'h dyn Host,
+    ) -> Result<(Arc<Prepared>, Held<'h>)> {
+        let source = lock(&self.source).clone().ok_or_else(|| self.closed())?;
+        let signature = signature(&self.description.inputs, arguments, results)?;
+        let cached = || lock(&self.plans).get(signature);
+        let prepared = match cached() {
+            Some(prepared) => prepared,
+            None => {
+                let _planning = self.planning.exclude()?;
+                match cached() {
+                    Some(prepared) => prepared,
+                    None => return self.plan(&Request { source: &source, arguments, results, signature }, host),
+                }
             }
-        }
-        self.source.files.drop_copy();
-        self.stage = Stage::Asleep(room);
-    }
-
-    pub fn largest_arena(&self) -> usize {
-        self.largest_arena
+        };
+        Ok((prepared, host.hold_lane()?))
     }
 
     pub fn planned_outputs(&self, arguments: &[Argument], results: Device) -> Option<Arc<Tree<TensorType>>> {
-        let signature = signature(self.source.parameters(), arguments, results).ok()?;
-        self.plans.iter().rfind(|prepared| prepared.signature == signature).map(|prepared| prepared.outputs.clone())
+        let signature = signature(&self.description.inputs, arguments, results).ok()?;
+        lock(&self.plans).outputs(signature)
     }
 
-    /// The plan for a call, from the cache or newly admitted.
-    pub fn prepared(
-        &mut self,
-        arguments: &[Argument],
-        results: Device,
-        engine: &Engine,
-        held: &mut Held,
-    ) -> Result<Arc<Prepared>> {
-        let signature = signature(self.source.parameters(), arguments, results)?;
-        if let Some(position) = self.plans.iter().rposition(|prepared| prepared.signature == signature) {
-            self.plans[position..].rotate_left(1);
-            return Ok(self.plans[self.plans.len() - 1].clone());
-        }
-        let mut compiled = self.source.compile(arguments, engine.device, results, &*self.target)?;
-        held.backend()?;
-        self.wake(engine)?;
-        if let Err(refusal) = self.make_room(&compiled.plan, arguments, engine) {
-            // A smaller shape may choose kernels with more scratch, and must still fit where a larger one did.
-            let Some(frugal) = self.target.frugal().filter(|_| self.largest_arena > 0) else { return Err(refusal) };
-            compiled = self.source.compile(arguments, engine.device, results, &*frugal)?;
-            if arena_bytes(&compiled.plan, &*frugal) > self.largest_arena {
-                return Err(refusal);
-            }
-            self.make_room(&compiled.plan, arguments, engine)?;
-        }
-        let prepared = Arc::new(self.admit(compiled, signature, engine, held)?);
-        self.largest_arena = self.largest_arena.max(prepared.arena_bytes);
-        self.plans.push(prepared.clone());
-        let mut cached: usize = self.plans.iter().map(|prepared| prepared.cached_bytes).sum();
-        while cached > PLAN_CACHE_BYTES && self.plans.len() > 2 {
-            cached -= self.plans.remove(0).cached_bytes;
-        }
-        Ok(prepared)
+    pub fn largest_arena(&self) -> usize {
+        lock(&self.plans).largest_arena
     }
 
-    /// Refuses a plan that does not fit the limit, before any of it is allocated. Older plans make way if that helps.
-    fn make_room(&mut self, plan: &Plan, arguments: &[Argument], engine: &Engine) -> Result<()> {
+    pub fn source(&self) -> Option<Arc<Source>> {
+        lock(&self.source).clone()
+    }
+
+    pub fn evict_older_plans(&self) -> bool {
+        let evicted = lock(&self.plans).evict_older();
+        !evicted.is_empty()
+    }
+
+    /// A plan that a call is running goes when that call ends.
+    pub fn trim(&self) {
+        let _evicted = std::mem::take(&mut *lock(&self.plans));
+    }
+
+    /// Gives back everything but room under the limit to wake in. It does nothing and says so if the model is in use.
+    pub fn try_sleep(&self, ledger: &Ledger) -> bool {
+        let Some(_alone) = self.users.try_exclude() else { return false };
+        if let (Some(source), Some(residency)) = (self.source(), &mut *lock(&self.residency)) {
+            // No call is running, so the plans have no other owner. The latest one's room is kept too.
+            let latest = lock(&self.plans).evict_all().pop().and_then(Arc::into_inner);
+            let latest = latest.map(|Prepared { on_device, .. }| on_device);
+            source.sleep();
+            residency.sleep(&source.files, ledger, latest.into_iter());
+        }
+        true
+    }
+
+    /// Waits for the model's calls in progress, and frees all that it holds.
+    pub fn close(&self) {
+        let _alone = interrupt::shielded(|| self.users.exclude());
+        self.trim();
+        *lock(&self.residency) = None;
+        *lock(&self.source) = None;
+    }
+
+    pub fn closed(&self) -> Error {
+        error!(Closed, "{} is closed. Load it again", self.name)
+    }
+
+    fn plan<'h>(&self, request: &Request, host: &'h dyn Host) -> Result<(Arc<Prepared>, Held<'h>)> {
+        let mut residency = lock(&self.residency);
+        let residency = residency.as_mut().ok_or_else(|| self.closed())?;
+        let (prepared, lane) = host.ledgers().with_workspace(
+            "planning",
+            &self.name,
+            || host.empty_caches(),
+            |workspace| {
+                let compiled = self.compile_to_fit(request, residency, host, workspace)?;
+                self.allocate(compiled, request, residency, host, workspace)
+            },
+        )?;
+        let prepared = Arc::new(prepared);
+        let _evicted = lock(&self.plans).insert(prepared.clone());
+        Ok((prepared, lane))
+    }
+
+    /// Compiles a plan and makes room for it under the limit, or refuses it before any of it is allocated.
+    fn compile_to_fit(
+        &self,
+        request: &Request,
+        residency: &mut Residency,
+        host: &dyn Host,
+        workspace: &Workspace,
+    ) -> Result<Compiled> {
+        let Request { source, arguments, results, .. } = *request;
+        let compile = |target| source.compile(arguments, host.device(), results, target, workspace);
+        let compiled = compile(&*self.target)?;
+        if residency.is_asleep() {
+            // The device comes first, because it is charged as it wakes.
+            host.hold_lane()?.backend()?;
+            self.wake(source, residency, host)?;
+        }
+        let Err(refusal) = self.make_room_for(&compiled.plan, request, residency, host) else { return Ok(compiled) };
+        // A smaller shape may choose kernels with more scratch, and must still fit where a larger one did.
+        let largest_arena = self.largest_arena();
+        let Some(frugal) = self.target.frugal().filter(|_| largest_arena > 0) else { return Err(refusal) };
+        drop(compiled);
+        let compiled = compile(&*frugal)?;
+        if arena_bytes(&compiled.plan, &*frugal) > largest_arena {
+            return Err(refusal);
+        }
+        self.make_room_for(&compiled.plan, request, residency, host).map(|()| compiled)
+    }
+
+    fn wake(&self, source: &Source, residency: &mut Residency, host: &dyn Host) -> Result<()> {
+        let bytes = source.loading_bytes(host.device(), self.target.precision());
+        let refuse = |over| over_limit(format_args!("the weights of {}", self.name), &over);
+        self.make_room(|| bytes.saturating_sub(residency.claimed()), source, host)?.map_err(refuse)?;
+        residency.wake(bytes, &source.files, host.ledgers(), host.lanes().threads())
+    }
+
+    fn make_room_for(&self, plan: &Plan, request: &Request, residency: &Residency, host: &dyn Host) -> Result<()> {
+        let (target, lanes) = (&*self.target, host.lanes());
+        let fixed = plan_bytes(plan, host.device(), target, lanes.count());
+        // An evicted plan may take weights with it that this one needs, so the sum is worked out again each time.
+        let needed = || {
+            let bytes = residency.missing_bytes(plan, target).saturating_add(fixed);
+            bytes.saturating_add(lanes.growth(arena_bytes(plan, target))).saturating_sub(residency.claimed())
+        };
+        // The results are the caller's, but the cgroup counts them too.
+        let results = plan.outputs.iter().map(|port| port.ty.bytes()).fold(0, usize::saturating_add);
+        let room = self.make_room(needed, request.source, host)?;
+        room.and_then(|()| host.ledgers().device.check_cgroup(needed().saturating_add(results))).map_err(|over| {
+            let mut shapes = Vec::new();
+            for_each_tensor(request.arguments, |tensor| shapes.push(ShapeText(tensor.shape()).to_string()));
+            over_limit(format_args!("running {} on {}", self.name, shapes.join(", ")), &over)
+        })
+    }
+
+    /// Evicts what can be made again, until the `needed` bytes fit on the device. This model's own plans and the parsed
+    /// programs go only if that is enough. The outer error is an interrupt.
+    fn make_room(&self, needed: impl Fn() -> usize, source: &Source, host: &dyn Host) -> Result<Result<(), OverLimit>> {
         loop {
-            let target = &*self.target;
-            let needed = block_bytes(self.weights.missing(&plan.weights), target)
-                .saturating_add(plan_bytes(plan, engine.device, target, engine.lanes.count()))
-                .saturating_add(engine.lanes.growth(arena_bytes(plan, target)))
-                .saturating_sub(if let Stage::Loading(charge) = &self.stage { charge.bytes() } else { 0 });
-            let Err(over) = engine.ledger.check(needed) else { return Ok(()) };
-            if self.plans.iter().map(|prepared| prepared.cached_bytes).sum::<usize>() < over.needed - over.available {
-                if engine.drop_older_plans() {
-                    continue;
-                }
-                let mut shapes = Vec::new();
-                for_each_tensor(arguments, |tensor| shapes.push(ShapeText(tensor.shape()).to_string()));
-                return Err(over_limit(format_args!("running {} on {}", self.source.name, shapes.join(", ")), &over));
+            let Err(over) = host.ledgers().device.check(needed()) else { return Ok(Ok(())) };
+            let short = (over.needed - over.available).saturating_sub(lock(&self.plans).device_bytes());
+            if short == 0 {
+                let evicted = lock(&self.plans).evict_one();
+                // Its memory comes back when the calls that run it end. They need nothing that is held here.
+                self.users.wait_until(|| evicted.as_ref().is_none_or(|evicted| Arc::strong_count(evicted) == 1))?;
+                continue;
             }
-            let unused = self.plans.iter().position(|prepared| Arc::strong_count(prepared) == 1);
-            let evicted = self.plans.remove(unused.unwrap_or(0));
-            // Its memory comes back when the calls on other lanes end, and they need no lock that is held here.
-            while Arc::strong_count(&evicted) > 1 {
-                std::thread::sleep(Duration::from_micros(100));
+            let evict_programs = || {
+                // A model that is being loaded is not yet among the host's.
+                host.evict_programs(short) || (short <= source.program_bytes() && source.evict_program() > 0)
+            };
+            if !(host.evict_older_plans() || (host.device() == Device::Cpu && evict_programs())) {
+                return Ok(Err(over));
             }
         }
     }
 
-    fn admit(
-        &mut self,
+    /// Charges the plan's weights, steps and arena to the ledger, and allocates them.
+    fn allocate<'h>(
+        &self,
         Compiled { mut plan, outputs }: Compiled,
-        signature: u128,
-        engine: &Engine,
-        held: &mut Held,
-    ) -> Result<Prepared> {
-        let (target, name, lanes) = (self.target.clone(), self.source.name.clone(), engine.lanes.count());
-        let refuse = |over| over_limit(format_args!("planning {name}"), &over);
-        let is_first = matches!(self.stage, Stage::Loading(_));
-        let missing = self.weights.missing(&plan.weights);
-        let mut unclaimed = engine.ledger.open(&name, Purpose::Weights);
-        let charge = if let Stage::Loading(charge) = &mut self.stage { charge } else { &mut unclaimed };
-        charge.resize(block_bytes(missing.iter().copied(), &*target)).map_err(refuse)?;
-        let block = (!missing.is_empty()).then(|| self.weights.add(&missing, charge, held, &*target)).transpose()?;
-        self.source.files.drop_copy();
-        if is_first {
-            self.weights.keep(block.clone());
-            self.stage = Stage::Running;
-            trim_heap();
-        }
-
-        let weights =
-            self.weights.bind(&plan.weights).ok_or_else(|| error!(Internal, "a weight of {name} is missing"))?;
-        let charge = engine
-            .ledger
-            .charge(&name, Purpose::Plans, plan_bytes(&plan, engine.device, &*target, lanes))
-            .map_err(refuse)?;
-        let arena_bytes = arena_bytes(&plan, &*target);
-        held.grow_arena(arena_bytes)?;
+        request: &Request,
+        residency: &mut Residency,
+        host: &'h dyn Host,
+        workspace: &Workspace,
+    ) -> Result<(Prepared, Held<'h>)> {
+        let (target, ledgers, lanes) = (&*self.target, host.ledgers(), host.lanes().count());
+        let charge = |ledger: &Ledger, bytes| {
+            let charge = ledger.charge(&self.name, Purpose::Plans, bytes);
+            charge.map_err(|over| over_limit(format_args!("a plan of {}", self.name), &over))
+        };
+        // The plan and its recipes are still on the heap, so making the weights cannot reuse what planning took.
+        let _planned = workspace.reserve_peak()?;
+        let mut lane = host.hold_lane()?;
+        let mut packer = Packer { target, files: &request.source.files, ledgers, workspace, lane: &mut lane };
+        let weights = residency.provide(&plan, &mut packer)?;
+        let on_device = charge(&ledgers.device, plan_bytes(&plan, host.device(), target, lanes))?;
+        let on_host = charge(&ledgers.host, host_plan_bytes(&plan, host.device()))?;
+        let arena_bytes = arena_bytes(&plan, target);
+        lane.grow_arena(arena_bytes)?;
         plan.weights.iter_mut().for_each(Weight::forget_recipe);
-        let on_host = if engine.device == Device::Cpu { 0 } else { heap_bytes(&plan) };
-        Ok(Prepared {
+        let prepared = Prepared {
             executables: (0..lanes).map(|_| Mutex::default()).collect(),
-            cached_bytes: charge.bytes() + on_host + self.weights.passing_bytes(&weights),
             weights,
             plan: Arc::new(plan),
             outputs: Arc::new(outputs),
             arena_bytes,
-            signature,
-            charge,
-        })
+            signature: request.signature,
+            on_device,
+            on_host,
+        };
+        Ok((prepared, lane))
     }
+}
+
+/// A call for which there is no plan yet.
+struct Request<'a> {
+    source: &'a Source,
+    arguments: &'a [Argument<'a>],
+    results: Device,
+    signature: u128,
 }

@@ -6,27 +6,24 @@ use std::time::Duration;
 
 use lowtide_compile::Precision;
 use lowtide_import::Description;
-use lowtide_ir::{Error, ErrorKind, Result, TensorType, Tree, bail, error};
+use lowtide_ir::{Result, TensorType, Tree, bail, error};
 use lowtide_memory::page_size;
 
 use crate::argument::result_device;
-use crate::engine::ModelState;
 use crate::lanes::Held;
-use crate::loaded::Prepared;
-use crate::{Argument, Device, MemoryReport, ModelFile, Runtime, Tensor, Value, fork, guarded, lock};
+use crate::loaded::{Host, Loaded};
+use crate::plan_cache::Prepared;
+use crate::{Argument, Device, MemoryReport, ModelFile, Runtime, Tensor, Value, fork, guarded};
 
 /// A model in a [`Runtime`]. Any number of threads may call it. Dropping it closes it.
 ///
 /// The first call at each set of input shapes makes a plan, and claims its memory or is refused. Later calls allocate
 /// nothing but their results.
 pub struct Model {
-    pub(crate) runtime: Runtime,
+    runtime: Runtime,
     pub(crate) owns_runtime: bool,
-    pub(crate) state: ModelState,
-    pub(crate) name: Arc<str>,
-    pub(crate) description: Description,
-    pub(crate) files: Arc<[ModelFile]>,
-    pub(crate) precision: Precision,
+    loaded: Arc<Loaded>,
+    files: Arc<[ModelFile]>,
 }
 
 /// One step of a plan, and how long it took.
@@ -44,6 +41,11 @@ pub struct StepTime {
 }
 
 impl Model {
+    pub(crate) fn new(runtime: Runtime, loaded: Arc<Loaded>) -> Self {
+        let files = loaded.source().map(|source| source.files.loaded()).unwrap_or_default();
+        Self { runtime, owns_runtime: false, loaded, files }
+    }
+
     /// Runs the model, and gives what its source gives: a tensor, or a tuple, list or dict.
     ///
     /// Results are on the GPU if an argument is, and otherwise on the host. They are complete when this returns.
@@ -61,7 +63,7 @@ impl Model {
     pub fn run_one(&self, input: &Tensor) -> Result<Tensor<'static>> {
         match self.run(&[input.into()])? {
             Tree::Tensor(output) => Ok(output),
-            _ => bail!(Input, "{} does not give a bare tensor. Use run()", self.name),
+            _ => bail!(Input, "{} does not give a bare tensor. Use run()", self.name()),
         }
     }
 
@@ -81,7 +83,7 @@ impl Model {
     /// [`Model::output_types`] if it is known already. It never plans, and never waits for another call.
     pub fn planned_output_types(&self, arguments: &[Argument]) -> Option<Arc<Tree<TensorType>>> {
         let _inside = fork::enter();
-        self.state.try_lock().ok()?.as_ref()?.planned_outputs(arguments, result_device(arguments))
+        self.loaded.planned_outputs(arguments, result_device(arguments))
     }
 
     /// Takes now all that calls with these arguments, which may be [placeholders](Tensor::placeholder), will need on
@@ -89,8 +91,12 @@ impl Model {
     /// for their own plans, and on a GPU their scratch. The memory stays until [`Runtime::trim`] or the idle timeout.
     pub fn reserve(&self, arguments: &[Argument]) -> Result<()> {
         guarded(|| {
-            for held in &mut self.runtime.hold_lanes().map_err(|error| self.explain(error))? {
-                let prepared = self.prepared(arguments, result_device(arguments), held)?;
+            let _pass = self.loaded.enter()?;
+            let (prepared, lane) = self.prepare(arguments, result_device(arguments))?;
+            drop(lane);
+            // One lane at a time, so that calls go on in the others.
+            for index in 0..self.runtime.lanes().count() {
+                let held = &mut self.runtime.lanes().hold_nth(index)?;
                 drop(prepared.ready(held)?);
                 if self.runtime.device() == Device::Cpu {
                     // The kernel backs a page only once it is written.
@@ -122,11 +128,11 @@ impl Model {
 
     /// The file's name, as reports show it.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.loaded.name
     }
 
     pub fn description(&self) -> &Description {
-        &self.description
+        &self.loaded.description
     }
 
     /// The files that it was loaded from. Two loads with the same options and digests are the same model.
@@ -135,7 +141,7 @@ impl Model {
     }
 
     pub fn precision(&self) -> Precision {
-        self.precision
+        self.loaded.target.precision()
     }
 
     pub fn runtime(&self) -> &Runtime {
@@ -153,13 +159,13 @@ impl Model {
         if self.owns_runtime {
             self.runtime.close();
         } else if !self.is_closed() {
-            self.runtime.engine().unload(&self.state);
+            self.runtime.engine().unload(&self.loaded);
         }
     }
 
     pub fn is_closed(&self) -> bool {
         let _inside = fork::enter();
-        lock(&self.state).is_none()
+        self.loaded.source().is_none()
     }
 
     fn with_plan<T>(
@@ -169,26 +175,14 @@ impl Model {
         body: impl FnOnce(&Prepared, &mut Held) -> Result<T>,
     ) -> Result<T> {
         guarded(|| {
-            let mut held = self.runtime.hold_lane().map_err(|error| self.explain(error))?;
-            body(&*self.prepared(arguments, results, &mut held)?, &mut held)
+            let _pass = self.loaded.enter()?;
+            let (prepared, mut lane) = self.prepare(arguments, results)?;
+            body(&prepared, &mut lane)
         })
     }
 
-    fn prepared(&self, arguments: &[Argument], results: Device, held: &mut Held) -> Result<Arc<Prepared>> {
-        lock(&self.state).as_mut().ok_or_else(|| self.closed())?.prepared(
-            arguments,
-            results,
-            self.runtime.engine(),
-            held,
-        )
-    }
-
-    fn explain(&self, error: Error) -> Error {
-        if error.kind() == ErrorKind::Closed { self.closed() } else { error }
-    }
-
-    fn closed(&self) -> Error {
-        error!(Closed, "{} is closed. Load it again", self.name)
+    fn prepare(&self, arguments: &[Argument], results: Device) -> Result<(Arc<Prepared>, Held<'_>)> {
+        self.loaded.prepare(arguments, results, &self.runtime)
     }
 }
 
@@ -205,6 +199,6 @@ impl Drop for Model {
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Model({:?} on {})", self.name, self.runtime.device())
+        write!(f, "Model({:?} on {})", self.name(), self.runtime.device())
     }
 }

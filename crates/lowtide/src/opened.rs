@@ -4,13 +4,15 @@ use std::any::Any;
 use std::sync::Arc;
 
 use lowtide_compile::{Backend, Target};
+use lowtide_cpu::{CpuBackend, CpuOptions};
 use lowtide_cuda::video::VideoDevice;
 use lowtide_cuda::{CudaBackend, CudaOptions};
 use lowtide_ir::Result;
 use lowtide_memory::{Charge, Ledger, Purpose};
 
-use crate::footprint::{cpu_backend, device_bytes};
-use crate::{Device, RuntimeOptions, over_limit};
+use crate::ledgers::over_limit;
+use crate::sizes::device_bytes;
+use crate::{Device, RuntimeOptions};
 
 /// The ledger's name for what belongs to no model.
 pub(crate) const RUNTIME: &str = "runtime";
@@ -60,4 +62,8 @@ impl Opened {
         }
         Ok(self.video.clone())
     }
+}
+
+pub(crate) fn cpu_backend(options: &RuntimeOptions) -> Result<CpuBackend> {
+    CpuBackend::new(CpuOptions { threads: options.threads_per_call(), isa: None })
 }

@@ -16,6 +16,9 @@ pub struct MemoryReport {
     /// The highest total so far.
     pub peak_bytes: usize,
     pub limit_bytes: Option<usize>,
+    /// What a GPU's runtime holds on the host, apart from the driver and NVRTC. On the CPU, `entries` has everything.
+    pub host_entries: Vec<Entry>,
+    pub host_bytes: usize,
     /// Of the whole process, where the operating system tells.
     pub process: Option<ProcessMemory>,
     /// What the whole process holds on the GPU, where the driver tells. Containers often hide it.
@@ -40,10 +43,9 @@ impl MemoryReport {
 
     /// The table's labels and figures.
     pub fn rows(&self) -> Vec<(String, String)> {
-        let owned = |entry: &Entry| {
-            (format!("{} {}", entry.owner.escape_debug(), entry.purpose.name()), Bytes(entry.bytes).to_string())
-        };
-        let mut rows: Vec<_> = self.entries.iter().map(owned).collect();
+        let label = |entry: &Entry| format!("{} {}", entry.owner.escape_debug(), entry.purpose.name());
+        let mut rows: Vec<_> =
+            self.entries.iter().map(|entry| (label(entry), Bytes(entry.bytes).to_string())).collect();
         let mut add = |label: &str, bytes: Option<usize>| {
             rows.extend(bytes.map(|bytes| (label.to_owned(), Bytes(bytes).to_string())))
         };
@@ -58,6 +60,9 @@ impl MemoryReport {
         add("process on the GPU (driver)", self.driver_bytes);
         if self.driver_bytes.is_none() {
             add("whole GPU (the driver hides this process)", self.card_bytes);
+        }
+        for entry in &self.host_entries {
+            add(&format!("{} on the host", label(entry)), Some(entry.bytes));
         }
         add("process resident (OS)", self.process.map(|process| process.resident_bytes));
         add("process peak resident (OS)", self.process.map(|process| process.peak_resident_bytes));

@@ -2,19 +2,19 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use lowtide_ir::Result;
-use lowtide_memory::{Ledger, ProcessMemory};
+use lowtide_memory::ProcessMemory;
 
 use crate::engine::Engine;
-use crate::feeds::Feeds;
 use crate::idle::IdleTimer;
 use crate::lanes::{Held, Lanes};
-use crate::loaded::Loaded;
+use crate::ledgers::Ledgers;
+use crate::loaded::{Host, Loaded};
 use crate::opened::Opened;
 use crate::source::Source;
-use crate::{Device, MemoryReport, Model, ModelOptions, RuntimeOptions, Tensor, fork, guarded, lock};
+use crate::{Device, MemoryReport, Model, ModelOptions, RuntimeOptions, Tensor, fork, guarded};
 
 /// Runs models on one device, within one memory limit. Its models share its threads and arenas.
 ///
@@ -33,11 +33,11 @@ impl Runtime {
     pub fn new(options: &RuntimeOptions) -> Result<Self> {
         guarded(|| {
             options.check()?;
-            let ledger = Ledger::new(options.memory_limit);
-            let opened = Opened::new(options, &ledger, None)?;
+            let ledgers = Ledgers::new(options.device, options.memory_limit);
+            let opened = Opened::new(options, &ledgers.device, None)?;
             let (device, description) = (opened.device, opened.backend.name());
-            let lanes = Lanes::new(opened, options.clone(), ledger.clone());
-            let engine = Arc::new(Engine { device, ledger, lanes, models: Mutex::default(), feeds: Feeds::default() });
+            let lanes = Lanes::new(opened, options.clone(), ledgers.device.clone());
+            let engine = Arc::new(Engine::new(device, ledgers, lanes));
             let runtime =
                 Self(Arc::new(Owner { engine, timer: options.idle_timeout.map(IdleTimer::new), description }));
             runtime.hold_lane()?;
@@ -50,15 +50,12 @@ impl Runtime {
         guarded(|| {
             // No lane is held while the file is read, so that other models go on running.
             let target = self.hold_lane()?.backend()?.target(options.precision)?;
-            let source = Source::open(path.as_ref(), options)?;
-            let (name, description) = (source.name.clone(), source.program.description().clone());
-            let precision = target.precision();
-            let loaded = Loaded::new(source, target, self.engine())?;
-            let (files, state) = (loaded.files(), Arc::new(Mutex::new(Some(loaded))));
-            // Held, so that the runtime cannot close without seeing this model.
+            let source = Source::open(path.as_ref(), options, self.ledgers(), || self.empty_caches())?;
+            let loaded = Arc::new(Loaded::new(source, target, self)?);
+            // The runtime may have fallen asleep meanwhile, and this model must not be missed when it next does.
             let _held = self.hold_lane()?;
-            lock(&self.engine().models).push(state.clone());
-            Ok(Model { runtime: self.clone(), owns_runtime: false, state, name, description, files, precision })
+            self.engine().add(&loaded)?;
+            Ok(Model::new(self.clone(), loaded))
         })
     }
 
@@ -87,7 +84,9 @@ impl Runtime {
 
     /// Every byte by owner, beside what the operating system and the driver report.
     pub fn memory(&self) -> MemoryReport {
-        let (_inside, Engine { ledger, lanes, .. }) = (fork::enter(), self.engine());
+        let (_inside, Engine { ledgers: Ledgers { device: ledger, host, .. }, lanes, .. }) =
+            (fork::enter(), self.engine());
+        let host_entries = if self.device() == Device::Cpu { Vec::new() } else { host.entries() };
         let (entries, (process, file_bytes)) = (ledger.entries(), ProcessMemory::read_with_files().unzip());
         MemoryReport {
             device: self.device(),
@@ -95,6 +94,8 @@ impl Runtime {
             entries,
             peak_bytes: ledger.peak(),
             limit_bytes: ledger.limit(),
+            host_bytes: host_entries.iter().map(|entry| entry.bytes).sum(),
+            host_entries,
             process,
             driver_bytes: lanes.reported_bytes(),
             card_bytes: lanes.card_bytes(),
@@ -121,19 +122,36 @@ impl Runtime {
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.engine
     }
+}
 
-    pub(crate) fn hold_lane(&self) -> Result<Held<'_>> {
-        let held = self.engine().lanes.hold_one()?;
-        self.watch_idleness().map(|()| held)
+impl Host for Runtime {
+    fn device(&self) -> Device {
+        self.engine().device
     }
 
-    pub(crate) fn hold_lanes(&self) -> Result<Vec<Held<'_>>> {
-        let all = self.engine().lanes.hold_all()?;
-        self.watch_idleness().map(|()| all)
+    fn ledgers(&self) -> &Ledgers {
+        &self.engine().ledgers
     }
 
-    fn watch_idleness(&self) -> Result<()> {
-        self.0.timer.as_ref().map_or(Ok(()), |timer| timer.watch(&self.0.engine))
+    fn lanes(&self) -> &Lanes {
+        &self.engine().lanes
+    }
+
+    fn hold_lane(&self) -> Result<Held<'_>> {
+        let held = self.lanes().hold_one()?;
+        self.0.timer.iter().try_for_each(|timer| timer.watch(&self.0.engine)).map(|()| held)
+    }
+
+    fn evict_older_plans(&self) -> bool {
+        self.engine().evict_older_plans()
+    }
+
+    fn evict_programs(&self, bytes: usize) -> bool {
+        self.engine().program_bytes() >= bytes && self.engine().evict_programs(bytes)
+    }
+
+    fn empty_caches(&self) -> bool {
+        self.engine().evict_older_plans() | self.engine().evict_programs(usize::MAX)
     }
 }
 

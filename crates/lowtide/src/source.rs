@@ -1,23 +1,34 @@
 //! An opened model file, and the way from a call's arguments to its plan. None of this needs a device.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use lowtide_compile::{InputLayout, Options, Plan, Precision, Target};
-use lowtide_import::{Parameter, Program};
+use lowtide_import::{Description, Dimension, OperatorUse, Parameter};
 use lowtide_ir::{Builder, DType, Error, ErrorKind, Graph, NodeId, Result, TensorType, Tree, ensure};
+use lowtide_memory::{Charge, Ledger, Purpose, Workspace, lock};
 
 use crate::argument::{bind, find_parameter, for_each_tensor, takes};
 use crate::files::ModelFiles;
+use crate::ledgers::Ledgers;
+use crate::program::{CachedProgram, Parsed};
 use crate::{Argument, Device, Image, ModelOptions, Tensor, redact};
+
+/// What an open model takes on the heap in structures of a fixed size.
+const MODEL_BYTES: usize = 2 << 10;
 
 pub(crate) struct Source {
     /// For reports and errors.
     pub name: Arc<str>,
-    pub program: Box<dyn Program>,
+    pub description: Arc<Description>,
     pub files: ModelFiles,
+    /// The most that parsing took.
+    pub parsing_bytes: usize,
     /// For each parameter, how pictures become its value.
     images: Vec<Option<Image>>,
+    program: CachedProgram,
+    /// For what stays when the program is evicted: the description, and the files' hashes.
+    residue: Mutex<Charge>,
 }
 
 pub(crate) struct Compiled {
@@ -37,21 +48,34 @@ fn without_passwords(error: Error, path: &Path, options: &ModelOptions) -> Error
             message.replace(text, &shown).replace(&text.escape_debug().to_string(), &shown)
         }
     });
-    Error::new(error.kind(), message)
+    error.reworded(message)
 }
 
 impl Source {
-    pub fn open(path: &Path, options: &ModelOptions) -> Result<Self> {
-        Self::read(path, options).map_err(|error| without_passwords(error, path, options))
+    /// `empty_caches` makes room if parsing is refused, and tells whether it could.
+    pub fn open(
+        path: &Path,
+        options: &ModelOptions,
+        ledgers: &Ledgers,
+        empty_caches: impl FnOnce() -> bool,
+    ) -> Result<Self> {
+        let name: Arc<str> = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into();
+        let read = |workspace: &Workspace| Self::read(&name, path, options, &ledgers.host, workspace);
+        let source = ledgers.with_workspace("reading", &name, empty_caches, read);
+        source.map_err(|error| without_passwords(error, path, options))
     }
 
-    fn read(path: &Path, options: &ModelOptions) -> Result<Self> {
+    fn read(
+        name: &Arc<str>,
+        path: &Path,
+        options: &ModelOptions,
+        ledger: &Ledger,
+        workspace: &Workspace,
+    ) -> Result<Self> {
         options.image.as_ref().map(Image::check).transpose()?;
         let files = ModelFiles::default();
-        let shown = path.display().to_string();
-        let named = |error: Error| if error.message().contains(&shown) { error } else { error.at(&shown) };
-        let program = lowtide_import::open(path, &files, &options.for_import()).map_err(named)?;
-        let parameters = &program.description().inputs;
+        let (program, description) = CachedProgram::open(name, path, options.for_import(), &files, ledger, workspace)?;
+        let parameters = &description.inputs;
         let mut images = vec![None; parameters.len()];
         for name in &options.image_inputs {
             images[find_parameter(parameters, name)?].clone_from(&options.image);
@@ -59,12 +83,58 @@ impl Source {
         if let (Some(first), []) = (images.first_mut(), &options.image_inputs[..]) {
             first.clone_from(&options.image);
         }
-        let name = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into();
-        Ok(Self { name, program, files, images })
+        let (description, residue) = (Arc::new(description), Mutex::new(ledger.open(name, Purpose::Program)));
+        let source =
+            Self { name: name.clone(), description, files, parsing_bytes: workspace.peak(), images, program, residue };
+        let charge = || lock(&source.residue).resize(source.residue_bytes());
+        let charged = charge().or_else(|over| if source.evict_program() > 0 { charge() } else { Err(over) });
+        charged.map_err(|over| workspace.refuse(&over))?;
+        Ok(source)
     }
 
     pub fn parameters(&self) -> &[Parameter] {
-        &self.program.description().inputs
+        &self.description.inputs
+    }
+
+    pub fn operators(&self) -> Result<Vec<OperatorUse>> {
+        Ok(self.program.get(&self.files, &Workspace::default())?.operators())
+    }
+
+    /// All that it holds on the heap while its program is parsed.
+    pub fn heap_bytes(&self) -> usize {
+        self.program.parsed_bytes + self.residue_bytes()
+    }
+
+    /// What [`Source::evict_program`] would free.
+    pub fn program_bytes(&self) -> usize {
+        self.program.evictable_bytes()
+    }
+
+    /// Drops the parsed program unless it is in use, and gives the bytes that this freed.
+    pub fn evict_program(&self) -> usize {
+        self.program.evict()
+    }
+
+    /// Evicts the program. The few KiB that stay keep their room under the limit.
+    pub fn sleep(&self) {
+        self.evict_program();
+        let mut residue = lock(&self.residue);
+        residue.keep_room(usize::MAX);
+        residue.shrink(0);
+    }
+
+    fn residue_bytes(&self) -> usize {
+        let Description { format, inputs, outputs, notes, .. } = &*self.description;
+        let parameter_bytes = |parameter: &Parameter| {
+            let axes = parameter.shape.iter().flatten().map(|axis| match axis {
+                Dimension::Free(name) => 64 + name.len(),
+                Dimension::Fixed(_) => size_of::<Dimension>(),
+            });
+            let text = parameter.name.len() + parameter.annotation.as_ref().map_or(0, String::len);
+            size_of::<(Parameter, Option<Image>)>() + 96 + text + axes.sum::<usize>()
+        };
+        let text: usize = notes.iter().chain([format]).map(|text| 64 + text.len()).sum();
+        MODEL_BYTES + text + inputs.iter().chain(outputs).map(parameter_bytes).sum::<usize>() + self.files.heap_bytes()
     }
 
     /// Whether `tensor`, given for this parameter, is a picture with no axis for the batch.
@@ -77,7 +147,7 @@ impl Source {
     /// On the CPU that is the copy of the file. A GPU holds nothing yet, but the room is claimed, so that a model that
     /// cannot fit is refused when it is loaded.
     pub fn loading_bytes(&self, device: Device, precision: Precision) -> usize {
-        let stored = self.program.description().stored_bytes as usize;
+        let stored = self.description.stored_bytes as usize;
         match device {
             Device::Cpu => self.files.bytes(),
             _ if precision == Precision::F16 => stored / 2,
@@ -91,6 +161,7 @@ impl Source {
         device: Device,
         results: Device,
         target: &dyn Target,
+        workspace: &Workspace,
     ) -> Result<Compiled> {
         let (mut inputs, mut stray) = (Vec::new(), None);
         for_each_tensor(arguments, |tensor| {
@@ -103,30 +174,41 @@ impl Source {
             Input,
             "a tensor is on {stray}, but the model is on {device}. Move the tensor, or load the model on {stray}"
         );
-        let (graph, outputs) = self.trace_converting(arguments)?;
-        let staged_outputs = vec![results != device; graph.outputs().len()];
-        let plan = lowtide_compile::compile(&graph, target, &Options { inputs, staged_outputs, guard_bytes: 0 })?;
-        Ok(Compiled { plan, outputs })
+        let program = self.program.get(&self.files, workspace)?;
+        let compiled = self.trace_converting(arguments, &program, workspace).and_then(|(graph, outputs)| {
+            let staged_outputs = vec![results != device; graph.outputs().len()];
+            let plan = lowtide_compile::compile(&graph, target, &Options { inputs, staged_outputs, guard_bytes: 0 })?;
+            Ok(Compiled { plan, outputs })
+        });
+        // The files remember what the trace read. If that does not fit, neither will the plan.
+        lock(&self.residue).grow_towards(self.residue_bytes());
+        workspace.check().and(compiled)
     }
 
     /// TorchScript declares no types, so only a failed trace can show that a model wants f32 in place of other floats.
-    fn trace_converting(&self, arguments: &[Argument]) -> Result<(Graph, Tree<TensorType>)> {
+    fn trace_converting(
+        &self,
+        arguments: &[Argument],
+        program: &Parsed,
+        workspace: &Workspace,
+    ) -> Result<(Graph, Tree<TensorType>)> {
         let is_given = |dtypes: &[DType]| {
             let mut found = false;
             for_each_tensor(arguments, |tensor| found |= dtypes.contains(&tensor.dtype()));
             found && self.parameters().iter().any(|parameter| parameter.dtype.is_none())
         };
         let may_be_about_types = |error: &Error| matches!(error.kind(), ErrorKind::Input | ErrorKind::Unsupported);
-        let mut traced = self.trace(arguments, &[]);
+        let trace = |as_f32: &[DType]| self.trace(arguments, as_f32, program, Builder::within(workspace));
+        let mut traced = trace(&[]);
         if is_given(&[DType::F64]) && traced.as_ref().is_err_and(may_be_about_types) {
             traced = traced.or_else(|error| {
-                let again = self.trace(arguments, &[DType::F64]);
+                let again = trace(&[DType::F64]);
                 again.map_err(|again| if error.kind() == ErrorKind::Input { again } else { error })
             });
         }
         if is_given(&[DType::F16, DType::BF16]) && traced.as_ref().is_err_and(may_be_about_types) {
             // The model's weights may be of either width, so either error may be the one that the caller can mend.
-            traced = traced.or_else(|error| match self.trace(arguments, &[DType::F16, DType::BF16, DType::F64]) {
+            traced = traced.or_else(|error| match trace(&[DType::F16, DType::BF16, DType::F64]) {
                 Err(again) if again == error => Err(error),
                 again => again.map_err(|again| error.with_remedy(format_args!("With the inputs as f32: {again}"))),
             });
@@ -135,8 +217,14 @@ impl Source {
     }
 
     /// Inputs of the types in `as_f32` are converted to f32, unless the file declares their type.
-    fn trace(&self, arguments: &[Argument], as_f32: &[DType]) -> Result<(Graph, Tree<TensorType>)> {
-        let (mut builder, parameters) = (Builder::new(), self.parameters());
+    fn trace(
+        &self,
+        arguments: &[Argument],
+        as_f32: &[DType],
+        program: &Parsed,
+        mut builder: Builder,
+    ) -> Result<(Graph, Tree<TensorType>)> {
+        let parameters = self.parameters();
         let mut values = vec![None; parameters.len()];
         for (index, argument) in bind(parameters, arguments).zip(arguments) {
             let index = index?;
@@ -155,7 +243,7 @@ impl Source {
                 takes(parameters)
             );
         }
-        let result = self.files.remembering(|| self.program.trace(&mut builder, &values))?;
+        let result = self.files.remembering(|| program.trace(&mut builder, &values))?;
         let outputs = result.map(|&id| builder.ty(id).clone());
         Ok((builder.finish(result.tensors().into_iter().copied().collect()), outputs))
     }

@@ -4,10 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use lowtide_compile::{Memory, Target, Weight};
-use lowtide_ir::Result;
 use lowtide_memory::Charge;
-
-use crate::lanes::Held;
 
 /// One allocation, holding the weights that one plan was the first to need.
 pub(crate) struct Block {
@@ -28,6 +25,8 @@ pub(crate) struct Weights {
 #[derive(Default)]
 pub(crate) struct Bound {
     pub addresses: Vec<usize>,
+    /// The bytes of the blocks beyond the lasting one, which go when their plans do.
+    pub own_bytes: usize,
     blocks: Vec<Arc<Block>>,
 }
 
@@ -49,34 +48,16 @@ impl Weights {
         wanted.iter().filter(|weight| !is_present(weight)).collect()
     }
 
-    /// Makes the `missing` weights, in a block that takes over `charge` if all goes well.
-    pub fn add(
-        &mut self,
-        missing: &[&Weight],
-        charge: &mut Charge,
-        held: &mut Held,
-        target: &dyn Target,
-    ) -> Result<Arc<Block>> {
-        let mut memory = held.backend()?.allocate(charge.bytes())?;
-        let (mut offsets, mut end) = (Vec::new(), 0);
-        for weight in missing {
-            offsets.push(end);
-            if let Some(bytes) = memory.on_host()
-                && weight.pack_in_place(held.lane()?, &mut bytes[end..][..weight.bytes])?
-            {
-                end += weight.bytes;
-                continue;
-            }
-            weight.write(target, &mut |bytes| {
-                end += bytes.len();
-                memory.write(end - bytes.len(), bytes)
-            })?;
-        }
-        let block = Arc::new(Block { memory, charge: charge.take() });
+    /// Records that `memory`, which `charge` pays for, holds the `made` weights one after another.
+    pub fn add(&mut self, made: &[&Weight], memory: Box<dyn Memory>, charge: Charge) -> Arc<Block> {
+        let block = Arc::new(Block { memory, charge });
         self.places.retain(|_, (block, _)| block.strong_count() > 0);
-        self.places
-            .extend(missing.iter().zip(offsets).map(|(weight, offset)| (weight.key, (Arc::downgrade(&block), offset))));
-        Ok(block)
+        let mut offset = 0;
+        for weight in made {
+            self.places.insert(weight.key, (Arc::downgrade(&block), offset));
+            offset += weight.bytes;
+        }
+        block
     }
 
     pub fn keep(&mut self, block: Option<Arc<Block>>) {
@@ -91,6 +72,8 @@ impl Weights {
             let block = block.upgrade()?;
             bound.addresses.push(block.memory.address() + offset);
             if !bound.blocks.iter().any(|known| Arc::ptr_eq(known, &block)) {
+                let is_lasting = self.lasting.as_ref().is_some_and(|lasting| Arc::ptr_eq(lasting, &block));
+                bound.own_bytes += if is_lasting { 0 } else { block.charge.bytes() };
                 bound.blocks.push(block);
             }
         }
@@ -103,12 +86,5 @@ impl Weights {
             drop(memory);
             room.inherit_room(&mut charge);
         }
-    }
-
-    /// The bytes that `bound` holds beyond the lasting weights.
-    pub fn passing_bytes(&self, bound: &Bound) -> usize {
-        let is_lasting = |block| self.lasting.as_ref().is_some_and(|lasting| Arc::ptr_eq(lasting, block));
-        let passing = bound.blocks.iter().filter(|block| !is_lasting(block));
-        passing.map(|block| block.charge.bytes()).sum()
     }
 }

@@ -32,6 +32,14 @@ struct InputError : Error {
 /// The request does not fit the runtime's limit, or the machine. What worked before still works.
 struct MemoryLimitError : Error {
     using Error::Error;
+
+    explicit MemoryLimitError(const lowtide_error &error)
+        : Error(error.message), needed_bytes(error.needed_bytes), available_bytes(error.available_bytes),
+          limit_bytes(error.limit_bytes) {}
+
+    /// What the refused step asked for, what was left, and the limit of the runtime or the cgroup. They are -1 when the
+    /// system or the GPU's driver refused the memory.
+    int64_t needed_bytes = -1, available_bytes = -1, limit_bytes = -1;
 };
 
 /// The device, its driver or its compiler is missing or failed.
@@ -65,7 +73,7 @@ inline void check(lowtide_error *status) {
     case LOWTIDE_ERROR_MODEL: throw ModelError(error->message);
     case LOWTIDE_ERROR_UNSUPPORTED: throw UnsupportedError(error->message);
     case LOWTIDE_ERROR_INPUT: throw InputError(error->message);
-    case LOWTIDE_ERROR_MEMORY_LIMIT: throw MemoryLimitError(error->message);
+    case LOWTIDE_ERROR_MEMORY_LIMIT: throw MemoryLimitError(*error);
     case LOWTIDE_ERROR_DEVICE: throw DeviceError(error->message);
     case LOWTIDE_ERROR_CLOSED: throw ClosedError(error->message);
     case LOWTIDE_ERROR_FEED: throw FeedError(error->message);

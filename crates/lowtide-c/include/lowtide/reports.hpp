@@ -46,6 +46,8 @@ struct MemoryPlan {
     /// With placeholders for its tensors.
     Value outputs;
     size_t steps = 0;
+    /// For a GPU, the most that lowtide takes on the host, apart from the driver and NVRTC.
+    int64_t host_bytes = 0;
 };
 
 struct MemoryEntry {
@@ -66,6 +68,8 @@ struct MemoryReport {
     std::optional<int64_t> other_bytes{};
     /// The resident program code and mapped files, and what all programs together hold on the GPU.
     std::optional<int64_t> file_bytes{}, card_bytes{};
+    /// What a GPU's runtime holds on the host, apart from the driver and NVRTC.
+    int64_t host_bytes = 0;
 };
 
 template <typename Traits>
@@ -121,6 +125,7 @@ inline MemoryPlan take(lowtide_memory_plan *given) {
     copy.output_bytes = it->output_bytes;
     copy.outputs = Value(Reference(lowtide_value_retain(it->outputs)));
     copy.steps = it->steps;
+    copy.host_bytes = it->host_bytes;
     return copy;
 }
 
@@ -144,6 +149,7 @@ inline MemoryReport take(lowtide_memory_report *given) {
     if (measured >= 0) copy.other_bytes = it->other_bytes;
     copy.file_bytes = known(it->file_bytes);
     copy.card_bytes = known(it->card_bytes);
+    copy.host_bytes = it->host_bytes;
     return copy;
 }
 

@@ -143,6 +143,7 @@ impl Planned {
             "plan_bytes": plan.plan_bytes,
             "device_bytes": plan.device_bytes,
             "total_bytes": plan.total_bytes,
+            "host_bytes": plan.host_bytes,
             "output_bytes": plan.output_bytes,
             "estimates": plan.estimates(),
             "packed_bytes": arena.packed_bytes,

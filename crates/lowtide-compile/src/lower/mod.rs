@@ -13,13 +13,20 @@ mod products;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{Graph, Layout, NodeId, Op, Result, bail, ensure};
+use lowtide_ir::{Graph, Layout, NodeId, Op, Reservation, Result, bail, ensure, interrupt};
 
 use crate::fuse::Fusion;
 use crate::usage::Usage;
-use crate::{BufferId, Kernel, Operand, Options, Plan, Step, Target, Weight};
+use crate::{BufferId, Kernel, Operand, Options, Plan, Step, Target};
 
 const MAX_STEPS: usize = 1 << 20;
+
+/// A node's entries in the tables of users, fusions and values, or the weight that it becomes.
+const BYTES_PER_NODE: usize = 256;
+
+/// A step with its operands' shapes, its buffer, and that buffer's entries in the arena planner and the checker. The
+/// steps are held twice while expansions are joined.
+const BYTES_PER_STEP: usize = 2 * size_of::<Step>() + 640;
 
 /// A chain of constants that waited is lowered by recursion, at some KiB of stack for each link.
 const MAX_WAITING_DEPTH: u32 = 32;
@@ -39,9 +46,12 @@ struct Lowering<'a> {
     /// For a concatenation, where each of its parts starts.
     part_starts: HashMap<NodeId, HashMap<NodeId, usize>>,
     weights: HashMap<u128, BufferId>,
+    /// For all of the above, and for the passes over the plan that follow.
+    memory: Reservation,
 }
 
 pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Plan> {
+    let memory = graph.workspace().reserve(graph.node_count() * BYTES_PER_NODE)?;
     let usage = Usage::of(graph);
     let fusion = Fusion::of(graph, &usage)?;
     let mut lowering = Lowering {
@@ -55,6 +65,7 @@ pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Pl
         copies: HashMap::new(),
         part_starts: HashMap::new(),
         weights: HashMap::new(),
+        memory,
     };
     lowering.bind_inputs(options)?;
     let outputs = lowering.bind_outputs(options);
@@ -68,7 +79,6 @@ pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Pl
     for (&id, output) in graph.outputs().iter().zip(&outputs) {
         lowering.write(id, output)?;
     }
-    lowering.plan.weights.iter().try_for_each(Weight::check_cost)?;
     lowering.join_expansions();
     lowering.place_arena(options.guard_bytes);
     Ok(lowering.plan)
@@ -130,6 +140,8 @@ impl Lowering<'_> {
 
     fn push(&mut self, id: NodeId, kernel: Kernel) -> Result<()> {
         ensure!(self.plan.steps.len() < MAX_STEPS, Unsupported, "the plan has more than {MAX_STEPS} steps");
+        interrupt::check()?;
+        self.memory.grow(BYTES_PER_STEP)?;
         let step = self.step(kernel, self.graph[id].origin.clone());
         self.plan.steps.push(step);
         Ok(())

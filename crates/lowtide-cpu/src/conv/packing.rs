@@ -94,10 +94,21 @@ impl Packing {
         panels
     }
 
+    /// What [`Packing::pack`] holds: its buffer, and a chunk of rows as they were read.
+    pub fn working_bytes(&self) -> usize {
+        let row_len = self.shape.row_len();
+        (self.buffer_len() + CHUNK.clamp(row_len, self.shape.rows() * row_len)) * size_of::<f32>()
+    }
+
+    /// The floats of one panel, and of the rows that one vector's columns come from.
+    fn buffer_len(&self) -> usize {
+        (self.panel(0).stride + self.simd.lanes().min(self.span)) * self.shape.row_len()
+    }
+
     pub fn pack(&self, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()> {
         let (row_len, lanes) = (self.shape.row_len(), self.simd.lanes());
         let mut rows = RowReader { read, shape: self.shape, chunk: None, held: 0..0 };
-        let mut buffer = Buffer::new((self.panel(0).stride + lanes.min(self.span)) * row_len)?;
+        let mut buffer = Buffer::new(self.buffer_len())?;
         let (packed, staging) = buffer.floats().split_at_mut(self.panel(0).stride * row_len);
         for panel in (0..self.panel_count()).map(|index| self.panel(index)) {
             let packed = &mut packed[..panel.stride * row_len];

@@ -89,7 +89,9 @@ impl Network {
         for weight in &plan.weights {
             addresses.push(weights.address() + offset);
             weight
-                .write(target.as_ref(), &mut |bytes| weights.write(offset, bytes).map(|()| offset += bytes.len()))
+                .write(target.as_ref(), &Default::default(), &mut |bytes| {
+                    weights.write(offset, bytes).map(|()| offset += bytes.len())
+                })
                 .unwrap();
         }
         let (mut lane, arena_bytes) =

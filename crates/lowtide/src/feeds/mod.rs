@@ -16,6 +16,7 @@ use lowtide_ir::{Result, ensure};
 use lowtide_video::{Address, Cpu, Gpu, Hardware, Host};
 
 use crate::lanes::Held;
+use crate::loaded::Host as _;
 use crate::{FeedOptions, FeedStats, Runtime, fork, guarded, lock, redact};
 
 /// A camera or a video, whose frames come from a fixed ring on the runtime's device.
@@ -113,7 +114,7 @@ impl Runtime {
             let hardware = hardware(&held, options)?;
             engine.feeds.with(|open| {
                 ensure!(!open.is_closed, Closed, "the runtime is closed. Make a new one");
-                let host = Host { hardware, ledger: engine.ledger.clone(), name: open.unused_name(&name) };
+                let host = Host { hardware, ledger: engine.ledgers.device.clone(), name: open.unused_name(&name) };
                 let feed = Arc::new(lowtide_video::Feed::start(address, options, host)?);
                 open.feeds.push(feed.clone());
                 Ok(Feed(Arc::new(Owner { feed, runtime: self.clone() })))

@@ -23,6 +23,7 @@ pub(super) struct FileCopy {
     bytes: Mapping,
     /// For each block, whether it is still here.
     held: Vec<bool>,
+    held_count: usize,
     /// For each huge page that the mapping touches, whether it has been given up.
     is_broken_up: Vec<bool>,
 }
@@ -31,7 +32,7 @@ impl FileCopy {
     pub fn new(bytes: Mapping) -> Self {
         bytes.forbid_huge_pages();
         let (blocks, pages) = (bytes.len().div_ceil(BLOCK), bytes.len() / HUGE_PAGE + 2);
-        Self { bytes, held: vec![true; blocks], is_broken_up: vec![false; pages] }
+        Self { bytes, held: vec![true; blocks], held_count: blocks, is_broken_up: vec![false; pages] }
     }
 
     pub fn block(&self, index: usize) -> Option<&[u8]> {
@@ -43,12 +44,28 @@ impl FileCopy {
         blocks.iter().all(|&is_held| is_held).then(|| &self.bytes[range])
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.held_count * BLOCK
+    }
+
+    /// Gives back its last blocks, until `bytes` or all have gone, and tells how many bytes did.
+    pub fn shed(&mut self, bytes: usize) -> usize {
+        let (before, mut end) = (self.held_count, self.held.len());
+        let goal = before.saturating_sub(bytes.div_ceil(BLOCK));
+        while self.held_count > goal {
+            end = self.held[..end].iter().rposition(|&is_held| is_held).map_or(0, |last| last + 1);
+            self.release(end.saturating_sub(self.held_count - goal) * BLOCK..end * BLOCK);
+        }
+        (before - self.held_count) * BLOCK
+    }
+
     /// Gives back the blocks that lie wholly in `range`.
     pub fn release(&mut self, range: Range<usize>) {
         let blocks = range.start.div_ceil(BLOCK)..(range.end / BLOCK).min(self.held.len());
         // A weight that is streamed releases a growing range, of which only the end is new.
         let Some(first) = blocks.clone().rev().take_while(|&block| self.held[block]).last() else { return };
         self.held[first..blocks.end].fill(false);
+        self.held_count -= blocks.end - first;
         self.bytes.discard(first * BLOCK..blocks.end * BLOCK);
         let skew = self.bytes.as_ptr().addr() % HUGE_PAGE;
         for page in (first * BLOCK + skew) / HUGE_PAGE..(blocks.end * BLOCK + skew).div_ceil(HUGE_PAGE) {

@@ -3,6 +3,7 @@
 //! Loading decodes them one after another into a copy, whose pages go back as they are packed. What is read without
 //! that copy is decoded again, a block at a time.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -19,7 +20,7 @@ use crate::lock;
 const ALIGNMENT: usize = 64;
 
 /// What a stream takes on the heap, with a decoder that has not started.
-const STREAM_BYTES: usize = 448;
+const STREAM_BYTES: usize = 528;
 
 /// A file chooses where parsing and tracing read, and so could have a stream decoded once for each of its numbers.
 /// They may decode this much, and [`FREE_PASSES`] times all the streams.
@@ -35,6 +36,8 @@ pub(super) struct Decoded {
 #[derive(Default)]
 struct State {
     entries: Vec<Entry>,
+    /// The entries by their input's range and their size, so that a second parse finds the streams of the first.
+    ids: BTreeMap<(usize, usize, usize), usize>,
     /// Of all the streams.
     size: usize,
     copy: FileCopy,
@@ -46,8 +49,8 @@ struct Entry {
     stream: Stream,
     /// Where its input lies in the file.
     input: Range<usize>,
-    /// Where it lies in the copy.
-    start: usize,
+    /// Where it lies in the copy, if the program refers to it.
+    start: Option<usize>,
     /// Alive while the program refers to the stream.
     source: Weak<Source>,
 }
@@ -64,8 +67,8 @@ impl State {
         in_use.map(|entry| entry.stream.size.next_multiple_of(ALIGNMENT)).sum::<usize>().next_multiple_of(BLOCK)
     }
 
-    fn in_copy(&self, id: usize, range: Range<u64>) -> Range<usize> {
-        self.entries[id].start + range.start as usize..self.entries[id].start + range.end as usize
+    fn in_copy(&self, id: usize, range: Range<u64>) -> Option<Range<usize>> {
+        self.entries[id].start.map(|start| start + range.start as usize..start + range.end as usize)
     }
 }
 
@@ -76,14 +79,32 @@ impl Decoded {
 
     /// The `size` bytes that `decoder` makes of `range` of the file.
     pub fn add(self: &Arc<Self>, range: Range<u64>, size: usize, decoder: Box<dyn Decoder>) -> Arc<dyn ByteSource> {
-        let input = Storage::new(self.file.clone()).window(range.start, range.end - range.start);
-        let stream = Stream { input: input.expect("a storage lies inside its file"), decoder, size };
-        let mut state = lock(&self.state);
-        let source = Arc::new(Source { decoded: self.clone(), id: state.entries.len(), size });
-        let input = range.start as usize..range.end as usize;
-        state.entries.push(Entry { stream, input, start: 0, source: Arc::downgrade(&source) });
-        state.size = state.size.saturating_add(size);
+        let (State { entries, ids, size: total, .. }, input) =
+            (&mut *lock(&self.state), range.start as usize..range.end as usize);
+        let id = *ids.entry((input.start, input.end, size)).or_insert_with(|| {
+            let window = Storage::new(self.file.clone()).window(range.start, range.end - range.start);
+            let stream = Stream { input: window.expect("a storage lies inside its file"), decoder, size };
+            entries.push(Entry { stream, input, start: None, source: Weak::new() });
+            *total = total.saturating_add(size);
+            entries.len() - 1
+        });
+        let source =
+            entries[id].source.upgrade().unwrap_or_else(|| Arc::new(Source { decoded: self.clone(), id, size }));
+        entries[id].source = Arc::downgrade(&source);
         source
+    }
+
+    /// The streams that something refers to.
+    pub fn in_use(&self) -> Vec<Arc<dyn ByteSource>> {
+        lock(&self.state).entries.iter().filter_map(|entry| Some(entry.source.upgrade()? as _)).collect()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        lock(&self.state).copy.held_bytes()
+    }
+
+    pub fn shed(&self, bytes: usize) -> usize {
+        lock(&self.state).copy.shed(bytes)
     }
 
     /// The size of the copy.
@@ -113,7 +134,7 @@ impl Decoded {
             // In pieces that stay in the cache, for a decoder that goes on to sum them.
             let mut pieces = bytes[start..][..*size].chunks_mut(16 * BLOCK);
             pieces.try_for_each(|piece| decoder.decode(input, piece)).map_err(|error| self.file.named_in(error))?;
-            (entry.start, end) = (start, start + size.next_multiple_of(ALIGNMENT));
+            (entry.start, end) = (Some(start), start + size.next_multiple_of(ALIGNMENT));
         }
         state.entries.shrink_to_fit();
         (state.copy, state.was_loaded) = (FileCopy::new(bytes), true);
@@ -129,12 +150,12 @@ impl Decoded {
     }
 
     fn read(&self, id: usize, mut offset: usize, mut buffer: &mut [u8]) -> Result<()> {
-        let State { entries, size, copy, cursors, was_loaded } = &mut *lock(&self.state);
+        let State { entries, size, copy, cursors, was_loaded, .. } = &mut *lock(&self.state);
         let Entry { stream, start, .. } = &entries[id];
         let is_packing = *was_loaded && !self.remembered.is_tracing();
         while !buffer.is_empty() {
             let len = buffer.len().min(BLOCK - offset % BLOCK);
-            let bytes = match copy.span(start + offset..start + offset + len) {
+            let bytes = match start.and_then(|start| copy.span(start + offset..start + offset + len)) {
                 Some(bytes) => bytes,
                 None => {
                     ensure!(
@@ -173,12 +194,13 @@ impl ByteSource for Source {
 
     fn lend(&self, range: Range<u64>, borrower: &mut dyn FnMut(&[u8])) {
         let state = lock(&self.decoded.state);
-        state.copy.span(state.in_copy(self.id, range)).map(borrower);
+        state.in_copy(self.id, range).and_then(|range| state.copy.span(range)).map(borrower);
     }
 
     fn release(&self, range: Range<u64>) {
         let mut state = lock(&self.decoded.state);
-        let range = state.in_copy(self.id, range);
-        state.copy.release(range);
+        if let Some(range) = state.in_copy(self.id, range) {
+            state.copy.release(range);
+        }
     }
 }

@@ -40,6 +40,8 @@ struct State {
     /// The latest block that came from the file, and its index.
     latest: Option<(usize, Vec<u8>)>,
     checks: Checks,
+    /// The file has been parsed once, so its checksums are all known.
+    is_sealed: bool,
 }
 
 /// What one thread reads at a time.
@@ -69,9 +71,9 @@ impl GuardedFile {
         self.file.size() as usize
     }
 
-    /// Its structures, three copies of its path, and a hash and a flag for each block.
+    /// Its structures, four copies of its path, and a hash and a flag for each block.
     pub fn heap_bytes(&self) -> usize {
-        768 + 3 * self.path.as_os_str().len() + 9 * self.len().div_ceil(BLOCK)
+        896 + 4 * self.path.as_os_str().len() + 9 * self.len().div_ceil(BLOCK)
     }
 
     /// The size of a copy without these `holes`.
@@ -120,6 +122,18 @@ impl GuardedFile {
         self.verify(0..self.len(), usize::MAX, state)?;
         state.checks = Checks::default();
         Ok(())
+    }
+
+    pub fn seal(&self) {
+        lock(&self.state).is_sealed = true;
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        lock(&self.state).copy.held_bytes()
+    }
+
+    pub fn shed(&self, bytes: usize) -> usize {
+        lock(&self.state).copy.shed(bytes)
     }
 
     pub fn drop_copy(&self) {
@@ -238,6 +252,10 @@ impl ByteSource for GuardedFile {
     }
 
     fn expect(&self, range: Range<u64>, checksum: Checksum, name: String) -> Result<()> {
-        lock(&self.state).checks.add(range.start as usize..range.end as usize, checksum, name, &self.path)
+        let mut state = lock(&self.state);
+        if state.is_sealed {
+            return Ok(());
+        }
+        state.checks.add(range.start as usize..range.end as usize, checksum, name, &self.path)
     }
 }

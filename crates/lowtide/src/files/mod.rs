@@ -13,12 +13,14 @@ mod decoded;
 mod guarded;
 mod remembered;
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use lowtide_import::{DiskFiles, Files};
-use lowtide_ir::{ByteSource, Checksum, Decoder, Result, Storage};
+use lowtide_ir::{ByteSource, Checksum, Decoder, Result, Storage, fingerprint};
 
 use self::decoded::Decoded;
 use self::guarded::GuardedFile;
@@ -27,9 +29,6 @@ use crate::lock;
 
 /// The unit of hashing, of decoding on demand and of giving back.
 const BLOCK: usize = 16 << 10;
-
-/// What stays of a file that only opening needed.
-const CLOSED_FILE_BYTES: usize = 256;
 
 /// One file of a model, as it was when the model was loaded.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +43,10 @@ pub struct ModelFile {
 #[derive(Default)]
 pub(crate) struct ModelFiles {
     open: Mutex<Vec<OpenFile>>,
+    positions: Mutex<HashMap<PathBuf, usize>>,
+    real_paths: Mutex<HashMap<PathBuf, PathBuf>>,
+    /// All that the parsed program refers to. Holding it here keeps the copy the same while the program is evicted.
+    in_use: OnceLock<Vec<Arc<dyn ByteSource>>>,
     remembered: Arc<Remembered>,
     loaded: OnceLock<Arc<[ModelFile]>>,
 }
@@ -56,10 +59,6 @@ struct OpenFile {
 }
 
 impl OpenFile {
-    fn is_in_use(&self) -> bool {
-        self.plain.strong_count() > 0 || self.decoded.bytes() > 0
-    }
-
     /// The parts of the file that its copy leaves out, in order.
     fn holes(&self) -> Vec<Range<usize>> {
         let whole = 0..self.file.len().next_multiple_of(BLOCK);
@@ -71,18 +70,43 @@ impl OpenFile {
     }
 }
 
+/// A second parse gets the same answers as the first, whatever has happened on the disk since.
 impl Files for ModelFiles {
     fn open(&self, path: &Path) -> Result<Storage> {
-        let file = Arc::new(GuardedFile::new(DiskFiles.open(path)?, path));
-        let decoded = Arc::new(Decoded::new(file.clone(), self.remembered.clone()));
-        let plain =
-            Arc::new(Plain { file: file.clone(), decoded: decoded.clone(), remembered: self.remembered.clone() });
-        lock(&self.open).push(OpenFile { file, decoded, plain: Arc::downgrade(&plain) });
-        Ok(Storage::new(plain))
+        let (mut open, mut positions) = (lock(&self.open), lock(&self.positions));
+        if !positions.contains_key(path) {
+            let file = Arc::new(GuardedFile::new(DiskFiles.open(path)?, path));
+            let decoded = Arc::new(Decoded::new(file.clone(), self.remembered.clone()));
+            positions.insert(path.to_owned(), open.len());
+            open.push(OpenFile { file, decoded, plain: Weak::new() });
+        }
+        let OpenFile { file, decoded, plain: known } = &mut open[positions[path]];
+        let plain = known.upgrade().unwrap_or_else(|| {
+            Arc::new(Plain { file: file.clone(), decoded: decoded.clone(), remembered: self.remembered.clone() })
+        });
+        *known = Arc::downgrade(&plain);
+        Ok(Storage::with_identity(plain, fingerprint(&path)))
+    }
+
+    fn real_path(&self, path: &Path) -> std::io::Result<PathBuf> {
+        Ok(match lock(&self.real_paths).entry(path.to_owned()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(unknown) => unknown.insert(DiskFiles.real_path(path)?).clone(),
+        })
     }
 }
 
 impl ModelFiles {
+    /// Ends the first parse, whose program is still alive, and gives the path of the model's main file.
+    pub fn seal(&self) -> PathBuf {
+        let open = lock(&self.open);
+        open.iter().for_each(|open| open.file.seal());
+        let sources =
+            |open: &OpenFile| open.decoded.in_use().into_iter().chain(open.plain.upgrade().map(|plain| plain as _));
+        self.in_use.get_or_init(|| open.iter().flat_map(sources).collect());
+        open.first().map(|open| open.file.path().to_owned()).unwrap_or_default()
+    }
+
     /// The size of a copy of all that the program still refers to.
     pub fn bytes(&self) -> usize {
         lock(&self.open).iter().map(OpenFile::bytes).sum()
@@ -93,13 +117,26 @@ impl ModelFiles {
     pub fn heap_bytes(&self) -> usize {
         let open = lock(&self.open);
         let files: usize = open.iter().map(|open| open.file.heap_bytes() + open.decoded.heap_bytes()).sum();
-        let closed = self.loaded.get().map_or(0, |loaded| loaded.len() - open.len());
-        files + closed * CLOSED_FILE_BYTES + self.remembered.heap_bytes()
+        let paths = |(path, real): (&PathBuf, &PathBuf)| 128 + path.as_os_str().len() + real.as_os_str().len();
+        files + lock(&self.real_paths).iter().map(paths).sum::<usize>() + self.remembered.heap_bytes()
     }
 
-    /// Copies the files. The first time, it verifies their checksums, and closes those that only opening needed.
+    /// What is left of the copy.
+    pub fn held_bytes(&self) -> usize {
+        lock(&self.open).iter().map(|open| open.file.held_bytes() + open.decoded.held_bytes()).sum()
+    }
+
+    /// Gives back at least `bytes` of the copy, if it has that many. They are read from the files when they are needed.
+    /// Decoded bytes go last, because they are the slowest to make again.
+    pub fn shed(&self, bytes: usize) {
+        let open = lock(&self.open);
+        let left = open.iter().rev().fold(bytes, |left, open| left.saturating_sub(open.file.shed(left)));
+        open.iter().rev().fold(left, |left, open| left.saturating_sub(open.decoded.shed(left)));
+    }
+
+    /// Copies the files. The first time, it verifies their checksums.
     pub fn take_copy(&self, threads: usize) -> Result<()> {
-        let mut open = lock(&self.open);
+        let open = lock(&self.open);
         let taken = open.iter().try_for_each(|open| {
             // Decoding comes first, because it hashes the blocks that it reads, which then need no second read.
             open.decoded.take_copy()?;
@@ -108,7 +145,6 @@ impl ModelFiles {
         if taken.is_ok() {
             let identify = |OpenFile { file, .. }: &_| ModelFile { path: file.path().into(), digest: file.digest() };
             self.loaded.get_or_init(|| open.iter().map(identify).collect());
-            open.retain(OpenFile::is_in_use);
         }
         drop(open);
         self.drop_buffers();
@@ -136,7 +172,7 @@ impl ModelFiles {
         self.drop_buffers();
     }
 
-    fn drop_buffers(&self) {
+    pub fn drop_buffers(&self) {
         for open in lock(&self.open).iter() {
             open.file.drop_buffer();
             open.decoded.drop_cursors();

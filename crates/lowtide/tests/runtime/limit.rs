@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lowtide::ErrorKind::MemoryLimit;
-use lowtide::{DType, Model, ModelOptions, Runtime, RuntimeOptions, Tensor};
+use lowtide::{DType, Model, ModelOptions, Purpose, Runtime, RuntimeOptions, Tensor};
 
 use crate::returned::wait_until_asleep;
 use crate::setup::{MIB, Setup, assert_fails, assert_grew_at_most, assert_works, fixture, floats, picture, tokens};
@@ -13,6 +13,7 @@ scenarios!(the_planned_total_is_enough, a_model_that_cannot_fit_is_refused_at_lo
 scenarios!(models_share_one_arena, a_sleeping_model_keeps_its_room);
 scenarios!(cpu: lanes_at_different_shapes_share_the_limit);
 scenarios!(cpu: smaller_shapes_fit_where_the_largest_did, other_models_plans_make_way);
+scenarios!(cpu: parsed_programs_make_way_and_come_back_from_the_open_files);
 
 fn the_planned_total_is_enough(setup: &Setup) {
     let (path, input, options) = (setup.model("face", "segmenter.pt"), picture(112, 112), ModelOptions::default());
@@ -137,4 +138,32 @@ fn other_models_plans_make_way(setup: &Setup) {
     (1..=400).for_each(|len| drop(encoder.run(&[tokens(len).into()]).unwrap()));
     assert!(runtime.memory().total_bytes > 2 * MIB);
     wide.run(&runtime.load(&wide.path, &setup.exact()).unwrap(), 1).unwrap();
+}
+
+fn parsed_programs_make_way_and_come_back_from_the_open_files(setup: &Setup) {
+    let folder = tempfile::tempdir().unwrap();
+    let (first, path) = (Wide::write(folder.path(), 200, 8), folder.path().join("segmenter.pt"));
+    std::fs::copy(fixture("segmenter.pt"), &path).unwrap();
+    let held = |runtime: &Runtime, purpose| -> usize {
+        runtime.memory().entries.iter().filter(|entry| entry.purpose == purpose).map(|entry| entry.bytes).sum()
+    };
+    let open = |options: RuntimeOptions| {
+        let runtime = Runtime::new(&options).unwrap();
+        let wide = runtime.load(&first.path, &setup.exact()).unwrap();
+        first.run(&wide, 2).unwrap();
+        let segmenters: Vec<_> = (0..10).map(|_| runtime.load(&path, &setup.exact()).unwrap()).collect();
+        segmenters.iter().for_each(assert_works);
+        (runtime, wide, segmenters)
+    };
+    let (roomy, _wide, _segmenters) = open(setup.options());
+    let (programs, weights) = (held(&roomy, Purpose::Program), held(&roomy, Purpose::Weights));
+    let (tight, wide, segmenters) =
+        open(setup.options().with_memory_limit(roomy.memory().total_bytes - programs * 3 / 4));
+    assert!(held(&tight, Purpose::Program) <= programs / 4);
+
+    drop(folder);
+    first.run(&wide, 1).unwrap();
+    tight.trim().unwrap();
+    segmenters.iter().for_each(assert_works);
+    assert_eq!(held(&tight, Purpose::Weights), weights, "a second parse must find the weights of the first");
 }

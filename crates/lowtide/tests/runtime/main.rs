@@ -39,6 +39,7 @@ macro_rules! scenarios {
 }
 
 mod calls;
+mod cgroup;
 mod device_faults;
 mod driver;
 mod faults;
@@ -46,6 +47,7 @@ mod flat;
 mod forks;
 mod hooks;
 mod indices;
+mod interrupts;
 mod limit;
 mod returned;
 mod setup;

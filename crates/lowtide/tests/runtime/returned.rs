@@ -19,7 +19,13 @@ fn trim_returns_arenas_and_plans(setup: &Setup) {
     assert!(setup.used() > small + 30 * MIB);
     model.runtime().trim().unwrap();
     assert_grew_at_most("left after trim", small, setup.used(), 4 * MIB);
-    assert!(model.memory().entries.iter().all(|entry| matches!(entry.purpose, Purpose::Device | Purpose::Weights)));
+    assert!(
+        model
+            .memory()
+            .entries
+            .iter()
+            .all(|entry| matches!(entry.purpose, Purpose::Device | Purpose::Weights | Purpose::Program))
+    );
     assert_works(&model);
 }
 

@@ -1,12 +1,11 @@
 //! Memory follows `concurrency`, not the callers, and any thread may do anything.
 
-use std::process::Command;
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
-use lowtide::{Device, ErrorKind, Runtime, RuntimeOptions};
+use lowtide::{ErrorKind, Runtime, RuntimeOptions};
 
-use crate::setup::{MIB, Setup, assert_grew_at_most, assert_matches_pytorch, assert_works, fixture, isolated, picture};
+use crate::setup::{MIB, Setup, assert_grew_at_most, assert_matches_pytorch, assert_works, fixture, picture};
 
 scenarios!(
     many_threads_share_the_lanes,
@@ -95,32 +94,4 @@ fn default_threads_follow_the_affinity(_: &Setup) {
     };
     assert_eq!(pinned, 0);
     assert!(Runtime::new(&RuntimeOptions::default()).unwrap().device_description().contains("1 thread"));
-}
-
-/// The quota is written to a file system that only this process sees, in the forms of both versions of cgroups.
-#[test]
-#[ignore = "needs the right to mount"]
-fn default_threads_follow_the_quota() {
-    isolated(concat!(module_path!(), "::default_threads_follow_the_quota"), Device::Cpu, |_| {
-        let has_one = || Runtime::new(&RuntimeOptions::default()).unwrap().device_description().contains("1 thread)");
-        assert!(!has_one(), "this test needs two cores");
-        // SAFETY: it only gives this thread a list of mounts of its own.
-        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
-        for arguments in ["--make-rprivate /", "--types tmpfs quota /sys/fs/cgroup"] {
-            assert!(Command::new("mount").args(arguments.split(' ')).status().unwrap().success());
-        }
-        let files = [
-            ("cgroup.controllers", "cpu"),
-            ("cpu.max", "100000 100000"),
-            ("cpu.cfs_quota_us", "100000"),
-            ("cpu.cfs_period_us", "100000"),
-        ];
-        for line in std::fs::read_to_string("/proc/self/cgroup").unwrap().lines() {
-            let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { panic!("{line}") };
-            let folder = format!("/sys/fs/cgroup/{controllers}{group}");
-            std::fs::create_dir_all(&folder).unwrap();
-            files.iter().for_each(|(name, text)| std::fs::write(format!("{folder}/{name}"), text).unwrap());
-        }
-        assert!(has_one());
-    });
 }

@@ -3,14 +3,19 @@
 //! A constant is a recipe, not data: tracing a model reads no weights, and a recipe's fingerprint lets every plan of a
 //! model find the one copy that was already made from it.
 
+mod region;
+mod stream;
+
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::hash::Hash;
 use std::sync::Arc;
 
+use lowtide_memory::interrupt;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::stored::read_stored;
+pub use self::stream::Stream;
+use crate::stored::{MIN_RUN, read_stored};
 use crate::{
     Array, BinaryOp, Budget, DType, Layout, Op, Result, Scalar, Span, Spent, Storage, TensorType, ensure, evaluate,
 };
@@ -21,14 +26,11 @@ const EAGER_ELEMENTS: usize = 64;
 /// Stored tensors up to this size are read at once: they are shapes, axes and factors that passes want to see.
 const AT_HAND_ELEMENTS: usize = 16;
 
-/// The largest tensor that folding computes in memory.
-pub const MAX_FOLDED_BYTES: usize = 1 << 30;
+/// The largest tensor that is computed when a model loads. A larger one is computed in each call.
+pub(crate) const MAX_FOLDED_BYTES: usize = 1 << 30;
 
 /// What any model may fold, however little it stores.
 pub(crate) const FREELY_FOLDED_BYTES: usize = 64 << 20;
-
-/// What computing a weight may take beyond that, for each element that it is made from.
-const FOLDED_BYTES_EACH: usize = 256;
 
 /// What a constant takes beside its elements and its shape.
 pub(crate) const CONSTANT_BYTES: usize = size_of::<Inner>() + size_of::<Array>() + 96;
@@ -109,7 +111,6 @@ impl Constant {
         budget: &Budget,
     ) -> Result<Option<Self>> {
         budget.charge(48 + 4 * operands.len(), CONSTANT_BYTES + 24 * ty.rank() + 8 * operands.len())?;
-        let id = fingerprint(&(op, ty, &operands));
         let direct = match (&operands[0].0.recipe, op) {
             (Recipe::Stored(storage, dtype, layout), Op::Cast) if *dtype == operands[0].ty().dtype => {
                 Some(Recipe::Stored(storage.clone(), *dtype, layout.clone()))
@@ -123,7 +124,7 @@ impl Constant {
             (Recipe::Computed(..), _) => None,
         };
         if let Some(recipe) = direct {
-            let depth = operands[0].0.depth + 1;
+            let (id, depth) = (fingerprint(&(op, ty, &operands)), operands[0].0.depth + 1);
             return Ok((depth <= MAX_DEPTH).then(|| Self::new(ty.clone(), id, depth, recipe)));
         }
         let at_hand = |operand: &Self| {
@@ -131,14 +132,19 @@ impl Constant {
         };
         let terms = terms_per_element(op, &operands);
         let eager = ty.elements() <= EAGER_ELEMENTS && terms <= 64 * EAGER_ELEMENTS && operands.iter().all(at_hand);
-        let depth = 1 + operands.iter().map(|operand| operand.0.depth).max().unwrap_or(0);
-        let constant = Self::new(ty.clone(), id, depth, Recipe::Computed(op.clone(), operands));
+        let constant = Self::computed(op.clone(), operands, ty.clone());
         if eager {
             budget.charge(constant.cost().work, ty.bytes())?;
             return Ok(Some(Self::literal(constant.read()?)));
         }
         let is_quick = ty.elements().saturating_mul(terms) <= MAX_FOLDED_TERMS;
-        Ok((is_quick && depth <= MAX_DEPTH && ty.bytes() <= max_bytes).then_some(constant))
+        Ok((is_quick && constant.depth() <= MAX_DEPTH && ty.bytes() <= max_bytes).then_some(constant))
+    }
+
+    fn computed(op: Op, operands: Vec<Self>, ty: TensorType) -> Self {
+        let id = fingerprint(&(&op, &ty, &operands));
+        let depth = 1 + operands.iter().map(Self::depth).max().unwrap_or(0);
+        Self::new(ty, id, depth, Recipe::Computed(op, operands))
     }
 
     fn new(ty: TensorType, fingerprint: u128, depth: u32, recipe: Recipe) -> Self {
@@ -190,23 +196,11 @@ impl Constant {
         (layout.extent().len() == 1).then(|| array.get(layout.offset as usize))
     }
 
-    /// Computes the whole tensor.
+    /// Computes the whole tensor at once, with no count of the memory. A [`Stream`] is the way for a large one.
     pub fn read(&self) -> Result<Array> {
         let mut uses = HashMap::new();
         self.count_uses(&mut uses);
         self.compute(&mut uses).map(Arc::unwrap_or_clone)
-    }
-
-    /// Computes part of the first axis. It costs as much as [`Constant::read`] unless [`Constant::is_streamed`].
-    pub fn read_rows(&self, rows: std::ops::Range<usize>) -> Result<Array> {
-        let span = Span::new(rows.start, rows.len());
-        match &self.0.recipe {
-            Recipe::Literal(array, layout) => Ok(array.select(&layout.sliced(0, span))),
-            Recipe::Stored(storage, dtype, layout) => {
-                Ok(read_stored(storage, *dtype, &layout.sliced(0, span))?.cast(self.ty().dtype))
-            }
-            Recipe::Computed(..) => Ok(self.read()?.select(&Layout::contiguous(&self.ty().shape).sliced(0, span))),
-        }
     }
 
     /// Its element type and strides in a file.
@@ -238,27 +232,6 @@ impl Constant {
         stored.for_each(|part| part.release_rows(0..part.ty().shape[0]));
     }
 
-    /// Refuses a constant that takes far more memory to compute than it is made from, since no limit counts that.
-    pub fn check_cost(&self) -> Result<()> {
-        if self.is_streamed() {
-            return Ok(());
-        }
-        let given = self.parts().filter_map(|part| match &part.0.recipe {
-            Recipe::Literal(_, layout) | Recipe::Stored(_, _, layout) => Some(layout.extent().len()),
-            Recipe::Computed(..) => None,
-        });
-        let elements = given.fold(0, usize::saturating_add);
-        let allowed = elements.saturating_mul(FOLDED_BYTES_EACH).saturating_add(FREELY_FOLDED_BYTES);
-        ensure!(
-            self.cost().bytes <= allowed,
-            Unsupported,
-            "computing a weight of type {} passes the limit on folding, {} MiB. Store it in the file instead",
-            self.ty(),
-            allowed >> 20
-        );
-        Ok(())
-    }
-
     /// Itself and all that it is computed from, once each.
     fn parts(&self) -> impl Iterator<Item = &Self> {
         let (mut seen, mut pending) = (HashSet::new(), vec![self]);
@@ -278,8 +251,17 @@ impl Constant {
             let (elements, mut bytes) = (constant.ty().elements(), constant.ty().bytes());
             let work = match &constant.0.recipe {
                 Recipe::Literal(..) => elements,
-                // The gaps between the elements are read too.
-                Recipe::Stored(_, _, layout) => elements + layout.extent().len() / 4,
+                // The gaps between the elements are read too, unless the elements lie in long runs.
+                Recipe::Stored(_, stored, layout) => {
+                    bytes += if *stored == constant.ty().dtype { 0 } else { elements * stored.size() };
+                    let has_runs = layout
+                        .shape
+                        .iter()
+                        .zip(&layout.strides)
+                        .next_back()
+                        .is_some_and(|(&run, &stride)| run >= MIN_RUN && stride == 1);
+                    elements + if has_runs { elements } else { layout.extent().len() / 4 }
+                }
                 Recipe::Computed(op, operands) => {
                     bytes = bytes.saturating_add(scratch_bytes(op, operands, constant.ty()));
                     let each = if let Op::Binary(BinaryOp::Pow | BinaryOp::Rem) = op { 32 } else { 4 };
@@ -308,7 +290,6 @@ impl Constant {
     fn compute(&self, uses: &mut Uses) -> Result<Arc<Array>> {
         let (count, held) = uses.remove(&self.fingerprint()).unwrap_or((1, None));
         let ty = self.ty();
-        ensure!(ty.bytes() <= MAX_FOLDED_BYTES, Unsupported, "a constant of type {ty} is too large to compute at load");
         let array = match (held, &self.0.recipe) {
             (Some(array), _) => array,
             (None, Recipe::Literal(array, layout)) => Arc::new(array.select(layout)),
@@ -316,6 +297,7 @@ impl Constant {
                 Arc::new(read_stored(storage, *dtype, layout)?.cast(ty.dtype))
             }
             (None, Recipe::Computed(op, operands)) => {
+                interrupt::check()?;
                 let arrays = operands.iter().map(|operand| operand.compute(uses)).collect::<Result<Vec<_>>>()?;
                 Arc::new(evaluate::apply(op, &arrays.iter().map(Arc::as_ref).collect::<Vec<_>>(), ty)?)
             }

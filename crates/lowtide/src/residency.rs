@@ -1,0 +1,163 @@
+//! Where a model's weights are: still in its file, in a copy of that file, or packed on the device.
+
+use std::sync::Arc;
+
+use lowtide_compile::{Plan, Target, Weight};
+use lowtide_error::{Result, error};
+use lowtide_memory::{Charge, Ledger, Purpose, Workspace, trim_heap};
+
+use crate::device::Device;
+use crate::files::ModelFiles;
+use crate::lanes::Held;
+use crate::ledgers::{Ledgers, over_limit};
+use crate::weights::{Bound, Weights, block_bytes};
+
+/// By how much the file's copy and the weights together may pass their charge, as part of the fixed 16 MiB.
+const FREE_OVERLAP_BYTES: usize = 1 << 20;
+
+pub(crate) struct Residency {
+    name: Arc<str>,
+    device: Device,
+    stage: Stage,
+    weights: Weights,
+}
+
+enum Stage {
+    /// Nothing is held but room under the limit to wake in.
+    Asleep(Charge),
+    /// The file's copy is held, until the first plan turns it into weights.
+    Loading {
+        /// On the CPU this is for the copy. On a GPU it is for the weights to come.
+        claim: Charge,
+        /// For the copy, where the device is a GPU.
+        _on_host: Charge,
+    },
+    Running,
+}
+
+impl Residency {
+    pub fn new(name: &Arc<str>, device: Device, ledger: &Ledger) -> Self {
+        let stage = Stage::Asleep(ledger.open(name, Purpose::Weights));
+        Self { name: name.clone(), device, stage, weights: Weights::default() }
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        matches!(self.stage, Stage::Asleep(_))
+    }
+
+    /// What the model holds under the limit that its next weights or its waking can use.
+    pub fn claimed(&self) -> usize {
+        match &self.stage {
+            Stage::Asleep(claim) | Stage::Loading { claim, .. } => claim.claimed(),
+            Stage::Running => 0,
+        }
+    }
+
+    /// Claims `bytes` on the device and copies the files, if the model is asleep.
+    pub fn wake(&mut self, bytes: usize, files: &ModelFiles, ledgers: &Ledgers, threads: usize) -> Result<()> {
+        let Self { name, stage: Stage::Asleep(claim), .. } = self else { return Ok(()) };
+        let copy_bytes = if self.device == Device::Cpu { 0 } else { files.bytes() };
+        let on_host = ledgers.host.charge(name, Purpose::Weights, copy_bytes);
+        let _on_host = on_host.map_err(|over| over_limit(format_args!("the copy of {name} on the host"), &over))?;
+        // Room that was kept under the limit may since have gone to other code in the same cgroup.
+        let claimed = claim.resize(bytes).and_then(|()| ledgers.device.check_cgroup(bytes));
+        let claimed = claimed.map_err(|over| over_limit(format_args!("the weights of {name}"), &over));
+        claimed.and_then(|()| files.take_copy(threads)).inspect_err(|_| {
+            files.drop_copy();
+            claim.shrink(0);
+        })?;
+        claim.keep_room(0);
+        self.stage = Stage::Loading { claim: claim.take(), _on_host };
+        Ok(())
+    }
+
+    /// Frees the weights, which no plan may still hold, and keeps their place under the limit with that of `others`.
+    pub fn sleep(&mut self, files: &ModelFiles, ledger: &Ledger, others: impl Iterator<Item = Charge>) {
+        let mut room = ledger.open(&self.name, Purpose::Weights);
+        others.for_each(|mut other| room.inherit_room(&mut other));
+        files.drop_copy();
+        match &mut self.stage {
+            Stage::Asleep(claim) | Stage::Loading { claim, .. } => room.inherit_room(claim),
+            Stage::Running => std::mem::take(&mut self.weights).leave_room(&mut room),
+        }
+        self.stage = Stage::Asleep(room);
+    }
+
+    /// What the weights that `plan` needs, and no earlier plan has made, would take.
+    pub fn missing_bytes(&self, plan: &Plan, target: &dyn Target) -> usize {
+        block_bytes(self.weights.missing(&plan.weights), target)
+    }
+
+    /// Makes those weights, and gives the addresses of all of the plan's.
+    pub fn provide(&mut self, plan: &Plan, packer: &mut Packer) -> Result<Bound> {
+        let Packer { target, files, ledgers, .. } = *packer;
+        let (name, is_first) = (self.name.clone(), matches!(self.stage, Stage::Loading { .. }));
+        let missing = self.weights.missing(&plan.weights);
+        let mut unclaimed = ledgers.device.open(&name, Purpose::Weights);
+        let charge = if let Stage::Loading { claim, .. } = &mut self.stage { claim } else { &mut unclaimed };
+        let bytes = block_bytes(missing.iter().copied(), target);
+        charge
+            .resize(bytes.max(charge.bytes()))
+            .map_err(|over| over_limit(format_args!("the weights of {name}"), &over))?;
+
+        // On the CPU the copy and the weights share one charge, since the one shrinks as the other grows.
+        let (charged, shares_with_copy) = (charge.bytes(), is_first && self.device == Device::Cpu);
+        let (mut overlap, mut looked_at) = (ledgers.device.open(&name, Purpose::Weights), 0);
+        let memory = (!missing.is_empty()).then(|| {
+            let mut memory = packer.lane.backend()?.allocate(bytes)?;
+            missing.iter().try_fold(0, |offset, weight| {
+                let growth = weight.growth_beside_copy();
+                // Summing a copy of many files takes time, so a run of small weights is looked at only now and then.
+                if shares_with_copy && offset + growth > looked_at + FREE_OVERLAP_BYTES / 4 {
+                    looked_at = offset;
+                    let excess = (files.held_bytes() + offset + growth).saturating_sub(charged + FREE_OVERLAP_BYTES);
+                    make_way(excess, growth, &mut overlap, files, &ledgers.device);
+                }
+                packer.pack(weight, &mut *memory, offset).map(|()| offset + weight.bytes)
+            })?;
+            Ok(memory)
+        });
+        let memory = memory.transpose().inspect_err(|_: &lowtide_error::Error| files.drop_buffers())?;
+        files.drop_copy();
+        charge.shrink(bytes);
+        let block = memory.map(|memory| self.weights.add(&missing, memory, charge.take()));
+        if is_first {
+            self.weights.keep(block.clone());
+            self.stage = Stage::Running;
+            trim_heap();
+        }
+        self.weights.bind(&plan.weights).ok_or_else(|| error!(Internal, "a weight of {name} is missing"))
+    }
+}
+
+/// Some weights, such as those that are stored transposed, are held twice until they are packed. This charges the
+/// `excess` that causes. Where there is no room for it, part of the copy goes, and is read from the file when needed.
+fn make_way(excess: usize, growth: usize, overlap: &mut Charge, files: &ModelFiles, ledger: &Ledger) {
+    overlap.grow_towards(excess);
+    // The kernel has not yet counted the charged pages that the weight will touch.
+    let short_in_cgroup = ledger.check_cgroup(growth).map_or_else(|over| over.needed - over.available, |()| 0);
+    files.shed(excess.saturating_sub(overlap.bytes()).max(short_in_cgroup));
+}
+
+/// What making weights needs.
+pub(crate) struct Packer<'a, 'lanes> {
+    pub target: &'a dyn Target,
+    pub files: &'a ModelFiles,
+    pub ledgers: &'a Ledgers,
+    pub workspace: &'a Workspace,
+    pub lane: &'a mut Held<'lanes>,
+}
+
+impl Packer<'_, '_> {
+    fn pack(&mut self, weight: &Weight, memory: &mut dyn lowtide_compile::Memory, mut offset: usize) -> Result<()> {
+        if let Some(bytes) = memory.on_host()
+            && weight.pack_in_place(self.lane.lane()?, self.workspace, &mut bytes[offset..][..weight.bytes])?
+        {
+            return Ok(());
+        }
+        weight.write(self.target, self.workspace, &mut |bytes| {
+            offset += bytes.len();
+            memory.write(offset - bytes.len(), bytes)
+        })
+    }
+}
