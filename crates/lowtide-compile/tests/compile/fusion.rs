@@ -66,7 +66,7 @@ fn a_divisor_of_zero_is_not_folded_into_a_filter() {
         compile(&builder.finish(vec![y]))
     };
     assert_eq!(kernels(&plan(false)), "conv elementwise");
-    let error = plan(true).weights[0].write(&PlainTarget, &mut |_| Ok(())).unwrap_err();
+    let error = plan(true).weights[0].write(&PlainTarget, &Default::default(), &mut |_| Ok(())).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.message().contains("layer head") && error.message().contains("channel 1"), "{error}");
 }
