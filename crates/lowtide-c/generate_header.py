@@ -88,6 +88,8 @@ def declarations(source: str) -> Iterator[str]:
             # A C enum's size is up to the compiler, so enums only name the numbers.
             enum = f"\nenum {{\n{constants}}};" if constants else ""
             yield f"{comment(prefix)}typedef {declare(match[1], match[2])};{enum}"
+        elif match := re.fullmatch(r"const (LOWTIDE_\w+): usize = (\d+)", head):
+            yield f"{comment(prefix)}#define {match[1]} {match[2]}"
         elif not re.fullmatch(r"const LOWTIDE_\w+: lowtide_\w+ = \d+", head):
             sys.exit(f"cannot write `pub {head}` in C")
 

@@ -262,6 +262,9 @@ lowtide_error *lowtide_value_as_string(const lowtide_value *value, const char **
 /// A value of the kind `LOWTIDE_KIND_TENSOR`: a strided array on some device. `lowtide_value_free` frees it.
 typedef lowtide_value lowtide_tensor;
 
+/// The most axes that a tensor may have.
+#define LOWTIDE_MAX_RANK 12
+
 typedef int32_t lowtide_dtype;
 enum {
     LOWTIDE_DTYPE_UNKNOWN = 0,

@@ -11,3 +11,5 @@
 #endif
 
 #include "lowtide/model.hpp"
+
+#undef LOWTIDE_SETTER

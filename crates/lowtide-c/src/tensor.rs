@@ -14,6 +14,10 @@ use crate::value::{give_value, lowtide_value};
 /// A value of the kind `LOWTIDE_KIND_TENSOR`: a strided array on some device. `lowtide_value_free` frees it.
 pub type lowtide_tensor = lowtide_value;
 
+/// The most axes that a tensor may have.
+pub const LOWTIDE_MAX_RANK: usize = 12;
+const _: () = assert!(LOWTIDE_MAX_RANK == MAX_RANK);
+
 pub type lowtide_dtype = i32;
 pub const LOWTIDE_DTYPE_UNKNOWN: lowtide_dtype = 0;
 /// One byte each.

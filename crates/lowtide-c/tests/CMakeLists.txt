@@ -19,6 +19,11 @@ foreach(source c_api.c c_errors.c c_feeds.c cpp_api.cpp feeds.cpp allocations.cp
   target_link_libraries(${name} PRIVATE lowtide::lowtide -pthread -lm ${CMAKE_DL_LIBS})
 endforeach()
 
+# A read of freed memory seldom fails by itself.
+add_executable(lifetimes lifetimes.cpp)
+target_compile_options(lifetimes PRIVATE -fsanitize=address)
+target_link_libraries(lifetimes PRIVATE lowtide::lowtide -fsanitize=address -pthread -lm)
+
 add_executable(unload unload.cpp)
 target_include_directories(unload PRIVATE $<TARGET_PROPERTY:lowtide::lowtide,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(unload PRIVATE ${CMAKE_DL_LIBS})

@@ -102,6 +102,18 @@ static void a_read_times_out_and_another_thread_can_end_it() {
 }
 
 /// It runs first, since CUDA does not survive a fork.
+static void frames_and_batches_know_their_pixels() {
+    const Runtime runtime = new_runtime();
+    const Model echo = runtime.load(NESTED, ModelOptions().entry("echo").image(Image().channels(ChannelOrder::Bgr)));
+    const auto given = [&](const Tensor &pixels) { return echo(pixels).tensor().to_vector<float>(); };
+    const auto open_in = [&](Pixels order) { return runtime.open_feed(VIDEO, FeedOptions().pixels(order)); };
+    const std::vector<float> expected = given(open_in(Pixels::Rgb).read()->tensor);
+    const Tensor frame = open_in(Pixels::Bgr).read()->tensor;
+    CHECK(given(frame) == expected && given(frame.to_host()) == expected);
+    CHECK(given(runtime.copy_to_device(frame)) == expected);
+    CHECK(given(FeedGroup({open_in(Pixels::Bgr)}).read()->tensor) == expected);
+}
+
 static void a_program_may_exit_with_feeds_open() {
     const pid_t child = fork();
     if (child == 0) {
@@ -124,6 +136,7 @@ int main(int count, char **arguments) {
     }
 #define RUN_HERE(test) run(#test " on " + device, test)
     RUN_HERE(frames_go_into_a_model_in_order);
+    RUN_HERE(frames_and_batches_know_their_pixels);
     RUN_HERE(a_frame_outlives_its_runtime);
     RUN_HERE(a_group_gives_batches_and_frames);
     RUN_HERE(a_read_times_out_and_another_thread_can_end_it);

@@ -188,6 +188,7 @@ step the_frames_example_sees_every_digit
 step the_cameras_example_reads_three_videos
 step the_reload_example_runs
 step the_reload_example_shows_flat_memory
+program "$work/tests/lifetimes"
 program "$work/tests/allocations"
 program "$work/tests/unload" "$library" cpu 100
 

@@ -69,9 +69,10 @@ public:
     using reference = const Item &;
 
     Reader() = default;
-    explicit Reader(const Source *source) : source_(source), item_(source->read()) {}
+    explicit Reader(const Source &source) : source_(source), item_(source.read()) {}
 
-    const Item &operator*() const { return *item_; }
+    const Item &operator*() const & { return *item_; }
+    Item operator*() && { return *item_; }
     const Item *operator->() const { return &*item_; }
     Reader &operator++() {
         item_.reset(); // Its place is free for the next.
@@ -82,7 +83,8 @@ public:
     bool operator!=(const Reader &other) const { return !(*this == other); }
 
 private:
-    const Source *source_ = nullptr;
+    /// A copy, so that the iterator may outlive the object that it came from.
+    std::optional<Source> source_;
     std::optional<Item> item_;
 };
 
@@ -101,7 +103,7 @@ public:
             detail::call<lowtide_frame *>(lowtide_feed_read, get(), timeout.count()), lowtide_frame_free);
         return frame ? std::optional(detail::copy(*frame)) : std::nullopt;
     }
-    detail::Reader<Feed, Frame> begin() const { return detail::Reader<Feed, Frame>(this); }
+    detail::Reader<Feed, Frame> begin() const { return detail::Reader<Feed, Frame>(*this); }
     detail::Reader<Feed, Frame> end() const { return {}; }
 
     /// It never holds a password.
@@ -131,7 +133,8 @@ public:
     bool is_closed() const { return lowtide_feed_is_closed(get()); }
 
     /// The C handle, which stays this object's.
-    lowtide_feed *get() const { return handle_.get(); }
+    lowtide_feed *get() const & { return handle_.get(); }
+    lowtide_feed *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
     std::shared_ptr<lowtide_feed> handle_;
@@ -154,14 +157,15 @@ public:
     std::vector<Frame> read_frames(Timeout timeout = forever) const {
         return read_with(lowtide_feed_group_read_frames, timeout).value_or(Batch()).frames;
     }
-    detail::Reader<FeedGroup, Batch> begin() const { return detail::Reader<FeedGroup, Batch>(this); }
+    detail::Reader<FeedGroup, Batch> begin() const { return detail::Reader<FeedGroup, Batch>(*this); }
     detail::Reader<FeedGroup, Batch> end() const { return {}; }
 
     /// Closes its feeds.
     void close() const { detail::check(lowtide_feed_group_close(get())); }
 
     /// The C handle, which stays this object's.
-    lowtide_feed_group *get() const { return handle_.get(); }
+    lowtide_feed_group *get() const & { return handle_.get(); }
+    lowtide_feed_group *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
     template <typename Function> std::optional<Batch> read_with(Function function, Timeout timeout) const {

@@ -18,33 +18,23 @@ enum class Transport : lowtide_transport {
 
 class FeedOptions {
 public:
-    FeedOptions &name(std::string text) { return detail::set(this, name_, std::move(text)); }
-    FeedOptions &size(int height, int width) {
-        fields_.height = height;
-        return detail::set(this, fields_.width, width);
-    }
-    FeedOptions &crop(int left, int top, int width, int height) {
-        fields_.crop_left = left;
-        fields_.crop_top = top;
-        fields_.crop_width = width;
-        return detail::set(this, fields_.crop_height, height);
-    }
-    FeedOptions &pixels(Pixels order) { return detail::set(this, fields_.pixels, order); }
-    FeedOptions &frames(int in_ring) { return detail::set(this, fields_.frames, in_ring); }
-    FeedOptions &transport(Transport protocol) { return detail::set(this, fields_.transport, protocol); }
-    FeedOptions &timeout(std::chrono::duration<double> time) {
-        return detail::set(this, fields_.timeout, time.count());
-    }
-    FeedOptions &reconnect(bool on) { return detail::set(this, fields_.no_reconnect, !on); }
-    FeedOptions &reconnect_delay(std::chrono::duration<double> time) {
-        return detail::set(this, fields_.reconnect_delay, time.count());
-    }
-    FeedOptions &wait(bool on) { return detail::set(this, fields_.no_wait, !on); }
-    FeedOptions &realtime(bool on) { return detail::set(this, fields_.realtime, on); }
-    FeedOptions &repeat(bool on) { return detail::set(this, fields_.repeat, on); }
-    FeedOptions &libavcodec_folders(std::vector<std::string> paths) {
-        return detail::set(this, libavcodec_folders_, std::move(paths));
-    }
+    LOWTIDE_SETTER(FeedOptions, name, (std::string text), name_ = std::move(text))
+    LOWTIDE_SETTER(FeedOptions, size, (int height, int width), fields_.height = height; fields_.width = width)
+    LOWTIDE_SETTER(FeedOptions, crop, (int left, int top, int width, int height),
+                   fields_.crop_left = left; fields_.crop_top = top;
+                   fields_.crop_width = width; fields_.crop_height = height)
+    LOWTIDE_SETTER(FeedOptions, pixels, (Pixels order), detail::set(fields_.pixels, order))
+    LOWTIDE_SETTER(FeedOptions, frames, (int in_ring), fields_.frames = in_ring)
+    LOWTIDE_SETTER(FeedOptions, transport, (Transport protocol), detail::set(fields_.transport, protocol))
+    LOWTIDE_SETTER(FeedOptions, timeout, (std::chrono::duration<double> time), fields_.timeout = time.count())
+    LOWTIDE_SETTER(FeedOptions, reconnect, (bool on), fields_.no_reconnect = !on)
+    LOWTIDE_SETTER(FeedOptions, reconnect_delay, (std::chrono::duration<double> time),
+                   fields_.reconnect_delay = time.count())
+    LOWTIDE_SETTER(FeedOptions, wait, (bool on), fields_.no_wait = !on)
+    LOWTIDE_SETTER(FeedOptions, realtime, (bool on), fields_.realtime = on)
+    LOWTIDE_SETTER(FeedOptions, repeat, (bool on), fields_.repeat = on)
+    LOWTIDE_SETTER(FeedOptions, libavcodec_folders, (std::vector<std::string> paths),
+                   libavcodec_folders_ = std::move(paths))
 
     /// Calls `body` with the C form of these options, which lasts until it returns.
     template <typename Body> auto lend(Body body) const {
@@ -64,12 +54,11 @@ private:
 
 class FeedGroupOptions {
 public:
-    FeedGroupOptions &patience(std::chrono::duration<double> time) {
-        return detail::set(this, fields_.patience, time.count());
-    }
-    FeedGroupOptions &padded(bool on) { return detail::set(this, fields_.padded, on); }
+    LOWTIDE_SETTER(FeedGroupOptions, patience, (std::chrono::duration<double> time), fields_.patience = time.count())
+    LOWTIDE_SETTER(FeedGroupOptions, padded, (bool on), fields_.padded = on)
 
-    const lowtide_feed_group_options *get() const { return &fields_; }
+    const lowtide_feed_group_options *get() const & { return &fields_; }
+    const lowtide_feed_group_options *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
     lowtide_feed_group_options fields_ = detail::zeroed<lowtide_feed_group_options>();

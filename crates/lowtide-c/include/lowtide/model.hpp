@@ -63,7 +63,8 @@ public:
     bool is_closed() const { return lowtide_model_is_closed(get()); }
 
     /// The C handle, which stays this object's.
-    lowtide_model *get() const { return handle_.get(); }
+    lowtide_model *get() const & { return handle_.get(); }
+    lowtide_model *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
     std::shared_ptr<lowtide_model> handle_;
@@ -110,7 +111,8 @@ public:
     bool is_closed() const { return lowtide_runtime_is_closed(get()); }
 
     /// The C handle, which stays this object's.
-    lowtide_runtime *get() const { return handle_.get(); }
+    lowtide_runtime *get() const & { return handle_.get(); }
+    lowtide_runtime *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
     std::shared_ptr<lowtide_runtime> handle_;

@@ -8,6 +8,18 @@
 
 #include "error.hpp"
 
+/// Defines a setter that chains. On a temporary it returns by value, since a reference would dangle in
+/// `const auto &options = RuntimeOptions().threads(2);`.
+#define LOWTIDE_SETTER(Self, name, parameters, ...)                                                                    \
+    Self &name parameters & {                                                                                          \
+        __VA_ARGS__;                                                                                                   \
+        return *this;                                                                                                  \
+    }                                                                                                                  \
+    Self name parameters && {                                                                                          \
+        __VA_ARGS__;                                                                                                   \
+        return static_cast<Self &&>(*this);                                                                            \
+    }
+
 namespace lowtide {
 
 enum class Precision : lowtide_precision {
@@ -71,10 +83,9 @@ inline std::vector<const char *> c_strings(const std::vector<std::string> &texts
     return pointers;
 }
 
-/// The body of a setter.
-template <typename Self, typename Field, typename Given> Self &set(Self *self, Field &field, Given value) {
-    field = static_cast<Field>(std::move(value));
-    return *self;
+/// Stores an enumerator as its C code.
+template <typename Field, typename Given> void set(Field &field, Given value) {
+    field = static_cast<Field>(value);
 }
 
 } // namespace detail
@@ -82,29 +93,27 @@ template <typename Self, typename Field, typename Given> Self &set(Self *self, F
 /// How a picture of H x W x C pixels becomes a model's input: resized, cropped, then (pixel * scale - mean) / std.
 class Image {
 public:
-    Image &size(int height, int width) {
-        fields_.height = height;
-        return detail::set(this, fields_.width, width);
-    }
-    Image &shorter_side(int pixels) { return detail::set(this, fields_.shorter_side, pixels); }
-    Image &interpolation(Interpolation method) { return detail::set(this, fields_.interpolation, method); }
-    Image &antialias(bool on) { return detail::set(this, fields_.no_antialias, !on); }
-    Image &scale(float factor) { return detail::set(this, fields_.scale, factor); }
-    Image &mean(float all) { return mean(all, all, all); }
-    Image &mean(float first, float second, float third) { return per_channel(fields_.mean, first, second, third); }
-    Image &std(float all) { return std(all, all, all); }
-    Image &std(float first, float second, float third) { return per_channel(fields_.std, first, second, third); }
-    Image &channels(ChannelOrder order) { return detail::set(this, fields_.channels, order); }
-    Image &layout(ImageLayout axes) { return detail::set(this, fields_.layout, axes); }
+    LOWTIDE_SETTER(Image, size, (int height, int width), fields_.height = height; fields_.width = width)
+    LOWTIDE_SETTER(Image, shorter_side, (int pixels), fields_.shorter_side = pixels)
+    LOWTIDE_SETTER(Image, interpolation, (Interpolation method), detail::set(fields_.interpolation, method))
+    LOWTIDE_SETTER(Image, antialias, (bool on), fields_.no_antialias = !on)
+    LOWTIDE_SETTER(Image, scale, (float factor), fields_.scale = factor)
+    LOWTIDE_SETTER(Image, mean, (float all), mean(all, all, all))
+    LOWTIDE_SETTER(Image, mean, (float first, float second, float third),
+                   per_channel(fields_.mean, first, second, third))
+    LOWTIDE_SETTER(Image, std, (float all), std(all, all, all))
+    LOWTIDE_SETTER(Image, std, (float first, float second, float third), per_channel(fields_.std, first, second, third))
+    LOWTIDE_SETTER(Image, channels, (ChannelOrder order), detail::set(fields_.channels, order))
+    LOWTIDE_SETTER(Image, layout, (ImageLayout axes), detail::set(fields_.layout, axes))
 
-    const lowtide_image *get() const { return &fields_; }
+    const lowtide_image *get() const & { return &fields_; }
+    const lowtide_image *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
-    Image &per_channel(float *field, float first, float second, float third) {
+    static void per_channel(float *field, float first, float second, float third) {
         field[0] = first;
         field[1] = second;
         field[2] = third;
-        return *this;
     }
 
     lowtide_image fields_ = detail::zeroed<lowtide_image>();
@@ -112,27 +121,20 @@ private:
 
 class RuntimeOptions {
 public:
-    RuntimeOptions &device(Device where) { return detail::set(this, fields_.device, where.get()); }
-    RuntimeOptions &memory_limit(int64_t bytes) { return detail::set(this, fields_.memory_limit, bytes); }
-    RuntimeOptions &threads(int count) { return detail::set(this, fields_.threads, count); }
-    RuntimeOptions &concurrency(int calls) { return detail::set(this, fields_.concurrency, calls); }
-    RuntimeOptions &idle_timeout(std::chrono::duration<double> time) {
-        return detail::set(this, fields_.idle_timeout, time.count());
-    }
+    LOWTIDE_SETTER(RuntimeOptions, device, (Device where), fields_.device = where.get())
+    LOWTIDE_SETTER(RuntimeOptions, memory_limit, (int64_t bytes), fields_.memory_limit = bytes)
+    LOWTIDE_SETTER(RuntimeOptions, threads, (int count), fields_.threads = count)
+    LOWTIDE_SETTER(RuntimeOptions, concurrency, (int calls), fields_.concurrency = calls)
+    LOWTIDE_SETTER(RuntimeOptions, idle_timeout, (std::chrono::duration<double> time),
+                   fields_.idle_timeout = time.count())
     /// A `CUcontext` that outlives the runtime and its results on the GPU. It also sets the device.
-    RuntimeOptions &cuda_context(void *context) {
-        fields_.device.kind = LOWTIDE_DEVICE_CUDA;
-        return detail::set(this, fields_.cuda_context, context);
-    }
+    LOWTIDE_SETTER(RuntimeOptions, cuda_context, (void *context),
+                   fields_.device.kind = LOWTIDE_DEVICE_CUDA; fields_.cuda_context = context)
     /// On by default. Turning it off saves memory, but other code's kernels with recursion or indirect calls crash.
-    RuntimeOptions &keep_cuda_stack_limit(bool on) {
-        return detail::set(this, fields_.keep_cuda_stack_limit, on ? 1 : -1);
-    }
+    LOWTIDE_SETTER(RuntimeOptions, keep_cuda_stack_limit, (bool on), fields_.keep_cuda_stack_limit = on ? 1 : -1)
     /// The GPU that `plan` is for, such as "T4".
-    RuntimeOptions &card(std::string name) { return detail::set(this, card_, std::move(name)); }
-    RuntimeOptions &nvrtc_folders(std::vector<std::string> paths) {
-        return detail::set(this, nvrtc_folders_, std::move(paths));
-    }
+    LOWTIDE_SETTER(RuntimeOptions, card, (std::string name), card_ = std::move(name))
+    LOWTIDE_SETTER(RuntimeOptions, nvrtc_folders, (std::vector<std::string> paths), nvrtc_folders_ = std::move(paths))
 
     /// Calls `body` with the C form of these options, which lasts until it returns.
     template <typename Body> auto lend(Body body) const {
@@ -152,15 +154,13 @@ private:
 
 class ModelOptions {
 public:
-    ModelOptions &precision(Precision arithmetic) { return detail::set(this, precision_, arithmetic); }
+    LOWTIDE_SETTER(ModelOptions, precision, (Precision arithmetic), detail::set(precision_, arithmetic))
     /// Makes the named inputs take pictures, or with no names the first input.
-    ModelOptions &image(const Image &how, std::vector<std::string> names = {}) {
-        image_ = how;
-        return detail::set(this, image_inputs_, std::move(names));
-    }
-    ModelOptions &entry(std::string name) { return detail::set(this, entry_, std::move(name)); }
-    ModelOptions &inputs(std::vector<std::string> names) { return detail::set(this, inputs_, std::move(names)); }
-    ModelOptions &outputs(std::vector<std::string> names) { return detail::set(this, outputs_, std::move(names)); }
+    LOWTIDE_SETTER(ModelOptions, image, (const Image &how, std::vector<std::string> names = {}),
+                   image_ = how; image_inputs_ = std::move(names))
+    LOWTIDE_SETTER(ModelOptions, entry, (std::string name), entry_ = std::move(name))
+    LOWTIDE_SETTER(ModelOptions, inputs, (std::vector<std::string> names), inputs_ = std::move(names))
+    LOWTIDE_SETTER(ModelOptions, outputs, (std::vector<std::string> names), outputs_ = std::move(names))
 
     /// Calls `body` with the C form of these options, which lasts until it returns.
     template <typename Body> auto lend(Body body) const {

@@ -4,8 +4,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "array_ref.hpp"
 #include "options.hpp"
+#include "sizes.hpp"
 
 namespace lowtide {
 
@@ -80,21 +80,27 @@ public:
     DType dtype() const { return static_cast<DType>(lowtide_tensor_dtype(get())); }
     Device device() const { return Device(lowtide_tensor_device(get())); }
     size_t rank() const { return lowtide_tensor_rank(get()); }
-    /// The list lasts as long as the tensor.
-    ArrayRef<int64_t> shape() const { return ArrayRef<int64_t>(lowtide_tensor_shape(get()), rank()); }
+    const Sizes shape() const & { return Sizes(lowtide_tensor_shape(get()), rank()); }
+    Sizes shape() && { return shape(); }
     /// In elements.
-    ArrayRef<int64_t> strides() const { return ArrayRef<int64_t>(lowtide_tensor_strides(get()), rank()); }
+    const Sizes strides() const & { return Sizes(lowtide_tensor_strides(get()), rank()); }
+    Sizes strides() && { return strides(); }
     size_t elements() const { return lowtide_tensor_elements(get()); }
     size_t bytes() const { return lowtide_tensor_bytes(get()); }
     bool is_contiguous() const { return lowtide_tensor_is_contiguous(get()); }
     bool is_writable() const { return lowtide_tensor_is_writable(get()); }
 
     /// The first element, on the tensor's device. `T` is the elements' type or `void`, and `const` if it is read-only.
-    template <typename T = void> T *data() const {
+    ///
+    /// Pointers and handles are lent only where something with a name keeps them alive. So `result.tensor().data()`
+    /// compiles, and `model(x).tensor().data()` does not. To tell the two apart, the accessors of a named object return
+    /// `const` values, and the overloads that are deleted take only temporaries that are not `const`.
+    template <typename T = void> T *data() const & {
         if constexpr (!std::is_void_v<T>) check_element<T>();
         if (!std::is_const_v<T> && !is_writable()) throw InputError("the tensor is read-only. Ask for data<const T>()");
         return static_cast<T *>(lowtide_tensor_data(get()));
     }
+    template <typename T = void> T *data() && = delete; // It would dangle. Keep the tensor in a variable.
 
     /// A contiguous copy on the host, from any device and layout.
     Tensor to_host() const { return Tensor(detail::make(lowtide_tensor_to_host, get())); }
@@ -108,7 +114,8 @@ public:
     }
 
     /// The C handle, which stays this object's.
-    lowtide_tensor *get() const { return reference_.get(); }
+    lowtide_tensor *get() const & { return reference_.get(); }
+    lowtide_tensor *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
     template <typename T> void check_element() const {
@@ -126,11 +133,11 @@ public:
     TensorOptions(DType type) { dtype(type); }
 
     /// Needed for `void *` and for 16-bit floats.
-    TensorOptions &dtype(DType type) { return detail::set(this, fields_.dtype, type); }
+    LOWTIDE_SETTER(TensorOptions, dtype, (DType type), detail::set(fields_.dtype, type))
     /// Only its kind matters: the driver is asked which GPU holds the pointer.
-    TensorOptions &device(Device where) { return detail::set(this, fields_.device_kind, where.get().kind); }
+    LOWTIDE_SETTER(TensorOptions, device, (Device where), fields_.device_kind = where.get().kind)
     /// The `cudaStream_t` or `CUstream` that fills the memory. Each use of the tensor waits for its work so far.
-    TensorOptions &stream(void *producer) { return detail::set(this, fields_.stream, producer); }
+    LOWTIDE_SETTER(TensorOptions, stream, (void *producer), fields_.stream = producer)
 
     lowtide_blob get() const { return fields_; }
 
@@ -141,7 +148,7 @@ private:
 /// Wraps host or GPU memory, which must last while the tensor is used, without copying it. Strides are in elements.
 /// The pointer's type gives the default dtype, and the tensor may serve as an output unless it is `const`.
 template <typename T>
-Tensor from_blob(T *data, ArrayRef<int64_t> shape, ArrayRef<int64_t> strides, const TensorOptions &options = {}) {
+Tensor from_blob(T *data, detail::SizesRef shape, detail::SizesRef strides, const TensorOptions &options = {}) {
     if (!strides.empty() && strides.size() != shape.size()) throw InputError("a tensor needs one stride for each axis");
     lowtide_blob blob = options.get();
     if (blob.dtype == LOWTIDE_DTYPE_UNKNOWN) blob.dtype = static_cast<lowtide_dtype>(dtype_of<T>());
@@ -155,17 +162,17 @@ Tensor from_blob(T *data, ArrayRef<int64_t> shape, ArrayRef<int64_t> strides, co
 }
 
 /// Row-major with no gaps.
-template <typename T> Tensor from_blob(T *data, ArrayRef<int64_t> shape, const TensorOptions &options = {}) {
+template <typename T> Tensor from_blob(T *data, detail::SizesRef shape, const TensorOptions &options = {}) {
     return from_blob(data, shape, ArrayRef<int64_t>(), options);
 }
 
 /// On the host.
-inline Tensor zeros(ArrayRef<int64_t> shape, DType dtype = DType::F32) {
+inline Tensor zeros(detail::SizesRef shape, DType dtype = DType::F32) {
     return Tensor(detail::make(lowtide_tensor_zeros, static_cast<lowtide_dtype>(dtype), shape.data(), shape.size()));
 }
 
 /// A type with no elements behind it, for `plan`, `Model::reserve` and `Model::output_types`.
-inline Tensor placeholder(ArrayRef<int64_t> shape, DType dtype = DType::F32) {
+inline Tensor placeholder(detail::SizesRef shape, DType dtype = DType::F32) {
     const auto code = static_cast<lowtide_dtype>(dtype);
     return Tensor(detail::make(lowtide_tensor_placeholder, code, shape.data(), shape.size()));
 }

@@ -48,10 +48,12 @@ public:
 
     Kind kind() const { return static_cast<Kind>(lowtide_value_kind(get())); }
 
-    Tensor tensor() const {
+    /// `Tensor::data` says why the accessors of a named value return `const`.
+    const Tensor tensor() const & {
         if (kind() != Kind::Tensor) throw InputError("the value is not a tensor. Take an item from it, or see kind()");
         return Tensor(reference_);
     }
+    Tensor tensor() && { return tensor(); }
 
     bool as_bool() const { return detail::call<bool>(lowtide_value_as_bool, get()); }
     int64_t as_int() const { return detail::call<int64_t>(lowtide_value_as_int, get()); }
@@ -61,13 +63,16 @@ public:
     /// The number of items in a tuple, list or dict.
     size_t size() const { return lowtide_value_size(get()); }
     /// An item of a tuple, list or dict, by position. It holds none of the other items' memory.
-    Value operator[](size_t index) const { return Value(detail::make(lowtide_value_item, get(), index)); }
+    const Value operator[](size_t index) const & { return Value(detail::make(lowtide_value_item, get(), index)); }
+    Value operator[](size_t index) && { return (*this)[index]; }
     /// An item of a dict, by its key.
-    Value operator[](const std::string &name) const {
+    const Value operator[](const std::string &name) const & {
         return Value(detail::make(lowtide_value_get, get(), detail::c_string(name)));
     }
+    Value operator[](const std::string &name) && { return (*this)[name]; }
     /// A key of a dict, by position.
-    Value key(size_t index) const { return Value(detail::make(lowtide_value_key, get(), index)); }
+    const Value key(size_t index) const & { return Value(detail::make(lowtide_value_key, get(), index)); }
+    Value key(size_t index) && { return key(index); }
 
     /// Every tensor, depth first: the order of `Model::run_into`'s outputs.
     std::vector<Tensor> tensors() const {
@@ -77,7 +82,8 @@ public:
     }
 
     /// The C handle, which stays this object's.
-    lowtide_value *get() const { return reference_.get(); }
+    lowtide_value *get() const & { return reference_.get(); }
+    lowtide_value *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
     using Handles = detail::CArray<lowtide_value *>;
@@ -112,7 +118,8 @@ public:
     friend Argument named(std::string name, const Value &value);
 
     /// The C form, which lasts as long as this object.
-    lowtide_argument get() const { return {name_ ? detail::c_string(*name_) : nullptr, value_.get()}; }
+    lowtide_argument get() const & { return {name_ ? detail::c_string(*name_) : nullptr, value_.get()}; }
+    lowtide_argument get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
     std::optional<std::string> name_;
