@@ -5,7 +5,7 @@ from pathlib import Path
 
 import lowtide
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", type=Path)
@@ -24,7 +24,7 @@ image = lowtide.Image(size=(112, 112), mean=0.5, std=0.5)
 with lowtide.load(arguments.model, image=image, device=arguments.device, memory_limit=arguments.memory_limit) as model:
     for path in photos:
         with Image.open(path) as photo:
-            features.append(model(ImageOps.exif_transpose(photo)))
+            features.append(model(photo))
     print(model.memory())
 
 # The model has given its memory back. The results are still ours.

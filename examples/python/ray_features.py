@@ -11,7 +11,7 @@ from typing import Any
 import lowtide
 import numpy as np
 import ray.data
-from PIL import Image, ImageOps
+from PIL import Image
 
 
 class Embed:
@@ -20,7 +20,7 @@ class Embed:
         self.model = model
 
     def __call__(self, file: dict[str, Any]) -> dict[str, Any]:
-        features = self.model(ImageOps.exif_transpose(Image.open(BytesIO(file["bytes"]))))[0]
+        features = self.model(Image.open(BytesIO(file["bytes"])))[0]
         memory = self.model.memory()
         return {"path": file["path"], "features": features, "peak": memory.peak_bytes, "limit": memory.limit_bytes}
 

@@ -1,5 +1,7 @@
 """The rarer kinds of argument and result. The compiled module deals with the rest itself."""
 
+import contextlib
+import struct
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,6 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._errors import InputError
+
+ORIENTATION_TAG = 0x0112
+# The `PIL.Image.Transpose` that undoes each EXIF orientation.
+TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def simplify(value: Any, takes_pictures: bool) -> NDArray[Any] | dict[Any, Any]:
@@ -18,7 +32,7 @@ def simplify(value: Any, takes_pictures: bool) -> NDArray[Any] | dict[Any, Any]:
             raise InputError(
                 "a picture needs the model to be loaded with image=lowtide.Image(size=..., mean=..., std=...)"
             )
-        return pixels(value)
+        return pixels(upright(value))
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, memoryview) or hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
@@ -27,6 +41,21 @@ def simplify(value: Any, takes_pictures: bool) -> NDArray[Any] | dict[Any, Any]:
         f"a model cannot take a {type(value).__name__}. Give arrays, numbers, strings and None, or tuples, lists and "
         "dicts of them"
     )
+
+
+def upright(picture: Any) -> Any:
+    """Turns a photo by its EXIF tag, if it is as it came from its file.
+
+    Pillow copies the tag to every image that is made from it, even one that has been turned already.
+    """
+    if picture.format is not None:
+        # Loading turns a TIFF picture, and removes its tag.
+        picture.load()
+        # Pillow raises these for damaged EXIF data, which viewers ignore.
+        with contextlib.suppress(SyntaxError, struct.error):
+            if turn := TURNS.get(picture.getexif().get(ORIENTATION_TAG)):
+                return picture.transpose(sys.modules["PIL.Image"].Transpose[turn])
+    return picture
 
 
 def pixels(picture: Any) -> NDArray[Any]:

@@ -77,6 +77,28 @@ def test_frames_and_batches_know_their_pixels(runtime, method, channels):
         model(runtime.open_feed(VIDEO, pixels="nv12").read())
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("suffix", "orientation"), [*(("jpg", tag) for tag in range(2, 9)), ("png", 6), ("webp", 6), ("tiff", 6)]
+)
+def test_a_photo_is_turned_upright_once(method, tmp_path, suffix, orientation):
+    pillow, operations = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageOps")
+    path, exif = tmp_path / f"photo.{suffix}", pillow.Exif()
+    stored = pillow.fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), "u1"))
+    exif[0x0112] = orientation
+    stored.save(path, exif=exif)
+    with pillow.open(path) as photo, pillow.open(path) as other:
+        turned = operations.exif_transpose(other)
+        assert turned.size == ((4, 6) if orientation > 4 else (6, 4))
+        for given in (photo, photo, turned):
+            np.testing.assert_array_equal(prepared(method, given), turned)
+        assert prepared(method, photo.resize((5, 3))).shape == (3, 5, 3)
+    if suffix != "tiff":
+        stored.save(path, exif=b"Exif\0\0damaged")
+        with pillow.open(path) as photo:
+            assert prepared(method, photo).shape == (4, 6, 3)
+
+
 def test_deep_pixels_are_resized_where_they_lie(method):
     model, pixels = method("same", image=lowtide.Image(size=8)), np.zeros((1000, 1000, 3), "u2")
     model(pixels)
