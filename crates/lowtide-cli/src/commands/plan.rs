@@ -1,7 +1,7 @@
 //! `lowtide plan`.
 
 use clap::Args;
-use lowtide::{ArenaBlock, ArenaMap, Bytes, Device, LargestBatch, MemoryPlan, Result, Tensor, TensorType};
+use lowtide::{ArenaBlock, ArenaMap, Bytes, Device, LargestBatch, MemoryPlan, Result, TensorType};
 use lowtide_ir::error;
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
     let mut job = arguments.job.job(Some(&arguments.shapes))?;
     // The total is mostly wanted as a limit for a program, where the stack limit stays.
     (job.runtime.card, job.runtime.keep_cuda_stack_limit) = (arguments.card.clone(), true);
-    let inputs = job.arguments(0, |ty| Tensor::placeholder(ty.dtype, &ty.shape))?;
+    let inputs = job.placeholders(0)?;
     let plan = lowtide::plan(&job.path, &job.runtime, &job.model, &inputs).map_err(|error| job.explain(error))?;
     let outputs = named(&plan.outputs).into_iter().filter_map(|(name, leaf)| Some((name, leaf.tensor()?.clone())));
     let planned = Planned {
