@@ -141,7 +141,7 @@ impl Binder<'_> {
             }
         }
         match files::read(path)? {
-            Contents::Array(array) => self.set(parameter?.0, Input::value(Tree::Tensor(array))),
+            Contents::Array(array) => self.set(parameter?.0, Input::value(Tree::Tensor(*array))),
             Contents::Archive(arrays) => self.add_archive(name, arrays).map_err(|error| error.at(path.display())),
             Contents::Picture(picture) => self.add_picture(name, picture),
             Contents::Video => self.add_video(name, word),

@@ -17,7 +17,7 @@ pub use picture::Picture;
 const SIGNATURE_BYTES: u64 = 12;
 
 pub enum Contents {
-    Array(Tensor<'static>),
+    Array(Box<Tensor<'static>>),
     /// Arrays by name, in the archive's order.
     Archive(Vec<(String, Tensor<'static>)>),
     Picture(Picture),
@@ -38,7 +38,7 @@ fn read_any(path: &Path) -> Result<Contents> {
     let length = file.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
     let whole = start.as_slice().chain(&file);
     if start.starts_with(npy::MAGIC) {
-        npy::read(whole, length).map(Contents::Array)
+        npy::read(whole, length).map(Box::new).map(Contents::Array)
     } else if start.starts_with(b"PK") {
         npz::read(if length.is_some() { file } else { copy_pipe(whole)? }).map(Contents::Archive)
     } else if let Some(format) = picture::Format::of(&start) {
