@@ -22,7 +22,7 @@ def main() -> int:
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     command = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
     if command != "watch" and (folders := nvrtc_folders()):
-        os.environ["LOWTIDE_NVRTC"] = folders[0]
+        os.environ["LOWTIDE_NVRTC"] = os.pathsep.join(folders)
     if folders := libavcodec_folders():
         os.environ["LOWTIDE_LIBAVCODEC"] = folders[0]
     return _native.command(["lowtide", *sys.argv[1:]], owns_process())

@@ -78,7 +78,7 @@ def nvrtc_folders() -> list[str]:
     # Importing it takes longer than all the rest of the package.
     from pathlib import Path
 
-    folders = [chosen] if (chosen := os.environ.get("LOWTIDE_NVRTC")) else []
+    folders = [chosen for chosen in os.environ.get("LOWTIDE_NVRTC", "").split(os.pathsep) if chosen]
     for folder in map(Path, sys.path):
         if folder.is_absolute() and os.access(folder, os.X_OK) and any(folder.glob("nvidia/*/lib/libnvrtc.so*")):
             folders.append(str(folder))

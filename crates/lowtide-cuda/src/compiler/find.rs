@@ -12,7 +12,9 @@ const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
 /// Libraries to try in order: files that exist, and bare names for the loader to search for.
 pub fn candidates(folders: &[PathBuf], variable: &dyn Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
     let path = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let mut found: Vec<PathBuf> = folders.iter().cloned().chain(path("LOWTIDE_NVRTC")).flat_map(libraries_at).collect();
+    let chosen = variable("LOWTIDE_NVRTC").unwrap_or_default();
+    let mut found: Vec<PathBuf> =
+        folders.iter().cloned().chain(std::env::split_paths(&chosen)).flat_map(libraries_at).collect();
     found.extend(NAMES.map(PathBuf::from));
 
     let toolkits = [path("CUDA_HOME"), path("CUDA_PATH"), Some("/usr/local/cuda".into()), path("CONDA_PREFIX")];

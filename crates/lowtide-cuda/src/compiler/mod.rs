@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use lowtide_ir::{Result, fingerprint};
 
 use cache::Cache;
-use nvrtc::Nvrtc;
+use nvrtc::Search;
 use parallel::in_parallel;
 
 /// Without contraction, each operation rounds as the IR says; kernels write `fmaf` where they want it.
@@ -79,20 +79,37 @@ impl Compiler {
         if sources.is_empty() {
             return Ok(Vec::new());
         }
-        let nvrtc = self.open_nvrtc()?;
-        let results = in_parallel(sources, |source| {
-            let (code, _) = nvrtc.compile(&source.text(), FILES, &OPTIONS).map_err(|error| error.at(source.file))?;
-            self.cache.write(self.key(source), &code);
-            Ok(code)
-        });
-        drop(nvrtc);
+        let codes = self.compile_with(self.search(), sources);
+        self.cache.evict();
         lowtide_memory::trim_heap();
-        results
+        codes
     }
 
-    fn open_nvrtc(&self) -> Result<Nvrtc> {
+    /// What one NVRTC fails on goes to the next. An old release lacks some instructions, and a broken installation
+    /// fails on everything, and neither shows before it is tried.
+    fn compile_with(&self, mut search: Search, sources: &[&Source]) -> Result<Vec<Vec<u8>>> {
+        let mut codes = vec![Vec::new(); sources.len()];
+        let mut left: Vec<_> = sources.iter().enumerate().collect();
+        while !left.is_empty() {
+            let nvrtc = search.next_usable()?;
+            let results = in_parallel(&left, |(_, source)| {
+                let compiled = nvrtc.compile(&source.text(), FILES, &OPTIONS).map_err(|error| error.at(source.file));
+                Ok(compiled.map(|(code, _)| code).inspect(|code| self.cache.write(self.key(source), code)))
+            })?;
+            if let Some(failure) = results.iter().find_map(|result| result.as_ref().err()) {
+                search.pass_over(failure);
+            }
+            for (&(index, _), result) in left.iter().zip(results) {
+                codes[index] = result.unwrap_or_default();
+            }
+            left.retain(|&(index, _)| codes[index].is_empty());
+        }
+        Ok(codes)
+    }
+
+    fn search(&self) -> Search {
         let candidates = find::candidates(&self.folders, &|name| std::env::var_os(name));
-        Nvrtc::first_usable(candidates, self.architecture, self.cuda_major)
+        Search::new(candidates, self.architecture, self.cuda_major)
     }
 
     fn key(&self, source: &Source) -> u128 {

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
-use lowtide_ir::{Result, ensure, error};
+use lowtide_ir::{Error, Result, ensure, error};
 
 use super::find::entries_starting;
 use crate::driver::{Handle, symbol};
@@ -25,24 +25,47 @@ pub struct Nvrtc {
     _builtins: Vec<Library>,
 }
 
-impl Nvrtc {
-    /// The first of the libraries that can compile for the card, and whose code a driver for `cuda_major` runs.
-    pub fn first_usable(candidates: Vec<PathBuf>, architecture: usize, cuda_major: c_int) -> Result<Self> {
-        let mut passed_over = String::new();
-        for path in candidates {
-            match Self::open(&path, architecture, cuda_major) {
+/// Goes through the libraries that may be NVRTC, and remembers why each was passed over.
+pub struct Search {
+    candidates: std::vec::IntoIter<PathBuf>,
+    architecture: usize,
+    cuda_major: c_int,
+    latest: PathBuf,
+    passed_over: String,
+}
+
+impl Search {
+    pub fn new(candidates: Vec<PathBuf>, architecture: usize, cuda_major: c_int) -> Self {
+        let (latest, passed_over) = Default::default();
+        Self { candidates: candidates.into_iter(), architecture, cuda_major, latest, passed_over }
+    }
+
+    /// The next that knows the card's architecture, and whose code the driver runs.
+    pub fn next_usable(&mut self) -> Result<Nvrtc> {
+        while let Some(path) = self.candidates.next() {
+            self.latest = path;
+            match Nvrtc::open(&self.latest, self.architecture, self.cuda_major) {
                 Ok(nvrtc) => return Ok(nvrtc),
-                Err(Some(reason)) => passed_over += &format!("; {} {reason}", path.display()),
+                Err(Some(reason)) => self.passed_over += &format!("; {} {reason}", self.latest.display()),
                 Err(None) => {}
             }
         }
-        let package = if cuda_major >= 13 { "\"nvidia-cuda-nvrtc>=13,<14\"" } else { "nvidia-cuda-nvrtc-cu12" };
-        Err(error!(Device, "no usable NVRTC was found to compile the GPU's kernels{passed_over}").with_remedy(format!(
+        let package = if self.cuda_major >= 13 { "\"nvidia-cuda-nvrtc>=13,<14\"" } else { "nvidia-cuda-nvrtc-cu12" };
+        let remedy = format!(
             "Install it with `pip install {package}` or with the CUDA toolkit, or set LOWTIDE_NVRTC to the folder that \
              holds libnvrtc.so"
-        )))
+        );
+        Err(error!(Device, "no usable NVRTC was found to compile the GPU's kernels{}", self.passed_over)
+            .with_remedy(remedy))
     }
 
+    /// Notes why the one that was last given did not do.
+    pub fn pass_over(&mut self, failure: &Error) {
+        self.passed_over += &format!("; {} was tried ({failure})", self.latest.display());
+    }
+}
+
+impl Nvrtc {
     /// Fails with the reason, or with none if there is no such library.
     fn open(path: &Path, architecture: usize, cuda_major: c_int) -> Result<Self, Option<String>> {
         // SAFETY: NVRTC's initialisers have no preconditions. The types are those of `nvrtc.h`, the list of

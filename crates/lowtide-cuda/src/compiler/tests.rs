@@ -73,7 +73,10 @@ fn covering(sources: Vec<(Source, bool)>, features: impl Fn(&Source) -> Vec<Stri
 
 /// No warning is allowed. A stack is one, since the driver would take memory for it that no plan has counted.
 fn compile_cleanly(card: Card, sources: &[(Source, bool)]) {
-    let nvrtc = Compiler::new(card.architecture, 13, Vec::new()).open_nvrtc().unwrap_or_else(|error| panic!("{error}"));
+    let nvrtc = Compiler::new(card.architecture, 13, Vec::new())
+        .search()
+        .next_usable()
+        .unwrap_or_else(|error| panic!("{error}"));
     let complaints = in_parallel(sources, |(source, may_have_stack)| {
         let strict = (!may_have_stack).then_some("--ptxas-options=--warn-on-local-memory-usage");
         let options: Vec<&str> = OPTIONS.into_iter().chain(strict).collect();
@@ -129,6 +132,19 @@ fn the_suite_reaches_every_file_and_tile() {
 }
 
 #[test]
+fn smaller_clusters_need_no_more_scratch_than_was_planned() {
+    let target = CudaTarget { card: Card::H100, precision: Precision::Tf32, context: ContextCost::Bare };
+    for case in lowtide_conformance::cases().iter().filter(|case| case.name().starts_with("tiles/")) {
+        let plan = lowtide_compile::compile(&case.graph().unwrap(), &target, &Options::default()).unwrap();
+        for (step, launch) in launch::lower(&Card { cluster_blocks: 2, ..Card::H100 }, &plan).unwrap() {
+            assert!(!launch.grid.is_clustered || launch.grid.parts == 2, "{}", case.name());
+            let uses_scratch = launch.source.file == "product_finish.cu";
+            assert!(!uses_scratch || plan.steps[step].scratch.is_some(), "{}", case.name());
+        }
+    }
+}
+
+#[test]
 fn the_cache_key_covers_the_source_the_card_and_the_driver() {
     let key = |architecture, major, op| {
         Compiler::new(architecture, major, Vec::new()).key(&Source::new("reduce.cu").with("OP", op))
@@ -140,8 +156,46 @@ fn the_cache_key_covers_the_source_the_card_and_the_driver() {
 #[test]
 fn a_missing_nvrtc_says_what_to_install() {
     let broken = tempfile::NamedTempFile::new().unwrap();
-    let error = Nvrtc::first_usable(vec!["libnvrtc-absent.so".into(), broken.path().into()], 90, 12).err().unwrap();
+    let error =
+        Search::new(vec!["libnvrtc-absent.so".into(), broken.path().into()], 90, 12).next_usable().err().unwrap();
     assert_eq!(error.kind(), ErrorKind::Device);
     assert!(error.message().contains(&format!("{} does not load", broken.path().display())), "{error}");
     assert!(error.message().contains("pip install nvidia-cuda-nvrtc-cu12"), "{error}");
+}
+
+/// A library that passes for NVRTC 12.0 and knows sm_90. Its code is the byte 7, unless it is to fail.
+fn pretended_nvrtc(path: &std::path::Path, fails: bool) -> PathBuf {
+    let source = path.with_extension("c");
+    let text = "int nvrtcVersion(int *major, int *minor) { return *major = 12, *minor = 0; }
+        int nvrtcGetNumSupportedArchs(int *count) { return *count = 1, 0; }
+        int nvrtcGetSupportedArchs(int *list) { return *list = 90, 0; }
+        int nvrtcCreateProgram(void) { return 0; }
+        int nvrtcCompileProgram(void) { return STATUS; }
+        int nvrtcDestroyProgram(void) { return 0; }
+        int nvrtcGetProgramLogSize(void) { return 1; }
+        int nvrtcGetProgramLog(void) { return 1; }
+        int nvrtcGetCUBINSize(void *program, long *size) { return *size = 1, 0; }
+        int nvrtcGetCUBIN(void *program, char *code) { return *code = 7, 0; }";
+    std::fs::write(&source, text).unwrap();
+    let status = format!("-DSTATUS={}", if fails { 6 } else { 0 });
+    let built =
+        std::process::Command::new("cc").args(["-shared", "-fPIC", &status, "-o"]).args([path, &source]).status();
+    assert!(built.unwrap().success());
+    path.to_owned()
+}
+
+#[test]
+fn an_nvrtc_that_fails_gives_way_to_the_next() {
+    let folder = tempfile::tempdir().unwrap();
+    let [old, new] =
+        [("old.so", true), ("new.so", false)].map(|(name, fails)| pretended_nvrtc(&folder.path().join(name), fails));
+    let cache = Cache::new(&|_| Some(folder.path().into()), 0);
+    let compiler = Compiler { cache, ..Compiler::new(90, 13, Vec::new()) };
+    let compile = |libraries| compiler.compile_with(Search::new(libraries, 90, 13), &[&Source::new("map.cu"); 2]);
+    assert_eq!(compile(vec![old.clone(), new]), Ok(vec![vec![7]; 2]));
+    let error = compile(vec![old]).unwrap_err();
+    assert!(
+        ["old.so", "NVRTC 12.0 failed", "pip install"].iter().all(|word| error.message().contains(word)),
+        "{error}"
+    );
 }
