@@ -1,6 +1,6 @@
 //! GPU memory, as `nvidia-smi` counts it.
 
-use lowtide_cuda::{Gpu, Nvml};
+use lowtide_cuda::Nvml;
 use lowtide_ir::{Result, error};
 
 pub struct GpuGauge {
@@ -9,14 +9,15 @@ pub struct GpuGauge {
     bus_id: Option<String>,
 }
 
+/// A figure is `None` where NVML failed to give it. It is never taken for zero.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GpuReading {
-    /// What the processes in question hold, if the driver gives a figure for any of them.
+    /// What the processes in question hold. It is 0 if the driver lists none of them.
     pub own_bytes: Option<usize>,
-    /// The driver lists one of them, but without a figure.
-    pub is_withheld: bool,
+    /// The driver lists one of them, with or without a figure.
+    pub is_listed: bool,
     /// What all programs hold.
-    pub card_bytes: usize,
+    pub card_bytes: Option<usize>,
 }
 
 /// Whose GPU memory a figure is.
@@ -28,20 +29,29 @@ pub enum GpuScope {
     Process,
     /// Every program's, because the driver hides which part is this one's.
     WholeCard,
+    /// The program may be using a GPU, but the driver gives no figure at all.
+    Unreadable,
 }
 
 impl GpuScope {
     /// Its name in JSON.
     pub fn key(self) -> &'static str {
-        ["unavailable", "unused", "process", "whole_card"][self as usize]
+        ["unavailable", "unused", "process", "whole_card", "unreadable"][self as usize]
     }
 
     /// What to tell the user about the figure, if anything.
     pub fn caveat(self) -> Option<&'static str> {
-        (self == Self::WholeCard).then_some(
-            "The driver hides this program's own GPU memory, as it does in many containers. The GPU figures are for the \
-             whole card, so other programs move them too. In Docker, --pid=host shows each process.",
-        )
+        match self {
+            Self::WholeCard => Some(
+                "The driver hides this program's own GPU memory, as it does in many containers. The GPU figures are for \
+                 the whole card, so other programs move them too. In Docker, --pid=host shows each process.",
+            ),
+            Self::Unreadable => Some(
+                "NVML refused to tell the GPU's memory, so the verdict leaves it out. It does so on a MIG slice without \
+                 the monitoring capability. Check that `nvidia-smi` shows the memory.",
+            ),
+            _ => None,
+        }
     }
 }
 
@@ -60,20 +70,19 @@ impl GpuGauge {
     }
 
     pub fn read(&self, is_own: impl Fn(u32) -> bool) -> GpuReading {
-        let mut reading = GpuReading::default();
-        let add = |gpu: Gpu| {
-            reading.card_bytes += gpu.used_bytes().unwrap_or(0);
-            for process in gpu.processes().into_iter().flatten().filter(|process| is_own(process.id)) {
-                match process.bytes {
-                    Some(bytes) => *reading.own_bytes.get_or_insert(0) += bytes,
-                    None => reading.is_withheld = true,
-                }
-            }
+        let gpus = match &self.bus_id {
+            Some(bus_id) => self.nvml.gpu_at(bus_id).map(|gpu| vec![gpu]),
+            None => self.nvml.gpus(),
         };
-        match &self.bus_id {
-            Some(bus_id) => self.nvml.gpu_at(bus_id).into_iter().for_each(add),
-            None => self.nvml.gpus().into_iter().flatten().for_each(add),
+        let Some(gpus) = gpus.filter(|gpus| !gpus.is_empty()) else { return GpuReading::default() };
+        let lists: Vec<_> = gpus.iter().map(|gpu| gpu.processes()).collect();
+        let own: Vec<_> = lists.iter().flatten().flatten().filter(|process| is_own(process.id)).collect();
+        // A card that refuses its list leaves open whether they are there, unless they were found on another.
+        let is_known = !own.is_empty() || lists.iter().all(Option::is_some);
+        GpuReading {
+            own_bytes: own.iter().map(|process| process.bytes).sum::<Option<usize>>().filter(|_| is_known),
+            is_listed: !own.is_empty(),
+            card_bytes: gpus.iter().map(|gpu| gpu.used_bytes()).sum(),
         }
-        reading
     }
 }

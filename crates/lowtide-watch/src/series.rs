@@ -86,6 +86,11 @@ impl Series {
         self.points[..self.points.partition_point(|point| point.time <= time)].last().map_or(0.0, |point| point.mean)
     }
 
+    /// As [`Series::at`], for a figure whose first readings may have failed: before the first point it is that point's.
+    pub fn nearest(&self, time: f64) -> f64 {
+        self.at(self.points.first().map_or(time, |first| time.max(first.time)))
+    }
+
     /// How fast its floor moves from the first third of a span of time to the last.
     pub fn floor_rate(&self, since: f64, until: f64) -> f64 {
         let third = (until - since) / 3.0;

@@ -50,6 +50,8 @@ struct GpuWatch {
     card: Series,
     was_listed: bool,
     was_withheld: bool,
+    /// At some time the driver did not tell what the program holds.
+    was_refused: bool,
     opened_device: bool,
     loaded_driver: bool,
 }
@@ -142,10 +144,12 @@ impl Watcher {
             (Measure::AddressSpace, sum(|process| process.address_bytes)),
         ];
         if let Some(reading) = gpu {
-            self.gpu.was_listed |= reading.own_bytes.is_some();
-            self.gpu.was_withheld |= reading.is_withheld;
-            self.gpu.card.push(time, reading.card_bytes as f64);
-            figures.push((Measure::Gpu, reading.own_bytes.unwrap_or(0)));
+            self.gpu.was_listed |= reading.is_listed && reading.own_bytes.is_some();
+            self.gpu.was_withheld |= reading.is_listed && reading.own_bytes.is_none();
+            self.gpu.was_refused |= reading.own_bytes.is_none();
+            // A failed reading leaves a gap.
+            reading.card_bytes.into_iter().for_each(|bytes| self.gpu.card.push(time, bytes as f64));
+            figures.extend(reading.own_bytes.map(|bytes| (Measure::Gpu, bytes)));
         }
         figures.into_iter().for_each(|(measure, value)| self.push(measure, time, value));
     }
@@ -158,18 +162,20 @@ impl Watcher {
         let gpu = &self.gpu;
         let card_rose = gpu.card.points().first().is_some_and(|first| gpu.card.peak() >= first.low + CONTEXT_BYTES);
         let may_use_it = gpu.opened_device || (card_rose && (gpu.loaded_driver || self.family.was_unreadable));
+        let is_hidden = gpu.was_withheld || (may_use_it && (card_rose || gpu.was_refused || is_in_container()));
         match gpu.gauge {
             None => GpuScope::Unavailable,
             _ if gpu.was_listed => GpuScope::Process,
-            _ if gpu.was_withheld || (may_use_it && (card_rose || is_in_container())) => GpuScope::WholeCard,
+            _ if gpu.card.points().is_empty() && (is_hidden || gpu.was_refused) => GpuScope::Unreadable,
+            _ if is_hidden => GpuScope::WholeCard,
             _ => GpuScope::Unused,
         }
     }
 
-    /// `None` for a GPU that is absent or unused.
+    /// `None` for a GPU that is absent, unused or unreadable.
     pub(crate) fn series(&self, measure: Measure) -> Option<&Series> {
         match (measure, self.gpu_scope()) {
-            (Measure::Gpu, GpuScope::Unavailable | GpuScope::Unused) => None,
+            (Measure::Gpu, GpuScope::Unavailable | GpuScope::Unused | GpuScope::Unreadable) => None,
             (Measure::Gpu, GpuScope::WholeCard) => Some(&self.gpu.card),
             _ => Some(&self.measures[measure as usize]),
         }

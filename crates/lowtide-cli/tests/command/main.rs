@@ -1,6 +1,7 @@
 //! Runs the `lowtide` binary as a user would. `scripts/fixtures/command_line.py` writes the files and the answers.
 
 mod arrays;
+mod gpu;
 mod pictures;
 mod programs;
 mod refusals;

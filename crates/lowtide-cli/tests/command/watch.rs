@@ -151,12 +151,14 @@ fn a_process_whose_mappings_may_not_be_read_is_still_judged() {
 fn gpu_memory_is_the_programs_own_or_is_said_not_to_be() {
     let (nvml, mut program) = (build("fake_nvml.c", "libnvidia-ml.so.1"), start(&mut Command::new("cat")));
     let watch = |listed: u32, variable: &str| {
+        let (variable, value) = variable.split_once('=').unwrap_or((variable, "1"));
         let mut command = lowtide(&format!("watch --json --seconds 3 --pid {}", program.id()));
-        command.env("LD_LIBRARY_PATH", nvml.folder.path()).env("FAKE_ID", listed.to_string()).env(variable, "1");
+        command.env("LD_LIBRARY_PATH", nvml.folder.path()).env("FAKE_ID", listed.to_string()).env(variable, value);
         Watch::new(command, 3.0)
     };
     let watches = [watch(program.id(), "FAKE_TOLD"), watch(program.id(), "FAKE_WITHHELD"), watch(1, "FAKE_TOLD")];
-    let [own, withheld, other] = watches.map(Watch::report);
+    let refusals = ["FAKE_REFUSALS=1", "FAKE_REFUSALS=2"].map(|variable| watch(program.id(), variable));
+    let ([own, withheld, other], [refused, patchy]) = (watches.map(Watch::report), refusals.map(Watch::report));
     program.wait().unwrap();
 
     assert!(
@@ -170,6 +172,10 @@ fn gpu_memory_is_the_programs_own_or_is_said_not_to_be() {
     );
     assert_near(&withheld["bytes_per_second"], 64.0 * MIB, &withheld);
     assert_eq!([&other["gpu_scope"], &other["verdict"]], ["unused", "flat"]);
+    assert!(refused["gpu_scope"] == "unreadable" && refused["notes"].to_string().contains("NVML refused"), "{refused}");
+    assert_eq!(refused["timeline"]["gpu_bytes"], Value::Null);
+    assert_near(&patchy["bytes_per_second"], 32.0 * MIB, &patchy);
+    assert!(patchy["timeline"]["gpu_bytes"].as_array().unwrap().iter().all(|bytes| *bytes != 0), "{patchy}");
 }
 
 #[test]

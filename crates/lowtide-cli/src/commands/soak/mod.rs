@@ -89,7 +89,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
     let is_still = jobs.len() * largest.calls() == 1 && largest.runtime.device == Device::Cpu;
     let usual_tolerance = if is_still { 256 << 10 } else { 2 << 20 };
     let outcome = describe::Outcome {
-        record: recorder.finish(arguments.tolerance.map_or(usual_tolerance, |tolerance| tolerance.0)),
+        record: recorder.finish(arguments.tolerance.map_or(usual_tolerance, |tolerance| tolerance.0))?,
         planned_bytes: lowtide::plan(&largest.path, &largest.runtime, &largest.model, &inputs)?.total_bytes,
         model: &model,
         calls,

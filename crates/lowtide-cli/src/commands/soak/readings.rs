@@ -87,25 +87,40 @@ impl Recorder {
             threads: process.threads,
             descriptors: process.descriptors().unwrap_or(0),
         });
-        Ok(())
+        // Before the model is loaded, the driver has no reason to list this process.
+        if stage == Stage::Start { Ok(()) } else { self.gpu_scope().map(drop) }
     }
 
-    pub fn finish(self, tolerance_bytes: usize) -> Record {
-        let gpu = match self.gauge {
-            None => GpuScope::Unused,
-            _ if self.readings.iter().any(|reading| reading.gpu.own_bytes.is_some()) => GpuScope::Process,
-            _ => GpuScope::WholeCard,
-        };
+    /// The figure that every reading so far has. A verdict that left some out could pass a leak.
+    fn gpu_scope(&self) -> Result<GpuScope> {
+        let gpu = || self.readings.iter().map(|reading| reading.gpu);
+        match self.gauge {
+            None => Ok(GpuScope::Unused),
+            _ if gpu().any(|gpu| gpu.is_listed) && gpu().all(|gpu| gpu.own_bytes.is_some()) => Ok(GpuScope::Process),
+            _ if gpu().all(|gpu| gpu.card_bytes.is_some()) => Ok(GpuScope::WholeCard),
+            _ => Err(error!(
+                Device,
+                "NVML refused to tell the GPU's memory, so there is nothing to judge. Check that `nvidia-smi` shows it: \
+                 on a MIG slice a container needs the monitoring capability"
+            )),
+        }
+    }
+
+    pub fn finish(self, tolerance_bytes: usize) -> Result<Record> {
+        let gpu = self.gpu_scope()?;
         let peak_resident_bytes = ProcessMemory::read().map_or(0, |process| process.peak_resident_bytes);
-        Record { readings: self.readings, gpu, tolerance_bytes, peak_resident_bytes }
+        Ok(Record { readings: self.readings, gpu, tolerance_bytes, peak_resident_bytes })
     }
 }
 
 impl Record {
     pub fn value(&self, reading: &Reading, measure: Measure) -> f64 {
         (match measure {
-            Measure::Gpu if self.gpu == GpuScope::WholeCard => reading.gpu.card_bytes,
-            Measure::Gpu => reading.gpu.own_bytes.unwrap_or(0),
+            Measure::Gpu => {
+                let GpuReading { own_bytes, card_bytes, .. } = reading.gpu;
+                let bytes = if self.gpu == GpuScope::WholeCard { card_bytes } else { own_bytes };
+                bytes.expect("the scope was chosen so that every reading has its figure")
+            }
             Measure::Threads => reading.threads,
             Measure::Descriptors => reading.descriptors,
             _ => reading.resident.total(),

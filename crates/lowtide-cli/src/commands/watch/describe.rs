@@ -167,7 +167,10 @@ fn charts(report: &Report) -> Vec<Section> {
         };
         let bands = match measure {
             Measure::Resident => std::mem::take(&mut stack),
-            Measure::Gpu => vec![band(title, "gpu", series)],
+            Measure::Gpu => {
+                let values = times.iter().map(|&time| series.nearest(time)).collect();
+                vec![Band { values, ..band(title, "gpu", series) }]
+            }
             Measure::Threads | Measure::Descriptors => vec![band(title, measure.key(), series)],
             _ => vec![band(title, "stacks", series)],
         };

@@ -68,7 +68,8 @@ fn finding(finding: Finding) -> Value {
 
 fn timeline(report: &Report) -> Value {
     let points = report.resident().series.points();
-    let values = |series: &Series| points.iter().map(|point| series.at(point.time).round() as u64).collect::<Value>();
+    let values =
+        |series: &Series| points.iter().map(|point| series.nearest(point.time).round() as u64).collect::<Value>();
     let of = |measure| report.finding(measure).map(|finding| values(finding.series));
     let kinds = report.kinds.iter().map(|found| (found.kind.key().to_owned(), values(found.series)));
     json!({
