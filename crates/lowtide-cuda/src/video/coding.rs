@@ -42,7 +42,7 @@ pub struct Coding {
     /// Of the coded picture.
     pub width: usize,
     pub height: usize,
-    /// The most pictures that are ever kept, for reference or to be shown later. The decoder has one surface more.
+    /// The size of the decoded picture buffer: what the stream declares, or else what its level allows.
     pub kept_pictures: usize,
 }
 
@@ -52,9 +52,9 @@ impl Coding {
         [self.width, self.height].map(|side| side.next_multiple_of(MACROBLOCK))
     }
 
-    /// The parser asks for more: three spare ones in H.265, and in H.264 often all that the level would allow.
+    /// What the parser of release 580 states as its minimum. It says so only once it has seen the stream.
     pub(super) fn surfaces(&self) -> usize {
-        self.kept_pictures.max(1) + 1
+        self.kept_pictures.max(1) + if self.codec == Codec::H264 { 1 } else { 3 }
     }
 
     /// Three whole planes, and not luma followed by halved and interleaved chroma.
@@ -81,14 +81,14 @@ impl Coding {
 
     /// The driver does not say beforehand what a decoder takes. This covers what it took on an H100 with release 580,
     /// from 360p to 2160p: the surfaces, one more for output, and working buffers.
-    pub(super) fn decoder_bytes(&self, page_bytes: usize) -> usize {
+    pub(super) fn decoder_bytes(&self, surfaces: usize, page_bytes: usize) -> usize {
         let pixels = self.width.next_multiple_of(64) * self.height.next_multiple_of(64);
         let surface = pixels * self.sample_bytes() * if self.is_planar() { 6 } else { 3 } / 2;
         let working = match self.codec {
             Codec::H264 => (7 << 20) + pixels,
             Codec::H265 => (8 << 20) + surface * 7 / 6 + pixels * 3,
         };
-        (self.surfaces() + 1) * allocation_bytes(surface, page_bytes) + working
+        (surfaces + 1) * allocation_bytes(surface, page_bytes) + working
     }
 
     /// Refuses what this card cannot decode.
@@ -115,13 +115,13 @@ impl Coding {
     }
 
     /// Its output is the whole coded picture, unscaled.
-    pub(super) fn create_decoder(&self, cuvid: &Cuvid, context: &Arc<Context>) -> Result<Owned> {
+    pub(super) fn create_decoder(&self, cuvid: &Cuvid, context: &Arc<Context>, surfaces: usize) -> Result<Owned> {
         self.check(cuvid, &*context.enter()?)?;
         let [width, height] = self.size();
         let mut settings = DecoderSettings {
             width: width as c_ulong,
             height: height as c_ulong,
-            surfaces: self.surfaces() as c_ulong,
+            surfaces: surfaces as c_ulong,
             codec: self.codec as c_int,
             chroma: self.chroma as c_int,
             flags: layouts::CREATE_ON_VIDEO_ENGINE,
@@ -159,6 +159,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_decoder_has_the_surfaces_that_the_parser_of_release_580_asked_for() {
+        use Codec::*;
+        for (codec, kept_pictures, asked) in [(H264, 1, 2), (H264, 16, 17), (H265, 3, 6), (H265, 5, 8), (H265, 15, 18)]
+        {
+            let coding = Coding { codec, chroma: Chroma::Yuv420, bits: 8, width: 1920, height: 1088, kept_pictures };
+            assert_eq!(coding.surfaces(), asked);
+        }
+    }
+
+    #[test]
     fn the_allowance_covers_what_an_h100_took() {
         use {Chroma::*, Codec::*};
         for (codec, chroma, bits, [width, height], kept_pictures, mib) in [
@@ -173,7 +183,7 @@ mod tests {
             (H265, Yuv444, 8, [1920, 1088], 5, 61.4),
         ] {
             let coding = Coding { codec, chroma, bits, width, height, kept_pictures };
-            let allowed = coding.decoder_bytes(2 << 20) as f64 / f64::from(1 << 20);
+            let allowed = coding.decoder_bytes(kept_pictures + 1, 2 << 20) as f64 / f64::from(1 << 20);
             assert!(allowed > mib - 0.5 && allowed < mib * 1.1 + 4.0, "{coding}: {allowed} MiB for {mib}");
         }
     }

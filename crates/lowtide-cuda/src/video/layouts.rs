@@ -18,7 +18,8 @@ pub struct Sequence {
     _is_progressive: u8,
     pub extra_luma_bits: u8,
     _extra_chroma_bits: u8,
-    _surfaces: u8,
+    /// The fewest that decode it correctly.
+    pub surfaces: u8,
     pub coded_width: c_uint,
     pub coded_height: c_uint,
     _display_area: [c_int; 4],

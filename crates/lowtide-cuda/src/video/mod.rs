@@ -33,7 +33,7 @@ pub struct VideoDevice {
     pub(crate) modules: Arc<Modules>,
     pub(crate) stream: Arc<Owned>,
     pub(crate) page_bytes: usize,
-    pub ledger: Ledger,
+    pub(crate) ledger: Ledger,
 }
 
 impl VideoDevice {
@@ -49,7 +49,7 @@ impl VideoDevice {
     /// What an [`Nvdec`] will hold. Refuses what this card cannot decode.
     pub fn decoder_bytes(&self, coding: &Coding) -> Result<usize> {
         coding.check(Cuvid::get()?, &*self.stream.context.enter()?)?;
-        Ok(coding.decoder_bytes(self.page_bytes))
+        Ok(coding.decoder_bytes(coding.surfaces(), self.page_bytes))
     }
 
     /// What [`VideoDevice::allocate`] really takes.

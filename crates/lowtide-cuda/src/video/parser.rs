@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_ulong, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null;
+use std::sync::Arc;
 
 use lowtide_ir::{Error, ErrorKind, Result};
 
@@ -31,8 +32,8 @@ pub struct Nvdec {
 }
 
 struct Call<'a, 'b> {
-    surfaces: &'a Surfaces,
-    times: &'a mut [Option<i64>],
+    surfaces: &'a mut Surfaces,
+    times: &'a mut Vec<Option<i64>>,
     driver: &'a Driver,
     time: i64,
     on_picture: &'a mut OnPicture<'b>,
@@ -65,13 +66,14 @@ impl Nvdec {
     }
 
     fn parse(&mut self, mut packet: Packet, on_picture: &mut OnPicture) -> Result<bool> {
-        let (parser, surfaces, times) = (self.parser()?, &self.surfaces, &mut self.times[..]);
-        let (current, time) = (surfaces.decoder.context.enter()?, packet.time);
+        let (parser, surfaces, times) = (self.parser()?, &mut self.surfaces, &mut self.times);
+        let (context, cuvid) = (Arc::clone(&surfaces.stream.context), surfaces.cuvid);
+        let (current, time) = (context.enter()?, packet.time);
         let mut call =
             Call { surfaces, times, driver: &current, time, on_picture, is_sound: true, failure: None, panic: None };
         self.call.set(&raw mut call as usize);
         // SAFETY: the packet's bytes are borrowed, and the parser calls back only from inside this function.
-        let parsed = unsafe { surfaces.cuvid.parse(&current, parser, &mut packet) };
+        let parsed = unsafe { cuvid.parse(&current, parser, &mut packet) };
         self.call.set(0);
         if let Some(panic) = call.panic {
             resume_unwind(panic);
@@ -83,10 +85,10 @@ impl Nvdec {
         if let Some(parser) = &self.parser {
             return Ok(parser.raw());
         }
-        let Surfaces { cuvid, coding, decoder, .. } = &self.surfaces;
+        let Surfaces { cuvid, coding, count, stream, .. } = &self.surfaces;
         let mut settings = ParserSettings {
             codec: coding.codec as c_int,
-            surfaces: coding.surfaces() as c_uint,
+            surfaces: *count as c_uint,
             clock_rate: 0,
             tolerated_damage_percent: 0,
             display_delay: 0,
@@ -100,7 +102,7 @@ impl Nvdec {
         // SAFETY: the two functions are a pair, and the parser is dropped before the cell that it points to.
         let parser = unsafe {
             Owned::new(
-                &decoder.context,
+                &stream.context,
                 |driver, parser| cuvid.create_parser(driver, parser, &mut settings),
                 |driver, parser| Cuvid::get()?.destroy_parser(driver, parser),
             )
@@ -111,10 +113,15 @@ impl Nvdec {
 
 impl Call<'_, '_> {
     /// Answers with the number of surfaces that the parser may use, or with 0 to refuse a format that is not ours.
-    fn start_sequence(&mut self, sequence: &Sequence) -> c_int {
-        let coding = &self.surfaces.coding;
-        self.is_sound &= coding.describes(sequence);
-        if self.is_sound { coding.surfaces() as c_int } else { 0 }
+    fn start_sequence(&mut self, sequence: &Sequence) -> Result<c_int> {
+        self.is_sound &= self.surfaces.coding.describes(sequence);
+        if !self.is_sound {
+            return Ok(0);
+        }
+        // The parser has shown the pictures of any earlier sequence by now, so a new decoder loses none.
+        self.surfaces.reserve(sequence.surfaces.into())?;
+        self.times.resize(self.surfaces.count, None);
+        Ok(self.surfaces.count as c_int)
     }
 
     /// # Safety
@@ -122,13 +129,13 @@ impl Call<'_, '_> {
     unsafe fn decode(&mut self, picture: *mut CodedPicture) -> Result<c_int> {
         // SAFETY: the caller vouches for it.
         let CodedPicture { surface, is_field, is_second_field, .. } = unsafe { picture.read() };
-        let Surfaces { cuvid, decoder, stream, .. } = self.surfaces;
+        let (Surfaces { cuvid, stream, .. }, decoder) = (&*self.surfaces, self.surfaces.decoder()?);
         let Some(time) = self.times.get_mut(surface as usize).filter(|_| self.is_sound) else {
             self.is_sound = false;
             return Ok(0);
         };
         // SAFETY: as above, and the decoder has that surface.
-        match unsafe { cuvid.decode(self.driver, decoder.raw(), picture) } {
+        match unsafe { cuvid.decode(self.driver, decoder, picture) } {
             Ok(()) if is_field != 0 && is_second_field != 0 => {}
             Ok(()) => *time = Some(self.time),
             Err(error) if error.kind() == ErrorKind::MemoryLimit => return Err(error),
@@ -143,8 +150,8 @@ impl Call<'_, '_> {
 
     fn display(&mut self, surface: c_int) -> Result<c_int> {
         if let Some(time) = self.times.get_mut(surface as usize).and_then(Option::take) {
-            let (surfaces, driver) = (self.surfaces, self.driver);
-            (self.on_picture)(Picture { time, surface, waiting: self.times, surfaces, driver })?;
+            let (surfaces, decoder, driver) = (&*self.surfaces, self.surfaces.decoder()?, self.driver);
+            (self.on_picture)(Picture { time, surface, decoder, waiting: self.times, surfaces, driver })?;
         }
         Ok(1)
     }
@@ -168,7 +175,7 @@ unsafe fn answer(user_data: *const c_void, step: impl FnOnce(&mut Call) -> Resul
 
 unsafe extern "C" fn on_sequence(user_data: *const c_void, sequence: *mut Sequence) -> c_int {
     // SAFETY: the parser passes its user data, and a description that lasts for this call.
-    unsafe { answer(user_data, |call| Ok(call.start_sequence(&*sequence))) }
+    unsafe { answer(user_data, |call| call.start_sequence(&*sequence)) }
 }
 
 unsafe extern "C" fn on_coded_picture(user_data: *const c_void, picture: *mut CodedPicture) -> c_int {

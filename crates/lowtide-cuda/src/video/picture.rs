@@ -5,7 +5,8 @@ use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 
 use lowtide_compile::Memory;
-use lowtide_ir::{Result, ensure};
+use lowtide_ir::{Result, ensure, error};
+use lowtide_memory::{Charge, Purpose};
 
 use super::convert::{self, Conversion, Crop, Planes};
 use super::layouts::{self, DecodeStatus, MapSettings};
@@ -19,7 +20,12 @@ use crate::owned::Owned;
 pub(super) struct Surfaces {
     pub cuvid: &'static Cuvid,
     pub coding: Coding,
-    pub decoder: Owned,
+    /// `None` after a failure to make it larger.
+    decoder: Option<Owned>,
+    pub count: usize,
+    /// For the surfaces beyond those that the coding foresaw, which the feed has charged.
+    further: Charge,
+    page_bytes: usize,
     pub stream: Owned,
     kernel: Arc<Module>,
     /// Waiting for it sleeps, where waiting for the stream would spin a core for each feed.
@@ -30,9 +36,29 @@ impl Surfaces {
     pub fn new(device: &VideoDevice, coding: Coding) -> Result<Self> {
         let (cuvid, context, source) = (Cuvid::get()?, &device.stream.context, convert::source());
         let kernel = Arc::clone(&device.modules.get(HashSet::from([&source]))?[&source]);
-        let decoder = coding.create_decoder(cuvid, context)?;
+        let (count, further) = (coding.surfaces(), device.ledger.open(&"NVDEC".into(), Purpose::Feed));
+        let decoder = Some(coding.create_decoder(cuvid, context, count)?);
         let (stream, done) = (Owned::stream(context)?, Owned::sleeping_event(context)?);
-        Ok(Self { cuvid, coding, decoder, stream, kernel, done })
+        Ok(Self { cuvid, coding, decoder, count, further, page_bytes: device.page_bytes, stream, kernel, done })
+    }
+
+    pub fn decoder(&self) -> Result<Handle> {
+        self.decoder.as_ref().map(Owned::raw).ok_or_else(|| error!(Device, "NVDEC has no decoder for {}", self.coding))
+    }
+
+    /// Makes a larger decoder if this one has fewer surfaces than `least`. The pictures in it are then lost.
+    pub fn reserve(&mut self, least: usize) -> Result<()> {
+        if least <= self.count && self.decoder.is_some() {
+            return Ok(());
+        }
+        let (coding, count) = (self.coding, least.max(self.count));
+        let [needed, foreseen] = [count, coding.surfaces()].map(|count| coding.decoder_bytes(count, self.page_bytes));
+        self.further.resize(needed - foreseen).map_err(|over| {
+            error!(MemoryLimit, "no room for the {count} surfaces of {coding}: {over}. Raise the memory limit")
+        })?;
+        (self.decoder, self.count) = (None, count);
+        self.decoder = Some(coding.create_decoder(self.cuvid, &self.stream.context, count)?);
+        Ok(())
     }
 }
 
@@ -41,6 +67,7 @@ pub struct Picture<'a> {
     /// That of the access unit which held it.
     pub time: i64,
     pub(super) surface: c_int,
+    pub(super) decoder: Handle,
     /// For each surface, the time of its picture, if that is yet to be shown.
     pub(super) waiting: &'a [Option<i64>],
     pub(super) surfaces: &'a Surfaces,
@@ -98,27 +125,28 @@ impl Picture<'_> {
     /// Whether the hardware met damage in it, or in a picture with an earlier time that is shown later. A B-frame may
     /// depend on such a one. The answer is known only once this picture has been written or waited for.
     pub fn is_damaged(&self) -> bool {
-        let Surfaces { cuvid, decoder, .. } = self.surfaces;
+        let cuvid = self.surfaces.cuvid;
         let earlier = (0..).zip(self.waiting).filter(|(_, time)| time.is_some_and(|time| time < self.time));
         earlier.map(|(surface, _)| surface).chain([self.surface]).any(|surface| {
             let mut report = DecodeStatus::default();
             // SAFETY: the decoder has this surface, and the call only writes the report.
-            let asked = unsafe { cuvid.status(self.driver, decoder.raw(), surface, &mut report) };
+            let asked = unsafe { cuvid.status(self.driver, self.decoder, surface, &mut report) };
             asked.is_ok() && report.status >= layouts::STATUS_ERROR
         })
     }
 
     /// Maps it, lets `enqueue` start work on a stream, and waits for that.
     fn with_planes(&self, enqueue: impl FnOnce(Planes, Handle) -> Result<()>) -> Result<()> {
-        let (Surfaces { cuvid, decoder, stream, done, coding, .. }, driver) = (self.surfaces, self.driver);
+        let (Surfaces { cuvid, stream, done, coding, .. }, driver, decoder) =
+            (self.surfaces, self.driver, self.decoder);
         let mut settings = MapSettings { is_progressive: 1, stream: stream.raw(), ..MapSettings::default() };
         let (mut address, mut pitch): (usize, c_uint) = (0, 0);
         // SAFETY: the surface is on loan while `self` lives, and it is unmapped only when the stream is idle.
         unsafe {
-            cuvid.map(driver, decoder.raw(), self.surface, &mut address, &mut pitch, &mut settings)?;
+            cuvid.map(driver, decoder, self.surface, &mut address, &mut pitch, &mut settings)?;
             let enqueued = enqueue(Planes { address, pitch: pitch as usize, rows: coding.size()[1] }, stream.raw());
             let ended = driver.record_event(done.raw(), stream.raw()).and(driver.synchronize_event(done.raw()));
-            enqueued.and(ended).and(cuvid.unmap(driver, decoder.raw(), address))
+            enqueued.and(ended).and(cuvid.unmap(driver, decoder, address))
         }
     }
 }

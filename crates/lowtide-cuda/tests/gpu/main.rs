@@ -4,3 +4,4 @@ mod lifetimes;
 mod operators;
 mod other_user;
 mod support;
+mod surfaces;

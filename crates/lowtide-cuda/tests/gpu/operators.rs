@@ -56,3 +56,10 @@ fn gpu_operators_as_an_older_card() {
         passes(&open().without_hopper_kernels(), precision, Some(PRODUCTS));
     }
 }
+
+/// As on a slice of a card that has no room for the portable size.
+#[test]
+#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
+fn gpu_operators_with_small_clusters() {
+    passes(&open().with_cluster_blocks(2), Precision::Tf32, Some("tiles/,matmul/"));
+}
