@@ -7,6 +7,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import lowtide
@@ -244,23 +246,126 @@ def test_a_frame_is_not_overwritten_under_a_stream_that_still_reads_it(torch, gr
         with torch.cuda.stream(stream):
             torch.cuda._sleep(1_000_000_000)
             copy.copy_(shared)
-        del shared
         assert not stream.query()
+        del shared
         for _ in range(29):
             source.read()
         stream.synchronize()
         np.testing.assert_array_equal(copy.cpu().reshape(expected.shape), expected)
 
 
-def test_frames_keep_coming_while_torch_captures_a_graph(torch):
+def call_sleep_and_close(torch, x):
+    with lowtide.Runtime(device="cuda", idle_timeout=0.05) as runtime:
+        model = runtime.load(METHODS)
+        for _ in range(2):
+            assert model(np.arange(3, dtype="f4")).tolist() == [1, 3, 5]
+            assert np.asarray(model(x)).tolist() == [3, 7, 11]
+            while runtime.memory().total_bytes:
+                time.sleep(0.01)
+
+
+def open_read_and_close_a_feed(torch, _):
+    with lowtide.Runtime(device="cuda") as runtime:
+        assert sum(torch.from_dlpack(frame).ndim == 3 for frame in itertools.islice(runtime.open_feed(VIDEO), 20)) == 20
+
+
+@pytest.mark.parametrize("work", [call_sleep_and_close, open_read_and_close_a_feed])
+@pytest.mark.parametrize("on_another_thread", [True, False])
+def test_a_capture_stays_intact(torch, affine, work, on_another_thread):
+    graph, count = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda") + 1
+    on_gpu = affine(Foreign(torch.arange(3.0, device="cuda")))
+    with ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
+        count += 1
+        if on_another_thread:
+            pool.submit(work, torch, on_gpu).result()
+        else:
+            work(torch, on_gpu)
+        del on_gpu
+        count += 1
+    graph.replay()
+    assert count.item() == 3
+
+
+def test_shared_frames_may_be_let_go_during_a_capture(torch):
     with lowtide.Runtime(device="cuda") as runtime:
         feed, graph, x = runtime.open_feed(VIDEO), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda") + 1
+        feed.read()
         with torch.cuda.graph(graph):
             x += 1
-            assert sum(1 for _ in itertools.islice(feed, 20)) == 20
+            assert sum(torch.from_dlpack(frame).ndim == 3 for frame in itertools.islice(feed, 20)) == 20
         graph.replay()
         assert x.item() == 2
 
 
+def test_a_call_on_a_captured_stream_is_refused(torch, affine):
+    graph, x = torch.cuda.CUDAGraph(), torch.ones(3, device="cuda")
+    with torch.cuda.graph(graph):
+        x += 1
+        with pytest.raises(lowtide.InputError, match="being captured"):
+            affine(x)
+    graph.replay()
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_the_capture_of_a_blocking_stream_stays_intact(cupy, affine):
+    x, stream = cupy.zeros(3, "f4") + 1, cupy.cuda.Stream()
+    on_gpu = affine(Foreign(x))
+    stream.begin_capture()
+    with stream:
+        x += 1
+    assert np.asarray(affine(on_gpu)).tolist() == [7, 7, 7]
+    stream.end_capture().launch(stream)
+    stream.synchronize()
+    assert x.tolist() == [2, 2, 2]
+
+
+RECURSIVE_KERNEL = """
+__device__ __noinline__ int fibonacci(int n) { return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2); }
+extern "C" __global__ void run(int *values) { values[threadIdx.x] = fibonacci(values[threadIdx.x]); }
+"""
+
+
+def recurse_beside_lowtide(keep_cuda_stack_limit):
+    """It runs in a fresh process, in which lowtide makes the context, and prints the MiB that lowtide took."""
+    import cupy
+
+    start, options = used_mib(), {} if keep_cuda_stack_limit else {"keep_cuda_stack_limit": False}
+    model = lowtide.load(DIGITS, device="cuda", **options)
+    model(np.ones((1, 3, 16, 16), "f4"))
+    print(json.dumps({"card": used_mib() - start, "ledger": model.memory().total_bytes >> 20}))
+    values = cupy.asarray(np.full(32, 12, "i4"))
+    if not keep_cuda_stack_limit:
+        model.close()
+    assert cupy.cuda.runtime.deviceGetLimit(cupy.cuda.runtime.cudaLimitStackSize) == 1024
+    cupy.RawKernel(RECURSIVE_KERNEL, "run")((1,), (32,), (values,))
+    assert values.tolist() == [144] * 32
+
+
+@pytest.mark.parametrize("scenario", ["recurse", "recurse after a lowered limit"])
+def test_a_recursive_kernel_has_its_stack(cupy, scenario):
+    print(f"\nMiB, {scenario}: {python(__file__, scenario).stdout}")
+
+
+def fork_after_planning():
+    """It runs in a fresh process, as a server's master does."""
+    plan = lowtide.plan(DIGITS, (1, 3, 16, 16), device="cuda")
+    if (child := os.fork()) == 0:
+        lowtide.load(DIGITS, device="cuda", memory_limit=plan.total_bytes)(np.ones((1, 3, 16, 16), "f4"))
+        print(json.dumps([plan.card, plan.total_bytes]), flush=True)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_plan_is_for_this_card_and_leaves_the_process_free_to_fork(torch):
+    torch.cuda.init()
+    plan = lowtide.plan(DIGITS, (1, 3, 16, 16), device="cuda")
+    assert json.loads(python(__file__, "fork").stdout) == [torch.cuda.get_device_name(0), plan.total_bytes]
+
+
 if __name__ == "__main__":
-    share_the_gpu(sys.argv[1])
+    if sys.argv[1] == "fork":
+        fork_after_planning()
+    elif sys.argv[1].startswith("recurse"):
+        recurse_beside_lowtide(sys.argv[1] == "recurse")
+    else:
+        share_the_gpu(sys.argv[1])

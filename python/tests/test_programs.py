@@ -39,6 +39,14 @@ def test_the_command_runs_a_model():
     assert failed.returncode == 1 and "absent.pt" in json.dumps(json.loads(failed.stdout))
 
 
+def test_the_command_owns_only_a_process_that_was_started_for_it(tmp_path):
+    ask = "import sys, lowtide.__main__ as command; print(command.owns_process())"
+    for name, owns in [("lowtide", "True"), ("service.py", "False")]:
+        (tmp_path / name).write_text(ask)
+        assert python(tmp_path / name, "run", "model.pt").stdout.strip() == owns
+    assert python("-c", f"import sys; sys.argv = ['lowtide', 'run']; {ask}").stdout.strip() == "False"
+
+
 def test_watch_leaves_its_program_as_it_would_be_alone():
     watch = [sys.executable, "-m", "lowtide", "watch", "--"]
     show = ["sh", "-c", "echo $LOWTIDE_NVRTC; grep -E 'Sig(Ign|Blk)' /proc/self/status; exit 3"]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use lowtide::{Device, ErrorKind, ModelOptions, Result, Runtime, Tensor};
 
-use crate::driver::{Behind, alive, step_in, with_failing_call};
+use crate::driver::{Behind, alive, new_cache, step_in, with_failing_call};
 use crate::forks::{assert_succeeds, fork};
 use crate::returned::wait_until_asleep;
 use crate::setup::{MIB, Setup, assert_fails, assert_grew_at_most, assert_works, fixture, isolated, picture};
@@ -139,13 +139,6 @@ fn another_process_may_fill_the_gpu(setup: &Setup) {
     assert_works(&model);
     drop(model);
     assert_grew_at_most("left after close", start, setup.used(), 5 * MIB);
-}
-
-fn new_cache() -> tempfile::TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    // SAFETY: a scenario has its process to itself, and has started no thread yet.
-    unsafe { std::env::set_var("LOWTIDE_CACHE_DIR", folder.path()) };
-    folder
 }
 
 fn kernels(cache: &Path) -> Vec<PathBuf> {

@@ -2,17 +2,17 @@
 //!
 //! Without a GPU it also stands in for the driver. That one computes nothing, so it shows only lifetimes and errors.
 
+mod guest;
+mod pretended;
+
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 /// Every argument of the driver's is an integer or a pointer, and a function ignores those beyond its own.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, usize) -> c_int;
 
 const OUT_OF_MEMORY: c_int = 2;
-const DEVICE_MEMORY: c_int = 2;
 
 /// The starts of the names of the functions that make something, and of those that undo them.
 const PAIRS: [[&str; 2]; 12] = [
@@ -52,6 +52,14 @@ pub fn step_in(behind: Behind) {
     BEHIND.get_or_init(|| behind);
 }
 
+/// Gives the process an empty kernel cache.
+pub fn new_cache() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    // SAFETY: a scenario has its process to itself, and has started no thread yet.
+    unsafe { std::env::set_var("LOWTIDE_CACHE_DIR", folder.path()) };
+    folder
+}
+
 /// Runs `work` with its driver call number `index` failing, and names that call if it made so many.
 pub fn with_failing_call(index: usize, work: impl FnOnce()) -> Option<&'static str> {
     STATE.lock().unwrap().calls_until_failure = index as isize;
@@ -80,36 +88,12 @@ fn call(slot: usize, arguments @ [a, b, c, d, e, f, g, h]: [usize; 8]) -> c_int 
         }
     }
     // SAFETY: these are the arguments that lowtide gave for this function.
-    let status = unsafe { real.map_or_else(|| pretend(name, arguments), |real| real(a, b, c, d, e, f, g, h)) };
+    let status =
+        unsafe { real.map_or_else(|| pretended::gpu().answer(name, arguments), |real| real(a, b, c, d, e, f, g, h)) };
     if let (0, Some([maker, _])) = (status, makes.or(undoes)) {
         *state.alive.entry(maker).or_default() += if makes.is_some() { 1 } else { -1 };
     }
     if fails { OUT_OF_MEMORY } else { status }
-}
-
-/// Answers as an H100 would.
-unsafe fn pretend(name: &str, [result, question, answers, ..]: [usize; 8]) -> c_int {
-    static HOST_WORD: AtomicUsize = AtomicUsize::new(0);
-    static PLACES: AtomicUsize = AtomicUsize::new(1);
-    // SAFETY: each of these functions writes a result of this type through this argument.
-    unsafe {
-        let (int, word) = (result as *mut c_int, result as *mut usize);
-        match (name, question as c_int) {
-            ("cuDriverGetVersion", _) => *int = 13_000,
-            ("cuDeviceGetCount", _) | ("cuDeviceGetAttribute", 102) => *int = 1,
-            ("cuDeviceGetAttribute", 16) => *int = 132,
-            ("cuDeviceGetAttribute", 39) => *int = 2048,
-            ("cuDeviceGetAttribute", 75) => *int = 9,
-            ("cuDeviceGetAttribute", 97) => *int = 227 << 10,
-            ("cuDeviceTotalMem_v2", _) => *word = 80 << 30,
-            ("cuMemGetAllocationGranularity", _) => *word = 2 << 20,
-            ("cuMemHostAlloc", _) => *word = HOST_WORD.as_ptr() as usize,
-            ("cuMemAlloc_v2" | "cuMemAddressReserve", _) => *word = PLACES.fetch_add(1, Relaxed) << 37,
-            ("cuPointerGetAttributes", _) => **(answers as *const *mut c_int) = DEVICE_MEMORY,
-            _ => {}
-        }
-    }
-    0
 }
 
 unsafe extern "C" fn entry<const HIGH: usize, const LOW: usize>(
