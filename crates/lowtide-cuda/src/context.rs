@@ -22,7 +22,8 @@ struct Retained {
 pub struct Context {
     pub device: Device,
     handle: Handle,
-    is_retained: bool,
+    /// It is the device's primary context, and this holds a share of it.
+    pub is_primary: bool,
     /// lowtide created it, and has held it ever since.
     pub is_ours: bool,
     /// How many calls of [`Context::await_queued_work`] have begun, and the number of the latest that has ended.
@@ -33,9 +34,9 @@ pub struct Context {
 }
 
 impl Context {
-    fn new(device: Device, handle: Handle, is_retained: bool, is_ours: bool) -> Self {
+    fn new(device: Device, handle: Handle, is_primary: bool, is_ours: bool) -> Self {
         let (waits_begun, waits_ended, unfreed) = Default::default();
-        Self { device, handle, is_retained, is_ours, waits_begun, waits_ended, unfreed }
+        Self { device, handle, is_primary, is_ours, waits_begun, waits_ended, unfreed }
     }
 
     /// The device's primary context, which the CUDA runtime and so the frameworks use too. The driver counts its users.
@@ -167,7 +168,7 @@ impl Drop for Context {
             // This is the last chance. What fails again goes with the context.
             self.enter().and_then(|current| self.free_leftovers(&current)).ok();
         }
-        if self.is_retained {
+        if self.is_primary {
             let (_inside, _relaxed) = (fork::enter(), driver.relax_capture_mode());
             let mut retained = lock(&RETAINED);
             // SAFETY: this pairs with the retain, and all that lived in the context held a share of `self`.

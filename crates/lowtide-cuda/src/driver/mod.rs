@@ -85,6 +85,12 @@ functions! {
     limit = cuCtxGetLimit(value: &mut usize, limit: c_int);
     set_limit = cuCtxSetLimit(limit: c_int, value: usize);
 
+    device_resource = cuDeviceGetDevResource(device: c_int, resource: &mut DeviceResource, kind: c_int);
+    describe_resources = cuDevResourceGenerateDesc(set: &mut Handle, resources: &mut DeviceResource, count: c_uint);
+    create_green_context = cuGreenCtxCreate(green: &mut Handle, resources: Handle, device: c_int, flags: c_uint);
+    destroy_green_context = cuGreenCtxDestroy(green: Handle);
+    context_of_green = cuCtxFromGreenCtx(context: &mut Handle, green: Handle);
+
     allocate = cuMemAlloc_v2(address: &mut usize, bytes: usize);
     free = cuMemFree_v2(address: usize);
     allocate_host = cuMemHostAlloc(address: &mut usize, bytes: usize, flags: c_uint);

@@ -19,6 +19,8 @@ pub const LIMIT_STACK_SIZE: c_int = 0;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const RESOURCE_MULTIPROCESSORS: c_int = 1;
+pub const GREEN_CONTEXT_DEFAULT_STREAM: c_uint = 1;
 pub const HOST_ALLOC_DEVICE_MAP: c_uint = 2;
 pub const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
 pub const FUNCTION_SHARED_PERCENT: c_int = 9;
@@ -37,6 +39,11 @@ pub const POINTER_DEVICE_ORDINAL: c_int = 9;
 pub const POINTER_RANGE_START: c_int = 11;
 pub const POINTER_RANGE_BYTES: c_int = 12;
 pub const MEMORY_TYPE_DEVICE: usize = 2;
+
+/// `CUdevResource`, which only ever passes from the driver back to it.
+#[derive(Default)]
+#[repr(C)]
+pub struct DeviceResource([u64; 18]);
 
 /// `CUmemLocation`.
 #[repr(C)]

@@ -5,6 +5,7 @@
 
 mod coding;
 mod convert;
+mod green_context;
 mod layouts;
 mod library;
 mod parser;
@@ -23,6 +24,7 @@ pub use coding::{Chroma, Codec, Coding};
 #[cfg(test)]
 pub(crate) use convert::source as conversion_source;
 pub use convert::{Conversion, Crop};
+use green_context::GreenContext;
 use library::Cuvid;
 pub use parser::{Nvdec, OnPicture};
 pub use picture::Picture;
@@ -49,7 +51,7 @@ impl VideoDevice {
     /// What an [`Nvdec`] will hold. Refuses what this card cannot decode.
     pub fn decoder_bytes(&self, coding: &Coding) -> Result<usize> {
         coding.check(Cuvid::get()?, &*self.stream.context.enter()?)?;
-        Ok(coding.decoder_bytes(coding.surfaces(), self.page_bytes))
+        Ok(coding.decoder_bytes(coding.surfaces(), self.page_bytes) + GreenContext::BYTES)
     }
 
     /// What [`VideoDevice::allocate`] really takes.

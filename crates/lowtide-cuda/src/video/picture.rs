@@ -9,6 +9,7 @@ use lowtide_ir::{Result, ensure, error};
 use lowtide_memory::{Charge, Purpose};
 
 use super::convert::{self, Conversion, Crop, Planes};
+use super::green_context::GreenContext;
 use super::layouts::{self, DecodeStatus, MapSettings};
 use super::library::Cuvid;
 use super::{Coding, VideoDevice};
@@ -22,6 +23,8 @@ pub(super) struct Surfaces {
     pub coding: Coding,
     /// `None` after a failure to make it larger.
     decoder: Option<Owned>,
+    /// The decoder's context, which must outlive it.
+    green: Option<GreenContext>,
     pub count: usize,
     /// For the surfaces beyond those that the coding foresaw, which the feed has charged.
     further: Charge,
@@ -37,9 +40,11 @@ impl Surfaces {
         let (cuvid, context, source) = (Cuvid::get()?, &device.stream.context, convert::source());
         let kernel = Arc::clone(&device.modules.get(HashSet::from([&source]))?[&source]);
         let (count, further) = (coding.surfaces(), device.ledger.open(&"NVDEC".into(), Purpose::Feed));
-        let decoder = Some(coding.create_decoder(cuvid, context, count)?);
+        let green = GreenContext::within(context);
+        let decoder =
+            Some(coding.create_decoder(cuvid, green.as_ref().map_or(context, |green| &green.context), count)?);
         let (stream, done) = (Owned::stream(context)?, Owned::sleeping_event(context)?);
-        Ok(Self { cuvid, coding, decoder, count, further, page_bytes: device.page_bytes, stream, kernel, done })
+        Ok(Self { cuvid, coding, decoder, green, count, further, page_bytes: device.page_bytes, stream, kernel, done })
     }
 
     pub fn decoder(&self) -> Result<Handle> {
@@ -57,7 +62,8 @@ impl Surfaces {
             error!(MemoryLimit, "no room for the {count} surfaces of {coding}: {over}. Raise the memory limit")
         })?;
         (self.decoder, self.count) = (None, count);
-        self.decoder = Some(coding.create_decoder(self.cuvid, &self.stream.context, count)?);
+        let context = self.green.as_ref().map_or(&self.stream.context, |green| &green.context);
+        self.decoder = Some(coding.create_decoder(self.cuvid, context, count)?);
         Ok(())
     }
 }
