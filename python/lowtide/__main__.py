@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 from . import _native
 from ._options import libavcodec_folders, nvrtc_folders
@@ -11,7 +12,7 @@ from ._options import libavcodec_folders, nvrtc_folders
 def owns_process() -> bool:
     """Whether Python was started to run this command, as a script or with `-m`, and not a program that calls it."""
     program = sys.orig_argv[-len(sys.argv) :][:1]
-    return [os.path.basename(word) for word in program] == ["lowtide"]
+    return [Path(word).name for word in program] == ["lowtide"]
 
 
 def main() -> int:

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use lowtide_ir::{Result, bail, ensure};
-use lowtide_memory::{fork, lock};
+use lowtide_memory::lock;
 
 use crate::device::Device;
 use crate::driver::{self, Capture, Driver, Handle, Relaxed};
@@ -41,7 +41,8 @@ impl Context {
 
     /// The device's primary context, which the CUDA runtime and so the frameworks use too. The driver counts its users.
     pub fn primary(device: Device) -> Result<Arc<Self>> {
-        let (_inside, _relaxed) = (fork::enter(), device.driver.relax_capture_mode()?);
+        // This fails in a forked child, which may have inherited the lock shut.
+        let _relaxed = device.driver.relax_capture_mode()?;
         let mut retained = lock(&RETAINED);
         let entry = retained.iter().find(|entry| entry.device == device.id);
         if let Some(context) = entry.and_then(|entry| entry.context.upgrade()) {
@@ -86,7 +87,6 @@ impl Context {
         let id = driver.buffer_id(address);
         // SAFETY: the caller gives the allocation up.
         if unsafe { driver.free(address) }.is_err() && !driver.is_inherited() {
-            let _inside = fork::enter();
             lock(&self.unfreed).push((address, id));
         }
     }
@@ -169,7 +169,7 @@ impl Drop for Context {
             self.enter().and_then(|current| self.free_leftovers(&current)).ok();
         }
         if self.is_primary {
-            let (_inside, _relaxed) = (fork::enter(), driver.relax_capture_mode());
+            let _relaxed = driver.relax_capture_mode();
             let mut retained = lock(&RETAINED);
             // SAFETY: this pairs with the retain, and all that lived in the context held a share of `self`.
             let _ = unsafe { driver.release_primary(id) };

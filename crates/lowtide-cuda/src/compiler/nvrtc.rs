@@ -42,7 +42,7 @@ impl Search {
 
     /// The next that knows the card's architecture, and whose code the driver runs.
     pub fn next_usable(&mut self) -> Result<Nvrtc> {
-        while let Some(path) = self.candidates.next() {
+        for path in self.candidates.by_ref() {
             self.latest = path;
             match Nvrtc::open(&self.latest, self.architecture, self.cuda_major) {
                 Ok(nvrtc) => return Ok(nvrtc),

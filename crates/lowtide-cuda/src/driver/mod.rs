@@ -35,11 +35,13 @@ macro_rules! functions {
         pub struct Driver {
             process: u32,
             describe: Option<unsafe extern "C" fn(Status, &mut *const c_char) -> Status>,
+            /// Its status is an answer, so it is not made into an error as the others' are.
+            is_capturing: Option<unsafe extern "C" fn(Handle, &mut c_int) -> Status>,
             $($method: Option<unsafe extern "C" fn($($ty),*) -> Status>,)*
             _library: Library,
         }
 
-        #[allow(clippy::too_many_arguments, dead_code)]
+        #[allow(clippy::too_many_arguments)]
         impl Driver {
             fn bind(library: Library) -> Self {
                 // SAFETY: the types are those of `cuda.h`, and the table keeps the library loaded.
@@ -47,6 +49,7 @@ macro_rules! functions {
                     Self {
                         process: std::process::id(),
                         describe: symbol(&library, "cuGetErrorString"),
+                        is_capturing: symbol(&library, "cuStreamIsCapturing"),
                         $($method: symbol(&library, stringify!($symbol)),)*
                         _library: library,
                     }
@@ -119,7 +122,6 @@ functions! {
     destroy_stream = cuStreamDestroy_v2(stream: Handle);
     synchronize_stream = cuStreamSynchronize(stream: Handle);
     swap_capture_mode = cuThreadExchangeStreamCaptureMode(mode: &mut c_int);
-    is_capturing = cuStreamIsCapturing(stream: Handle, state: &mut c_int);
     wait_for_event = cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
     create_event = cuEventCreate(event: &mut Handle, flags: c_uint);
     destroy_event = cuEventDestroy_v2(event: Handle);
