@@ -158,6 +158,13 @@ static void the_plan_is_a_limit_that_is_enough() {
     const auto half = ModelOptions().precision(Precision::F16);
     const MemoryPlan on_gpu = plan(DIGITS, {placeholder({1, 3, 32, 32})}, RuntimeOptions().device("cuda"), half);
     CHECK(on_gpu.device.is_cuda() && on_gpu.precision == Precision::F16);
+
+    const auto fixed_bytes = [](RuntimeOptions given) {
+        return plan(DIGITS, {placeholder({1, 3, 32, 32})}, given.card("T4")).device_bytes;
+    };
+    const int64_t by_default = fixed_bytes(RuntimeOptions()), stacks = 40 << 20;
+    CHECK(fixed_bytes(RuntimeOptions().keep_cuda_stack_limit(true)) == by_default);
+    CHECK(fixed_bytes(RuntimeOptions().keep_cuda_stack_limit(false)) == by_default - stacks);
 }
 
 static void trim_and_close_give_memory_back_and_leave_results() {
