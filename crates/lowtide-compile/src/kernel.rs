@@ -173,7 +173,8 @@ pub struct Pool {
     pub output: Operand,
 }
 
-/// Reduces the middle axis of `[outer, count, inner]`, of any element type. f16 and bf16 are summed in f32.
+/// Reduces the middle axis of `[outer, count, inner]`, of any element type. Floats are summed in f64, so that the
+/// mean of equal values is that value.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reduce {
     pub op: ReduceOp,

@@ -1,4 +1,6 @@
 //! Reductions and running sums along the middle axis of `[outer, count, inner]`.
+//!
+//! Floats are summed in f64. The mean of equal values is then that value, as a normalisation that is spelled out needs.
 
 use std::ops::Range;
 
@@ -6,14 +8,14 @@ use lowtide_compile::{CumSum, Operand, Reduce};
 use lowtide_ir::{DType, ReduceOp, Scalar};
 
 use crate::element::Elements;
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, pieces};
+use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
 use crate::rows;
 use crate::simd::{Simd, Vector, dispatch, inlined, math, unroll};
 
 /// The lines that are side by side in a unit.
 const BAND: usize = 64;
-/// Rows that are summed apart, to keep the rounding error of a long sum small.
-const SUMMED_AT_ONCE: usize = 256;
+/// The sums that are kept in registers together.
+const CHAINS: usize = 16;
 
 /// The lines along the middle axis. A unit is a band of them.
 struct Lines {
@@ -136,55 +138,99 @@ unsafe fn reduce_vectors<V: Vector>(job: &ReduceJob, task: Task) {
     // SAFETY: the caller's promise.
     unsafe {
         match job.op {
-            ReduceOp::Max => reduce_with::<V>(job, task, f32::NEG_INFINITY, math::larger),
-            ReduceOp::Min => reduce_with::<V>(job, task, f32::INFINITY, math::smaller),
-            _ => reduce_with::<V>(job, task, 0.0, V::add),
+            ReduceOp::Max => find_extremes::<V>(job, task, f32::NEG_INFINITY, math::larger),
+            ReduceOp::Min => find_extremes::<V>(job, task, f32::INFINITY, math::smaller),
+            _ => sum_lines(job, task),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn reduce_with<V: Vector>(job: &ReduceJob, task: Task, neutral: f32, combine: impl Fn(V, V) -> V + Copy) {
+unsafe fn find_extremes<V: Vector>(job: &ReduceJob, task: Task, neutral: f32, combine: impl Fn(V, V) -> V + Copy) {
     let [input, output] = job.lines.elements(&task).map(|elements| elements.start.cast::<f32>());
     let [_, count, inner] = job.lines.input.0.shape;
-    let divisor = if job.op == ReduceOp::Mean { count as f32 } else { 1.0 };
     for (outer, columns) in job.lines.bands(task.units) {
         // SAFETY: the caller's promise, and no other unit has this band.
         unsafe {
             let (source, target) = (input.add(outer * count * inner), output.add(outer * inner));
             if inner == 1 {
-                *target = if neutral == 0.0 {
-                    (rows::sum(count, inlined!(|at, lanes| V::load_some(source.add(at), lanes))) / f64::from(divisor))
-                        as f32
-                } else {
-                    rows::fold(count, neutral, inlined!(|at, lanes| V::load_some(source.add(at), lanes)), combine)
-                };
+                *target =
+                    rows::fold(count, neutral, inlined!(|at, lanes| V::load_some(source.add(at), lanes)), combine);
                 continue;
             }
             for first in columns.clone().step_by(4 * V::LANES) {
-                let width = columns.end - first;
-                let mut totals = [V::splat(neutral); 4];
-                for rows in pieces(count, SUMMED_AT_ONCE) {
-                    let mut parts = [V::splat(neutral); 4];
-                    for row in rows {
-                        unroll!(vector < 4 => {
-                            let at = vector * V::LANES;
-                            if at < width {
-                                let value = V::load_some(source.add(row * inner + first + at), width - at);
-                                parts[vector] = combine(value, parts[vector]);
-                            }
-                        });
-                    }
-                    unroll!(vector < 4 => { totals[vector] = combine(totals[vector], parts[vector]) });
+                let (width, mut extremes) = (columns.end - first, [V::splat(neutral); 4]);
+                for row in 0..count {
+                    unroll!(vector < 4 => {
+                        let at = vector * V::LANES;
+                        if at < width {
+                            let value = V::load_some(source.add(row * inner + first + at), width - at);
+                            extremes[vector] = combine(value, extremes[vector]);
+                        }
+                    });
                 }
                 unroll!(vector < 4 => {
                     let at = vector * V::LANES;
                     if at < width {
-                        (totals[vector] / V::splat(divisor)).store_some(target.add(first + at), width - at);
+                        extremes[vector].store_some(target.add(first + at), width - at);
                     }
                 });
             }
         }
+    }
+}
+
+/// Sums and means of f32. The vector trait has no f64, so these loops are left to the compiler to vectorise.
+#[inline(always)]
+unsafe fn sum_lines(job: &ReduceJob, task: Task) {
+    let [input, output] = job.lines.elements(&task).map(|elements| elements.start.cast::<f32>());
+    let [_, count, inner] = job.lines.input.0.shape;
+    let share = if job.op == ReduceOp::Mean { 1.0 / count as f64 } else { 1.0 };
+    for (outer, columns) in job.lines.bands(task.units) {
+        // SAFETY: the operands are contiguous and have this outer index, and no other unit has these columns of it.
+        let (source, target) = unsafe {
+            let source = std::slice::from_raw_parts(input.add(outer * count * inner), count * inner);
+            (source, std::slice::from_raw_parts_mut(output.add(outer * inner + columns.start), columns.len()))
+        };
+        if inner == 1 {
+            target[0] = (sum_row(source) * share) as f32;
+            continue;
+        }
+        for (first, target) in columns.step_by(CHAINS).zip(target.chunks_mut(CHAINS)) {
+            let mut sums = [0.0; CHAINS];
+            // Chains beyond the band's end sum whatever follows it, and are dropped. Only the last rows lack that much.
+            let (mut at, mut last) = (first, [0.0; CHAINS]);
+            while let Some(terms) = source.get(at..).and_then(<[f32]>::first_chunk) {
+                add_terms(&mut sums, terms);
+                at += inner;
+            }
+            for at in (at..source.len()).step_by(inner) {
+                last.iter_mut().zip(&source[at..]).for_each(|(sum, &term)| *sum += f64::from(term));
+            }
+            let results: [f32; CHAINS] = std::array::from_fn(|chain| ((sums[chain] + last[chain]) * share) as f32);
+            target.copy_from_slice(&results[..target.len()]);
+        }
+    }
+}
+
+#[inline(always)]
+fn sum_row(row: &[f32]) -> f64 {
+    let (chunks, rest) = row.as_chunks();
+    let mut total = rest.iter().map(|&term| f64::from(term)).sum();
+    if !chunks.is_empty() {
+        let mut sums = [0.0; CHAINS];
+        for terms in chunks {
+            add_terms(&mut sums, terms);
+        }
+        total += sums.iter().sum::<f64>();
+    }
+    total
+}
+
+#[inline(always)]
+fn add_terms(sums: &mut [f64; CHAINS], terms: &[f32; CHAINS]) {
+    for (sum, &term) in sums.iter_mut().zip(terms) {
+        *sum += f64::from(term);
     }
 }
 

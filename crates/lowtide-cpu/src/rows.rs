@@ -1,4 +1,9 @@
 //! Softmax and normalisation of contiguous rows, and the folds over a row that they share with other kernels.
+//!
+//! Normalisation uses the corrected two-pass algorithm (Chan, Golub and LeVeque, 1983). A small epsilon magnifies any
+//! error in the mean of a nearly flat row, so the first pass only estimates it, as a *center*. The second sums the
+//! deviations from that as well as their squares, which gives the rest of the mean. The first pass measures from the
+//! row's first element, so that a flat row's center is exact and its sum cannot overflow.
 
 use lowtide_compile::{RowOp, Rows};
 
@@ -60,7 +65,7 @@ pub fn fold<V: Vector>(len: usize, neutral: f32, term: impl Fn(usize, usize) -> 
 
 /// As [`fold`], with an error that does not grow with the length.
 #[inline(always)]
-pub fn sum<V: Vector>(len: usize, term: impl Fn(usize, usize) -> V) -> f64 {
+fn sum<V: Vector>(len: usize, term: impl Fn(usize, usize) -> V) -> f64 {
     let mut total = 0.0;
     for first in (0..len).step_by(SUMMED_AT_ONCE) {
         let len = SUMMED_AT_ONCE.min(len - first);
@@ -146,26 +151,38 @@ unsafe fn normalize<V: Vector>(
     [scale, bias]: [Option<*const f32>; 2],
 ) {
     let share = 1.0 / len as f64;
-    let (mut means, mut factors) = ([0.0; ROWS_AT_ONCE], [0.0; ROWS_AT_ONCE]);
-    // SAFETY: the caller's promise.
+    let [mut centers, mut factors, mut shifts] = [[0.0; ROWS_AT_ONCE]; 3];
+    // SAFETY: the caller vouches for `rows` rows of `len` at both ends, and the vectors are padded to whole ones.
     unsafe {
-        for (row, mean) in means.iter_mut().enumerate().take(if centered { rows } else { 0 }) {
-            *mean = (sum(len, inlined!(|at, lanes| V::load_some(source.add(row * len + at), lanes))) * share) as f32;
+        for (row, center) in centers.iter_mut().enumerate().take(if centered { rows } else { 0 }) {
+            let (first, origin) = (source.add(row * len), *source.add(row * len));
+            let total = sum(len, inlined!(|at, lanes| V::load_some(first.add(at), lanes) - V::splat(origin)));
+            *center = (f64::from(origin) + total * share) as f32;
         }
         for row in 0..rows {
-            let squares = sum(
-                len,
-                inlined!(|at, lanes| {
-                    let deviation = V::load_some(source.add(row * len + at), lanes) - V::splat(means[row]);
-                    deviation * deviation
-                }),
-            );
-            factors[row] = 1.0 / ((squares * share) as f32 + epsilon).sqrt();
+            let (mut total, mut squares) = (0.0, 0.0);
+            // A long row is read from memory only once for both sums.
+            for part in pieces(len, SUMMED_AT_ONCE) {
+                let (first, center) = (source.add(row * len + part.start), V::splat(centers[row]));
+                squares += sum(
+                    part.len(),
+                    inlined!(|at, lanes| {
+                        let deviation = V::load_some(first.add(at), lanes) - center;
+                        deviation * deviation
+                    }),
+                );
+                if centered {
+                    total += sum(part.len(), inlined!(|at, lanes| V::load_some(first.add(at), lanes) - center));
+                }
+            }
+            let rest = total * share;
+            factors[row] = 1.0 / ((squares * share - rest * rest) as f32 + epsilon).sqrt();
+            shifts[row] = -rest as f32 * factors[row];
         }
         for row in 0..rows {
-            let (mean, factor) = (V::splat(means[row]), V::splat(factors[row]));
+            let (center, factor, shift) = (V::splat(centers[row]), V::splat(factors[row]), V::splat(shifts[row]));
             for at in (0..len).step_by(V::LANES) {
-                let mut value = (V::load_some(source.add(row * len + at), len - at) - mean) * factor;
+                let mut value = (V::load_some(source.add(row * len + at), len - at) - center).mul_add(factor, shift);
                 if let Some(scale) = scale {
                     value = value * V::load(scale.add(at));
                 }

@@ -81,18 +81,23 @@ fn normalize<V: Vector>(
     scale: Option<&[f32]>,
     bias: Option<&[f32]>,
 ) {
-    let (count, mut total, mut squares) = (Four::splat(columns.len() as f32), Four::zero(), Four::zero());
+    let (count, mut squares) = (Four::splat(columns.len() as f32), Four::zero());
+    let mut rest = Four::zero();
     if centered {
-        // Measured from its first element, a flat row is exactly zero. A small epsilon would magnify any rounding there.
-        let origin = columns[0];
-        for column in columns.iter_mut() {
-            *column = *column - origin;
-            total = total + *column;
+        // The two passes of `rows.rs`.
+        let (origin, mut total) = (columns[0], Four::zero());
+        for &column in columns.iter() {
+            total = total + (column - origin);
         }
+        let center = origin + total / count;
+        for column in columns.iter_mut() {
+            *column = *column - center;
+            rest = rest + *column;
+        }
+        rest = rest / count;
     }
-    let mean = total / count;
     for column in columns.iter_mut() {
-        *column = *column - mean;
+        *column = *column - rest;
         squares = column.mul_add(*column, squares);
     }
     let variance = squares / count + Four::splat(epsilon);

@@ -8,7 +8,14 @@
 enum class Op { Sum, Mean, Product, Max, Min, ArgMax, ArgMin };
 constexpr Op op = Op::OP;
 constexpr int THREADS = 256;
-typedef decltype(wide(Input{})) Value;
+
+// Floats are summed in f64. The mean of equal values is then that value, as a normalisation that is spelled out needs.
+template <class T>
+INLINE auto term(T x) {
+    if constexpr (is_float<T> && (op == Op::Sum || op == Op::Mean)) return (f64)number(x);
+    else return wide(x);
+}
+typedef decltype(term(Input{})) Value;
 
 // The reduction of some elements, or of none if `index` is negative.
 struct State {
@@ -54,7 +61,7 @@ KERNEL(THREADS) {
     } else {
 #pragma unroll 4
         for (u32 i = first; i < end; i += step) {
-            state = combine(state, {wide(args.input[line + (i64)i * args.inner]), (int)i});
+            state = combine(state, {term(args.input[line + (i64)i * args.inner]), (int)i});
         }
     }
 

@@ -1,5 +1,10 @@
 // SOFTMAX or normalisation of rows. A power of two of `lanes` share a row: part of a warp, or else the whole block.
 // The row is read three times, the later two from the cache.
+//
+// Normalisation uses the corrected two-pass algorithm (Chan, Golub and LeVeque, 1983). A small epsilon magnifies any
+// error in the mean of a nearly flat row, so the first pass only estimates it, as a center. The second sums the
+// deviations from that as well as their squares, which gives the rest of the mean. The first pass measures from the
+// row's first element, so that a flat row's center is exact and its sum cannot overflow.
 #include "common.cuh"
 
 struct Args {
@@ -43,20 +48,23 @@ KERNEL(1024) {
 
     float center = SOFTMAX ? -INFINITE : 0, total = 0;
     if (SOFTMAX || args.centered) {
-        each([&](float x) { center = SOFTMAX ? fmaxf(center, x) : center + x; });
-        center = SOFTMAX ? share<true>(center, lanes) : share<false>(center, lanes) / args.length;
+        const float origin = SOFTMAX || length == 0 ? 0 : number(*input);
+        each([&](float x) { center = SOFTMAX ? fmaxf(center, x) : center + (x - origin); });
+        center = SOFTMAX ? share<true>(center, lanes) : origin + share<false>(center, lanes) / args.length;
     }
     // The largest elements, whose terms are 1, are counted apart, so that the logarithm keeps terms far below that.
-    float peaks = 0;
+    float peaks = 0, rest = 0;
     each([&](float x) {
         x -= center;
         if (SOFTMAX && x == 0) peaks += 1;
         else total += SOFTMAX ? expf(x) : x * x;
+        rest += x;
     });
     total = share<false>(total, lanes);
     if (SOFTMAX) peaks = share<false>(peaks, lanes);
-    const float factor = 1 / (SOFTMAX ? peaks + total : sqrtf(total / args.length + args.epsilon));
-    const float shift = log1pf(peaks - 1 + total);
+    rest = !SOFTMAX && args.centered ? share<false>(rest, lanes) / args.length : 0;
+    const float factor = 1 / (SOFTMAX ? peaks + total : sqrtf(fmaf(-rest, rest, total / args.length) + args.epsilon));
+    const float shift = SOFTMAX ? log1pf(peaks - 1 + total) : rest * factor;
 
     for (int at = first; at < length; at += 4 * lanes) {
         Quad<f32> values = load_floats(input + at, length - at);
@@ -65,7 +73,7 @@ KERNEL(1024) {
         UNROLL for (int i = 0; i < 4; i++) {
             const float x = values.at[i] - center;
             if (SOFTMAX) values.at[i] = args.logarithm ? x - shift : expf(x) * factor;
-            else values.at[i] = fmaf(x * factor, scale.at[i], bias.at[i]);
+            else values.at[i] = fmaf(fmaf(x, factor, -shift), scale.at[i], bias.at[i]);
         }
         store_quad(args.output + (i64)row * args.length + at, values, length - at);
     }

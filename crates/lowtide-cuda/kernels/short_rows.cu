@@ -37,21 +37,28 @@ KERNEL(32 * WARPS, 1) {
 
 #pragma unroll 1
     for (u32 row = thread_index() / 32; row < args.rows; row += gridDim.x * WARPS) {
-        Quad<f32> values[QUADS], sums = {}, squares = {};
+        Quad<f32> values[QUADS], sums = {}, rests = {}, squares = {};
         UNROLL for (int n = 0; n < QUADS; n++) values[n] = cast_quad<f32>(next[n]);
         fetch(row + gridDim.x * WARPS);
-        UNROLL for (int e = 0; e < 4 * QUADS; e++) sums.at[e % 4] += values[e / 4].at[e % 4];
-        const float center = args.centered ? sum_over_warp(sums) / args.length : 0;
+        const float origin = __shfl_sync(WHOLE_WARP, values[0].at[0], 0);
+        UNROLL for (int e = 0; e < 4 * QUADS; e++) {
+            sums.at[e % 4] += exists(e / 4) ? values[e / 4].at[e % 4] - origin : 0;
+        }
+        const float center = args.centered ? fmaf(sum_over_warp(sums), share, origin) : 0;
         UNROLL for (int e = 0; e < 4 * QUADS; e++) {
             float& x = values[e / 4].at[e % 4];
             x = exists(e / 4) ? x - center : 0;
+            rests.at[e % 4] += x;
             squares.at[e % 4] = fmaf(x, x, squares.at[e % 4]);
         }
-        const float factor = rsqrtf(fmaf(sum_over_warp(squares), share, args.epsilon));
+        // With no branch between them, the two sums' shuffles overlap.
+        const float rest_total = sum_over_warp(rests), square_total = sum_over_warp(squares);
+        const float rest = args.centered ? rest_total * share : 0;
+        const float factor = rsqrtf(fmaf(-rest, rest, square_total * share) + args.epsilon), shift = rest * factor;
         Output* output = args.output + (i64)row * args.length + first;
         UNROLL for (int n = 0; n < QUADS; n++) {
             UNROLL for (int i = 0; i < 4; i++) {
-                values[n].at[i] = fmaf(values[n].at[i] * factor, scales[n].at[i], biases[n].at[i]);
+                values[n].at[i] = fmaf(fmaf(values[n].at[i], factor, -shift), scales[n].at[i], biases[n].at[i]);
             }
             if (exists(n)) *(Quad<Output>*)(output + 128 * n) = cast_quad<Output>(values[n]);
         }

@@ -110,3 +110,18 @@ fn a_message_stays_short_whatever_it_quotes() {
     assert!(error.message().len() < 9000);
     assert!(error.message().starts_with("a layer: `éé") && error.message().ends_with("éé` is missing"));
 }
+
+#[test]
+fn statistics_are_right_where_the_mean_is_rounded_and_squares_leave_f32() -> Result<()> {
+    let statistics = |low: f32, high: f32| -> Result<[f64; 2]> {
+        let mut builder = Builder::new();
+        let x = builder.tabulate(DType::F32, &[10], |index| Scalar::Float([low, high][index % 2].into()))?;
+        let results = [builder.variance(x, &[0], 0.0)?, builder.standard_deviation(x, &[0], 0.0)?];
+        Ok(results.map(|result| builder.value(result).unwrap().unwrap().get(0).to_f64()))
+    };
+    assert_eq!(statistics(8_388_608.0, 8_388_609.0)?, [0.25, 0.5]);
+    assert_eq!(statistics(f32::MAX, f32::MAX)?, [0.0, 0.0]);
+    assert_eq!(statistics(-1e30, 1e30)?, [f64::INFINITY, 1e30f32.into()]);
+    assert_eq!(statistics(-1e-30, 1e-30)?, [0.0, 1e-30f32.into()]);
+    Ok(())
+}
