@@ -21,8 +21,8 @@ const MAX_KEYS: usize = 256;
 const QUERIES_AT_ONCE: usize = 4 * TILE_ROWS;
 /// Enough queries to pay for packing the keys and values.
 const MAX_QUERIES: usize = 256;
-/// Weights below `exp` of this change no sum, and their products would be slow subnormal numbers.
-const NEGLIGIBLE: f32 = -69.0;
+/// Weights below `exp` of this are about to be subnormal, and so count as zero in a product.
+const NEGLIGIBLE: f32 = -87.3;
 
 pub struct AttentionJob {
     simd: Simd,
@@ -137,7 +137,8 @@ impl Job for AttentionJob {
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
         // SAFETY: the caller's promise.
-        context.run(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
+        context
+            .run_products(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
     }
 }
 

@@ -7,6 +7,7 @@ use std::ptr::null;
 
 use lowtide_compile::{Activation, BufferId, Conv};
 use lowtide_ir::{BinaryOp, UnaryOp};
+use lowtide_memory::FloatMode;
 
 use crate::copy::Matrix;
 use crate::elementwise;
@@ -210,11 +211,14 @@ impl Epilogue {
         self.curve.is_some() || self.late_residual
     }
 
+    /// The second pass, over each of some runs of pixels.
     #[inline(always)]
-    pub unsafe fn finish(&self, simd: Simd, pixels: Pixels, channel: usize, width: usize) {
+    pub unsafe fn finish(&self, simd: Simd, runs: impl IntoIterator<Item = Pixels>, channel: usize, width: usize) {
         if self.has_second_pass() {
-            // SAFETY: the caller's promise.
-            unsafe { self.second_pass(simd, pixels, channel, width) }
+            // A function such as the sigmoid has subnormal results of its own, whether or not it is fused.
+            let _mode = FloatMode::Standard.enter();
+            // SAFETY: the caller vouches for these channels of every run, as for `store`.
+            runs.into_iter().for_each(|pixels| unsafe { self.second_pass(simd, pixels, channel, width) });
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use lowtide_compile::{ALIGNMENT, BufferId, Call, Fault, Kernel, Operand, Place, Plan};
-use lowtide_memory::interrupt;
+use lowtide_memory::{FloatMode, interrupt};
 
 use crate::copy::Matrix;
 use crate::simd::Simd;
@@ -91,10 +91,6 @@ pub fn even_size(len: usize, limit: usize) -> usize {
 /// A kernel with all its decisions made.
 pub trait Job: Send + Sync {
     fn split(&self) -> Split;
-
-    fn uses_workers(&self) -> bool {
-        self.split().threads > 1
-    }
 
     fn scratch_bytes(&self) -> usize {
         self.split().scratch_bytes()
@@ -212,6 +208,15 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
+    /// As [`Context::run`], with subnormal numbers flushed to zero. Trained models have subnormal weights, and a sum of
+    /// products meets each of them many times. Other kernels must keep them, as the frameworks do.
+    pub fn run_products(&mut self, split: Split, work: &(dyn Fn(Task) + Sync)) -> Outcome {
+        self.run(split, &|task| {
+            let _mode = FloatMode::Flushing.enter();
+            work(task);
+        })
+    }
+
     /// Returns when every unit is done, or after an interrupt when none is running.
     pub fn run(&mut self, split: Split, work: &(dyn Fn(Task) + Sync)) -> Outcome {
         let (buffers, scratch) = (&self.buffers, self.scratch);

@@ -73,7 +73,7 @@ impl Lane for CpuLane {
             job.ok_or_else(|| error!(Internal, "the plan was made for another device"))
         });
         let jobs: Box<[_]> = jobs.collect::<Result<_>>()?;
-        let uses_workers = jobs.iter().any(|job| job.uses_workers());
+        let uses_workers = jobs.iter().any(|job| job.split().threads > 1);
         Ok(Box::new(CpuExecutable { plan: plan.clone(), weights: weights.into(), jobs, uses_workers }))
     }
 

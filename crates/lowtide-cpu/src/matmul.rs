@@ -82,11 +82,11 @@ impl Job for MatMulJob {
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
         // SAFETY: the caller's promise.
-        context.run(self.split, &|task| unsafe { self.run_task(task) })
+        context.run_products(self.split, &|task| unsafe { self.run_task(task) })
     }
 }
 
-/// Copies a block, and clears the rest of its last vectors: stale scratch there might be slow subnormal numbers.
+/// Copies a block, and clears the rest of its last vectors, which the tiles read whole.
 ///
 /// # Safety
 /// As [`copy`], and the panel's rows are whole vectors.

@@ -30,6 +30,14 @@ pub struct Block<'a> {
     pub epilogue: &'a Epilogue,
 }
 
+/// Up to [`TILE_ROWS`] output pixels of one row, which are the window's dilation apart.
+#[derive(Clone, Copy)]
+pub struct Line {
+    /// The image, row and column.
+    pub first: [usize; 3],
+    pub count: usize,
+}
+
 /// The top left taps of a tile's pixels.
 struct Corners {
     /// As if the input went on into the padding.
@@ -47,12 +55,8 @@ impl Block<'_> {
         let Layer { input, output, window, packing, rows_join, .. } = self.layer;
         let (extent @ [_, width], Panel { stride, channel, width: channels, .. }) =
             ([output.shape[1], output.shape[2]], self.panel);
-        let source = input.start::<f32>(buffers).wrapping_add(self.panel.group * packing.shape.inputs).cast_const();
-        let corner = |[image, y, x]: [usize; 3]| {
-            let [y, x] = [first_tap(&window[0], y), first_tap(&window[1], x)];
-            let offset = image as isize * input.strides[0] + y * input.strides[1] + x * input.strides[2];
-            (source.wrapping_offset(offset), y, x)
-        };
+        let source = self.source(buffers);
+        let corner = |at: [usize; 3]| self.corner(source, at);
         let pixel_step = window[1].stride as isize * input.strides[2];
         let mut table = [MaybeUninit::uninit(); MAX_SEGMENTS];
         while left > 0 {
@@ -93,6 +97,46 @@ impl Block<'_> {
             unsafe { tiles.multiply(packing.simd) };
             (left, lookahead) = (left - pixels.count, lookahead.after(count * self.terms.len()));
         }
+    }
+
+    /// As [`Block::run`], for one line.
+    pub unsafe fn run_line(&self, buffers: &Buffers, line: Line) {
+        let (Line { first: [image, y, x], count }, source) = (line, self.source(buffers));
+        let mut corners = Corners { addresses: [source; TILE_ROWS], positions: [[0; TILE_ROWS]; 2] };
+        for row in 0..TILE_ROWS {
+            let at = [image, y, x + row.min(count - 1) * self.layer.window[1].dilation];
+            (corners.addresses[row], corners.positions[0][row], corners.positions[1][row]) = self.corner(source, at);
+        }
+        let mut table = [MaybeUninit::uninit(); MAX_SEGMENTS];
+        let tiles = Tiles {
+            height: count,
+            count: 1,
+            segments: self.edge_segments(&corners, &mut table),
+            left_step: 0,
+            panel_stride: self.panel.stride,
+            pixels: self.layer.line(buffers, line),
+            channel: self.panel.channel,
+            width: self.panel.width,
+            epilogue: self.epilogue,
+            lookahead: Lookahead::NONE,
+        };
+        // SAFETY: the caller vouches for the line's outputs, and each row of a segment lies in the input or in `ZEROS`.
+        unsafe { tiles.multiply(self.layer.packing.simd) };
+    }
+
+    /// The first input channel of the panel's group.
+    #[inline(always)]
+    fn source(&self, buffers: &Buffers) -> *const f32 {
+        self.layer.input.start::<f32>(buffers).wrapping_add(self.panel.group * self.layer.packing.shape.inputs)
+    }
+
+    /// The address, row and column of an output pixel's top left tap.
+    #[inline(always)]
+    fn corner(&self, source: *const f32, [image, y, x]: [usize; 3]) -> (*const f32, isize, isize) {
+        let Layer { input, window, .. } = self.layer;
+        let [y, x] = [first_tap(&window[0], y), first_tap(&window[1], x)];
+        let offset = image as isize * input.strides[0] + y * input.strides[1] + x * input.strides[2];
+        (source.wrapping_offset(offset), y, x)
     }
 
     /// For pixels of one row, none of which has a tap in the padding at the sides.

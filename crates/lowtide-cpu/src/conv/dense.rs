@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::Layer;
-use super::block::{Block, MAX_DEPTH, MAX_SEGMENTS};
+use super::block::{Block, Line, MAX_DEPTH, MAX_SEGMENTS};
+use super::packing::Panel;
 use crate::epilogue::Epilogue;
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
+use crate::job::{Buffers, Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
 use crate::simd::MAX_LANES;
 use crate::tile::{Lookahead, TILE_ROWS};
 use crate::window::{interior, position};
@@ -87,7 +88,7 @@ impl DenseJob {
     unsafe fn run_unit(&self, task: &Task, unit: usize) {
         let Layer { output, packing, packed, recipe, .. } = &self.layer;
         let (filter, epilogue) = (task.buffers.address::<f32>(*packed).cast_const(), recipe.resolve(task.buffers));
-        let (shape, row_len, pixel_count) = (packing.shape, packing.depth, self.layer.pixel_count());
+        let (row_len, pixel_count) = (packing.depth, self.layer.pixel_count());
         let tiles = part(pixel_count.div_ceil(TILE_ROWS), self.blocks, unit / self.bands);
         let [first, end] =
             [tiles.start, tiles.end].map(|tile| part(pixel_count, pixel_count.div_ceil(TILE_ROWS), tile).start);
@@ -96,8 +97,7 @@ impl DenseJob {
         let (at, mut panel) = (position(first, extent), packing.panel(panels.start));
         for terms in pieces(row_len, self.depth) {
             let epilogue = epilogue.for_block(terms.start == 0, terms.end == row_len);
-            let tap = terms.start / shape.inputs;
-            let first_term = [tap / shape.width, tap % shape.width, terms.start % shape.inputs];
+            let first_term = self.first_term(&terms);
             for index in panels.clone() {
                 // After its last block, a thread will most likely go on to the next unit.
                 let (next, next_term) = match (index + 1 < panels.end, terms.end < row_len) {
@@ -125,25 +125,60 @@ impl DenseJob {
                 panel = next;
             }
         }
-        if epilogue.has_second_pass() {
-            // SAFETY: as above.
-            unsafe { self.finish(task, &epilogue, first..end, panels) };
+        // SAFETY: as above.
+        unsafe { self.finish(task, &epilogue, first..end, panels) };
+    }
+
+    /// Computes one panel of some lines, for a method that leaves them out. [`Epilogue::finish`] must follow.
+    ///
+    /// # Safety
+    /// As [`Job::run`]. The lines are inside the output, and no other thread has this panel of them.
+    pub unsafe fn run_lines(
+        &self,
+        buffers: &Buffers,
+        panel: Panel,
+        epilogue: &Epilogue,
+        lines: impl Iterator<Item = Line> + Clone,
+    ) {
+        let Layer { packing, packed, .. } = &self.layer;
+        for terms in pieces(packing.depth, self.depth) {
+            let block = Block {
+                layer: &self.layer,
+                panel,
+                weights: buffers.address::<f32>(*packed).wrapping_add(panel.offset),
+                first_term: self.first_term(&terms),
+                epilogue: &epilogue.for_block(terms.start == 0, terms.end == packing.depth),
+                terms,
+                interior: self.interior.clone(),
+            };
+            // SAFETY: the caller vouches for the buffers and for each line.
+            lines.clone().for_each(|line| unsafe { block.run_line(buffers, line) });
         }
+    }
+
+    /// As [`Block::first_term`].
+    fn first_term(&self, terms: &Range<usize>) -> [usize; 3] {
+        let shape = self.layer.packing.shape;
+        let tap = terms.start / shape.inputs;
+        [tap / shape.width, tap % shape.width, terms.start % shape.inputs]
     }
 
     /// The epilogue's second pass. Whole rows of channels go much faster than a panel's worth of each.
     unsafe fn finish(&self, task: &Task, epilogue: &Epilogue, mut pixels: Range<usize>, panels: Range<usize>) {
         let Layer { output, packing, rows_join, .. } = &self.layer;
+        if !epilogue.has_second_pass() {
+            return;
+        }
         let [left, right] = [panels.start, panels.end - 1].map(|index| packing.panel(index));
         let channels = left.channel..right.channel + right.width;
-        while !pixels.is_empty() {
-            let at = position(pixels.start, [output.shape[1], output.shape[2]]);
+        let runs = std::iter::from_fn(|| {
+            let at = (!pixels.is_empty()).then(|| position(pixels.start, [output.shape[1], output.shape[2]]))?;
             let count = if *rows_join { pixels.len() } else { pixels.len().min(output.shape[2] - at[2]) };
-            let run = self.layer.pixels(task.buffers, at, count);
-            // SAFETY: the caller's promise.
-            unsafe { epilogue.finish(packing.simd, run, channels.start, channels.len()) };
             pixels.start += count;
-        }
+            Some(self.layer.pixels(task.buffers, at, count))
+        });
+        // SAFETY: the runs are this unit's pixels, which no other unit has in these channels.
+        unsafe { epilogue.finish(packing.simd, runs, channels.start, channels.len()) };
     }
 }
 
@@ -154,6 +189,7 @@ impl Job for DenseJob {
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
         // SAFETY: the caller's promise.
-        context.run(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
+        context
+            .run_products(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
     }
 }

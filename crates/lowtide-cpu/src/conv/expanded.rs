@@ -123,7 +123,7 @@ impl ExpandedJob {
                 let columns = panel.channel..panel.channel + panel.width;
                 multiply_rows(packing.simd, [left, weights], packing.depth, pixels, columns, epilogue, lookahead);
             }
-            epilogue.finish(packing.simd, pixels, 0, channels);
+            epilogue.finish(packing.simd, [pixels], 0, channels);
         }
     }
 }
@@ -135,6 +135,6 @@ impl Job for ExpandedJob {
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
         // SAFETY: the caller's promise.
-        context.run(self.split, &|task| unsafe { self.run_task(task) })
+        context.run_products(self.split, &|task| unsafe { self.run_task(task) })
     }
 }

@@ -91,7 +91,7 @@ impl LanewiseJob {
                     dispatch!(simd, convolve(&strip));
                 }
             }
-            epilogue.finish(simd, pixels, 0, channels);
+            epilogue.finish(simd, [pixels], 0, channels);
         }
     }
 }
@@ -103,6 +103,6 @@ impl Job for LanewiseJob {
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
         // SAFETY: the caller's promise.
-        context.run(self.split, &|task| unsafe { self.run_task(task) })
+        context.run_products(self.split, &|task| unsafe { self.run_task(task) })
     }
 }

@@ -107,6 +107,11 @@ impl Layer {
         self.output.shape[..3].iter().product()
     }
 
+    #[inline(always)]
+    fn line(&self, buffers: &Buffers, line: block::Line) -> Pixels {
+        self.pixels(buffers, line.first, line.count).spaced(self.window[1].dilation)
+    }
+
     /// `count` output pixels along a row, from image, row and column.
     #[inline(always)]
     fn pixels(&self, buffers: &Buffers, first: [usize; 3], count: usize) -> Pixels {

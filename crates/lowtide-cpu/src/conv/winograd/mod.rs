@@ -3,17 +3,23 @@
 //! The output is cut into patches of 2x2, 2x4 or 4x4 pixels. Inputs and weights are transformed to values at a grid of
 //! points, and each point is an ordinary matrix product. Transformed weights would be up to four times as large, so they
 //! are not kept: each block of them is made in cache, from the ordinary packed filter, just before it is used.
+//!
+//! Patches for which that would be inaccurate, as [`screen`] decides, are left to the direct method.
 
+mod screen;
 mod stages;
 mod transform;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 
+use self::screen::Method;
 use super::Layer;
+use super::block::Line;
 use super::dense::DenseJob;
+use super::packing::Panel;
 use crate::copy::Matrix;
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
+use crate::epilogue::Epilogue;
+use crate::job::{Buffers, Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
 use crate::simd::{MAX_LANES, Vector, dispatch, inlined};
 use crate::tile::{Lookahead, TILE_ROWS, multiply_panel, padded};
 use crate::window;
@@ -32,8 +38,19 @@ const MAX_ROWS: usize = 1080;
 const MAX_INPUT_BYTES: usize = 1280 << 10;
 /// What all threads' scratch may take. Beyond it, memory counts for more than speed.
 const MAX_SCRATCH_BYTES: usize = 16 << 20;
-/// A thread's scratch starts with a number for the block and the group whose inputs it holds.
-const HEADER: usize = MAX_LANES;
+/// Lower tiles sum in another order, and a patch's bits should not depend on how many others are transformed.
+const MIN_ROWS: usize = 3;
+
+/// The start of a thread's scratch, which describes the transformed inputs that follow it.
+#[repr(align(64))]
+struct Header {
+    /// A number for their block and their group.
+    owner: usize,
+    /// For each patch of the block.
+    methods: [Method; MAX_ROWS / (GRIDS[0][0] * GRIDS[0][1])],
+}
+
+const HEADER_FLOATS: usize = size_of::<Header>() / size_of::<f32>();
 
 pub struct WinogradJob {
     layer: Layer,
@@ -49,8 +66,7 @@ pub struct WinogradJob {
     /// Of the inputs, the weights and the sums in scratch.
     shapes: [PlaneShape; 3],
     split: Split,
-    /// The transforms would spread an infinity or a NaN over a whole patch, so this redoes a layer that has one.
-    exact: DenseJob,
+    direct: DenseJob,
 }
 
 /// Like matrices at even distances.
@@ -126,9 +142,19 @@ impl WinogradJob {
             PlaneShape::new(points, depth, width),
             PlaneShape::new(points, rows, width),
         ];
-        let floats = HEADER + shapes.iter().map(|shape| shape.floats()).sum::<usize>();
+        let floats = HEADER_FLOATS + shapes.iter().map(|shape| shape.floats()).sum::<usize>();
         let split = Split::singly(blocks * panels, threads).with_scratch(floats * size_of::<f32>());
-        Self { layer, grid, patches, blocks, depth, keeps_weights, shapes, split, exact: DenseJob::new(layer, machine) }
+        Self {
+            layer,
+            grid,
+            patches,
+            blocks,
+            depth,
+            keeps_weights,
+            shapes,
+            split,
+            direct: DenseJob::new(layer, machine),
+        }
     }
 
     fn patch_count(&self) -> usize {
@@ -153,8 +179,8 @@ impl WinogradJob {
 
     /// The image, row and column of each patch's first output pixel.
     #[inline(always)]
-    fn corners(&self, patches: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
-        let position = |axis: usize, index: usize| match self.layer.window[axis].dilation {
+    fn corners(&self, patches: Range<usize>) -> impl Iterator<Item = [usize; 3]> + Clone {
+        let position = move |axis: usize, index: usize| match self.layer.window[axis].dilation {
             1 => index * (self.grid[axis] - 2),
             dilation => index / dilation * dilation * (self.grid[axis] - 2) + index % dilation,
         };
@@ -167,8 +193,53 @@ impl WinogradJob {
         })
     }
 
-    /// Says whether all results were finite.
-    unsafe fn run_unit(&self, task: &Task, unit: usize) -> bool {
+    /// The rows and columns of a patch that are inside the output, from its first pixel's.
+    #[inline(always)]
+    fn extent(&self, grid: [usize; 2], corner: [usize; 2]) -> [usize; 2] {
+        let Layer { output, window, .. } = &self.layer;
+        let along = |axis: usize| {
+            let is_inside = |index: &usize| corner[axis] + index * window[axis].dilation < output.shape[axis + 1];
+            (0..grid[axis] - 2).filter(is_inside).count()
+        };
+        [along(0), along(1)]
+    }
+
+    /// The output pixels of the patches with these corners.
+    fn lines(&self, corners: impl Iterator<Item = [usize; 3]> + Clone) -> impl Iterator<Item = Line> + Clone {
+        corners.flat_map(|[image, y, x]| {
+            let ([height, count], dilation) = (self.extent(self.grid, [y, x]), self.layer.window[0].dilation);
+            (0..height).map(move |row| Line { first: [image, y + row * dilation, x], count })
+        })
+    }
+
+    /// Computes what the transforms have left of one panel of some patches, and finishes them all.
+    ///
+    /// # Safety
+    /// As [`Job::run`], and no other thread has this panel of these patches.
+    #[inline(never)]
+    unsafe fn complete(
+        &self,
+        buffers: &Buffers,
+        (patches, methods): (Range<usize>, &[Method]),
+        (panel, epilogue): (&Panel, &Epilogue),
+        is_finite: bool,
+    ) {
+        // The inputs were screened, so it is the weights that are infinite or have made a transform overflow. That
+        // spoils outputs which are in fact finite.
+        let is_left = |method: &Method| !is_finite || *method == Method::Direct;
+        let corners = self.corners(patches);
+        // SAFETY: the lines are inside the output, and belong to the caller's patches.
+        unsafe {
+            if methods.iter().any(is_left) {
+                let left = corners.clone().zip(methods).filter(|(_, method)| is_left(method));
+                self.direct.run_lines(buffers, *panel, epilogue, self.lines(left.map(|(corner, _)| corner)));
+            }
+            let runs = self.lines(corners).map(|line| self.layer.line(buffers, line));
+            epilogue.finish(self.layer.packing.simd, runs, panel.channel, panel.width);
+        }
+    }
+
+    unsafe fn run_unit(&self, task: &Task, unit: usize) {
         let simd = self.layer.packing.simd;
         // SAFETY: the caller's promise.
         unsafe { dispatch!(simd, choose_grid(self, task, unit)) }
@@ -203,7 +274,7 @@ impl WinogradJob {
 }
 
 #[inline(always)]
-unsafe fn choose_grid<V: Vector>(job: &WinogradJob, task: &Task, unit: usize) -> bool {
+unsafe fn choose_grid<V: Vector>(job: &WinogradJob, task: &Task, unit: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         match job.grid {
@@ -215,24 +286,35 @@ unsafe fn choose_grid<V: Vector>(job: &WinogradJob, task: &Task, unit: usize) ->
 }
 
 #[inline(always)]
-unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob, task: &Task, unit: usize) -> bool {
+unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob, task: &Task, unit: usize) {
     let Layer { packing, packed, recipe, .. } = &job.layer;
     let (panels, channels) = (packing.panel_count(), packing.shape.inputs);
     let (block, [panel, next_panel]) = (unit / panels, [unit, unit + 1].map(|unit| packing.panel(unit % panels)));
     let (patches, filter) =
         (part(job.patch_count(), job.blocks, block), task.buffers.address::<f32>(*packed).cast_const());
-    let mut free = task.scratch.wrapping_add(HEADER);
+    let mut free = task.scratch.wrapping_add(HEADER_FLOATS);
     let planes @ [inputs, weights, sums] = job.shapes.map(|shape| {
         let first = Matrix::row_major(free, shape.row_stride);
         free = free.wrapping_add(shape.floats());
         Planes { first, stride: shape.stride }
     });
-    // SAFETY: the caller's promise, and no other unit has these patches of this panel.
+    // SAFETY: the scratch has the header and the planes that `with_grid` sized for a block, whose methods are written
+    // before they are read. No other unit has these patches of this panel.
     unsafe {
-        let wanted = block * packing.shape.groups + panel.group;
-        if task.scratch.cast::<usize>().replace(wanted) != wanted || task.is_first {
-            V::enable(inlined!(|| stages::inputs::<V, H, W>(job, task.buffers, patches.clone(), panel.group, inputs)));
+        let (header, wanted) = (task.scratch.cast::<Header>(), block * packing.shape.groups + panel.group);
+        let methods = (&raw mut (*header).methods).cast::<Method>();
+        if (&raw mut (*header).owner).replace(wanted) != wanted || task.is_first {
+            V::enable(inlined!(|| stages::inputs::<V, H, W>(
+                job,
+                task.buffers,
+                patches.clone(),
+                panel.group,
+                inputs,
+                methods
+            )));
         }
+        let methods = std::slice::from_raw_parts(methods, patches.len());
+        let rows = methods.iter().filter(|&&method| method != Method::Direct).count().max(MIN_ROWS).min(patches.len());
         for (index, terms) in pieces(channels, job.depth).enumerate() {
             let first = filter.add(panel.offset + terms.start * panel.stride);
             if task.is_first || !job.keeps_weights {
@@ -243,10 +325,13 @@ unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob,
             } else {
                 (filter.add(next_panel.offset), next_panel.stride)
             };
-            job.multiply(planes, [patches.len(), terms.len(), panel.width], index, next);
+            job.multiply(planes, [rows, terms.len(), panel.width], index, next);
         }
         let epilogue = recipe.resolve(task.buffers);
-        V::enable(inlined!(|| stages::outputs::<V, H, W>(job, task.buffers, patches, (&panel, &epilogue), sums)))
+        let (patches, target) = ((patches, methods), (&panel, &epilogue));
+        let is_finite =
+            V::enable(inlined!(|| stages::outputs::<V, H, W>(job, task.buffers, patches.clone(), target, sums)));
+        job.complete(task.buffers, patches, target, is_finite);
     }
 }
 
@@ -255,19 +340,9 @@ impl Job for WinogradJob {
         self.split
     }
 
-    fn uses_workers(&self) -> bool {
-        self.split.threads > 1 || self.exact.uses_workers()
-    }
-
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        let is_finite = AtomicBool::new(true);
-        context.run(self.split, &|task| {
-            // SAFETY: the caller's promise.
-            if !task.units.clone().all(|unit| unsafe { self.run_unit(&task, unit) }) {
-                is_finite.store(false, Ordering::Relaxed);
-            }
-        })?;
-        // SAFETY: the caller's promise.
-        if is_finite.into_inner() { Ok(()) } else { unsafe { self.exact.run(context) } }
+        // SAFETY: the caller vouches for the buffers and the scratch, and each unit goes to one task.
+        context
+            .run_products(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
     }
 }

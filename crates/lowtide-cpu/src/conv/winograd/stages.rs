@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::screen::{Energies, Method, Patch, SIDE};
 use super::transform::{self, MAX_POINTS};
 use super::{Planes, WinogradJob};
 use crate::conv::Layer;
@@ -14,7 +15,8 @@ use crate::job::{Buffers, pieces};
 use crate::simd::{Vector, unroll};
 use crate::window::first_tap;
 
-/// Writes one group of the patches' inputs: for each block of channels, a plane for each point with a row for each patch.
+/// Chooses each patch's method, and writes one group of the inputs of those that are transformed: for each block of
+/// channels, a plane for each point with a row for each such patch.
 #[inline(always)]
 pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
     job: &WinogradJob,
@@ -22,11 +24,14 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
     patches: Range<usize>,
     group: usize,
     planes: Planes,
+    methods: *mut Method,
 ) {
     let Layer { input, window, packing, .. } = &job.layer;
     let strides = [0, 1].map(|axis| window[axis].dilation as isize * input.strides[axis + 1]);
     let mut halfway = [[V::zero(); MAX_POINTS]; H];
-    for (row, [image, y, x]) in job.corners(patches).enumerate() {
+    let mut row = 0;
+    for (index, [image, y, x]) in job.corners(patches).enumerate() {
+        let mut energies = Energies::<V>::new();
         let [top, left] = [first_tap(&window[0], y), first_tap(&window[1], x)];
         let first = input.at::<f32, 1>(buffers, [image]).wrapping_add(group * packing.shape.inputs);
         let corner = first.wrapping_offset(top * input.strides[1] + left * input.strides[2]);
@@ -54,6 +59,7 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
                                 }
                             });
                         }
+                        energies.add::<W>(i, &line);
                         *half = transform::inputs::<V, W>(line);
                     }
                     let target = planes.plane(block * H * W).at(row, channel - channels.start);
@@ -69,6 +75,15 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
                     });
                 }
             }
+        }
+        let (inside, outputs) = ([rows_inside, columns_inside], job.extent([H, W], [y, x]));
+        let patch = Patch { corner, strides, inside, channels: packing.shape.inputs, outputs };
+        // SAFETY: these are the pixels that were just loaded, and the scratch has a method for each patch.
+        unsafe {
+            let method = energies.choose::<H, W>(&patch);
+            methods.add(index).write(method);
+            // The next patch takes the row of one that is left to the direct method.
+            row += usize::from(method != Method::Direct);
         }
     }
 }
@@ -105,17 +120,17 @@ pub unsafe fn weights<V: Vector, const H: usize, const W: usize>(
     }
 }
 
-/// Stores the patches' pixels for one panel, from a plane of sums for each point. Says whether all were finite.
+/// Stores the transformed patches' pixels for one panel, from a plane of sums for each point. Says whether all were
+/// finite. [`Epilogue::finish`] must follow.
 #[inline(always)]
 pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
     job: &WinogradJob,
     buffers: &Buffers,
-    patches: Range<usize>,
+    (patches, methods): (Range<usize>, &[Method]),
     (panel, epilogue): (&Panel, &Epilogue),
     planes: Planes,
 ) -> bool {
-    const SIDE: usize = MAX_POINTS - 2;
-    let Layer { output, residual, window: [down, across], packing, .. } = &job.layer;
+    let Layer { output, residual, window: [down, across], .. } = &job.layer;
     // Zero, until it meets an infinity or a NaN.
     let mut witness = V::zero();
     let mut halfway = [[V::zero(); MAX_POINTS]; SIDE];
@@ -125,15 +140,13 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
         ..first.spaced(across.dilation)
     };
     let mut following = job.corners(patches.start + 1..patches.end);
-    for (row, [image, y, x]) in job.corners(patches).enumerate() {
+    let mut row = 0;
+    for ([image, y, x], method) in job.corners(patches).zip(methods) {
         if let Some(next) = following.next().map(|corner| job.layer.pixels(buffers, corner, 0)) {
             (0..H - 2).for_each(|index| epilogue.prefetch::<SIDE>(line_of(next, index), panel.channel, panel.width));
         }
-        let count = |side: usize, first: usize, dilation: usize, len: usize| {
-            (0..side).filter(|index| first + index * dilation < len).count()
-        };
-        let (height, width) =
-            (count(H - 2, y, down.dilation, output.shape[1]), count(W - 2, x, across.dilation, output.shape[2]));
+        let &Method::Transformed { empty_windows } = method else { continue };
+        let [height, width] = job.extent([H, W], [y, x]);
         let first = job.layer.pixels(buffers, [image, y, x], width.min(W - 2));
         let line = |index: usize| line_of(first, index);
         // SAFETY: the caller's promise; only pixels inside the output are stored.
@@ -153,13 +166,19 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
                 for (index, half) in halfway.iter().enumerate().take(height) {
                     let [a, b, c, d] = transform::outputs::<V, W>(*half);
                     witness = (a + b + (c + d)).mul_add(V::zero(), witness);
-                    epilogue.store([[a], [b], [c], [d]], line(index), panel.channel + column, panel.width - column);
+                    let mut sums = [[a], [b], [c], [d]];
+                    if empty_windows != 0 {
+                        unroll!(pixel < SIDE => {
+                            if empty_windows >> (SIDE * index + pixel) & 1 == 1 {
+                                sums[pixel] = [V::zero()];
+                            }
+                        });
+                    }
+                    epilogue.store(sums, line(index), panel.channel + column, panel.width - column);
                 }
             }
-            for index in 0..height {
-                epilogue.finish(packing.simd, line(index), panel.channel, panel.width);
-            }
         }
+        row += 1;
     }
     witness.fold(V::add) == 0.0
 }
