@@ -1,8 +1,9 @@
 use std::collections::HashSet;
 
-use lowtide_compile::{Kernel, Plan};
+use lowtide_compile::{Kernel, Plan, Precision};
 use lowtide_ir::{
-    Builder, Constant, DType, ErrorKind, Graph, Layout, Scalar, Span, Storage, TensorType, UnaryOp, WindowAxis,
+    Builder, Constant, DType, ErrorKind, Graph, Layout, NodeId, Result, Scalar, Span, Storage, TensorType, UnaryOp,
+    WindowAxis,
 };
 
 use crate::{PlainTarget, compile, plan_of};
@@ -23,6 +24,7 @@ fn spelled_out_layers_become_single_kernels() {
         ("layer_norm", "normalize"),
         ("layer_norm_distributed", "normalize"),
         ("layer_norm_scaled_early", "normalize"),
+        ("layer_norm_by_variance", "normalize"),
         ("rms_norm", "normalize"),
         ("attention_in_windows", "elementwise attention"),
         ("channels_last_stem", "conv pool"),
@@ -53,20 +55,36 @@ fn products_make_only_the_rows_that_are_read() {
     }
 }
 
+/// A linear layer, and what `scale` makes of its result and the constants 1, 0 and 1.
+fn scaled_layer(scale: fn(&mut Builder, NodeId, NodeId) -> Result<NodeId>) -> Plan {
+    let mut builder = Builder::new();
+    builder.set_origin("head");
+    let x = builder.input(TensorType::new(DType::F32, [2, 4]).unwrap());
+    let matrix = builder.tabulate(DType::F32, &[4, 3], |index| Scalar::Int(index as i64 - 6)).unwrap();
+    let values = builder.tabulate(DType::F32, &[3], |index| Scalar::Int((index as i64 - 1).abs())).unwrap();
+    let y = builder.matmul(x, matrix).and_then(|y| scale(&mut builder, y, values)).unwrap();
+    compile(&builder.finish(vec![y]))
+}
+
 #[test]
-fn a_divisor_of_zero_is_not_folded_into_a_filter() {
-    let plan = |is_root: bool| {
-        let mut builder = Builder::new();
-        builder.set_origin("head");
-        let x = builder.input(TensorType::new(DType::F32, [2, 4]).unwrap());
-        let matrix = builder.tabulate(DType::F32, &[4, 3], |index| Scalar::Int(index as i64 - 6)).unwrap();
-        let values = builder.tabulate(DType::F32, &[3], |index| Scalar::Int((index as i64 - 1).abs())).unwrap();
-        let divisors = if is_root { builder.unary(UnaryOp::Sqrt, values).unwrap() } else { values };
-        let y = builder.matmul(x, matrix).and_then(|y| builder.div(y, divisors)).unwrap();
-        compile(&builder.finish(vec![y]))
-    };
-    assert_eq!(kernels(&plan(false)), "conv elementwise");
-    let error = plan(true).weights[0].write(&PlainTarget, &Default::default(), &mut |_| Ok(())).unwrap_err();
+fn a_divisor_that_may_be_zero_is_not_folded_into_a_filter() {
+    for plan in [
+        scaled_layer(|b, y, values| b.div(y, values)),
+        scaled_layer(|b, y, values| b.unary(UnaryOp::Sqrt, values).and_then(|roots| b.div(y, roots))),
+        scaled_layer(|b, y, values| b.batch_norm(y, 1, [values; 2], [Some(values); 2], 0.0)),
+    ] {
+        assert_eq!(kernels(&plan), "conv elementwise");
+    }
+    assert_eq!(kernels(&scaled_layer(|b, y, values| b.batch_norm(y, 1, [values; 2], [Some(values); 2], 1e-5))), "conv");
+}
+
+#[test]
+fn a_factor_that_is_stored_as_infinity_is_refused() {
+    let plan = scaled_layer(|b, y, _| {
+        let factors = b.tabulate(DType::F32, &[3], |index| Scalar::Float([1.0, f64::INFINITY, 2.0][index]))?;
+        b.mul(y, factors)
+    });
+    let error = plan.weights[0].write(&PlainTarget(Precision::F32), &Default::default(), &mut |_| Ok(())).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.message().contains("layer head") && error.message().contains("channel 1"), "{error}");
 }

@@ -3,16 +3,17 @@
 mod arena;
 mod checker;
 mod fusion;
+mod storage;
 
 use lowtide_compile::{FilterShape, Kernel, Options, Plan, Precision, ReadRows, Target, WriteBytes};
 use lowtide_ir::{Graph, Result};
 
 /// Keeps filters as they are, and wants scratch for pooling.
-struct PlainTarget;
+struct PlainTarget(Precision);
 
 impl Target for PlainTarget {
     fn precision(&self) -> Precision {
-        Precision::F32
+        self.0
     }
 
     fn page_bytes(&self) -> usize {
@@ -45,7 +46,7 @@ impl Target for PlainTarget {
 }
 
 fn compile(graph: &Graph) -> Plan {
-    lowtide_compile::compile(graph, &PlainTarget, &Options::default()).unwrap()
+    lowtide_compile::compile(graph, &PlainTarget(Precision::F32), &Options::default()).unwrap()
 }
 
 /// The plan of one case of the operator suite.

@@ -4,6 +4,9 @@ mod attention;
 mod convolution;
 mod elementwise;
 mod epilogue;
+mod exact;
+mod flat_rows;
+mod locality;
 mod matmul;
 mod movement;
 mod ports;
@@ -27,7 +30,10 @@ pub fn cases() -> &'static [Case] {
             movement::add,
             ports::add,
             reduce::add,
+            flat_rows::add,
             convolution::add,
+            locality::add,
+            exact::add,
             epilogue::add,
             matmul::add,
             spatial::add,

@@ -47,7 +47,9 @@ const ACTIVATIONS: [(&str, Layer); 9] = [
     ("almost_hard_sigmoid", |net, x| arithmetic(net, x, &[(Mul, 0.2), (Add, 0.5), (Max, 0.0), (Min, 1.0)])),
 ];
 
-const NORMS: [(&str, Layer); 5] = [
+const NORMS: [(&str, Layer); 7] = [
+    ("layer_norm_by_variance", |net, x| divided_by_variance(net, x, 0.0)),
+    ("layer_norm_by_unbiased_variance", |net, x| divided_by_variance(net, x, 1.0)),
     ("layer_norm_scaled_early", |net, x| {
         let (_, deviation, variance) = moments(net, x, 2)?;
         let (inverse, scale) = (net.unary(Rsqrt, variance)?, net.per_channel(x, 2, 0.5, 1.5)?);
@@ -199,6 +201,13 @@ fn moments(net: &mut Net, x: NodeId, axis: usize) -> Result<(NodeId, NodeId, Nod
     let mean = net.reduce(ReduceOp::Mean, x, &[axis], true)?;
     let deviation = net.sub(x, mean)?;
     Ok((mean, deviation, mean_square(net, deviation, axis)?))
+}
+
+fn divided_by_variance(net: &mut Net, x: NodeId, correction: f64) -> Result<NodeId> {
+    let (_, deviation, _) = moments(net, x, 2)?;
+    let variance = net.variance(x, &[2], correction)?;
+    let spread = net.add(variance, 1e-5).and_then(|variance| net.unary(Sqrt, variance))?;
+    net.div(deviation, spread)
 }
 
 /// Masks some keys of each query, and all keys of one.

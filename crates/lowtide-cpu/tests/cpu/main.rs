@@ -3,6 +3,9 @@
 mod accuracy;
 mod cases;
 mod packing;
+mod subnormals;
+mod support;
+mod winograd;
 // The pool's unit tests run here, because as the library's they would compile all the kernels a second time.
 #[path = "../../src/threads/mod.rs"]
 mod threads;

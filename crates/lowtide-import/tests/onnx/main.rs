@@ -8,7 +8,7 @@ mod signature;
 
 use std::path::{Path, PathBuf};
 
-use lowtide_ir::{Array, DType, Error, ErrorKind, Result, Scalar, TensorType, Tree};
+use lowtide_ir::{Array, DType, Error, ErrorKind, Op, Result, Scalar, TensorType, Tree};
 
 fn folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/onnx")
@@ -38,6 +38,16 @@ fn models_match_onnx_runtime() {
         let result = result.unwrap_or_else(|error| panic!("{}: {error}", case.name));
         assert_eq!(case.difference(&result, 0.0), None, "{}", case.name);
     }
+}
+
+#[test]
+fn quantised_products_ask_for_exact_sums() {
+    let case = cases::read(&folder()).into_iter().find(|case| case.model == fixture("quantized")).unwrap();
+    let (graph, ..) = reference::trace(&*reference::open(&case.model).unwrap(), &case.inputs.unwrap()).unwrap();
+    let needed = graph.needed(|_| false);
+    let ops = Vec::from_iter(graph.ids().filter(|id| needed[id.index()]).map(|id| &graph[id].op));
+    let products = Vec::from_iter(ops.into_iter().filter(|op| matches!(op, Op::Conv { .. } | Op::MatMul(_))));
+    assert!(products.len() > 2 && products.iter().all(|op| op.has_exact_sums()), "{products:?}");
 }
 
 #[test]

@@ -44,6 +44,8 @@ mod device_faults;
 mod driver;
 mod faults;
 mod flat;
+#[cfg(target_arch = "x86_64")]
+mod float_mode;
 mod forks;
 mod hooks;
 mod indices;

@@ -122,8 +122,8 @@ unsafe fn examine<V: Vector, const H: usize, const W: usize>(patch: &Patch, scal
         return Method::Transformed { empty_windows: u16::MAX };
     }
     for (row, three) in triples.windows(3).enumerate().take(patch.outputs[0]) {
-        for column in 0..patch.outputs[1] {
-            let energy = (three[0][column] + three[1][column] + three[2][column]).fold(V::add);
+        for (column, &top) in three[0].iter().enumerate().take(patch.outputs[1]) {
+            let energy = (top + three[1][column] + three[2][column]).fold(V::add);
             if energy == 0.0 {
                 empty_windows |= 1 << (SIDE * row + column);
             } else if total > MAX_ENERGY_RATIO * energy {
