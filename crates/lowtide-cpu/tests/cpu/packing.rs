@@ -40,9 +40,11 @@ fn filters_pack_alike_every_way() {
                 streamed.extend_from_slice(bytes);
                 Ok(())
             };
-            filter.write(&*target, &mut keep).unwrap();
+            filter.write(&*target, &Default::default(), &mut keep).unwrap();
             let mut in_place = vec![f32::NAN; filter.bytes / 4];
-            assert!(filter.pack_in_place(&mut *lane, bytemuck::cast_slice_mut(&mut in_place)).unwrap());
+            assert!(
+                filter.pack_in_place(&mut *lane, &Default::default(), bytemuck::cast_slice_mut(&mut in_place)).unwrap()
+            );
             assert!(bytemuck::cast_slice::<_, u8>(&in_place) == streamed, "{isa}: {shape:?} in the order {order:?}");
             streamed
         };
