@@ -1,4 +1,7 @@
-//! A plan as one CUDA graph: a chain of kernel nodes with every address filled in.
+//! A plan as a CUDA graph: a chain of kernel nodes with every address filled in.
+//!
+//! A graph that has been launched cannot be stopped. So a very long plan is cut into segments, each a graph of its own,
+//! and an interrupt is noticed between them. Most plans have one segment.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -6,6 +9,7 @@ use std::time::Duration;
 
 use lowtide_compile::{Call, Executable, Place, Plan};
 use lowtide_ir::Result;
+use lowtide_memory::interrupt;
 
 use crate::card::Card;
 use crate::context::Context;
@@ -13,6 +17,13 @@ use crate::driver::{Driver, Edge, Handle, KernelNode, LaunchAttribute, LaunchCon
 use crate::launch::{self, Grid, Pointer};
 use crate::modules::{Module, Modules};
 use crate::owned::Owned;
+
+/// The arithmetic in a segment, for each of the card's multiprocessors: under a tenth of a second in plain f32.
+const SEGMENT_FLOPS: u64 = 15_000_000_000;
+
+/// The arithmetic that takes as long as one launch, on the whole card, and as moving one element.
+const LAUNCH_FLOPS: u64 = 100_000_000;
+const ELEMENT_FLOPS: u64 = 100;
 
 /// Where the memory lies that does not move between calls.
 pub struct Addresses<'a> {
@@ -23,16 +34,21 @@ pub struct Addresses<'a> {
 
 pub struct Graph {
     pub plan: Arc<Plan>,
+    segments: Vec<Segment>,
+    nodes: Vec<Node>,
+}
+
+struct Segment {
     instance: Owned,
     /// Updates to the instance name its nodes.
     _template: Owned,
-    nodes: Vec<Node>,
 }
 
 impl Executable for Graph {}
 
 struct Node {
     handle: Handle,
+    segment: usize,
     step: usize,
     module: Arc<Module>,
     grid: Grid,
@@ -73,29 +89,14 @@ impl Graph {
             }
         };
 
-        let overlaps = card.overlaps_kernels() && driver.has_programmatic_edges();
-        // SAFETY: each object is destroyed by its own function. Nodes join a live graph, and with overlapping edges
-        // they are still right, since each of these kernels calls `await_earlier_steps`.
-        unsafe {
-            let template = Owned::new(context, |d, graph| d.create_graph(graph, 0), Driver::destroy_graph)?;
-            let mut previous = None;
-            for node in &mut nodes {
-                let (mut handle, graph) = (Handle::NULL, template.raw());
-                let after = if overlaps { &[] } else { previous.as_slice() };
-                let first = after.first().map_or(std::ptr::null(), std::ptr::from_ref);
-                node.describe(|kernel| driver.add_kernel_node(&mut handle, graph, first, after.len(), kernel))?;
-                if let Some(cluster) = node.cluster() {
-                    driver.set_node_attribute(handle, cluster.name, &cluster.value)?;
-                }
-                if let Some(previous) = previous.filter(|_| overlaps) {
-                    driver.add_edges(graph, &previous, &handle, &Edge::PROGRAMMATIC, 1)?;
-                }
-                (node.handle, previous) = (handle, Some(handle));
-            }
-            let instantiate = |d: &Driver, instance: &mut Handle| d.instantiate_graph(instance, template.raw(), 0);
-            let instance = Owned::new(context, instantiate, Driver::destroy_instance)?;
-            Ok(Self { plan: Arc::clone(plan), instance, _template: template, nodes })
+        let (mut segments, mut left) = (Vec::new(), &mut nodes[..]);
+        while !left.is_empty() {
+            let (first, rest) = left.split_at_mut(segment_len(left, plan, &card));
+            first.iter_mut().for_each(|node| node.segment = segments.len());
+            segments.push(Segment::new(context, &driver, &card, first)?);
+            left = rest;
         }
+        Ok(Self { plan: Arc::clone(plan), segments, nodes })
     }
 
     /// Points the kernels that touch the caller's memory at this call's.
@@ -106,8 +107,9 @@ impl Graph {
                 node.is_stale |= set_address(&mut node.arguments, argument.position, base, argument.offset);
             }
             if node.is_stale {
+                let instance = self.segments[node.segment].instance.raw();
                 // SAFETY: the node is the template's, and keeps its function.
-                node.describe(|kernel| unsafe { driver.update_kernel_node(self.instance.raw(), node.handle, kernel) })?;
+                node.describe(|kernel| unsafe { driver.update_kernel_node(instance, node.handle, kernel) })?;
                 node.is_stale = false;
             }
         }
@@ -117,8 +119,16 @@ impl Graph {
     /// # Safety
     /// All the memory that it was made with and bound to stays valid until the stream has finished.
     pub unsafe fn start(&self, driver: &Driver, stream: Handle) -> Result<()> {
-        // SAFETY: the caller vouches for the memory.
-        unsafe { driver.launch_graph(self.instance.raw(), stream) }
+        for (index, segment) in self.segments.iter().enumerate() {
+            if index > 0 {
+                // SAFETY: the stream is the caller's, and is alive.
+                unsafe { driver.synchronize_stream(stream) }?;
+                interrupt::check()?;
+            }
+            // SAFETY: the caller keeps the graph's memory valid until the stream has finished.
+            unsafe { driver.launch_graph(segment.instance.raw(), stream) }?;
+        }
+        Ok(())
     }
 
     /// Launches the kernels one by one between events, and waits. Steps do not overlap as they do in the graph, so
@@ -127,9 +137,10 @@ impl Graph {
     /// # Safety
     /// As for [`Graph::start`].
     pub unsafe fn measure(&self, driver: &Driver, stream: Handle, timings: &mut [Duration]) -> Result<()> {
-        let events = (0..=self.nodes.len()).map(|_| Owned::event(&self.instance.context, true));
-        let events = events.collect::<Result<Vec<_>>>()?;
         timings.fill(Duration::ZERO);
+        let Some(Segment { instance, .. }) = self.segments.first() else { return Ok(()) };
+        let events = (0..=self.nodes.len()).map(|_| Owned::event(&instance.context, true));
+        let events = events.collect::<Result<Vec<_>>>()?;
         // SAFETY: the caller vouches for the memory, and the events have happened when they are read.
         unsafe {
             driver.record_event(events[0].raw(), stream)?;
@@ -152,6 +163,46 @@ impl Graph {
             }
         }
         Ok(())
+    }
+}
+
+/// How many of the first `nodes` make one segment.
+fn segment_len(nodes: &[Node], plan: &Plan, card: &Card) -> usize {
+    let mut work = 0u64;
+    let is_past_the_end = |node: &Node| {
+        let kernel = &plan.steps[node.step].kernel;
+        let elements = kernel.output().layout.elements() as u64;
+        work = work.saturating_add(kernel.flops() + 2 * elements * ELEMENT_FLOPS + LAUNCH_FLOPS);
+        work > SEGMENT_FLOPS * card.multiprocessors as u64
+    };
+    nodes.iter().position(is_past_the_end).unwrap_or(nodes.len()).max(1)
+}
+
+impl Segment {
+    fn new(context: &Arc<Context>, driver: &Driver, card: &Card, nodes: &mut [Node]) -> Result<Self> {
+        let overlaps = card.overlaps_kernels() && driver.has_programmatic_edges();
+        // SAFETY: each object is destroyed by its own function. Nodes join a live graph, and with overlapping edges
+        // they are still right, since each of these kernels calls `await_earlier_steps`.
+        unsafe {
+            let template = Owned::new(context, |d, graph| d.create_graph(graph, 0), Driver::destroy_graph)?;
+            let mut previous = None;
+            for node in nodes {
+                let (mut handle, graph) = (Handle::NULL, template.raw());
+                let after = if overlaps { &[] } else { previous.as_slice() };
+                let first = after.first().map_or(std::ptr::null(), std::ptr::from_ref);
+                node.describe(|kernel| driver.add_kernel_node(&mut handle, graph, first, after.len(), kernel))?;
+                if let Some(cluster) = node.cluster() {
+                    driver.set_node_attribute(handle, cluster.name, &cluster.value)?;
+                }
+                if let Some(previous) = previous.filter(|_| overlaps) {
+                    driver.add_edges(graph, &previous, &handle, &Edge::PROGRAMMATIC, 1)?;
+                }
+                (node.handle, previous) = (handle, Some(handle));
+            }
+            let instantiate = |d: &Driver, instance: &mut Handle| d.instantiate_graph(instance, template.raw(), 0);
+            let instance = Owned::new(context, instantiate, Driver::destroy_instance)?;
+            Ok(Self { instance, _template: template })
+        }
     }
 }
 
@@ -192,6 +243,7 @@ impl Node {
         }
         Ok(Self {
             handle: Handle::NULL,
+            segment: 0,
             step,
             module: Arc::clone(module),
             grid: launch.grid,
