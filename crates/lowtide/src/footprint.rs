@@ -117,7 +117,7 @@ impl Planner {
 
     fn footprint(
         &self,
-        Compiled { plan, outputs }: Compiled,
+        Compiled { plan, outputs, .. }: Compiled,
         target: &dyn Target,
         workspace_bytes: usize,
     ) -> MemoryPlan {

@@ -200,7 +200,7 @@ impl Loaded {
     fn wake(&self, source: &Source, residency: &mut Residency, host: &dyn Host) -> Result<()> {
         let bytes = source.loading_bytes(host.device(), self.target.precision());
         let refuse = |over| over_limit(format_args!("the weights of {}", self.name), &over);
-        self.make_room(|| bytes.saturating_sub(residency.claimed()), source, host)?.map_err(refuse)?;
+        self.make_room(|| bytes.saturating_sub(residency.claimed()), host)?.map_err(refuse)?;
         residency.wake(bytes, &source.files, host.ledgers(), host.lanes().threads())
     }
 
@@ -214,7 +214,7 @@ impl Loaded {
         };
         // The results are the caller's, but the cgroup counts them too.
         let results = plan.outputs.iter().map(|port| port.ty.bytes()).fold(0, usize::saturating_add);
-        let room = self.make_room(needed, request.source, host)?;
+        let room = self.make_room(needed, host)?;
         room.and_then(|()| host.ledgers().device.check_cgroup(needed().saturating_add(results))).map_err(|over| {
             let mut shapes = Vec::new();
             for_each_tensor(request.arguments, |tensor| shapes.push(ShapeText(tensor.shape()).to_string()));
@@ -222,9 +222,9 @@ impl Loaded {
         })
     }
 
-    /// Evicts what can be made again, until the `needed` bytes fit on the device. This model's own plans and the parsed
+    /// Evicts what can be made again, until the `needed` bytes fit on the device. This model's own plans and other models'
     /// programs go only if that is enough. The outer error is an interrupt.
-    fn make_room(&self, needed: impl Fn() -> usize, source: &Source, host: &dyn Host) -> Result<Result<(), OverLimit>> {
+    fn make_room(&self, needed: impl Fn() -> usize, host: &dyn Host) -> Result<Result<(), OverLimit>> {
         loop {
             let Err(over) = host.ledgers().device.check(needed()) else { return Ok(Ok(())) };
             let short = (over.needed - over.available).saturating_sub(lock(&self.plans).device_bytes());
@@ -234,11 +234,7 @@ impl Loaded {
                 self.users.wait_until(|| evicted.as_ref().is_none_or(|evicted| Arc::strong_count(evicted) == 1))?;
                 continue;
             }
-            let evict_programs = || {
-                // A model that is being loaded is not yet among the host's.
-                host.evict_programs(short) || (short <= source.program_bytes() && source.evict_program() > 0)
-            };
-            if !(host.evict_older_plans() || (host.device() == Device::Cpu && evict_programs())) {
+            if !(host.evict_older_plans() || (host.device() == Device::Cpu && host.evict_programs(short))) {
                 return Ok(Err(over));
             }
         }
@@ -247,7 +243,7 @@ impl Loaded {
     /// Charges the plan's weights, steps and arena to the ledger, and allocates them.
     fn allocate<'h>(
         &self,
-        Compiled { mut plan, outputs }: Compiled,
+        Compiled { mut plan, outputs, .. }: Compiled,
         request: &Request,
         residency: &mut Residency,
         host: &'h dyn Host,

@@ -1,7 +1,7 @@
 //! A model's parsed program, which is kept only while there is room for it.
 //!
 //! Only planning needs the program, and a small model's may take more than its weights. So it is a cache, as plans are.
-//! It goes at the idle timeout or when the limit needs its room, and is then parsed again from the files, which stay open.
+//! It goes at the idle timeout or when another model needs its room, and is then parsed again from the files, which stay open.
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use lowtide_error::{Error, Result};
 use lowtide_import::{Description, ImportOptions, Program};
 use lowtide_ir::Budget;
-use lowtide_memory::{Charge, Ledger, Purpose, Workspace, lock};
+use lowtide_memory::{Charge, Ledger, OverLimit, Purpose, Workspace, lock};
 
 use crate::files::ModelFiles;
 
@@ -32,7 +32,8 @@ struct Charged {
 /// A program that is in use. It cannot be evicted meanwhile.
 pub(crate) struct Parsed {
     charged: Arc<Charged>,
-    /// Where the ledger had no room to keep the program, it stays in the workspace that it was parsed in.
+    /// If others have taken an evicted program's room, it stays in the workspace that it was parsed in. So a model that
+    /// has run can still be planned again.
     _in_workspace: Option<Budget>,
 }
 
@@ -56,7 +57,8 @@ impl CachedProgram {
     ) -> Result<(Self, Description)> {
         let (name, ledger) = (name.clone(), ledger.clone());
         let mut this = Self { parsed_bytes: 0, cached: Mutex::default(), name, path: path.to_owned(), options, ledger };
-        let (parsed, bytes) = this.parse(files, workspace)?;
+        let (parsed, bytes, kept) = this.parse(files, workspace)?;
+        kept.map_err(|over| workspace.refuse(&over))?;
         // The path may be a folder, which could be gone by the time that the program is parsed again.
         (this.parsed_bytes, this.path) = (bytes, files.seal());
         Ok((this, parsed.description().clone()))
@@ -66,7 +68,7 @@ impl CachedProgram {
         let cached = lock(&self.cached).clone();
         match cached {
             Some(charged) => Ok(Parsed { charged, _in_workspace: None }),
-            None => self.parse(files, workspace).map(|(parsed, _)| parsed),
+            None => self.parse(files, workspace).map(|(parsed, ..)| parsed),
         }
     }
 
@@ -80,16 +82,17 @@ impl CachedProgram {
         evicted.map_or(0, |charged| charged.charge.bytes())
     }
 
-    fn parse(&self, files: &ModelFiles, workspace: &Workspace) -> Result<(Parsed, usize)> {
+    /// Also gives the program's bytes, and whether the ledger had room to keep it.
+    fn parse(&self, files: &ModelFiles, workspace: &Workspace) -> Result<(Parsed, usize, Result<(), OverLimit>)> {
         let (budget, shown) = (Budget::within(workspace), self.path.display().to_string());
         let named = |error: Error| if error.message().contains(&shown) { error } else { error.at(&shown) };
         let program = lowtide_import::open_within(&self.path, files, &self.options, &budget).map_err(named);
         // What was recorded after the parser's last request has not been reserved yet.
         let program = workspace.check().and(program).and_then(|program| budget.hold(0).map(|()| program))?;
         let (bytes, mut charge) = (budget.spent().bytes, self.ledger.open(&self.name, Purpose::Program));
-        let is_kept = charge.resize(bytes).is_ok();
+        let kept = charge.resize(bytes);
         let charged = Arc::new(Charged { program, charge });
-        *lock(&self.cached) = is_kept.then(|| charged.clone());
-        Ok((Parsed { charged, _in_workspace: (!is_kept).then_some(budget) }, bytes))
+        *lock(&self.cached) = kept.is_ok().then(|| charged.clone());
+        Ok((Parsed { charged, _in_workspace: kept.is_err().then_some(budget) }, bytes, kept))
     }
 }

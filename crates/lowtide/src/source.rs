@@ -34,6 +34,8 @@ pub(crate) struct Source {
 pub(crate) struct Compiled {
     pub plan: Plan,
     pub outputs: Tree<TensorType>,
+    /// A plan never makes room by evicting its own program, or each new shape would parse the file again.
+    _program: Parsed,
 }
 
 /// A camera's address may have been given in place of the path or of a name, which a message may quote or escape.
@@ -86,9 +88,7 @@ impl Source {
         let (description, residue) = (Arc::new(description), Mutex::new(ledger.open(name, Purpose::Program)));
         let source =
             Self { name: name.clone(), description, files, parsing_bytes: workspace.peak(), images, program, residue };
-        let charge = || lock(&source.residue).resize(source.residue_bytes());
-        let charged = charge().or_else(|over| if source.evict_program() > 0 { charge() } else { Err(over) });
-        charged.map_err(|over| workspace.refuse(&over))?;
+        lock(&source.residue).resize(source.residue_bytes()).map_err(|over| workspace.refuse(&over))?;
         Ok(source)
     }
 
@@ -178,11 +178,11 @@ impl Source {
         let compiled = self.trace_converting(arguments, &program, workspace).and_then(|(graph, outputs)| {
             let staged_outputs = vec![results != device; graph.outputs().len()];
             let plan = lowtide_compile::compile(&graph, target, &Options { inputs, staged_outputs, guard_bytes: 0 })?;
-            Ok(Compiled { plan, outputs })
+            Ok((plan, outputs))
         });
         // The files remember what the trace read. If that does not fit, neither will the plan.
         lock(&self.residue).grow_towards(self.residue_bytes());
-        workspace.check().and(compiled)
+        workspace.check().and(compiled).map(|(plan, outputs)| Compiled { plan, outputs, _program: program })
     }
 
     /// TorchScript declares no types, so only a failed trace can show that a model wants f32 in place of other floats.
