@@ -21,6 +21,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use lowtide_import::{DiskFiles, Files};
 use lowtide_ir::{ByteSource, Checksum, Decoder, Result, Storage, fingerprint};
+use lowtide_memory::page_size;
 
 use self::decoded::Decoded;
 use self::guarded::GuardedFile;
@@ -66,7 +67,8 @@ impl OpenFile {
     }
 
     fn bytes(&self) -> usize {
-        self.file.copy_bytes(&self.holes()) + self.decoded.bytes()
+        // The last block is mapped only as far as the file goes.
+        self.file.copy_bytes(&self.holes()).min(self.file.len().next_multiple_of(page_size())) + self.decoded.bytes()
     }
 }
 
