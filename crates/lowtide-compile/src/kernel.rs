@@ -69,6 +69,8 @@ pub enum Action {
     /// Condition, if true, if false.
     Select(usize, usize, usize),
     Cast(usize),
+    /// Gives this value, which is bool, and fails the call where it is false.
+    Check(usize),
 }
 
 /// Convolution with constant weights, on floats. A product with a constant matrix is one too, with a 1x1 window and

@@ -52,7 +52,7 @@ pub fn narrow(graph: &Graph) -> Option<Graph> {
 fn shortcuts(graph: &Graph) -> Vec<Option<Shortcut>> {
     let mut demands = vec![Demand::Nothing; graph.node_count()];
     let mut shortcuts: Vec<_> = graph.ids().map(|_| None).collect();
-    graph.outputs().iter().for_each(|output| demands[output.index()] = Demand::Whole);
+    graph.roots().for_each(|root| demands[root.index()] = Demand::Whole);
     for id in graph.ids().rev() {
         let node = &graph[id];
         let shortcut = match &demands[id.index()] {

@@ -29,6 +29,8 @@ pub struct Step {
     pub scratch: Option<BufferId>,
     /// The source's layer.
     pub origin: Arc<str>,
+    /// What to tell the caller if the step ends in a check, and that fails.
+    pub check_message: Option<Arc<str>>,
 }
 
 /// An index into [`Plan::buffers`].
@@ -72,6 +74,7 @@ pub struct Port {
 pub enum Fault {
     IndexOutOfRange,
     DivisionByZero,
+    FailedCheck,
 }
 
 impl Plan {
@@ -95,6 +98,7 @@ impl Plan {
             }
             (Fault::IndexOutOfRange, _) => error!(Input, "an index is out of range"),
             (Fault::DivisionByZero, _) => error!(Input, "an integer is divided by zero"),
+            (Fault::FailedCheck, _) => error!(Input, "{}", step.check_message.as_deref().unwrap_or_default()),
         };
         let error = error.with_remedy("Check the values of the inputs");
         if step.origin.is_empty() { error } else { error.at(&step.origin) }

@@ -72,6 +72,7 @@ fn worth_folding(graph: &Graph, node: &Node) -> bool {
     let sources: usize = node.operands.iter().map(|&operand| graph[operand].ty.elements()).sum();
     match node.op {
         Op::Constant => true,
+        Op::Check { .. } => false,
         // A view costs nothing to run, and the back ends are far faster at products than the reference evaluator.
         Op::Broadcast | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Attention(_) => false,
         Op::MatMul(_) if node.ty.bytes() > SMALL_BYTES => false,

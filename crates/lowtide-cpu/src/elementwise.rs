@@ -80,7 +80,9 @@ unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matr
     match op {
         UnaryOp::Neg => each!(x => x.negate()),
         UnaryOp::Abs => each!(x => x.abs()),
-        UnaryOp::Sign => each!(x => truth::<V>(V::zero().less(x)) - truth(x.less(V::zero()))),
+        UnaryOp::Sign => {
+            each!(x => V::select(x.equal(x), truth::<V>(V::zero().less(x)) - truth(x.less(V::zero())), x));
+        }
         UnaryOp::Relu => each!(x => V::zero().max(x)),
         UnaryOp::Not => each!(x => truth::<V>(x.equal(V::zero()))),
         UnaryOp::Floor => each!(x => x.round(Rounding::Down)),
@@ -92,6 +94,7 @@ unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matr
         UnaryOp::Exp => in_fours!(math::exp),
         UnaryOp::Tanh => in_fours!(math::tanh),
         UnaryOp::Erf => in_fours!(math::erf),
+        UnaryOp::Erfc => in_fours!(math::erfc),
         UnaryOp::Sigmoid => in_fours!(math::sigmoid),
         UnaryOp::Silu => in_fours!(math::silu),
         UnaryOp::Gelu => in_fours!(math::gelu),

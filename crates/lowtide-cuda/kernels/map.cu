@@ -10,7 +10,7 @@ struct Operand {
 
 struct Args {
     Operand operands[INPUTS + 1];  // The output is the last.
-    Fault fault;
+    Fault zero_divisor, failed_check;
     u64 literals[LITERALS];
     Divisor axes[RANK];
     u32 rank, row_length, quads;

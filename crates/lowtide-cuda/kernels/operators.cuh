@@ -13,7 +13,7 @@ INLINE T clamp(T x, T low, T high) {
 
 UNARY(Neg, -x)
 UNARY(Abs, fabs(x))
-UNARY(Sign, (x > 0) - (x < 0))
+UNARY(Sign, x != x ? x : T((x > 0) - (x < 0)))
 UNARY(Relu, x < 0 ? 0 : x)
 UNARY(Not, ~x)
 UNARY(Floor, floor(x))
@@ -30,12 +30,27 @@ UNARY(Sin, sin(x))
 UNARY(Cos, cos(x))
 UNARY(Tanh, tanh(x))
 UNARY(Erf, erf(x))
+UNARY(Erfc, erfc(x))
 UNARY(Sigmoid, 1 / (1 + exp(-x)))
 UNARY(Silu, x * Sigmoid(x))
-UNARY(Gelu, T(0.5) * x * (1 + erf(x * T(0.7071067811865476))))
-UNARY(GeluTanh, T(0.5) * x * (1 + tanh(T(0.7978845608028654) * (x + T(0.044715) * x * x * x))))
+// The usual forms, with `1 + erf` and `1 + tanh`, cancel to nothing for negative numbers.
+UNARY(Gelu, T(0.5) * x * erfc(x * T(-0.7071067811865476)))
+UNARY(GeluTanh, x * Sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)))
 UNARY(HardSigmoid, clamp<T>(x * T(1.0 / 6) + T(0.5), 0, 1))
 UNARY(HardSwish, x * HardSigmoid(x))
+
+// Quicker than `erfcf`. The polynomial is the CPU's fit to `log2` of the normal distribution's tail.
+INLINE float Gelu(float x) {
+    constexpr float END = 12.9f;
+    constexpr float LOG2_TAIL[] = {-1.0f,         -1.1511103f,     -0.4591544f,    -0.05267432f,
+                                   0.007322275f,  -0.00031978168f, -0.000125661f,  3.344849e-5f,
+                                   -4.094647e-6f, 2.8260433e-7f,   -1.0547123e-8f, 1.6567059e-10f};
+    const float distance = fabsf(x);
+    float exponent = LOG2_TAIL[11];
+    UNROLL for (int degree = 10; degree >= 0; degree--) exponent = fmaf(exponent, distance, LOG2_TAIL[degree]);
+    const float tail = distance > END ? 0 : quick_exp2(exponent);
+    return x * (x < 0 ? tail : 1 - tail);
+}
 
 BINARY(Add, a + b)
 BINARY(Sub, a - b)
@@ -44,7 +59,7 @@ BINARY(Div, a / b)
 BINARY(Rem, fmod(a, b))
 BINARY(Pow, b == 2 ? a * a : pow(a, b))
 BINARY(Atan2, atan2(a, b))
-BINARY(PRelu, a < 0 ? a * b : a)
+BINARY(PRelu, a > 0 ? a : a * b)
 BINARY(Min, a < b || a != a ? a : b)
 BINARY(Max, a > b || a != a ? a : b)
 BINARY(Equal, a == b)

@@ -21,8 +21,9 @@ INLINE float smaller(float a, float b) { return Min(a, b); }
 INLINE float quick_sigmoid(float x) { return __fdividef(1, 1 + quick_exp2(-LOG2_E * x)); }
 
 // The polynomial is a minimax fit to the logarithm of the normal distribution's tail. The result is within 6e-7.
+// It goes on falling past the fitted range, so at 16 the tail is exactly zero.
 INLINE float quick_gelu(float x) {
-    const float distance = fminf(fabsf(x), 6);
+    const float distance = fminf(fabsf(x), 16);
     float exponent = fmaf(-0.000487530371f, distance, 0.00719375722f);
     exponent = fmaf(exponent, distance, -0.0521302596f);
     exponent = fmaf(exponent, distance, -0.459621429f);

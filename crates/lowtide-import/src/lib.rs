@@ -5,12 +5,15 @@
 mod aten;
 mod disk;
 mod folder;
+mod formula;
+mod functions;
 mod inflate;
 mod listed;
 mod onnx;
 mod program;
 mod protobuf;
 mod recognise;
+mod selection;
 mod tensorflow;
 mod torch_export;
 mod torchscript;

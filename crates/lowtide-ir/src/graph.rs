@@ -69,10 +69,15 @@ impl Graph {
         &self[id]
     }
 
-    /// For each node, whether an output needs it. The operands of nodes that `is_leaf` accepts are not followed.
+    /// The nodes that a call must compute: the outputs and the checks.
+    pub fn roots(&self) -> impl Iterator<Item = NodeId> {
+        self.outputs.iter().copied().chain(self.ids().filter(|&id| self[id].op.is_check()))
+    }
+
+    /// For each node, whether a root needs it. The operands of nodes that `is_leaf` accepts are not followed.
     pub fn needed(&self, is_leaf: impl Fn(NodeId) -> bool) -> Vec<bool> {
         let mut needed = vec![false; self.nodes.len()];
-        self.outputs.iter().for_each(|output| needed[output.index()] = true);
+        self.roots().for_each(|root| needed[root.index()] = true);
         for id in self.ids().rev() {
             if needed[id.index()] && !is_leaf(id) {
                 self[id].operands.iter().for_each(|operand| needed[operand.index()] = true);

@@ -2,6 +2,8 @@
 //!
 //! Operands must already agree in element type: promotion belongs to the importers, since frameworks differ in it.
 
+use std::sync::Arc;
+
 use crate::Scalar;
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -18,6 +20,11 @@ pub enum Op {
     Select,
     /// To the result's element type, as [`Scalar::cast`].
     Cast,
+    /// Gives its operand, which is bool, and fails the call with `message` if any element is false. It runs although
+    /// nothing reads it.
+    Check {
+        message: Arc<str>,
+    },
 
     // Views.
     /// To the result's shape, in row-major order.
@@ -105,7 +112,11 @@ pub enum Op {
 
 impl Op {
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast)
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast | Self::Check { .. })
+    }
+
+    pub fn is_check(&self) -> bool {
+        matches!(self, Self::Check { .. })
     }
 
     pub fn has_exact_sums(&self) -> bool {
@@ -241,7 +252,7 @@ pub enum UnaryOp {
     // Floats and integers.
     Neg,
     Abs,
-    /// -1, 0 or 1. NaN gives 0.
+    /// -1, 0 or 1.
     Sign,
     Relu,
     /// Bool and integers: logical or bitwise.
@@ -262,6 +273,8 @@ pub enum UnaryOp {
     Cos,
     Tanh,
     Erf,
+    /// `1 - erf(x)`, which does not cancel for large `x`.
+    Erfc,
     Sigmoid,
     /// `x * sigmoid(x)`.
     Silu,
@@ -274,7 +287,7 @@ pub enum UnaryOp {
 }
 
 impl UnaryOp {
-    pub const ALL: [Self; 25] = {
+    pub const ALL: [Self; 26] = {
         use UnaryOp::*;
         [
             Neg,
@@ -296,6 +309,7 @@ impl UnaryOp {
             Cos,
             Tanh,
             Erf,
+            Erfc,
             Sigmoid,
             Silu,
             Gelu,
@@ -328,7 +342,7 @@ pub enum BinaryOp {
     Pow,
     // Floats only.
     Atan2,
-    /// `a` where it is not negative, and `a * b` elsewhere.
+    /// `a` where it is positive, and `a * b` elsewhere.
     PRelu,
     // Any element type. NaN wins in `Min` and `Max`. Comparisons give bool.
     Min,

@@ -51,6 +51,7 @@ impl Lowering<'_> {
                 Op::Unary(op) => Action::Unary(op, operands[0]),
                 Op::Binary(op) => Action::Binary(op, operands[0], operands[1]),
                 Op::Select => Action::Select(operands[0], operands[1], operands[2]),
+                Op::Check { .. } => Action::Check(operands[0]),
                 _ => Action::Cast(operands[0]),
             }
         } else {

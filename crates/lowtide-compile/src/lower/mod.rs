@@ -71,7 +71,8 @@ pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Pl
     let outputs = lowering.bind_outputs(options);
     // Constants wait until a kernel asks for them, since many are only ever used as filters and biases.
     let waits = |id| {
-        graph[id].constant.as_ref().is_some_and(|constant| usage.is_folded(id) || constant.depth() <= MAX_WAITING_DEPTH)
+        let constant = graph[id].constant.as_ref().filter(|_| !graph[id].op.is_check());
+        constant.is_some_and(|constant| usage.is_folded(id) || constant.depth() <= MAX_WAITING_DEPTH)
     };
     for id in graph.ids().filter(|&id| usage.is_needed(id) && !fusion.absorbed[id.index()] && !waits(id)) {
         lowering.value(id)?;
@@ -108,7 +109,7 @@ impl Lowering<'_> {
             };
         }
         match &node.op {
-            Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast => self.elementwise(id),
+            Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast | Op::Check { .. } => self.elementwise(id),
             Op::Reshape | Op::Broadcast | Op::Permute(_) | Op::Slice { .. } => self.view(id),
             Op::Concat { axis } => self.concat(id, *axis),
             Op::Pad { amounts, value } => self.pad(id, amounts, *value),
@@ -142,14 +143,18 @@ impl Lowering<'_> {
         ensure!(self.plan.steps.len() < MAX_STEPS, Unsupported, "the plan has more than {MAX_STEPS} steps");
         interrupt::check()?;
         self.memory.grow(BYTES_PER_STEP)?;
-        let step = self.step(kernel, self.graph[id].origin.clone());
+        let mut step = self.step(kernel, self.graph[id].origin.clone());
+        if let Op::Check { message } = &self.graph[id].op {
+            step.check_message = Some(message.clone());
+        }
         self.plan.steps.push(step);
         Ok(())
     }
 
     fn step(&mut self, kernel: Kernel, origin: Arc<str>) -> Step {
         let scratch = Some(self.target.scratch_bytes(&kernel)).filter(|&bytes| bytes > 0);
-        Step { kernel, scratch: scratch.map(|bytes| self.scratch_buffer(origin.clone(), bytes)), origin }
+        let scratch = scratch.map(|bytes| self.scratch_buffer(origin.clone(), bytes));
+        Step { kernel, scratch, origin, check_message: None }
     }
 }
 

@@ -52,7 +52,7 @@ fn is_allowed(op: &Op) -> bool {
     matches!(
         op,
         Op::Binary(Add | Sub | Mul | Div | Pow | Min | Max)
-            | Op::Unary(Neg | Relu | Erf | Tanh | Sigmoid | HardSigmoid)
+            | Op::Unary(Neg | Relu | Erf | Erfc | Tanh | Sigmoid | HardSigmoid)
     )
 }
 

@@ -71,8 +71,47 @@ pub fn add(cases: &mut Cases) {
             net.binary(op, a, b)
         });
     }
+    add_extremes(cases);
     add_broadcasts(cases);
     add_chains(cases);
+}
+
+/// Errors are relative here, however small the result, so that nothing may overflow or vanish on the way to it.
+fn add_extremes(cases: &mut Cases) {
+    // A hundred steps among the subnormal numbers, once it is multiplied by the tolerance.
+    const RELATIVE: Bound = Bound::Pointwise(1.5e-38);
+    fn extremes(magnitudes: &[f64]) -> Vec<f64> {
+        let ends = [0.0, 1e-45, 3e-39, f32::MIN_POSITIVE.into(), 1e-30, 1e20, f32::MAX.into(), f64::INFINITY];
+        ends.iter().chain(magnitudes).flat_map(|&x| [x, -x]).chain([f64::NAN]).collect()
+    }
+    cases.many("extremes/unary", |net| {
+        net.bound = RELATIVE;
+        let values = extremes(&[1e-10, 1e-4, 0.5, 1.0, 4.0, 5.5, 9.0, 10.0, 17.0, 45.0, 87.0, 88.5, 104.0, 1e4, 1e10]);
+        let x = net.given(cycled(DType::F32, &[values.len()], &values));
+        let is_wanted = |op: &UnaryOp| op.accepts(DType::F32) && !matches!(op, UnaryOp::Gelu | UnaryOp::GeluTanh);
+        UnaryOp::ALL.into_iter().filter(is_wanted).map(|op| net.unary(op, x)).collect()
+    });
+    // Far out, GELU is good to 4e-4 of its own size, so its logarithm is compared, and with the tolerance of f16.
+    cases.many("extremes/gelu", |net| {
+        net.bound = Bound::Pointwise(1e-3);
+        let values = extremes(&[1e-10, 0.5, 4.0, 5.5, 7.0, 9.0, 10.0, 20.0, 1e10]);
+        let x = net.given(cycled(DType::F32, &[values.len()], &values));
+        let logarithm = |op| {
+            let y = net.unary(op, x)?;
+            let magnitude = net.unary(UnaryOp::Abs, y)?;
+            let normal = net.binary(BinaryOp::Max, magnitude, f64::from(f32::MIN_POSITIVE))?;
+            let logarithm = net.unary(UnaryOp::Log, normal)?;
+            net.cast(logarithm, DType::F16)
+        };
+        [UnaryOp::Gelu, UnaryOp::GeluTanh].into_iter().map(logarithm).collect()
+    });
+    cases.many("extremes/binary", |net| {
+        net.bound = RELATIVE;
+        let values = extremes(&[0.5, 1.0, 2.0, 3.0, 89.0]);
+        let a = net.given(cycled(DType::F32, &[values.len(), 1], &values));
+        let b = net.given(cycled(DType::F32, &[values.len()], &values));
+        BinaryOp::ALL.into_iter().filter(|op| op.accepts(DType::F32)).map(|op| net.binary(op, a, b)).collect()
+    });
 }
 
 /// Every pair of special values.

@@ -1,6 +1,7 @@
 //! The cases, a module for each family. A name starts with its family, as in `conv/depthwise`.
 
 mod attention;
+mod checks;
 mod convolution;
 mod elementwise;
 mod epilogue;
@@ -27,6 +28,7 @@ pub fn cases() -> &'static [Case] {
     static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| {
         let families = [
             elementwise::add,
+            checks::add,
             movement::add,
             ports::add,
             reduce::add,

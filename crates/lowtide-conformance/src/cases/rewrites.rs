@@ -4,7 +4,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, PI, SQRT_2};
 
 use lowtide_ir::BinaryOp::{self, Add, Div, Max, Min, Mul, Pow};
-use lowtide_ir::UnaryOp::{Erf, Gelu, Neg, Not, Relu, Rsqrt, Sigmoid, Sqrt, Tanh};
+use lowtide_ir::UnaryOp::{Erf, Erfc, Gelu, Neg, Not, Relu, Rsqrt, Sigmoid, Sqrt, Tanh};
 use lowtide_ir::{Attention, DType, NodeId, PadMode, PoolKind, Real, ReduceOp, Result, Scalar, Span};
 
 use super::{Cases, cycled, window};
@@ -21,8 +21,7 @@ const ACTIVATIONS: [(&str, Layer); 9] = [
     ("gelu", |net, x| gelu(net, x, SQRT_2)),
     ("gelu_by_erfc", |net, x| {
         let inner = arithmetic(net, x, &[(Mul, -FRAC_1_SQRT_2)])?;
-        let erf = net.unary(Erf, inner)?;
-        let (erfc, half) = (arithmetic(net, erf, &[(Mul, -1.0), (Add, 1.0)])?, net.mul(x, 0.5)?);
+        let (erfc, half) = (net.unary(Erfc, inner)?, net.mul(x, 0.5)?);
         net.mul(half, erfc)
     }),
     ("gelu_tanh", |net, x| {

@@ -123,6 +123,13 @@ impl<'a> Interpreter<'a> {
                     Class::F64 => cast::<f64>(self.values[a], step.dtype, target, len),
                     Class::I64 => cast::<i64>(self.values[a], step.dtype, target, len),
                 },
+                Action::Check(a) => {
+                    // Without an early exit, the loop is vectorised.
+                    if (0..len).fold(false, |failed, index| failed | (*floats(a).add(index) == 0.0)) {
+                        return Err(Fault::FailedCheck);
+                    }
+                    floats(a).copy_to(target.cast(), len);
+                }
             }
             if matches!(step.action, Action::Unary(..) | Action::Binary(..))
                 && ![class.dtype(), DType::Bool].contains(&step.dtype)

@@ -6,7 +6,7 @@
 mod interpreter;
 mod program;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 
 use lowtide_compile::{Action, Fault, Map, Operand};
 use lowtide_ir::{DType, MAX_RANK};
@@ -164,13 +164,13 @@ impl Job for MapJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        let failed = AtomicBool::new(false);
+        let first_fault = OnceLock::new();
         context.run(self.split, &|task| {
-            // SAFETY: the caller's promise.
-            if unsafe { self.run_task(task) }.is_err() {
-                failed.store(true, Ordering::Relaxed);
+            // SAFETY: the caller vouches for the buffers, and each task is given its own units and scratch.
+            if let Err(fault) = unsafe { self.run_task(task) } {
+                first_fault.get_or_init(|| fault);
             }
         })?;
-        if failed.into_inner() { Err(Failure::Fault(Fault::DivisionByZero)) } else { Ok(()) }
+        first_fault.into_inner().map_or(Ok(()), |fault| Err(Failure::Fault(fault)))
     }
 }

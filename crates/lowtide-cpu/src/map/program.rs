@@ -62,7 +62,7 @@ fn simplify(action: Action, map: &Map) -> Action {
 fn reads(action: Action, value: usize) -> bool {
     match action {
         Action::Load(_) | Action::Literal(_) => false,
-        Action::Unary(_, a) | Action::Cast(a) => a == value,
+        Action::Unary(_, a) | Action::Cast(a) | Action::Check(a) => a == value,
         Action::Binary(_, a, b) => [a, b].contains(&value),
         Action::Select(a, b, c) => [a, b, c].contains(&value),
     }

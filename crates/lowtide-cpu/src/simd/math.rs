@@ -24,19 +24,26 @@ const EXP2: [f32; 6] = {
     }
     scaled
 };
-/// `log2` of the normal distribution's tail on `0..6`: minimax for the tail's own error, which is 5e-8.
-const LOG2_TAIL: [f32; 10] = [
+/// Past this, the normal distribution's tail is subnormal.
+const TAIL_END: f32 = 12.9;
+/// `log2` of that tail on `0..TAIL_END`: a minimax fit that keeps the tail within 7e-8, and within 4e-4 of its own size.
+const LOG2_TAIL: [f32; 12] = [
     -1.0,
-    -1.151109,
-    -0.45916718,
-    -0.052634615,
-    0.0072696693,
-    -0.0002883525,
-    -0.00013182883,
-    3.1779182e-5,
-    -3.1231048e-6,
-    1.2004249e-7,
+    -1.1511103,
+    -0.4591544,
+    -0.05267432,
+    0.007322275,
+    -0.00031978168,
+    -0.000125661,
+    3.344849e-5,
+    -4.094647e-6,
+    2.8260433e-7,
+    -1.0547123e-8,
+    1.6567059e-10,
 ];
+/// `erfc(x) * exp(x²) * (1 + x / 2.5)` as a function of `x / (x + 2.5)`: a minimax fit on `0..10.1`, within 7e-8.
+const SCALED_ERFC: [f32; 9] =
+    [1.0, -1.8209555, 1.6083857, -0.47041446, -0.24557771, 0.047955364, 0.2526682, -0.18690552, 0.04047636];
 
 /// The coefficients start with the constant term.
 #[inline(always)]
@@ -65,15 +72,20 @@ pub fn smaller<V: Arithmetic>(a: V, b: V) -> V {
     V::select(a.equal(a), a.min(b), a)
 }
 
-/// `exp(x)` as a number near 1, and a power of two. For `x` from -104 to 89.
+/// `x - power * ln(2)`.
 #[inline(always)]
-fn exp_parts<V: Arithmetic>(x: V) -> (V, V) {
+fn reduce_by_ln_2<V: Arithmetic>(x: V, power: V) -> V {
     // `ln(2)` in two parts, the first so short that its product is exact.
     const HIGH: f32 = 355.0 / 512.0;
     const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;
+    power.mul_add(V::splat(-LOW), power.mul_add(V::splat(-HIGH), x))
+}
+
+/// `exp(x)` as a number near 1, and a power of two. For `x` from -104 to 89.
+#[inline(always)]
+fn exp_parts<V: Arithmetic>(x: V) -> (V, V) {
     let power = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER)) - V::splat(ROUNDER);
-    let rest = power.mul_add(V::splat(-LOW), power.mul_add(V::splat(-HIGH), x));
-    (polynomial(rest, EXP), power)
+    (polynomial(reduce_by_ln_2(x, power), EXP), power)
 }
 
 /// For `x` from -87 to 89. It may be infinite from 88.4 on, which is a little early.
@@ -175,7 +187,11 @@ pub fn decay<V: Arithmetic>(x: V, floor: f32) -> V {
 /// `1 + exp(-x)`.
 #[inline(always)]
 fn inverse_sigmoid<V: Arithmetic>(x: V) -> V {
-    V::splat(1.0) + exp_near(clamp(x.negate(), -30.0, 89.0))
+    // The exponential is split into a number near 2 and half the usual power of two, which is finite even at 89.
+    const DOUBLED: [f32; 6] = [2.0 * EXP[0], 2.0 * EXP[1], 2.0 * EXP[2], 2.0 * EXP[3], 2.0 * EXP[4], 2.0 * EXP[5]];
+    let (x, bias) = (clamp(x.negate(), -30.0, 89.0), V::splat(ROUNDER + 126.0));
+    let biased = x.mul_add(V::splat(LOG2_E), bias);
+    polynomial(reduce_by_ln_2(x, biased - bias), DOUBLED).mul_add(biased.shift_to_exponent(), V::splat(1.0))
 }
 
 #[inline(always)]
@@ -204,7 +220,7 @@ pub fn tanh<V: Arithmetic>(x: V) -> V {
 /// The chance that a standard normal variable exceeds `x`, which is not negative.
 #[inline(always)]
 fn normal_tail<V: Arithmetic>(x: V) -> V {
-    let end = V::splat(6.0);
+    let end = V::splat(TAIL_END);
     let log = polynomial(end.min(x), LOG2_TAIL);
     let power = log + V::splat(ROUNDER) - V::splat(ROUNDER);
     V::select(end.less(x), V::zero(), polynomial(log - power, EXP2).scale_near(power))
@@ -215,6 +231,17 @@ pub fn erf<V: Arithmetic>(x: V) -> V {
     const FIRST: f32 = FRAC_2_SQRT_PI;
     let series = [FIRST, -FIRST / 3.0, FIRST / 10.0, -FIRST / 42.0, FIRST / 216.0, -FIRST / 1320.0];
     odd(x, 0.5, series, normal_tail(x.abs() * V::splat(SQRT_2)).mul_add(V::splat(-2.0), V::splat(1.0)))
+}
+
+#[inline(always)]
+pub fn erfc<V: Arithmetic>(x: V) -> V {
+    let size = V::splat(10.2).min(x.abs());
+    // Rounding `x²` would cost six bits of the result, so the square of its first twelve bits is taken apart.
+    let high = size.and(V::splat(f32::from_bits(!0 << 12)));
+    let inverse = V::splat(1.0) / (size + V::splat(2.5));
+    let scaled = polynomial(size * inverse, SCALED_ERFC) * inverse * V::splat(2.5);
+    let tail = scaled * exp_near((high - size) * (high + size)) * exp((high * high).negate());
+    V::select(x.less(V::zero()), V::splat(2.0) - tail, tail)
 }
 
 #[inline(always)]
@@ -237,5 +264,5 @@ pub fn hard_sigmoid<V: Arithmetic>(x: V) -> V {
 
 #[inline(always)]
 pub fn prelu<V: Arithmetic>(x: V, slope: V) -> V {
-    V::select(x.less(V::zero()), x * slope, x)
+    V::select(V::zero().less(x), x, x * slope)
 }

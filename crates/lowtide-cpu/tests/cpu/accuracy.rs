@@ -39,8 +39,9 @@ fn functions_are_right_to_about_a_millionth() {
         (UnaryOp::Cos, 1e-38),
         (UnaryOp::Tanh, 1e-38),
         (UnaryOp::Erf, 1e-38),
-        (UnaryOp::Sigmoid, 1e-32),
-        (UnaryOp::Silu, 1e-30),
+        (UnaryOp::Erfc, 1e-38),
+        (UnaryOp::Sigmoid, 3e-33),
+        (UnaryOp::Silu, 3e-31),
         (UnaryOp::Gelu, 0.5),
         (UnaryOp::GeluTanh, 0.5),
     ];
@@ -57,9 +58,23 @@ fn functions_are_right_to_about_a_millionth() {
 }
 
 #[test]
+fn activations_keep_their_small_values() {
+    let tails = [(UnaryOp::Gelu, -12.9), (UnaryOp::GeluTanh, -10.0), (UnaryOp::Sigmoid, -88.7), (UnaryOp::Silu, -88.7)];
+    for (isa, (op, end)) in Isa::available().into_iter().flat_map(|isa| tails.map(|tail| (isa, tail))) {
+        let values: Vec<f32> = (1..10_000).map(|step| end * step as f32 / 10_000.0).collect();
+        for (&x, got) in values.iter().zip(apply(isa, op, &values).unwrap()) {
+            let wanted = evaluate::unary(op, f64::from(x).into()).to_f64();
+            assert!((f64::from(got) / wanted - 1.0).abs() <= 6e-4, "{isa}: {op:?}({x}) is {got:e}, not {wanted:e}");
+        }
+    }
+}
+
+#[test]
 fn round_answers_are_exact() {
     use std::f32::consts::{FRAC_PI_2, PI};
-    let answers: [(UnaryOp, &[[f32; 2]]); 7] = [
+    let answers: [(UnaryOp, &[[f32; 2]]); 9] = [
+        (UnaryOp::Erfc, &[[0.0, 1.0], [-20.0, 2.0], [20.0, 0.0]]),
+        (UnaryOp::Sigmoid, &[[0.0, 0.5], [20.0, 1.0], [-200.0, 0.0]]),
         (UnaryOp::Exp, &[[0.0, 1.0]]),
         (UnaryOp::Expm1, &[[0.0, 0.0], [-0.0, -0.0], [-50.0, -1.0]]),
         (UnaryOp::Log, &[[1.0, 0.0]]),

@@ -14,7 +14,7 @@ const MAX_COUNT: usize = (1 << 31) - (1 << 26);
 /// As in `hopper.cuh`.
 const TENSOR_MAP_ALIGNMENT: usize = 64;
 
-const FAULTS: [Fault; 2] = [Fault::IndexOutOfRange, Fault::DivisionByZero];
+const FAULTS: [Fault; 3] = [Fault::IndexOutOfRange, Fault::DivisionByZero, Fault::FailedCheck];
 
 /// The step and the fault that a kernel left in the lane's word, if any.
 pub fn decode_fault(code: u64) -> Option<(usize, Fault)> {

@@ -28,7 +28,7 @@ pub fn lower(site: &Site, map: &Map) -> Result<Launch> {
     let row_length = axes[0];
     axes[0] = quads(row_length);
     let threads = axes.iter().product();
-    args.fault(site.step, Fault::DivisionByZero).longs(literals.iter().copied());
+    args.fault(site.step, Fault::DivisionByZero).fault(site.step, Fault::FailedCheck).longs(literals.iter().copied());
     args.divisors(axes).counts([shape.len(), row_length, threads]);
 
     let loads = map.inputs.iter().enumerate().map(|(n, input)| format!("LOAD({}, {n})", type_name(input.dtype)));
@@ -59,12 +59,16 @@ fn statements(map: &Map) -> (String, Vec<isize>) {
             Action::Unary(op, x) => format!("{op:?}(wide(v{x}))"),
             Action::Binary(op, a, b) => {
                 if matches!(op, BinaryOp::Div | BinaryOp::Rem) && !dtype.is_float() {
-                    code += &format!("if (i < count && v{b} == 0) args.fault.raise(); ");
+                    code += &format!("if (i < count && v{b} == 0) args.zero_divisor.raise(); ");
                 }
                 format!("{op:?}(wide(v{a}), wide(v{b}))")
             }
             Action::Select(condition, a, b) => format!("number(v{condition}) ? v{a} : v{b}"),
             Action::Cast(x) => format!("v{x}"),
+            Action::Check(x) => {
+                code += &format!("if (i < count && !number(v{x})) args.failed_check.raise(); ");
+                format!("v{x}")
+            }
         };
         code += &format!("const {ty} v{index} = cast<{ty}>({value}); ");
     }

@@ -14,7 +14,9 @@ pub fn is_independent(plan: &Plan, first: usize, index: usize) -> bool {
     let (earlier, step) = (&plan.steps[first..index], &plan.steps[index]);
     let disturbs = |writer: &Step, other: &Step| {
         let touched = || other.kernel.inputs().into_iter().map(|input| input.buffer).chain(written(other));
-        written(writer).any(|buffer| touched().any(|other| may_overlap(plan, buffer, other)))
+        // A check finishes first, so that the caller gets its message and not the fault that it guards against.
+        writer.check_message.is_some()
+            || written(writer).any(|buffer| touched().any(|other| may_overlap(plan, buffer, other)))
     };
     (1..MOST_AT_ONCE).contains(&earlier.len()) && !earlier.iter().any(|it| disturbs(it, step) || disturbs(step, it))
 }

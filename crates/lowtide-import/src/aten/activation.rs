@@ -1,15 +1,12 @@
 //! Activation functions, softmax and dropout.
 
-use lowtide_ir::UnaryOp::{self, Abs, Exp, Expm1, Log1p, Relu, Sigmoid, Tanh};
+use lowtide_ir::UnaryOp::{self, Abs, Exp, Log1p, Relu, Sigmoid};
 use lowtide_ir::{BinaryOp, NodeId, ReduceOp, Result, Span, bail, ensure};
 
 use super::call::wrap_axis;
-use super::formula::Term;
 use super::math::{float_unary, unary};
 use super::{Call, EXPORT_IN_EVAL_MODE, Entry, Value, dense, fresh, general, pointwise};
-
-const SELU_ALPHA: f64 = 1.673_263_242_354_377_3;
-const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+use crate::functions::{self, elu};
 
 pub(super) const OPERATORS: &[Entry] = &[
     pointwise("relu", "self", |c| unary(c, Relu)),
@@ -45,16 +42,16 @@ pub(super) const OPERATORS: &[Entry] = &[
         let (alpha, scale, input_scale) = (c.float("alpha")?, c.float("scale")?, c.float("input_scale")?);
         c.float_formula(|x| elu(x, alpha, input_scale) * scale)
     }),
-    pointwise("selu", "self", |c| c.float_formula(|x| elu(x, SELU_ALPHA, 1.0) * SELU_SCALE)),
+    pointwise("selu", "self", |c| c.float_formula(functions::selu)),
     pointwise("celu", "self alpha=1", |c| {
         let alpha = c.float("alpha")?;
         c.float_formula(|x| elu(x, alpha, 1.0 / alpha))
     }),
     pointwise("softplus", "self beta=1 threshold=20", |c| {
         let (beta, threshold) = (c.float("beta")?, c.float("threshold")?);
-        c.float_formula(|x| (x * beta).above(threshold).choose(x, (x * beta).apply(Exp).apply(Log1p) / beta))
+        c.float_formula(|x| (x * beta).above(threshold).choose(x, functions::softplus(x * beta) / beta))
     }),
-    pointwise("mish", "self", |c| c.float_formula(|x| x * x.apply(Exp).apply(Log1p).apply(Tanh))),
+    pointwise("mish", "self", |c| c.float_formula(functions::mish)),
     pointwise("log_sigmoid", "self", |c| c.float_formula(|x| x.min(0.0) - (-x.apply(Abs)).apply(Exp).apply(Log1p))),
     pointwise("threshold", "self threshold value", |c| {
         c.formula_of(c.promoted(&["self"]), ["self", "threshold", "value"], |[x, threshold, value]| {
@@ -89,10 +86,6 @@ pub(super) const OPERATORS: &[Entry] = &[
 fn clamp(c: &mut Call, low: f64, high: f64) -> Result<NodeId> {
     let x = c.node("self")?;
     c.builder().clamp(x, low, high)
-}
-
-fn elu(x: Term<'_>, alpha: f64, input_scale: f64) -> Term<'_> {
-    x.above(0.0).choose(x, (x * input_scale).apply(Expm1) * alpha)
 }
 
 fn prelu(c: &mut Call) -> Result<NodeId> {

@@ -1,11 +1,12 @@
 //! Elementwise operators of several operands, with PyTorch's type promotion.
 
 use lowtide_ir::BinaryOp::{self, And, Equal, Less, LessEqual, Max, Min, Or, Pow, Xor};
-use lowtide_ir::UnaryOp::{Abs, Exp, Log, Log1p, Not, Rsqrt, Sqrt, Trunc};
+use lowtide_ir::UnaryOp::{Abs, Log, Not, Rsqrt, Sqrt, Trunc};
 use lowtide_ir::{Builder, DType, NodeId, Result, bail, ensure};
 
 use super::dtype::floating;
 use super::{Call, Entry, Value, fresh, pointwise};
+use crate::functions;
 
 const PAIR: [&str; 2] = ["self", "other"];
 
@@ -35,18 +36,15 @@ pub(super) const OPERATORS: &[Entry] = &[
         c.formula_of(floating(c.promoted(&PAIR)), PAIR, |[a, b]| a.with(BinaryOp::Atan2, b))
     }),
     pointwise("hypot", "self other", |c| {
-        c.formula_of(floating(c.promoted(&PAIR)), PAIR, |[a, b]| (a * a + b * b).apply(Sqrt))
+        c.formula_of(floating(c.promoted(&PAIR)), PAIR, |[a, b]| functions::hypot(a, b))
     }),
     pointwise("xlogy", "self other", |c| {
         c.formula_of(floating(c.promoted(&PAIR)), PAIR, |[a, b]| {
-            a.equals(0.0).with(And, b.equals(b)).choose(a, a * b.apply(Log))
+            a.equals(0.0).with(And, b.equals(b)).choose(a.number(0.0), a * b.apply(Log))
         })
     }),
     pointwise("logaddexp", "self other", |c| {
-        c.formula_of(floating(c.promoted(&PAIR)), PAIR, |[a, b]| {
-            let gap = a.equals(b).choose(a.number(0.0), (a - b).apply(Abs));
-            a.max(b) + (-gap).apply(Exp).apply(Log1p)
-        })
+        c.formula_of(floating(c.promoted(&PAIR)), PAIR, |[a, b]| functions::log_add_exp(a, b))
     }),
     pointwise("maximum max", "self other:T", |c| binary(c, Max)),
     pointwise("minimum min", "self other:T", |c| binary(c, Min)),
@@ -55,7 +53,9 @@ pub(super) const OPERATORS: &[Entry] = &[
     pointwise("clamp_max", "self max", clamp),
     pointwise("lerp", "self end weight", |c| {
         c.formula_of(c.promoted(&["self", "end"]), ["self", "end", "weight"], |[start, end, weight]| {
-            start + weight * (end - start)
+            // Measuring from the nearer end makes both ends exact.
+            let gap = end - start;
+            weight.apply(Abs).below(0.5).choose(start + weight * gap, end + (weight - 1.0) * gap)
         })
     }),
     pointwise("addcmul", "self tensor1 tensor2 value=1", |c| {
@@ -117,6 +117,11 @@ fn power(c: &mut Call) -> Result<NodeId> {
     let dtype = c.promoted(&names);
     let is_number = !matches!(c.value("exponent"), Value::Tensor(_));
     let exponent = if is_number && dtype.is_float() { Some(c.float("exponent")?) } else { None };
+    ensure!(
+        !is_number || dtype.is_float() || c.int("exponent")? >= 0,
+        Input,
+        "an integer cannot be raised to a negative power. Convert it to a float first"
+    );
     c.formula_of(dtype, names, |[x, power]| match exponent {
         Some(0.5) => x.apply(Sqrt),
         Some(-0.5) => x.apply(Rsqrt),

@@ -5,6 +5,7 @@ use lowtide_ir::{Tree, bail, ensure, error, resolve_axis};
 
 use super::dtype::{Priority, dtype_from_code, result_type};
 use super::{Tensor, Tensors, Value, value_dependent};
+use crate::functions;
 
 /// The most elements that are computed while tracing, to decide a shape or an index.
 const MAX_KNOWN_ELEMENTS: usize = 1 << 24;
@@ -222,7 +223,7 @@ impl<'c, 'b> Call<'c, 'b> {
     pub fn operand(&mut self, name: &str, dtype: DType) -> Result<NodeId> {
         if self.value(name).tensor().is_some() {
             let node = self.node(name)?;
-            return self.builder().cast(node, dtype);
+            return functions::cast(self.builder(), node, dtype);
         }
         let number = self.scalar(name)?;
         Ok(self.builder().scalar(dtype, number))

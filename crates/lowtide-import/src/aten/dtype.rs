@@ -70,8 +70,3 @@ pub(super) fn result_type(operands: impl IntoIterator<Item = (Priority, DType)>)
 pub(super) fn floating(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DType::F32 }
 }
-
-/// The type in which PyTorch does the arithmetic inside one operator.
-pub(super) fn widened(dtype: DType) -> DType {
-    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
-}

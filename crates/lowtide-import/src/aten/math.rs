@@ -2,18 +2,19 @@
 
 use std::f64::consts::{LN_2, LN_10, PI};
 
-use lowtide_ir::BinaryOp::{Atan2, Or, Pow};
-use lowtide_ir::UnaryOp::{self, Abs, Cos, Erf, Exp, Expm1, Log, Log1p, Not, Round, Sign, Sin, Sqrt, Trunc};
+use lowtide_ir::BinaryOp::{And, Atan2, Or, Pow};
+use lowtide_ir::UnaryOp::{self, Abs, Cos, Erf, Erfc, Exp, Expm1, Log, Log1p, Not, Round, Sign, Sin, Sqrt, Trunc};
 use lowtide_ir::{DType, NodeId, Result};
 
 use super::dtype::floating;
-use super::formula::Term;
 use super::{Call, Entry, pointwise};
+use crate::formula::Term;
+use crate::functions;
 
 pub(super) const OPERATORS: &[Entry] = &[
     pointwise("neg negative", "self", |c| unary(c, UnaryOp::Neg)),
     pointwise("abs absolute prim::abs", "self", |c| unary(c, Abs)),
-    pointwise("sign sgn", "self", |c| unary(c, Sign)),
+    pointwise("sign sgn", "self", sign),
     pointwise("bitwise_not", "self", |c| unary(c, Not)),
     pointwise("logical_not", "self", |c| c.formula_of(DType::Bool, ["self"], |[x]| x.apply(Not))),
     pointwise("floor", "self", |c| round(c, UnaryOp::Floor)),
@@ -47,31 +48,19 @@ pub(super) const OPERATORS: &[Entry] = &[
         })
     }),
     pointwise("erf special_erf", "self", |c| float_unary(c, Erf)),
-    pointwise("erfc special_erfc", "self", |c| {
-        // In f64, because the difference cancels.
-        let dtype = floating(c.promoted(&["self"]));
-        c.float_formula(|x| (-x.cast(DType::F64).apply(Erf) + 1.0).cast(dtype))
-    }),
+    pointwise("erfc special_erfc", "self", |c| float_unary(c, Erfc)),
     pointwise("sin", "self", |c| float_unary(c, Sin)),
     pointwise("cos", "self", |c| float_unary(c, Cos)),
-    pointwise("tan", "self", |c| c.float_formula(|x| x.apply(Sin) / x.apply(Cos))),
-    pointwise("asin arcsin", "self", |c| c.float_formula(|x| x.with(Atan2, cosine_from_sine(x)))),
-    pointwise("acos arccos", "self", |c| c.float_formula(|x| cosine_from_sine(x).with(Atan2, x))),
+    pointwise("tan", "self", |c| c.float_formula(functions::tan)),
+    pointwise("asin arcsin", "self", |c| c.float_formula(functions::asin)),
+    pointwise("acos arccos", "self", |c| c.float_formula(functions::acos)),
     pointwise("atan arctan", "self", |c| c.float_formula(|x| x.with(Atan2, 1.0))),
     pointwise("tanh", "self", |c| float_unary(c, UnaryOp::Tanh)),
-    pointwise("sinh", "self", |c| c.float_formula(|x| (x.apply(Expm1) - (-x).apply(Expm1)) * 0.5)),
-    pointwise("cosh", "self", |c| c.float_formula(|x| (x.apply(Exp) + (-x).apply(Exp)) * 0.5)),
-    pointwise("atanh arctanh", "self", |c| c.float_formula(|x| (x.apply(Log1p) - (-x).apply(Log1p)) * 0.5)),
-    pointwise("asinh arcsinh", "self", |c| {
-        c.float_formula(|x| {
-            let size = x.apply(Abs);
-            let root = (size.number(1.0) / (size * size) + 1.0).apply(Sqrt);
-            x.apply(Sign) * (size + size / (size.number(1.0) / size + root)).apply(Log1p)
-        })
-    }),
-    pointwise("acosh arccosh", "self", |c| {
-        c.float_formula(|x| (x - 1.0 + (x - 1.0).apply(Sqrt) * (x + 1.0).apply(Sqrt)).apply(Log1p))
-    }),
+    pointwise("sinh", "self", |c| c.float_formula(functions::sinh)),
+    pointwise("cosh", "self", |c| c.float_formula(functions::cosh)),
+    pointwise("atanh arctanh", "self", |c| c.float_formula(functions::atanh)),
+    pointwise("asinh arcsinh", "self", |c| c.float_formula(functions::asinh)),
+    pointwise("acosh arccosh", "self", |c| c.float_formula(functions::acosh)),
     pointwise("sinc special_sinc", "self", |c| {
         c.float_formula(|x| x.equals(0.0).choose(x.number(1.0), (x * PI).apply(Sin) / (x * PI)))
     }),
@@ -105,11 +94,17 @@ fn round(c: &mut Call, op: UnaryOp) -> Result<NodeId> {
 fn logarithm(x: Term<'_>, base: f64, log_of_base: f64) -> Term<'_> {
     let estimate = x.apply(Log) / log_of_base;
     let whole = estimate.apply(Round);
-    x.number(base).with(Pow, whole).equals(x).choose(whole, estimate)
+    // A subnormal number is so coarse that it can equal the rounded power without being near it.
+    let is_near = (estimate - whole).apply(Abs).below(1e-4);
+    x.number(base).with(Pow, whole).equals(x).with(And, is_near).choose(whole, estimate)
 }
 
-fn cosine_from_sine(x: Term<'_>) -> Term<'_> {
-    ((-x + 1.0) * (x + 1.0)).apply(Sqrt)
+/// Unlike the other frameworks, PyTorch gives 0 for NaN.
+fn sign(c: &mut Call) -> Result<NodeId> {
+    match c.promoted(&["self"]) {
+        DType::Bool => c.node("self"),
+        dtype => c.formula_of(dtype, ["self"], |[x]| x.equals(x).choose(x.apply(Sign), x.number(0.0))),
+    }
 }
 
 fn nan_to_num(c: &mut Call) -> Result<NodeId> {

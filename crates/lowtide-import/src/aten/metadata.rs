@@ -71,13 +71,31 @@ pub(super) const OPERATORS: &[Entry] = &[
         let node = c.builder().tabulate(DType::I64, &[shape.len()], |axis| Scalar::Int(shape[axis] as i64))?;
         Ok(c.dense_result(node))
     }),
-    // What these check was settled at export, and they give nothing.
+    // Types and shapes follow from those of the inputs, which are checked against the export's.
     general("_assert_tensor_metadata", "self size=None stride=None dtype=None device=None layout=None", |_| {
         Ok(Value::None)
     }),
-    general("sym_constrain_range sym_constrain_range_for_size", "size min=None max=None", |_| Ok(Value::None)),
+    general("sym_constrain_range sym_constrain_range_for_size", "size min=None max=None", |c| {
+        let lowest = if c.name.ends_with("for_size") { 0 } else { i64::MIN };
+        let low = c.optional("min", Call::int)?.unwrap_or(lowest);
+        let (value, high) = (c.int("size")?, c.optional("max", Call::int)?.unwrap_or(i64::MAX));
+        ensure!(
+            (low..=high).contains(&value),
+            Input,
+            "the model's own check failed: {value} is not in [{low}, {high}]"
+        );
+        Ok(Value::None)
+    }),
     general("_assert_scalar _assert_async", "self assert_msg=None", |c| {
-        ensure!(c.flag("self")?, Input, "the model's own check failed: {}", c.text("assert_msg")?);
+        let (holds, message) = (c.operand("self", DType::Bool)?, c.text("assert_msg")?);
+        let builder = c.builder();
+        ensure!(
+            builder.ty(holds).elements() == 1,
+            Input,
+            "it needs one condition, but was given {}",
+            builder.ty(holds)
+        );
+        builder.check(holds, format!("the model's own check failed: {message}").trim_end_matches([':', ' ']))?;
         Ok(Value::None)
     }),
 ];

@@ -3,8 +3,8 @@
 use lowtide_ir::UnaryOp::{Rsqrt, Sqrt};
 use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, ShapeText, ensure};
 
-use super::dtype::widened;
 use super::{Call, EXPORT_IN_EVAL_MODE, Entry, Value, dense, fresh, general, pointwise};
+use crate::formula::widened;
 
 pub(super) const OPERATORS: &[Entry] = &[
     fresh("batch_norm", "input weight bias running_mean running_var training momentum eps cudnn_enabled", batch_norm),

@@ -33,7 +33,7 @@ pub(crate) fn find(name: &str) -> Option<Arithmetic> {
         "mul" => |n| binary(n, i64::checked_mul, |a, b| a * b),
         "div" | "truediv" => |n| floats(n, |[a, b]| a / b),
         "floordiv" => |n| binary(n, |a, b| a.checked_sub(modulo(a, b)?)?.checked_div(b), |a, b| (a / b).floor()),
-        "remainder" | "mod" => |n| binary(n, modulo, |a, b| (a % b + b) % b),
+        "remainder" | "mod" => |n| binary(n, modulo, float_modulo),
         "fmod" => |n| floats(n, |[a, b]| a % b),
         "pow" => |n| floats(n, |[a, b]| a.powf(b)),
         // Unlike TorchScript, Python keeps integers whole.
@@ -94,6 +94,11 @@ fn checked(result: Option<i64>) -> Result<Scalar> {
 
 fn modulo(a: i64, b: i64) -> Option<i64> {
     a.checked_rem(b).map(|rest| if rest != 0 && (rest < 0) != (b < 0) { rest + b } else { rest })
+}
+
+fn float_modulo(a: f64, b: f64) -> f64 {
+    let rest = a % b;
+    if rest != 0.0 && (rest < 0.0) != (b < 0.0) { rest + b } else { rest }
 }
 
 fn range_length(start: i64, end: i64, step: i64) -> Option<i64> {

@@ -1,6 +1,6 @@
 //! Pooling.
 
-use lowtide_ir::{Builder, DType, NodeId, PoolKind, ReduceOp, Result, Scalar, WindowAxis, bail, ensure};
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, PoolKind, ReduceOp, Result, Scalar, WindowAxis, bail, ensure};
 
 use super::convolution::{window, with_batch};
 use super::{Call, Entry, Value, fresh, general};
@@ -116,7 +116,13 @@ fn indices_of_maxima(
     let positions = b.reshape(positions, &[cells, window])?;
     let flat = b.reshape(x, &[planes, input[lead..].iter().product()])?;
     let seen = b.gather(flat, positions, 1, false)?;
-    let best = b.reduce(ReduceOp::ArgMax, seen, &[2], false)?;
+    // Of equal numbers PyTorch takes the first, but of several NaNs the last.
+    let taps = b.tabulate(DType::I64, &[window], |tap| Scalar::Int(tap as i64))?;
+    let (is_number, none) = (b.binary(BinaryOp::Equal, seen, seen)?, b.scalar(DType::I64, 0i64));
+    let nan_taps = b.select(is_number, none, taps)?;
+    let (first, last_nan) =
+        (b.reduce(ReduceOp::ArgMax, seen, &[2], false)?, b.reduce(ReduceOp::Max, nan_taps, &[2], false)?);
+    let best = b.binary(BinaryOp::Max, first, last_nan)?;
     let rows = b.tabulate(DType::I64, &[cells], |cell| Scalar::Int(cell as i64))?;
     let indices = b.gather_points(positions, &[rows, best], false)?;
     b.reshape(indices, &output)

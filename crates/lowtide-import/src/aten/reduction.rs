@@ -1,14 +1,15 @@
 //! Reductions, norms, running sums and sorting.
 
-use lowtide_ir::BinaryOp::{And, Or, Pow};
+use lowtide_ir::BinaryOp::Pow;
 use lowtide_ir::ReduceOp::{self, ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
-use lowtide_ir::UnaryOp::{Abs, Exp, Log, Not, Sqrt};
-use lowtide_ir::{Builder, DType, NodeId, Result, Scalar, bail, ensure};
+use lowtide_ir::UnaryOp::{Abs, Exp, Log, Sqrt};
+use lowtide_ir::{Builder, DType, NodeId, Result, bail, ensure};
 
 use super::call::wrap_axis;
 use super::dtype::floating;
-use super::formula::Term;
 use super::{Call, Entry, Value, dense, general};
+use crate::formula::Term;
+use crate::selection;
 
 const OVER_AXES: &str = "self dim=None keepdim=False dtype=None";
 const VARIANCE: &str = "self dim=None unbiased:b=None keepdim=False correction=None";
@@ -184,10 +185,9 @@ fn cosine_similarity(c: &mut Call) -> Result<NodeId> {
     c.builder().squeeze(y, &axis)
 }
 
-/// A stable selection sort, which gives the values and their indices. NaN counts as the largest value.
 fn sort(c: &mut Call) -> Result<[NodeId; 2]> {
     let (x, descending) = (c.node("self")?, c.flag("descending")?);
-    let (axis, dtype) = (c.axis("dim", c.rank(x))?, c.dtype(x));
+    let axis = c.axis("dim", c.rank(x))?;
     let size = c.shape(x)[axis];
     let count = c.optional("k", Call::size)?.unwrap_or(size);
     ensure!((1..=size).contains(&count), Input, "{count} elements cannot be taken from an axis of {size}");
@@ -197,26 +197,5 @@ fn sort(c: &mut Call) -> Result<[NodeId; 2]> {
             "sorting {count} elements is over the limit of {MAX_SORTED}. Sort the model's results instead"
         );
     }
-    let b = c.builder();
-    let positions = b.tabulate(DType::I64, &[size], |n| Scalar::Int(n as i64))?;
-    let positions = b.along_axis(positions, x, axis)?;
-    let (best, worst) = if descending { (Max, Min) } else { (Min, Max) };
-    let mut picks = Vec::new();
-    c.formula(dtype, [x], |[x]| {
-        let is_nan = x.is_nan();
-        let key = is_nan.choose(x.number(f64::INFINITY), x);
-        let mut free = x.number(1.0).cast(DType::Bool);
-        for _ in 0..count {
-            let tied = free.with(And, key.equals(free.choose(key, key.reduce(worst, &[axis])).reduce(best, &[axis])));
-            // Tells NaN from infinity.
-            let preferred = tied.with(And, if descending { is_nan } else { is_nan.apply(Not) });
-            let chosen = preferred.with(Or, tied.with(And, preferred.reduce(Max, &[axis]).apply(Not)));
-            let pick = chosen.cast(DType::U8).reduce(ArgMax, &[axis]);
-            free = free.with(And, pick.equals(positions).apply(Not));
-            picks.push(pick.node());
-        }
-        x
-    })?;
-    let indices = c.builder().concat(&picks, axis)?;
-    Ok([c.builder().gather_elements(x, indices, axis, false)?, indices])
+    selection::top_k(c.builder(), x, axis, count, descending)
 }

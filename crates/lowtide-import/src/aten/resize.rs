@@ -3,9 +3,9 @@
 use lowtide_ir::UnaryOp::{Abs, Floor, Round};
 use lowtide_ir::{BinaryOp, Coordinates, DType, Interpolation, NodeId, Result, Rounding, Scalar, Span, bail, ensure};
 
-use super::formula::Term;
 use super::pooling::spatial_rank;
 use super::{Call, Entry, fresh};
+use crate::formula::Term;
 
 // The scales come as one list, or as one argument for each axis.
 const NEAREST: &str = "self output_size scales=None scales_2=None scales_3=None";
@@ -90,13 +90,15 @@ fn grid_sample(c: &mut Call) -> Result<NodeId> {
     let sampled = c.formula(c.dtype(x), [pixels, rows, columns], |[pixels, rows, columns]| {
         let (rows, columns) = (locate(rows, height, padding, aligned), locate(columns, width, padding, aligned));
         let mut sum = pixels.number(0.0);
-        for (row, row_weight) in neighbours(rows, height, mode == 1) {
-            for (column, column_weight) in neighbours(columns, width, mode == 1) {
+        for row in neighbours(rows, height, mode == 1) {
+            for column in neighbours(columns, width, mode == 1) {
                 let seen = pixels.then(|b, pixels| {
-                    let (row, column) = (b.squeeze(row.node(), &[3])?, b.squeeze(column.node(), &[3])?);
+                    let (row, column) = (b.squeeze(row.index.node(), &[3])?, b.squeeze(column.index.node(), &[3])?);
                     b.gather_points(pixels, &[images, row, column], false)
                 });
-                sum = sum + seen * (row_weight * column_weight);
+                // A weight of zero would not hide NaN or an infinity in the pixel that stands in for one outside.
+                let seen = row.is_inside.with(BinaryOp::And, column.is_inside).choose(seen, pixels.number(0.0));
+                sum = sum + seen * (row.weight * column.weight);
             }
         }
         sum
@@ -112,11 +114,20 @@ fn locate(at: Term<'_>, size: usize, padding: i64, aligned: bool) -> Term<'_> {
     if padding == 2 && span > 0.0 {
         offset = -(offset.apply(Abs).with(BinaryOp::Rem, 2.0 * span) - span).apply(Abs) + span;
     }
-    if padding == 0 { offset + low } else { (offset + low).max(0.0).min(last) }
+    let position = offset + low;
+    // PyTorch's clipping sends NaN to the first pixel.
+    if padding == 0 { position } else { position.above(0.0).choose(position.min(last), at.number(0.0)) }
 }
 
-/// The indices to read around a position, and their weights, which are zero outside the image.
-fn neighbours(at: Term<'_>, size: usize, nearest: bool) -> Vec<(Term<'_>, Term<'_>)> {
+/// A pixel beside a position, along one axis.
+struct Neighbour<'a> {
+    /// Clamped to the image.
+    index: Term<'a>,
+    is_inside: Term<'a>,
+    weight: Term<'a>,
+}
+
+fn neighbours(at: Term<'_>, size: usize, nearest: bool) -> Vec<Neighbour<'_>> {
     let below = at.apply(Floor);
     let taps = if nearest {
         vec![(at.apply(Round), at.number(1.0))]
@@ -125,7 +136,7 @@ fn neighbours(at: Term<'_>, size: usize, nearest: bool) -> Vec<(Term<'_>, Term<'
     };
     let inside = taps.into_iter().map(|(index, weight)| {
         let clamped = index.max(0.0).min(size as f64 - 1.0);
-        (clamped.cast(DType::I64), clamped.equals(index).choose(weight, at.number(0.0)))
+        Neighbour { index: clamped.cast(DType::I64), is_inside: clamped.equals(index), weight }
     });
     inside.collect()
 }

@@ -1,11 +1,9 @@
 //! Operators that run a subgraph. Branches are decided and loops unrolled while tracing.
 
-use std::collections::HashSet;
-
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, Result, Span, bail, ensure, error, resolve_axis};
+use lowtide_ir::{Builder, DType, NodeId, Result, Span, bail, ensure, error, resolve_axis};
 
 use super::call::{Call, Value, depends_on_values, known, single};
-use super::model::{Declared, Graph};
+use super::model::Declared;
 use super::ops::{Operator, control};
 use super::trace::{Scope, Tracer};
 use crate::Dimension;
@@ -28,9 +26,10 @@ fn branch<'m>(tracer: &mut Tracer<'m, '_>, c: &Call<'m>, scope: &Scope<'m, '_>) 
     let refusal = || depends_on_values(&c.node.inputs[0]);
     let mut results = Vec::new();
     for graph in branches {
+        let nodes_before = tracer.builder.node_count();
         let values = tracer.run(graph, Vec::new(), scope)?;
         let tensors = values.iter().map(|value| value.tensor().map_err(|_| refusal())).collect::<Result<Vec<_>>>()?;
-        if can_fail(tracer.builder, &tensors, graph, scope)? {
+        if tracer.builder.may_fail_after(nodes_before)? {
             return Err(refusal());
         }
         results.push(tensors);
@@ -42,39 +41,6 @@ fn branch<'m>(tracer: &mut Tracer<'m, '_>, c: &Call<'m>, scope: &Scope<'m, '_>) 
     b.set_origin(c.node.name.clone());
     let condition = b.reshape(condition, &[])?;
     results[0].iter().zip(&results[1]).map(|(&yes, &no)| Ok(b.select(condition, yes, no)?.into())).collect()
-}
-
-/// Whether a branch computes an index or an integer divisor, which its condition may be there to guard.
-fn can_fail(b: &mut Builder, results: &[NodeId], branch: &Graph, scope: &Scope) -> Result<bool> {
-    let mut seen = HashSet::new();
-    for name in &branch.captures {
-        seen.extend(scope.get(b, name)?.tensor());
-    }
-    let mut pending = results.to_vec();
-    while let Some(id) = pending.pop() {
-        b.budget().spend(8)?;
-        let node = b.node(id);
-        if node.constant.is_some() || !seen.insert(id) {
-            continue;
-        }
-        let second = node.operands.get(1).and_then(|&operand| b.node(operand).constant.as_ref());
-        let is_safe = match node.op {
-            Op::Binary(BinaryOp::Div | BinaryOp::Rem) if node.ty.dtype.is_integer() => {
-                second.and_then(|divisor| divisor.splat()).is_some_and(|divisor| divisor.to_bool())
-            }
-            Op::Gather { axis, from_end } => {
-                let size = b.shape(node.operands[0])[axis] as i64;
-                let valid = if from_end { -size..size } else { 0..size };
-                known(b, node.operands[1])?.is_some_and(|all| all.iter().all(|index| valid.contains(&index.to_i64())))
-            }
-            _ => true,
-        };
-        if !is_safe {
-            return Ok(true);
-        }
-        pending.extend(&node.operands);
-    }
-    Ok(false)
 }
 
 fn repeat<'m>(tracer: &mut Tracer<'m, '_>, c: &Call<'m>, scope: &Scope<'m, '_>) -> Result<Vec<Value>> {

@@ -12,7 +12,7 @@ const MAX_STEPS: usize = 1 << 22;
 pub(super) fn decisive_arguments(bodies: &[Body]) -> HashSet<usize> {
     let mut pending: Vec<(usize, Edge)> = Vec::new();
     for (number, body) in bodies.iter().enumerate() {
-        // The branch around an assertion is passed over when it cannot be decided, which beats a trace for each value.
+        // The branch around an assertion needs no deciding, which beats a trace for each value.
         for node in body.nodes.iter().filter(|node| !node.def.name.contains("AssertGuard")) {
             let is_known = |index| node.operator.is_some_and(|operator| operator.must_know(index, node.inputs.len()));
             pending.extend(

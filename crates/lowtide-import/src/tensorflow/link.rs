@@ -9,6 +9,9 @@ use super::ops::{self, Control, Lowering, Operator};
 use super::proto::{FunctionDef, Library, NodeDef, Reference};
 use super::schedule::{self, Frame};
 
+/// How many `Identity` and `Switch` nodes are looked through for the words of a message.
+const MAX_TEXT_HOPS: usize = 8;
+
 /// One output of one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Edge {
@@ -44,8 +47,6 @@ pub(super) struct Body {
     /// The outermost comes first.
     pub frames: Vec<Frame>,
     pub results: Vec<Edge>,
-    /// Whether lowtide has every operator in it and in all that it calls.
-    pub is_supported: bool,
 }
 
 /// Links `graph`, and every function that it may call. The graph's body comes first.
@@ -57,15 +58,9 @@ pub(super) fn link(graph: FunctionDef, library: &Library) -> Result<Vec<Body>> {
     while let Some(name) = linker.functions.get(bodies.len() - 1).cloned() {
         let mut function = library.function(&name)?;
         // TensorFlow runs these even when no result needs them.
-        let effects = function.nodes.iter().filter(|node| ops::changes_state(&node.op));
+        let effects = function.nodes.iter().filter(|node| ops::changes_state(&node.op) || ops::is_check(&node.op));
         function.targets.extend(effects.map(|node| node.name.to_string()));
         bodies.push(linker.body(function).map_err(|error| error.at(format_args!("function {name}")))?);
-    }
-    let callers = callers(&bodies);
-    let mut unsupported: Vec<usize> = (0..bodies.len()).filter(|&body| !bodies[body].is_supported).collect();
-    while let Some(body) = unsupported.pop() {
-        let newly = callers[body].iter().filter(|(caller, _)| mem::take(&mut bodies[*caller].is_supported));
-        unsupported.extend(newly.map(|(caller, _)| caller));
     }
     Ok(bodies)
 }
@@ -95,6 +90,25 @@ struct Names<'a> {
     nodes: HashMap<&'a str, usize>,
     arguments: HashMap<(&'a str, usize), usize>,
     defs: &'a [NodeDef],
+}
+
+impl Names<'_> {
+    /// Whether an input is a constant or an argument, perhaps passed into a branch. Those cost nothing to keep, and the
+    /// words of a message are among them.
+    fn may_be_text<'n>(&'n self, mut input: &'n str) -> bool {
+        for _ in 0..MAX_TEXT_HOPS {
+            let Reference { node, index, .. } = Reference::parse(input);
+            if self.arguments.contains_key(&(node, index)) {
+                return true;
+            }
+            let Some(def) = self.nodes.get(node).map(|&position| &self.defs[position]) else { break };
+            match (&def.op[..], def.inputs.first()) {
+                ("Identity" | "Switch", Some(source)) => input = source,
+                (op, _) => return op == "Const",
+            }
+        }
+        false
+    }
 }
 
 /// The inputs of a node, and the nodes that it comes after.
@@ -138,8 +152,7 @@ impl Linker<'_> {
             nodes.push(self.node(def, (inputs, after), position.checked_sub(first_argument))?);
         }
         results.iter_mut().for_each(|edge| edge.node = renumbered[edge.node]);
-        let is_supported = nodes.iter().all(|node| node.operator.is_some());
-        Ok(Body { frames: schedule::schedule(&nodes, &results)?, nodes, results, is_supported })
+        Ok(Body { frames: schedule::schedule(&nodes, &results)?, nodes, results })
     }
 
     fn links(&mut self, names: &Names, def: &NodeDef) -> Result<Links> {
@@ -147,7 +160,7 @@ impl Linker<'_> {
         for input in &def.inputs {
             if input.starts_with('^') {
                 after.push(self.resolve(names, input)?.node);
-            } else if inputs.len() < ops::inputs_needed(&def.op) {
+            } else if inputs.len() < ops::inputs_needed(&def.op) || (def.op == "Assert" && names.may_be_text(input)) {
                 inputs.push(self.resolve(names, input)?);
             }
         }

@@ -4,6 +4,7 @@
 //! `schedule`) and finds the variables in the checkpoint (`variables`). Each trace then runs the nodes (`trace`),
 //! spelling every operator in lowtide's own (`ops`).
 
+mod branches;
 mod bundle;
 mod decisive;
 mod inputs;
@@ -64,10 +65,6 @@ pub(crate) fn open(
     if let Some(signature) = signature.filter(|_| meta.signatures.len() > 1) {
         let others = interface::list(meta.signatures.keys().filter(|name| **name != signature));
         notes.push(format!("This is signature {signature}. The others are {others}"));
-    }
-    if nodes(&bodies).any(|node| matches!(&node.def.op[..], "Assert" | "CheckNumerics" | "CheckNumericsV2")) {
-        notes
-            .push("The graph's assertions about shapes are checked, and those about the inputs' values are not".into());
     }
     let redrawn =
         interface::list(nodes(&bodies).filter(|node| sources.is_redrawn(&node.def)).map(|node| &node.def.name));
@@ -144,7 +141,7 @@ impl Program for TensorFlowProgram {
         for (input, argument) in self.inputs.iter().zip(arguments) {
             values.push(input.accept(builder, argument.as_ref())?.map(Value::Tensor));
         }
-        let results = trace::Tracer::new(builder, &self.bodies).run(0, values)?;
+        let results = trace::Tracer::new(builder, &self.bodies).run(values)?;
         let mut entries = Vec::new();
         for (Parameter { name, .. }, result) in self.description.outputs.iter().zip(results) {
             let tensor = result.tensor().map_err(|error| error.at(format_args!("output {name}")))?;

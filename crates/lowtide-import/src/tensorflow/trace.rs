@@ -1,10 +1,12 @@
 //! Runs linked bodies on shapes and constants. Calls are inlined, branches chosen and loops unrolled.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use lowtide_ir::{Builder, DType, Error, Lease, Result, bail, ensure, error};
 
 use super::MAX_NESTING;
+use super::branches::{Branches, Side};
 use super::link::{Body, Edge, Node};
 use super::ops::{self, Control, Lowering, Tiled};
 use super::schedule::{Frame, Step};
@@ -24,32 +26,63 @@ enum Outcome {
     /// See [`Value::Unavailable`].
     Unavailable(Rc<Error>),
     Done(Vec<Value>),
+    /// A `Switch` that cannot be decided gives its value to each of these sides.
+    Split(Value, Box<[Side]>),
+}
+
+enum Choice {
+    Taken(usize),
+    /// It depends on the values in an input.
+    Open(Vec<Side>),
 }
 
 pub(super) struct Tracer<'a> {
     builder: &'a mut Builder,
     bodies: &'a [Body],
     tiled: Tiled,
+    branches: Branches,
     depth: usize,
 }
 
 /// One call of a body.
 struct Activation<'a> {
     body: &'a Body,
+    /// The name of the node that calls it, unless it is the graph.
+    caller: Option<Arc<str>>,
     arguments: Vec<Option<Value>>,
     outcomes: Vec<Outcome>,
+    /// Where the call itself lies, and where each node does.
+    side: Side,
+    sides: Vec<Side>,
     _lease: Lease,
 }
 
 impl Activation<'_> {
     fn value(&self, edge: Edge) -> Result<Value> {
+        let missing = || error!(Model, "{} has no output {}", self.body.nodes[edge.node].def, edge.output);
         match &self.outcomes[edge.node] {
             Outcome::Dead => Ok(Value::Dead),
             Outcome::Unavailable(error) => Ok(Value::Unavailable(error.clone())),
-            Outcome::Done(values) => values
-                .get(edge.output)
-                .cloned()
-                .ok_or_else(|| error!(Model, "{} has no output {}", self.body.nodes[edge.node].def, edge.output)),
+            Outcome::Split(value, sides) if edge.output < sides.len() => Ok(value.clone()),
+            Outcome::Split(..) => Err(missing()),
+            Outcome::Done(values) => values.get(edge.output).cloned().ok_or_else(missing),
+        }
+    }
+
+    fn side_of(&self, edge: Edge) -> Side {
+        match &self.outcomes[edge.node] {
+            Outcome::Split(_, sides) => sides.get(edge.output).copied().unwrap_or_default(),
+            _ => self.sides[edge.node],
+        }
+    }
+
+    /// A value cannot leave a branch that was not decided.
+    fn result(&self, edge: Edge) -> Result<Value> {
+        match self.value(edge)? {
+            Value::Tensor(_) | Value::List(_) if self.side_of(edge) != self.side => {
+                Ok(Value::Unavailable(Rc::new(depends_on_values().at(&self.body.nodes[edge.node].def))))
+            }
+            value => Ok(value),
         }
     }
 
@@ -60,20 +93,32 @@ impl Activation<'_> {
 
 impl<'a> Tracer<'a> {
     pub fn new(builder: &'a mut Builder, bodies: &'a [Body]) -> Self {
-        Self { builder, bodies, tiled: Tiled::default(), depth: 0 }
+        Self { builder, bodies, tiled: Tiled::default(), branches: Branches::default(), depth: 0 }
     }
 
-    pub fn run(&mut self, body: usize, arguments: Vec<Option<Value>>) -> Result<Vec<Value>> {
+    pub fn run(&mut self, arguments: Vec<Option<Value>>) -> Result<Vec<Value>> {
+        self.run_body(0, None, arguments, Side::default())
+    }
+
+    fn run_body(
+        &mut self,
+        body: usize,
+        caller: Option<Arc<str>>,
+        arguments: Vec<Option<Value>>,
+        side: Side,
+    ) -> Result<Vec<Value>> {
         let body = &self.bodies[body];
         self.spend(NODE_WORK + EDGE_WORK * (body.nodes.len() + body.results.len() + arguments.len()))?;
-        let _lease = self.builder.budget().lease(64 * body.nodes.len() + 32 * arguments.len())?;
-        let mut activation = Activation { body, arguments, outcomes: vec![Outcome::Dead; body.nodes.len()], _lease };
+        let _lease = self.builder.budget().lease(72 * body.nodes.len() + 32 * arguments.len())?;
+        let (outcomes, sides) = (vec![Outcome::Dead; body.nodes.len()], vec![side; body.nodes.len()]);
+        let mut activation = Activation { body, caller, arguments, outcomes, side, sides, _lease };
         self.round(&mut activation, &body.frames[0])?;
-        body.results.iter().map(|&edge| activation.value(edge)).collect()
+        body.results.iter().map(|&edge| activation.result(edge)).collect()
     }
 
-    fn call(&mut self, body: usize, arguments: &[Value]) -> Result<Vec<Value>> {
-        let results = self.run(body, arguments.iter().cloned().map(Some).collect())?;
+    fn call(&mut self, node: &Node, body: usize, arguments: &[Value], side: Side) -> Result<Vec<Value>> {
+        let given = arguments.iter().cloned().map(Some).collect();
+        let results = self.run_body(body, Some(node.def.name.clone()), given, side)?;
         // A loop gives back no more than it was given. Any other call may, and its caller keeps that.
         self.builder.budget().hold(size_of::<Value>() * results.len().saturating_sub(arguments.len().max(2)))?;
         Ok(results)
@@ -111,7 +156,7 @@ impl<'a> Tracer<'a> {
         Err(too_many_rounds().at(&activation.body.nodes[frame.carried[0]].def))
     }
 
-    fn node(&mut self, activation: &Activation<'a>, position: usize) -> Result<Outcome> {
+    fn node(&mut self, activation: &mut Activation<'a>, position: usize) -> Result<Outcome> {
         let node = &activation.body.nodes[position];
         if let Some(given) = node.argument.and_then(|index| activation.arguments.get(index)?.clone()) {
             return Ok(Outcome::Done(vec![given]));
@@ -125,15 +170,32 @@ impl<'a> Tracer<'a> {
             return Ok(Outcome::Dead);
         }
         let Some(operator) = node.operator else { return Err(ops::refusal(&node.def)) };
-        self.builder.set_origin(node.def.name.clone());
-        if let Lowering::Control(control) = operator.lowering {
-            return self.control(control, node, inputs);
+        match activation.caller.as_ref().filter(|_| operator.is_check) {
+            // Inside its function, every assertion is named `Assert`.
+            Some(caller) => {
+                self.builder.budget().hold(caller.len() + node.def.name.len())?;
+                self.builder.set_origin(format!("{caller}/{}", node.def.name));
+            }
+            None => self.builder.set_origin(node.def.name.clone()),
         }
-        if let Some(error) = unavailable(&inputs) {
+        let side = self.side_of_node(activation, node, &inputs).map_err(|error| error.at(&node.def))?;
+        activation.sides[position] = side;
+        if let Lowering::Control(control) = operator.lowering {
+            return self.control(control, node, inputs, side);
+        }
+        if let Some(error) = unavailable(&inputs).filter(|_| !operator.is_check) {
             return Ok(Outcome::Unavailable(error));
         }
-        let (values, work) = ops::lower(operator, &node.def, &inputs, self.builder, &mut self.tiled)
-            .map_err(|error| error.at(&node.def))?;
+        let (condition, nodes_before) = (self.branches.condition(side), self.builder.node_count());
+        let lowered = ops::lower(operator, &node.def, &inputs, condition, self.builder, &mut self.tiled);
+        // The branch's condition may be there to keep this node from failing.
+        if condition.is_some()
+            && !operator.is_check
+            && (lowered.is_err() || self.builder.may_fail_after(nodes_before)?)
+        {
+            return Ok(Outcome::Unavailable(Rc::new(depends_on_values().at(&node.def))));
+        }
+        let (values, work) = lowered.map_err(|error| error.at(&node.def))?;
         let further = values.len().saturating_sub(2);
         self.builder
             .budget()
@@ -142,46 +204,62 @@ impl<'a> Tracer<'a> {
         Ok(Outcome::Done(values))
     }
 
-    fn control(&mut self, control: Control, node: &Node, mut inputs: Vec<Value>) -> Result<Outcome> {
+    fn side_of_node(&self, activation: &Activation, node: &Node, inputs: &[Value]) -> Result<Side> {
+        let live = node.inputs.iter().zip(inputs).filter(|(_, input)| !matches!(input, Value::Dead));
+        let sides = live.map(|(&edge, _)| activation.side_of(edge));
+        if node.control() == Some(Control::Merge) {
+            return Ok(sides.reduce(|a, b| self.branches.common(a, b)).unwrap_or(activation.side));
+        }
+        let mut sides = sides.chain(node.after.iter().map(|&other| activation.sides[other]));
+        sides.try_fold(activation.side, |a, b| self.branches.inner(a, b))
+    }
+
+    fn control(&mut self, control: Control, node: &Node, inputs: Vec<Value>, side: Side) -> Result<Outcome> {
         self.spend(node.callees.len())?;
-        let undecided = |error: Error| Outcome::Unavailable(Rc::new(error));
         Ok(Outcome::Done(match (control, &inputs[..]) {
             (Control::Identity | Control::Enter | Control::Exit | Control::NextIteration, [_]) => inputs,
             (Control::IdentityN, _) => inputs,
-            (Control::Call, _) => self.call(node.callees[0], &inputs)?,
+            (Control::Call, _) => self.call(node, node.callees[0], &inputs, side)?,
             (Control::If | Control::Case, [selector, arguments @ ..]) if !node.callees.is_empty() => {
-                let last = node.callees.len() - 1;
-                let branch = match self.selector(node, selector, control != Control::Case) {
-                    Ok(branch) => usize::try_from(branch).map_or(last, |branch| branch.min(last)),
-                    // Supported branches have no effects, so they can be passed over if nothing needs their results.
-                    Err(error) if node.callees.iter().all(|&callee| self.bodies[callee].is_supported) => {
-                        return Ok(undecided(error));
+                match self.choose(node, selector, node.callees.len(), side)? {
+                    Choice::Taken(branch) => self.call(node, node.callees[branch], arguments, side)?,
+                    Choice::Open(sides) => {
+                        for (&callee, side) in node.callees.iter().zip(sides) {
+                            self.call(node, callee, arguments, side)?;
+                        }
+                        return Ok(Outcome::Unavailable(Rc::new(depends_on_values().at(&node.def))));
                     }
-                    Err(error) => return Err(error),
-                };
-                self.call(node.callees[branch], arguments)?
+                }
             }
-            (Control::While, _) => self.unroll_functions(node, inputs)?,
+            (Control::While, _) => self.unroll_functions(node, inputs, side)?,
             (Control::LoopCond, [condition]) => self.selector(node, condition, true).map(|_| inputs)?,
-            (Control::Switch, [_, condition]) => match self.selector(node, condition, true) {
-                Ok(0) => vec![inputs.swap_remove(0), Value::Dead],
-                Ok(_) => vec![Value::Dead, inputs.swap_remove(0)],
-                Err(error) => return Ok(undecided(error)),
-            },
-            (Control::SwitchN, [data, selector]) => {
-                let count = node.def.int("num_outs")?.clamp(1, MAX_ROUNDS as i64);
-                self.builder.budget().charge(count as usize, size_of::<Value>() * count as usize)?;
-                match self.selector(node, selector, false) {
-                    Ok(branch) => {
-                        let taken = if (0..count).contains(&branch) { branch } else { count - 1 };
+            (Control::Switch | Control::SwitchN, [data, selector]) => {
+                let count = if control == Control::Switch { 2 } else { node.def.int("num_outs")? };
+                let count = count.clamp(1, MAX_ROUNDS as i64) as usize;
+                self.builder.budget().charge(count, size_of::<Value>() * count.saturating_sub(2))?;
+                match self.choose(node, selector, count, side)? {
+                    Choice::Taken(taken) => {
                         (0..count).map(|output| if output == taken { data.clone() } else { Value::Dead }).collect()
                     }
-                    Err(error) => return Ok(undecided(error)),
+                    Choice::Open(sides) => return Ok(Outcome::Split(data.clone(), sides.into())),
                 }
             }
             (Control::Merge, _) => return Ok(self.merge(node, &inputs)),
             _ => bail!(Model, "{} has the wrong number of inputs. The file is damaged", node.def),
         }))
+    }
+
+    /// Which of `count` branches a node takes. A number out of range takes the last.
+    fn choose(&mut self, node: &Node, selector: &Value, count: usize, side: Side) -> Result<Choice> {
+        let (id, is_condition) = (selector.tensor()?, matches!(node.control(), Some(Control::If | Control::Switch)));
+        match self.selector(node, selector, is_condition) {
+            Ok(branch) => Ok(Choice::Taken(usize::try_from(branch).unwrap_or(usize::MAX).min(count - 1))),
+            Err(_) if self.builder.node(id).constant.is_none() && self.builder.ty(id).elements() == 1 => {
+                let sides = self.branches.split(self.builder, side, id, count, is_condition);
+                sides.map(Choice::Open).map_err(|error| error.at(&node.def))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     fn merge(&mut self, node: &Node, inputs: &[Value]) -> Outcome {
@@ -198,15 +276,15 @@ impl<'a> Tracer<'a> {
         }
     }
 
-    fn unroll_functions(&mut self, node: &Node, mut state: Vec<Value>) -> Result<Vec<Value>> {
+    fn unroll_functions(&mut self, node: &Node, mut state: Vec<Value>, side: Side) -> Result<Vec<Value>> {
         for _ in 0..=MAX_ROUNDS {
-            let [condition] = &self.call(node.callees[0], &state)?[..] else {
+            let [condition] = &self.call(node, node.callees[0], &state, side)?[..] else {
                 bail!(Model, "the condition of {} does not give one result", node.def);
             };
             if self.selector(node, condition, true)? == 0 {
                 return Ok(state);
             }
-            state = self.call(node.callees[1], &state)?;
+            state = self.call(node, node.callees[1], &state, side)?;
         }
         Err(too_many_rounds().at(&node.def))
     }
@@ -229,7 +307,11 @@ impl<'a> Tracer<'a> {
 }
 
 fn unavailable(values: &[Value]) -> Option<Rc<Error>> {
-    values.iter().find_map(|value| if let Value::Unavailable(error) = value { Some(error.clone()) } else { None })
+    values.iter().find_map(|value| match value {
+        Value::Unavailable(error) => Some(error.clone()),
+        Value::Text(text) => Some(Rc::new(text.1.clone())),
+        _ => None,
+    })
 }
 
 fn too_many_rounds() -> Error {

@@ -1,6 +1,7 @@
 //! What flows along a graph's edges while it is traced.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use lowtide_ir::{Array, Builder, DType, Error, Lease, NodeId, Result, bail, ensure, error};
 
@@ -15,9 +16,10 @@ pub(super) enum Value {
     Tensor(NodeId),
     /// Every write makes a new list, so each pays for its memory while it lives.
     List(Rc<(List, Lease)>),
-    /// Something that cannot be computed, such as a string. It is an error only if an output needs it: assertions are
-    /// full of these.
+    /// Something that cannot be computed. It is an error only if an output or a check needs it.
     Unavailable(Rc<Error>),
+    /// A constant string, which can be an assertion's message. Anywhere else it is unavailable, with this error.
+    Text(Rc<(Arc<str>, Error)>),
     /// The output of a `Switch` that was not taken.
     Dead,
 }
@@ -39,6 +41,7 @@ impl Value {
             Self::Tensor(id) => Ok(*id),
             Self::List(_) => bail!(Unsupported, "a tensor list stands where a tensor is needed"),
             Self::Unavailable(error) => Err(Error::clone(error)),
+            Self::Text(text) => Err(text.1.clone()),
             Self::Dead => bail!(Input, "the tensor lies in a branch that is not taken"),
         }
     }

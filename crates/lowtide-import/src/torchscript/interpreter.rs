@@ -8,14 +8,14 @@ use lowtide_ir::{Builder, Error, Result, bail, ensure, error};
 use super::Module;
 use super::heap::{Heap, Value};
 use super::pickle::ItemId;
-use super::syntax::{Arguments, Callee, Definition, Expression, Function, Statement, Type};
+use super::syntax::{Arguments, Callee, Definition, Expression, Function, Operator, Statement, Type};
 use crate::aten::{self, Tensor, Tensors};
 
 /// Calls, blocks and brackets inside one another. Keeps an optimised build under 512 KiB of native stack.
 const MAX_DEPTH: usize = 300;
 
 pub(super) type Keywords<'m> = Vec<(&'m str, Value)>;
-type Frame = [Option<Value>];
+pub(super) type Frame = [Option<Value>];
 
 pub(super) struct Interpreter<'m, 'b> {
     pub module: &'m Module,
@@ -100,23 +100,28 @@ impl<'m, 'b> Interpreter<'m, 'b> {
 
     /// Gives a value if the block returned.
     fn run(&mut self, block: &'m [Statement], frame: &mut Frame) -> Result<Option<Value>> {
-        self.nested(|this| block.iter().find_map(|statement| this.execute(statement, frame).transpose()).transpose())
+        self.nested(|this| (0..block.len()).find_map(|at| this.execute(&block[at..], frame).transpose()).transpose())
     }
 
-    fn execute(&mut self, statement: &'m Statement, frame: &mut Frame) -> Result<Option<Value>> {
-        match statement {
+    /// Runs the first of `statements`.
+    fn execute(&mut self, statements: &'m [Statement], frame: &mut Frame) -> Result<Option<Value>> {
+        match &statements[0] {
             Statement::Assign(target, source) => {
-                let value = self.evaluate(source, frame)?;
+                let value = self.evaluate_condition(source, statements, frame)?;
                 self.assign(target, value, frame)?;
             }
             Statement::Evaluate(expression) => _ = self.evaluate(expression, frame)?,
             Statement::Return(expression) => return self.evaluate(expression, frame).map(Some),
             Statement::If(condition, then, otherwise) => {
-                let branch = if self.integer(condition, frame)? != 0 { then } else { otherwise };
+                let branch = if integer(&self.evaluate_condition(condition, statements, frame)?)? != 0 {
+                    then
+                } else {
+                    otherwise
+                };
                 return self.run(branch, frame);
             }
             Statement::For(counter, count, body) => {
-                for index in 0..self.integer(count, frame)? {
+                for index in 0..integer(&self.evaluate(count, frame)?)? {
                     frame[*counter] = Some(Value::Int(index));
                     if let Some(result) = self.run(body, frame)? {
                         return Ok(Some(result));
@@ -124,7 +129,7 @@ impl<'m, 'b> Interpreter<'m, 'b> {
                 }
             }
             Statement::While(condition, body) => {
-                while self.integer(condition, frame)? != 0 {
+                while integer(&self.evaluate(condition, frame)?)? != 0 {
                     if let Some(result) = self.run(body, frame)? {
                         return Ok(Some(result));
                     }
@@ -154,11 +159,6 @@ impl<'m, 'b> Interpreter<'m, 'b> {
         } else {
             Ok(())
         }
-    }
-
-    fn integer(&mut self, expression: &'m Expression, frame: &mut Frame) -> Result<i64> {
-        let number = self.evaluate(expression, frame)?.number();
-        number.map(|number| number.to_i64()).ok_or_else(|| error!(Model, "a condition or count is not a number"))
     }
 
     fn assign(&mut self, target: &'m Expression, value: Value, frame: &mut Frame) -> Result<()> {
@@ -238,10 +238,7 @@ impl<'m, 'b> Interpreter<'m, 'b> {
             keywords.push((&**name, self.evaluate(expression, frame)?));
         }
         match (callee, target) {
-            (Callee::Operator(operator), _) => {
-                self.operator = Some(&operator.name);
-                self.apply(operator, &positional, &keywords).inspect(|_| self.operator = None)
-            }
+            (Callee::Operator(operator), _) => self.call_operator(operator, &positional, &keywords),
             (Callee::Method(_, name), receiver) => self.call_method(&receiver, name, positional, keywords),
             (_, Value::Global(name)) => match (self.module.definitions.get(&*name), name.strip_suffix(".__new__")) {
                 (Some(Definition::Function(function)), _) => self.call(function, positional, keywords),
@@ -253,6 +250,16 @@ impl<'m, 'b> Interpreter<'m, 'b> {
             },
             _ => bail!(Model, "the code calls something that is not a function"),
         }
+    }
+
+    pub fn call_operator(
+        &mut self,
+        operator: &'m Operator,
+        positional: &[Value],
+        keywords: &Keywords,
+    ) -> Result<Value> {
+        self.operator = Some(&operator.name);
+        self.apply(operator, positional, keywords).inspect(|_| self.operator = None)
     }
 
     /// An empty container matches any element type.
@@ -288,4 +295,8 @@ impl<'m, 'b> Interpreter<'m, 'b> {
             _ => false,
         }
     }
+}
+
+fn integer(value: &Value) -> Result<i64> {
+    value.number().map(|number| number.to_i64()).ok_or_else(|| error!(Model, "a condition or count is not a number"))
 }

@@ -2,6 +2,7 @@
 //!
 //! Opening parses the code and the pickles once. Each trace then interprets the entry point on concrete shapes.
 
+mod assertions;
 mod attributes;
 mod builtins;
 mod dispatch;

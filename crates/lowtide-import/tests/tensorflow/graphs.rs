@@ -144,7 +144,7 @@ fn a_branch_on_values_is_refused_even_between_constants() {
 fn an_assertion_that_shapes_decide_is_checked() {
     let never = constant("never", "dtype: DT_BOOL bool_val: false");
     let nodes = [never, node("check", "Assert", &["never"], &[]), node("y", "Neg", &["x", "^check"], &[])];
-    assert_refused(run_graph(&nodes), Input, &["node check", "assertion fails"]);
+    assert_refused(run_graph(&nodes), Input, &["node check", "own check failed"]);
 }
 
 #[test]

@@ -84,8 +84,11 @@ impl Builder {
             return Ok(quotient);
         }
         let rounded = self.unary(UnaryOp::Round, quotient)?;
-        let (by_zero, infinite) = (self.binary(BinaryOp::Equal, b, 0.0)?, self.div(a, b)?);
-        self.select(by_zero, infinite, rounded)
+        // The plain quotient gives the infinity for a divisor of zero, and the sign of a result of zero.
+        let (plain, is_zero) = (self.div(a, b)?, self.binary(BinaryOp::Equal, rounded, 0.0)?);
+        let (signed_zero, by_zero) = (self.mul(plain, 0.0)?, self.binary(BinaryOp::Equal, b, 0.0)?);
+        let rounded = self.select(is_zero, signed_zero, rounded)?;
+        self.select(by_zero, plain, rounded)
     }
 
     /// C's remainder, and where its sign differs from the divisor's.

@@ -5,6 +5,7 @@
 //!
 //! Operators that are f32 only also take f16 and bf16 here: those are widened, and the result is rounded back.
 
+mod checks;
 mod convolution;
 mod einsum;
 mod elementwise;

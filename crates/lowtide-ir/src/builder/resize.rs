@@ -116,7 +116,7 @@ impl Builder {
         ensure!(i32::try_from(input).is_ok_and(|n| n > 0), Input, "an axis of {input} elements cannot be resized");
         self.budget().spend(size * (16 + 4 * taps))?;
         let _lease = self.budget().lease(size * (48 + 16 * taps.max(4)))?;
-        let rows: Vec<_> = (0..size).map(|i| row(i).into_boxed_slice()).collect();
+        let rows: Vec<_> = (0..size).map(|i| merge_repeats(row(i)).into_boxed_slice()).collect();
         ensure!(rows.iter().flatten().all(|&(index, _)| index < input), Internal, "a tap lies outside its axis");
         let taps = rows.iter().map(|row| row.len()).max().unwrap_or(0).max(1);
         let entry = |n: usize| rows[n / taps].get(n % taps).copied().unwrap_or((0, 0.0));
@@ -130,6 +130,18 @@ impl Builder {
         };
         if is_pixels { build(self, [x]) } else { self.in_f32("resizing", [x], build) }
     }
+}
+
+/// Taps past an edge repeat its element. With weights of both signs they would turn an infinity there into NaN.
+fn merge_repeats(mut taps: Vec<(usize, f64)>) -> Vec<(usize, f64)> {
+    taps.dedup_by(|tap, earlier| {
+        let repeats = tap.0 == earlier.0;
+        if repeats {
+            earlier.1 += tap.1;
+        }
+        repeats
+    });
+    taps
 }
 
 fn round(position: f64, rounding: Rounding) -> i64 {

@@ -62,6 +62,10 @@ pub(crate) fn apply(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Arr
             fill(&mut result, choices.map(|(condition, (a, b))| if condition.to_bool() { a } else { b }));
         }
         Op::Cast => result = x.clone().cast(ty.dtype),
+        Op::Check { message } => {
+            ensure!(x.iter().all(Scalar::to_bool), Input, "{message}");
+            result = x.clone();
+        }
         Op::Reshape | Op::Broadcast | Op::Permute(_) | Op::Slice { .. } => {
             let Some(view) = layout_of(x).view(op, &ty.shape) else { bail!(Internal, "{op:?} is not a view") };
             result.copy_from(&whole, x, &view);

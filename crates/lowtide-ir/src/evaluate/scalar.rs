@@ -22,6 +22,7 @@ fn unary_float(op: UnaryOp, x: f64) -> f64 {
     match op {
         UnaryOp::Neg => -x,
         UnaryOp::Abs => x.abs(),
+        UnaryOp::Sign if x.is_nan() => x,
         UnaryOp::Sign => f64::from(i8::from(x > 0.0) - i8::from(x < 0.0)),
         UnaryOp::Relu => x.clamp(0.0, f64::INFINITY),
         UnaryOp::Not => f64::from(u8::from(x == 0.0)),
@@ -39,10 +40,12 @@ fn unary_float(op: UnaryOp, x: f64) -> f64 {
         UnaryOp::Cos => x.cos(),
         UnaryOp::Tanh => x.tanh(),
         UnaryOp::Erf => libm::erf(x),
+        UnaryOp::Erfc => libm::erfc(x),
         UnaryOp::Sigmoid => sigmoid(x),
         UnaryOp::Silu => x * sigmoid(x),
-        UnaryOp::Gelu => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
-        UnaryOp::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x * x * x)).tanh()),
+        // The usual forms, with `1 + erf` and `1 + tanh`, cancel to nothing for negative numbers.
+        UnaryOp::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
+        UnaryOp::GeluTanh => x * sigmoid(2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x * x * x)),
         UnaryOp::HardSigmoid => hard_sigmoid(x),
         UnaryOp::HardSwish => x * hard_sigmoid(x),
     }
@@ -66,8 +69,8 @@ fn binary_float(op: BinaryOp, a: f64, b: f64) -> Result<Scalar> {
         BinaryOp::Rem => a % b,
         BinaryOp::Pow => a.powf(b),
         BinaryOp::Atan2 => a.atan2(b),
-        BinaryOp::PRelu if a < 0.0 => a * b,
-        BinaryOp::PRelu => a,
+        BinaryOp::PRelu if a > 0.0 => a,
+        BinaryOp::PRelu => a * b,
         BinaryOp::Min | BinaryOp::Max if a.is_nan() || b.is_nan() => f64::NAN,
         BinaryOp::Min => a.min(b),
         BinaryOp::Max => a.max(b),

@@ -1,11 +1,12 @@
-//! Indices that arrive in an input never reach memory outside their tensor.
+//! Indices that arrive in an input never reach memory outside their tensor, and a model's own checks run.
 
 use lowtide::ErrorKind::Input;
 use lowtide::Tensor;
 
+use crate::hooks::allocations_in;
 use crate::setup::{Setup, assert_fails, fixture, floats};
 
-scenarios!(indices_out_of_range_fail_that_call_alone);
+scenarios!(indices_out_of_range_fail_that_call_alone, a_check_that_passes_allocates_nothing);
 
 fn indices_out_of_range_fail_that_call_alone(setup: &Setup) {
     // The table holds 0 to 19 in four rows, and the sound indices are 3 and 1.
@@ -26,4 +27,16 @@ fn indices_out_of_range_fail_that_call_alone(setup: &Setup) {
             assert_eq!(floats(&run(3).unwrap()), expected, "{method} after {index}");
         }
     }
+}
+
+fn a_check_that_passes_allocates_nothing(setup: &Setup) {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../python/tests/fixtures/checks/functions.pb");
+    let mut options = setup.exact();
+    options.outputs = Some(vec!["guarded_result".into()]);
+    let model = lowtide::load(path, &setup.options(), &options).unwrap();
+    let [sound, faulty] = [2f32, 11.0].map(|second| Tensor::from_vec(vec![1.0, second], &[2]).unwrap());
+    let mut output = model.run_one(&sound).unwrap();
+    assert_fails(model.run_one(&faulty), Input, &["AssertGuard", "too large"]);
+    assert_eq!(allocations_in(|| model.run_into(&[(&sound).into()], &mut [output.view_mut()]).unwrap()), 0);
+    assert_eq!(floats(&output), [2.0, 4.0]);
 }

@@ -1,11 +1,12 @@
 //! Activation functions, softmax and dropout.
 
-use lowtide_ir::BinaryOp::{Equal, Less, LessEqual, PRelu};
-use lowtide_ir::UnaryOp::{self, Abs, Exp, Expm1, Log1p, Neg, Relu, Sigmoid, Tanh};
+use lowtide_ir::BinaryOp::{Equal, Less, PRelu};
+use lowtide_ir::UnaryOp::{self, Relu, Sigmoid, Tanh};
 use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, ensure};
 
-use super::{Operator, affine, chain, full_like, iota, keep_where, many, one, replace_where};
+use super::{Operator, affine, full_like, iota, keep_where, many, one};
 use crate::onnx::call::Call;
+use crate::{formula, functions};
 
 pub const OPERATORS: &[Operator] = &[
     one("Relu", |b, c| b.unary(Relu, c.input(0)?)),
@@ -21,9 +22,9 @@ pub const OPERATORS: &[Operator] = &[
     one("Elu", |b, c| elu(b, c.input(0)?, c.float("alpha", 1.0)?, 1.0)).with("alpha").widened(),
     one("Celu", |b, c| elu(b, c.input(0)?, c.float("alpha", 1.0)?, c.float("alpha", 1.0)?)).with("alpha").widened(),
     one("Selu", selu).with("alpha gamma").widened(),
-    one("Softplus", |b, c| softplus(b, c.input(0)?)).widened(),
-    one("Softsign", |b, c| softsign(b, c.input(0)?)).widened(),
-    one("Mish", mish).widened(),
+    one("Softplus", |b, c| formula::map(b, c.input(0)?, functions::softplus)),
+    one("Softsign", |b, c| formula::map(b, c.input(0)?, functions::softsign)),
+    one("Mish", |b, c| formula::map(b, c.input(0)?, functions::mish)),
     one("Shrink", shrink).with("bias lambd").widened(),
     one("Gelu", gelu).with("approximate"),
     one("GeGLU", |b, c| gelu(b, c).and_then(|gate| b.mul(gate, c.input(1)?))).with("approximate").widened(),
@@ -51,10 +52,7 @@ pub fn thresholded_relu(b: &mut Builder, x: NodeId, threshold: f64) -> Result<No
 
 /// `alpha * expm1(x / width)` below zero.
 pub fn elu(b: &mut Builder, x: NodeId, alpha: f64, width: f64) -> Result<NodeId> {
-    let scaled = b.div(x, width)?;
-    let curve = b.unary(Expm1, scaled)?;
-    let (curve, is_negative) = (b.mul(curve, alpha)?, b.binary(Less, x, 0.0)?);
-    b.select(is_negative, curve, x)
+    formula::map(b, x, |x| functions::elu(x, alpha, 1.0 / width))
 }
 
 fn selu(b: &mut Builder, c: &Call) -> Result<NodeId> {
@@ -62,31 +60,11 @@ fn selu(b: &mut Builder, c: &Call) -> Result<NodeId> {
     b.mul(curve, c.float("gamma", 1.050_701)?)
 }
 
-/// `relu(x) + log1p(exp(-|x|))`, which cannot overflow.
-pub fn softplus(b: &mut Builder, x: NodeId) -> Result<NodeId> {
-    let (ramp, excess) = (b.unary(Relu, x)?, chain(b, x, &[Abs, Neg, Exp, Log1p])?);
-    b.add(ramp, excess)
-}
-
-pub fn softsign(b: &mut Builder, x: NodeId) -> Result<NodeId> {
-    let magnitude = b.unary(Abs, x)?;
-    let divisor = b.add(magnitude, 1.0)?;
-    b.div(x, divisor)
-}
-
-fn mish(b: &mut Builder, c: &Call) -> Result<NodeId> {
-    let ramp = softplus(b, c.input(0)?)?;
-    let gate = b.unary(Tanh, ramp)?;
-    b.mul(c.input(0)?, gate)
-}
-
 fn shrink(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let (dtype, bias, limit) = (b.dtype(c.input(0)?), c.float("bias", 0.0)?, c.float("lambd", 0.5)?);
     let x = b.cast(c.input(0)?, if dtype.is_float() { dtype } else { DType::F64 })?;
-    let (raised, lowered) = (b.add(x, bias)?, b.sub(x, bias)?);
-    let (is_low, is_not_high) = (b.binary(Less, x, -limit)?, b.binary(LessEqual, x, limit)?);
-    let rest = replace_where(b, is_not_high, 0.0, lowered)?;
-    let shrunk = b.select(is_low, raised, rest)?;
+    let shrunk =
+        formula::map(b, x, |x| x.below(-limit).choose(x + bias, x.above(limit).choose(x - bias, x.number(0.0))))?;
     b.cast(shrunk, dtype)
 }
 

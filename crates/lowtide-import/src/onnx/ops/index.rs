@@ -4,7 +4,7 @@ use lowtide_ir::BinaryOp::{Less, LessEqual};
 use lowtide_ir::{Array, Builder, DType, NodeId, Result, Span, ensure, resolve_axis};
 
 use super::create::diagonal_numbers;
-use super::{Operator, iota, keep_where, one};
+use super::{Operator, check_lengths, iota, keep_where, one};
 use crate::onnx::call::{Call, size};
 
 pub const OPERATORS: &[Operator] = &[
@@ -56,6 +56,7 @@ fn reverse_sequence(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let (batch, time) = (resolve_axis(c.int("batch_axis", 1)?, 2)?, resolve_axis(c.int("time_axis", 0)?, 2)?);
     ensure!(batch != time && b.rank(x) >= 2, Input, "{} has no separate batch and time axes", b.ty(x));
     let (items, steps) = (b.shape(x)[batch], b.shape(x)[time]);
+    check_lengths(b, lengths, steps)?;
     let lengths = b.reshape(lengths, &[items, 1][..2 - batch])?;
     let (items, steps) = (iota(b, items, 1 - batch)?, iota(b, steps, 1 - time)?);
     let (last, is_reversed) = (b.sub(lengths, 1i64)?, b.binary(Less, steps, lengths)?);

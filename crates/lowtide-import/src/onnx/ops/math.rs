@@ -1,13 +1,12 @@
 //! Elementwise arithmetic, comparisons and casts.
 
-use std::f64::consts::LN_2;
-
 use lowtide_ir::BinaryOp::{self, Add, And, Atan2, Div, Equal, Less, LessEqual, Max, Min, Mul, Or, Pow, Rem, Sub, Xor};
 use lowtide_ir::UnaryOp::{self, Abs, Cos, Exp, Expm1, Log, Log1p, Neg, Not, Sign, Sin, Sqrt};
 use lowtide_ir::{Builder, DType, NodeId, Result, ensure};
 
-use super::{Operator, affine, chain, full_like, is_between, keep_where, not_equal, one};
+use super::{Operator, full_like, is_between, keep_where, not_equal, one};
 use crate::onnx::call::{Call, missing};
+use crate::{formula, functions};
 
 pub const OPERATORS: &[Operator] = &[
     one("Abs", |b, c| b.unary(Abs, c.input(0)?)),
@@ -27,15 +26,15 @@ pub const OPERATORS: &[Operator] = &[
     one("Not", |b, c| b.unary(Not, c.input(0)?)),
     one("BitwiseNot", |b, c| b.unary(Not, c.input(0)?)),
     one("Reciprocal", reciprocal),
-    one("Tan", tan).widened(),
-    one("Asin", |b, c| other_leg(b, c).and_then(|leg| b.binary(Atan2, c.input(0)?, leg))).widened(),
-    one("Acos", |b, c| other_leg(b, c).and_then(|leg| b.binary(Atan2, leg, c.input(0)?))).widened(),
+    one("Tan", |b, c| formula::map(b, c.input(0)?, functions::tan)),
+    one("Asin", |b, c| formula::map(b, c.input(0)?, functions::asin)),
+    one("Acos", |b, c| formula::map(b, c.input(0)?, functions::acos)),
     one("Atan", |b, c| b.binary(Atan2, c.input(0)?, 1.0)),
-    one("Sinh", |b, c| half_of_mirrored(b, c, Expm1, Sub)).widened(),
-    one("Cosh", |b, c| half_of_mirrored(b, c, Exp, Add)).widened(),
-    one("Atanh", |b, c| half_of_mirrored(b, c, Log1p, Sub)).widened(),
-    one("Asinh", asinh).widened(),
-    one("Acosh", acosh).widened(),
+    one("Sinh", |b, c| formula::map(b, c.input(0)?, functions::sinh)),
+    one("Cosh", |b, c| formula::map(b, c.input(0)?, functions::cosh)),
+    one("Atanh", |b, c| formula::map(b, c.input(0)?, functions::atanh)),
+    one("Asinh", |b, c| formula::map(b, c.input(0)?, functions::asinh)),
+    one("Acosh", |b, c| formula::map(b, c.input(0)?, functions::acosh)),
     one("IsNaN", |b, c| not_equal(b, c.input(0)?, c.input(0)?)),
     one("IsInf", is_inf).with("detect_negative detect_positive"),
     one("Add", |b, c| binary(b, c, Add)),
@@ -63,9 +62,11 @@ pub const OPERATORS: &[Operator] = &[
     one("Clip", clip).with("min max"),
     one("Where", |b, c| b.select(c.input(0)?, c.input(1)?, c.input(2)?)),
     // The other attributes concern 8-bit floats only.
-    one("Cast", |b, c| b.cast(c.input(0)?, c.dtype("to")?.ok_or_else(|| missing("to"))?))
+    one("Cast", |b, c| functions::cast(b, c.input(0)?, c.dtype("to")?.ok_or_else(|| missing("to"))?))
         .with("to saturate round_mode"),
-    one("CastLike", |b, c| b.cast(c.input(0)?, b.dtype(c.input(1)?))).with("saturate round_mode").measuring(1),
+    one("CastLike", |b, c| functions::cast(b, c.input(0)?, b.dtype(c.input(1)?)))
+        .with("saturate round_mode")
+        .measuring(1),
 ];
 
 fn binary(b: &mut Builder, c: &Call, op: BinaryOp) -> Result<NodeId> {
@@ -80,53 +81,6 @@ fn reciprocal(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let x = c.input(0)?;
     let one = b.scalar(b.dtype(x), 1.0);
     b.div(one, x)
-}
-
-fn tan(b: &mut Builder, c: &Call) -> Result<NodeId> {
-    let (sine, cosine) = (b.unary(Sin, c.input(0)?)?, b.unary(Cos, c.input(0)?)?);
-    b.div(sine, cosine)
-}
-
-/// `sqrt(1 - x²)`, factored so that it stays accurate near 1.
-fn other_leg(b: &mut Builder, c: &Call) -> Result<NodeId> {
-    let (below, above) = (affine(b, c.input(0)?, -1.0, 1.0)?, b.add(c.input(0)?, 1.0)?);
-    let square = b.mul(below, above)?;
-    b.unary(Sqrt, square)
-}
-
-/// `(f(x) ± f(-x)) / 2`.
-fn half_of_mirrored(b: &mut Builder, c: &Call, function: UnaryOp, combine: BinaryOp) -> Result<NodeId> {
-    let (direct, mirrored) = (b.unary(function, c.input(0)?)?, chain(b, c.input(0)?, &[Neg, function])?);
-    let combined = b.binary(combine, direct, mirrored)?;
-    b.mul(combined, 0.5)
-}
-
-/// `log1p(|x| + x² / (1 + sqrt(1 + x²)))`, with the sign of `x`.
-fn asinh(b: &mut Builder, c: &Call) -> Result<NodeId> {
-    let x = c.input(0)?;
-    let (magnitude, square) = (b.unary(Abs, x)?, b.mul(x, x)?);
-    let radicand = b.add(square, 1.0)?;
-    let root = b.unary(Sqrt, radicand)?;
-    let divisor = b.add(root, 1.0)?;
-    let excess = b.div(square, divisor)?;
-    let (size, sign) = (inverse_hyperbolic(b, magnitude, [magnitude, excess])?, b.unary(Sign, x)?);
-    b.mul(size, sign)
-}
-
-/// `log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))`.
-fn acosh(b: &mut Builder, c: &Call) -> Result<NodeId> {
-    let x = c.input(0)?;
-    let (below, above) = (b.sub(x, 1.0)?, b.add(x, 1.0)?);
-    let (first, second) = (b.unary(Sqrt, below)?, b.unary(Sqrt, above)?);
-    let root = b.mul(first, second)?;
-    inverse_hyperbolic(b, x, [below, root])
-}
-
-/// `log1p` of the sum of `terms`, or `log(2x)` where those might overflow and that is as exact.
-fn inverse_hyperbolic(b: &mut Builder, x: NodeId, terms: [NodeId; 2]) -> Result<NodeId> {
-    let (sum, logarithm) = (b.add(terms[0], terms[1])?, b.unary(Log, x)?);
-    let (near, far, is_near) = (b.unary(Log1p, sum)?, b.add(logarithm, LN_2)?, b.binary(Less, x, 1e9)?);
-    b.select(is_near, near, far)
 }
 
 fn is_inf(b: &mut Builder, c: &Call) -> Result<NodeId> {

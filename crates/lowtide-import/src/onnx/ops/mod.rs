@@ -166,6 +166,13 @@ fn is_between(b: &mut Builder, x: NodeId, low: i64, high: i64) -> Result<NodeId>
     b.binary(BinaryOp::Equal, nearest, x)
 }
 
+/// Fails the call, as ONNX Runtime does, unless every sequence fits in `steps`.
+fn check_lengths(b: &mut Builder, lengths: NodeId, steps: usize) -> Result<()> {
+    let lengths = b.cast(lengths, DType::I64)?;
+    let fits = is_between(b, lengths, 0, steps as i64)?;
+    b.check(fits, &format!("the length of a sequence is not between 0 and {steps}"))
+}
+
 /// `x * factor + offset`.
 fn affine(b: &mut Builder, x: NodeId, factor: impl Into<Operand>, offset: impl Into<Operand>) -> Result<NodeId> {
     let scaled = b.mul(x, factor)?;
@@ -174,9 +181,4 @@ fn affine(b: &mut Builder, x: NodeId, factor: impl Into<Operand>, offset: impl I
 
 fn add_optional(b: &mut Builder, x: NodeId, term: Option<NodeId>) -> Result<NodeId> {
     term.map_or(Ok(x), |term| b.add(x, term))
-}
-
-/// Applies each of `ops` in turn.
-fn chain(b: &mut Builder, x: NodeId, ops: &[UnaryOp]) -> Result<NodeId> {
-    ops.iter().try_fold(x, |x, &op| b.unary(op, x))
 }

@@ -3,10 +3,11 @@
 use lowtide_ir::BinaryOp::{LessEqual, PRelu};
 use lowtide_ir::{Activated, Builder, Cell, NodeId, Recurrence, RecurrentState, Result, Span, UnaryOp, bail, ensure};
 
-use super::activation::{elu, hard_sigmoid, softplus, softsign, thresholded_relu};
+use super::activation::{elu, hard_sigmoid, thresholded_relu};
 use super::shape::split_into;
-use super::{Operator, affine, many, replace_where};
+use super::{Operator, affine, check_lengths, many, replace_where};
 use crate::onnx::call::{Call, dims};
+use crate::{formula, functions};
 
 pub const OPERATORS: &[Operator] = &[
     many("RNN", |b, c| layer(b, c, Cell::Plain, &["Tanh"]))
@@ -68,8 +69,8 @@ impl Activation {
             "leakyrelu" => b.binary(PRelu, x, alpha),
             "elu" => elu(b, x, alpha, 1.0),
             "thresholdedrelu" => thresholded_relu(b, x, alpha),
-            "softsign" => softsign(b, x),
-            "softplus" => softplus(b, x),
+            "softsign" => formula::map(b, x, functions::softsign),
+            "softplus" => formula::map(b, x, functions::softplus),
             _ => bail!(Unsupported, "lowtide lacks the activation {name:?}"),
         }
     }
@@ -84,6 +85,9 @@ fn layer(b: &mut Builder, c: &Call, cell: Cell, default_activations: &[&str]) ->
     let x = if batch_first { b.transpose(c.input(0)?, 0, 1)? } else { c.input(0)? };
     let ([_, batch, _], [_, _, size]) = (dims(b, x)?, dims(b, c.input(2)?)?);
     ensure!(c.count("hidden_size", Some(size))? == size, Model, "`hidden_size` disagrees with the weights");
+    if let Some(lengths) = lengths {
+        check_lengths(b, lengths, b.shape(x)[0])?;
+    }
     let state_axis = usize::from(batch_first);
     let (mut outputs, mut states) = (Vec::new(), [Vec::new(), Vec::new()]);
     for (index, &reverse) in directions.iter().enumerate() {

@@ -1,12 +1,13 @@
 //! Reductions, running totals and top-k.
 
-use lowtide_ir::BinaryOp::{self, And, Equal, Less, Or, Xor};
+use lowtide_ir::BinaryOp::Less;
 use lowtide_ir::ReduceOp::{self, ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
-use lowtide_ir::UnaryOp::{Abs, Exp, Log, Log1p, Neg, Sqrt};
+use lowtide_ir::UnaryOp::{Abs, Exp, Log, Sqrt};
 use lowtide_ir::{Builder, DType, NodeId, PadMode, Result, Scalar, ensure, resolve_axis};
 
-use super::{Operator, affine, chain, iota, keep_where, many, not_equal, one, replace_where};
+use super::{Operator, affine, keep_where, many, one};
 use crate::onnx::call::{Call, missing, resolve_axes, single, size};
+use crate::{formula, functions, selection};
 
 /// Top-k makes a pass over its input for each result.
 const MAX_TOP_K: usize = 1024;
@@ -38,13 +39,7 @@ pub const OPERATORS: &[Operator] = &[
 
 /// The value that leaves a reduction unchanged.
 pub fn identity(op: ReduceOp, dtype: DType) -> Scalar {
-    let unused_bits = 64 - 8 * dtype.size();
-    let (lowest, highest) = match dtype {
-        DType::Bool => (false.into(), true.into()),
-        DType::U8 | DType::U16 | DType::U32 => (0.into(), ((u64::MAX >> unused_bits) as i64).into()),
-        _ if dtype.is_float() => (f64::NEG_INFINITY.into(), f64::INFINITY.into()),
-        _ => ((i64::MIN >> unused_bits).into(), (i64::MAX >> unused_bits).into()),
-    };
+    let [lowest, highest] = selection::extremes(dtype);
     match op {
         Max | ArgMax => lowest,
         Min | ArgMin => highest,
@@ -148,37 +143,15 @@ fn cumulative(b: &mut Builder, c: &Call, op: ReduceOp) -> Result<NodeId> {
 fn log_cum_sum_exp(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let x = c.input(0)?;
     running(b, x, c.axis(0, b.rank(x))?, f64::NEG_INFINITY.into(), |b, x, y| {
-        // Equal infinities have no difference.
-        let (are_equal, difference) = (b.binary(Equal, x, y)?, b.sub(x, y)?);
-        let difference = replace_where(b, are_equal, 0.0, difference)?;
-        let (larger, excess) = (b.binary(BinaryOp::Max, x, y)?, chain(b, difference, &[Abs, Neg, Exp, Log1p])?);
-        b.add(larger, excess)
+        formula::evaluate(b, b.dtype(x), [x, y], |[x, y]| functions::log_add_exp(x, y))
     })
 }
 
-/// Takes the best remaining element `k` times. Of equal ones, the first comes first.
 fn top_k(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     let x = c.input(0)?;
     let k = size(c.known_scalar(b, 1)?.map(Scalar::to_i64).or(c.maybe_int("k")?).ok_or_else(|| missing("k"))?)?;
-    let (axis, op) = (c.axis(-1, b.rank(x))?, if c.int("largest", 1)? != 0 { Max } else { Min });
-    let mut shape = b.shape(x).to_vec();
-    ensure!(k <= shape[axis], Input, "axis {axis} of {} has fewer than {k} elements", b.ty(x));
+    let (axis, descending) = (c.axis(-1, b.rank(x))?, c.int("largest", 1)? != 0);
+    ensure!(k <= b.shape(x)[axis], Input, "axis {axis} of {} has fewer than {k} elements", b.ty(x));
     ensure!(k <= MAX_TOP_K, Unsupported, "it takes {k} elements; the limit is {MAX_TOP_K}");
-    let (positions, is_nan) = (iota(b, shape[axis], shape.len() - axis - 1)?, not_equal(b, x, x)?);
-    shape[axis] = 0;
-    let (mut remains, mut picks) = (b.scalar(DType::Bool, true), vec![b.full(DType::I64, &shape, 0i64)?]);
-    for _ in 0..k {
-        let candidates = keep_where(b, remains, x, identity(op, b.dtype(x)))?;
-        let best = b.reduce(op, candidates, &[axis], true)?;
-        let is_best = b.binary(Equal, x, best)?;
-        let is_best = b.binary(Or, is_best, is_nan)?;
-        let is_best = b.binary(And, is_best, remains)?;
-        let is_best = b.cast(is_best, DType::U8)?;
-        let pick = b.reduce(ArgMax, is_best, &[axis], true)?;
-        let is_picked = b.binary(Equal, positions, pick)?;
-        remains = b.binary(Xor, remains, is_picked)?;
-        picks.push(pick);
-    }
-    let indices = b.concat(&picks, axis)?;
-    Ok(vec![b.gather_elements(x, indices, axis, false)?, indices])
+    selection::top_k(b, x, axis, k, descending).map(Vec::from)
 }

@@ -5,6 +5,7 @@ use lowtide_ir::{Builder, DType, Layout, NodeId, Result, Span, UnaryOp, bail, en
 
 use super::convolution::spatial;
 use super::{Operator, add_optional, affine, iota, is_between, keep_where, one};
+use crate::functions;
 use crate::onnx::call::Call;
 
 pub const OPERATORS: &[Operator] = &[
@@ -81,7 +82,9 @@ fn taps(b: &mut Builder, c: &Call, coordinate: NodeId, size: i64) -> Result<Vec<
     let position = affine(b, from_edge, factor, offset)?;
     let position = b.clamp(position, -1e15, 1e15)?;
     let base = b.unary(if count == 1 { UnaryOp::Round } else { UnaryOp::Floor }, position)?;
-    let (fraction, base) = (b.sub(position, base)?, b.cast(base, DType::I64)?);
+    // NaN has no nearest pixel, so it lies outside. In the other modes it spreads through the weights.
+    let index = if count == 1 { functions::cast(b, base, DType::I64)? } else { b.cast(base, DType::I64)? };
+    let (fraction, base) = (b.sub(position, base)?, index);
     let tap = |step: i64| {
         let distance = if step > 0 { affine(b, fraction, -1.0, step as f64)? } else { b.sub(fraction, step as f64)? };
         let weight = match (count, step) {

@@ -1,6 +1,6 @@
 //! One node being lowered: its operands, its attributes and the builder.
 
-use lowtide_ir::{Array, Builder, DType, NodeId, Result, Scalar, bail, ensure, error, resolve_axis};
+use lowtide_ir::{Array, BinaryOp, Builder, DType, NodeId, Result, Scalar, bail, ensure, error, resolve_axis};
 
 use super::{Operator, Tiled};
 use crate::tensorflow::proto::{DataType, NodeDef};
@@ -11,6 +11,8 @@ pub(in crate::tensorflow) struct Call<'a> {
     pub node: &'a NodeDef,
     pub operator: &'a Operator,
     pub inputs: &'a [Value],
+    /// In a branch that cannot be decided, a scalar that is true when the node runs.
+    pub condition: Option<NodeId>,
     pub tiled: &'a mut Tiled,
     /// Raised by lowerings whose time grows with their operands, in the tracer's units.
     pub work: usize,
@@ -97,6 +99,13 @@ impl<'a> Call<'a> {
 
     pub fn dtype_or(&self, attribute: &str, default: DataType) -> Result<DType> {
         self.node.data_type_or(attribute, default)?.dtype()
+    }
+
+    /// As [`Builder::check`], but it passes in a branch that is not taken.
+    pub fn check(&mut self, holds: NodeId, message: &str) -> Result<()> {
+        // Among truth values, `a <= b` says that `a` implies `b`.
+        let holds = self.condition.map_or(Ok(holds), |runs| self.builder.binary(BinaryOp::LessEqual, runs, holds))?;
+        self.builder.check(holds, message)
     }
 
     /// A number of `x`'s element type.

@@ -1,8 +1,10 @@
 //! Arithmetic, comparisons and activations.
 
-use lowtide_ir::{BinaryOp as B, DType, NodeId, Op, Result, UnaryOp as U, broadcast_shapes, ensure};
+use lowtide_ir::{BinaryOp as B, DType, NodeId, Result, UnaryOp as U, broadcast_shapes, ensure};
 
 use super::{Call, Lowering, Operator, one, operator};
+use crate::selection::extremes;
+use crate::{formula, functions};
 
 const fn unary(name: &'static str, op: U) -> Operator {
     operator(name, Lowering::Unary(op))
@@ -21,7 +23,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     binary("Div", B::Div),
     binary("Mod", B::Rem),
     binary("TruncateMod", B::Rem),
-    binary("Pow", B::Pow),
     binary("Atan2", B::Atan2),
     binary("Minimum", B::Min),
     binary("Maximum", B::Max),
@@ -34,6 +35,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     binary("BitwiseXor", B::Xor),
     unary("Neg", U::Neg),
     unary("Abs", U::Abs),
+    unary("Sign", U::Sign),
     unary("Relu", U::Relu),
     unary("LogicalNot", U::Not),
     unary("Invert", U::Not),
@@ -50,8 +52,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     unary("Cos", U::Cos),
     unary("Tanh", U::Tanh),
     unary("Erf", U::Erf),
+    unary("Erfc", U::Erfc),
     unary("Sigmoid", U::Sigmoid),
     one("Cast", cast),
+    one("Pow", power),
     one("Round", |c| rounded(c, U::Round, c.input(0)?)),
     one("TruncateDiv", |c| c.builder.div(c.input(0)?, c.input(1)?).and_then(|x| rounded(c, U::Trunc, x))),
     one("FloorDiv", floor_div),
@@ -66,7 +70,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("SquaredDifference", |c| c.builder.sub(c.input(0)?, c.input(1)?).and_then(|x| c.builder.mul(x, x))),
     one("Reciprocal", reciprocal),
     one("Inv", reciprocal),
-    one("Sign", sign),
     one("Greater", |c| c.builder.binary(B::Less, c.input(1)?, c.input(0)?)),
     one("GreaterEqual", |c| c.builder.binary(B::LessEqual, c.input(1)?, c.input(0)?)),
     one("Equal", equal),
@@ -82,25 +85,17 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     one("Relu6", |c| c.builder.clamp(c.input(0)?, 0.0, 6.0)),
     one("LeakyRelu", |c| c.builder.binary(B::PRelu, c.input(0)?, c.node.float_or("alpha", 0.2)?)),
-    one("Elu", |c| elu(c, 1.0)),
-    one("Selu", |c| elu(c, 1.673_263_242_354_377).and_then(|x| c.builder.mul(x, 1.050_700_987_355_48))),
-    one("Softplus", softplus),
-    one("Softsign", |c| {
-        let magnitude = c.builder.unary(U::Abs, c.input(0)?)?;
-        let divisor = c.builder.add(magnitude, 1.0)?;
-        c.builder.div(c.input(0)?, divisor)
-    }),
-    one("Erfc", erfc),
-    one("Tan", |c| {
-        let (sine, cosine) = (c.builder.unary(U::Sin, c.input(0)?)?, c.builder.unary(U::Cos, c.input(0)?)?);
-        c.builder.div(sine, cosine)
-    }),
+    one("Elu", |c| formula::map(c.builder, c.input(0)?, |x| functions::elu(x, 1.0, 1.0))),
+    one("Selu", |c| formula::map(c.builder, c.input(0)?, functions::selu)),
+    one("Softplus", |c| formula::map(c.builder, c.input(0)?, functions::softplus)),
+    one("Softsign", |c| formula::map(c.builder, c.input(0)?, functions::softsign)),
+    one("Tan", |c| formula::map(c.builder, c.input(0)?, functions::tan)),
+    one("Asin", |c| formula::map(c.builder, c.input(0)?, functions::asin)),
+    one("Acos", |c| formula::map(c.builder, c.input(0)?, functions::acos)),
+    one("Sinh", |c| formula::map(c.builder, c.input(0)?, functions::sinh)),
+    one("Cosh", |c| formula::map(c.builder, c.input(0)?, functions::cosh)),
+    one("Atanh", |c| formula::map(c.builder, c.input(0)?, functions::atanh)),
     one("Atan", |c| c.builder.binary(B::Atan2, c.input(0)?, 1.0)),
-    one("Asin", |c| other_side(c).and_then(|side| c.builder.binary(B::Atan2, c.input(0)?, side))),
-    one("Acos", |c| other_side(c).and_then(|side| c.builder.binary(B::Atan2, side, c.input(0)?))),
-    one("Sinh", |c| half_of_both_signs(c, U::Expm1, B::Sub)),
-    one("Cosh", |c| half_of_both_signs(c, U::Exp, B::Add)),
-    one("Atanh", |c| half_of_both_signs(c, U::Log1p, B::Sub)),
 ];
 
 fn cast(c: &mut Call) -> Result<NodeId> {
@@ -112,7 +107,23 @@ fn cast(c: &mut Call) -> Result<NodeId> {
         Unsupported,
         "a cast that truncates {from} to {to} is not supported"
     );
+    let mut x = functions::within_integers(c.builder, x, to)?;
+    // From i32 to a narrower type, TensorFlow's vector code saturates where the other frameworks wrap.
+    if from.is_float() && to.is_integer() && to.size() < 4 {
+        let [lowest, highest] = extremes(to);
+        x = c.builder.clamp(x, lowest, highest)?;
+    }
     c.builder.cast(x, to)
+}
+
+fn power(c: &mut Call) -> Result<NodeId> {
+    let [base, exponent] = c.first()?;
+    if c.builder.dtype(exponent).is_integer() {
+        let zero = c.number_like(exponent, 0.0);
+        let is_natural = c.builder.binary(B::LessEqual, zero, exponent)?;
+        c.check(is_natural, "an integer is raised to a negative power")?;
+    }
+    c.builder.binary(B::Pow, base, exponent)
 }
 
 /// Integers are already round.
@@ -130,23 +141,17 @@ fn floor_div(c: &mut Call) -> Result<NodeId> {
     c.builder.unary(U::Floor, quotient)
 }
 
-/// `op` on input 0 and `second`, but zero wherever input `guard` is.
+/// `op` on input 0 and `second`, but zero wherever input `guard` is. A first input's zero keeps its sign.
 fn zero_where_zero(c: &mut Call, guard: usize, op: B, second: NodeId) -> Result<NodeId> {
     let is_zero = c.builder.binary(B::Equal, c.input(guard)?, 0.0)?;
-    let (zero, result) = (c.number_like(second, 0.0), c.builder.binary(op, c.input(0)?, second)?);
+    let zero = if guard == 0 { c.input(0)? } else { c.number_like(second, 0.0) };
+    let result = c.builder.binary(op, c.input(0)?, second)?;
     c.builder.select(is_zero, zero, result)
 }
 
 fn reciprocal(c: &mut Call) -> Result<NodeId> {
     let one = c.number_like(c.input(0)?, 1.0);
     c.builder.div(one, c.input(0)?)
-}
-
-/// The sign of NaN is NaN.
-fn sign(c: &mut Call) -> Result<NodeId> {
-    let x = c.input(0)?;
-    let (is_number, sign) = (c.builder.binary(B::Equal, x, x)?, c.builder.unary(U::Sign, x)?);
-    c.builder.select(is_number, sign, x)
 }
 
 fn equal(c: &mut Call) -> Result<NodeId> {
@@ -165,50 +170,4 @@ fn select_rows(c: &mut Call) -> Result<NodeId> {
         condition = c.builder.along_axis(condition, if_true, 0)?;
     }
     c.builder.select(condition, if_true, if_false)
-}
-
-fn elu(c: &mut Call, alpha: f64) -> Result<NodeId> {
-    let x = c.input(0)?;
-    let (is_negative, curve) = (c.builder.binary(B::Less, x, 0.0)?, c.builder.unary(U::Expm1, x)?);
-    let curve = c.builder.mul(curve, alpha)?;
-    c.builder.select(is_negative, curve, x)
-}
-
-/// `relu(x) + log1p(exp(-|x|))`, which cannot overflow.
-fn softplus(c: &mut Call) -> Result<NodeId> {
-    let x = c.input(0)?;
-    let bend = [U::Abs, U::Neg, U::Exp, U::Log1p].into_iter().try_fold(x, |x, op| c.builder.unary(op, x))?;
-    let ramp = c.builder.unary(U::Relu, x)?;
-    c.builder.add(ramp, bend)
-}
-
-/// `1 + erf(-x)`. GELU is exported as `erfc(-y * c)`; cancelling the signs leaves its usual spelling.
-fn erfc(c: &mut Call) -> Result<NodeId> {
-    let x = c.input(0)?;
-    let node = c.builder.node(x).clone();
-    let negated = node.operands.first().map(|&first| c.builder.node(first));
-    let opposite = match (&node.op, negated) {
-        (Op::Binary(op @ (B::Mul | B::Div)), Some(negated)) if negated.op == Op::Unary(U::Neg) => {
-            c.builder.binary(*op, negated.operands[0], node.operands[1])?
-        }
-        _ => c.builder.unary(U::Neg, x)?,
-    };
-    let erf = c.builder.unary(U::Erf, opposite)?;
-    c.builder.add(erf, 1.0)
-}
-
-/// `sqrt(1 - x²)`, factored so that it stays accurate near ±1.
-fn other_side(c: &mut Call) -> Result<NodeId> {
-    let (x, one) = (c.input(0)?, c.number_like(c.input(0)?, 1.0));
-    let (below, above) = (c.builder.sub(one, x)?, c.builder.add(one, x)?);
-    let product = c.builder.mul(below, above)?;
-    c.builder.unary(U::Sqrt, product)
-}
-
-/// `(f(x) ∘ f(-x)) / 2`.
-fn half_of_both_signs(c: &mut Call, f: U, combine: B) -> Result<NodeId> {
-    let (x, opposite) = (c.input(0)?, c.builder.unary(U::Neg, c.input(0)?)?);
-    let (first, second) = (c.builder.unary(f, x)?, c.builder.unary(f, opposite)?);
-    let both = c.builder.binary(combine, first, second)?;
-    c.builder.mul(both, 0.5)
 }

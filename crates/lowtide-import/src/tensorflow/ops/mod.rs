@@ -2,6 +2,7 @@
 
 mod batching;
 mod call;
+mod checks;
 mod convolution;
 mod elementwise;
 mod gather;
@@ -24,9 +25,10 @@ use lowtide_ir::{BinaryOp, Builder, Error, NodeId, Result, UnaryOp, bail, error}
 use super::proto::NodeDef;
 use super::value::Value;
 
-const FAMILIES: [&[Operator]; 15] = [
+const FAMILIES: [&[Operator]; 16] = [
     sources::OPERATORS,
     CONTROL,
+    checks::OPERATORS,
     elementwise::OPERATORS,
     shapes::OPERATORS,
     convolution::OPERATORS,
@@ -50,8 +52,6 @@ const CONTROL: &[Operator] = &[
     control("StopGradient", Control::Identity),
     control("PreventGradient", Control::Identity),
     control("Snapshot", Control::Identity),
-    control("CheckNumerics", Control::Identity),
-    control("CheckNumericsV2", Control::Identity),
     control("Print", Control::Identity),
     control("IdentityN", Control::IdentityN),
     control("PartitionedCall", Control::Call),
@@ -81,6 +81,8 @@ pub(super) struct Operator {
     /// The names of its outputs, if it has several, by which functions refer to them.
     outputs: &'static [&'static str],
     pub reads_shapes_only: bool,
+    /// It is there to fail calls, so it must run or be refused although no output needs it.
+    pub is_check: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -111,7 +113,7 @@ pub(super) enum Control {
 }
 
 const fn operator(name: &'static str, lowering: Lowering) -> Operator {
-    Operator { name, lowering, known: &[], outputs: &[], reads_shapes_only: false }
+    Operator { name, lowering, known: &[], outputs: &[], reads_shapes_only: false, is_check: false }
 }
 
 const fn one(name: &'static str, lower: fn(&mut Call) -> Result<NodeId>) -> Operator {
@@ -137,6 +139,10 @@ impl Operator {
 
     const fn reading_shapes_only(self) -> Self {
         Self { reads_shapes_only: true, ..self }
+    }
+
+    const fn checking(self) -> Self {
+        Self { is_check: true, ..self }
     }
 
     pub fn must_know(&self, input: usize, input_count: usize) -> bool {
@@ -168,10 +174,11 @@ pub(super) fn lower(
     operator: &Operator,
     node: &NodeDef,
     inputs: &[Value],
+    condition: Option<NodeId>,
     builder: &mut Builder,
     tiled: &mut Tiled,
 ) -> Result<(Vec<Value>, usize)> {
-    let call = &mut Call { builder, node, operator, inputs, tiled, work: 0 };
+    let call = &mut Call { builder, node, operator, inputs, condition, tiled, work: 0 };
     let outputs = match operator.lowering {
         Lowering::Unary(op) => vec![Value::Tensor(call.builder.unary(op, call.input(0)?)?)],
         Lowering::Binary(op) => vec![Value::Tensor(call.builder.binary(op, call.input(0)?, call.input(1)?)?)],
@@ -217,6 +224,10 @@ pub(super) fn changes_state(op: &str) -> bool {
         "Scatter",
     ];
     op != "ScatterNd" && PREFIXES.iter().any(|prefix| op.starts_with(prefix))
+}
+
+pub(super) fn is_check(op: &str) -> bool {
+    checks::OPERATORS.iter().any(|operator| operator.is_check && operator.name == op)
 }
 
 pub(super) fn is_random(op: &str) -> bool {

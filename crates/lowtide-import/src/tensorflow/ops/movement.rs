@@ -71,6 +71,9 @@ fn reverse_sequence(c: &mut Call) -> Result<NodeId> {
     ensure!(time != batch && time.max(batch) < shape.len(), Input, "its axes do not suit {}", c.builder.ty(x));
     let lengths = c.builder.cast(lengths, DType::I64)?;
     let lengths = c.builder.reshape(lengths, &[shape[batch], 1])?;
+    let nearest = c.builder.clamp(lengths, 0i64, shape[time] as i64)?;
+    let fits = c.builder.binary(BinaryOp::Equal, nearest, lengths)?;
+    c.check(fits, &format!("the length of a sequence is not between 0 and {}", shape[time]))?;
     let (rows, steps) = (c.positions(shape[batch], 0, 2)?, c.positions(shape[time], 1, 2)?);
     let (last, is_inside) = (c.builder.sub(lengths, 1i64)?, c.builder.binary(BinaryOp::Less, steps, lengths)?);
     let mirrored = c.builder.sub(last, steps)?;

@@ -2,8 +2,8 @@
 
 use lowtide_ir::{DType, NodeId, Result, Scalar, UnaryOp, bail, ensure, resolve_axis};
 
-use super::reduce::extremes;
 use super::{Call, Operator, one};
+use crate::selection::extremes;
 use crate::tensorflow::proto::DataType;
 
 pub(super) const OPERATORS: &[Operator] = &[

@@ -4,6 +4,7 @@ use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, ReduceOp, Result, Scalar, Una
 
 use super::call::tensors;
 use super::{Call, Operator, Value, many, one};
+use crate::selection::{extremes, top_k};
 use crate::tensorflow::proto::DataType;
 
 /// `TopKV2` is one pass over its input for each element that it picks.
@@ -47,19 +48,14 @@ fn reduce(c: &mut Call, op: ReduceOp, x: NodeId) -> Result<NodeId> {
     }
 }
 
-/// The lowest and highest values of a type.
-pub(super) fn extremes(dtype: DType) -> [Scalar; 2] {
-    let unused_bits = 64 - 8 * dtype.size();
-    match dtype {
-        DType::Bool => [false, true].map(Scalar::Bool),
-        DType::U8 | DType::U16 | DType::U32 => [0, (u64::MAX >> unused_bits) as i64].map(Scalar::Int),
-        _ if dtype.is_float() => [f64::NEG_INFINITY, f64::INFINITY].map(Scalar::Float),
-        _ => [i64::MIN >> unused_bits, i64::MAX >> unused_bits].map(Scalar::Int),
-    }
-}
-
+/// Unlike the other frameworks, TensorFlow passes over NaN here.
 fn position(c: &mut Call, op: ReduceOp) -> Result<NodeId> {
-    let x = c.input(0)?;
+    let mut x = c.input(0)?;
+    if c.builder.dtype(x).is_float() {
+        let worst = c.number_like(x, if op == ReduceOp::ArgMax { f64::NEG_INFINITY } else { f64::INFINITY });
+        let is_number = c.builder.binary(BinaryOp::Equal, x, x)?;
+        x = c.builder.select(is_number, x, worst)?;
+    }
     let position = c.builder.reduce(op, x, &[c.axis(1, x)?], false)?;
     c.builder.cast(position, c.dtype_or("output_type", DataType::INT64)?)
 }
@@ -79,30 +75,13 @@ fn running_sum(c: &mut Call) -> Result<NodeId> {
     if is_reversed { c.builder.flip(sums, axis) } else { Ok(sums) }
 }
 
-/// Always sorted, and of equal elements the first comes first.
+/// Always sorted. TensorFlow leaves NaN wherever its heap happens to, so here it is the largest, as elsewhere.
 fn top(c: &mut Call) -> Result<Vec<Value>> {
-    let (x, count, mut shape) = (c.input(0)?, c.size(1)?, c.shape(c.input(0)?));
-    let (axis, dtype) = (resolve_axis(-1, shape.len())?, c.builder.dtype(x));
+    let (x, count, shape) = (c.input(0)?, c.size(1)?, c.shape(c.input(0)?));
+    let axis = resolve_axis(-1, shape.len())?;
     ensure!(count <= shape[axis], Input, "it picks {count} elements from an axis of {}", shape[axis]);
     ensure!(count <= MAX_TOP, Unsupported, "picking {count} elements is over the limit of {MAX_TOP}");
-    let positions = c.positions(shape[axis], axis, shape.len())?;
-    let (lowest, mut is_free) = (c.builder.scalar(dtype, extremes(dtype)[0]), c.builder.scalar(DType::Bool, true));
-    shape[axis] = 0;
-    let (mut values, mut indices) =
-        (vec![c.builder.full(dtype, &shape, 0.0)?], vec![c.builder.full(DType::I64, &shape, 0.0)?]);
-    for _ in 0..count {
-        let remaining = c.builder.select(is_free, x, lowest)?;
-        let best = c.builder.reduce(ReduceOp::Max, remaining, &[axis], true)?;
-        // Searching `remaining` itself would find a taken element again once only the lowest value is left.
-        let is_worse = c.builder.binary(BinaryOp::Less, x, best)?;
-        let is_candidate = c.builder.binary(BinaryOp::Less, is_worse, is_free)?;
-        let index = c.builder.reduce(ReduceOp::ArgMax, is_candidate, &[axis], true)?;
-        let is_taken = c.builder.binary(BinaryOp::Equal, positions, index)?;
-        is_free = c.builder.binary(BinaryOp::Less, is_taken, is_free)?;
-        values.push(best);
-        indices.push(index);
-    }
     c.work += 32 * count;
-    let (values, indices) = (c.builder.concat(&values, axis)?, c.builder.concat(&indices, axis)?);
+    let [values, indices] = top_k(c.builder, x, axis, count, true)?;
     Ok(tensors([values, c.builder.cast(indices, c.dtype_or("index_type", DataType::INT32)?)?]))
 }

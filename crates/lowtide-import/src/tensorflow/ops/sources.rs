@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
-use lowtide_ir::{DType, NodeId, Result, Scalar, ShapeText, bail, ensure, error};
+use lowtide_ir::{DType, NodeId, Result, Scalar, bail, ensure, error};
 
 use super::{Call, Operator, Value, many, one};
+use crate::tensorflow::proto::Tensor;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("Const", constant),
@@ -13,11 +14,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("Variable", constant),
     many("NoOp", |_| Ok(Vec::new())),
     many("PrintV2", |_| Ok(Vec::new())),
-    many("Assert", assert),
     many("OptionalNone", for_gradients),
     many("OptionalFromValue", for_gradients),
     one("Placeholder", |_| bail!(Input, "the placeholder is not given a value")),
-    one("EnsureShape", ensure_shape),
     one("VarIsInitializedOp", |c| Ok(c.builder.scalar(DType::Bool, true))).reading_shapes_only(),
     one("Fill", fill).knowing(&[0]),
     one("ZerosLike", |c| filled_like(c, 0.0)).reading_shapes_only(),
@@ -27,26 +26,17 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn constant(c: &mut Call) -> Result<Vec<Value>> {
-    let added = c.node.tensor("value")?.add_to(c.builder);
-    Ok(vec![added.map_or_else(|error| Value::Unavailable(Rc::new(error.at(c.node))), Value::Tensor)])
+    let tensor = c.node.tensor("value")?;
+    Ok(vec![match (tensor.add_to(c.builder).map_err(|error| error.at(c.node)), tensor) {
+        (Ok(id), _) => Value::Tensor(id),
+        (Err(error), Tensor::Strings(texts)) if texts.len() == 1 => Value::Text(Rc::new((texts[0].clone(), error))),
+        (Err(error), _) => Value::Unavailable(Rc::new(error)),
+    }])
 }
 
 /// A branch passes on what its gradient would need, in case it is ever trained.
 fn for_gradients(c: &mut Call) -> Result<Vec<Value>> {
     Ok(vec![Value::Unavailable(Rc::new(error!(Unsupported, "{} gives an optional value", c.node)))])
-}
-
-fn assert(c: &mut Call) -> Result<Vec<Value>> {
-    let condition = c.builder.node(c.input(0)?).constant.as_ref().and_then(|constant| constant.splat());
-    ensure!(condition.is_none_or(Scalar::to_bool), Input, "the model's own assertion fails for these inputs");
-    Ok(Vec::new())
-}
-
-fn ensure_shape(c: &mut Call) -> Result<NodeId> {
-    let (x, expected) = (c.input(0)?, c.node.shape("shape")?);
-    let shape = c.builder.shape(x);
-    ensure!(expected.admits(shape), Input, "it expects shape {expected}, but was given {}", ShapeText(shape));
-    Ok(x)
 }
 
 fn fill(c: &mut Call) -> Result<NodeId> {

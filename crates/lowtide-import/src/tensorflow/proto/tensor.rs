@@ -126,7 +126,7 @@ pub(crate) enum Tensor {
     Whole(Constant),
     /// The first elements. The last of them repeats to fill the shape.
     Repeating(Constant, Vec<usize>),
-    /// Only checkpoint keys are ever needed, so long strings are left empty.
+    /// Only checkpoint keys and messages are ever needed, so long strings are left empty.
     Strings(Arc<[Arc<str>]>),
     /// An error only if the model needs the value.
     Unsupported(Error),
