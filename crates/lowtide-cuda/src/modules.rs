@@ -8,7 +8,7 @@ use lowtide_ir::{ErrorKind, Result};
 use lowtide_memory::lock;
 
 use crate::card::Card;
-use crate::compiler::{Compiler, Source};
+use crate::compiler::{Background, Compiler, Source};
 use crate::context::Context;
 use crate::driver::{self, Driver, Handle};
 use crate::owned::Owned;
@@ -21,13 +21,20 @@ pub struct Module {
 pub struct Modules {
     context: Arc<Context>,
     card: Card,
-    compiler: Compiler,
+    compiler: Arc<Compiler>,
+    background: Background,
     loaded: Mutex<HashMap<Source, Weak<Module>>>,
 }
 
 impl Modules {
     pub fn new(context: &Arc<Context>, card: Card, compiler: Compiler) -> Self {
-        Self { context: Arc::clone(context), card, compiler, loaded: Mutex::default() }
+        Self {
+            context: Arc::clone(context),
+            card,
+            compiler: Arc::new(compiler),
+            background: Background::default(),
+            loaded: Mutex::default(),
+        }
     }
 
     /// A module for each of the sources: one in use, or from the cache, or else newly compiled.
@@ -44,8 +51,13 @@ impl Modules {
                 _ => missing.push(source),
             }
         }
-        for (source, code) in missing.iter().zip(self.compiler.compile(&missing)?) {
-            modules.insert(source, self.load(&code)?);
+        if !missing.is_empty() {
+            let (compiler, sources) =
+                (Arc::clone(&self.compiler), missing.iter().copied().cloned().collect::<Vec<_>>());
+            let codes = self.background.run(move |is_abandoned| compiler.compile(&sources, is_abandoned))?;
+            for (source, code) in missing.iter().zip(codes) {
+                modules.insert(source, self.load(&code)?);
+            }
         }
         let mut loaded = self.loaded();
         loaded.retain(|_, module| module.strong_count() > 0);

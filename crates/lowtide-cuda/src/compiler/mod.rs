@@ -1,5 +1,6 @@
 //! From kernel sources to machine code, through a cache on disk.
 
+mod background;
 mod cache;
 mod find;
 mod nvrtc;
@@ -9,9 +10,11 @@ mod tests;
 
 use std::fmt::{Display, Write};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use lowtide_ir::{Result, fingerprint};
+use lowtide_ir::{Result, ensure, fingerprint};
 
+pub use background::Background;
 use cache::Cache;
 use nvrtc::Search;
 use parallel::in_parallel;
@@ -75,11 +78,9 @@ impl Compiler {
     }
 
     /// Compiles in parallel, and fills the cache. NVRTC is loaded only for as long as that takes.
-    pub fn compile(&self, sources: &[&Source]) -> Result<Vec<Vec<u8>>> {
-        if sources.is_empty() {
-            return Ok(Vec::new());
-        }
-        let codes = self.compile_with(self.search(), sources);
+    /// Once `is_abandoned` is set, no further kernel is begun.
+    pub fn compile(&self, sources: &[Source], is_abandoned: &AtomicBool) -> Result<Vec<Vec<u8>>> {
+        let codes = self.compile_with(self.search(), sources, is_abandoned);
         self.cache.evict();
         lowtide_memory::trim_heap();
         codes
@@ -87,12 +88,13 @@ impl Compiler {
 
     /// What one NVRTC fails on goes to the next. An old release lacks some instructions, and a broken installation
     /// fails on everything, and neither shows before it is tried.
-    fn compile_with(&self, mut search: Search, sources: &[&Source]) -> Result<Vec<Vec<u8>>> {
+    fn compile_with(&self, mut search: Search, sources: &[Source], is_abandoned: &AtomicBool) -> Result<Vec<Vec<u8>>> {
         let mut codes = vec![Vec::new(); sources.len()];
         let mut left: Vec<_> = sources.iter().enumerate().collect();
         while !left.is_empty() {
             let nvrtc = search.next_usable()?;
             let results = in_parallel(&left, |(_, source)| {
+                ensure!(!is_abandoned.load(Ordering::Relaxed), Interrupted, "nobody waits for these kernels any more");
                 let compiled = nvrtc.compile(&source.text(), FILES, &OPTIONS).map_err(|error| error.at(source.file));
                 Ok(compiled.map(|(code, _)| code).inspect(|code| self.cache.write(self.key(source), code)))
             })?;

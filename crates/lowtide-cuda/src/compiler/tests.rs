@@ -191,7 +191,9 @@ fn an_nvrtc_that_fails_gives_way_to_the_next() {
         [("old.so", true), ("new.so", false)].map(|(name, fails)| pretended_nvrtc(&folder.path().join(name), fails));
     let cache = Cache::new(&|_| Some(folder.path().into()), 0);
     let compiler = Compiler { cache, ..Compiler::new(90, 13, Vec::new()) };
-    let compile = |libraries| compiler.compile_with(Search::new(libraries, 90, 13), &[&Source::new("map.cu"); 2]);
+    let compile = |libraries| {
+        compiler.compile_with(Search::new(libraries, 90, 13), &[(); 2].map(|()| Source::new("map.cu")), &false.into())
+    };
     assert_eq!(compile(vec![old.clone(), new]), Ok(vec![vec![7]; 2]));
     let error = compile(vec![old]).unwrap_err();
     assert!(
