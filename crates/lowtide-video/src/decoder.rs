@@ -14,6 +14,9 @@ pub trait Hardware: Send + Sync {
     /// Whether the ledger counts the host's memory, and so a feed's packets and thread.
     fn is_host(&self) -> bool;
 
+    /// Whether its decoders always know when a slice of a picture is missing.
+    fn notices_missing_slices(&self) -> bool;
+
     /// All that such a decoder will hold on the device. Refuses a format that the device cannot decode.
     fn decoder_bytes(&self, setup: &DecoderSetup) -> Result<usize>;
 
@@ -41,6 +44,7 @@ impl<T: Memory + Any> FrameMemory for T {}
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DecoderSetup {
     pub format: Format,
+    /// That of the first picture. A later one may be turned otherwise, which leaves a frame's bytes the same.
     pub conversion: Conversion,
     /// Pictures are wanted as early as possible.
     pub is_live: bool,
@@ -70,12 +74,13 @@ pub trait Decoder {
 pub trait Picture {
     fn ticket(&self) -> i64;
 
-    /// Whether the decoder had to make up part of it. A GPU knows only once it has been written.
-    fn is_damaged(&self) -> bool;
+    /// Whether the decoder had to make up part of it, or of a picture that it may depend on. It waits for the answer,
+    /// which costs least once the picture has been written.
+    fn is_damaged(&mut self) -> Result<bool>;
 
-    /// Writes the frame that the decoder's [`Conversion`] describes, with no gaps, and waits for the end.
+    /// Writes the frame that `conversion` describes, with no gaps, and waits for the end.
     ///
     /// # Safety
     /// `slot` came from the same hardware's [`Hardware::allocate`], with [`Conversion::bytes`] at least.
-    unsafe fn write(&mut self, slot: &mut dyn FrameMemory) -> Result<()>;
+    unsafe fn write(&mut self, conversion: &Conversion, slot: &mut dyn FrameMemory) -> Result<()>;
 }

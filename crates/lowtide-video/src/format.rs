@@ -4,7 +4,7 @@ use std::fmt;
 
 use lowtide_ir::{Result, bail, ensure};
 
-use crate::FeedOptions;
+use crate::{FeedOptions, Orientation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codec {
@@ -43,6 +43,14 @@ pub struct Region {
     pub height: usize,
 }
 
+impl Region {
+    /// What remains of a picture without its left, right, top and bottom margins, if anything does.
+    pub(crate) fn within(width: usize, height: usize, [left, right, top, bottom]: [usize; 4]) -> Option<Self> {
+        let remainder = |side: usize, a: usize, b| side.checked_sub(a.checked_add(b)?).filter(|&rest| rest > 0);
+        Some(Self { left, top, width: remainder(width, left, right)?, height: remainder(height, top, bottom)? })
+    }
+}
+
 /// What a stream or its container says about colour.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ColourTags {
@@ -64,6 +72,8 @@ pub struct Format {
     pub codec: Codec,
     pub coded_width: usize,
     pub coded_height: usize,
+    /// The side of a macroblock or coding tree block, which is what slices are made of.
+    pub block_side: usize,
     /// The part of the coded picture that is shown.
     pub visible: Region,
     pub chroma: Chroma,
@@ -98,7 +108,7 @@ pub enum Pixels {
 /// 1. Each pixel of `region` takes the chroma sample that covers it, and becomes RGB, rounded and clamped to bytes.
 /// 2. That is scaled to `width` by `height` with a triangle filter that widens when shrinking, as Pillow's bilinear
 ///    one does. Taps outside the region are left out.
-/// 3. That is turned.
+/// 3. That is mirrored and turned.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conversion {
     /// Within the visible picture.
@@ -106,8 +116,7 @@ pub struct Conversion {
     /// Before turning.
     pub width: usize,
     pub height: usize,
-    /// Clockwise, from 0 to 3.
-    pub quarter_turns: u8,
+    pub orientation: Orientation,
     pub pixels: Pixels,
     /// The shares of red and blue in luma: Kr and Kb.
     pub luma_weights: (f32, f32),
@@ -118,7 +127,9 @@ pub struct Conversion {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Presentation {
     pub colour: ColourTags,
-    pub quarter_turns: u8,
+    /// The left, right, top and bottom margins that are cut off before the picture is turned.
+    pub margins: [usize; 4],
+    pub orientation: Orientation,
 }
 
 impl Conversion {
@@ -129,9 +140,12 @@ impl Conversion {
             Feed,
             "NV12 frames need an 8-bit 4:2:0 stream, which this is not. Ask for RGB or BGR"
         );
-        let quarter_turns = if is_nv12 { 0 } else { presentation.quarter_turns };
+        let Presentation { margins, orientation, .. } = if is_nv12 { Presentation::default() } else { presentation };
+        let (Region { width, height, .. }, quarter_turns) = (format.visible, orientation.quarter_turns);
+        // Margins that leave nothing are ignored, as in FFmpeg.
+        let aperture = Region::within(width, height, margins).unwrap_or(Region { left: 0, top: 0, width, height });
         let turned = |(a, b)| if quarter_turns % 2 == 1 { (b, a) } else { (a, b) };
-        let (mut width, mut height) = turned((format.visible.width, format.visible.height));
+        let (mut width, mut height) = turned((aperture.width, aperture.height));
         let mut region = options.crop.unwrap_or(Region { left: 0, top: 0, width, height });
         ensure!(
             region.left.saturating_add(region.width) <= width && region.top.saturating_add(region.height) <= height,
@@ -148,6 +162,10 @@ impl Conversion {
             region = Region { left: region.top, top, width: region.height, height: region.width };
             (width, height) = (height, width);
         }
+        if orientation.is_mirrored {
+            region.left = width - region.left - region.width;
+        }
+        (region.left, region.top) = (aperture.left + region.left, aperture.top + region.top);
         let (height, width) = options.size.map_or((region.height, region.width), turned);
         let luma_weights = match format.colour.matrix.or(presentation.colour.matrix) {
             Some(1) => (0.2126, 0.0722),
@@ -161,12 +179,12 @@ impl Conversion {
             _ => (0.299, 0.114),
         };
         let is_full_range = format.colour.is_full_range.or(presentation.colour.is_full_range).unwrap_or(false);
-        Ok(Self { region, width, height, quarter_turns, pixels: options.pixels, luma_weights, is_full_range })
+        Ok(Self { region, width, height, orientation, pixels: options.pixels, luma_weights, is_full_range })
     }
 
     /// The frame's height and width, once it is turned.
     pub fn size(&self) -> (usize, usize) {
-        if self.quarter_turns % 2 == 1 { (self.width, self.height) } else { (self.height, self.width) }
+        if self.orientation.quarter_turns % 2 == 1 { (self.width, self.height) } else { (self.height, self.width) }
     }
 
     pub fn bytes(&self) -> usize {

@@ -53,7 +53,7 @@ fn count_in_conversation(mut bytes: &[u8]) -> Result<usize> {
             (Message::Packet { channel: 0, bytes }, Some((assembler, counter))) => {
                 reorder.push(&bytes, now);
                 std::iter::from_fn(|| reorder.pop(now)).for_each(|packet| assembler.accept(&packet));
-                assembler.events.drain(..).try_for_each(|event| counter.accept(event))?;
+                assembler.units.events.drain(..).try_for_each(|event| counter.accept(event))?;
             }
             _ => {}
         }

@@ -14,6 +14,10 @@ impl Hardware for Gpu {
         false
     }
 
+    fn notices_missing_slices(&self) -> bool {
+        false
+    }
+
     fn decoder_bytes(&self, setup: &DecoderSetup) -> Result<usize> {
         // This is the first that a feed's thread asks of the device.
         self.0.dedicate_thread()?;
@@ -73,7 +77,7 @@ impl Decoder for GpuDecoder {
     }
 
     fn has_concealed_damage(&self) -> bool {
-        // It is still decoding. The picture tells when it is shown.
+        // It is still decoding. The next picture to be shown tells.
         false
     }
 
@@ -99,19 +103,23 @@ impl Picture for GpuPicture<'_> {
         self.picture.time
     }
 
-    fn is_damaged(&self) -> bool {
-        self.is_written && self.picture.is_damaged()
+    fn is_damaged(&mut self) -> Result<bool> {
+        if !self.is_written {
+            self.picture.wait()?;
+        }
+        Ok(self.picture.is_damaged())
     }
 
-    unsafe fn write(&mut self, slot: &mut dyn FrameMemory) -> Result<()> {
-        let DecoderSetup { format: Format { visible, .. }, conversion, .. } = *self.setup;
-        let Conversion { region: Region { left, top, width, height }, luma_weights: (kr, kb), pixels, .. } = conversion;
+    unsafe fn write(&mut self, conversion: &Conversion, slot: &mut dyn FrameMemory) -> Result<()> {
+        let visible = self.setup.format.visible;
+        let Conversion { region: Region { left, top, width, height }, luma_weights: (kr, kb), pixels, .. } =
+            *conversion;
         let crop = Crop { left: visible.left + left, top: visible.top + top, width, height };
         let to_rgb = video::Conversion {
             crop,
             size: [conversion.height, conversion.width],
-            is_mirrored: false,
-            quarter_turns: conversion.quarter_turns,
+            is_mirrored: conversion.orientation.is_mirrored,
+            quarter_turns: conversion.orientation.quarter_turns,
             kr,
             kb,
             full_range: conversion.is_full_range,

@@ -152,6 +152,7 @@ impl Ring {
         let mut state = lock(&self.state);
         if state.store.is_some() {
             let label = label(state.stats.decoded);
+            state.stats.size = Some((label.height, label.width));
             state.ready.push_back((slot, label));
             state.stats.decoded += 1;
             self.announce(&state);

@@ -1,5 +1,6 @@
 //! A feed's thread: it plays its source, and plays it again if that is a lost camera or a repeating file.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
@@ -58,14 +59,17 @@ impl Worker {
     /// The decoder outlasts each connection, so a camera that comes back finds its memory still there.
     fn watch_camera(&self, camera: &Camera) -> Result<()> {
         let budget = Budget::new(self);
-        let (mut pipeline, mut back_off) = (Pipeline::new(self, &budget), 1);
+        let (mut pipeline, mut back_off, is_refused) = (Pipeline::new(self, &budget), 1, Cell::new(false));
         loop {
             let frames_before = pipeline.frames();
-            let outcome = rtsp::Session::open(camera, &self.options, &self.stop, &budget).and_then(|mut session| {
-                self.play(&mut session, &mut pipeline, Some(self.options.timeout * KEY_FRAME_PATIENCE))
-            });
+            let outcome =
+                rtsp::Session::open(camera, &is_refused, &self.options, &self.stop, &budget).and_then(|mut session| {
+                    self.play(&mut session, &mut pipeline, Some(self.options.timeout * KEY_FRAME_PATIENCE))
+                });
             let error = match outcome {
-                Err(error) if error.kind() == ErrorKind::Feed && self.options.reconnect => error.at(&self.host.name),
+                Err(error) if error.kind() == ErrorKind::Feed && self.options.reconnect && !is_refused.get() => {
+                    error.at(&self.host.name)
+                }
                 other => return other,
             };
             self.ring.update(|stats| (stats.state, stats.last_error) = (FeedState::Connecting, Some(error)));

@@ -6,7 +6,7 @@ use lowtide_ir::ErrorKind;
 use lowtide_video::fuzzing::count_pictures;
 
 /// With the pictures that go to the decoder. Edits take more than they show.
-const STREAMS: [(&str, usize); 13] = [
+const STREAMS: [(&str, usize); 15] = [
     ("h264.mp4", 24),
     ("h265.mp4", 24),
     ("fragmented.mp4", 24),
@@ -18,6 +18,8 @@ const STREAMS: [(&str, usize); 13] = [
     ("live.mkv", 24),
     ("camera.h264", 24),
     ("reordered.h265", 24),
+    ("open.h264", 24),
+    ("open.h265", 24),
     ("h264.rtsp", 3),
     ("h265.rtsp", 3),
 ];

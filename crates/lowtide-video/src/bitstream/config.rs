@@ -1,5 +1,7 @@
 //! How MP4 and Matroska store the two codecs (ISO/IEC 14496-15): parameter sets apart, and lengths for start codes.
 
+use mp4_atom::{Atom, Avcc, Hvcc};
+
 use super::{Damaged, START_CODE, append_nal};
 use crate::Codec;
 
@@ -15,25 +17,19 @@ impl Config {
     pub const MAX_BYTES: usize = 64 << 10;
 
     /// From an `avcC` or `hvcC` record.
-    pub fn parse(codec: Codec, mut record: &[u8]) -> Result<Self, Damaged> {
-        let (record, mut parameter_sets) = (&mut record, Vec::new());
-        let mut read_sets = |record: &mut &[u8], count: usize| {
-            (0..count).try_for_each(|_| prefixed(record, 2).map(|nal| append_nal(&mut parameter_sets, nal)))
-        };
-        record.split_off(..if codec == Codec::H264 { 4 } else { 21 }).ok_or(Damaged)?;
-        let length_bytes = (number(record, 1)? & 3) + 1;
-        if codec == Codec::H264 {
-            for mask in [0x1f, 0xff] {
-                let count = number(record, 1)? & mask;
-                read_sets(record, count)?;
-            }
+    pub fn parse(codec: Codec, mut record: Vec<u8>) -> Result<Self, Damaged> {
+        let (length_bytes, sets) = if codec == Codec::H264 {
+            // Muxers cut short or misfill the record's extension, which no decoder reads. Zeros complete any count.
+            record.resize(record.len() + 4 + 2 * usize::from(u8::MAX), 0);
+            let record = Avcc::decode_body(&mut &record[..]).map_err(|_| Damaged)?;
+            (record.length_size, [record.sequence_parameter_sets, record.picture_parameter_sets].concat())
         } else {
-            for _ in 0..number(record, 1)? {
-                let count = number(record, 3)? & 0xffff;
-                read_sets(record, count)?;
-            }
-        }
-        Ok(Self { codec, parameter_sets, length_bytes })
+            let record = Hvcc::decode_body(&mut &record[..]).map_err(|_| Damaged)?;
+            (record.length_size_minus_one + 1, record.arrays.into_iter().flat_map(|array| array.nalus).collect())
+        };
+        let mut parameter_sets = Vec::new();
+        sets.iter().for_each(|nal| append_nal(&mut parameter_sets, nal));
+        Ok(Self { codec, parameter_sets, length_bytes: length_bytes.into() })
     }
 
     /// The most that a sample grows to, which it does if start codes are longer than its lengths.
@@ -54,12 +50,8 @@ impl Config {
     }
 }
 
-fn number(bytes: &mut &[u8], len: usize) -> Result<usize, Damaged> {
-    Ok(bytes.split_off(..len).ok_or(Damaged)?.iter().fold(0, |value, &byte| value << 8 | usize::from(byte)))
-}
-
 /// The bytes that follow a length.
 pub(crate) fn prefixed<'a>(bytes: &mut &'a [u8], length_bytes: usize) -> Result<&'a [u8], Damaged> {
-    let len = number(bytes, length_bytes)?;
+    let len = bytes.split_off(..length_bytes).ok_or(Damaged)?.iter().fold(0, |len, &byte| len << 8 | usize::from(byte));
     bytes.split_off(..len).ok_or(Damaged)
 }

@@ -1,16 +1,17 @@
-//! As much of H.264 and H.265 as it takes to know a decoder's memory before opening it, and where decoding can start.
+//! As much of H.264 and H.265 as it takes to know a decoder's memory before opening it, where decoding can start, and
+//! which pictures each one needs.
 
 mod bits;
 mod config;
-mod h264;
-mod h264_order;
-mod h265;
+mod geometry;
+pub(crate) mod h264;
+pub(crate) mod h265;
 mod parser;
-mod usability;
+mod sei;
 
 pub(crate) use config::{Config, prefixed};
-pub(crate) use h264_order::Order;
-pub(crate) use parser::{Coded, Parser, Unit};
+pub(crate) use parser::{Coded, Headers, Parser, Unit};
+pub(crate) use sei::{DisplayOrientation, MAX_UNESCAPED_BYTES, RecoveryPoint};
 
 use crate::Codec;
 
@@ -33,9 +34,17 @@ pub(crate) enum Role {
     Slice,
     /// Supplemental information that comes before its picture.
     Supplement,
+    /// Supplemental information that comes after it.
+    Suffix,
     Delimiter,
     EndOfSequence,
     Other,
+}
+
+/// A slice's NAL unit, and that of its picture parameter set.
+struct Slice<'a> {
+    nal: &'a [u8],
+    picture_set: &'a [u8],
 }
 
 impl Codec {
@@ -51,9 +60,19 @@ impl Codec {
         }
     }
 
-    /// In both codecs, the first bit of a slice says so.
-    pub(crate) fn is_first_slice(self, nal: &[u8]) -> bool {
-        self.role(nal) == Role::Slice && nal.get(self.header_bytes()).is_some_and(|byte| byte & 0x80 != 0)
+    /// Whether it starts a new access unit if it follows a slice (H.264 clause 7.4.1.2.3, H.265 clause 7.4.2.4.4).
+    pub(crate) fn starts_unit(self, nal: &[u8]) -> bool {
+        match self.role(nal) {
+            // In both codecs, the first bit of a slice says whether it is its picture's first.
+            Role::Slice => nal.get(self.header_bytes()).is_some_and(|byte| byte & 0x80 != 0),
+            Role::Suffix | Role::EndOfSequence | Role::Other => false,
+            _ => true,
+        }
+    }
+
+    /// Whether it is a slice of an IDR picture, or of any random access point in H.265.
+    pub(crate) fn is_key_slice(self, nal: &[u8]) -> bool {
+        self.role(nal) == Role::Slice && if self == Self::H264 { nal[0] & 0x1f == 5 } else { nal[0] >> 1 >= 16 }
     }
 }
 
@@ -69,17 +88,33 @@ pub(crate) fn find_start_code(bytes: &[u8]) -> Option<usize> {
     None
 }
 
-/// The NAL units of Annex B bytes, without start codes and padding.
-pub(crate) fn nal_units(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut rest = find_start_code(bytes).map(|at| &bytes[at + 3..]);
+/// The NAL unit that `bytes` start with, up to the next start code and without padding.
+pub(crate) fn first_nal(codec: Codec, bytes: &[u8]) -> &[u8] {
+    let padded = &bytes[..find_start_code(bytes).unwrap_or(bytes.len())];
+    let nal = &padded[..padded.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
+    // Cameras forget to escape their private data, so a start code may stand in the middle of it.
+    if matches!(codec.role(nal), Role::Supplement | Role::Suffix) && sei::Messages::default().read(codec, nal).is_err()
+    {
+        return &bytes[..sei::unescaped_len(codec, bytes).unwrap_or(0).max(nal.len())];
+    }
+    nal
+}
+
+/// The NAL units of Annex B bytes.
+pub(crate) fn nal_units(codec: Codec, mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     let units = std::iter::from_fn(move || {
-        let bytes = rest?;
-        let end = find_start_code(bytes);
-        rest = end.map(|at| &bytes[at + 3..]);
-        let nal = &bytes[..end.unwrap_or(bytes.len())];
-        Some(&nal[..nal.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)])
+        let bytes = &rest[find_start_code(rest)? + 3..];
+        let nal = first_nal(codec, bytes);
+        rest = &bytes[nal.len()..];
+        Some(nal)
     });
     units.filter(|nal| !nal.is_empty())
+}
+
+/// The picture order count with these low bits that is nearest to `previous`.
+pub(crate) fn unwrap_order(previous: i64, low_bits: i64, period: i64) -> i64 {
+    let ahead = (low_bits - previous).rem_euclid(period);
+    previous + if ahead > period / 2 { ahead - period } else { ahead }
 }
 
 pub(crate) fn append_nal(unit: &mut Vec<u8>, nal: &[u8]) {

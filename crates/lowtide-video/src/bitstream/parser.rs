@@ -2,25 +2,36 @@
 
 use std::collections::BTreeMap;
 
-use super::h264_order::{self, Order, SequenceSyntax};
-use super::{Damaged, Role, append_nal, h264, h265, nal_units, require};
+use super::sei::{DisplayOrientation, Messages};
+use super::{Damaged, Role, Slice, append_nal, find_start_code, h264, h265, nal_units, require};
 use crate::{Codec, Format};
 
 const MAX_SET_BYTES: usize = 4 << 10;
+const FORBIDDEN_BIT: u8 = 0x80;
+/// It goes before a plain I picture. Without it libavcodec guesses which pictures are sound, and withholds the others.
+const RECOVERY_POINT: [u8; 5] = [6, 6, 1, 0xc4, 0x80];
 
 pub(crate) struct Parser {
     codec: Codec,
     /// By role and number, which is the order in which a decoder needs them.
     sets: BTreeMap<(Role, usize), Set>,
     has_new_sets: bool,
+    /// An end of sequence has come since the last picture.
+    has_ended: bool,
+    /// It came without a picture. A recovery point is not kept so, since its own picture may have been lost.
+    early_orientation: Option<DisplayOrientation>,
 }
 
 struct Set {
     nal: Vec<u8>,
     /// The sequence parameter set that it is or belongs to.
     sequence: Option<usize>,
-    format: Option<Format>,
-    syntax: Option<SequenceSyntax>,
+    contents: Option<Box<(Format, Sequence)>>,
+}
+
+enum Sequence {
+    H264(h264::Sequence),
+    H265(h265::Sequence),
 }
 
 /// A picture, ready for a decoder.
@@ -28,11 +39,20 @@ pub(crate) struct Coded {
     /// With the parameter sets that it needs, and nothing that decoding does not.
     pub bytes: Vec<u8>,
     pub format: Format,
-    /// Decoding can start at it.
+    /// Decoding can start at it. In H.264, the pictures that follow may still need some that came before.
     pub is_key: bool,
-    /// Only H.264 has these. They differ if the unit holds two fields.
-    pub order: Option<Order>,
-    pub last_order: Option<Order>,
+    /// It does not continue the pictures before it.
+    pub follows_cut: bool,
+    pub headers: Headers,
+    pub messages: Messages,
+    /// The number of its sequence parameter set.
+    sequence: Option<usize>,
+}
+
+pub(crate) enum Headers {
+    /// A frame, a field, or two fields.
+    H264(Vec<h264::Picture>),
+    H265(h265::Picture),
 }
 
 pub(crate) enum Unit {
@@ -42,89 +62,160 @@ pub(crate) enum Unit {
     NoPicture,
 }
 
+impl Coded {
+    /// An H.264 key picture that is neither an IDR picture nor a recovery point.
+    pub fn is_plain_intra(&self) -> bool {
+        self.is_key
+            && self.messages.recovery.is_none()
+            && matches!(&self.headers, Headers::H264(fields) if !fields[0].is_idr)
+    }
+
+    /// A key picture that needs earlier ones, as the first of a gradual refresh does.
+    pub fn starts_refresh(&self) -> bool {
+        self.is_key && matches!(&self.headers, Headers::H264(fields) if !fields[0].lists.is_empty())
+    }
+}
+
+impl Headers {
+    /// The addresses of its slices, unless it is made of fields.
+    pub fn frame_slices(&self) -> Option<&[u32]> {
+        match self {
+            Self::H264(pictures) => pictures[0].field.is_none().then_some(&pictures[0].slices),
+            Self::H265(picture) => Some(&picture.slices),
+        }
+    }
+}
+
 impl Parser {
     pub fn new(codec: Codec) -> Self {
-        Self { codec, sets: BTreeMap::new(), has_new_sets: false }
+        Self { codec, sets: BTreeMap::new(), has_new_sets: false, has_ended: false, early_orientation: None }
     }
 
     /// The stream's format, if there is just one to choose from.
     pub fn only_format(&self) -> Option<Format> {
-        let mut formats = self.sets.values().filter_map(|set| set.format);
+        let mut formats = self.sets.values().filter_map(|set| Some(set.contents.as_ref()?.0));
         formats.next().filter(|_| formats.next().is_none())
     }
 
     pub fn parse(&mut self, bytes: &[u8]) -> Result<Unit, Damaged> {
-        let codec = self.codec;
-        let (mut first_slice, mut is_intra, mut recovery) = (None, true, None);
-        let (mut order, mut last_order) = (None, None);
-        for nal in nal_units(bytes) {
-            const FORBIDDEN_BIT: u8 = 0x80;
-            require(nal[0] & FORBIDDEN_BIT == 0)?;
-            match codec.role(nal) {
-                role @ (Role::VideoSet | Role::SequenceSet | Role::PictureSet) => self.keep(role, nal)?,
+        let (codec, mut messages) =
+            (self.codec, Messages { recovery: None, orientation: self.early_orientation.take() });
+        let (mut unit, mut follows_cut) = (Vec::with_capacity(bytes.len()), false);
+        let (mut has_slice, mut is_damaged, mut follows_bad_sei) = (false, false, false);
+        for nal in nal_units(codec, bytes) {
+            let (role, is_forbidden) = (codec.role(nal), nal[0] & FORBIDDEN_BIT != 0);
+            // A start code in a malformed SEI unit makes the rest of it look like a unit of any kind.
+            let may_be_debris = std::mem::take(&mut follows_bad_sei);
+            match role {
+                _ if is_forbidden => is_damaged |= role == Role::Slice && !may_be_debris,
+                Role::VideoSet | Role::SequenceSet | Role::PictureSet => {
+                    is_damaged |= self.keep(role, nal).is_err() && !may_be_debris;
+                }
+                Role::Slice if may_be_debris && self.slice(nal).is_err() => {}
                 Role::Slice => {
-                    let (picture_set, intra) = if codec == Codec::H264 { h264::slice(nal) } else { h265::slice(nal) }?;
-                    let first = first_slice.get_or_insert((picture_set, codec.is_first_slice(nal), 0));
-                    // A second field may depend on the first.
-                    first.2 += usize::from(codec.is_first_slice(nal));
-                    is_intra &= intra || first.2 > 1;
-                    if order.is_none() {
-                        order = self.order(nal, picture_set)?;
-                        last_order = order;
-                    } else if codec.is_first_slice(nal) {
-                        last_order = self.order(nal, picture_set)?.map(|second| Order { lone_field: None, ..second });
+                    follows_cut |= std::mem::take(&mut self.has_ended);
+                    has_slice = true;
+                    append_nal(&mut unit, nal);
+                }
+                Role::Supplement => {
+                    let (had_recovery, start_code) = (messages.recovery.is_some(), find_start_code(nal));
+                    follows_bad_sei = messages.read(codec, nal).is_err();
+                    // H.264's decoders act on recovery points, film grain and the encoder's version. H.265's is strict,
+                    // and needs none of it.
+                    let is_well_formed = !follows_bad_sei && start_code.is_none();
+                    if codec == Codec::H264 && (is_well_formed || had_recovery != messages.recovery.is_some()) {
+                        append_nal(&mut unit, &nal[..start_code.unwrap_or(nal.len())]);
                     }
                 }
-                Role::Supplement if codec == Codec::H264 => recovery = recovery.or_else(|| h264_order::recovery(nal)),
-                _ => {}
+                Role::EndOfSequence => self.has_ended |= !may_be_debris,
+                Role::Delimiter if !has_slice && !may_be_debris => messages.recovery = None,
+                Role::Suffix | Role::Delimiter | Role::Other => {}
             }
         }
-        let Some((picture_set, is_whole, _)) = first_slice else { return Ok(Unit::NoPicture) };
-        let sequence = self.sets.get(&(Role::PictureSet, picture_set)).and_then(|set| set.sequence);
-        let Some(format) = sequence.and_then(|id| self.sets.get(&(Role::SequenceSet, id))?.format) else {
-            return Ok(Unit::Orphan);
-        };
-        let is_key = is_whole && (is_intra || recovery.is_some());
-        let mut unit = Vec::new();
-        if std::mem::take(&mut self.has_new_sets) || is_key {
-            let needed = self.sets.values().filter(|set| set.sequence.is_none() || set.sequence == sequence);
-            needed.for_each(|set| append_nal(&mut unit, &set.nal));
+        require(!is_damaged)?;
+        if !has_slice {
+            self.early_orientation = messages.orientation;
+            return Ok(Unit::NoPicture);
         }
-        unit.reserve_exact(bytes.len());
-        // Cameras put private and often malformed data in H.265's supplements, which a strict decoder would refuse.
-        let is_needed = |nal: &&[u8]| match codec.role(nal) {
-            Role::Slice | Role::EndOfSequence => true,
-            Role::Supplement => codec == Codec::H264,
-            _ => false,
-        };
-        nal_units(bytes).filter(is_needed).for_each(|nal| append_nal(&mut unit, nal));
-        let [order, last_order] = [order, last_order].map(|order| order.map(|order| Order { recovery, ..order }));
-        Ok(Unit::Picture(Box::new(Coded { bytes: unit, format, is_key, order, last_order })))
+        self.describe(unit, messages, follows_cut)
     }
 
-    fn order(&self, slice: &[u8], picture_set: usize) -> Result<Option<Order>, Damaged> {
-        let Some(set) = self.sets.get(&(Role::PictureSet, picture_set)) else { return Ok(None) };
-        let syntax = set.sequence.and_then(|id| self.sets.get(&(Role::SequenceSet, id))?.syntax);
-        syntax.map(|syntax| Order::read(slice, syntax, &set.nal)).transpose()
+    /// Reads the slices of a unit, and puts the parameter sets in front if a decoder may lack them.
+    fn describe(&mut self, mut bytes: Vec<u8>, mut messages: Messages, follows_cut: bool) -> Result<Unit, Damaged> {
+        let mut nals = nal_units(self.codec, &bytes).filter(|nal| self.codec.role(nal) == Role::Slice).peekable();
+        let id = self.picture_set_of(nals.peek().ok_or(Damaged)?)?.and_then(|set| set.sequence);
+        let Some((format, sequence)) = id.and_then(|id| self.sets.get(&(Role::SequenceSet, id))?.contents.as_deref())
+        else {
+            return Ok(Unit::Orphan);
+        };
+        let slices = nals.map(|nal| self.slice(nal));
+        let (headers, is_key, is_idr) = match sequence {
+            Sequence::H264(sequence) => {
+                let pictures = h264::read_pictures(slices, sequence)?;
+                let Some(first) = pictures.first() else { return Ok(Unit::NoPicture) };
+                pictures.iter().try_for_each(|picture| check_addresses(&picture.slices))?;
+                let (is_key, is_idr) = (first.lists.is_empty() || messages.recovery.is_some(), first.is_idr);
+                (Headers::H264(pictures), is_key, is_idr)
+            }
+            Sequence::H265(sequence) => {
+                let picture = h265::read_picture(slices, sequence)?;
+                check_addresses(&picture.slices)?;
+                let (is_key, is_idr) = (picture.is_random_access(), picture.starts_sequence());
+                (Headers::H265(picture), is_key, is_idr)
+            }
+        };
+        let format = *format;
+        if std::mem::take(&mut self.has_new_sets) || is_key {
+            let (needed, mut sets) = (self.sets.values().filter(|set| [None, id].contains(&set.sequence)), Vec::new());
+            needed.for_each(|set| append_nal(&mut sets, &set.nal));
+            if is_key && !is_idr && self.codec == Codec::H264 && messages.recovery.is_none() {
+                append_nal(&mut sets, &RECOVERY_POINT);
+            }
+            bytes.reserve_exact(sets.len());
+            bytes.splice(..0, sets);
+        }
+        messages.orientation = messages.orientation.or(is_idr.then_some(DisplayOrientation::CANCELLED));
+        let follows_cut = is_key && (follows_cut || messages.recovery.is_some_and(|point| point.is_splice));
+        Ok(Unit::Picture(Box::new(Coded { bytes, format, is_key, follows_cut, headers, messages, sequence: id })))
+    }
+
+    /// The access unit of the grey frame that stands in for the reference `distance` frames before the newest picture.
+    pub fn stand_in(&self, newest: &Coded, distance: u32) -> Option<Vec<u8>> {
+        let set = self.sets.get(&(Role::SequenceSet, newest.sequence?))?;
+        let ((_, Sequence::H264(sequence)), Headers::H264(fields)) = (set.contents.as_deref()?, &newest.headers) else {
+            return None;
+        };
+        let mut unit = Vec::new();
+        append_nal(&mut unit, &set.nal);
+        h264::append_stand_in(&mut unit, sequence, &fields[0], distance).ok().map(|()| unit)
+    }
+
+    fn picture_set_of(&self, slice: &[u8]) -> Result<Option<&Set>, Damaged> {
+        let id = if self.codec == Codec::H264 { h264::picture_set_of(slice) } else { h265::picture_set_of(slice) }?;
+        Ok(self.sets.get(&(Role::PictureSet, id)))
+    }
+
+    fn slice<'a>(&'a self, nal: &'a [u8]) -> Result<Slice<'a>, Damaged> {
+        Ok(Slice { nal, picture_set: &self.picture_set_of(nal)?.ok_or(Damaged)?.nal })
     }
 
     fn keep(&mut self, role: Role, nal: &[u8]) -> Result<(), Damaged> {
         require(nal.len() <= MAX_SET_BYTES)?;
         let is_h264 = self.codec == Codec::H264;
-        let (id, sequence, format, syntax) = match role {
+        let (id, sequence, contents) = match role {
             Role::SequenceSet if is_h264 => {
-                let (id, format, syntax) = h264::sequence_set(nal)?;
-                (id, Some(id), Some(format), Some(syntax))
+                let (id, format, sequence) = h264::sequence_set(nal)?;
+                (id, Some(id), Some((format, Sequence::H264(sequence))))
             }
             Role::SequenceSet => {
-                let (id, format) = h265::sequence_set(nal)?;
-                (id, Some(id), Some(format), None)
+                let (id, format, sequence) = h265::sequence_set(nal)?;
+                (id, Some(id), Some((format, Sequence::H265(sequence))))
             }
             Role::PictureSet => {
                 let (id, sequence) = if is_h264 { h264::picture_set(nal) } else { h265::picture_set(nal) }?;
-                (id, Some(sequence), None, None)
+                (id, Some(sequence), None)
             }
-            _ => (h265::video_set(nal)?, None, None, None),
+            _ => (h265::video_set(nal)?, None, None),
         };
         let known = self.sets.get(&(role, id));
         if known.is_some_and(|set| set.nal == nal) {
@@ -134,8 +225,15 @@ impl Parser {
             // In H.265 they lapse with the set that they were written for.
             self.sets.retain(|_, set| set.sequence != sequence);
         }
-        self.sets.insert((role, id), Set { nal: nal.to_vec(), sequence, format, syntax });
+        self.sets.insert((role, id), Set { nal: nal.to_vec(), sequence, contents: contents.map(Box::new) });
         self.has_new_sets = true;
         Ok(())
     }
+}
+
+/// A picture has a slice at its start, and no two at one place.
+fn check_addresses(slices: &[u32]) -> Result<(), Damaged> {
+    let mut sorted = slices.to_vec();
+    sorted.sort_unstable();
+    require(sorted.first() == Some(&0) && sorted.is_sorted_by(|earlier, later| earlier < later))
 }

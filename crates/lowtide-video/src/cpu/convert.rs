@@ -1,7 +1,7 @@
 //! Carries out a [`Conversion`], a row at a time, so that no whole picture is held between the decoder and the ring.
 
 use super::scale::Scaler;
-use crate::{Chroma, Conversion, Format, Pixels, Region};
+use crate::{Chroma, Conversion, Format, Orientation, Pixels, Region};
 
 /// Bits after the point in the colour matrix.
 const PRECISION: u32 = 20;
@@ -12,7 +12,7 @@ pub(super) struct Plane<'a> {
 }
 
 pub(super) struct Converter {
-    conversion: Conversion,
+    pub conversion: Conversion,
     colours: Colours,
     scaler: Option<Scaler>,
     /// A row of the frame, before it is turned.
@@ -50,7 +50,8 @@ impl Converter {
     }
 
     pub fn convert(&mut self, planes: &[Plane; 3], frame: &mut [u8]) {
-        let Conversion { width, height, quarter_turns, pixels, .. } = self.conversion;
+        let Conversion { width, height, orientation: Orientation { is_mirrored, quarter_turns }, pixels, .. } =
+            self.conversion;
         if pixels == Pixels::Nv12 {
             return interleave(planes, width, height, frame);
         }
@@ -59,6 +60,9 @@ impl Converter {
             match &mut self.scaler {
                 Some(scaler) => scaler.row(y, &mut |y, row| self.colours.row(planes, y, row), row),
                 None => self.colours.row(planes, y, row),
+            }
+            if is_mirrored {
+                row.as_chunks_mut::<3>().0.reverse();
             }
             for (x, pixel) in self.row.as_chunks::<3>().0.iter().enumerate().take_while(|_| quarter_turns > 0) {
                 let at = match quarter_turns {

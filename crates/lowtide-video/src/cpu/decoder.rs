@@ -3,13 +3,13 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 
 use lowtide_ir::{Result, bail, ensure, error};
-use lowtide_memory::{fork, trim_heap};
+use lowtide_memory::fork;
 
-use super::HostFrame;
 use super::convert::{Converter, Plane};
 use super::library::{Frame, Library, Packet};
 use super::newest::NewestPicture;
-use crate::{Chroma, Codec, Decoder, DecoderSetup, Format, FrameMemory, Picture, Sink};
+use super::{HostFrame, heap};
+use crate::{Chroma, Codec, Conversion, Decoder, DecoderSetup, Format, FrameMemory, Picture, Sink};
 
 const NEEDS_INPUT: c_int = -libc::EAGAIN;
 const OUT_OF_MEMORY: c_int = -libc::ENOMEM;
@@ -38,6 +38,8 @@ pub(super) struct Libavcodec {
     format: Format,
     converter: Converter,
     newest: Option<Box<NewestPicture>>,
+    /// That of the last unit, if it was damaged.
+    damaged_ticket: Option<i64>,
 }
 
 impl Libavcodec {
@@ -66,6 +68,7 @@ impl Libavcodec {
                     format: *format,
                     converter: Converter::new(format, conversion),
                     newest: None,
+                    damaged_ticket: None,
                 },
             )
         };
@@ -85,9 +88,9 @@ impl Libavcodec {
             Codec::H264 if !is_live && format.reordered_frames > 0 => this.set(c"strict", "1")?,
             Codec::H264 => {}
         }
-        if format.codec == Codec::H264 {
+        if library.is_known_version {
             // SAFETY: the context has one thread and is not open, and the two are dropped together.
-            this.newest = unsafe { NewestPicture::watch(library, this.context) };
+            this.newest = Some(unsafe { NewestPicture::watch(library, this.context, format) }?);
         }
         // SAFETY: the context was made for this codec.
         check(unsafe { (library.avcodec_open2)(this.context, codec, std::ptr::null_mut()) })?;
@@ -129,15 +132,18 @@ impl Decoder for Libavcodec {
     fn decode(&mut self, unit: &[u8], ticket: i64, sink: &mut Sink) -> Result<()> {
         let size = unit.len().try_into().map_err(|_| error!(Feed, "a picture is too large"))?;
         // SAFETY: the packet is the library's. It has no buffer of its own, so the call makes a padded copy of the data.
-        check(unsafe {
+        let sent = check(unsafe {
             ((*self.packet).data, (*self.packet).size, (*self.packet).time) = (unit.as_ptr(), size, ticket);
             (self.library.avcodec_send_packet)(self.context, self.packet)
-        })?;
-        self.receive(sink)
+        });
+        // The decoder was empty, so that call has decoded the unit.
+        let is_damaged = self.newest.as_ref().is_some_and(|newest| newest.take_damage());
+        self.damaged_ticket = is_damaged.then_some(ticket);
+        sent.and_then(|()| self.receive(sink))
     }
 
     fn has_concealed_damage(&self) -> bool {
-        self.newest.as_ref().is_some_and(|newest| newest.is_damaged())
+        self.damaged_ticket.is_some()
     }
 
     fn drain(&mut self, sink: &mut Sink) -> Result<()> {
@@ -160,7 +166,8 @@ impl Drop for Libavcodec {
             (self.library.av_packet_free)(&mut self.packet);
             (self.library.av_frame_free)(&mut self.frame);
         }
-        trim_heap();
+        self.newest = None;
+        heap::give_back(bytes(&self.format));
     }
 }
 
@@ -199,16 +206,20 @@ impl Picture for Received<'_> {
         self.frame().time
     }
 
-    fn is_damaged(&self) -> bool {
+    fn is_damaged(&mut self) -> Result<bool> {
         const CORRUPT: c_int = 1;
         let offsets = self.0.library.offsets;
         // SAFETY: these are the offsets of two `int` fields in this version.
         let field = |offset| unsafe { self.0.frame.byte_add(offset).cast::<c_int>().read() };
-        field(offsets.flags) & CORRUPT != 0 || field(offsets.decode_error_flags) != 0 || !self.is_as_expected()
+        let is_flagged = field(offsets.flags) & CORRUPT != 0 || field(offsets.decode_error_flags) != 0;
+        Ok(is_flagged || self.0.damaged_ticket == Some(self.ticket()) || !self.is_as_expected())
     }
 
-    unsafe fn write(&mut self, slot: &mut dyn FrameMemory) -> Result<()> {
+    unsafe fn write(&mut self, conversion: &Conversion, slot: &mut dyn FrameMemory) -> Result<()> {
         ensure!(self.is_as_expected(), Feed, "a picture is not what its parameter sets announced");
+        if self.0.converter.conversion != *conversion {
+            self.0.converter = Converter::new(&self.0.format, conversion);
+        }
         let (Format { visible, chroma, bit_depth, .. }, frame) = (self.0.format, self.frame());
         let planes = [0, 1, 2].map(|index| {
             if index > 0 && chroma == Chroma::Gray {

@@ -99,6 +99,7 @@ functions! {
     av_packet_alloc() -> *mut Packet;
     av_packet_free(*mut *mut Packet);
     av_frame_alloc() -> *mut Frame;
+    av_frame_ref(*mut Frame, *const Frame) -> c_int;
     av_frame_unref(*mut Frame);
     av_frame_free(*mut *mut Frame);
     av_opt_set(*mut c_void, *const c_char, *const c_char, c_int) -> c_int;

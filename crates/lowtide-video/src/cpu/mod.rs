@@ -2,7 +2,9 @@
 
 mod convert;
 mod decoder;
+mod heap;
 mod library;
+mod marks;
 mod newest;
 mod scale;
 
@@ -30,6 +32,10 @@ impl Cpu {
 impl Hardware for Cpu {
     fn is_host(&self) -> bool {
         true
+    }
+
+    fn notices_missing_slices(&self) -> bool {
+        self.library.is_known_version
     }
 
     fn decoder_bytes(&self, setup: &DecoderSetup) -> Result<usize> {

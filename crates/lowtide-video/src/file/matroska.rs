@@ -1,12 +1,16 @@
 //! Matroska (RFC 9559), read from front to back. Clusters are entered and never left, so their sizes may be unknown, as
 //! they are in a live recording.
+//!
+//! This is lowtide's own because matroska-demuxer holds every cue point, so that its memory grows with the recording.
+//! It also cannot open a file whose end is cut off or go on after damage, and it does not read a track's projection.
 
 use lowtide_ir::{ErrorKind, Result, ensure};
 
-use super::{Reader, cut_short, mirrored_or_slanted, no_video, unsupported_codec};
+use super::{Reader, TrackChoice, cut_short, no_video, unsupported_codec};
 use crate::bitstream::Config;
+use crate::orientation::slanted;
 use crate::source::{Event, Source, Track, microseconds};
-use crate::{Codec, ColourTags};
+use crate::{Codec, ColourTags, Orientation};
 
 pub(super) const SIGNATURE: [u8; 4] = [0x1a, 0x45, 0xdf, 0xa3];
 
@@ -17,11 +21,15 @@ const TRACKS: u64 = 0x1654_ae6b;
 const TRACK_ENTRY: u64 = 0xae;
 const TRACK_NUMBER: u64 = 0xd7;
 const TRACK_TYPE: u64 = 0x83;
+const FLAG_ENABLED: u64 = 0xb9;
+const FLAG_DEFAULT: u64 = 0x88;
 const CODEC_ID: u64 = 0x86;
 const CODEC_PRIVATE: u64 = 0x63a2;
 const DEFAULT_DURATION: u64 = 0x23_e383;
 const CONTENT_ENCODINGS: u64 = 0x6d80;
 const VIDEO: u64 = 0xe0;
+/// Left, right, top and bottom.
+const PIXEL_CROPS: [u64; 4] = [0x54cc, 0x54dd, 0x54bb, 0x54aa];
 const COLOUR: u64 = 0x55b0;
 const MATRIX_COEFFICIENTS: u64 = 0x55b1;
 const RANGE: u64 = 0x55b9;
@@ -187,21 +195,25 @@ impl Source for Matroska<'_> {
 }
 
 impl Video {
-    /// The first video track in a codec that lowtide has.
     fn choose(mut tracks: Reader) -> Result<Self> {
-        let mut refusal = None;
+        let mut choice = TrackChoice::new();
         while let Some(entry) = next_child(&mut tracks, TRACK_ENTRY)? {
             if find_unsigned(&entry, &[TRACK_TYPE])? != Some(VIDEO_TRACK) {
                 continue;
             }
             let name = find(&entry, &[CODEC_ID])?.ok_or_else(cut_short)?.rest(256)?;
-            match name.split(|&byte| byte == 0).next().unwrap_or_default() {
-                b"V_MPEG4/ISO/AVC" => return Self::read(&entry, Codec::H264),
-                b"V_MPEGH/ISO/HEVC" => return Self::read(&entry, Codec::H265),
-                name => refusal = refusal.or_else(|| Some(unsupported_codec(name))),
+            let video = match name.split(|&byte| byte == 0).next().unwrap_or_default() {
+                b"V_MPEG4/ISO/AVC" => Self::read(&entry, Codec::H264),
+                b"V_MPEGH/ISO/HEVC" => Self::read(&entry, Codec::H265),
+                name => Err(unsupported_codec(name)),
+            };
+            // Both flags are set unless the track says otherwise.
+            let is_set = |flag| find_unsigned(&entry, &[flag]).map(|value| value != Some(0));
+            if let Some(video) = choice.offer(video, is_set(FLAG_ENABLED)? && is_set(FLAG_DEFAULT)?) {
+                return Ok(video);
             }
         }
-        Err(refusal.unwrap_or_else(no_video))
+        choice.fallback()
     }
 
     fn read(entry: &Reader, codec: Codec) -> Result<Self> {
@@ -211,7 +223,7 @@ impl Video {
             "its video track is encrypted or has its headers stripped. Repack it: ffmpeg -i FILE -c copy video.mp4"
         );
         let record = find(entry, &[CODEC_PRIVATE])?.ok_or_else(cut_short)?.rest(Config::MAX_BYTES)?;
-        let config = Config::parse(codec, &record).map_err(|_| cut_short())?;
+        let config = Config::parse(codec, record).map_err(|_| cut_short())?;
         let mut track = Track::bare(codec);
         let duration = find_unsigned(entry, &[DEFAULT_DURATION])?.filter(|&duration| duration > 0);
         track.frame_rate = duration.map(|duration| NANOSECONDS as f64 / duration as f64);
@@ -221,28 +233,30 @@ impl Video {
             is_full_range: range.filter(|range| (1..=2).contains(range)).map(|range| range == 2),
         };
         if let Some(projection) = find(entry, &[VIDEO, PROJECTION])? {
-            track.presentation.quarter_turns = read_turns(&projection)?;
+            track.presentation.orientation = read_pose(&projection)?;
+        }
+        for (margin, id) in track.presentation.margins.iter_mut().zip(PIXEL_CROPS) {
+            *margin = find_unsigned(entry, &[VIDEO, id])?.unwrap_or(0) as usize;
         }
         Ok(Self { number: find_unsigned(entry, &[TRACK_NUMBER])?.ok_or_else(cut_short)?, config, track })
     }
 }
 
-fn read_turns(projection: &Reader) -> Result<u8> {
+fn read_pose(projection: &Reader) -> Result<Orientation> {
     const FLAT: u64 = 0;
     // The pose of a panorama says where its viewer looks first, and leaves its pictures as they are.
     if find_unsigned(projection, &[PROJECTION_TYPE])?.unwrap_or(FLAT) != FLAT {
-        return Ok(0);
+        return Ok(Orientation::UPRIGHT);
     }
     let degrees = |id| -> Result<f64> {
         let Some(angle) = find(projection, &[id])? else { return Ok(0.0) };
         let (is_double, bits) = (angle.left() == 8, unsigned(angle)?);
         Ok(if is_double { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() })
     };
-    let clockwise = -degrees(POSE_ROLL)? / 90.0;
-    // A writer may have worked the angle out from a matrix.
-    let is_square = (clockwise - clockwise.round()).abs() < 1e-4;
-    if !is_square || degrees(POSE_YAW)? != 0.0 || degrees(POSE_PITCH)? != 0.0 {
-        return Err(mirrored_or_slanted());
-    }
-    Ok(clockwise.round().rem_euclid(4.0) as u8 % 4)
+    // Half a turn about either axis of the screen flips the picture.
+    let flip = |id| {
+        degrees(id)
+            .and_then(|angle| if [0.0, 180.0].contains(&angle.abs()) { Ok(angle != 0.0) } else { Err(slanted()) })
+    };
+    Orientation::new((flip(POSE_YAW)?, flip(POSE_PITCH)?), -degrees(POSE_ROLL)?).ok_or_else(slanted)
 }

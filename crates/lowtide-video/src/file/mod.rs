@@ -85,16 +85,38 @@ pub(crate) fn open<'a>(file: Reader<'a>) -> Result<Box<dyn Source + 'a>> {
     })
 }
 
+/// Picks the first video track that can be played and is marked as a default, or else the first that can be played.
+struct TrackChoice<T> {
+    playable: Option<T>,
+    refusal: Option<Error>,
+}
+
+impl<T> TrackChoice<T> {
+    fn new() -> Self {
+        Self { playable: None, refusal: None }
+    }
+
+    /// Gives the track back if no later one can be preferred to it.
+    fn offer(&mut self, track: Result<T>, is_default: bool) -> Option<T> {
+        match track {
+            Ok(track) if is_default => return Some(track),
+            Ok(track) => _ = self.playable.get_or_insert(track),
+            Err(error) => _ = self.refusal.get_or_insert(error),
+        }
+        None
+    }
+
+    fn fallback(self) -> Result<T> {
+        self.playable.ok_or_else(|| self.refusal.unwrap_or_else(no_video))
+    }
+}
+
 fn cut_short() -> Error {
     error!(Feed, "the file is cut short or damaged. Record or copy it again")
 }
 
 fn no_video() -> Error {
     error!(Feed, "the file has no video track")
-}
-
-fn mirrored_or_slanted() -> Error {
-    error!(Feed, "its video is to be shown mirrored or at a slant. Encode it again: ffmpeg -i FILE video.mp4")
 }
 
 /// `name` comes from the file or the camera.

@@ -4,14 +4,14 @@ use lowtide_ir::{Result, bail, ensure};
 
 use super::Reader;
 use crate::Codec;
-use crate::bitstream::{Parser, Role, START_CODE, Unit, find_start_code};
+use crate::bitstream::{MAX_UNESCAPED_BYTES, Parser, Role, START_CODE, Unit, find_start_code, first_nal};
 use crate::source::{Event, MAX_UNIT_BYTES, Source, Track};
 
 const CHUNK_BYTES: u64 = 64 << 10;
 /// A recording that starts between key frames has its first parameter sets further on.
 const SEARCHED_BYTES: u64 = 32 << 20;
-/// A start code, the longer header, and the first byte of a slice.
-const LOOK_AHEAD: usize = 6;
+/// Enough to tell whether a NAL unit starts a picture, and where one ends that has start codes in its data.
+const LOOK_AHEAD: usize = MAX_UNESCAPED_BYTES + 2 * START_CODE.len();
 
 pub(super) struct Raw<'a> {
     codec: Codec,
@@ -51,13 +51,13 @@ impl<'a> Raw<'a> {
             match find_start_code(&unit[scanned..]).map(|at| scanned + at) {
                 Some(at) if at + LOOK_AHEAD <= unit.len() || self.file.left() == 0 => {
                     let (nal, role) = (&unit[at + 3..], self.codec.role(&unit[at + 3..]));
-                    let leads = self.codec.is_first_slice(nal)
-                        || !matches!(role, Role::Slice | Role::EndOfSequence | Role::Other);
                     // What comes before any slice can go on its own, so a stream in the other codec piles nothing up.
-                    if (has_slice && leads) || (!has_slice && at as u64 > CHUNK_BYTES) {
+                    if (has_slice && self.codec.starts_unit(nal)) || (!has_slice && at as u64 > CHUNK_BYTES) {
                         return Ok(at);
                     }
-                    (scanned, has_slice) = (at + 3, has_slice || role == Role::Slice);
+                    let is_sei = matches!(role, Role::Supplement | Role::Suffix);
+                    let passed = if is_sei { first_nal(self.codec, nal).len() } else { 0 };
+                    (scanned, has_slice) = (at + 3 + passed, has_slice || role == Role::Slice);
                     continue;
                 }
                 Some(at) => scanned = at,

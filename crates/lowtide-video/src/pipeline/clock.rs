@@ -9,7 +9,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(24 * 60 * 60);
 /// Stamps that were written in the order of decoding step back by fewer frames than this.
 const MAX_REORDERED: u32 = 20;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Clock {
     first_frame: Option<Instant>,
     last: Option<Duration>,

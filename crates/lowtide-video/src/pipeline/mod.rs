@@ -2,26 +2,30 @@
 
 mod chain;
 mod clock;
+mod layout;
 mod output;
 mod screen;
 
-use lowtide_ir::{ErrorKind, Result};
+use lowtide_ir::{ErrorKind, Result, ensure};
 
-use self::chain::Chain;
+use self::chain::{Break, Chain, Link, Soundness};
 use self::clock::Clock;
+use self::layout::Layout;
 use self::output::Output;
 use self::screen::{Entry, Screen};
 use crate::address::Place;
-use crate::bitstream::{Coded, Damaged, Parser, Unit};
+use crate::bitstream::{Coded, Damaged, DisplayOrientation, Parser, Unit};
 use crate::budget::Budget;
+use crate::orientation::slanted;
 use crate::source::{Event, Track};
 use crate::worker::Worker;
-use crate::{Codec, Conversion, Decoder, DecoderSetup, FeedState, Format, Sink};
+use crate::{Codec, Decoder, DecoderSetup, FeedState, Format, Orientation, Sink};
 
 pub(crate) struct Pipeline<'a> {
     parser: Parser,
     budget: &'a Budget<'a>,
     chain: Chain,
+    layout: Layout,
     decoder: Option<Opened>,
     output: Output<'a>,
     awaits_key: bool,
@@ -40,12 +44,20 @@ struct Opened {
 impl<'a> Pipeline<'a> {
     pub fn new(worker: &'a Worker, budget: &'a Budget<'a>) -> Self {
         let track = Track::bare(Codec::H264);
-        let output = Output { worker, track, screen: Screen::default(), clock: Clock::default(), frames: 0 };
+        let output = Output {
+            worker,
+            track,
+            screen: Screen::default(),
+            clock: Clock::default(),
+            frames: 0,
+            orientation: Orientation::UPRIGHT,
+        };
         let parser = Parser::new(track.codec);
         Self {
             parser,
             budget,
             chain: Chain::default(),
+            layout: Layout::default(),
             decoder: None,
             output,
             awaits_key: true,
@@ -59,9 +71,14 @@ impl<'a> Pipeline<'a> {
         self.output.frames
     }
 
+    fn is_camera(&self) -> bool {
+        matches!(self.output.worker.place, Place::Camera(_))
+    }
+
     /// Starts on a new connection, or a new pass over a file.
     pub fn begin(&mut self, track: Track) {
-        let is_camera = matches!(self.output.worker.place, Place::Camera(_));
+        let is_camera = self.is_camera();
+        (self.layout, self.output.orientation) = (Layout::default(), Orientation::UPRIGHT);
         (self.parser, self.output.track) = (Parser::new(track.codec), track);
         (self.awaits_key, self.counts_skips, self.is_playing) = (true, !is_camera, false);
         self.output.clock.begin(is_camera);
@@ -69,11 +86,15 @@ impl<'a> Pipeline<'a> {
 
     pub fn accept(&mut self, event: Event) -> Result<()> {
         match event {
-            // They let a camera open, or be refused, without waiting for its next key frame.
-            Event::Parameters(bytes) => match (self.parser.parse(&bytes), self.parser.only_format()) {
-                (Ok(_), Some(format)) if self.decoder.is_none() => self.configure(&format, 0),
-                _ => Ok(()),
-            },
+            Event::Parameters(bytes) => {
+                self.parser.parse(&bytes).ok();
+                // They let a camera open without waiting for its next key frame. But they may be left over from earlier
+                // settings, so only the format of that frame can be a reason to refuse it.
+                if let Some(format) = self.parser.only_format().filter(|_| self.is_camera() && self.decoder.is_none()) {
+                    self.configure(&format, None, 0).ok();
+                }
+                Ok(())
+            }
             Event::Unit { bytes, time, is_shown } => match self.parse(bytes) {
                 Ok(Unit::Picture(picture)) => self.decode(&picture, time, is_shown),
                 Ok(Unit::NoPicture) => Ok(()),
@@ -119,41 +140,85 @@ impl<'a> Pipeline<'a> {
     }
 
     fn decode(&mut self, picture: &Coded, time: Option<i64>, is_shown: bool) -> Result<()> {
-        let Coded { bytes, format, is_key, order, .. } = picture;
-        if self.chain.is_broken_by(picture) {
-            self.recover(0)?;
+        let orientation = picture.messages.orientation;
+        if orientation.is_some_and(|message| message.orientation.is_none()) {
+            return Err(slanted());
         }
-        if self.awaits_key || self.decoder.as_ref().is_none_or(|opened| opened.setup.format != *format) {
-            self.drain()?;
-            if !is_key {
-                self.count(0, (self.counts_skips && is_shown).into());
-                return Ok(());
-            }
-            self.configure(format, bytes.len())?;
-            (self.awaits_key, self.counts_skips) = (false, true);
-            if order.is_some_and(|order| !order.is_idr) {
-                // What came before it is missing, and the first pictures may need that.
-                self.output.screen.taint(self.ticket);
-            }
+        if !self.output.worker.host.hardware.notices_missing_slices() && self.layout.lacks_slice(picture) {
+            return self.recover(is_shown.into());
         }
-        self.budget.make_room(bytes.len())?;
-        let link = self.chain.add(picture, self.ticket + 1);
+        let Some(link) = self.link(picture)?.filter(|link| link.soundness != Soundness::Needless) else {
+            self.count(0, (self.counts_skips && is_shown).into());
+            return Ok(());
+        };
+        self.budget.make_room(picture.bytes.len())?;
+        let is_sound = link.soundness == Soundness::Sound;
         if !link.is_second_field {
             self.ticket += 1;
-            self.output.screen.expect(Entry { ticket: self.ticket, time, is_shown, sound_since: link.sound_since });
+            let (ticket, sound_since) = (self.ticket, link.sound_since);
+            self.output.screen.expect(Entry { ticket, time, is_shown, is_sound, orientation, sound_since });
+        } else if !is_sound {
+            self.output.screen.spoil(self.ticket);
         }
         let (ticket, mut is_damaged) = (self.ticket, false);
         let decoded = self.with_decoder(|decoder, sink| {
-            decoder
-                .decode(bytes, ticket, sink)
-                .map(|()| is_damaged = decoder.has_concealed_damage() && !link.is_leading)
+            decoder.decode(&picture.bytes, ticket, sink).map(|()| is_damaged = decoder.has_concealed_damage())
         });
         self.output.count_withheld();
         match decoded {
-            Err(error) if error.kind() == ErrorKind::Feed => self.reject_last(),
-            Ok(()) if is_damaged => self.reject_last(),
-            other => other,
+            Err(error) if error.kind() != ErrorKind::Feed => Err(error),
+            Err(_) => self.reject_last(),
+            Ok(()) if is_damaged && link.soundness != Soundness::Unsound => self.reject_last(),
+            Ok(()) => Ok(()),
         }
+    }
+
+    /// Adds a picture to the chain, or starts the decoder afresh at it. `None` if it can do neither.
+    fn link(&mut self, picture: &Coded) -> Result<Option<Link>> {
+        let has_new_format = self.decoder.as_ref().is_none_or(|opened| opened.setup.format != picture.format);
+        // A plain I picture repairs nothing by itself, so the chain must start again to tell what is sound after it.
+        let is_unrepaired = self.output.screen.tainted_by().is_some_and(|ticket| !self.chain.repairs(ticket));
+        if has_new_format || picture.follows_cut || (picture.is_plain_intra() && is_unrepaired) {
+            self.drain()?;
+        }
+        if !self.awaits_key {
+            match self.chain.add(picture, self.ticket + 1) {
+                Ok(link) => return Ok(Some(link)),
+                Err(Break::Picture) => self.recover(0)?,
+                Err(Break::Field) => self.reject_last()?,
+            }
+            // Its recovery point may be all that is left of the picture that is missing.
+            if picture.starts_refresh() {
+                return Ok(None);
+            }
+        }
+        if !picture.is_key {
+            return Ok(None);
+        }
+        self.configure(&picture.format, picture.messages.orientation, picture.bytes.len())?;
+        (self.awaits_key, self.counts_skips) = (false, true);
+        if picture.starts_refresh() {
+            match self.stand_in_for_references(picture) {
+                Err(error) if error.kind() == ErrorKind::Feed => return self.recover(0).map(|()| None),
+                other => other?,
+            }
+        }
+        Ok(self.chain.add(picture, self.ticket + 1).ok())
+    }
+
+    /// The screen is not told of these pictures, so none of them is shown.
+    fn stand_in_for_references(&mut self, picture: &Coded) -> Result<()> {
+        for distance in (1..=picture.format.reference_frames as u32).rev() {
+            let Some(unit) = self.parser.stand_in(picture, distance) else { break };
+            self.ticket += 1;
+            let ticket = self.ticket;
+            self.with_decoder(|decoder, sink| {
+                decoder.decode(&unit, ticket, sink)?;
+                ensure!(!decoder.has_concealed_damage(), Feed, "the decoder did not take a stand-in for a reference");
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     /// The others that are in the decoder went in before the damaged picture, so they do not depend on it.
@@ -172,9 +237,9 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Has a decoder and a ring for `format`. The old decoder goes first, so the two are never held together.
-    fn configure(&mut self, format: &Format, unit_bytes: usize) -> Result<()> {
+    fn configure(&mut self, format: &Format, orientation: Option<DisplayOrientation>, unit_bytes: usize) -> Result<()> {
         let Worker { options, host, ring, .. } = self.output.worker;
-        let conversion = Conversion::new(format, self.output.track.presentation, options)?;
+        let conversion = self.output.conversion(format, orientation)?;
         let setup = DecoderSetup { format: *format, conversion, is_live: ring.is_live && !options.realtime };
         if self.decoder.as_ref().is_none_or(|opened| opened.setup != setup) {
             self.decoder = None;

@@ -3,11 +3,12 @@
 use lowtide_ir::Result;
 
 use super::clock::Clock;
-use super::screen::Screen;
+use super::screen::{Entry, Screen};
+use crate::bitstream::DisplayOrientation;
 use crate::ring::Label;
 use crate::source::Track;
 use crate::worker::Worker;
-use crate::{DecoderSetup, Picture};
+use crate::{Conversion, DecoderSetup, Format, Orientation, Picture};
 
 pub(super) struct Output<'a> {
     pub worker: &'a Worker,
@@ -15,55 +16,83 @@ pub(super) struct Output<'a> {
     pub screen: Screen,
     pub clock: Clock,
     pub frames: u64,
+    /// What the stream's last lasting message said.
+    pub orientation: Orientation,
 }
 
 impl Output<'_> {
+    /// The stream's own orientation counts only where the container states none, as in FFmpeg.
+    pub fn conversion(&self, format: &Format, message: Option<DisplayOrientation>) -> Result<Conversion> {
+        let mut presentation = self.track.presentation;
+        if presentation.orientation == Orientation::UPRIGHT {
+            presentation.orientation = message.and_then(|message| message.orientation).unwrap_or(self.orientation);
+        }
+        Conversion::new(format, presentation, &self.worker.options)
+    }
+
     pub fn show(&mut self, picture: &mut dyn Picture, setup: &DecoderSetup) -> Result<()> {
         let Some(entry) = self.screen.admit(picture.ticket()) else { return Ok(()) };
-        self.check(picture);
-        if !entry.is_shown {
-            return Ok(());
+        if let Some(message) = entry.orientation {
+            self.orientation = message.orientation.filter(|_| message.persists).unwrap_or(Orientation::UPRIGHT);
         }
         let frame_rate = self.track.frame_rate.or(setup.format.frame_rate);
-        if self.screen.is_tainted() {
+        if entry.is_sound && entry.is_shown && !self.screen.is_tainted() {
+            if self.deliver(picture, &entry, setup, frame_rate)? {
+                return Ok(());
+            }
+        } else if entry.is_sound {
+            self.check(picture)?;
+        }
+        if entry.is_shown {
             // It leaves a gap in time, but does not start the clock.
             if self.frames > 0 {
                 self.clock.time(entry.time, frame_rate);
             }
             self.count(0, 1);
-            return Ok(());
         }
-        let (Worker { ring, options, stop, .. }, time) = (self.worker, self.clock.time(entry.time, frame_rate));
-        if ring.is_live && !setup.is_live {
-            stop.sleep_until(self.clock.due(time))?;
-        }
-        let Some(mut slot) = ring.vacancy()? else {
-            self.frames += 1;
-            return Ok(());
-        };
-        // SAFETY: the ring allocates from the decoder's hardware, and was given this conversion's size.
-        if let Err(error) = unsafe { picture.write(&mut *slot.memory) } {
-            ring.abandon(slot);
-            return Err(error);
-        }
-        self.check(picture);
-        if self.screen.is_tainted() {
-            ring.abandon(slot);
-            self.count(0, 1);
-            return Ok(());
-        }
-        self.frames += 1;
-        let (height, width) = setup.conversion.size();
-        ring.publish(slot, |number| Label { number, time, height, width, pixels: options.pixels });
         Ok(())
     }
 
+    /// Makes a frame of the picture, unless that turns out to be damaged.
+    fn deliver(
+        &mut self,
+        picture: &mut dyn Picture,
+        entry: &Entry,
+        setup: &DecoderSetup,
+        frame_rate: Option<f64>,
+    ) -> Result<bool> {
+        let (Worker { ring, options, stop, .. }, conversion) =
+            (self.worker, self.conversion(&setup.format, entry.orientation)?);
+        let mut clock = self.clock.clone();
+        let time = clock.time(entry.time, frame_rate);
+        if ring.is_live && !setup.is_live {
+            stop.sleep_until(clock.due(time))?;
+        }
+        if let Some(mut slot) = ring.vacancy()? {
+            // SAFETY: the ring allocates from the decoder's hardware, and was given the size of the setup's conversion,
+            // from which this one differs at most in its orientation.
+            let written = unsafe { picture.write(&conversion, &mut *slot.memory) }.and_then(|()| self.check(picture));
+            if written.is_err() || self.screen.is_tainted() {
+                ring.abandon(slot);
+                return written.map(|()| false);
+            }
+            let (height, width) = conversion.size();
+            ring.publish(slot, |number| Label { number, time, height, width, pixels: options.pixels });
+        } else {
+            // The ring has counted it as dropped, but later pictures may depend on it.
+            self.check(picture)?;
+        }
+        (self.clock, self.frames) = (clock, self.frames + 1);
+        Ok(true)
+    }
+
     /// A run of damaged pictures counts as one place.
-    fn check(&mut self, picture: &dyn Picture) {
-        if picture.is_damaged() {
+    fn check(&mut self, picture: &mut dyn Picture) -> Result<()> {
+        if picture.is_damaged()? {
             self.count((!self.screen.is_tainted()).into(), 0);
             self.screen.taint(picture.ticket());
         }
+        Ok(())
     }
 
     pub fn count_withheld(&mut self) {

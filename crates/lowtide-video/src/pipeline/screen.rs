@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 
+use crate::bitstream::DisplayOrientation;
+
 /// A picture that has not come out after so many others never will.
 const LONGEST_WAIT: i64 = 256;
 
@@ -11,6 +13,9 @@ pub(super) struct Entry {
     pub ticket: i64,
     pub time: Option<i64>,
     pub is_shown: bool,
+    /// The decoder had all that it needs, as far as its headers tell.
+    pub is_sound: bool,
+    pub orientation: Option<DisplayOrientation>,
     /// It, and what is shown after it, needs no picture before the one with this ticket.
     pub sound_since: Option<i64>,
 }
@@ -19,7 +24,7 @@ pub(super) struct Entry {
 pub(super) struct Screen {
     /// Those that are in the decoder, by ticket.
     waiting: VecDeque<Entry>,
-    /// The last picture that was damaged or missing, until one comes out that does not need it.
+    /// The last picture that came out damaged, until one comes out that does not need it.
     taint: Option<i64>,
     /// Pictures that were to be shown, and never came out.
     withheld: u64,
@@ -45,12 +50,21 @@ impl Screen {
         self.waiting.remove(self.waiting.iter().position(|entry| entry.ticket == ticket)?)
     }
 
+    /// The picture's second field is not sound.
+    pub fn spoil(&mut self, ticket: i64) {
+        self.waiting.iter_mut().filter(|entry| entry.ticket == ticket).for_each(|entry| entry.is_sound = false);
+    }
+
     pub fn taint(&mut self, ticket: i64) {
         self.taint = self.taint.max(Some(ticket));
     }
 
     pub fn is_tainted(&self) -> bool {
         self.taint.is_some()
+    }
+
+    pub fn tainted_by(&self) -> Option<i64> {
+        self.taint
     }
 
     /// The decoder is empty.
@@ -81,7 +95,7 @@ mod tests {
         let mut screen = Screen::default();
         screen.taint(1);
         for (ticket, sound_since) in [(2, None), (3, Some(1)), (4, Some(2)), (5, None), (6, None)] {
-            screen.expect(Entry { ticket, time: None, is_shown: true, sound_since });
+            screen.expect(Entry { ticket, time: None, is_shown: true, is_sound: true, orientation: None, sound_since });
         }
         let are_sound = [2, 3, 5, 4, 6].map(|ticket| screen.admit(ticket).is_some() && !screen.is_tainted());
         assert_eq!((are_sound, screen.take_withheld()), ([false, false, false, true, true], 0));

@@ -5,27 +5,25 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use http_auth::{PasswordClient, PasswordParams};
 use lowtide_ir::{Error, Result, bail, ensure, error};
 use socket2::{Domain, SockRef, Socket, Type};
 
+use super::login::Login;
 use super::message::{self, Message, Response};
 use crate::address::Camera;
 use crate::stop::Stop;
 
 const READ_BYTES: usize = 32 << 10;
-const UNAUTHORIZED: u16 = 401;
 
 pub(super) struct Connection<'a> {
     pub socket: TcpStream,
-    camera: &'a Camera,
+    login: Login<'a>,
     stop: &'a Stop,
     timeout: Duration,
     received: Vec<u8>,
     /// How much of it has been parsed.
     parsed: usize,
     sequence: u32,
-    authenticator: Option<PasswordClient>,
     pub session: Option<String>,
 }
 
@@ -34,23 +32,21 @@ pub(super) fn lost(cause: io::Error) -> Error {
 }
 
 impl<'a> Connection<'a> {
-    pub fn open(camera: &'a Camera, timeout: Duration, stop: &'a Stop) -> Result<Self> {
+    pub fn open(camera: &Camera, login: Login<'a>, timeout: Duration, stop: &'a Stop) -> Result<Self> {
         let addresses = (&*camera.host, camera.port).to_socket_addrs();
         let addresses = addresses.map_err(|cause| error!(Feed, "cannot find the camera: {cause}. Check its name"))?;
         let mut cause = io::ErrorKind::AddrNotAvailable.into();
         for address in addresses {
             match connect(address, Instant::now() + timeout, stop) {
                 Ok(socket) => {
-                    let (received, authenticator) = (Vec::new(), None);
                     return Ok(Self {
                         socket,
-                        camera,
+                        login,
                         stop,
                         timeout,
-                        received,
+                        received: Vec::new(),
                         parsed: 0,
                         sequence: 0,
-                        authenticator,
                         session: None,
                     });
                 }
@@ -69,17 +65,12 @@ impl<'a> Connection<'a> {
         headers: &str,
         early: &mut dyn FnMut(u8, &[u8]),
     ) -> Result<Response> {
-        let mut response = self.exchange(method, url, headers, early)?;
-        if response.status == UNAUTHORIZED {
-            self.accept_challenge(&response)?;
-            response = self.exchange(method, url, headers, early)?;
+        loop {
+            let response = self.exchange(method, url, headers, early)?;
+            if !self.is_challenged(&response)? {
+                return Ok(response);
+            }
         }
-        ensure!(
-            response.status != UNAUTHORIZED,
-            Feed,
-            "the camera refused the user name or password (401). Check them"
-        );
-        Ok(response)
     }
 
     fn exchange(
@@ -105,24 +96,9 @@ impl<'a> Connection<'a> {
         }
     }
 
-    /// Digest authentication is preferred, since basic authentication shows the password to the network.
-    pub fn accept_challenge(&mut self, response: &Response) -> Result<()> {
-        ensure!(
-            self.camera.credentials.is_some(),
-            Feed,
-            "the camera wants a user name and password (401). Write rtsp://user:password@host/path"
-        );
-        let challenges = response.headers("WWW-Authenticate").filter_map(|text| http_auth::parse_challenges(text).ok());
-        let builder =
-            challenges.flatten().fold(PasswordClient::builder(), |builder, challenge| builder.challenge(&challenge));
-        let refusal = |_| {
-            error!(
-                Feed,
-                "the camera refused the user name or password (401), and offers neither basic nor digest authentication"
-            )
-        };
-        self.authenticator = Some(builder.build().map_err(refusal)?);
-        Ok(())
+    /// Whether the request must be sent again. It fails if the camera has refused the password.
+    pub fn is_challenged(&mut self, response: &Response) -> Result<bool> {
+        self.login.is_challenged(response, self.sequence.wrapping_add(1))
     }
 
     /// Never waits: a camera whose buffer has no room for a request has long stopped reading.
@@ -130,11 +106,7 @@ impl<'a> Connection<'a> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut text =
             format!("{method} {url} RTSP/1.0\r\nCSeq: {}\r\nUser-Agent: lowtide\r\n{headers}", self.sequence);
-        if let (Some(authenticator), Some((username, password))) = (&mut self.authenticator, &self.camera.credentials) {
-            let answer =
-                authenticator.respond(&PasswordParams { username, password, uri: url, method, body: Some(&[]) });
-            let answer =
-                answer.map_err(|_| error!(Feed, "the user name has characters that the camera cannot take"))?;
+        if let Some(answer) = self.login.authorization(method, url)? {
             text.extend(["Authorization: ", &answer, "\r\n"]);
         }
         text.extend(self.session.iter().flat_map(|session| ["Session: ", session, "\r\n"]));

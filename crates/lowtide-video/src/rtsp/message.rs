@@ -1,4 +1,7 @@
 //! What a camera sends over its RTSP connection (RFC 2326): responses, and packets between them.
+//!
+//! This is lowtide's own because rtsp-types refuses responses that FFmpeg takes: those with bare line feeds, with no
+//! reason phrase, or with a header that is not UTF-8. To tidy a response for it would take as much code as this.
 
 use lowtide_ir::{Result, bail, ensure};
 
@@ -74,4 +77,17 @@ fn parse_text(bytes: &[u8]) -> Result<Option<(Message, usize)>> {
     let Some(body) = bytes[head_len..].get(..body_len) else { return Ok(None) };
     response.body = body.to_vec();
     Ok(Some((if status.is_some() { Message::Response(response) } else { Message::Ignored }, head_len + body_len)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn careless_responses_are_taken() {
+        for bytes in [&b"RTSP/1.0 200 OK\nCSeq: 7\n\n"[..], b"RTSP/1.0 200\r\ncseq : 7\r\nServer: cam\xe9ra\r\n\r\n"] {
+            let Ok(Some((Message::Response(response), len))) = parse(bytes) else { panic!("{}", bytes.escape_ascii()) };
+            assert_eq!((response.status, response.header("CSeq"), len), (200, Some("7"), bytes.len()));
+        }
+    }
 }

@@ -1,18 +1,22 @@
 //! An RTSP client for one video stream. It runs on its feed's thread, and starts no other.
 
 mod connection;
+mod login;
 pub(crate) mod message;
 pub(crate) mod reorder;
 pub(crate) mod rtp;
 pub(crate) mod sdp;
 mod udp;
+mod units;
 
+use std::cell::Cell;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use lowtide_ir::{Result, bail, error};
+use lowtide_ir::{Error, ErrorKind, Result, bail, error};
 
 use self::connection::{Connection, lost};
+use self::login::Login;
 use self::message::{Message, Response, parameter};
 use self::rtp::Assembler;
 use self::udp::Ports;
@@ -25,6 +29,8 @@ use crate::{FeedOptions, Transport};
 const DEFAULT_SESSION_SECONDS: u64 = 60;
 /// Of the events that may pile up while the answer to PLAY is awaited.
 const MAX_EARLY_EVENTS: usize = 16;
+/// After so long without a packet, a picture that seems whole no longer waits for the next to begin.
+const PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct Session<'a> {
     connection: Connection<'a>,
@@ -40,19 +46,28 @@ pub(crate) struct Session<'a> {
     keep_alive: KeepAlive,
     /// When the wait for something to decode began.
     last_heard: Instant,
+    /// The end of a pause that began with the last packet.
+    pause_ends: Option<Instant>,
+    /// It is held back until the last picture has been given out.
+    failure: Option<Error>,
 }
 
 struct KeepAlive {
     method: &'static str,
     interval: Duration,
     due: Instant,
-    /// The last one was refused, and has been sent again.
-    is_repeated: bool,
 }
 
 impl<'a> Session<'a> {
-    pub fn open(camera: &'a Camera, options: &FeedOptions, stop: &'a Stop, budget: &'a Budget<'a>) -> Result<Self> {
-        let mut connection = Connection::open(camera, options.timeout, stop)?;
+    /// It sets `is_refused` if the camera does not take the password, now or later.
+    pub fn open(
+        camera: &'a Camera,
+        is_refused: &'a Cell<bool>,
+        options: &FeedOptions,
+        stop: &'a Stop,
+        budget: &'a Budget<'a>,
+    ) -> Result<Self> {
+        let mut connection = Connection::open(camera, Login::new(camera, is_refused), options.timeout, stop)?;
         let offer = connection.request("OPTIONS", &camera.url, "", &mut |_, _| {})?;
         let has_get_parameter = offer.header("Public").is_some_and(|methods| methods.contains("GET_PARAMETER"));
         let description = connection.request("DESCRIBE", &camera.url, "Accept: application/sdp\r\n", &mut |_, _| {})?;
@@ -74,9 +89,10 @@ impl<'a> Session<'a> {
                 method: if has_get_parameter { "GET_PARAMETER" } else { "OPTIONS" },
                 interval: Duration::ZERO,
                 due: Instant::now(),
-                is_repeated: false,
             },
             last_heard: Instant::now(),
+            pause_ends: None,
+            failure: None,
         };
         session.set_up(&stream.stream_url, options.transport)?;
         session.play()?;
@@ -111,7 +127,7 @@ impl<'a> Session<'a> {
     fn play(&mut self) -> Result<()> {
         let mut room = Ok(());
         let response = self.connection.request("PLAY", &self.url, "Range: npt=0.000-\r\n", &mut |channel, bytes| {
-            if channel == self.channel && self.assembler.events.len() < MAX_EARLY_EVENTS && room.is_ok() {
+            if channel == self.channel && self.assembler.units.events.len() < MAX_EARLY_EVENTS && room.is_ok() {
                 self.assembler.accept(bytes);
                 room = self.budget.make_room(self.assembler.held_bytes());
             }
@@ -124,11 +140,11 @@ impl<'a> Session<'a> {
     /// Handles one thing that has come already, if there is any.
     fn step(&mut self) -> Result<bool> {
         if let Some(packet) = self.ports.as_mut().and_then(|ports| ports.reorder.pop(Instant::now())) {
-            self.assembler.accept(&packet);
+            self.accept(&packet);
             return Ok(true);
         }
         match self.connection.next_message()? {
-            Some(Message::Packet { channel, bytes }) if channel == self.channel => self.assembler.accept(&bytes),
+            Some(Message::Packet { channel, bytes }) if channel == self.channel => self.accept(&bytes),
             Some(Message::Response(response)) => self.hear_keep_alive(&response)?,
             Some(_) => {}
             None => return Ok(self.ports.as_mut().is_some_and(Ports::receive)),
@@ -136,30 +152,52 @@ impl<'a> Session<'a> {
         Ok(true)
     }
 
+    fn accept(&mut self, packet: &[u8]) {
+        self.assembler.accept(packet);
+        self.pause_ends = Some(Instant::now() + PAUSE);
+    }
+
     fn hear_keep_alive(&mut self, response: &Response) -> Result<()> {
+        let is_challenged = self.connection.is_challenged(response)?;
         match response.status {
-            // The camera has changed its nonce.
-            401 => self.connection.accept_challenge(response)?,
-            405 | 501 | 551 => self.keep_alive.method = "OPTIONS",
+            _ if is_challenged => {}
+            405 | 501 | 551 if self.keep_alive.method != "OPTIONS" => self.keep_alive.method = "OPTIONS",
             454 => bail!(Feed, "the camera has ended the session (454)"),
             _ => return Ok(()),
         }
-        if !std::mem::replace(&mut self.keep_alive.is_repeated, true) {
-            self.connection.send(self.keep_alive.method, &self.url, "")?;
+        self.connection.send(self.keep_alive.method, &self.url, "")
+    }
+
+    fn await_event(&mut self) -> Result<()> {
+        // The time that decoding took is not the camera's silence.
+        self.last_heard = Instant::now();
+        self.pause_ends = Some(self.last_heard + PAUSE);
+        while self.assembler.units.events.is_empty() {
+            self.stop.check()?;
+            self.keep_time()?;
+            // The next packet is among the buffers that the thread has claimed.
+            self.budget.make_room(self.assembler.held_bytes())?;
+            if !self.step()? {
+                self.wait()?;
+            }
         }
         Ok(())
     }
 
     fn wait(&mut self) -> Result<()> {
         let deadline = self.keep_alive.due.min(self.last_heard + self.timeout);
-        let connection = self.connection.socket.as_fd();
-        match &self.ports {
+        let (deadline, connection) =
+            (deadline.min(self.pause_ends.unwrap_or(deadline)), self.connection.socket.as_fd());
+        let has_come = match &self.ports {
             Some(ports) => {
                 let deadline = ports.reorder.deadline().map_or(deadline, |gap| gap.min(deadline));
                 self.stop.readable(&[connection, ports.media.as_fd()], deadline)?
             }
             None => self.stop.readable(&[connection], deadline)?,
         };
+        if !has_come && self.pause_ends.take_if(|end| *end <= Instant::now()).is_some() {
+            self.assembler.flush();
+        }
         self.connection.receive()
     }
 
@@ -170,7 +208,7 @@ impl<'a> Session<'a> {
             bail!(Feed, "the camera sent no video for {:?}{remedy}", self.timeout);
         }
         if now >= self.keep_alive.due {
-            (self.keep_alive.due, self.keep_alive.is_repeated) = (now + self.keep_alive.interval, false);
+            self.keep_alive.due = now + self.keep_alive.interval;
             self.ports.iter().for_each(Ports::greet);
             self.connection.send(self.keep_alive.method, &self.url, "")?;
         }
@@ -184,18 +222,16 @@ impl Source for Session<'_> {
     }
 
     fn next(&mut self) -> Result<Option<Event>> {
-        // The time that decoding took is not the camera's silence.
-        self.last_heard = Instant::now();
-        while self.assembler.events.is_empty() {
-            self.stop.check()?;
-            self.keep_time()?;
-            // The next packet is among the buffers that the thread has claimed.
-            self.budget.make_room(self.assembler.held_bytes())?;
-            if !self.step()? {
-                self.wait()?;
+        if self.failure.is_none() {
+            self.failure = self.await_event().err();
+            if self.failure.as_ref().is_some_and(|error| error.kind() == ErrorKind::Feed) {
+                self.assembler.flush();
             }
         }
-        Ok(self.assembler.events.pop_front())
+        match self.assembler.units.events.pop_front() {
+            None => self.failure.clone().map_or(Ok(None), Err),
+            event => Ok(event),
+        }
     }
 }
 

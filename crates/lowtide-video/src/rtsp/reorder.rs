@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::rtp::Packet;
+use rtp_types::RtpPacket;
 
 const MAX_WAITING: usize = 64;
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -18,7 +18,7 @@ pub(crate) struct Reorder {
 
 impl Reorder {
     pub fn push(&mut self, bytes: &[u8], now: Instant) {
-        let Some(Packet { sequence, .. }) = Packet::parse(bytes) else { return };
+        let Ok(sequence) = RtpPacket::parse(bytes).map(|packet| packet.sequence_number()) else { return };
         let is_late = (1..=MAX_LATENESS).contains(&self.next.get_or_insert(sequence).wrapping_sub(sequence));
         if !is_late && self.waiting.iter().all(|(other, ..)| *other != sequence) {
             self.waiting.push((sequence, now, bytes.to_vec()));

@@ -1,10 +1,10 @@
-//! The video stream in a camera's description of itself (RFC 8866).
+//! The video stream in a camera's description of itself (RFC 8866), as sdp-types parses it.
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use lowtide_ir::{Result, ensure, error};
+use sdp_types::{Fmtp, Media, RtpMap, Session};
 
-use super::message::parameter;
 use crate::Codec;
 use crate::address::escape;
 use crate::bitstream::append_nal;
@@ -30,57 +30,69 @@ pub(crate) struct Stream {
     pub session_url: String,
 }
 
-fn attributes<'a>(section: &'a str, name: &'a str) -> impl Iterator<Item = &'a str> {
-    section
-        .lines()
-        .filter_map(move |line| line.trim().strip_prefix("a=")?.strip_prefix(name)?.strip_prefix(':'))
-        .map(str::trim)
+/// sdp-types refuses a description for a fault in any line, and cameras are careless with their origin, times and other
+/// streams. So it gets only what is needed: the attributes of the session and of its video.
+fn relevant_lines(description: &str) -> String {
+    let (mut text, mut is_relevant) = (String::from("v=0\n"), true);
+    for line in description.split(['\r', '\n', '\0']).map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
+    {
+        if line.starts_with("m=") {
+            is_relevant = line.starts_with("m=video ");
+        }
+        if is_relevant && (line.starts_with("m=") || line.starts_with("a=")) {
+            text.extend([&line.replacen(": ", ":", 1), "\n"]);
+        }
+    }
+    text
 }
 
 /// The first video stream in a codec that lowtide has.
 pub(crate) fn parse(description: &str, base: &str) -> Result<Stream> {
-    let mut sections = description.split("\nm=");
-    let (session, mut refusal) = (sections.next().unwrap_or_default(), None);
-    for section in sections.filter(|section| section.starts_with("video")) {
-        for payload_type in section.lines().next().unwrap_or_default().split_whitespace().skip(3).take(32) {
-            let of_payload = |name| {
-                let mut values = attributes(section, name).filter_map(|value| value.split_once(' '));
-                values.find(|(of, _)| *of == payload_type).map(|(_, value)| value.trim())
-            };
-            let fixed = if payload_type == "26" { "JPEG" } else { "unknown" };
-            let (name, rate) = of_payload("rtpmap").and_then(|map| map.split_once('/')).unwrap_or((fixed, ""));
-            let (codec, payload_type) = match (&*name.to_ascii_uppercase(), payload_type.parse()) {
-                ("H264", Ok(number)) => (Codec::H264, number),
-                ("H265" | "HEVC", Ok(number)) => (Codec::H265, number),
+    const JPEG: u8 = 26;
+    // The parser's own message could quote a password.
+    let session = Session::parse(relevant_lines(description).as_bytes())
+        .map_err(|_| error!(Feed, "the camera's description of its video is damaged"))?;
+    let mut refusal = None;
+    for media in &session.medias {
+        for payload_type in media.fmt.split(' ').take(32).filter_map(|number| number.parse().ok()) {
+            let map = media.attributes_typed::<RtpMap>().flatten().find(|map| map.payload_type == payload_type);
+            let fixed = if payload_type == JPEG { "JPEG" } else { "unknown" };
+            let (name, rate) = map.as_ref().map_or((fixed, 0), |map| (&map.encoding_name, map.clock_rate));
+            let codec = match &*name.to_ascii_uppercase() {
+                "H264" => Codec::H264,
+                "H265" | "HEVC" => Codec::H265,
                 _ => {
                     refusal = refusal.or_else(|| Some(unsupported_codec(name.as_bytes())));
                     continue;
                 }
             };
+            let frame_rate = media.get_attribute_values("framerate").find_map(|rate| rate?.parse().ok());
             return Ok(Stream {
                 codec,
                 payload_type,
-                clock_rate: rate.parse().ok().filter(|&rate| rate > 0).unwrap_or(90_000),
-                frame_rate: attributes(section, "framerate")
-                    .find_map(|rate| rate.parse().ok())
-                    .filter(|rate| (0.01..=1000.0).contains(rate)),
-                parameter_sets: parameter_sets(of_payload("fmtp").unwrap_or_default())?,
-                stream_url: resolve(base, attributes(section, "control").next()),
-                session_url: resolve(base, attributes(session, "control").next()),
+                clock_rate: if rate > 0 { rate.into() } else { 90_000 },
+                frame_rate: frame_rate.filter(|rate| (0.01..=1000.0).contains(rate)),
+                parameter_sets: parameter_sets(media, payload_type)?,
+                stream_url: resolve(base, media.get_first_attribute_value("control").flatten()),
+                session_url: resolve(base, session.get_first_attribute_value("control").flatten()),
             });
         }
     }
     Err(refusal.unwrap_or_else(|| error!(Feed, "the camera offers no video at this address")))
 }
 
-fn parameter_sets(format: &str) -> Result<Vec<u8>> {
+fn parameter_sets(media: &Media, payload_type: u8) -> Result<Vec<u8>> {
+    let format = media.attributes_typed::<Fmtp>().flatten().find(|format| format.fmt == payload_type);
+    let parameter = |name: &str| {
+        let mut parameters = format.as_ref()?.format_specific_params.iter();
+        Some(parameters.find(|found| found.param.trim().eq_ignore_ascii_case(name))?.val.as_ref()?.trim())
+    };
     ensure!(
-        parameter(format, "packetization-mode") != Some("2")
-            && parameter(format, "sprop-max-don-diff").is_none_or(|diff| diff == "0"),
+        parameter("packetization-mode") != Some("2") && parameter("sprop-max-don-diff").is_none_or(|diff| diff == "0"),
         Feed,
         "the camera interleaves its packets, which lowtide does not follow. Turn that off in its settings"
     );
-    let lists = ["sprop-parameter-sets", "sprop-vps", "sprop-sps", "sprop-pps"].map(|name| parameter(format, name));
+    let lists = ["sprop-parameter-sets", "sprop-vps", "sprop-sps", "sprop-pps"].map(parameter);
     let mut sets = Vec::new();
     // The stream usually repeats them, so one that is damaged here is no loss.
     for nal in lists.iter().flatten().flat_map(|list| list.split(',')).filter_map(|text| BASE64.decode(text).ok()) {
@@ -97,4 +109,21 @@ fn resolve(base: &str, control: Option<&str>) -> String {
         Some(absolute) if absolute.contains("://") => absolute.to_owned(),
         Some(relative) => format!("{}/{}", base.trim_end_matches('/'), relative.trim_start_matches('/')),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn faults_outside_the_video_do_not_matter() {
+        let description = "o=- x\ns=a\ns=b\nnonsense\nm=application 0\na=control:events\nm=video 0  RTP/AVP 97 96 \r\nb=AS:\r\n\
+                           a=rtpmap:96 h264/90000 \r\na=fmtp:96 x=1; sprop-parameter-sets=Zw,aA==\r\na=control: one\r\n\0";
+        let stream = parse(description, "rtsp://camera/live/").unwrap();
+        assert_eq!(
+            (stream.codec, stream.payload_type, &*stream.stream_url),
+            (Codec::H264, 96, "rtsp://camera/live/one")
+        );
+        assert_eq!(stream.parameter_sets, [0, 0, 0, 1, 0x67, 0, 0, 0, 1, 0x68]);
+    }
 }

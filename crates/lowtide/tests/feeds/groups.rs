@@ -76,11 +76,11 @@ fn dead_cameras_hold_up_nobody(setup: &Setup) {
 }
 
 fn a_timeout_says_why_cameras_are_down(setup: &Setup) {
-    let (runtime, camera) = (runtime(setup), Camera::start(Script { wants_password: true, ..Script::default() }));
-    let feed = runtime.start_feed(camera.url_with("mistyped"), &options(|_| {})).unwrap();
+    let (runtime, camera) = (runtime(setup), Camera::start(Script::default()));
+    let feed = runtime.start_feed(camera.url() + "way", &options(|_| {})).unwrap();
     wait_until(|| feed.stats().last_error.is_some());
     let read = FeedGroup::new(&[feed]).unwrap().read(Some(Duration::ZERO));
-    assert_fails(read, ErrorKind::Timeout, &["in time", "ann:***@127.0.0.1", "refused the user name or password"]);
+    assert_fails(read, ErrorKind::Timeout, &["in time", "ann:***@127.0.0.1", "no such stream"]);
 }
 
 fn a_failure_is_told_once(setup: &Setup) {

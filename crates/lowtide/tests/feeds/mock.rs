@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::support::{md5, video};
+use crate::support::{Pictures, md5, pictures};
 
 pub const PASSWORD: &str = "hunter2";
 const PAYLOAD_BYTES: usize = 300;
@@ -29,6 +29,10 @@ pub struct Script {
     pub hangs_up: bool,
     pub answers: bool,
     pub wants_password: bool,
+    /// So many answers with the right password find their nonce stale.
+    pub stale_nonces: usize,
+    /// Changes the stream before it is cut into packets, so that their numbers have no gap.
+    pub edit: fn(&mut Pictures),
     pub fault: Fault,
 }
 
@@ -42,6 +46,8 @@ impl Default for Script {
             hangs_up: false,
             answers: true,
             wants_password: false,
+            stale_nonces: 0,
+            edit: |_| {},
             fault: |_, _| {},
         }
     }
@@ -53,6 +59,10 @@ pub struct Shared {
     pub connections: AtomicUsize,
     pub keep_alives: AtomicUsize,
     pub teardowns: AtomicUsize,
+    /// Requests with credentials that were refused for any reason.
+    pub failed_logins: AtomicUsize,
+    /// From then on no password is right.
+    pub has_new_password: AtomicBool,
     is_ending: AtomicBool,
 }
 
@@ -112,7 +122,8 @@ impl Connection<'_> {
         self.socket.get_ref().set_read_timeout(Some(Duration::from_millis(20)))?;
         while !self.answer()? {}
         let is_h264 = self.script.video.ends_with("h264");
-        let pictures = pictures(&std::fs::read(video(self.script.video))?, is_h264);
+        let mut pictures = pictures(self.script.video);
+        (self.script.edit)(&mut pictures);
         // Both counters soon wrap.
         let (mut sequence, first_stamp) = (65500u16, u32::MAX - 10_000);
         for (number, picture) in pictures.iter().cycle().take(self.script.frames).enumerate() {
@@ -172,14 +183,21 @@ impl Connection<'_> {
         let (method, url) = (after("").unwrap(), after(" ").unwrap());
         let secret = md5(format!("ann:door:{PASSWORD}"));
         let proof = md5(format!("{secret}:{}:{}", self.nonce, md5(format!("{method}:{url}"))));
-        let is_allowed = !self.script.wants_password || request.contains(&proof);
+        let is_proved = request.contains(&proof) && !self.shared.has_new_password.load(SeqCst);
+        let is_stale = is_proved && self.script.stale_nonces > 0;
+        if is_stale {
+            (self.script.stale_nonces, self.nonce) = (self.script.stale_nonces - 1, self.nonce + 1000);
+        }
+        let is_allowed = !self.script.wants_password || (is_proved && !is_stale);
+        self.shared.failed_logins.fetch_add((!is_allowed && request.contains("Authorization")).into(), SeqCst);
         let (mut status, mut headers, mut body) = ("200 OK", String::new(), String::new());
         match method {
             _ if !self.script.answers => return Ok(false),
             "TEARDOWN" => _ = self.shared.teardowns.fetch_add(1, SeqCst),
             _ if !is_allowed => {
                 status = "401 Unauthorized";
-                headers = format!("WWW-Authenticate: Digest realm=\"door\", nonce=\"{}\"\r\n", self.nonce);
+                headers =
+                    format!("WWW-Authenticate: Digest realm=\"door\", nonce=\"{}\", stale={is_stale}\r\n", self.nonce);
             }
             "OPTIONS" => headers = "Public: DESCRIBE, SETUP, PLAY, GET_PARAMETER\r\n".into(),
             "DESCRIBE" if !url.ends_with("/door") => status = "404 Not Found",
@@ -202,15 +220,6 @@ impl Connection<'_> {
         self.socket.get_mut().write_all(response.as_bytes())?;
         Ok(method == "PLAY" && is_allowed)
     }
-}
-
-/// The NAL units of each picture.
-fn pictures(stream: &[u8], is_h264: bool) -> Vec<Vec<Vec<u8>>> {
-    let mut starts: Vec<usize> = (0..stream.len()).filter(|&at| stream[at..].starts_with(&[0, 0, 1])).collect();
-    starts.push(stream.len());
-    let nals: Vec<Vec<u8>> = starts.windows(2).map(|pair| stream[pair[0] + 3..pair[1]].to_vec()).collect();
-    let is_delimiter = |nal: &Vec<u8>| if is_h264 { nal[0] & 0x1f == 9 } else { nal[0] >> 1 == 35 };
-    nals.split(is_delimiter).skip(1).map(<[_]>::to_vec).collect()
 }
 
 fn payloads(nal: &[u8], is_h264: bool) -> Vec<Vec<u8>> {

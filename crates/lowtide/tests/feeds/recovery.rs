@@ -1,53 +1,98 @@
 //! After a loss, no wrong frame comes out, and all that is left out is counted.
 
-use lowtide::{Device, FeedOptions};
-
 use crate::setup::Setup;
 use crate::support::*;
 
 scenarios!(a_missing_reference_is_noticed, a_gradual_refresh_is_waited_for, an_open_group_loses_only_its_leaders);
-scenarios!(with_libavcodec, "needs libavcodec": a_missing_slice_is_noticed, b_frames_of_a_damaged_frame_are_skipped);
+scenarios!(a_missing_slice_is_noticed, b_frames_of_a_damaged_frame_are_skipped, a_plain_i_picture_is_no_clean_start);
+scenarios!(a_missing_h265_picture_is_noticed, a_gap_that_is_allowed_still_counts_if_it_is_needed);
+scenarios!(with_libavcodec, "needs libavcodec": no_single_loss_lets_a_wrong_frame_through);
 
 const SUPPLEMENT: u8 = 6;
-const DELIMITER: u8 = 9;
-
-/// The NAL units, with their start codes, of each picture of a raw H.264 stream that has delimiters.
-type Pictures = Vec<Vec<Vec<u8>>>;
 
 fn kind(nal: &[u8]) -> u8 {
-    nal[3] & 0x1f
+    nal[0] & 0x1f
 }
 
-fn pictures(name: &str) -> Pictures {
-    let stream = std::fs::read(video(name)).unwrap();
-    let starts: Vec<_> =
-        (0..=stream.len()).filter(|&at| at == stream.len() || stream[at..].starts_with(&[0, 0, 1])).collect();
-    let nals: Vec<_> = starts.windows(2).map(|nal| stream[nal[0]..nal[1]].to_vec()).collect();
-    nals.chunk_by(|_, nal| kind(nal) != DELIMITER).map(<[_]>::to_vec).collect()
+fn frames(ranges: &[std::ops::Range<usize>]) -> Vec<usize> {
+    ranges.iter().cloned().flatten().collect()
 }
 
-/// Which frames come out, the damaged places and the skipped frames.
-#[track_caller]
-fn outcome(setup: &Setup, name: &str, pictures: &Pictures) -> (Vec<usize>, u64, u64) {
-    let (runtime, file) = (runtime(setup), scratch(&pictures.concat().concat()));
-    let feed = runtime.open_feed(file.path(), &FeedOptions::default()).unwrap();
-    let seen: Vec<_> = feed.iter().map(|frame| identify(name, frame.unwrap().tensor())).collect();
-    assert!(!seen.contains(&None), "a wrong frame got through: {seen:?}");
-    (seen.into_iter().flatten().collect(), feed.stats().damaged, feed.stats().skipped)
-}
-
-/// Only the decoder can tell, since nothing around the slice is amiss.
+/// Nothing around the slice is amiss.
 fn a_missing_slice_is_noticed(setup: &Setup) {
-    let mut pictures = pictures("camera.h264");
-    pictures[8].pop();
-    assert_eq!(outcome(setup, "camera.h264", &pictures), ((0..8).chain(12..24).collect(), 1, 4));
+    for (name, slice) in [("camera.h264", 1), ("sliced.h265", 1), ("sliced.h265", 2)] {
+        let mut pictures = pictures(name);
+        pictures[8].remove(slice);
+        assert_eq!(outcome(setup, name, &pictures), (frames(&[0..8, 12..24]), 1, 4), "{name} without slice {slice}");
+    }
+    // With no first slice to part them, the rest of the picture joins the one before.
+    for name in ["camera.h264", "sliced.h265"] {
+        let mut pictures = pictures(name);
+        pictures[8].remove(0);
+        assert_eq!(outcome(setup, name, &pictures), (frames(&[0..7, 12..24]), 1, 4), "{name}");
+    }
 }
 
 /// The sixth to be decoded is the ninth to be shown, after three B-frames that depend on it.
 fn b_frames_of_a_damaged_frame_are_skipped(setup: &Setup) {
-    let mut pictures = pictures("open.h264");
-    pictures[5].pop();
-    assert_eq!(outcome(setup, "open.h264", &pictures), ((0..5).chain(12..24).collect(), 1, 7));
+    for name in ["open.h264", "open.h265"] {
+        let mut pictures = pictures(name);
+        pictures[5].pop();
+        assert_eq!(outcome(setup, name, &pictures), (frames(&[0..5, 12..24]), 1, 7), "{name}");
+    }
+}
+
+fn a_missing_h265_picture_is_noticed(setup: &Setup) {
+    for (name, lost, expected) in [
+        ("sliced.h265", 8, (frames(&[0..8, 12..24]), 1, 3)),
+        // An IDR picture.
+        ("sliced.h265", 6, (frames(&[0..6, 12..24]), 1, 5)),
+        ("open.h265", 5, (frames(&[0..5, 12..24]), 1, 6)),
+        // Nothing depends on this B-frame.
+        ("open.h265", 3, (frames(&[0..1, 2..24]), 0, 0)),
+    ] {
+        let mut pictures = pictures(name);
+        pictures.remove(lost);
+        assert_eq!(outcome(setup, name, &pictures), expected, "{name} without picture {lost}");
+    }
+}
+
+fn a_plain_i_picture_is_no_clean_start(setup: &Setup) {
+    // The ninth picture is one, and those after it refer past it.
+    let mut cut = pictures("cut.h264");
+    cut.remove(3);
+    assert_eq!(outcome(setup, "cut.h264", &cut), (frames(&[0..3, 8..9, 18..24]), 1, 13));
+    // This one has lost its recovery point, but the reference lists show that only its leading pictures look back.
+    let mut open = pictures("open.h264").split_off(9);
+    open[0].retain(|nal| kind(nal) != SUPPLEMENT);
+    assert_eq!(outcome(setup, "open.h264", &open), ((12..24).collect(), 0, 3));
+}
+
+fn a_gap_that_is_allowed_still_counts_if_it_is_needed(setup: &Setup) {
+    let mut pictures = pictures("camera.h264");
+    for set in pictures.iter_mut().flatten().filter(|nal| kind(nal) == 7) {
+        // It is `gaps_in_frame_num_value_allowed_flag`.
+        set[6] |= 0x40;
+    }
+    assert_eq!(outcome(setup, "camera.h264", &pictures), ((0..24).collect(), 0, 0));
+    pictures.remove(8);
+    assert_eq!(outcome(setup, "camera.h264", &pictures), (frames(&[0..8, 12..24]), 1, 3));
+}
+
+fn no_single_loss_lets_a_wrong_frame_through(setup: &Setup) {
+    for name in ["camera.h264", "cut.h264", "open.h264", "refresh.h264", "sliced.h265", "open.h265"] {
+        let whole = pictures(name);
+        // The first picture stays, so that there is always something to play.
+        for lost in 2..whole.len() {
+            let (mut without_picture, mut without_slice) = (whole.clone(), whole.clone());
+            without_picture.remove(lost);
+            without_slice[lost].pop();
+            for pictures in [without_picture, without_slice] {
+                let (seen, ..) = outcome(setup, name, &pictures);
+                assert!(seen.len() < 24 && seen.is_sorted(), "{name} at {lost}: {seen:?}");
+            }
+        }
+    }
 }
 
 fn a_missing_reference_is_noticed(setup: &Setup) {
@@ -64,21 +109,22 @@ fn a_missing_reference_is_noticed(setup: &Setup) {
 
 /// Three B-frames follow the second key frame and are shown before it. They also need the frame before them.
 fn an_open_group_loses_only_its_leaders(setup: &Setup) {
-    let pictures = pictures("open.h264").split_off(9);
-    assert_eq!(outcome(setup, "open.h264", &pictures), ((12..24).collect(), 0, 3));
+    for name in ["open.h264", "open.h265"] {
+        assert_eq!(outcome(setup, name, &pictures(name).split_off(9)), ((12..24).collect(), 0, 3), "{name}");
+    }
 }
 
 /// A refresh starts at every eighth frame, and is done seven frames later.
 fn a_gradual_refresh_is_waited_for(setup: &Setup) {
     let mut pictures = pictures("refresh.h264");
+    // The frame numbers wrap at the first picture of the second refresh.
+    assert_eq!(outcome(setup, "refresh.h264", &pictures[16..].to_vec()), (vec![23], 0, 7));
     pictures.remove(3);
-    // NVDEC starts only at an intra picture, and this stream has no second one.
-    let resumed = if setup.device == Device::Cpu { 15 } else { 24 };
-    let expected = ((0..3).chain(resumed..24).collect(), 1, resumed as u64 - 4);
+    let expected = (frames(&[0..3, 15..24]), 1, 11);
     assert_eq!(outcome(setup, "refresh.h264", &pictures), expected);
     for supplement in pictures.iter_mut().flatten().filter(|nal| kind(nal) == SUPPLEMENT) {
         let private_message = [5, 17].into_iter().chain([b'A'; 17]);
-        supplement.splice(4..4, private_message);
+        supplement.splice(1..1, private_message);
     }
     assert_eq!(outcome(setup, "refresh.h264", &pictures), expected);
 }

@@ -7,7 +7,7 @@ use crate::setup::{Setup, assert_fails, fixture};
 use crate::support::*;
 
 scenarios!(bad_files, bad_options, bad_cameras, a_cut_off_file_gives_what_it_has, a_damaged_sample_is_skipped);
-scenarios!(a_matroska_pose_is_followed_or_refused, a_misplaced_address_keeps_its_password);
+scenarios!(a_misplaced_address_keeps_its_password);
 scenarios!(with_libavcodec, "needs libavcodec": random_damage_never_breaks_the_decoder);
 scenarios!(with_libavcodec, "needs libavcodec": a_missing_library_says_how_to_get_it);
 
@@ -26,24 +26,11 @@ fn bad_files(setup: &Setup) {
     refuse(scratch(b"").path(), &["empty"]);
     refuse(scratch(&std::fs::read(video("h264.mp4")).unwrap()[..4000]).path(), &["cut short", "moov"]);
     refuse(scratch(&std::fs::read(video("camera.h265")).unwrap()[..40]).path(), &["no H.264 or H.265 picture"]);
-    assert_eq!(feed_entries(&runtime), []);
-}
-
-fn a_matroska_pose_is_followed_or_refused(setup: &Setup) {
-    let (runtime, [yaw, pitch, roll]) = (runtime(setup), [0x73, 0x74, 0x75]);
-    let posed = |angle: u8, degrees: f32| {
-        // A projection takes the place of the track's colours, which are as long.
-        let mut bytes = std::fs::read(video("h265.mkv")).unwrap();
-        let at = position(&bytes, &[0x55, 0xb0, 0x88]);
-        let projection = [&[0x76, 0x70, 0x88, 0x76, angle, 0x40, 4][..], &degrees.to_be_bytes()].concat();
-        bytes[at..][..projection.len()].copy_from_slice(&projection);
-        runtime.open_feed(scratch(&bytes).path(), &FeedOptions::default())
-    };
-    for (angle, degrees) in [(yaw, 180.0), (pitch, -180.0), (roll, 30.0), (roll, f32::NAN)] {
-        assert_fails(posed(angle, degrees), ErrorKind::Feed, &["mirrored or at a slant", "ffmpeg"]);
+    for (brands, kind) in [(b"avif\0\0\0\0mif1", "an AVIF still"), (b"mif1\0\0\0\0heic", "a HEIC still")] {
+        let picture = scratch(&[&b"\0\0\0\x14ftyp"[..], brands, b"\0\0\0\x0cmeta\0\0\0\0"].concat());
+        assert_fails(runtime.open_feed(picture.path(), &options(|_| {})), ErrorKind::Feed, &[kind, "PNG"]);
     }
-    assert_eq!(next(&posed(yaw, 0.0).unwrap()).tensor().shape(), [146, 170, 3]);
-    assert_eq!(next(&posed(roll, -90.0).unwrap()).tensor().shape(), [170, 146, 3]);
+    assert_eq!(feed_entries(&runtime), []);
 }
 
 fn a_misplaced_address_keeps_its_password(setup: &Setup) {
@@ -124,7 +111,7 @@ fn a_damaged_sample_is_skipped(setup: &Setup) {
     let runtime = runtime(setup);
     for name in ["h264.mp4", "h265.mp4", "live.mkv"] {
         let mut damaged = std::fs::read(video(name)).unwrap();
-        // It is longer than any picture. H.265 has nothing by which to notice damage inside one.
+        // It is longer than any picture.
         let middle = damaged.len() * 2 / 5;
         damaged[middle..middle + 1500].fill(0xff);
         let file = scratch(&damaged);

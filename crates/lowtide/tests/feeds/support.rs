@@ -85,6 +85,34 @@ pub fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
+/// The NAL units of each picture, without their start codes.
+pub type Pictures = Vec<Vec<Vec<u8>>>;
+
+/// Of a raw stream that has a delimiter before each picture. The delimiters are left out.
+pub fn pictures(name: &str) -> Pictures {
+    let stream = std::fs::read(video(name)).unwrap();
+    let starts: Vec<_> =
+        (0..=stream.len()).filter(|&at| at == stream.len() || stream[at..].starts_with(&[0, 0, 1])).collect();
+    let trimmed = |nal: &[u8]| nal.strip_suffix(&[0]).unwrap_or(nal).to_vec();
+    let nals: Vec<_> = starts.windows(2).map(|pair| trimmed(&stream[pair[0] + 3..pair[1]])).collect();
+    let is_delimiter = |nal: &Vec<u8>| if name.ends_with("h264") { nal[0] & 0x1f == 9 } else { nal[0] >> 1 == 35 };
+    nals.split(is_delimiter).skip(1).map(<[_]>::to_vec).collect()
+}
+
+pub fn raw_file(pictures: &Pictures) -> tempfile::NamedTempFile {
+    scratch(&pictures.iter().flatten().flat_map(|nal| [&[0, 0, 0, 1][..], nal].concat()).collect::<Vec<_>>())
+}
+
+/// Which frames come out of a changed copy of a raw stream, the damaged places and the skipped frames.
+#[track_caller]
+pub fn outcome(setup: &Setup, name: &str, pictures: &Pictures) -> (Vec<usize>, u64, u64) {
+    let (runtime, file) = (runtime(setup), raw_file(pictures));
+    let feed = runtime.open_feed(file.path(), &FeedOptions::default()).unwrap();
+    let seen: Vec<_> = feed.iter().map(|frame| identify(name, frame.unwrap().tensor())).collect();
+    assert!(!seen.contains(&None), "a wrong frame got through: {seen:?}");
+    (seen.into_iter().flatten().collect(), feed.stats().damaged, feed.stats().skipped)
+}
+
 pub fn position(bytes: &[u8], name: &[u8]) -> usize {
     bytes.windows(name.len()).position(|window| window == name).unwrap()
 }

@@ -1,8 +1,12 @@
 //! The boxes that an MP4 file is made of.
 
 use lowtide_ir::Result;
+use mp4_atom::Atom;
 
 use crate::file::{Reader, cut_short};
+
+/// It has room for the longest edit list that is accepted.
+const MAX_DECODED_BYTES: u64 = 32 << 10;
 
 pub(super) type Name = [u8; 4];
 
@@ -41,15 +45,17 @@ pub(super) fn require<'a>(parent: &Reader<'a>, path: &[&Name]) -> Result<Reader<
     find(parent, path)?.ok_or_else(cut_short)
 }
 
-/// Reads a box's version and flags, and gives the width of its times in bytes, and the flags.
-pub(super) fn version(contents: &mut Reader) -> Result<(usize, u32)> {
-    let word = contents.u32()?;
-    Ok((if word >> 24 == 1 { 8 } else { 4 }, word & 0xff_ffff))
+/// The child with `T`'s name, as mp4-atom reads it. It is for boxes whose size does not grow with the recording.
+pub(super) fn decode<T: Atom>(parent: &Reader) -> Result<Option<T>> {
+    find(parent, &[&T::KIND.into()])?.map(decode_contents).transpose()
 }
 
-/// The field that follows the two dates of a movie, track or media header, and the width of the header's times.
-pub(super) fn after_dates(header: &mut Reader) -> Result<(u32, usize)> {
-    let (width, _) = version(header)?;
-    header.skip(2 * width as u64)?;
-    Ok((header.u32()?, width))
+pub(super) fn decode_required<T: Atom>(parent: &Reader) -> Result<T> {
+    decode(parent)?.ok_or_else(cut_short)
+}
+
+/// What follows the fields that `T` has is ignored.
+pub(super) fn decode_contents<T: Atom>(mut contents: Reader) -> Result<T> {
+    let bytes = contents.bytes(contents.left().min(MAX_DECODED_BYTES) as usize)?;
+    T::decode_body(&mut &bytes[..]).map_err(|_| cut_short())
 }

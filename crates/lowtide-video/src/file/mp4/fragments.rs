@@ -1,9 +1,10 @@
 //! The samples of a fragmented file, whose `moof` boxes each list those that follow them.
 
 use lowtide_ir::Result;
+use mp4_atom::{Tfdt, Tfhd, Trex};
 
 use super::Sample;
-use super::boxes::{find, next_named, next_partial, require, version};
+use super::boxes::{decode, decode_contents, decode_required, next_named, next_partial};
 use crate::file::{Reader, cut_short};
 
 #[derive(Clone)]
@@ -89,7 +90,7 @@ impl<'a> Fragments<'a> {
                 self.traf = None;
                 return Ok(true);
             };
-            let ((_, fields), left) = (version(&mut entries)?, entries.u32()?);
+            let (fields, left) = (entries.u32()?, entries.u32()?);
             if let Some(offset) = field(&mut entries, fields, 0x1)? {
                 self.offset = traf.base.saturating_add_signed((offset as i32).into());
             }
@@ -112,36 +113,32 @@ impl<'a> Fragments<'a> {
     }
 
     fn enter_traf(&mut self, traf: Reader<'a>, moof_start: u64) -> Result<()> {
-        const EXPLICIT_BASE: u32 = 0x1;
-        const BASE_IS_MOOF: u32 = 0x2_0000;
-        let mut header = require(&traf, &[b"tfhd"])?;
-        let ((_, fields), track) = (version(&mut header)?, header.u32()?);
-        if fields & EXPLICIT_BASE != 0 {
-            self.offset = header.number(8)?;
-        } else if fields & BASE_IS_MOOF != 0 {
-            self.offset = moof_start;
-        }
-        let mut defaults = self.defaults_of(track)?;
-        for (default, bit) in defaults.iter_mut().zip([0x2, 0x8, 0x10, 0x20]) {
-            *default = field(&mut header, fields, bit)?.unwrap_or(*default);
-        }
-        let is_ours = track == self.track;
-        if let Some(mut time) = find(&traf, &[b"tfdt"])?.filter(|_| is_ours) {
-            let (width, _) = version(&mut time)?;
-            self.decode_time = time.number(width)? as i64;
+        let header: Tfhd = decode_required(&traf)?;
+        let implied_base = if header.default_base_is_moof { moof_start } else { self.offset };
+        self.offset = header.base_data_offset.unwrap_or(implied_base);
+        let track = self.defaults_of(header.track_id)?;
+        let defaults = [
+            header.sample_description_index.unwrap_or(track.default_sample_description_index),
+            header.default_sample_duration.unwrap_or(track.default_sample_duration),
+            header.default_sample_size.unwrap_or(track.default_sample_size),
+            header.default_sample_flags.unwrap_or(track.default_sample_flags),
+        ];
+        let is_ours = header.track_id == self.track;
+        if is_ours && let Some(Tfdt { base_media_decode_time }) = decode(&traf)? {
+            self.decode_time = base_media_decode_time as i64;
         }
         self.traf = Some(Traf { rest: traf, is_ours, base: self.offset, defaults });
         Ok(())
     }
 
-    fn defaults_of(&self, track: u32) -> Result<[u32; 4]> {
+    fn defaults_of(&self, track: u32) -> Result<Trex> {
         let mut extends = self.extends.clone();
-        while let Some(mut trex) = next_named(&mut extends, b"trex")? {
-            trex.skip(4)?;
-            if trex.u32()? == track {
-                return Ok([trex.u32()?, trex.u32()?, trex.u32()?, trex.u32()?]);
+        while let Some(contents) = next_named(&mut extends, b"trex")? {
+            let defaults: Trex = decode_contents(contents)?;
+            if defaults.track_id == track {
+                return Ok(defaults);
             }
         }
-        Ok([1, 0, 0, 0])
+        Ok(Trex { default_sample_description_index: 1, ..Trex::default() })
     }
 }

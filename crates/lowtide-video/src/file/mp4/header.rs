@@ -1,17 +1,20 @@
-//! What the `moov` box says of the video track: its codec, colours, rotation and edits.
+//! What the `moov` box says of the video track: its codec, colours, aperture, orientation and edits.
 
 use lowtide_ir::{Result, bail, ensure};
+use mp4_atom::{Clap, Colr, Elst, Matrix, Mdhd, Mvhd, Tkhd};
 
-use super::boxes::{after_dates, find, next_named, next_partial, require, version};
+use super::boxes::{decode, decode_contents, decode_required, find, next_named, next_partial, require};
 use crate::bitstream::Config;
-use crate::file::{Reader, cut_short, no_video, unsupported_codec};
+use crate::file::{Reader, TrackChoice, cut_short, unsupported_codec};
+use crate::format::Presentation;
+use crate::orientation::slanted;
 use crate::source::Track;
-use crate::{Codec, ColourTags};
+use crate::{Codec, ColourTags, Orientation};
 
 const MAX_DESCRIPTIONS: usize = 64;
 const MAX_EDITS: u32 = 1024;
-/// The fields of a visual sample entry, before its boxes.
-const VISUAL_ENTRY_BYTES: u64 = 78;
+/// The fields of a visual sample entry before its width and height, and those between them and its boxes.
+const VISUAL_ENTRY_BYTES: (u64, u64) = (24, 50);
 
 pub(super) struct Header<'a> {
     pub id: u32,
@@ -35,35 +38,32 @@ pub(super) struct Edit {
 }
 
 impl<'a> Header<'a> {
-    /// Of the first video track in a codec that lowtide has.
     pub fn read(moov: &Reader<'a>) -> Result<Self> {
-        let (mut tracks, mut refusal) = (moov.clone(), None);
+        let (mut tracks, mut choice) = (moov.clone(), TrackChoice::new());
         while let Some(trak) = next_named(&mut tracks, b"trak")? {
+            // mp4-atom would refuse a handler whose name is not UTF-8, as older QuickTime files have.
             let mut handler = require(&trak, &[b"mdia", b"hdlr"])?;
             handler.skip(8)?;
             if handler.u32()?.to_be_bytes() == *b"vide" {
-                match Self::of_track(moov, &trak) {
-                    Ok(header) => return Ok(header),
-                    Err(error) => refusal = refusal.or(Some(error)),
+                let tkhd: Tkhd = decode_required(&trak)?;
+                if let Some(header) = choice.offer(Self::of_track(moov, &trak, &tkhd), tkhd.enabled) {
+                    return Ok(header);
                 }
             }
         }
-        Err(refusal.unwrap_or_else(no_video))
+        choice.fallback()
     }
 
-    fn of_track(moov: &Reader, trak: &Reader<'a>) -> Result<Self> {
+    fn of_track(moov: &Reader, trak: &Reader<'a>, tkhd: &Tkhd) -> Result<Self> {
+        let (id, movie) = (tkhd.track_id, decode_required::<Mvhd>(moov)?);
         let tables = require(trak, &[b"mdia", b"minf", b"stbl"])?;
-        let (configs, colour) = read_descriptions(require(&tables, &[b"stsd"])?)?;
-        let mut tkhd = require(trak, &[b"tkhd"])?;
-        let (id, width) = after_dates(&mut tkhd)?;
-        tkhd.skip(width as u64 + 20)?;
+        let (configs, presentation) = read_descriptions(require(&tables, &[b"stsd"])?)?;
         let mut track = Track::bare(configs.first().ok_or_else(cut_short)?.codec);
         ensure!(configs.iter().all(|config| config.codec == track.codec), Feed, "its video track mixes two codecs");
-        (track.presentation.colour, track.presentation.quarter_turns) = (colour, read_turns(tkhd)?);
-        let rate = u64::from(after_dates(&mut require(trak, &[b"mdia", b"mdhd"])?)?.0);
-        let movie_rate = after_dates(&mut require(moov, &[b"mvhd"])?)?.0;
+        track.presentation = Presentation { orientation: orientation(&tkhd.matrix, &movie.matrix)?, ..presentation };
+        let rate = u64::from(decode_required::<Mdhd>(&require(trak, &[b"mdia"])?)?.timescale);
         let mut edits =
-            find(trak, &[b"edts", b"elst"])?.map_or(Ok(Vec::new()), |list| read_edits(list, movie_rate, rate))?;
+            find(trak, &[b"edts", b"elst"])?.map_or(Ok(Vec::new()), |list| read_edits(list, movie.timescale, rate))?;
         match edits.last_mut() {
             None => edits.push(Edit { start: i64::MIN, end: i64::MAX, shift: 0 }),
             // It was written before the fragments, whose length it could not know.
@@ -74,8 +74,8 @@ impl<'a> Header<'a> {
     }
 }
 
-fn read_descriptions(mut stsd: Reader) -> Result<(Vec<Config>, ColourTags)> {
-    let (mut configs, mut colour) = (Vec::new(), ColourTags::default());
+fn read_descriptions(mut stsd: Reader) -> Result<(Vec<Config>, Presentation)> {
+    let (mut configs, mut presentation) = (Vec::new(), Presentation::default());
     stsd.skip(8)?;
     while let Some((name, mut entry, _)) = next_partial(&mut stsd)? {
         let (codec, record) = match &name {
@@ -85,45 +85,78 @@ fn read_descriptions(mut stsd: Reader) -> Result<(Vec<Config>, ColourTags)> {
             _ => return Err(unsupported_codec(&name)),
         };
         ensure!(configs.len() < MAX_DESCRIPTIONS, Feed, "its video has more than {MAX_DESCRIPTIONS} descriptions");
-        entry.skip(VISUAL_ENTRY_BYTES)?;
+        entry.skip(VISUAL_ENTRY_BYTES.0)?;
+        let size = (entry.number(2)? as f64, entry.number(2)? as f64);
+        entry.skip(VISUAL_ENTRY_BYTES.1)?;
         let record = require(&entry, &[record])?.rest(Config::MAX_BYTES)?;
-        configs.push(Config::parse(codec, &record).map_err(|_| cut_short())?);
-        if let Some(mut colr) = find(&entry, &[b"colr"])? {
-            let kind = colr.u32()?.to_be_bytes();
-            if matches!(&kind, b"nclx" | b"nclc") {
-                colour.matrix = ColourTags::matrix_of(colr.number(6)? & 0xffff);
-                colour.is_full_range = colr.number(1).ok().map(|byte| byte & 0x80 != 0);
-            }
+        configs.push(Config::parse(codec, record).map_err(|_| cut_short())?);
+        // A video plays without these boxes, so one that cannot be read is passed over.
+        if let Some((matrix, is_full_range)) = decode(&entry).ok().flatten().and_then(colour) {
+            presentation.colour = ColourTags { matrix: ColourTags::matrix_of(matrix.into()), is_full_range };
+        }
+        if let Some(margins) = decode(&entry).ok().flatten().and_then(|aperture| margins(&aperture, size)) {
+            presentation.margins = margins;
         }
     }
-    Ok((configs, colour))
+    Ok((configs, presentation))
 }
 
-/// Phones record sideways, and say so in the track's matrix.
-fn read_turns(mut matrix: Reader) -> Result<u8> {
-    let mut sign = || matrix.u32().map(|value| (value as i32).signum());
-    let (a, b, _, c, d) = (sign()?, sign()?, sign()?, sign()?, sign()?);
-    Ok(match [a, b, c, d] {
-        [1, 0, 0, 1] | [0, 0, 0, 0] => 0,
-        [0, 1, -1, 0] => 1,
-        [-1, 0, 0, -1] => 2,
-        [0, -1, 1, 0] => 3,
-        _ => return Err(crate::file::mirrored_or_slanted()),
-    })
+/// The matrix, and whether the range is full.
+fn colour(colr: Colr) -> Option<(u16, Option<bool>)> {
+    match colr {
+        Colr::Nclx { matrix_coefficients, full_range_flag, .. } => Some((matrix_coefficients, Some(full_range_flag))),
+        Colr::Nclc { matrix_coefficients, .. } => Some((matrix_coefficients, None)),
+        _ => None,
+    }
 }
 
-fn read_edits(mut list: Reader, movie_rate: u32, rate: u64) -> Result<Vec<Edit>> {
-    let ((width, _), count) = (version(&mut list)?, list.u32()?);
+/// A clean aperture is a size and an offset from the picture's centre, in fractions. Its edges are rounded down, as in
+/// FFmpeg. `None` if it reaches outside the picture.
+fn margins(aperture: &Clap, (width, height): (f64, f64)) -> Option<[usize; 4]> {
+    let along = |side: f64, size: (u32, u32), offset: (i32, u32)| {
+        let size = f64::from(size.0) / f64::from(size.1);
+        let offset = if offset.0 == 0 { 0.0 } else { f64::from(offset.0) / f64::from(offset.1) };
+        let start = (side - size) / 2.0 + offset;
+        let (before, after) = (start.trunc(), side - (start + size).trunc());
+        (size >= 1.0 && before >= 0.0 && after >= 0.0).then_some((before as usize, after as usize))
+    };
+    let Clap { horiz_off_n, horiz_off_d, vert_off_n, vert_off_d, .. } = *aperture;
+    let across = (aperture.clean_aperture_width_n, aperture.clean_aperture_width_d);
+    let down = (aperture.clean_aperture_height_n, aperture.clean_aperture_height_d);
+    let (left, right) = along(width, across, (horiz_off_n, horiz_off_d))?;
+    let (top, bottom) = along(height, down, (vert_off_n, vert_off_d))?;
+    Some([left, right, top, bottom])
+}
+
+/// Phones record sideways, and say so in a matrix. The track's applies first, and then the movie's.
+fn orientation(track: &Matrix, movie: &Matrix) -> Result<Orientation> {
+    let read = |&Matrix { a, b, c, d, .. }: &Matrix| match [a, b, c, d] {
+        // Some recorders leave it blank.
+        [0, 0, 0, 0] => [1, 0, 0, 1],
+        entries => entries.map(i128::from),
+    };
+    let ([a, b, c, d], [e, f, g, h]) = (read(track), read(movie));
+    let (is_mirrored, quarter_turns) =
+        match [a * e + b * g, a * f + b * h, c * e + d * g, c * f + d * h].map(i128::signum) {
+            [across @ (-1 | 1), 0, 0, down @ (-1 | 1)] => (across != down, if down > 0 { 0 } else { 2 }),
+            [0, across @ (-1 | 1), down @ (-1 | 1), 0] => (across == down, if down < 0 { 1 } else { 3 }),
+            _ => return Err(slanted()),
+        };
+    Ok(Orientation { is_mirrored, quarter_turns })
+}
+
+fn read_edits(list: Reader, movie_rate: u32, rate: u64) -> Result<Vec<Edit>> {
+    let count = list.clone().number(8)? as u32;
     ensure!(count <= MAX_EDITS, Feed, "it has more than {MAX_EDITS} edits. Encode it again: ffmpeg -i FILE video.mp4");
+    let Elst { entries } = decode_contents(list)?;
     let (mut edits, mut elapsed, movie_rate) = (Vec::new(), 0, i128::from(movie_rate.max(1)));
-    for _ in 0..count {
-        let duration = (i128::from(list.number(width)?) * i128::from(rate) + movie_rate / 2) / movie_rate;
-        let start = if width == 8 { list.number(8)? as i64 } else { (list.u32()? as i32).into() };
-        list.skip(4)?;
-        // A negative start is a pause, and a lone edit of no length is the whole track.
-        if start >= 0 && (duration > 0 || edits.is_empty() && list.left() == 0) {
+    for (index, entry) in entries.iter().enumerate() {
+        let duration = (i128::from(entry.segment_duration) * i128::from(rate) + movie_rate / 2) / movie_rate;
+        // An edit with no start is a pause, and a lone edit of no length is the whole track.
+        let is_alone = edits.is_empty() && index + 1 == entries.len();
+        if let Some(start) = entry.media_time.filter(|_| duration > 0 || is_alone) {
             let end = i64::try_from(i128::from(start) + duration).ok().filter(|_| duration > 0);
-            edits.push(Edit { start, end: end.unwrap_or(i64::MAX), shift: elapsed - i128::from(start) });
+            edits.push(Edit { start: start as i64, end: end.unwrap_or(i64::MAX), shift: elapsed - i128::from(start) });
         }
         elapsed += duration;
     }

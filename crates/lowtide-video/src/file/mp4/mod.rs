@@ -1,11 +1,15 @@
 //! MP4 and QuickTime files (ISO/IEC 14496-12), whole or fragmented, played as their edit lists say.
+//!
+//! mp4-atom reads the boxes of a fixed size. The walk over the file and the sample tables are lowtide's own, because
+//! mp4-atom and re_mp4 both load those tables whole, so that their memory grows with the recording.
 
 mod boxes;
 mod fragments;
 mod header;
 mod tables;
 
-use lowtide_ir::{Result, error};
+use lowtide_ir::{Error, Result, error};
+use mp4_atom::Ftyp;
 
 use self::fragments::Fragments;
 use self::header::{Edit, Header};
@@ -100,9 +104,7 @@ struct Stretch<'a> {
 
 impl<'a> Mp4<'a> {
     pub fn open(file: Reader<'a>) -> Result<Self> {
-        let moov = boxes::find(&file, &[b"moov"])?.ok_or_else(|| {
-            error!(Feed, "the file is cut short, or its recording never finished: it has no index (the moov box)")
-        })?;
+        let moov = boxes::find(&file, &[b"moov"])?.ok_or_else(|| no_movie(&file))?;
         let mut header = Header::read(&moov)?;
         let fragments = boxes::find(&moov, &[b"mvex"])?.map(|mvex| Fragments::new(file.clone(), mvex, header.id));
         let from_start = Samples { tables: Tables::new(&header.tables)?, fragments, allowance: file.left() };
@@ -123,6 +125,21 @@ impl<'a> Mp4<'a> {
         }
         self.pending = Some(unit);
         Ok(Event::Parameters(config.parameter_sets.clone()))
+    }
+}
+
+/// Still pictures in HEIF, of which AVIF is a kind, are made of the same boxes as a video, but have no `moov`.
+fn no_movie(file: &Reader) -> Error {
+    let stated = boxes::decode::<Ftyp>(file).ok().flatten();
+    let brands = stated.iter().flat_map(|stated| stated.compatible_brands.iter().chain([&stated.major_brand]));
+    let brands: Vec<boxes::Name> = brands.map(|&brand| brand.into()).collect();
+    let kinds =
+        [(b"avif", "an AVIF"), (b"heic", "a HEIC"), (b"heix", "a HEIC"), (b"mif1", "a HEIF"), (b"mif2", "a HEIF")];
+    match kinds.iter().find(|(brand, _)| brands.contains(brand)) {
+        Some((_, kind)) => {
+            error!(Feed, "it is {kind} still picture, which lowtide does not read. Convert it to PNG or JPEG")
+        }
+        None => error!(Feed, "the file is cut short, or its recording never finished: it has no index (the moov box)"),
     }
 }
 

@@ -1,0 +1,121 @@
+//! Supplemental enhancement information (annex D of either codec): recovery points and the display orientation.
+//!
+//! Cameras put private data here, often malformed, and no picture may be lost to it. h264-reader's reader of these
+//! messages is not used, since it cannot tell where a unit ends whose start codes were never escaped.
+
+use super::Damaged;
+use super::bits::{Bits, unescape};
+use crate::{Codec, Orientation};
+
+const RECOVERY_POINT: usize = 6;
+const DISPLAY_ORIENTATION: usize = 47;
+const TRAILING_BITS: u8 = 0x80;
+/// A longer unit is not read to its end.
+const MAX_BYTES: usize = 64 << 10;
+/// The search for the end of a unit without escapes goes no further, so that its cost stays linear.
+pub(crate) const MAX_UNESCAPED_BYTES: usize = 8 << 10;
+const MAX_UNESCAPED_MESSAGES: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Messages {
+    /// Only H.264's is read.
+    pub recovery: Option<RecoveryPoint>,
+    pub orientation: Option<DisplayOrientation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct RecoveryPoint {
+    /// If decoding starts here, pictures are right from so many frame numbers on.
+    pub frame_numbers: u32,
+    /// Two streams were joined here, so the pictures before it are not those that the encoder had.
+    pub is_splice: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct DisplayOrientation {
+    /// `None` for a slant.
+    pub orientation: Option<Orientation>,
+    /// It holds for later pictures too, until the next IDR picture or such message.
+    pub persists: bool,
+}
+
+impl DisplayOrientation {
+    pub const CANCELLED: Self = Self { orientation: Some(Orientation::UPRIGHT), persists: true };
+}
+
+impl Messages {
+    /// Takes in what a NAL unit says. If it is malformed, that is what its messages say up to the fault.
+    pub fn read(&mut self, codec: Codec, nal: &[u8]) -> Result<(), Damaged> {
+        let mut rest = &unescape(&nal[codec.header_bytes()..], MAX_BYTES)[..];
+        while rest != [TRAILING_BITS] {
+            let (kind, payload) = next_message(&mut rest).ok_or(Damaged)?;
+            let bits = || Bits::new(payload.to_vec());
+            match kind {
+                RECOVERY_POINT if codec == Codec::H264 => self.recovery = Some(read_recovery(bits())?),
+                DISPLAY_ORIENTATION => self.orientation = Some(read_orientation(codec, bits())?),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The length of the unit that `bytes` start with, if its messages' sizes lead exactly to its trailing bits when escapes
+/// are not allowed for. Start codes within that length are then part of its data.
+pub(super) fn unescaped_len(codec: Codec, bytes: &[u8]) -> Option<usize> {
+    let searched = &bytes[..bytes.len().min(MAX_UNESCAPED_BYTES)];
+    let mut rest = &searched[codec.header_bytes()..];
+    for _ in 0..MAX_UNESCAPED_MESSAGES {
+        next_message(&mut rest)?;
+        let len = searched.len() - rest.len();
+        if let [TRAILING_BITS] | [TRAILING_BITS, 0, 0, 0 | 1, ..] = bytes[len..] {
+            return Some(len + 1);
+        }
+    }
+    None
+}
+
+fn next_message<'a>(bytes: &mut &'a [u8]) -> Option<(usize, &'a [u8])> {
+    // Each of the two numbers is a sum of bytes, of which all but the last are 255.
+    let mut number = || {
+        let full = bytes.iter().position(|&byte| byte != u8::MAX)?;
+        Some(255 * full + usize::from(bytes.split_off(..=full)?[full]))
+    };
+    let (kind, len) = (number()?, number()?);
+    Some((kind, bytes.split_off(..len)?))
+}
+
+fn read_recovery(mut bits: Bits) -> Result<RecoveryPoint, Damaged> {
+    let frame_numbers = bits.number(u16::MAX.into())? as u32;
+    bits.skip(1)?;
+    Ok(RecoveryPoint { frame_numbers, is_splice: bits.flag()? })
+}
+
+fn read_orientation(codec: Codec, mut bits: Bits) -> Result<DisplayOrientation, Damaged> {
+    if bits.flag()? {
+        return Ok(DisplayOrientation::CANCELLED);
+    }
+    let (flips, anticlockwise) = ((bits.flag()?, bits.flag()?), f64::from(bits.take(16)?) * 360.0 / 65536.0);
+    let persists = if codec == Codec::H264 { bits.number(usize::MAX)? > 0 } else { bits.flag()? };
+    Ok(DisplayOrientation { orientation: Orientation::new(flips, -anticlockwise), persists })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn recovery(nal: &[u8]) -> Option<u32> {
+        let mut messages = Messages::default();
+        messages.read(Codec::H264, nal).ok();
+        messages.recovery.map(|point| point.frame_numbers)
+    }
+
+    #[test]
+    fn a_recovery_point_may_stand_among_other_messages() {
+        let long = [&[6, 5, 255, 1][..], &[6; 256], &[6, 1, 0b0010_0100, 0x80]].concat();
+        assert_eq!(recovery(&long), Some(3));
+        assert_eq!(recovery(&[6, 5, 3, 0, 0, 3, 1, 6, 1, 0b1100_0100, 0x80]), Some(0));
+        assert_eq!(recovery(&[6, 6, 1, 0b1100_0100, 5, 99, 0x80]), Some(0));
+        assert_eq!(recovery(&[6, 5, 2, 6, 1, 0x80]), None);
+    }
+}

@@ -1,0 +1,71 @@
+//! Notices a missing slice for a decoder that cannot.
+//!
+//! A slice says where it starts, but not where it ends, so the headers of one picture cannot show that another is
+//! missing. Most encoders, however, cut every picture at the same places. Once a stream has done so twice in a row, a
+//! picture that lacks one of those slices is taken to be damaged.
+
+use crate::bitstream::Coded;
+
+#[derive(Default)]
+pub(super) struct Layout {
+    /// The addresses of the slices of the last picture, and of the last key picture.
+    last: Vec<u32>,
+    last_key: Vec<u32>,
+    is_settled: bool,
+    /// The stream has moved its cuts, as one does whose slices are limited in bytes.
+    is_variable: bool,
+}
+
+impl Layout {
+    pub fn lacks_slice(&mut self, picture: &Coded) -> bool {
+        let columns = picture.format.coded_width.div_ceil(picture.format.block_side) as u32;
+        picture.headers.frame_slices().is_some_and(|slices| self.add(slices, picture.is_key, columns))
+    }
+
+    fn add(&mut self, slices: &[u32], is_key: bool, columns: u32) -> bool {
+        let is_part = |part: &[u32], whole: &[u32]| {
+            let mut rest = whole.iter();
+            part.len() < whole.len() && part.iter().all(|address| rest.any(|other| other == address))
+        };
+        let last = std::mem::replace(&mut self.last, slices.to_vec());
+        let is_lacking = self.is_settled && !self.is_variable && is_part(slices, &last)
+            // An encoder may cut its key pictures otherwise than the rest.
+            && (!is_key || is_part(slices, &self.last_key));
+        let is_regular = slices.iter().all(|address| address.is_multiple_of(columns))
+            || (slices.len() > 2
+                && slices.iter().zip(0..).all(|(&address, index)| address == slices[1].wrapping_mul(index)));
+        self.is_variable |= slices != last && !is_part(slices, &last) && !is_part(&last, slices);
+        self.is_settled = slices == last && is_regular;
+        if is_key {
+            self.last_key = slices.to_vec();
+        }
+        is_lacking
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The pictures that are found lacking, in a stream whose rows have ten blocks and whose groups have five pictures.
+    fn lacking(pictures: &[&[u32]]) -> Vec<usize> {
+        let mut layout = Layout::default();
+        (0..pictures.len()).filter(|&index| layout.add(pictures[index], index % 5 == 0, 10)).collect()
+    }
+
+    #[test]
+    fn a_settled_layout_shows_a_missing_slice() {
+        let whole = &[0, 30, 50][..];
+        assert_eq!(lacking(&[whole, whole, &[0, 30], whole, whole, &[0, 50], whole, whole, &[0]]), [2, 5, 8]);
+        assert_eq!(lacking(&[&[0, 7, 14], &[0, 7, 14], &[0, 14]]), [2]);
+    }
+
+    #[test]
+    fn other_layouts_raise_no_alarm() {
+        let (one, two) = (&[0][..], &[0, 40][..]);
+        assert_eq!(lacking(&[two, one, one, one, one, two, one]), []);
+        assert_eq!(lacking(&[one, two, two, two, two, one, two]), []);
+        assert_eq!(lacking(&[&[0, 13, 41], &[0, 27], two, two, one]), []);
+        assert_eq!(lacking(&[&[0, 27], &[0, 27], one]), []);
+    }
+}
