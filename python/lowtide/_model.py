@@ -214,14 +214,14 @@ class Model(_native.Model, Closing):
 
 
 def _unpickle(path: str, options: dict[str, Any], digests: tuple[int, ...]) -> Model:
-    """Never raises, because a worker of a multiprocessing pool that cannot unpickle its task dies and hangs the pool."""
+    """Never raises, because a pool's worker that cannot unpickle its task dies, and the pool then waits for ever."""
     try:
         model = load(path, **options)
         files = model._files()
         if tuple(digest for _, digest in files) == digests:
             return model
         model.close()
-        changed = next((file for (file, found), pickled in zip(files, digests) if found != pickled), path)
+        changed = next((file for (file, found), pickled in zip(files, digests, strict=False) if found != pickled), path)
         raise ModelError(
             f"{changed} has changed since the model that was pickled or copied was loaded, so this would be another "
             "model. Put the original back, or load the new one and pickle that"

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import multiprocessing
-import os
 import pickle
 import shutil
 import struct
@@ -32,7 +31,7 @@ def small_integers(*shape, dtype="f4"):
 
 
 def flip(path, offset):
-    with open(path, "r+b") as file:
+    with path.open("r+b") as file:
         file.seek(offset)
         byte = file.read(1)[0]
         file.seek(offset)
@@ -117,7 +116,7 @@ def test_damage_cannot_change_a_shape_in_a_plan(tmp_path, count):
     path = scripted(tmp_path / "model", "return torch.repeat(x, [int(torch.sum(self.n))])", n=np.ones(count, "f4"))
     assert lowtide.plan(path, (4,)).output_bytes == 16 * count
     damage_entry(path, "/data/n", 0.9)
-    with pytest.raises(lowtide.ModelError, match="tensor `n` .* fails its checksum"):
+    with pytest.raises(lowtide.ModelError, match=r"tensor `n` .* fails its checksum"):
         lowtide.plan(path, (4,))
 
 
@@ -304,7 +303,7 @@ def test_decoded_weights_cost_what_plain_ones_do(tmp_path, write):
 
 def replace(path, content):
     path.with_suffix(".new").write_bytes(content)
-    os.replace(path.with_suffix(".new"), path)
+    path.with_suffix(".new").replace(path)
 
 
 def a_script(folder):

@@ -7,6 +7,7 @@ mod disk;
 mod folder;
 mod formula;
 mod functions;
+mod heap_size;
 mod inflate;
 mod listed;
 mod onnx;
@@ -23,6 +24,7 @@ use std::path::Path;
 
 pub use aten::supported_operators;
 pub use disk::DiskFiles;
+use heap_size::HeapSize;
 use lowtide_ir::{Budget, Builder, NodeId, Result, Spent, Tree};
 pub use onnx::supported_operators as supported_onnx_operators;
 pub use program::{Description, Dimension, Files, ImportOptions, OperatorUse, Parameter, Program};
@@ -47,13 +49,22 @@ pub fn open_within(
         Format::Onnx(file) => onnx::open(file, path, files, options, budget),
         Format::TensorFlow(file) => tensorflow::open(&file, files, options, budget),
     }?;
-    Ok(Box::new(Parsed { program, spent: budget.spent() }))
+    let (estimate, counted) = (budget.spent(), program.heap_bytes());
+    // The margin is for the structures that hold the program, and for the gaps that freed blocks leave among its own.
+    let kept = counted + counted / 8 + 1024;
+    budget.release(estimate.bytes.saturating_sub(kept));
+    budget.hold(kept.saturating_sub(estimate.bytes))?;
+    let table_bytes = counted / 3;
+    let spent = Spent { bytes: estimate.bytes.saturating_sub(table_bytes).max(kept), ..estimate };
+    Ok(Box::new(Parsed { program, spent, table_bytes }))
 }
 
 /// Starts every trace with what parsing took, so that the two together stay within one budget.
 struct Parsed {
     program: Box<dyn Program>,
     spent: Spent,
+    /// For the tables that a trace makes of the program's names and nodes.
+    table_bytes: usize,
 }
 
 impl Program for Parsed {
@@ -67,6 +78,7 @@ impl Program for Parsed {
 
     fn trace(&self, builder: &mut Builder, arguments: &[Option<Tree<NodeId>>]) -> Result<Tree<NodeId>> {
         builder.budget().inherit(self.spent)?;
+        let _tables = builder.budget().lease(self.table_bytes)?;
         self.program.trace(builder, arguments)
     }
 }

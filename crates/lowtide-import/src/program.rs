@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use lowtide_ir::{Builder, DType, NodeId, Result, Storage, Tree};
 
+use crate::heap_size::{HeapSize, heap_size};
+
 /// Opens the files of a model. The runtime supplies one that guards against files changing under it.
 pub trait Files {
     fn open(&self, path: &Path) -> Result<Storage>;
@@ -37,6 +39,11 @@ pub trait Program: Send + Sync {
     /// There is one argument for each of [`Description::inputs`]; `None` stands for an optional one that was left out.
     fn trace(&self, builder: &mut Builder, arguments: &[Option<Tree<NodeId>>]) -> Result<Tree<NodeId>>;
 }
+
+/// A program as an importer gives it, which can count its own memory.
+pub(crate) trait Counted: Program + HeapSize {}
+
+impl<T: Program + HeapSize> Counted for T {}
 
 /// What a file says about itself.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,4 +85,19 @@ pub struct OperatorUse {
     pub supported: bool,
     /// Where it first appears.
     pub location: String,
+}
+
+heap_size! {
+    Description { format, inputs, outputs, notes }
+    Parameter { name, annotation, shape }
+    OperatorUse { name, location }
+}
+
+impl HeapSize for Dimension {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Fixed(_) => 0,
+            Self::Free(name) => name.heap_bytes(),
+        }
+    }
 }

@@ -39,6 +39,8 @@ pub(crate) use call::{describe, known_number};
 pub(crate) use dtype::dtype_from_code;
 use lowtide_ir::{NodeId, Result, Tree, bail};
 use refusal::{EXPORT_IN_EVAL_MODE, value_dependent};
+
+use crate::heap_size::heap_size;
 pub(crate) use refusal::{EXPORT_UNQUANTISED, keeps_state, missing_operator, reject_renaming, uses_autocast};
 pub(crate) use tensors::{StoredTensor, Tensor, Tensors};
 
@@ -119,6 +121,9 @@ pub fn supported_operators() -> Vec<String> {
 /// The tables by name. Built for each file and then dropped, so that nothing outlives a model.
 pub(crate) struct Catalogue(HashMap<&'static str, Vec<&'static Entry>>);
 
+/// What a [`Catalogue`] takes on the heap.
+pub(crate) const CATALOGUE_BYTES: usize = 96 << 10;
+
 impl Catalogue {
     pub fn new() -> Self {
         let mut by_name = HashMap::<_, Vec<_>>::new();
@@ -196,4 +201,8 @@ impl Binding {
         }
         Ok(Value::Tensor(target))
     }
+}
+
+heap_size! {
+    Binding { overloads }
 }

@@ -10,6 +10,7 @@ use lowtide_ir::{bail, ensure, inverse_permutation};
 
 use super::dtype::category;
 use super::keeps_state;
+use crate::heap_size::heap_size;
 
 /// How many more elements a stored view may have than its storage, by repeating some.
 const MAX_REPEATED_ELEMENTS: u64 = 1 << 24;
@@ -288,4 +289,8 @@ pub(super) fn replace_slice(
     let mut spans: Vec<Span> = builder.shape(x).iter().map(|&size| Span::new(0, size)).collect();
     spans[axis] = span;
     builder.update(x, &spans, patch)
+}
+
+heap_size! {
+    StoredTensor { constant, layout }
 }

@@ -27,6 +27,8 @@ use tensor::TensorReader;
 use trace::{Scope, Tracer};
 
 use crate::folder::ModelFolder;
+use crate::heap_size::heap_size;
+use crate::program::Counted;
 use crate::protobuf::Message;
 use crate::{Description, Files, ImportOptions, OperatorUse, Program};
 
@@ -46,7 +48,7 @@ pub(crate) fn open(
     files: &dyn Files,
     options: &ImportOptions,
     budget: &Budget,
-) -> Result<Box<dyn Program>> {
+) -> Result<Box<dyn Counted>> {
     let tensors = TensorReader::new(ModelFolder::new(path, files));
     let mut model = Parser::new(tensors, options.inputs.is_some() || options.outputs.is_some())
         .model(Message::new(file, budget))?;
@@ -59,6 +61,7 @@ pub(crate) fn open(
              or convert it with `onnx.version_converter`"
         );
     }
+    let _tables = schedule::lease_tables(&model.graph, budget)?;
     signature::select(&mut model.graph, options)?;
     let deciding = Analysis::new(&model).deciding_names();
     let describe_input = |input: &model::Declared| signature::describe(input, deciding.contains(input.name.as_str()));
@@ -106,4 +109,8 @@ impl Program for OnnxProgram {
         }
         Ok(Tree::Dict(graph.outputs.iter().map(|output| Tree::Str(output.name.clone())).zip(results).collect()))
     }
+}
+
+heap_size! {
+    OnnxProgram { model, description }
 }

@@ -8,6 +8,7 @@ use lowtide_ir::{Constant, DType, Result};
 
 use super::ops::Operator;
 use crate::Dimension;
+use crate::heap_size::{HeapSize, heap_size};
 
 pub struct Model {
     pub graph: Graph,
@@ -101,4 +102,26 @@ pub enum Attribute {
     Reference(String),
     /// Of a type that no supported operator reads.
     Other,
+}
+
+heap_size! {
+    Model { graph, functions }
+    Graph { nodes, initializers, inputs, outputs, intermediates, captures }
+    Function { body, defaults }
+    Declared { name, dtype, shape }
+    Node { kind, name, inputs, outputs, attributes }
+}
+
+impl HeapSize for Attribute {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Int(_) | Self::Float(_) | Self::Other => 0,
+            Self::Text(text) | Self::Reference(text) => text.heap_bytes(),
+            Self::Tensor(tensor) => tensor.heap_bytes(),
+            Self::Graph(graph) => graph.heap_bytes(),
+            Self::Ints(ints) => ints.heap_bytes(),
+            Self::Floats(floats) => floats.heap_bytes(),
+            Self::Texts(texts) => texts.heap_bytes(),
+        }
+    }
 }

@@ -6,12 +6,12 @@ use lowtide_ir::{Result, error};
 
 use super::model::{Attribute, Declared, Function, Graph, Model, Node};
 use super::ops::{self, Operator};
-use super::schedule::schedule;
+use super::schedule::{lease_tables, schedule};
 use super::tensor::{TensorReader, element_type};
 use crate::Dimension;
 use crate::protobuf::Message;
 
-/// A node, and its entries in the tables that schedule, analyse and trace it. Names and attributes come on top.
+/// A node, and its entries in the tables that trace it. Names and attributes come on top.
 const NODE_BYTES: usize = 160;
 const NAME_BYTES: usize = 24;
 
@@ -78,6 +78,7 @@ impl<'a> Parser<'a> {
                 _ => {}
             }
         }
+        let _tables = lease_tables(&function.body, message.budget())?;
         schedule(&mut function.body)?;
         Ok((qualified(&domain, name, &overload), function))
     }
@@ -118,6 +119,7 @@ impl<'a> Parser<'a> {
                 5 => single = Some(Attribute::Tensor(self.tensors.read(field.message()?)?.1)),
                 6 => {
                     let mut graph = self.graph(field.message()?)?;
+                    let _tables = lease_tables(&graph, message.budget())?;
                     schedule(&mut graph)?;
                     single = Some(Attribute::Graph(Box::new(graph)));
                 }

@@ -2,9 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use lowtide_ir::{Result, ensure};
+use lowtide_ir::{Budget, Lease, Result, ensure};
 
 use super::model::Graph;
+
+/// Room for the tables that schedule and analyse `graph`.
+pub fn lease_tables(graph: &Graph, budget: &Budget) -> Result<Lease> {
+    budget.lease(graph.nodes.iter().map(|node| 160 + 48 * (node.inputs.len() + node.outputs.len())).sum())
+}
 
 /// Keeps the file's order where that runs. A value that is among the inputs is not computed, even if a node gives it.
 pub fn schedule(graph: &mut Graph) -> Result<()> {
@@ -43,6 +48,7 @@ pub fn schedule(graph: &mut Graph) -> Result<()> {
         node.outputs.iter_mut().zip(unused).filter(|(_, unused)| *unused).for_each(|(name, _)| name.clear());
         graph.nodes.push(node);
     }
+    graph.nodes.shrink_to_fit();
     Ok(())
 }
 

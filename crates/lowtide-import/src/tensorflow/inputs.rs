@@ -7,6 +7,7 @@ use lowtide_ir::{Builder, DType, NodeId, Result, Scalar, ShapeText, Tree, bail, 
 use super::decisive::decisive_arguments;
 use super::link::Body;
 use super::proto::{NodeDef, PartialShape, Reference, TensorInfo};
+use crate::heap_size::heap_size;
 use crate::{Dimension, Parameter};
 
 /// Graphs up to this version write an unknown shape as a scalar's.
@@ -135,4 +136,8 @@ pub(super) fn connect(inputs: &mut Vec<Input>, is_open: bool, bodies: &mut [Body
         }
     }
     Ok(())
+}
+
+heap_size! {
+    Input { name, tensor, shape }
 }

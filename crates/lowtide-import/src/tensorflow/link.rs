@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::mem;
 
-use lowtide_ir::{Result, ensure, error};
+use lowtide_ir::{Budget, Result, ensure, error};
 
 use super::ops::{self, Control, Lowering, Operator};
 use super::proto::{FunctionDef, Library, NodeDef, Reference};
 use super::schedule::{self, Frame};
+use crate::heap_size::heap_size;
 
 /// How many `Identity` and `Switch` nodes are looked through for the words of a message.
 const MAX_TEXT_HOPS: usize = 8;
@@ -52,8 +53,9 @@ pub(super) struct Body {
 /// Links `graph`, and every function that it may call. The graph's body comes first.
 ///
 /// The graph's arguments name the tensors that are fed, so that what computes them is left out.
-pub(super) fn link(graph: FunctionDef, library: &Library) -> Result<Vec<Body>> {
-    let mut linker = Linker { library, numbers: HashMap::new(), functions: Vec::new(), outputs: HashMap::new() };
+pub(super) fn link(graph: FunctionDef, library: &Library, budget: &Budget) -> Result<Vec<Body>> {
+    let mut linker =
+        Linker { library, budget, numbers: HashMap::new(), functions: Vec::new(), outputs: HashMap::new() };
     let mut bodies = vec![linker.body(graph)?];
     while let Some(name) = linker.functions.get(bodies.len() - 1).cloned() {
         let mut function = library.function(&name)?;
@@ -78,6 +80,7 @@ pub(super) fn callers(bodies: &[Body]) -> Vec<Vec<(usize, usize)>> {
 
 struct Linker<'a> {
     library: &'a Library,
+    budget: &'a Budget,
     /// The body of each function met so far.
     numbers: HashMap<String, usize>,
     functions: Vec<String>,
@@ -117,6 +120,8 @@ type Links = (Vec<Edge>, Vec<usize>);
 impl Linker<'_> {
     fn body(&mut self, function: FunctionDef) -> Result<Body> {
         let FunctionDef { arguments, nodes: mut defs, results, targets } = function;
+        // The nodes are held twice while they move, beside the tables that resolve and order them.
+        let _tables = self.budget.lease(defs.iter().map(|def| 208 + 16 * def.inputs.len()).sum())?;
         let first_argument = defs.len();
         let fed = arguments.iter().map(|name| Reference::parse(name)).map(|fed| (fed.node, fed.index));
         let names = Names {
@@ -145,7 +150,7 @@ impl Linker<'_> {
         let placeholder =
             |name: &String| NodeDef { name: name[..].into(), op: "Placeholder".into(), ..NodeDef::default() };
         defs.extend(arguments.iter().map(placeholder));
-        let mut nodes = Vec::new();
+        let mut nodes = Vec::with_capacity(links.iter().flatten().count());
         for (position, (def, links)) in defs.into_iter().zip(links).enumerate() {
             let Some((mut inputs, mut after)) = links else { continue };
             inputs.iter_mut().map(|edge| &mut edge.node).chain(&mut after).for_each(|node| *node = renumbered[*node]);
@@ -216,4 +221,10 @@ fn callee_names(node: &Node) -> Result<Vec<&str>> {
         Some(Control::Case) => def.texts("branches")?.iter().map(String::as_str).collect(),
         _ => Vec::new(),
     })
+}
+
+heap_size! {
+    Body { nodes, frames, results }
+    Node { def, inputs, after, callees }
+    Edge {}
 }

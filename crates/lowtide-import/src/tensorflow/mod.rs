@@ -29,6 +29,8 @@ use proto::{FunctionDef, Tensor};
 use value::Value;
 
 use crate::folder::ModelFolder;
+use crate::heap_size::heap_size;
+use crate::program::Counted;
 use crate::recognise::TensorFlowFile;
 use crate::{Description, Files, ImportOptions, OperatorUse, Parameter, Program};
 
@@ -47,7 +49,7 @@ pub(crate) fn open(
     files: &dyn Files,
     options: &ImportOptions,
     budget: &Budget,
-) -> Result<Box<dyn Program>> {
+) -> Result<Box<dyn Counted>> {
     let meta = proto::read(source, budget)?;
     let Interface { mut inputs, is_open, outputs, signature } = Interface::choose(&meta, options)?;
     let sources = variables::Sources::find(&meta)?;
@@ -57,7 +59,7 @@ pub(crate) fn open(
         results: outputs.iter().map(|(_, info)| info.tensor.clone()).collect(),
         targets: Vec::new(),
     };
-    let mut bodies = link::link(graph, &meta.graph.library)?;
+    let mut bodies = link::link(graph, &meta.graph.library, budget)?;
     inputs::connect(&mut inputs, is_open, &mut bodies, meta.graph.producer)?;
     sources.load(&mut bodies, ModelFolder::new(&source.path, files), budget)?;
 
@@ -149,4 +151,8 @@ impl Program for TensorFlowProgram {
         }
         Ok(if entries.len() == 1 { entries.remove(0).1 } else { Tree::Dict(entries) })
     }
+}
+
+heap_size! {
+    TensorFlowProgram { description, inputs, bodies }
 }

@@ -10,6 +10,7 @@ use lowtide_ir::{Result, ensure, error};
 use super::MAX_NESTING;
 use super::link::{Edge, Node};
 use super::ops::Control;
+use crate::heap_size::heap_size;
 
 #[derive(Clone, Copy)]
 pub(super) enum Step {
@@ -119,4 +120,9 @@ fn needs_first(needs: &[Vec<usize>], roots: impl Iterator<Item = usize>) -> Resu
         }
     }
     Ok(order)
+}
+
+heap_size! {
+    Frame { steps, initial, carried, exits }
+    Step {}
 }

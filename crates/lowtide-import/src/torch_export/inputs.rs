@@ -8,6 +8,7 @@ use super::nesting::{Nesting, key_text};
 use super::schema::{self, Argument, CallSignature, Graph, NamedTuple, Range, Size};
 use super::{run, symbolic};
 use crate::aten::{Tensors, Value, describe};
+use crate::heap_size::{HeapSize, heap_size};
 use crate::{Dimension, Parameter};
 
 const EXPORT_DYNAMIC: &str = "Pass a shape that it accepts, or export the model again with other `dynamic_shapes`";
@@ -277,4 +278,19 @@ fn plain(builder: &Builder, given: &Tree<NodeId>) -> Result<Value> {
         return Ok(crate::aten::number::to_value(array.get(0)));
     }
     given.try_map(&mut |_| Err(error!(Input, "expected a plain value, but was given a tensor")))
+}
+
+heap_size! {
+    Inputs { arguments, leaves, ranges, guards }
+}
+
+impl HeapSize for Leaf {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Tensor(_, sizes) => sizes.heap_bytes(),
+            Self::Integer(size) => size.heap_bytes(),
+            Self::Fixed(Value::Str(text)) => text.heap_bytes(),
+            Self::Fixed(_) => 0,
+        }
+    }
 }

@@ -15,6 +15,8 @@ use schema::{Argument, ExportedProgram, Graph, InputSpec, OutputSpec};
 use weights::Weights;
 
 use crate::aten::{self, Catalogue, StoredTensor, Tensors, Value};
+use crate::heap_size::heap_size;
+use crate::program::Counted;
 use crate::zip::Archive;
 use crate::{Description, ImportOptions, OperatorUse, Parameter, Program};
 
@@ -31,7 +33,7 @@ struct Exported {
     description: Description,
 }
 
-pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn Program>> {
+pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn Counted>> {
     aten::reject_renaming(options)?;
     archive.require_little_endian()?;
     let model = choose_model(archive, options.entry.as_deref())?;
@@ -68,10 +70,11 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
         notes: Vec::new(),
     };
     archive.expect_the_rest()?;
-    let mut operators = Operators::default();
+    let (mut operators, _catalogue) = (Operators::default(), budget.lease(aten::CATALOGUE_BYTES)?);
     operators.add_graph(&graph, &Catalogue::new());
     // Tracing infers every type again.
     (graph.tensor_values, graph.sym_int_values) = Default::default();
+    graph.shrink_to_fit();
     Ok(Box::new(Exported { graph, operators, stored, inputs, output_specs: specs.output_specs, results, description }))
 }
 
@@ -162,4 +165,8 @@ impl Program for Exported {
             .assemble(&mut results.into_iter())
             .ok_or_else(|| error!(Model, "the program gives too few results. Export it again"))
     }
+}
+
+heap_size! {
+    Exported { graph, operators, stored, inputs, output_specs, results, description }
 }

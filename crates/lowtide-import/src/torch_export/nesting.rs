@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::schema::{self, NamedTuple};
+use crate::heap_size::HeapSize;
 
 pub(super) enum Nesting {
     Leaf,
@@ -152,6 +153,29 @@ impl Nesting {
                 .map(|(key, item)| Some((plain_key(key), item.assemble(leaves)?)))
                 .collect::<Option<_>>()
                 .map(Tree::Dict),
+        }
+    }
+}
+
+impl HeapSize for Nesting {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Leaf => 0,
+            Self::Tuple(items, fields) => items.heap_bytes() + fields.heap_bytes(),
+            Self::List(items) => items.heap_bytes(),
+            Self::Dict(entries) => entries.heap_bytes(),
+        }
+    }
+}
+
+impl HeapSize for Json {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::String(text) => text.heap_bytes(),
+            Self::Array(items) => items.heap_bytes(),
+            // The smallest member takes five bytes of text, and about 160 in a map.
+            Self::Object(_) => 32 * self.to_string().len(),
+            _ => 0,
         }
     }
 }

@@ -8,6 +8,7 @@ use super::schema::{self, Argument, Graph, Node};
 use crate::OperatorUse;
 use crate::aten::number::{self, Arithmetic};
 use crate::aten::{self, Binding, Catalogue, Tensors, Value};
+use crate::heap_size::{HeapSize, heap_size};
 
 /// A variable is copied for each use.
 const MAX_TEXT_BYTES: usize = 256;
@@ -208,5 +209,16 @@ fn assign<'g>(name: &'g Argument, result: Value, variables: &mut Variables<'g>) 
             names.iter().zip(items).try_for_each(|(name, item)| assign(name, item, variables))
         }
         _ => Ok(()),
+    }
+}
+
+heap_size! {
+    Operators { 0 }
+    Operator { name, meaning, first_use }
+}
+
+impl HeapSize for Meaning {
+    fn heap_bytes(&self) -> usize {
+        if let Self::Aten(binding) = self { binding.heap_bytes() } else { 0 }
     }
 }

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::aten::dtype_from_code;
+use crate::heap_size::{HeapSize, heap_size};
 
 pub(super) fn parse<T: DeserializeOwned>(name: &str, json: &[u8], budget: &Budget) -> Result<T> {
     budget.spend(json.len() / 2)?;
@@ -20,6 +21,8 @@ pub(super) fn parse<T: DeserializeOwned>(name: &str, json: &[u8], budget: &Budge
 fn parsed_bytes(json: &[u8]) -> usize {
     /// An object with more members is a map.
     const MOST_FIELDS: usize = 12;
+    /// The long strings in a node's metadata that are not kept.
+    const UNREAD_TEXTS: [&str; 4] = ["stack_trace", "source_fn_stack", "torch_fn", "from_node"];
     let (mut bytes, mut rest, mut is_skipped) = (0, json, false);
     // For each open brace, how many members it has had. Serde stops at 128 levels.
     let mut open: Vec<Option<usize>> = Vec::new();
@@ -35,7 +38,7 @@ fn parsed_bytes(json: &[u8]) -> usize {
                 let text = rest.split_off(..end.map_or(rest.len(), |end| end + 1)).unwrap_or_default();
                 let is_field = rest.starts_with(b":") && text.len() < 32;
                 bytes += if is_field || is_skipped { 0 } else { text.len() + 16 };
-                is_skipped = text == b"stack_trace\"";
+                is_skipped = UNREAD_TEXTS.iter().any(|field| text.strip_suffix(b"\"") == Some(field.as_bytes()));
             }
             b'[' | b'{' if open.len() > 128 => break,
             b'[' | b'{' => {
@@ -142,6 +145,18 @@ pub(super) struct Graph {
     pub nodes: Vec<Node>,
     pub tensor_values: HashMap<String, TensorMeta>,
     pub sym_int_values: HashMap<String, Size>,
+}
+
+impl Graph {
+    /// Serde cannot know how long a list will be, and leaves room for at least four items in each.
+    pub fn shrink_to_fit(&mut self) {
+        self.inputs.shrink_to_fit();
+        self.nodes.shrink_to_fit();
+        for node in &mut self.nodes {
+            node.inputs.shrink_to_fit();
+            node.outputs.shrink_to_fit();
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -312,4 +327,59 @@ pub(super) fn torchscript_dtype_code(code: i64) -> i64 {
 
 pub(super) fn dtype(code: i64) -> Result<DType> {
     dtype_from_code(torchscript_dtype_code(code))
+}
+
+heap_size! {
+    Graph { inputs, outputs, nodes, tensor_values, sym_int_values }
+    Node { target, inputs, outputs, metadata }
+    Metadata { layer }
+    NamedArgument { name, arg }
+    Name { name }
+    TensorMeta { sizes }
+    Range {}
+}
+
+impl HeapSize for Argument {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Tensor(name) => name.heap_bytes(),
+            Self::Tensors(names) => names.heap_bytes(),
+            Self::Variable(text) | Self::Str(text) => text.heap_bytes(),
+            Self::Bools(bools) => bools.heap_bytes(),
+            Self::Ints(ints) => ints.heap_bytes(),
+            Self::Float(real) => real.heap_bytes(),
+            Self::Floats(reals) => reals.heap_bytes(),
+            Self::Either(inner) => inner.heap_bytes(),
+            Self::Mixed(items) => items.heap_bytes(),
+            Self::Graph { graph } => graph.heap_bytes(),
+            _ => 0,
+        }
+    }
+}
+
+impl HeapSize for Real {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Finite(_) => 0,
+            Self::Spelled(text) => text.heap_bytes(),
+        }
+    }
+}
+
+impl HeapSize for Size {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Fixed(_) => 0,
+            Self::Symbolic { expr_str, hint } => expr_str.heap_bytes() + hint.heap_bytes(),
+        }
+    }
+}
+
+impl HeapSize for OutputSpec {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::BufferMutation { buffer_name } => buffer_name.heap_bytes(),
+            _ => 0,
+        }
+    }
 }

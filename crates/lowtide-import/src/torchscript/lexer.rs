@@ -5,7 +5,7 @@ use lowtide_ir::{Budget, Lease, Result, bail, ensure, error};
 /// Names are compared and hashed at every step.
 pub(super) const MAX_NAME_BYTES: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(super) enum Token<'a> {
     Name(&'a str),
     Number(&'a str),
@@ -80,6 +80,7 @@ pub(super) fn tokenize<'a>(source: &'a str, budget: &Budget) -> Result<(Vec<Toke
     }
     tokens.extend(line_start.is_none().then_some(Token::Newline));
     indent_to(0, &mut indents, &mut tokens);
+    tokens.shrink_to_fit();
     Ok((tokens, lease))
 }
 

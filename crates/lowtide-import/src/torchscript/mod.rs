@@ -27,7 +27,9 @@ use pickle::{Item, ItemId, Pickles};
 use reachable::Reachable;
 use syntax::{Class, Definition, Expression, Function};
 
-use crate::aten::{self, Catalogue};
+use crate::aten;
+use crate::heap_size::heap_size;
+use crate::program::Counted;
 use crate::zip::Archive;
 use crate::{Description, ImportOptions, OperatorUse, Program};
 
@@ -46,7 +48,7 @@ struct Module {
     operators: Vec<OperatorUse>,
 }
 
-pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn Program>> {
+pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn Counted>> {
     aten::reject_renaming(options)?;
     archive.require_little_endian()?;
     let version = read_version(archive)?;
@@ -99,7 +101,8 @@ fn read_version(archive: &Archive) -> Result<u32> {
 
 /// Class `__torch__.a.b.C` is in `code/__torch__/a/b.py`.
 fn read_code(archive: &Archive) -> Result<BTreeMap<String, Definition>> {
-    let (catalogue, mut definitions, mut total) = (Catalogue::new(), BTreeMap::new(), 0);
+    let _catalogue = archive.budget.lease(aten::CATALOGUE_BYTES)?;
+    let (mut shared, mut definitions, mut total) = (parser::Shared::new(), BTreeMap::new(), 0);
     let mut names: Vec<&str> = archive.names().collect();
     names.sort_unstable();
     for name in names {
@@ -111,7 +114,7 @@ fn read_code(archive: &Archive) -> Result<BTreeMap<String, Definition>> {
             Unsupported,
             "the model has more than the limit of {MAX_CODE_BYTES} bytes of code"
         );
-        let parsed = parser::parse(source.text()?, &catalogue, &archive.budget).map_err(|error| error.at(name))?;
+        let parsed = parser::parse(source.text()?, &mut shared, &archive.budget).map_err(|error| error.at(name))?;
         archive.budget.hold(parsed.len() * package.len())?;
         definitions.extend(parsed.into_iter().map(|(name, definition)| (format!("{package}.{name}"), definition)));
     }
@@ -179,4 +182,8 @@ impl Program for Module {
     fn trace(&self, builder: &mut Builder, arguments: &[Option<Tree<NodeId>>]) -> Result<Tree<NodeId>> {
         Interpreter::new(self, builder).run_entry(arguments)
     }
+}
+
+heap_size! {
+    Module { definitions, pickles, constants, entry, description, operators }
 }

@@ -1,13 +1,10 @@
 //! Parses expressions. PyTorch prints all arithmetic as calls, so there is no operator precedence.
 
-use std::sync::Arc;
-
 use lowtide_ir::{Result, bail};
 
-use super::builtins::Builtin;
 use super::lexer::{Token, unescape};
 use super::parser::{Parser, unexpected};
-use super::syntax::{Arguments, Callee, Expression, Operator, Type};
+use super::syntax::{Arguments, Callee, Expression, Type};
 
 impl Parser<'_> {
     /// One expression, or several that form a tuple without brackets.
@@ -180,12 +177,7 @@ impl Parser<'_> {
     }
 
     fn operator(&mut self, name: String) -> Callee {
-        let operator = self.operators.entry(name).or_insert_with_key(|name| {
-            self.budget.record(128, 512 + 2 * name.len());
-            let (builtin, lowering) = (Builtin::find(name), self.catalogue.find(name));
-            Arc::new(Operator { name: name.clone(), builtin, lowering })
-        });
-        Callee::Operator(operator.clone())
+        Callee::Operator(self.shared.operators.find(name, self.budget))
     }
 
     fn operator_on(&mut self, name: &str, positional: Vec<Expression>) -> Expression {

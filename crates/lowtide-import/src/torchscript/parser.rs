@@ -3,20 +3,33 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{Budget, Error, Result, ensure, error};
+use lowtide_ir::{Budget, Error, Result, ensure, error, fingerprint};
 
 use super::lexer::{MAX_NAME_BYTES, Token, tokenize, unescape};
-use super::syntax::{Class, Definition, Expression, Function, FunctionParameter, Operator, Slot, Statement, Type};
-use crate::aten::Catalogue;
+use super::syntax::{Class, Definition, Expression, Function, FunctionParameter, Operators, Slot, Statement, Type};
 
 /// Blocks and brackets inside one another. Bounds the stack of every walk over the tree.
 const MAX_NESTING: usize = 150;
 
+/// What the source files of one model have in common.
+pub(super) struct Shared {
+    pub operators: Operators,
+    /// By the fingerprint of their tokens. PyTorch writes a class again for each layer that differs in a constant.
+    methods: HashMap<u128, Arc<Function>>,
+}
+
+impl Shared {
+    pub fn new() -> Self {
+        Self { operators: Operators::new(), methods: HashMap::new() }
+    }
+}
+
 /// The definitions of a file, by their unqualified names.
-pub(super) fn parse(source: &str, catalogue: &Catalogue, budget: &Budget) -> Result<Vec<(String, Definition)>> {
+pub(super) fn parse(source: &str, shared: &mut Shared, budget: &Budget) -> Result<Vec<(String, Definition)>> {
+    // For the names and strings that are copied out of it.
     budget.hold(source.len())?;
-    let ((tokens, _lease), (locals, operators)) = (tokenize(source, budget)?, Default::default());
-    let mut parser = Parser { tokens, at: 0, nesting: 0, locals, operators, catalogue, budget };
+    let (tokens, _lease) = tokenize(source, budget)?;
+    let mut parser = Parser { tokens, at: 0, nesting: 0, locals: HashMap::new(), shared, budget };
     let mut definitions = Vec::new();
     loop {
         match parser.advance() {
@@ -43,8 +56,7 @@ pub(super) struct Parser<'a> {
     nesting: usize,
     /// The variables of the function being parsed.
     pub locals: HashMap<&'a str, Slot>,
-    pub operators: HashMap<String, Arc<Operator>>,
-    pub catalogue: &'a Catalogue,
+    pub shared: &'a mut Shared,
     pub budget: &'a Budget,
 }
 
@@ -167,14 +179,21 @@ impl<'a> Parser<'a> {
         self.open_block()?;
         while !self.accept_token(Token::Dedent) {
             match self.name()? {
-                "def" => _ = class.methods.insert(self.name()?.to_owned(), self.function()?),
+                "def" => _ = class.methods.insert(self.name()?.to_owned(), self.method()?),
                 "pass" | "__annotations__" | "__parameters__" | "__buffers__" => self.skip_line(),
                 name => {
-                    self.budget.charge(16, 128)?;
                     if self.accept(b':') {
-                        class.fields.push((name.to_owned(), self.declared_type()?));
+                        let before = self.budget.spent().bytes;
+                        self.budget.charge(16, 128)?;
+                        let declared = self.declared_type()?;
+                        if class.base == "NamedTuple" {
+                            class.fields.push((name.to_owned(), declared));
+                        } else {
+                            self.budget.release(self.budget.spent().bytes - before);
+                        }
                     }
                     if self.accept(b'=') {
+                        self.budget.charge(16, 160)?;
                         class.constants.insert(name.to_owned(), self.expression()?);
                     }
                     self.expect_token(Token::Newline)?;
@@ -182,6 +201,22 @@ impl<'a> Parser<'a> {
             }
         }
         Ok(Arc::new(class))
+    }
+
+    /// A method is shared with any that differs only in the type of its receiver, which nothing reads.
+    fn method(&mut self) -> Result<Arc<Function>> {
+        let (start, before) = (self.at, self.budget.spent().bytes);
+        let method = self.function()?;
+        let tokens = &self.tokens[start..self.at.min(self.tokens.len())];
+        let is_in_type = |token: &&Token| matches!(token, Token::Name(_) | Token::Symbol(b'.' | b':'));
+        let (receiver, rest) = tokens.split_at(2);
+        self.budget.spend(4 * tokens.len())?;
+        let key = fingerprint(&(receiver, &rest[rest.iter().take_while(is_in_type).count()..]));
+        let shared = self.shared.methods.entry(key).or_insert_with(|| method.clone());
+        if !Arc::ptr_eq(shared, &method) {
+            self.budget.release(self.budget.spent().bytes - before);
+        }
+        Ok(shared.clone())
     }
 
     fn function(&mut self) -> Result<Arc<Function>> {
@@ -202,6 +237,7 @@ impl<'a> Parser<'a> {
         })?;
         let returns = if self.accept(b'-') && self.accept(b'>') { self.declared_type()? } else { Type::default() };
         let body = self.block()?;
+        parameters.shrink_to_fit();
         Ok(Arc::new(Function { parameters, returns, body, slots: self.locals.len() }))
     }
 

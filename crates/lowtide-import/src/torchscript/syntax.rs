@@ -3,7 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::aten::Binding;
+use lowtide_ir::Budget;
+
+use super::builtins::Builtin;
+use crate::aten::{Binding, Catalogue};
+use crate::heap_size::{HeapSize, heap_size};
 
 /// An index into a function's local variables.
 pub(super) type Slot = usize;
@@ -26,7 +30,7 @@ pub(super) struct FunctionParameter {
 pub(super) struct Class {
     /// `Module`, `NamedTuple`, `Enum`, `ModuleInterface`, or nothing.
     pub base: String,
-    /// Declared attributes, in order.
+    /// Of a named tuple, in order.
     pub fields: Vec<(String, Type)>,
     /// `Final` attributes, enum members and lists of hooks.
     pub constants: HashMap<String, Expression>,
@@ -95,18 +99,94 @@ pub(super) enum Callee {
     Value(Box<Expression>),
 }
 
-/// An operator, looked up once for each source file.
+/// An operator, looked up once for each model.
 pub(super) struct Operator {
     /// Such as `aten::conv2d`.
     pub name: String,
     /// Its meaning for numbers, strings and containers, and for a tensor's shape.
-    pub builtin: Option<super::builtins::Builtin>,
+    pub builtin: Option<Builtin>,
     /// Its meaning for tensors.
     pub lowering: Option<Binding>,
+}
+
+/// The operators that a model's code has named so far.
+pub(super) struct Operators {
+    catalogue: Catalogue,
+    found: HashMap<String, Arc<Operator>>,
+}
+
+impl Operators {
+    pub fn new() -> Self {
+        Self { catalogue: Catalogue::new(), found: HashMap::new() }
+    }
+
+    pub fn find(&mut self, name: String, budget: &Budget) -> Arc<Operator> {
+        let operator = self.found.entry(name).or_insert_with_key(|name| {
+            budget.record(128, 384 + 2 * name.len());
+            Arc::new(Operator { name: name.clone(), builtin: Builtin::find(name), lowering: self.catalogue.find(name) })
+        });
+        operator.clone()
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Arguments {
     pub positional: Vec<Expression>,
     pub keywords: Vec<(Box<str>, Expression)>,
+}
+
+heap_size! {
+    Function { parameters, returns, body }
+    FunctionParameter { name, declared, default }
+    Class { base, fields, constants, methods }
+    Type { name, arguments }
+    Operator { name, lowering }
+    Arguments { positional, keywords }
+}
+
+impl HeapSize for Definition {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Function(function) => function.heap_bytes(),
+            Self::Class(class) => class.heap_bytes(),
+        }
+    }
+}
+
+impl HeapSize for Statement {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Assign(target, value) => target.heap_bytes() + value.heap_bytes(),
+            Self::Evaluate(value) | Self::Return(value) => value.heap_bytes(),
+            Self::If(condition, then, otherwise) => condition.heap_bytes() + then.heap_bytes() + otherwise.heap_bytes(),
+            Self::For(_, head, body) | Self::While(head, body) | Self::With(head, _, body) => {
+                head.heap_bytes() + body.heap_bytes()
+            }
+            Self::Fork(_, body) => body.heap_bytes(),
+        }
+    }
+}
+
+impl HeapSize for Expression {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::None | Self::Bool(_) | Self::Int(_) | Self::Float(_) | Self::Local(_) | Self::Constant(_) => 0,
+            Self::Str(text) | Self::Global(text) => text.heap_bytes(),
+            Self::Attribute(owner, name) => owner.heap_bytes() + name.heap_bytes(),
+            Self::Tuple(items) | Self::List(items) => items.heap_bytes(),
+            Self::Dict(entries) => entries.heap_bytes(),
+            Self::IsInstance(value, types) => value.heap_bytes() + types.heap_bytes(),
+            Self::Call(callee, arguments) => callee.heap_bytes() + arguments.heap_bytes(),
+        }
+    }
+}
+
+impl HeapSize for Callee {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Operator(operator) => operator.heap_bytes(),
+            Self::Method(owner, name) => owner.heap_bytes() + name.heap_bytes(),
+            Self::Value(value) => value.heap_bytes(),
+        }
+    }
 }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use lowtide_ir::{Error, Result, ensure, error};
 
 use super::{DataType, PartialShape, Tensor, find_string, map_entry, read_shape};
+use crate::heap_size::{HeapSize, heap_size};
 use crate::protobuf::Message;
 
 /// They are searched one by one, at every round of a loop.
 const MAX_ATTRIBUTES: usize = 256;
-/// A node, and its entries in the tables that link, schedule and trace it.
+/// A node, and its entries in the tables that trace it.
 const NODE_BYTES: usize = 160;
 
 #[derive(Default)]
@@ -182,5 +183,21 @@ impl Attribute {
             }
         }
         Ok(Self::List { ints, texts })
+    }
+}
+
+heap_size! {
+    NodeDef { name, op, inputs, attributes }
+}
+
+impl HeapSize for Attribute {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Int(_) | Self::Float(_) | Self::Unbound => 0,
+            Self::Text(text) => text.heap_bytes(),
+            Self::Shape(shape) => shape.heap_bytes(),
+            Self::Tensor(tensor) => tensor.heap_bytes(),
+            Self::List { ints, texts } => ints.heap_bytes() + texts.heap_bytes(),
+        }
     }
 }

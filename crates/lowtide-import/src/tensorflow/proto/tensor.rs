@@ -9,6 +9,7 @@ use lowtide_ir::{ensure, error};
 use super::find;
 use super::schema::{TENSOR_CONTENT, listed_in};
 use super::spelled::{SPELLED_FIELD, Spelled};
+use crate::heap_size::{HeapSize, heap_size};
 use crate::listed::Lists;
 use crate::protobuf::Message;
 
@@ -202,4 +203,19 @@ pub(crate) fn stored_tensor(content: Storage, ty: TensorType) -> Result<Constant
         return Array::from_bytes(ty, &content.to_vec()?).map(Constant::literal);
     }
     Constant::stored(content, ty.dtype, Layout::contiguous(&ty.shape))
+}
+
+heap_size! {
+    PartialShape { 0 }
+}
+
+impl HeapSize for Tensor {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Whole(constant) => constant.heap_bytes(),
+            Self::Repeating(head, shape) => head.heap_bytes() + shape.heap_bytes(),
+            Self::Strings(strings) => strings.heap_bytes(),
+            Self::Unsupported(error) => error.heap_bytes(),
+        }
+    }
 }

@@ -17,8 +17,8 @@ pub(super) fn run(pickle: &[u8], budget: &Budget, lease: &mut Lease) -> Result<(
     let mut machine = Machine { items, budget, lease, bytes: pickle, stack, marks, memo };
     for _ in 0..MAX_OPCODES {
         budget.spend(8)?;
-        // For a place on the stack or in the memo, and then in a container.
-        machine.lease.grow(32)?;
+        // For a place on the stack, and then in a container.
+        machine.lease.grow(16)?;
         match machine.take(1)?[0] {
             b'.' => return machine.pop().map(|top| (machine.items, top)),
             opcode => machine.step(opcode)?,
@@ -45,6 +45,7 @@ impl<'a> Machine<'a> {
             b'(' => self.marks.push(self.stack.len()),
             b'q' | b'r' => {
                 let (key, top) = (self.unsigned(if opcode == b'q' { 1 } else { 4 })?, self.pop()?);
+                self.lease.grow(48)?;
                 self.memo.insert(key, top);
                 self.stack.push(top);
             }

@@ -12,6 +12,7 @@ use lowtide_ir::{DType, Error, Result, Storage, error};
 
 use super::lexer::MAX_NAME_BYTES;
 use crate::aten::StoredTensor;
+use crate::heap_size::{HeapSize, heap_size};
 use crate::zip::Archive;
 
 /// An object with more attributes than this gets an index.
@@ -59,20 +60,6 @@ impl Item {
             _ => &mut [],
         }
     }
-
-    /// With what it points to, but for a tensor, which counts itself.
-    fn bytes(&self) -> usize {
-        size_of::<Self>()
-            + match self {
-                Self::Tuple(items) | Self::List(items) | Self::Dict(items) => 24 + size_of_val(&items[..]),
-                // Objects share the name of their class with its global, which is not kept.
-                Self::Str(text) | Self::Global(text) | Self::Storage(text, _) => 40 + text.len(),
-                Self::Object { class, .. } | Self::Enum { class, .. } => {
-                    (40 + class.len()).div_ceil(Arc::strong_count(class).saturating_sub(1).max(1))
-                }
-                _ => 0,
-            }
-    }
 }
 
 /// The items of all pickles of an archive.
@@ -96,6 +83,7 @@ impl Pickles {
         let (items, top) = machine::run(&archive.read(&format!("{name}.pkl"))?.bytes, budget, &mut lease)?;
         lease.grow(items.len() * (size_of::<Option<usize>>() + size_of::<Step>()))?;
         let mut walk = Walk::new(items, top);
+        budget.hold(walk.steps.iter().map(|step| size_of::<Item>() + walk.items[step.item].heap_bytes()).sum())?;
         let mut storages = HashMap::new();
         for position in 0..walk.steps.len() {
             if let Item::View(view) = &walk.items[walk.steps[position].item] {
@@ -112,7 +100,6 @@ impl Pickles {
                 walk.items[walk.steps[position].item] = Item::Tensor(Box::new(tensor));
             }
         }
-        budget.hold(walk.steps.iter().map(|step| walk.items[step.item].bytes()).sum())?;
         self.items.reserve_exact(walk.steps.len());
         self.items.extend(walk.into_reached(first));
         (first..self.items.len()).try_for_each(|id| self.index(id, archive))?;
@@ -231,5 +218,21 @@ impl Walk {
             }
             item
         })
+    }
+}
+
+heap_size! {
+    Pickles { items, indexes }
+}
+
+impl HeapSize for Item {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::None | Self::Bool(_) | Self::Int(_) | Self::Float(_) | Self::View(_) => 0,
+            Self::Str(text) | Self::Global(text) | Self::Storage(text, _) => text.heap_bytes(),
+            Self::Object { class, .. } | Self::Enum { class, .. } => class.heap_bytes(),
+            Self::Tuple(items) | Self::List(items) | Self::Dict(items) => items.heap_bytes(),
+            Self::Tensor(tensor) => tensor.heap_bytes(),
+        }
     }
 }
