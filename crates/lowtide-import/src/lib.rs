@@ -55,7 +55,7 @@ pub fn open_within(
     budget.release(estimate.bytes.saturating_sub(kept));
     budget.hold(kept.saturating_sub(estimate.bytes))?;
     let table_bytes = counted / 3;
-    let spent = Spent { bytes: estimate.bytes.saturating_sub(table_bytes).max(kept), ..estimate };
+    let spent = Spent { bytes: estimate.bytes.max(counted) - table_bytes, ..estimate };
     Ok(Box::new(Parsed { program, spent, table_bytes }))
 }
 

@@ -17,7 +17,7 @@ const FREE_INFLATION: u64 = 4;
 /// What the runtime keeps for an entry's checksum until it has verified it, beside the name.
 const CHECK_BYTES: usize = 160;
 /// What it keeps for a compressed tensor, and counts for itself once the file is open.
-const DECODER_BYTES: usize = 448;
+const DECODER_BYTES: usize = 528;
 
 pub(crate) struct Archive {
     zip: ZipArchive<Reader>,

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 
 use lowtide_ir::{Decoder, Result, Storage};
+use lowtide_memory::interrupt;
 
 use super::BLOCK;
 
@@ -61,6 +62,7 @@ impl Cursors {
         let (mut decoder, mut bytes, blocks) = (decoder.fork(), Vec::new(), stream.size.div_ceil(BLOCK));
         let spacing = blocks.div_ceil(MARKS).max(LATEST);
         for block in first..=index {
+            interrupt::check()?;
             let is_marked = self.marks.iter().any(|mark| (mark.stream, mark.next_block) == (id, block));
             if block > 0 && block % spacing == 0 && !is_marked {
                 if self.marks.len() == MARKS {

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use lowtide_ir::{ByteSource, Decoder, Result, Storage, ensure};
+use lowtide_memory::interrupt;
 
 use super::BLOCK;
 use super::copy::{self, FileCopy};
@@ -132,8 +133,10 @@ impl Decoded {
             let (Stream { input, decoder, size }, start) = (&entry.stream, end);
             let mut decoder = decoder.fork();
             // In pieces that stay in the cache, for a decoder that goes on to sum them.
-            let mut pieces = bytes[start..][..*size].chunks_mut(16 * BLOCK);
-            pieces.try_for_each(|piece| decoder.decode(input, piece)).map_err(|error| self.file.named_in(error))?;
+            for piece in bytes[start..][..*size].chunks_mut(16 * BLOCK) {
+                interrupt::check()?;
+                decoder.decode(input, piece).map_err(|error| self.file.named_in(error))?;
+            }
             (entry.start, end) = (Some(start), start + size.next_multiple_of(ALIGNMENT));
         }
         state.entries.shrink_to_fit();

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use lowtide_ir::{ByteSource, Checksum, Error, Result, Storage, error};
-use lowtide_memory::{HUGE_PAGE, Thread};
+use lowtide_memory::{HUGE_PAGE, Thread, interrupt};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::BLOCK;
@@ -18,6 +18,9 @@ const PIECE: usize = 16;
 
 /// The blocks that a thread takes at a time: whole huge pages, mostly, which it has the kernel clear.
 const SHARE: usize = 256;
+
+/// The shares between two looks for an interrupt, which only the calling thread can see: about 50 ms of reading.
+const ROUND: usize = 32;
 
 /// More threads than these would only wait for memory.
 const MAX_READERS: usize = 4;
@@ -99,22 +102,15 @@ impl GuardedFile {
         let mut parts = state.checks.parts(SHARE * BLOCK);
         let mut later_parts = &mut parts[..];
         let shares = bytes.chunks_mut(SHARE * BLOCK).zip(state.hashes.chunks_mut(SHARE)).enumerate();
-        let shares = Mutex::new(shares.map(|(index, (bytes, hashes))| {
+        let mut shares = shares.map(|(index, (bytes, hashes))| {
             let count = later_parts.partition_point(|part| part.range.start / (SHARE * BLOCK) == index);
             let parts = later_parts.split_off_mut(..count).unwrap_or_default();
             Share { first_block: index * SHARE, bytes, hashes, parts }
-        }));
-        let (next, outcome) = (|| lock(&shares).next(), Mutex::new(Ok(())));
-        let read = || {
-            if let Err(error) = std::iter::from_fn(&next).try_for_each(|share| self.read_share(share, holes)) {
-                *lock(&outcome) = Err(error);
-            }
-        };
-        match threads.min(MAX_READERS).min(blocks / SHARE / 2) {
-            0 | 1 => read(),
-            readers => Thread::run_on(readers, c"lowtide-read", &read),
+        });
+        while shares.len() > 0 {
+            interrupt::check()?;
+            self.read_shares(shares.by_ref().take(ROUND), holes, threads)?;
         }
-        lock(&outcome).clone()?;
         state.checks.settle(&parts, &self.path)?;
         state.copy = FileCopy::new(bytes);
         holes.iter().for_each(|hole| state.copy.release(hole.clone()));
@@ -142,6 +138,28 @@ impl GuardedFile {
 
     pub fn drop_buffer(&self) {
         lock(&self.state).latest = None;
+    }
+
+    fn read_shares<'a>(
+        &self,
+        shares: impl ExactSizeIterator<Item = Share<'a>> + Send,
+        holes: &[Range<usize>],
+        threads: usize,
+    ) -> Result<()> {
+        let readers = threads.min(MAX_READERS).min(shares.len() / 2);
+        let (shares, outcome) = (Mutex::new(shares), Mutex::new(Ok(())));
+        let read = || {
+            let mut mine = std::iter::from_fn(|| lock(&shares).next());
+            if let Err(error) = mine.try_for_each(|share| self.read_share(share, holes)) {
+                *lock(&outcome) = Err(error);
+            }
+        };
+        if readers > 1 {
+            Thread::run_on(readers, c"lowtide-read", &read)
+        } else {
+            read()
+        }
+        lock(&outcome).clone()
     }
 
     /// It allocates nothing, since a thread that did would leave a malloc arena behind.
