@@ -87,16 +87,20 @@ impl Pickles {
         let mut storages = HashMap::new();
         for position in 0..walk.steps.len() {
             if let Item::View(view) = &walk.items[walk.steps[position].item] {
-                let (key, dtype, offset, [sizes, strides]) = walk.view(**view)?;
+                let [storage, offset, sizes, strides] = **view;
+                let (Item::Storage(key, dtype), Item::Int(offset)) = (&walk.items[storage], &walk.items[offset]) else {
+                    return Err(damaged("a tensor has no data"));
+                };
+                let (sizes, strides) = (walk.ints(sizes)?, walk.ints(strides)?);
                 let path = walk.path(position, name);
                 budget.spend(64 + (key.len() + path.len()) / 4)?;
-                if !storages.contains_key(&key) {
+                if !storages.contains_key(key) {
                     lease.grow(4 * size_of::<(Arc<str>, Storage)>())?;
                     let storage = archive.tensor(&format!("{name}/{key}"), &path)?;
                     self.stored_bytes += storage.size();
                     storages.insert(key.clone(), storage);
                 }
-                let tensor = StoredTensor::new(storages[&key].clone(), dtype, offset, &sizes, &strides, budget)?;
+                let tensor = StoredTensor::new(storages[key].clone(), *dtype, *offset, &sizes, &strides, budget)?;
                 walk.items[walk.steps[position].item] = Item::Tensor(Box::new(tensor));
             }
         }
@@ -188,14 +192,6 @@ impl Walk {
         }
         parts.reverse();
         parts.join(".")
-    }
-
-    /// The storage's key and type, the offset, and the sizes and strides.
-    fn view(&self, [storage, offset, sizes, strides]: [ItemId; 4]) -> Result<(Arc<str>, DType, i64, [Vec<i64>; 2])> {
-        let (Item::Storage(key, dtype), Item::Int(offset)) = (&self.items[storage], &self.items[offset]) else {
-            return Err(damaged("a tensor has no data"));
-        };
-        Ok((key.clone(), *dtype, *offset, [self.ints(sizes)?, self.ints(strides)?]))
     }
 
     fn ints(&self, id: ItemId) -> Result<Vec<i64>> {
