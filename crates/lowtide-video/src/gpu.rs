@@ -19,8 +19,6 @@ impl Hardware for Gpu {
     }
 
     fn decoder_bytes(&self, setup: &DecoderSetup) -> Result<usize> {
-        // This is the first that a feed's thread asks of the device.
-        self.0.dedicate_thread()?;
         self.0.decoder_bytes(&coding(&setup.format)).map_err(|error| match error.kind() {
             // As any other stream that cannot be played.
             ErrorKind::Unsupported => Error::new(ErrorKind::Feed, error.message()),
@@ -47,11 +45,9 @@ impl Hardware for Gpu {
 }
 
 fn coding(format: &Format) -> Coding {
-    let Format { reference_frames, reordered_frames, dpb_frames, .. } = *format;
-    let (codec, kept_pictures) = match format.codec {
-        // A camera that declares no buffer seldom needs all that its level allows.
-        Codec::H264 => (video::Codec::H264, dpb_frames.min(reference_frames + reordered_frames).max(reference_frames)),
-        Codec::H265 => (video::Codec::H265, dpb_frames),
+    let codec = match format.codec {
+        Codec::H264 => video::Codec::H264,
+        Codec::H265 => video::Codec::H265,
     };
     let chroma = match format.chroma {
         Chroma::Gray => video::Chroma::Gray,
@@ -60,7 +56,7 @@ fn coding(format: &Format) -> Coding {
         Chroma::Yuv444 => video::Chroma::Yuv444,
     };
     let (width, height) = (format.coded_width, format.coded_height);
-    Coding { codec, chroma, bits: format.bit_depth.into(), width, height, kept_pictures }
+    Coding { codec, chroma, bits: format.bit_depth.into(), width, height, kept_pictures: format.dpb_frames }
 }
 
 struct GpuDecoder {

@@ -42,12 +42,6 @@ impl VideoDevice {
     /// What stays in a context once it has decoded: NVDEC's code, and pages that the driver keeps for small buffers.
     pub const SHARED_BYTES: usize = 16 << 20;
 
-    /// For a thread that only serves a feed. Without this, its waits would fail while another library captures a CUDA
-    /// graph, and would spoil that graph.
-    pub fn dedicate_thread(&self) -> Result<()> {
-        self.stream.context.device.driver.relax_capture_mode().map(std::mem::forget)
-    }
-
     /// What an [`Nvdec`] will hold. Refuses what this card cannot decode.
     pub fn decoder_bytes(&self, coding: &Coding) -> Result<usize> {
         coding.check(Cuvid::get()?, &*self.stream.context.enter()?)?;
