@@ -170,8 +170,8 @@ impl<'a> Tracer<'a> {
             return Ok(Outcome::Dead);
         }
         let Some(operator) = node.operator else { return Err(ops::refusal(&node.def)) };
-        match activation.caller.as_ref().filter(|_| operator.is_check) {
-            // Inside its function, every assertion is named `Assert`.
+        match activation.caller.as_ref().filter(|_| operator.is_check && !node.def.name.contains('/')) {
+            // Inside its function an assertion is often named just `Assert`, which does not say which one it is.
             Some(caller) => {
                 self.builder.budget().hold(caller.len() + node.def.name.len())?;
                 self.builder.set_origin(format!("{caller}/{}", node.def.name));
