@@ -106,7 +106,8 @@ class MemoryPlan(Table):
 
     Attributes:
         arena_bytes: Intermediate tensors and scratch, for all concurrent calls together.
-        plan_bytes: The compiled steps, and on the CPU the parsed program.
+        plan_bytes: The compiled steps.
+        program_bytes: The parsed file. It is part of `weights_bytes` on the CPU, and of `host_bytes` on a GPU.
         device_bytes: The stacks of the CPU's threads, or an estimate of a GPU's context and code.
         total_bytes: A memory limit of this size is enough.
         host_bytes: For a GPU, the most that lowtide takes on the host, apart from the driver and NVRTC.

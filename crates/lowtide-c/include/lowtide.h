@@ -519,10 +519,11 @@ typedef struct lowtide_memory_plan {
     lowtide_device device;
     /// A memory limit of this size is enough.
     int64_t total_bytes;
+    /// On the CPU it includes the parsed program.
     int64_t weights_bytes;
     /// Intermediate tensors and scratch, for all concurrent calls together.
     int64_t arena_bytes;
-    /// The compiled steps, and on the CPU the parsed program.
+    /// The compiled steps.
     int64_t plan_bytes;
     /// The stacks of the CPU's threads, or an estimate of a GPU's context and code.
     int64_t device_bytes;

@@ -23,10 +23,11 @@ pub struct lowtide_memory_plan {
     pub device: lowtide_device,
     /// A memory limit of this size is enough.
     pub total_bytes: i64,
+    /// On the CPU it includes the parsed program.
     pub weights_bytes: i64,
     /// Intermediate tensors and scratch, for all concurrent calls together.
     pub arena_bytes: i64,
-    /// The compiled steps, and on the CPU the parsed program.
+    /// The compiled steps.
     pub plan_bytes: i64,
     /// The stacks of the CPU's threads, or an estimate of a GPU's context and code.
     pub device_bytes: i64,

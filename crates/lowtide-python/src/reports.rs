@@ -108,6 +108,7 @@ pub fn plan<'py>(
             precision: plan.precision.to_string(),
             weights_bytes: plan.weights_bytes,
             arena_bytes: plan.arena_bytes,
+            program_bytes: plan.program_bytes,
             plan_bytes: plan.plan_bytes,
             device_bytes: plan.device_bytes,
             total_bytes: plan.total_bytes,

@@ -27,8 +27,11 @@ pub struct MemoryPlan {
     pub precision: Precision,
     /// A GPU's context and code, or the stacks of the CPU's threads. For a GPU it is an estimate.
     pub device_bytes: usize,
+    /// What the model holds at any shape, and keeps when it is trimmed.
     pub weights_bytes: usize,
-    /// The compiled steps, and on the CPU the parsed program that they are made from.
+    /// The parsed file, from which plans are made. It is part of `weights_bytes` on the CPU, and of `host_bytes` on a GPU.
+    pub program_bytes: usize,
+    /// The compiled steps.
     pub plan_bytes: usize,
     /// Intermediate tensors and scratch, for all concurrent calls together.
     pub arena_bytes: usize,
@@ -128,10 +131,10 @@ impl Planner {
         let running = weights_bytes.saturating_add(plan_bytes).saturating_add(arena_bytes);
         let largest = running.max(source.loading_bytes(device, plan.precision));
         let (program_bytes, workspace_bytes) = (source.heap_bytes(), workspace_bytes.max(source.parsing_bytes));
-        let (plan_bytes, beside_largest, host_bytes) = if device == Device::Cpu {
-            (plan_bytes + program_bytes, program_bytes + workspace_bytes.saturating_sub(FREE_WORKSPACE_BYTES), 0)
+        let (weights_bytes, beside_largest, host_bytes) = if device == Device::Cpu {
+            (weights_bytes + program_bytes, program_bytes + workspace_bytes.saturating_sub(FREE_WORKSPACE_BYTES), 0)
         } else {
-            (plan_bytes, 0, program_bytes + workspace_bytes + source.files.bytes() + host_plan_bytes(&plan, device))
+            (weights_bytes, 0, program_bytes + workspace_bytes + source.files.bytes() + host_plan_bytes(&plan, device))
         };
         let arena = ArenaMap::of(&plan);
         MemoryPlan {
@@ -140,6 +143,7 @@ impl Planner {
             precision: plan.precision,
             device_bytes,
             weights_bytes,
+            program_bytes,
             plan_bytes,
             arena_bytes,
             total_bytes: largest.saturating_add(device_bytes + beside_largest),
@@ -169,13 +173,14 @@ impl MemoryPlan {
         let device = if self.device == Device::Cpu { "threads" } else { "context and code" };
         let parts = [self.weights_bytes, self.arena_bytes, self.plan_bytes, self.device_bytes];
         let loading = parts.into_iter().fold(self.total_bytes, usize::saturating_sub);
-        let mut rows = vec![
-            ("weights".to_owned(), self.weights_bytes),
+        let mut rows = vec![("weights".to_owned(), self.weights_bytes)];
+        rows.extend((self.device == Device::Cpu).then(|| ("  parsed program".to_owned(), self.program_bytes)));
+        rows.extend([
             ("arena".to_owned(), self.arena_bytes),
             (format!("  scratch, at most{mark}"), self.scratch_bytes),
             (format!("plan{mark}"), self.plan_bytes),
             (format!("{device}{mark}"), self.device_bytes),
-        ];
+        ]);
         rows.extend((loading > 0).then(|| ("more while loading or planning".to_owned(), loading)));
         rows.push((format!("total{mark}"), self.total_bytes));
         rows.extend((self.host_bytes > 0).then(|| ("on the host, at most".to_owned(), self.host_bytes)));

@@ -140,6 +140,7 @@ impl Planned {
             "weights_bytes": plan.weights_bytes,
             "arena_bytes": plan.arena_bytes,
             "scratch_bytes": plan.scratch_bytes,
+            "program_bytes": plan.program_bytes,
             "plan_bytes": plan.plan_bytes,
             "device_bytes": plan.device_bytes,
             "total_bytes": plan.total_bytes,
