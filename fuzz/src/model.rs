@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use lowtide_compile::{FilterShape, Kernel, Options, Plan, Precision, ReadRows, Target, WriteBytes};
+use lowtide_error::{ErrorKind, Result, error};
 use lowtide_import::{Files, ImportOptions};
-use lowtide_ir::{Array, Builder, DType, ErrorKind, Graph, NodeId, Op, Result, Scalar, Storage, TensorType, Tree};
-use lowtide_ir::{error, evaluate};
+use lowtide_ir::evaluate;
+use lowtide_ir::{Array, Builder, DType, Graph, NodeId, Op, Scalar, Storage, TensorType, Tree};
 use serde_json::Value;
 
 use crate::case::{CALL, Case};

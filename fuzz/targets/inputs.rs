@@ -18,9 +18,10 @@ mod npz;
 mod shape;
 
 use libfuzzer_sys::{Corpus, fuzz_target};
+use lowtide_memory::{Bytes};
+use lowtide_error::{Error, Result, error};
 use lowtide_import::Parameter;
-use lowtide_ir::{Array, DType, Error, Layout, Result, Scalar, TensorType, Tree, error};
-use lowtide_memory::Bytes;
+use lowtide_ir::{Array, DType, Layout, Scalar, TensorType, Tree};
 
 fn damaged(format: &str, cause: impl std::fmt::Display) -> Error {
     error!(Input, "the {format} file is damaged: {cause}")

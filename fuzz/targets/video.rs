@@ -3,7 +3,7 @@
 #![no_main]
 
 use libfuzzer_sys::{Corpus, fuzz_target};
-use lowtide_ir::ErrorKind;
+use lowtide_error::ErrorKind;
 
 fuzz_target!(|data: &[u8]| -> Corpus {
     lowtide_fuzz::watch(data, || {

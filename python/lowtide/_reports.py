@@ -139,6 +139,7 @@ class MemoryPlan(Table):
     estimates: tuple[str, ...] = ()
     host_bytes: int = 0
     card: str | None = None
+    program_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ use std::mem::{ManuallyDrop, MaybeUninit, transmute};
 use std::{ptr, slice};
 
 use lowtide::{Argument, Tensor, Value};
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::handle::Handle;
 use crate::model::lowtide_argument;

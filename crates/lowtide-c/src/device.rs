@@ -1,7 +1,7 @@
 //! Devices and precision
 
 use lowtide::{Device, Precision};
-use lowtide_ir::{Result, bail, error};
+use lowtide_error::{Result, bail, error};
 
 use crate::error::{Status, give};
 use crate::pointer::{Out, Text, size};

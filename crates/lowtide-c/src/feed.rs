@@ -5,7 +5,7 @@ use std::ptr::null;
 use std::time::Duration;
 
 use lowtide::{Feed, FeedState, Frame, Tensor, Tree};
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 use crate::error::{Status, attempt, freeing, give, quietly};
 use crate::feed_options::{lowtide_feed_options, read_feed_options};

@@ -3,7 +3,7 @@
 use std::ptr::null;
 
 use lowtide::FeedGroup;
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::error::{Status, attempt, freeing, give};
 use crate::feed::{keep, lowtide_feed, lowtide_frame, read_timeout};

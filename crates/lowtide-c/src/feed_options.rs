@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lowtide::{FeedOptions, Pixels, Region, Transport};
-use lowtide_ir::{Result, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
 
 use crate::options::{check_reserved, unless_zero};
 use crate::pointer::{Extensible, Items, Text, size};

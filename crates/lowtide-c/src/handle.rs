@@ -7,7 +7,7 @@ use std::ffi::c_char;
 use std::ptr;
 use std::sync::Arc;
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::pointer::check_pointer;
 

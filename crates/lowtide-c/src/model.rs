@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use lowtide::{Model, Tensor, TensorType, Tree, Value};
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::arguments::{with_arguments, with_outputs};
 use crate::device::{lowtide_precision, precision_code};

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::time::Duration;
 
 use lowtide::{ChannelOrder, Image, ImageLayout, Interpolation, ModelOptions, Rounding, RuntimeOptions};
-use lowtide_ir::{Result, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
 
 use crate::device::{lowtide_device, lowtide_precision, read_precision};
 use crate::pointer::{Extensible, Items, Text, Versioned, size};

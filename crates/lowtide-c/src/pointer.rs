@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{ptr, slice};
 
-use lowtide_ir::{Result, ensure, error};
+use lowtide_error::{Result, ensure, error};
 
 /// More than any call needs, and less than any negative number that was converted to `size_t`.
 const MAX_ITEMS: usize = 1 << 16;

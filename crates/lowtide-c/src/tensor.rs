@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use lowtide::{Blob, DType, Device, MAX_RANK, Tensor, Tree};
-use lowtide_ir::{Result, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
 
 use crate::device::{lowtide_device, lowtide_device_kind};
 use crate::error::{Status, attempt, quietly};

@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::sync::Arc;
 
 use lowtide::{Tensor, Tree, Value};
-use lowtide_ir::{Error, Result, bail, ensure, error};
+use lowtide_error::{Error, Result, bail, ensure, error};
 
 use crate::arguments::{view_of_tensor, view_of_value};
 use crate::error::{Status, freeing, give, quietly};

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use lowtide::{Array, DType, Dimension, Parameter, Result, Tensor, TensorType, Tree, Value};
-use lowtide_ir::{bail, ensure, error};
+use lowtide_error::{bail, ensure, error};
 
 use crate::files::{self, Contents, Picture};
 use crate::literal;

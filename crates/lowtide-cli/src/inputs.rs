@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use lowtide::{Argument, Bytes, DType, Device, Dimension, Error, ErrorKind, Model, ModelOptions, Parameter, Purpose};
 use lowtide::{Result, RuntimeOptions, Tensor, TensorType, Tree, Value};
-use lowtide_ir::ensure;
+use lowtide_error::ensure;
 
 use crate::bind::{Input, bind, rebind, split_name};
 use crate::files::Picture;

@@ -27,7 +27,7 @@ use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use clap::{Parser, Subcommand};
-use lowtide_ir::error;
+use lowtide_error::error;
 
 use crate::commands::{bench, inspect, plan, run, soak, watch};
 pub use crate::flags::own_process;

@@ -1,7 +1,7 @@
 //! Arguments written on the command line: `16000`, `0.5`, `true`, `None`, `[224, 224]`.
 
 use lowtide::{Array, DType, Parameter, Result, Scalar, TensorType, Tree};
-use lowtide_ir::{bail, ensure};
+use lowtide_error::{bail, ensure};
 use serde_json::Value;
 
 /// The value for `parameter`: a tensor unless it declares a plain type. `None` if the text is no such literal.

@@ -4,7 +4,7 @@
 use std::fmt::Display;
 
 use lowtide::{Bytes, Result};
-use lowtide_ir::bail;
+use lowtide_error::bail;
 
 /// Below this the kernel is not asked, since asking would slow a run over many small pictures.
 const SMALL_BYTES: usize = 4 << 20;
@@ -13,7 +13,7 @@ pub fn check(bytes: usize, what: impl Display) -> Result<()> {
     if bytes < SMALL_BYTES {
         return Ok(());
     }
-    match lowtide_memory::host_room().into_iter().chain(free_bytes()).min() {
+    match lowtide_os::host_room().into_iter().chain(free_bytes()).min() {
         Some(room) if bytes > room => bail!(
             MemoryLimit,
             "no room for {what}: {} is needed, and this machine or container has {} left. Use a smaller input",

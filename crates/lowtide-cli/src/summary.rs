@@ -1,7 +1,7 @@
 //! Describes one output, for a reader or as JSON.
 
 use lowtide::{Result, Scalar};
-use lowtide_ir::bail;
+use lowtide_error::bail;
 use serde_json::{Value, json};
 
 use crate::json::scalar;

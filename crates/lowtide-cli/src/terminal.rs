@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use lowtide::{Error, Result};
-use lowtide_ir::bail;
+use lowtide_error::bail;
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy)]

@@ -9,7 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowtide_ir::{Array, Result};
+use lowtide_error::Result;
+use lowtide_ir::Array;
 
 use crate::{Conv, FilterPart, FilterShape, Kernel, Plan};
 

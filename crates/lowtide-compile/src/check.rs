@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 use crate::{ALIGNMENT, BufferId, Operand, Place, Plan};
 

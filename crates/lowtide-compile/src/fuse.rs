@@ -6,8 +6,9 @@
 
 use std::collections::HashMap;
 
+use lowtide_error::Result;
 use lowtide_ir::inverse_permutation;
-use lowtide_ir::{BinaryOp, Builder, Constant, DType, Graph, Layout, NodeId, Op, Result, Scalar, UnaryOp};
+use lowtide_ir::{BinaryOp, Builder, Constant, DType, Graph, Layout, NodeId, Op, Scalar, UnaryOp};
 
 use crate::usage::Usage;
 use crate::{Activation, Map};

@@ -17,7 +17,8 @@ mod rewrite;
 mod usage;
 mod weight;
 
-use lowtide_ir::{Graph, Result};
+use lowtide_error::Result;
+use lowtide_ir::Graph;
 
 pub use backend::{Backend, Call, Executable, Lane, Memory, Precision, ReadRows, Target, WriteBytes};
 pub use check::check;

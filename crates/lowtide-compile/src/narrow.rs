@@ -6,7 +6,8 @@
 
 use std::ops::Range;
 
-use lowtide_ir::{Builder, Graph, MAX_RANK, Node, NodeId, Op, Result, Span};
+use lowtide_error::Result;
+use lowtide_ir::{Builder, Graph, MAX_RANK, Node, NodeId, Op, Span};
 
 /// What the pass holds for each node, beside the graph that it makes.
 pub const BYTES_PER_NODE: usize = size_of::<Demand>() + size_of::<Option<Shortcut>>() + 64;

@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use lowtide_ir::{Error, TensorType, error};
+use lowtide_error::{Error, error};
+use lowtide_ir::TensorType;
 
 use crate::{Kernel, Precision, Weight};
 

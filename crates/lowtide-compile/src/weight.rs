@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use lowtide_ir::{
-    Array, Constant, DType, Result, Stream, TensorType, Workspace, ensure, error, fingerprint, interrupt,
-};
+use lowtide_error::{Result, ensure, error};
+use lowtide_ir::{Array, Constant, DType, Stream, TensorType, fingerprint};
+use lowtide_memory::Workspace;
+use lowtide_os::interrupt;
 
 use crate::{ALIGNMENT, FilterShape, Lane, Target, WriteBytes};
 

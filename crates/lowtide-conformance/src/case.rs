@@ -3,8 +3,9 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
 
-use lowtide_ir::{Array, Builder, Constant, DType, Graph, Layout, NodeId, Result, Scalar, TensorType};
-use lowtide_ir::{ensure, evaluate};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::evaluate;
+use lowtide_ir::{Array, Builder, Constant, DType, Graph, Layout, NodeId, Scalar, TensorType};
 
 use crate::compare::Bound;
 use crate::random::Random;

@@ -1,7 +1,8 @@
 //! How close a result must be to the reference's.
 
 use lowtide_compile::Precision;
-use lowtide_ir::{Array, DType, Result, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Array, DType};
 
 /// What a float's error is measured against, beside the float itself. Integers and bools are always exact.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use lowtide_compile::{ALIGNMENT, Memory};
-use lowtide_ir::{Result, bail, error};
+use lowtide_error::{Result, bail, error};
 
 /// The gap around each buffer.
 pub(crate) const GUARD_BYTES: usize = 2 * ALIGNMENT;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lowtide_compile::{ALIGNMENT, Backend, Call, Executable, InputLayout, Lane, Memory, Options, Place, Plan, Target};
-use lowtide_ir::{Array, ErrorKind, Result, bail, ensure};
+use lowtide_error::{ErrorKind, Result, bail, ensure};
+use lowtide_ir::Array;
 
 use crate::case::Fixture;
 use crate::compare::compare;

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use lowtide_compile::{Backend, Lane, Precision};
-use lowtide_ir::{Result, error};
+use lowtide_error::{Result, error};
 
 use crate::harness::Harness;
 use crate::{Case, cases};

@@ -8,7 +8,8 @@ use std::time::Duration;
 use lowtide_compile::{Action, Backend, Call, Executable, FilterShape, Kernel, Lane, Memory, Operand, Place, Plan};
 use lowtide_compile::{Precision, ReadRows, Target, WriteBytes};
 use lowtide_conformance::{Case, HostMemory, Report, Settings, cases, run_cases};
-use lowtide_ir::{Result, UnaryOp, evaluate};
+use lowtide_error::Result;
+use lowtide_ir::{UnaryOp, evaluate};
 
 /// A back end for unary operators and copies of f32, with one flaw.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use lowtide_compile::{
     Backend, Conv, FilterShape, Kernel, Lane, Memory, Plan, Precision, ReadRows, Target, WriteBytes,
 };
-use lowtide_ir::{Result, bail, ensure};
-use lowtide_memory::page_size;
+use lowtide_error::{Result, bail, ensure};
+use lowtide_os::page_size;
 
 use crate::Isa;
 use crate::conv::{ExpandedJob, Packing};

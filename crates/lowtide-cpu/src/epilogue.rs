@@ -7,7 +7,7 @@ use std::ptr::null;
 
 use lowtide_compile::{Activation, BufferId, Conv};
 use lowtide_ir::{BinaryOp, UnaryOp};
-use lowtide_memory::FloatMode;
+use lowtide_os::FloatMode;
 
 use crate::copy::Matrix;
 use crate::elementwise;

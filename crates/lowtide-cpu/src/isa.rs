@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use lowtide_ir::{Result, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
 
 const VARIABLE: &str = "LOWTIDE_ISA";
 

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use lowtide_compile::{ALIGNMENT, BufferId, Call, Fault, Kernel, Operand, Place, Plan};
-use lowtide_memory::{FloatMode, interrupt};
+use lowtide_os::{FloatMode, interrupt};
 
 use crate::copy::Matrix;
 use crate::simd::Simd;

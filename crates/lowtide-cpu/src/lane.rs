@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lowtide_compile::{Call, Executable, FilterPart, Lane, Memory, Plan, Precision};
-use lowtide_ir::{Result, bail, ensure, error};
-use lowtide_memory::interrupt;
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_os::interrupt;
 
 use crate::conv::{Packing, pack_in_place};
 use crate::job::{self, Buffers, Context, Failure, Job, Machine};

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use lowtide_compile::Memory;
-use lowtide_ir::{Error, Result, bail, error};
-use lowtide_memory::{Bytes, Mapping};
+use lowtide_error::{Error, Result, bail, error};
+use lowtide_memory::Bytes;
+use lowtide_os::Mapping;
 
 pub struct HostMemory(Mapping);
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 use crate::driver::{Driver, PageAccess, PageProperties};
 use crate::memory::Region;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use lowtide_compile::{Backend, Lane, Memory, Precision, Target};
-use lowtide_ir::Result;
+use lowtide_error::Result;
 use lowtide_memory::{Ledger, Purpose};
 
 use crate::card::Card;

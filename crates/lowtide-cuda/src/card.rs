@@ -1,7 +1,7 @@
 //! What planning and kernel selection know about a GPU.
 
 use lowtide_compile::Precision;
-use lowtide_ir::{Result, ensure, error};
+use lowtide_error::{Result, ensure, error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Card {

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use lowtide_ir::{Result, bail, ensure};
-use lowtide_memory::lock;
+use lowtide_error::{Result, bail, ensure};
+use lowtide_os::lock;
 
 use crate::device::Device;
 use crate::driver::{self, Capture, Driver, Handle, Relaxed};

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 use crate::card::Card;
 use crate::driver::{self, Driver, PageProperties};

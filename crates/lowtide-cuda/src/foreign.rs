@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 use crate::context::Context;
 use crate::device::Device;

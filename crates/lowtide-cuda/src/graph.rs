@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lowtide_compile::{Call, Executable, Place, Plan};
-use lowtide_ir::Result;
-use lowtide_memory::interrupt;
+use lowtide_error::Result;
+use lowtide_os::interrupt;
 
 use crate::card::Card;
 use crate::context::Context;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lowtide_compile::{Call, Executable, Lane, Memory, Place, Plan, Port};
-use lowtide_ir::{Result, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
 
 use crate::arena::Arena;
 use crate::card::Card;

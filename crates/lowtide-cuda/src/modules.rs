@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use lowtide_ir::{ErrorKind, Result};
-use lowtide_memory::lock;
+use lowtide_error::{ErrorKind, Result};
+use lowtide_os::lock;
 
 use crate::card::Card;
 use crate::compiler::{Background, Compiler, Source};

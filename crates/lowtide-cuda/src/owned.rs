@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::context::Context;
 use crate::driver::{self, Driver, Handle};

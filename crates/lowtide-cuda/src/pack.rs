@@ -4,7 +4,8 @@
 //! only as it is used, since some shapes apply it in f32. For `depthwise.cu` it is `[channels / 32, taps, 32]` of f32.
 
 use lowtide_compile::{FilterShape, Precision, ReadRows, WriteBytes};
-use lowtide_ir::{DType, Result, f16};
+use lowtide_error::Result;
+use lowtide_ir::{DType, f16};
 
 /// What one asynchronous copy moves.
 pub const CHUNK_BYTES: usize = 16;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lowtide_compile::{Precision, Target};
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::backend::CudaOptions;
 use crate::card::Card;

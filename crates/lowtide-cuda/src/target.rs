@@ -1,7 +1,7 @@
 //! The sizes of everything that the back end holds, known without a GPU.
 
 use lowtide_compile::{FilterShape, Kernel, Plan, Precision, ReadRows, Target, WriteBytes};
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::card::Card;
 use crate::{launch, pack};

@@ -7,8 +7,9 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use lowtide_ir::Result;
-use lowtide_memory::{Charge, fork, lock};
+use lowtide_error::Result;
+use lowtide_memory::Charge;
+use lowtide_os::{fork, lock};
 
 use crate::card::Card;
 use crate::context::Context;

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint};
 
 use lowtide_compile::Precision;
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::driver::{Driver, EncodedTensorMap};
 

@@ -5,7 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use lowtide_ir::{ByteSource, Result, Storage, ensure, error};
+use lowtide_error::{Result, ensure, error};
+use lowtide_ir::{ByteSource, Storage};
 
 use crate::Files;
 

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
-use lowtide_ir::{Result, Storage, ensure, error};
+use lowtide_error::{Result, ensure, error};
+use lowtide_ir::Storage;
 
 use crate::Files;
 use crate::recognise::explain_failed_download;

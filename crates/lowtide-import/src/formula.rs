@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use lowtide_ir::{BinaryOp, Builder, DType, Error, NodeId, Operand, ReduceOp, Result, UnaryOp};
+use lowtide_error::{Error, Result};
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Operand, ReduceOp, UnaryOp};
 
 /// Holds the builder while a formula is evaluated, and the first error.
 type Context = RefCell<(Builder, Option<Error>)>;

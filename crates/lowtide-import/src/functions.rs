@@ -4,9 +4,10 @@
 
 use std::f64::consts::LN_2;
 
+use lowtide_error::Result;
 use lowtide_ir::BinaryOp::{Atan2, Or};
 use lowtide_ir::UnaryOp::{Abs, Cos, Exp, Expm1, Log, Log1p, Relu, Sign, Sin, Sqrt, Tanh};
-use lowtide_ir::{Builder, DType, NodeId, Result};
+use lowtide_ir::{Builder, DType, NodeId};
 
 use crate::formula::{self, Term, widened};
 

@@ -7,7 +7,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use lowtide_ir::{Array, Constant, DType, Error, Layout};
+use lowtide_error::Error;
+use lowtide_ir::{Array, Constant, DType, Layout};
 
 pub(crate) trait HeapSize {
     /// What it points to, without its own size.

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use lowtide_ir::{Decoder, Error, Result, Storage, error};
+use lowtide_error::{Error, Result, error};
+use lowtide_ir::{Decoder, Storage};
 use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZError, MZFlush};
 

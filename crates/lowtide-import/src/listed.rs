@@ -2,7 +2,8 @@
 //!
 //! Parsing only counts the numbers. They stay in the file, and are decoded when the tensor is read.
 
-use lowtide_ir::{Budget, DType, Decoder, Result, Storage, error};
+use lowtide_error::{Result, error};
+use lowtide_ir::{Budget, DType, Decoder, Storage};
 
 use crate::protobuf::{Field, Message, Number};
 

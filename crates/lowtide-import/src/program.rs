@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use lowtide_ir::{Builder, DType, NodeId, Result, Storage, Tree};
+use lowtide_error::Result;
+use lowtide_ir::{Builder, DType, NodeId, Storage, Tree};
 
 use crate::heap_size::{HeapSize, heap_size};
 

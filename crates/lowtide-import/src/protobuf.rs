@@ -7,7 +7,8 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use lowtide_ir::{Budget, Error, Lease, Result, Storage, ensure, error};
+use lowtide_error::{Error, Result, ensure, error};
+use lowtide_ir::{Budget, Lease, Storage};
 
 const BUFFER_BYTES: u64 = 8 << 10;
 const MAX_DEPTH: u32 = 100;

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use lowtide_ir::{Budget, Error, Result, Storage, bail, error};
+use lowtide_error::{Error, Result, bail, error};
+use lowtide_ir::{Budget, Storage};
 
 use crate::Files;
 use crate::zip::Archive;

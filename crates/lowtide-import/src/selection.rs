@@ -1,7 +1,8 @@
 //! Picking the largest or smallest elements along an axis, for top-k and for sorting.
 
+use lowtide_error::Result;
 use lowtide_ir::BinaryOp::{Equal, Xor};
-use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, Scalar};
+use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Scalar};
 
 /// The lowest and highest values of a type.
 pub(crate) fn extremes(dtype: DType) -> [Scalar; 2] {

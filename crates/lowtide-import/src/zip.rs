@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
 
-use lowtide_ir::{Budget, Checksum, Error, Lease, Result, Storage, bail, ensure, error};
+use lowtide_error::{Error, Result, bail, ensure, error};
+use lowtide_ir::{Budget, Checksum, Lease, Storage};
 use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
 
 use crate::inflate::{INFLATER_BYTES, Inflater};

@@ -4,8 +4,9 @@ use std::fmt;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use lowtide_error::{Result, ensure};
 
-use crate::{DType, Layout, Result, Scalar, TensorType, coalesce, ensure};
+use crate::{DType, Layout, Scalar, TensorType, coalesce};
 
 const _: () = assert!(cfg!(target_endian = "little"), "model files are read as little-endian");
 

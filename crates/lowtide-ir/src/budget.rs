@@ -7,9 +7,9 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use lowtide_memory::{Reservation, Workspace, interrupt};
-
-use crate::{Result, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_memory::{Reservation, Workspace};
+use lowtide_os::interrupt;
 
 /// In units of about 8 ns.
 const MAX_WORK: usize = 1 << 27;

@@ -3,9 +3,10 @@
 use std::ops::Index;
 use std::sync::Arc;
 
+use lowtide_error::Result;
 use lowtide_memory::{Reservation, Workspace};
 
-use crate::{Builder, Constant, Op, Result, TensorType};
+use crate::{Builder, Constant, Op, TensorType};
 
 /// A node, and so the one tensor that it gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

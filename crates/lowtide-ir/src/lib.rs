@@ -28,8 +28,6 @@ pub use constant::{Constant, Stream, fingerprint};
 pub use graph::{Graph, Node, NodeId};
 pub use half::{bf16, f16};
 pub use layout::{Layout, coalesce, inverse_permutation};
-pub use lowtide_error::{Error, ErrorKind, Result, Shortfall, bail, ensure, error};
-pub use lowtide_memory::{Reservation, Workspace, interrupt};
 pub use op::{Attention, BinaryOp, Op, PoolKind, Real, ReduceOp, Span, Summation, UnaryOp, Window, WindowAxis};
 pub use storage::{ByteSource, Checksum, Decoder, Storage};
 pub use tree::Tree;

@@ -166,8 +166,8 @@ impl Span {
     }
 
     /// Python's `start:end:step` on an axis of `size`: negative bounds count from the end, and all are clamped.
-    pub fn python(size: usize, start: Option<i64>, end: Option<i64>, step: i64) -> crate::Result<Self> {
-        crate::ensure!(step != 0, Input, "a slice has step 0");
+    pub fn python(size: usize, start: Option<i64>, end: Option<i64>, step: i64) -> lowtide_error::Result<Self> {
+        lowtide_error::ensure!(step != 0, Input, "a slice has step 0");
         let size = size as i64;
         let (low, high) = if step > 0 { (0, size) } else { (-1, size - 1) };
         let clamp = |bound: i64| (if bound < 0 { bound + size } else { bound }).clamp(low, high);

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Result, ensure, fingerprint};
+use lowtide_error::{Result, ensure};
+
+use crate::fingerprint;
 
 /// Random access to bytes that never change: a read gives what the first read gave, or fails.
 pub trait ByteSource: Send + Sync {

@@ -1,6 +1,8 @@
 //! Reads a strided view of a file's elements into a dense array, holding little of the file at a time.
 
-use crate::{Array, DType, Layout, Result, Span, Storage, TensorType};
+use lowtide_error::Result;
+
+use crate::{Array, DType, Layout, Span, Storage, TensorType};
 
 /// How much of a file is held at a time while a view is gathered from it.
 const WINDOW_BYTES: usize = 256 << 10;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use crate::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 /// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 12;

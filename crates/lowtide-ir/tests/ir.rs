@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use lowtide_ir::{Builder, ByteSource, Constant, DType, ErrorKind, Layout, ReduceOp, Result, Scalar, Span, Storage};
+use lowtide_error::{ErrorKind, Result};
+use lowtide_ir::{Builder, ByteSource, Constant, DType, Layout, ReduceOp, Scalar, Span, Storage};
 use proptest::prelude::*;
 
 /// A permuted, strided and possibly reversed view of a buffer of 4 axes.
@@ -106,7 +107,7 @@ fn a_constant_that_keeps_doubling_is_left_to_the_plan() -> Result<()> {
 
 #[test]
 fn a_message_stays_short_whatever_it_quotes() {
-    let error = lowtide_ir::error!(Model, "`{}` is missing", "é".repeat(1 << 20)).at("a layer");
+    let error = lowtide_error::error!(Model, "`{}` is missing", "é".repeat(1 << 20)).at("a layer");
     assert!(error.message().len() < 9000);
     assert!(error.message().starts_with("a layer: `éé") && error.message().ends_with("éé` is missing"));
 }

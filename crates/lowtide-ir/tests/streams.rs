@@ -1,9 +1,8 @@
 //! A constant that is read as a stream equals the same constant computed whole, and takes little memory.
 
-use lowtide_ir::{
-    Builder, Constant, DType, Layout, NodeId, PadMode, ReduceOp, Result, Scalar, Span, Stream, UnaryOp, Workspace,
-};
-use lowtide_memory::Ledger;
+use lowtide_error::Result;
+use lowtide_ir::{Builder, Constant, DType, Layout, NodeId, PadMode, ReduceOp, Scalar, Span, Stream, UnaryOp};
+use lowtide_memory::{Ledger, Workspace};
 
 const ROWS: usize = 1200;
 const COLUMNS: usize = 1024;

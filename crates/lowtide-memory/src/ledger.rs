@@ -5,9 +5,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use lowtide_error::{Error, Shortfall, error};
+use lowtide_os::{Cgroup, Room, lock};
 
-use crate::cgroup::{Cgroup, Room};
-use crate::{Bytes, lock};
+use crate::size::Bytes;
 
 /// Room in a cgroup that is left alone, for the buffers and page tables that no ledger counts.
 const CGROUP_MARGIN: usize = 8 << 20;

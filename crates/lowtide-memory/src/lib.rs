@@ -1,28 +1,14 @@
-//! Counting memory, taking it from the kernel, and reading the kernel's own count.
+//! Counts memory against a limit.
+//!
+//! Whatever lowtide is about to allocate is first charged to a [`Ledger`], which refuses what does not fit. Heap that is
+//! needed only for a moment is reserved in a [`Workspace`], which draws on a ledger.
 
-mod cgroup;
-mod float_mode;
-pub mod fork;
-pub mod interrupt;
+#![forbid(unsafe_code)]
+
 mod ledger;
-mod mapping;
-mod process;
 mod size;
-mod thread;
 mod workspace;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use cgroup::host_room;
-pub use float_mode::{FloatMode, FloatModeGuard};
 pub use ledger::{Charge, Entry, Ledger, OverLimit, Purpose};
-pub use mapping::{HUGE_PAGE, Mapping, page_size};
-pub use process::{ProcessMemory, trim_heap};
 pub use size::{Bytes, NotASize};
-pub use thread::Thread;
 pub use workspace::{FREE_WORKSPACE_BYTES, Reservation, Workspace};
-
-/// Locks despite an earlier panic, which has been reported. State is only changed once the work has succeeded.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -6,8 +6,10 @@
 use std::sync::{Arc, Mutex};
 
 use lowtide_error::{Error, Result};
+use lowtide_os::{interrupt, lock, trim_heap};
 
-use crate::{Bytes, Charge, Ledger, OverLimit, Purpose, interrupt, lock, trim_heap};
+use crate::ledger::{Charge, Ledger, OverLimit, Purpose};
+use crate::size::Bytes;
 
 /// What the workspaces of one runtime may take together outside its limit, as part of the fixed 16 MiB. It is enough to
 /// plan most models, so a runtime that is filled exactly to its limit can still plan a smaller shape.

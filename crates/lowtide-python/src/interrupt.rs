@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use lowtide_memory::fork;
+use lowtide_os::fork;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use lowtide_ir::{Result, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
 
 const RTSP_PORT: u16 = 554;
 const HIDDEN: &str = "***";

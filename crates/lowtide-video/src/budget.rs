@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::worker::Worker;
 

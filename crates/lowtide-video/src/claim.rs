@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
-use lowtide_ir::Result;
-use lowtide_memory::{Charge, Purpose, fork};
+use lowtide_error::Result;
+use lowtide_memory::{Charge, Purpose};
+use lowtide_os::fork;
 
 use crate::Host;
 

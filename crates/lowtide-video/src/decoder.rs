@@ -5,7 +5,7 @@
 use std::any::Any;
 
 use lowtide_compile::Memory;
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::{Conversion, Format};
 

@@ -3,8 +3,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use lowtide_ir::{Error, Result, ensure, error};
-use lowtide_memory::{Ledger, Thread, fork, trim_heap};
+use lowtide_error::{Error, Result, ensure, error};
+use lowtide_memory::Ledger;
+use lowtide_os::{Thread, fork, trim_heap};
 
 use crate::address::Place;
 use crate::ring::{Prospect, Ring};

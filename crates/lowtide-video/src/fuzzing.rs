@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use lowtide_ir::{Result, error};
+use lowtide_error::{Result, error};
 
 use crate::bitstream::{Parser, Unit};
 use crate::file::{self, Reader, Storage};

@@ -1,7 +1,7 @@
 //! Feeds on a GPU: NVDEC decodes, and a kernel converts.
 
 use lowtide_cuda::video::{self, Coding, Crop, Nvdec, VideoDevice};
-use lowtide_ir::{Error, ErrorKind, Result, ensure};
+use lowtide_error::{Error, ErrorKind, Result, ensure};
 
 use crate::{
     Chroma, Codec, Conversion, Decoder, DecoderSetup, Format, FrameMemory, Hardware, Picture, Pixels, Region, Sink,

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use lowtide_ir::{Error, ErrorKind, Result, bail, ensure, error};
+use lowtide_error::{Error, ErrorKind, Result, bail, ensure, error};
 
 use crate::claim::Claim;
 use crate::ring::{Bell, Label, Prospect};

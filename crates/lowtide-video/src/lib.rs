@@ -34,7 +34,7 @@ mod worker;
 use std::sync::{Condvar, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use lowtide_memory::lock;
+use lowtide_os::lock;
 
 pub use address::{Address, is_camera, redact};
 pub use cpu::Cpu;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 use crate::{Pixels, Region};
 

@@ -1,6 +1,6 @@
 //! The eight ways in which a picture can be laid on a screen.
 
-use lowtide_ir::{Error, error};
+use lowtide_error::{Error, error};
 
 /// What makes a picture upright.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
-use lowtide_ir::{Error, Result, error};
+use lowtide_error::{Error, Result, error};
 
 use crate::claim::Claim;
 use crate::slots::{Home, Slot, Slots};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use lowtide_ir::Result;
-use lowtide_memory::fork;
+use lowtide_error::Result;
+use lowtide_os::fork;
 
 use crate::{FrameMemory, Hardware};
 

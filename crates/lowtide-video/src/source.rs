@@ -1,6 +1,6 @@
 //! What cameras and files have in common.
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::Codec;
 use crate::format::Presentation;

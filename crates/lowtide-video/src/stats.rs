@@ -1,6 +1,6 @@
 //! What has become of a feed and its frames.
 
-use lowtide_ir::Error;
+use lowtide_error::Error;
 
 use crate::Codec;
 

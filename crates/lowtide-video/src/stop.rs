@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use lowtide_ir::{Error, Result, bail, error};
+use lowtide_error::{Error, Result, bail, error};
 
 pub(crate) struct Stop {
     is_requested: AtomicBool,

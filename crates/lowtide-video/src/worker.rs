@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowtide_ir::{ErrorKind, Result, ensure, error};
+use lowtide_error::{ErrorKind, Result, ensure, error};
 
 use crate::address::{Camera, Place};
 use crate::budget::Budget;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use lowtide_ir::ErrorKind;
+use lowtide_error::ErrorKind;
 use lowtide_video::fuzzing::count_pictures;
 
 /// With the pictures that go to the decoder. Edits take more than they show.

@@ -1,7 +1,7 @@
 //! GPU memory, as `nvidia-smi` counts it.
 
 use lowtide_cuda::Nvml;
-use lowtide_ir::{Result, error};
+use lowtide_error::{Result, error};
 
 pub struct GpuGauge {
     nvml: Nvml,

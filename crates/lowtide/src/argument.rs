@@ -2,8 +2,9 @@
 
 use std::hash::{Hash, Hasher};
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_import::Parameter;
-use lowtide_ir::{Result, Tree, bail, ensure};
+use lowtide_ir::Tree;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{Device, Tensor};

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::path::Path;
 
+use lowtide_error::{Error, ErrorKind, Result, error};
 use lowtide_import::{Dimension, Parameter};
-use lowtide_ir::{Error, ErrorKind, Result, error};
 use lowtide_memory::Bytes;
 
 use crate::argument::bind;

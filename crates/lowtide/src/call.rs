@@ -5,7 +5,8 @@ use std::sync::MutexGuard;
 use std::time::Duration;
 
 use lowtide_compile::{Call, Executable};
-use lowtide_ir::{Result, ShapeText, ensure, error};
+use lowtide_error::{Result, ensure, error};
+use lowtide_ir::ShapeText;
 
 use crate::argument::for_each_tensor;
 use crate::lanes::{Held, Slot};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use lowtide_ir::{Error, Result, error};
+use lowtide_error::{Error, Result, error};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use lowtide_error::Result;
-use lowtide_memory::{fork, interrupt, lock, trim_heap};
+use lowtide_os::{fork, interrupt, lock, trim_heap};
 
 use crate::device::Device;
 use crate::feeds::Feeds;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use lowtide_compile::{Backend, Precision, Step, Target};
 use lowtide_cuda::PlanningTargets;
-use lowtide_ir::{Result, TensorType, Tree, error};
+use lowtide_error::{Result, error};
+use lowtide_ir::{TensorType, Tree};
 use lowtide_memory::{Bytes, FREE_WORKSPACE_BYTES, Workspace};
 
 use crate::argument::result_device;

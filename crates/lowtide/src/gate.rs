@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex};
 
 use lowtide_error::Result;
-use lowtide_memory::{interrupt, lock};
+use lowtide_os::{interrupt, lock};
 
 #[derive(Default)]
 pub(crate) struct Gate {

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use lowtide_ir::{Result, error};
-use lowtide_memory::Thread;
+use lowtide_error::{Result, error};
+use lowtide_os::Thread;
 
 use crate::engine::Engine;
 use crate::{fork, lock};

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use lowtide_compile::{Backend, Lane};
 use lowtide_cuda::video::VideoDevice;
 use lowtide_error::{Error, Result, error};
-use lowtide_memory::{Charge, Ledger, Purpose, interrupt, lock};
+use lowtide_memory::{Charge, Ledger, Purpose};
+use lowtide_os::{interrupt, lock};
 
 use crate::call::Span;
 use crate::ledgers::over_limit;

@@ -53,15 +53,17 @@ pub use feeds::{Batch, Feed, FeedGroup, Frame, Frames};
 pub use files::ModelFile;
 pub use footprint::{MemoryPlan, plan};
 pub use lowtide_compile::Precision;
+use lowtide_error::error;
+pub use lowtide_error::{Error, ErrorKind, Result, Shortfall};
 pub use lowtide_import::{Description, Dimension, OperatorUse, Parameter};
-use lowtide_ir::error;
 pub use lowtide_ir::{
-    Array, ChannelOrder, DType, Element, Error, ErrorKind, Image, ImageLayout, Interpolation, MAX_RANK, Result,
-    Rounding, Scalar, ShapeText, Shortfall, TensorType, Tree, bf16, f16,
+    Array, ChannelOrder, DType, Element, Image, ImageLayout, Interpolation, MAX_RANK, Rounding, Scalar, ShapeText,
+    TensorType, Tree, bf16, f16,
 };
-pub use lowtide_memory::interrupt::interruptible;
-pub use lowtide_memory::{Bytes, Entry, ProcessMemory, Purpose};
-use lowtide_memory::{fork, lock};
+pub use lowtide_memory::{Bytes, Entry, Purpose};
+pub use lowtide_os::ProcessMemory;
+pub use lowtide_os::interrupt::interruptible;
+use lowtide_os::{fork, lock};
 pub use lowtide_video::{BatchRow, Codec, FeedOptions, FeedState, FeedStats, Pixels, Region, Transport, redact};
 pub use model::{Model, StepTime};
 pub use options::{ModelOptions, RuntimeOptions};
@@ -97,7 +99,7 @@ pub fn inspect(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Inspect
 /// someone else's process.
 fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let _inside = fork::enter();
-    let _mode = lowtide_memory::FloatMode::Standard.enter();
+    let _mode = lowtide_os::FloatMode::Standard.enter();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(error!(Internal, "lowtide failed: {}. Please report this", text.unwrap_or("a panic with no message")))

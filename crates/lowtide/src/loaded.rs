@@ -9,7 +9,8 @@ use lowtide_compile::{Plan, Target, Weight};
 use lowtide_error::{Error, Result, error};
 use lowtide_import::Description;
 use lowtide_ir::{ShapeText, TensorType, Tree};
-use lowtide_memory::{Ledger, OverLimit, Purpose, Workspace, interrupt, lock};
+use lowtide_memory::{Ledger, OverLimit, Purpose, Workspace};
+use lowtide_os::{interrupt, lock};
 
 use crate::argument::{Argument, for_each_tensor, signature};
 use crate::device::Device;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lowtide_compile::Precision;
+use lowtide_error::{Result, bail, error};
 use lowtide_import::Description;
-use lowtide_ir::{Result, TensorType, Tree, bail, error};
-use lowtide_memory::page_size;
+use lowtide_ir::{TensorType, Tree};
+use lowtide_os::page_size;
 
 use crate::argument::result_device;
 use crate::lanes::Held;

@@ -7,7 +7,7 @@ use lowtide_compile::{Backend, Target};
 use lowtide_cpu::{CpuBackend, CpuOptions};
 use lowtide_cuda::video::VideoDevice;
 use lowtide_cuda::{CudaBackend, CudaOptions};
-use lowtide_ir::Result;
+use lowtide_error::Result;
 use lowtide_memory::{Charge, Ledger, Purpose};
 
 use crate::ledgers::over_limit;

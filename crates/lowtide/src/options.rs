@@ -6,8 +6,9 @@ use std::time::Duration;
 use lowtide_compile::Precision;
 use lowtide_cpu::MAX_THREADS;
 use lowtide_cuda::CudaOptions;
+use lowtide_error::{Result, ensure};
 use lowtide_import::ImportOptions;
-use lowtide_ir::{Image, Result, ensure};
+use lowtide_ir::Image;
 
 use crate::Device;
 

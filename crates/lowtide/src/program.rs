@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 use lowtide_error::{Error, Result};
 use lowtide_import::{Description, ImportOptions, Program};
 use lowtide_ir::Budget;
-use lowtide_memory::{Charge, Ledger, OverLimit, Purpose, Workspace, lock};
+use lowtide_memory::{Charge, Ledger, OverLimit, Purpose, Workspace};
+use lowtide_os::lock;
 
 use crate::files::ModelFiles;
 

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use lowtide_memory::{Bytes, Entry, ProcessMemory};
+use lowtide_memory::{Bytes, Entry};
+use lowtide_os::ProcessMemory;
 
 use crate::Device;
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use lowtide_compile::{Plan, Target, Weight};
 use lowtide_error::{Result, error};
-use lowtide_memory::{Charge, Ledger, Purpose, Workspace, trim_heap};
+use lowtide_memory::{Charge, Ledger, Purpose, Workspace};
+use lowtide_os::trim_heap;
 
 use crate::device::Device;
 use crate::files::ModelFiles;

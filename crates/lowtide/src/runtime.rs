@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use lowtide_ir::Result;
-use lowtide_memory::ProcessMemory;
+use lowtide_error::Result;
+use lowtide_os::ProcessMemory;
 
 use crate::engine::Engine;
 use crate::idle::IdleTimer;

@@ -4,9 +4,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use lowtide_compile::{InputLayout, Options, Plan, Precision, Target};
+use lowtide_error::{Error, ErrorKind, Result, ensure};
 use lowtide_import::{Description, Dimension, OperatorUse, Parameter};
-use lowtide_ir::{Builder, DType, Error, ErrorKind, Graph, NodeId, Result, TensorType, Tree, ensure};
-use lowtide_memory::{Charge, Ledger, Purpose, Workspace, lock};
+use lowtide_ir::{Builder, DType, Graph, NodeId, TensorType, Tree};
+use lowtide_memory::{Charge, Ledger, Purpose, Workspace};
+use lowtide_os::lock;
 
 use crate::argument::{bind, find_parameter, for_each_tensor, takes};
 use crate::files::ModelFiles;

@@ -7,11 +7,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use lowtide_compile::Backend;
-use lowtide_ir::{
-    Array, ChannelOrder, DType, Element, Layout, MAX_ELEMENTS, MAX_RANK, Result, ShapeText, TensorType, bail, ensure,
-    error,
-};
-use lowtide_memory::{Bytes, Mapping};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Array, ChannelOrder, DType, Element, Layout, MAX_ELEMENTS, MAX_RANK, ShapeText, TensorType};
+use lowtide_memory::Bytes;
+use lowtide_os::Mapping;
 use lowtide_video::{Lease, Pixels};
 
 use crate::Device;

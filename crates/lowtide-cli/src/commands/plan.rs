@@ -2,7 +2,7 @@
 
 use clap::Args;
 use lowtide::{ArenaBlock, ArenaMap, Bytes, Device, LargestBatch, MemoryPlan, Result, TensorType};
-use lowtide_ir::error;
+use lowtide_error::error;
 use serde_json::{Value, json};
 
 use crate::document::{Body, Document, Section, Tone, bytes};

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use lowtide::{Error, Result, Tensor};
-use lowtide_ir::{bail, error};
+use lowtide_error::{bail, error};
 pub use picture::Picture;
 
 /// Enough to tell every kind of file.

@@ -3,7 +3,8 @@
 use std::io::{self, Read};
 
 use lowtide::{DType, Result, Tensor, TensorType};
-use lowtide_ir::{Layout, bail, ensure};
+use lowtide_error::{bail, ensure};
+use lowtide_ir::Layout;
 
 use super::damaged;
 use crate::room;

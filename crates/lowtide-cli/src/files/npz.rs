@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 
 use lowtide::{Result, Tensor};
-use lowtide_ir::{bail, ensure};
+use lowtide_error::{bail, ensure};
 use rawzip::path::EntryPath;
 use rawzip::{CompressionMethod, RECOMMENDED_BUFFER_SIZE, ZipArchive, ZipArchiveWriter};
 

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use lowtide::Result;
-use lowtide_ir::error;
+use lowtide_error::error;
 
 use crate::document::{Body, Document, Section, Tone};
 use crate::terminal::escape;

@@ -14,7 +14,7 @@ use std::io::{self, Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use lowtide::{Error, Result, TensorType};
-use lowtide_ir::{bail, ensure, error};
+use lowtide_error::{bail, ensure, error};
 use tempfile::TempDir;
 
 use self::destination::{Destination, short_name};

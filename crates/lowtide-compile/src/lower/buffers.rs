@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use lowtide_ir::{Constant, DType, Layout, NodeId, Result, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Constant, DType, Layout, NodeId};
 
 use super::Lowering;
 use crate::arena::{self, Request};

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{DType, Layout, NodeId, Op, Result, Scalar, Span, coalesce};
+use lowtide_error::Result;
+use lowtide_ir::{DType, Layout, NodeId, Op, Scalar, Span, coalesce};
 
 use super::Lowering;
 use super::placement::LOOKAHEAD;

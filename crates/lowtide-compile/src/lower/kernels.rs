@@ -1,6 +1,7 @@
 //! Pooling, and the kernels that work along one axis. Those follow their input's order of axes, whatever it is.
 
-use lowtide_ir::{DType, Layout, NodeId, Op, PoolKind, ReduceOp, Result, Window, bail, coalesce};
+use lowtide_error::{Result, bail};
+use lowtide_ir::{DType, Layout, NodeId, Op, PoolKind, ReduceOp, Window, coalesce};
 
 use super::{Lowering, is_innermost};
 use crate::fuse::{CHANNELS_LAST, Chain, pull_back, push_forward};

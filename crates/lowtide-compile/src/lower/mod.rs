@@ -13,7 +13,10 @@ mod products;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{Graph, Layout, NodeId, Op, Reservation, Result, bail, ensure, interrupt};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Graph, Layout, NodeId, Op};
+use lowtide_memory::Reservation;
+use lowtide_os::interrupt;
 
 use crate::fuse::Fusion;
 use crate::usage::Usage;

@@ -1,6 +1,7 @@
 //! Chooses where a result goes, in which order of axes, and how its floats are stored.
 
-use lowtide_ir::{DType, Layout, NodeId, Op, PoolKind, Result, Span};
+use lowtide_error::Result;
+use lowtide_ir::{DType, Layout, NodeId, Op, PoolKind, Span};
 
 use super::{Lowering, is_innermost};
 use crate::fuse::{has_constant_matrix, pull_back};

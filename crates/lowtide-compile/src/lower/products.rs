@@ -1,8 +1,7 @@
 //! Convolutions, matrix products and attention.
 
-use lowtide_ir::{
-    Attention, Constant, DType, Layout, NodeId, Op, Result, Span, Summation, Window, WindowAxis, bail, coalesce,
-};
+use lowtide_error::{Result, bail};
+use lowtide_ir::{Attention, Constant, DType, Layout, NodeId, Op, Span, Summation, Window, WindowAxis, coalesce};
 
 use super::placement::LOOKAHEAD;
 use super::{Lowering, is_innermost};
@@ -172,7 +171,7 @@ impl Lowering<'_> {
 
 /// For what the passes before have ensured.
 fn expected<T>(value: Option<T>) -> Result<T> {
-    value.ok_or_else(|| lowtide_ir::error!(Internal, "a convolution or product cannot be laid out as it was fused"))
+    value.ok_or_else(|| lowtide_error::error!(Internal, "a convolution or product cannot be laid out as it was fused"))
 }
 
 /// Along one axis, the ordinary convolution that gives every `stride`-th output of a transposed one.

@@ -5,7 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, Result, Scalar, UnaryOp, evaluate};
+use lowtide_error::Result;
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, Scalar, UnaryOp, evaluate};
 
 use super::number;
 

@@ -1,6 +1,7 @@
 //! Recognises attention that a framework spelled out, so that its score matrix is never stored.
 
-use lowtide_ir::{Attention, BinaryOp, Builder, DType, NodeId, Op, Real, ReduceOp, Result, Scalar, Summation, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{Attention, BinaryOp, Builder, DType, NodeId, Op, Real, ReduceOp, Scalar, Summation, UnaryOp};
 
 use super::{binary, either_way, number, operand_of};
 use crate::AttentionKernel;

@@ -9,7 +9,8 @@ mod normalization;
 mod padding;
 mod products;
 
-use lowtide_ir::{BinaryOp, Builder, Graph, NodeId, Op, Result};
+use lowtide_error::Result;
+use lowtide_ir::{BinaryOp, Builder, Graph, NodeId, Op};
 
 use crate::Precision;
 

@@ -1,6 +1,7 @@
 //! Recognises the layer, group, instance and RMS norms that a framework spelled out in reductions.
 
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, Result, UnaryOp, inverse_permutation};
+use lowtide_error::Result;
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, UnaryOp, inverse_permutation};
 
 use super::{binary, either_way, number, operand_of};
 

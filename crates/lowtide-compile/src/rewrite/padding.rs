@@ -1,6 +1,7 @@
 //! Folds explicit padding into the convolution or pooling after it.
 
-use lowtide_ir::{Builder, NodeId, Op, PadMode, PoolKind, Result, UnaryOp, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{Builder, NodeId, Op, PadMode, PoolKind, UnaryOp, WindowAxis};
 
 /// Pads after a permute or a new axis instead of before it, which brings the padding next to its convolution.
 pub fn move_past_view(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {

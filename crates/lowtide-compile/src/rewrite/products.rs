@@ -1,6 +1,7 @@
 //! Brings products into the forms that the kernels take.
 
-use lowtide_ir::{Builder, Constant, DType, NodeId, Op, PadMode, Result, Scalar, Span, Summation, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{Builder, Constant, DType, NodeId, Op, PadMode, Scalar, Span, Summation, WindowAxis};
 
 /// `W · x` is `(xᵀ · Wᵀ)ᵀ`, in which the constant can be packed ahead of time.
 pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {

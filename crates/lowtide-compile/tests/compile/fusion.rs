@@ -1,9 +1,9 @@
 use std::collections::HashSet;
 
 use lowtide_compile::{Kernel, Plan, Precision};
+use lowtide_error::{ErrorKind, Result};
 use lowtide_ir::{
-    Builder, Constant, DType, ErrorKind, Graph, Layout, NodeId, Result, Scalar, Span, Storage, TensorType, UnaryOp,
-    WindowAxis,
+    Builder, Constant, DType, Graph, Layout, NodeId, Scalar, Span, Storage, TensorType, UnaryOp, WindowAxis,
 };
 
 use crate::{PlainTarget, compile, plan_of};
@@ -141,7 +141,7 @@ fn attention_reads_its_heads_in_place() {
 }
 
 /// A residual block with batch norm, joined with its input, scaled by its width and given a table of positions.
-fn block(file: &Storage, width: usize) -> lowtide_ir::Result<Graph> {
+fn block(file: &Storage, width: usize) -> lowtide_error::Result<Graph> {
     let mut builder = Builder::new();
     let mut offset = 0;
     let mut weight = |builder: &mut Builder, shape: &[usize]| {

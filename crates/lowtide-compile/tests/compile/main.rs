@@ -6,7 +6,8 @@ mod fusion;
 mod storage;
 
 use lowtide_compile::{FilterShape, Kernel, Options, Plan, Precision, ReadRows, Target, WriteBytes};
-use lowtide_ir::{Graph, Result};
+use lowtide_error::Result;
+use lowtide_ir::Graph;
 
 /// Keeps filters as they are, and wants scratch for pooling.
 struct PlainTarget(Precision);

@@ -1,6 +1,7 @@
 //! Attention, whole and spelled out.
 
-use lowtide_ir::{Attention, DType, NodeId, Real, Result, ShapeText, Span, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{Attention, DType, NodeId, Real, ShapeText, Span, UnaryOp};
 
 use super::{Cases, cycled};
 use crate::Net;

@@ -1,6 +1,7 @@
 //! Checks, which must fail the call although no output reads them.
 
-use lowtide_ir::{BinaryOp, DType, NodeId, Result, Span, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{BinaryOp, DType, NodeId, Span, UnaryOp};
 
 use super::{Cases, cycled};
 use crate::Net;

@@ -1,6 +1,7 @@
 //! Convolutions of every geometry.
 
-use lowtide_ir::{DType, NodeId, Result, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{DType, NodeId, WindowAxis};
 
 use super::{Cases, window};
 use crate::Net;

@@ -1,6 +1,7 @@
 //! Unary and binary operators, casts and broadcasts.
 
-use lowtide_ir::{Array, BinaryOp, DType, NodeId, Result, Scalar, ShapeText, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{Array, BinaryOp, DType, NodeId, Scalar, ShapeText, UnaryOp};
 
 use super::{Cases, cycled};
 use crate::Net;

@@ -1,6 +1,7 @@
 //! What follows a convolution or a linear layer, and may be fused into it.
 
-use lowtide_ir::{BinaryOp, NodeId, PoolKind, ReduceOp, Result, Span, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{BinaryOp, NodeId, PoolKind, ReduceOp, Span, UnaryOp};
 
 use super::{Cases, window};
 use crate::Net;

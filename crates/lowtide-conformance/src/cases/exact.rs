@@ -1,6 +1,7 @@
 //! Products of bytes, whose sums must be exact at every precision. Each reaches nearly 2^24, or has terms of both signs.
 
-use lowtide_ir::{DType, NodeId, PadMode, Result, Scalar, Summation, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{DType, NodeId, PadMode, Scalar, Summation, WindowAxis};
 
 use super::{Cases, window};
 use crate::Net;

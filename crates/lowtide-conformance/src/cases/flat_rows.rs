@@ -1,6 +1,7 @@
 //! Normalisation and statistics where the mean is all or nearly all of a row, and where one element is.
 
-use lowtide_ir::{Array, DType, NodeId, ReduceOp, Result, Scalar, TensorType, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{Array, DType, NodeId, ReduceOp, Scalar, TensorType, UnaryOp};
 
 use super::Cases;
 use crate::Net;

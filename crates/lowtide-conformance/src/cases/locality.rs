@@ -2,7 +2,8 @@
 //!
 //! The layers are large enough for Winograd's method, which mixes neighbouring windows.
 
-use lowtide_ir::{DType, NodeId, Result, Scalar, UnaryOp, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{DType, NodeId, Scalar, UnaryOp, WindowAxis};
 
 use super::{Cases, window};
 use crate::Net;

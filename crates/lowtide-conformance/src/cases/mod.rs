@@ -19,7 +19,8 @@ mod tiles;
 
 use std::sync::LazyLock;
 
-use lowtide_ir::{Array, DType, NodeId, Result, Scalar, TensorType, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{Array, DType, NodeId, Scalar, TensorType, WindowAxis};
 
 use crate::{Case, Net};
 

@@ -2,8 +2,9 @@
 //!
 //! Every tensor has four axes, and every step is continuous and keeps values near 1, so that one bound suits them all.
 
+use lowtide_error::Result;
 use lowtide_ir::{Attention, BinaryOp, Coordinates, DType, Interpolation, Layout, NodeId, PadMode, PoolKind, Real};
-use lowtide_ir::{ReduceOp, Result, Scalar, Span, WindowAxis};
+use lowtide_ir::{ReduceOp, Scalar, Span, WindowAxis};
 
 use super::epilogue::ACTIVATIONS;
 use super::{Cases, window};

@@ -3,9 +3,10 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI, SQRT_2};
 
+use lowtide_error::Result;
 use lowtide_ir::BinaryOp::{self, Add, Div, Max, Min, Mul, Pow};
 use lowtide_ir::UnaryOp::{Erf, Erfc, Gelu, Neg, Not, Relu, Rsqrt, Sigmoid, Sqrt, Tanh};
-use lowtide_ir::{Attention, DType, NodeId, PadMode, PoolKind, Real, ReduceOp, Result, Scalar, Span};
+use lowtide_ir::{Attention, DType, NodeId, PadMode, PoolKind, Real, ReduceOp, Scalar, Span};
 
 use super::{Cases, cycled, window};
 use crate::Net;

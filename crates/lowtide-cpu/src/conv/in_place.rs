@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use lowtide_compile::FilterPart;
 use lowtide_ir::{DType, widen};
-use lowtide_memory::HUGE_PAGE;
+use lowtide_os::HUGE_PAGE;
 
 use super::packing::{Packing, Panel, interleave};
 use crate::job::{part, pieces};

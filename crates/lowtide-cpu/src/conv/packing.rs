@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use lowtide_compile::{FilterShape, ReadRows, WriteBytes};
-use lowtide_ir::{Array, Result};
+use lowtide_error::Result;
+use lowtide_ir::Array;
 
 use crate::copy::load_transposed;
 use crate::job::pieces;
@@ -161,7 +162,7 @@ pub unsafe fn interleave<V: Vector>(
 /// Working memory. `malloc` might keep a large block after it is freed.
 enum Buffer {
     Small(Vec<f32>),
-    Large(lowtide_memory::Mapping),
+    Large(lowtide_os::Mapping),
 }
 
 impl Buffer {

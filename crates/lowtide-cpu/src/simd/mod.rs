@@ -13,7 +13,7 @@ pub mod portable;
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use crate::Isa;
 

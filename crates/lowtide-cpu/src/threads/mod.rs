@@ -11,9 +11,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use lowtide_ir::{Result, error};
-
-use lowtide_memory::{Thread, lock};
+use lowtide_error::{Result, error};
+use lowtide_os::{Thread, lock};
 
 /// How long a worker looks for more work before it sleeps: enough to bridge the small steps between two large ones.
 const PATIENCE: Duration = Duration::from_micros(300);

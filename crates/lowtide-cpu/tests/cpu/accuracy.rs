@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use lowtide_compile::{Backend, Call, Options, compile};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
-use lowtide_ir::{Builder, DType, Result, TensorType, UnaryOp, evaluate};
+use lowtide_error::Result;
+use lowtide_ir::{Builder, DType, TensorType, UnaryOp, evaluate};
 
 fn apply(isa: Isa, op: UnaryOp, values: &[f32]) -> Result<Vec<f32>> {
     let backend = CpuBackend::new(CpuOptions { threads: 1, isa: Some(isa) })?;

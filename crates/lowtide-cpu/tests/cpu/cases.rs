@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use lowtide_conformance::{Case, Net};
-use lowtide_ir::{Attention, BinaryOp, DType, NodeId, Real, ReduceOp, Result, UnaryOp, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{Attention, BinaryOp, DType, NodeId, Real, ReduceOp, UnaryOp, WindowAxis};
 
 const fn window(size: usize, stride: usize, padding: usize, dilation: usize) -> WindowAxis {
     WindowAxis { size, stride, dilation, padding: [padding; 2] }

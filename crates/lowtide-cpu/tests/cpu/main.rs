@@ -15,7 +15,7 @@ use std::io::Write;
 use lowtide_compile::{Backend, Kernel, Options, Precision, compile};
 use lowtide_conformance::{Settings, run_cases, run_suite};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
-use lowtide_ir::ErrorKind;
+use lowtide_error::ErrorKind;
 
 fn conforms(isa: Isa) {
     if !isa.is_available() {

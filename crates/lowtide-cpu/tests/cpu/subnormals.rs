@@ -3,7 +3,8 @@
 //! What flushing saves can be timed on some processors only, so these tests look for its zeros instead.
 
 use lowtide_compile::Backend;
-use lowtide_ir::{Attention, Builder, NodeId, Real, Result, UnaryOp, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{Attention, Builder, NodeId, Real, UnaryOp, WindowAxis};
 
 use crate::support::{backends, floats, run};
 

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 
-use lowtide_ir::{Result, error};
-use lowtide_memory::{Thread, interrupt, lock};
+use lowtide_error::{Result, error};
+use lowtide_os::{Thread, interrupt, lock};
 
 /// Holds the threads that nobody waits for any more. Dropping it joins them.
 #[derive(Default)]
@@ -41,7 +41,7 @@ impl Background {
 
 #[cfg(test)]
 mod tests {
-    use lowtide_ir::ErrorKind;
+    use lowtide_error::ErrorKind;
 
     use super::*;
 

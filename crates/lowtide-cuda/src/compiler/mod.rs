@@ -12,7 +12,8 @@ use std::fmt::{Display, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use lowtide_ir::{Result, ensure, fingerprint};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::fingerprint;
 
 pub use background::Background;
 use cache::Cache;
@@ -82,7 +83,7 @@ impl Compiler {
     pub fn compile(&self, sources: &[Source], is_abandoned: &AtomicBool) -> Result<Vec<Vec<u8>>> {
         let codes = self.compile_with(self.search(), sources, is_abandoned);
         self.cache.evict();
-        lowtide_memory::trim_heap();
+        lowtide_os::trim_heap();
         codes
     }
 

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
-use lowtide_ir::{Error, Result, ensure, error};
+use lowtide_error::{Error, Result, ensure, error};
 
 use super::find::entries_starting;
 use crate::driver::{Handle, symbol};

@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use lowtide_ir::{Result, error};
-use lowtide_memory::Thread;
+use lowtide_error::{Result, error};
+use lowtide_os::Thread;
 
 /// Each compilation takes tens of MiB while it lasts.
 const MAX_THREADS: usize = 8;

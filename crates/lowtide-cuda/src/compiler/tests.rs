@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use lowtide_compile::{Options, Precision};
-use lowtide_ir::ErrorKind;
+use lowtide_error::ErrorKind;
 
 use super::*;
 use crate::card::Card;
@@ -21,7 +21,7 @@ const PRECISIONS: [Precision; 3] = [Precision::Tf32, Precision::F16, Precision::
 fn suite_sources(card: Card) -> Vec<(Source, bool)> {
     let (mut sources, mut seen) = (vec![(crate::video::conversion_source(), false)], HashSet::new());
     for case in lowtide_conformance::cases() {
-        let (graph, named) = (case.graph().unwrap(), |error: lowtide_ir::Error| error.at(case.name()));
+        let (graph, named) = (case.graph().unwrap(), |error: lowtide_error::Error| error.at(case.name()));
         for precision in PRECISIONS.into_iter().filter(|&precision| card.precision(Some(precision)).is_ok()) {
             let target = CudaTarget { card, precision, context: ContextCost::Bare };
             let plan = lowtide_compile::compile(&graph, &target, &Options::default()).map_err(named).unwrap();

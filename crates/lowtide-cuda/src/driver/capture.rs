@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use super::{Driver, Handle, SUCCESS, Status};
 

@@ -10,7 +10,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use libloading::Library;
-use lowtide_ir::{Error, Result, ensure, error};
+use lowtide_error::{Error, Result, ensure, error};
 
 pub use capture::{Capture, Relaxed};
 pub use types::*;
@@ -261,7 +261,7 @@ impl Driver {
 
 #[cfg(test)]
 mod tests {
-    use lowtide_ir::ErrorKind;
+    use lowtide_error::ErrorKind;
 
     use super::Driver;
 

@@ -1,7 +1,8 @@
 //! Fills a kernel's `Args`, field by field and with C's alignment. The kernel checks the total size when it compiles.
 
 use lowtide_compile::{BufferId, Fault, Operand};
-use lowtide_ir::{Result, WindowAxis, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::WindowAxis;
 
 use super::{Grid, Launch};
 use crate::compiler::Source;
@@ -165,6 +166,6 @@ mod tests {
     fn counts_that_would_overflow_on_the_gpu_are_refused() {
         let launch = |count| Args::default().divisors([count]).launch(Source::new("map.cu"), Grid::flat(1, 256));
         assert!(launch(MAX_COUNT).is_ok());
-        assert_eq!(launch(1 << 32).unwrap_err().kind(), lowtide_ir::ErrorKind::Unsupported);
+        assert_eq!(launch(1 << 32).unwrap_err().kind(), lowtide_error::ErrorKind::Unsupported);
     }
 }

@@ -1,7 +1,8 @@
 //! Launches `half_attention.cu` where it applies, and otherwise `attention.cu`.
 
 use lowtide_compile::{AttentionKernel, Operand};
-use lowtide_ir::{DType, Result};
+use lowtide_error::Result;
+use lowtide_ir::DType;
 
 use super::{Args, Grid, Launch, Site, at_precision, shape, type_name};
 use crate::compiler::Source;

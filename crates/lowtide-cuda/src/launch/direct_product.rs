@@ -1,7 +1,7 @@
 //! Launches `direct_product.cu`.
 
 use lowtide_compile::{Conv, Precision};
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use super::product::{arithmetic, epilogue};
 use super::{Grid, Launch, Site, shape, type_name};

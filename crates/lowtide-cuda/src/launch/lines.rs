@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use lowtide_compile::{CumSum, Fault, Gather, Reduce, RowOp, Rows};
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use super::{Args, Grid, Launch, Site, quads, shape, type_name, typed};
 use crate::card::Card;

@@ -1,7 +1,8 @@
 //! Writes the code of a fused elementwise kernel, for `map.cu`.
 
 use lowtide_compile::{Action, Fault, Instruction, Kernel, Map};
-use lowtide_ir::{Array, BinaryOp, DType, MAX_RANK, Result, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{Array, BinaryOp, DType, MAX_RANK, UnaryOp};
 
 use super::{Args, Grid, Launch, Site, quads, type_name};
 use crate::compiler::Source;

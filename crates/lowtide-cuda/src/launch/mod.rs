@@ -18,7 +18,8 @@ mod warpgroups;
 mod windows;
 
 use lowtide_compile::{BufferId, Kernel, Operand, Place, Plan, Precision};
-use lowtide_ir::{DType, Result};
+use lowtide_error::Result;
+use lowtide_ir::DType;
 
 use crate::card::Card;
 use crate::compiler::Source;

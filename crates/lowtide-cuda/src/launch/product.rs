@@ -1,7 +1,8 @@
 //! Convolutions and matrix products, which `product.cu` treats alike. It takes those that no faster kernel does.
 
 use lowtide_compile::{Activation, BufferId, Conv, Epilogue, MatMul, Operand, Precision};
-use lowtide_ir::{DType, Layout, Result, Window, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{DType, Layout, Window, WindowAxis};
 
 use super::tiling::{Problem, ROW_BYTES, Tiling};
 use super::warpgroup_tiling::WarpgroupTiling;

@@ -1,7 +1,8 @@
 //! Launches `thin_product.cu`.
 
 use lowtide_compile::{Conv, Precision};
-use lowtide_ir::{DType, Result, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::{DType, WindowAxis};
 
 use super::product::activation;
 use super::{Args, Grid, Launch, Site, shape};

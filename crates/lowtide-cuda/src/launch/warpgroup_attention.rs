@@ -1,7 +1,8 @@
 //! Launches `warpgroup_attention.cu`.
 
 use lowtide_compile::{AttentionKernel, Operand, Precision};
-use lowtide_ir::{DType, Result};
+use lowtide_error::Result;
+use lowtide_ir::DType;
 
 use super::tiling::ROW_BYTES;
 use super::warpgroups::PATCH_ROWS;

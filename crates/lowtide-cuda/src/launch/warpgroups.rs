@@ -1,7 +1,8 @@
 //! Launches `warpgroup_product.cu`, for the convolutions whose tensors the copy engine can describe.
 
 use lowtide_compile::{Operand, Precision};
-use lowtide_ir::{Result, WindowAxis};
+use lowtide_error::Result;
+use lowtide_ir::WindowAxis;
 
 use super::product::{Product, activation};
 use super::tiling::ROW_BYTES;

@@ -1,7 +1,8 @@
 //! Kernels in which a thread reads a small window for four neighbouring channels.
 
 use lowtide_compile::{Conv, Pool, Resample};
-use lowtide_ir::{PoolKind, Result};
+use lowtide_error::Result;
+use lowtide_ir::PoolKind;
 
 use super::product::epilogue;
 use super::{Args, Grid, Launch, Site, quads, shape, type_name, typed};

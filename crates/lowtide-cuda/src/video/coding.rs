@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_short, c_uint, c_ulong};
 use std::fmt;
 use std::sync::Arc;
 
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 use super::allocation_bytes;
 use super::layouts::{self, Capabilities, DecoderSettings, Sequence};

@@ -1,6 +1,6 @@
 //! The arguments of `picture.cu`. This needs no device.
 
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 
 use super::{Chroma, Coding};
 use crate::compiler::Source;

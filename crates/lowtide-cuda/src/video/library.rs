@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 use std::sync::OnceLock;
 
 use libloading::Library;
-use lowtide_ir::{Result, error};
+use lowtide_error::{Result, error};
 
 use super::layouts::{Capabilities, CodedPicture, DecodeStatus, DecoderSettings, MapSettings, Packet, ParserSettings};
 use crate::driver::{Driver, Handle, Status, symbol};

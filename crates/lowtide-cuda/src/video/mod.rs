@@ -14,7 +14,7 @@ mod picture;
 use std::sync::Arc;
 
 use lowtide_compile::Memory;
-use lowtide_ir::Result;
+use lowtide_error::Result;
 use lowtide_memory::Ledger;
 
 use crate::memory::Allocation;

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null;
 use std::sync::Arc;
 
-use lowtide_ir::{Error, ErrorKind, Result};
+use lowtide_error::{Error, ErrorKind, Result};
 
 use super::layouts::{self, CodedPicture, Displayed, Packet, ParserSettings, Sequence};
 use super::library::Cuvid;

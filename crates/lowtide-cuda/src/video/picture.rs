@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 
 use lowtide_compile::Memory;
-use lowtide_ir::{Result, ensure, error};
+use lowtide_error::{Result, ensure, error};
 use lowtide_memory::{Charge, Purpose};
 
 use super::convert::{self, Conversion, Crop, Planes};

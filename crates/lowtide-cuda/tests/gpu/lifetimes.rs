@@ -2,7 +2,8 @@
 
 use lowtide_compile::Backend;
 use lowtide_cuda::{CudaBackend, CudaOptions};
-use lowtide_ir::{Array, ErrorKind};
+use lowtide_error::ErrorKind;
+use lowtide_ir::Array;
 
 use crate::support::{ALLOCATIONS, MIB, Network, open, used_bytes};
 
@@ -104,7 +105,7 @@ fn gpu_in_a_forked_child_gives_an_error() {
     if child == 0 {
         let errors =
             [network.run_staged().err(), backend.allocate(1).err(), CudaBackend::open(CudaOptions::default()).err()];
-        let is_clear = |error: &Option<lowtide_ir::Error>| {
+        let is_clear = |error: &Option<lowtide_error::Error>| {
             error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Device && error.message().contains("forked"))
         };
         drop((network, backend));

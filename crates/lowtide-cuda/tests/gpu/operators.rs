@@ -3,7 +3,7 @@
 use lowtide_compile::{Backend, Precision};
 use lowtide_conformance::{Settings, run_suite};
 use lowtide_cuda::CudaBackend;
-use lowtide_ir::ErrorKind;
+use lowtide_error::ErrorKind;
 
 use crate::support::open;
 

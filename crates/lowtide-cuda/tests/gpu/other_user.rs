@@ -7,7 +7,8 @@ use std::time::Duration;
 use libloading::Library;
 use lowtide_compile::Backend;
 use lowtide_cuda::{CudaBackend, CudaOptions, copy_to_host, device_of_pointer};
-use lowtide_ir::{Array, ErrorKind};
+use lowtide_error::ErrorKind;
+use lowtide_ir::Array;
 
 use crate::support::{MIB, Network, open};
 

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use lowtide_compile::{Backend, Call, Executable, InputLayout, Lane, Memory, Options, Plan};
 use lowtide_cuda::{CudaBackend, CudaOptions};
-use lowtide_ir::{Array, Builder, Constant, DType, Graph, Result, TensorType, UnaryOp, WindowAxis, evaluate};
+use lowtide_error::Result;
+use lowtide_ir::{Array, Builder, Constant, DType, Graph, TensorType, UnaryOp, WindowAxis, evaluate};
 
 pub const MIB: usize = 1 << 20;
 

@@ -2,7 +2,7 @@
 
 use lowtide_compile::Memory;
 use lowtide_cuda::video::{Chroma, Codec, Coding, Crop, Nvdec, Picture};
-use lowtide_ir::{ErrorKind, Result};
+use lowtide_error::{ErrorKind, Result};
 use lowtide_memory::Ledger;
 
 use crate::support::open;

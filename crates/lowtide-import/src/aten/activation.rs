@@ -1,7 +1,8 @@
 //! Activation functions, softmax and dropout.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::UnaryOp::{self, Abs, Exp, Log1p, Relu, Sigmoid};
-use lowtide_ir::{BinaryOp, NodeId, ReduceOp, Result, Span, bail, ensure};
+use lowtide_ir::{BinaryOp, NodeId, ReduceOp, Span};
 
 use super::call::wrap_axis;
 use super::math::{float_unary, unary};

@@ -1,8 +1,9 @@
 //! Elementwise operators of several operands, with PyTorch's type promotion.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{self, And, Equal, Less, LessEqual, Max, Min, Or, Pow, Xor};
 use lowtide_ir::UnaryOp::{Abs, Log, Not, Rsqrt, Sqrt, Trunc};
-use lowtide_ir::{Builder, DType, NodeId, Result, bail, ensure};
+use lowtide_ir::{Builder, DType, NodeId};
 
 use super::dtype::floating;
 use super::{Call, Entry, Value, fresh, pointwise};

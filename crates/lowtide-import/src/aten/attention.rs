@@ -1,6 +1,7 @@
 //! Attention, and the fused operators behind `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
 
-use lowtide_ir::{Attention, Builder, DType, NodeId, Real, ReduceOp, Result, Span, UnaryOp, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Attention, Builder, DType, NodeId, Real, ReduceOp, Span, UnaryOp};
 
 use super::linear::linear;
 use super::{Call, EXPORT_IN_EVAL_MODE, Entry, Value, dense, general};

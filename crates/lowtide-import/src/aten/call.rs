@@ -1,7 +1,8 @@
 //! One call of an operator: its arguments by name, and ways to make its result.
 
-use lowtide_ir::{Array, Builder, DType, Error, Layout, NodeId, Result, Scalar, ShapeText};
-use lowtide_ir::{Tree, bail, ensure, error, resolve_axis};
+use lowtide_error::{Error, Result, bail, ensure, error};
+use lowtide_ir::{Array, Builder, DType, Layout, NodeId, Scalar, ShapeText};
+use lowtide_ir::{Tree, resolve_axis};
 
 use super::dtype::{Priority, dtype_from_code, result_type};
 use super::{Tensor, Tensors, Value, value_dependent};

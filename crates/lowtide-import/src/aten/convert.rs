@@ -1,6 +1,7 @@
 //! Copies, and changes of element type, device or memory format. Devices mean nothing here.
 
-use lowtide_ir::{DType, Layout, NodeId, Op, Result, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{DType, Layout, NodeId, Op};
 
 use super::{Call, Entry, Value, fresh, general};
 

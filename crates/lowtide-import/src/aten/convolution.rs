@@ -1,6 +1,7 @@
 //! Convolutions, and the operators that cut images into patches.
 
-use lowtide_ir::{Builder, DType, NodeId, PadMode, Result, Scalar, ShapeText, Span, WindowAxis, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Builder, DType, NodeId, PadMode, Scalar, ShapeText, Span, WindowAxis};
 
 use super::{Call, Entry, Value, fresh};
 

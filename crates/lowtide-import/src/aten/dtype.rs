@@ -1,6 +1,7 @@
 //! PyTorch's element types and their promotion.
 
-use lowtide_ir::{DType, Result, bail};
+use lowtide_error::{Result, bail};
+use lowtide_ir::DType;
 
 const CODES: [(i64, DType); 12] = {
     use DType::*;

@@ -1,6 +1,7 @@
 //! `einsum` and `tensordot`.
 
-use lowtide_ir::{MAX_RANK, Result, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::MAX_RANK;
 
 use super::{Call, Entry, Value, general};
 

@@ -1,6 +1,7 @@
 //! Tensors made from nothing but numbers and shapes. `empty` gives zeros.
 
-use lowtide_ir::{DType, Layout, NodeId, Result, Scalar, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{DType, Layout, NodeId, Scalar};
 
 use super::convert::requested_order;
 use super::{Call, Entry, Value, dense, fresh, general};
@@ -102,7 +103,7 @@ fn from_data(c: &mut Call) -> Result<NodeId> {
         for row in level {
             match row {
                 Value::List(items) | Value::Tuple(items) if items.len() == size => next.extend(items),
-                _ => lowtide_ir::bail!(Input, "the lists that make a tensor differ in length"),
+                _ => lowtide_error::bail!(Input, "the lists that make a tensor differ in length"),
             }
         }
         level = next;

@@ -1,6 +1,7 @@
 //! Formulas over the arguments of a call.
 
-use lowtide_ir::{DType, NodeId, Result};
+use lowtide_error::Result;
+use lowtide_ir::{DType, NodeId};
 
 use super::Call;
 use super::dtype::floating;

@@ -1,6 +1,7 @@
 //! Reading elements by index.
 
-use lowtide_ir::{BinaryOp, Builder, DType, Layout, NodeId, Result, Scalar, ShapeText, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{BinaryOp, Builder, DType, Layout, NodeId, Scalar, ShapeText};
 
 use super::call::wrap_axis;
 use super::{Call, Entry, Value, dense, fresh, general};

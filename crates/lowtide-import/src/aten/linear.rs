@@ -1,6 +1,7 @@
 //! Matrix products.
 
-use lowtide_ir::{Builder, NodeId, ReduceOp, Result, ShapeText, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Builder, NodeId, ReduceOp, ShapeText};
 
 use super::{Call, Entry, dense, fresh};
 

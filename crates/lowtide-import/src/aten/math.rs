@@ -2,9 +2,10 @@
 
 use std::f64::consts::{LN_2, LN_10, PI};
 
+use lowtide_error::Result;
 use lowtide_ir::BinaryOp::{And, Atan2, Or, Pow};
 use lowtide_ir::UnaryOp::{self, Abs, Cos, Erf, Erfc, Exp, Expm1, Log, Log1p, Not, Round, Sign, Sin, Sqrt, Trunc};
-use lowtide_ir::{DType, NodeId, Result};
+use lowtide_ir::{DType, NodeId};
 
 use super::dtype::floating;
 use super::{Call, Entry, pointwise};

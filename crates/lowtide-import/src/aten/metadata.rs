@@ -1,6 +1,7 @@
 //! Questions about a tensor that are answered while tracing.
 
-use lowtide_ir::{Array, DType, Result, Scalar, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Array, DType, Scalar};
 
 use super::convert::requested_order;
 use super::dtype::{dtype_code, dtype_from_code, promote};

@@ -37,7 +37,8 @@ use std::collections::HashMap;
 use call::Call;
 pub(crate) use call::{describe, known_number};
 pub(crate) use dtype::dtype_from_code;
-use lowtide_ir::{NodeId, Result, Tree, bail};
+use lowtide_error::{Result, bail};
+use lowtide_ir::{NodeId, Tree};
 use refusal::{EXPORT_IN_EVAL_MODE, value_dependent};
 
 use crate::heap_size::heap_size;

@@ -1,6 +1,7 @@
 //! Operators that copy elements to new places: joining, padding, repeating and shuffling.
 
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, PadMode, Result, Scalar, Span, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, PadMode, Scalar, Span};
 
 use super::dtype::promote;
 use super::{Call, Entry, Value, dense, fresh};

@@ -1,7 +1,8 @@
 //! Batch, layer, group, instance and weight normalisation.
 
+use lowtide_error::{Result, ensure};
 use lowtide_ir::UnaryOp::{Rsqrt, Sqrt};
-use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, ShapeText, ensure};
+use lowtide_ir::{Builder, DType, NodeId, ReduceOp, ShapeText};
 
 use super::{Call, EXPORT_IN_EVAL_MODE, Entry, Value, dense, fresh, general, pointwise};
 use crate::formula::widened;

@@ -2,8 +2,9 @@
 
 use std::cmp::Ordering;
 
+use lowtide_error::{Result, ensure, error};
 use lowtide_ir::Scalar::{self, Bool, Float, Int};
-use lowtide_ir::{Result, Tree, ensure, error};
+use lowtide_ir::Tree;
 
 /// Gives `None` for operands that it is not defined on.
 pub(crate) type Arithmetic = fn(&[Scalar]) -> Option<Result<Scalar>>;

@@ -1,6 +1,7 @@
 //! Pooling.
 
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, PoolKind, ReduceOp, Result, Scalar, WindowAxis, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, PoolKind, ReduceOp, Scalar, WindowAxis};
 
 use super::convolution::{window, with_batch};
 use super::{Call, Entry, Value, fresh, general};

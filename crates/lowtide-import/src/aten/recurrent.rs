@@ -1,6 +1,7 @@
 //! LSTM, GRU and plain recurrent layers, and their single steps.
 
-use lowtide_ir::{Cell, NodeId, Recurrence, RecurrentState, Result, Span, UnaryOp, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Cell, NodeId, Recurrence, RecurrentState, Span, UnaryOp};
 
 use super::{Call, EXPORT_IN_EVAL_MODE, Entry, Value, general};
 

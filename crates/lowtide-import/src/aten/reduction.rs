@@ -1,9 +1,10 @@
 //! Reductions, norms, running sums and sorting.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::Pow;
 use lowtide_ir::ReduceOp::{self, ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
 use lowtide_ir::UnaryOp::{Abs, Exp, Log, Sqrt};
-use lowtide_ir::{Builder, DType, NodeId, Result, bail, ensure};
+use lowtide_ir::{Builder, DType, NodeId};
 
 use super::call::wrap_axis;
 use super::dtype::floating;

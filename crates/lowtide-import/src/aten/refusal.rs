@@ -1,6 +1,6 @@
 //! Why a PyTorch model is refused, and what to do about it.
 
-use lowtide_ir::{Error, Result, bail, error};
+use lowtide_error::{Error, Result, bail, error};
 
 pub(crate) const EXPORT_IN_EVAL_MODE: &str =
     "Call `model.eval()` before tracing or exporting, and save the model again";

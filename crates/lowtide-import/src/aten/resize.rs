@@ -1,7 +1,8 @@
 //! Interpolation: `upsample_*`, and sampling on a grid.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::UnaryOp::{Abs, Floor, Round};
-use lowtide_ir::{BinaryOp, Coordinates, DType, Interpolation, NodeId, Result, Rounding, Scalar, Span, bail, ensure};
+use lowtide_ir::{BinaryOp, Coordinates, DType, Interpolation, NodeId, Rounding, Scalar, Span};
 
 use super::pooling::spatial_rank;
 use super::{Call, Entry, fresh};

@@ -1,6 +1,7 @@
 //! Writing elements by index.
 
-use lowtide_ir::{Builder, DType, NodeId, Result, Scalar, ShapeText, Span, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Builder, DType, NodeId, Scalar, ShapeText, Span};
 
 use super::convert::spread_over;
 use super::indexing::{advanced_indices, index, matches_position};
@@ -101,7 +102,7 @@ fn put_at(c: &mut Call, x: NodeId, targets: NodeId, values: NodeId, accumulate: 
         let moved = b.gather(values, sources, 0, false)?;
         y = write_where(b, y, written, moved, accumulate)?;
     }
-    lowtide_ir::bail!(Unsupported, "an element is added to more than {MAX_PASSES} times")
+    lowtide_error::bail!(Unsupported, "an element is added to more than {MAX_PASSES} times")
 }
 
 fn write_where(b: &mut Builder, x: NodeId, mask: NodeId, values: NodeId, accumulate: bool) -> Result<NodeId> {

@@ -1,6 +1,7 @@
 //! Looking values up among others, by comparing each with all.
 
-use lowtide_ir::{BinaryOp, DType, NodeId, ReduceOp, Result, UnaryOp, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{BinaryOp, DType, NodeId, ReduceOp, UnaryOp};
 
 use super::{Call, Entry, dense};
 

@@ -1,6 +1,7 @@
 //! Views of part of their operand.
 
-use lowtide_ir::{DType, Layout, Op, Result, Scalar, Span, TensorType, bail, ensure, resolve_axis};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{DType, Layout, Op, Scalar, Span, TensorType, resolve_axis};
 
 use super::call::to_size;
 use super::view::{axis_and_size, shape_of, view};

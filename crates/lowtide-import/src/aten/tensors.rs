@@ -5,8 +5,9 @@
 //! whether `reshape` and `contiguous` alias. Where they are not known, the result is a copy in the same *family* as its
 //! source: after a write to one, reading the other is refused rather than guessed.
 
-use lowtide_ir::{Budget, Builder, Constant, DType, Layout, NodeId, Op, Result, ShapeText, Span, Storage};
-use lowtide_ir::{bail, ensure, inverse_permutation};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::inverse_permutation;
+use lowtide_ir::{Budget, Builder, Constant, DType, Layout, NodeId, Op, ShapeText, Span, Storage};
 
 use super::dtype::category;
 use super::keeps_state;

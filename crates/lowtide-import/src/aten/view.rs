@@ -1,6 +1,7 @@
 //! Views that reshape, reorder or repeat all elements of their operand.
 
-use lowtide_ir::{DType, Op, Result, ShapeText, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{DType, Op, ShapeText};
 
 use super::call::{to_size, wrap_axis};
 use super::{Call, Entry, Tensor, Value, general};

@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use lowtide_ir::{Array, Builder, DType, Error, NodeId, Result, Scalar, bail, ensure, error, resolve_axis};
+use lowtide_error::{Error, Result, bail, ensure, error};
+use lowtide_ir::{Array, Builder, DType, NodeId, Scalar, resolve_axis};
 
 use super::model::{Attribute, Graph, Node};
 use super::tensor::element_type;

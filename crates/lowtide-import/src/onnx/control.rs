@@ -1,6 +1,7 @@
 //! Operators that run a subgraph. Branches are decided and loops unrolled while tracing.
 
-use lowtide_ir::{Builder, DType, NodeId, Result, Span, bail, ensure, error, resolve_axis};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Builder, DType, NodeId, Span, resolve_axis};
 
 use super::call::{Call, Value, depends_on_values, known, single};
 use super::model::Declared;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use lowtide_ir::{Checksum, Result, Storage, error};
+use lowtide_error::{Result, error};
+use lowtide_ir::{Checksum, Storage};
 
 use crate::folder::ModelFolder;
 use crate::protobuf::Message;

@@ -19,7 +19,8 @@ use std::path::Path;
 
 use analysis::Analysis;
 use call::Value;
-use lowtide_ir::{Budget, Builder, NodeId, Result, Storage, Tree, ensure, error};
+use lowtide_error::{Result, ensure, error};
+use lowtide_ir::{Budget, Builder, NodeId, Storage, Tree};
 use model::Model;
 use parse::Parser;
 use signature::Binder;

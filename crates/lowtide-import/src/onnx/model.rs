@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use lowtide_ir::{Constant, DType, Result};
+use lowtide_error::Result;
+use lowtide_ir::{Constant, DType};
 
 use super::ops::Operator;
 use crate::Dimension;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Result, error};
+use lowtide_error::{Result, error};
 
 use super::model::{Attribute, Declared, Function, Graph, Model, Node};
 use super::ops::{self, Operator};

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use lowtide_ir::{Budget, Lease, Result, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Budget, Lease};
 
 use super::model::Graph;
 

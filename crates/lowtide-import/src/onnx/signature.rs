@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use lowtide_ir::{Builder, DType, NodeId, Result, Scalar, ShapeText, Tree, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Builder, DType, NodeId, Scalar, ShapeText, Tree};
 
 use super::call::Value;
 use super::model::{Declared, Graph};

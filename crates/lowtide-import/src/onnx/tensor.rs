@@ -1,6 +1,7 @@
 //! Reads a `TensorProto` as a constant. Large ones stay in their file.
 
-use lowtide_ir::{Array, Constant, DType, ErrorKind, Layout, Result, TensorType, bail, ensure, error};
+use lowtide_error::{ErrorKind, Result, bail, ensure, error};
+use lowtide_ir::{Array, Constant, DType, Layout, TensorType};
 
 use super::external::{ExternalData, Location};
 use super::model::Tensor;

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Builder, DType, Result, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Builder, DType};
 
 use super::call::{Call, Value};
 use super::model::{Attribute, Function, Graph, Model, Node};

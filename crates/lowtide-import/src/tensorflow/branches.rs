@@ -5,7 +5,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Result, UnaryOp, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, UnaryOp};
 
 use super::MAX_NESTING;
 use super::value::depends_on_values;

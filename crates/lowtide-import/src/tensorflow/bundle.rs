@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use lowtide_ir::{Budget, Checksum, Lease, Result, Storage, TensorType, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Budget, Checksum, Lease, Storage, TensorType};
 
 use super::proto::{DataType, PartialShape, Tensor, read_shape, stored_tensor};
 use super::table;

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Builder, DType, NodeId, Result, Scalar, ShapeText, Tree, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Builder, DType, NodeId, Scalar, ShapeText, Tree};
 
 use super::decisive::decisive_arguments;
 use super::link::Body;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use lowtide_ir::{Result, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
 
 use super::inputs::Input;
 use super::proto::{GraphDef, MetaGraph, NodeDef, Reference, Signature, TensorInfo};

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::mem;
 
-use lowtide_ir::{Budget, Result, ensure, error};
+use lowtide_error::{Result, ensure, error};
+use lowtide_ir::Budget;
 
 use super::ops::{self, Control, Lowering, Operator};
 use super::proto::{FunctionDef, Library, NodeDef, Reference};

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Result, ensure, error};
+use lowtide_error::{Result, ensure, error};
 
 use super::MAX_NESTING;
 use super::link::{Edge, Node};

@@ -1,6 +1,7 @@
 //! The LevelDB table that indexes a checkpoint.
 
-use lowtide_ir::{Budget, Error, Result, Storage, ensure, error};
+use lowtide_error::{Error, Result, ensure, error};
+use lowtide_ir::{Budget, Storage};
 
 const FOOTER_BYTES: u64 = 48;
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();

@@ -3,7 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use lowtide_ir::{Builder, DType, Error, Lease, Result, bail, ensure, error};
+use lowtide_error::{Error, Result, bail, ensure, error};
+use lowtide_ir::{Builder, DType, Lease};
 
 use super::MAX_NESTING;
 use super::branches::{Branches, Side};

@@ -3,7 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use lowtide_ir::{Array, Builder, DType, Error, Lease, NodeId, Result, bail, ensure, error};
+use lowtide_error::{Error, Result, bail, ensure, error};
+use lowtide_ir::{Array, Builder, DType, Lease, NodeId};
 
 use super::proto::PartialShape;
 

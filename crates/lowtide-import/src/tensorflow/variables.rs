@@ -6,7 +6,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use lowtide_ir::{Budget, Error, Result, bail, ensure, error};
+use lowtide_error::{Error, Result, bail, ensure, error};
+use lowtide_ir::Budget;
 
 use super::bundle::Bundle;
 use super::link::Body;

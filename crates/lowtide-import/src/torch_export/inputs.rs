@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Budget, Builder, NodeId, Result, Tree, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Budget, Builder, NodeId, Tree};
 
 use super::nesting::{Nesting, key_text};
 use super::schema::{self, Argument, CallSignature, Graph, NamedTuple, Range, Size};

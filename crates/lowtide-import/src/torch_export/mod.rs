@@ -8,7 +8,8 @@ mod symbolic;
 mod weights;
 
 use inputs::{Inputs, tensor_parameter};
-use lowtide_ir::{Budget, Builder, NodeId, Result, Tree, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Budget, Builder, NodeId, Tree};
 use nesting::{Nesting, key_text};
 use run::Operators;
 use schema::{Argument, ExportedProgram, Graph, InputSpec, OutputSpec};

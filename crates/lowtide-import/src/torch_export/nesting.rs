@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Budget, Result, Tree, bail, error};
+use lowtide_error::{Result, bail, error};
+use lowtide_ir::{Budget, Tree};
 use serde::Deserialize;
 use serde_json::Value as Json;
 

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use lowtide_ir::{Result, Scalar, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::Scalar;
 
 use super::schema::{self, Argument, Graph, Node};
 use crate::OperatorUse;

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Budget, DType, Result, error};
+use lowtide_error::{Result, error};
+use lowtide_ir::{Budget, DType};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 

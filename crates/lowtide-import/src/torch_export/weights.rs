@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Result, Storage, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::Storage;
 
 use super::schema::{self, Payloads, Size};
 use crate::aten::StoredTensor;

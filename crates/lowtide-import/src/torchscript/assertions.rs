@@ -3,7 +3,8 @@
 //! Such a branch needs no deciding. The condition becomes a check in the graph, and the program goes on along the side
 //! that does not raise.
 
-use lowtide_ir::{DType, Result, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{DType, UnaryOp};
 
 use super::heap::Value;
 use super::interpreter::{Frame, Interpreter};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lowtide_ir::{Result, bail, error};
+use lowtide_error::{Result, bail, error};
 
 use super::heap::Value;
 use super::interpreter::Interpreter;

@@ -1,6 +1,7 @@
 //! Operators on lists, tuples, dicts and numbers, and those that steer the program.
 
-use lowtide_ir::{Result, Scalar, Span, bail, error, resolve_axis};
+use lowtide_error::{Result, bail, error};
+use lowtide_ir::{Scalar, Span, resolve_axis};
 
 use super::heap::Value::{Bool, Dict, Int, List, Str, Tuple};
 use super::heap::{Heap, Value};

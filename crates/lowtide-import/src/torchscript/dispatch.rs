@@ -1,6 +1,7 @@
 //! Sends an operator to its meaning for plain values, or else to its lowering for tensors.
 
-use lowtide_ir::{Result, Tree};
+use lowtide_error::Result;
+use lowtide_ir::Tree;
 
 use super::heap::Value;
 use super::interpreter::{Interpreter, Keywords};

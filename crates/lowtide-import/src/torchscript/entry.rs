@@ -1,6 +1,7 @@
 //! The entry point: its declared inputs and outputs, the caller's arguments, and its hooks.
 
-use lowtide_ir::{NodeId, Result, Tree, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{NodeId, Tree};
 
 use super::Module;
 use super::heap::Value;

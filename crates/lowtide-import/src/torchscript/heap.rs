@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{Budget, Lease, Result, Scalar, Tree, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Budget, Lease, Scalar, Tree};
 
 use super::pickle::ItemId;
 use crate::aten::{Tensor, keeps_state};

@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use lowtide_ir::{Builder, Error, Result, bail, ensure, error};
+use lowtide_error::{Error, Result, bail, ensure, error};
+use lowtide_ir::Builder;
 
 use super::Module;
 use super::heap::{Heap, Value};

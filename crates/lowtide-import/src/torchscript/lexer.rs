@@ -1,6 +1,7 @@
 //! Splits TorchScript source into tokens, turning indentation into `Indent` and `Dedent`.
 
-use lowtide_ir::{Budget, Lease, Result, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Budget, Lease};
 
 /// Names are compared and hashed at every step.
 pub(super) const MAX_NAME_BYTES: usize = 1024;

@@ -22,7 +22,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use interpreter::Interpreter;
-use lowtide_ir::{Builder, NodeId, Result, Tree, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Builder, NodeId, Tree};
 use pickle::{Item, ItemId, Pickles};
 use reachable::Reachable;
 use syntax::{Class, Definition, Expression, Function};

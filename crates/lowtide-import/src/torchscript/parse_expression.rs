@@ -1,6 +1,6 @@
 //! Parses expressions. PyTorch prints all arithmetic as calls, so there is no operator precedence.
 
-use lowtide_ir::{Result, bail};
+use lowtide_error::{Result, bail};
 
 use super::lexer::{Token, unescape};
 use super::parser::{Parser, unexpected};

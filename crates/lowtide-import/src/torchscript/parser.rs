@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{Budget, Error, Result, ensure, error, fingerprint};
+use lowtide_error::{Error, Result, ensure, error};
+use lowtide_ir::{Budget, fingerprint};
 
 use super::lexer::{MAX_NAME_BYTES, Token, tokenize, unescape};
 use super::syntax::{Class, Definition, Expression, Function, FunctionParameter, Operators, Slot, Statement, Type};

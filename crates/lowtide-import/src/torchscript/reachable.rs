@@ -5,7 +5,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use lowtide_ir::{Budget, Lease, Result};
+use lowtide_error::Result;
+use lowtide_ir::{Budget, Lease};
 
 use super::Module;
 use super::attributes::child_path;

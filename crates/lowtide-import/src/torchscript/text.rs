@@ -1,6 +1,7 @@
 //! Operators on strings, which models use for modes and error messages.
 
-use lowtide_ir::{Result, Tree, error};
+use lowtide_error::{Result, error};
+use lowtide_ir::Tree;
 
 use super::builtins::{Function, cases, position, slice};
 use super::heap::Value::{Bool, Float, Int, List, Str};

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lowtide_ir::{Array, DType, Result, TensorType, Tree, error};
+use lowtide_error::{Result, error};
+use lowtide_ir::{Array, DType, TensorType, Tree};
 use serde_json::Value;
 
 pub struct Case {

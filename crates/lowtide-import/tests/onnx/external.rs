@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use lowtide_ir::ErrorKind;
+use lowtide_error::ErrorKind;
 use tempfile::TempDir;
 
 use crate::reference::open;

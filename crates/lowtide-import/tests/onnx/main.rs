@@ -8,7 +8,8 @@ mod signature;
 
 use std::path::{Path, PathBuf};
 
-use lowtide_ir::{Array, DType, Error, ErrorKind, Op, Result, Scalar, TensorType, Tree};
+use lowtide_error::{Error, ErrorKind, Result};
+use lowtide_ir::{Array, DType, Op, Scalar, TensorType, Tree};
 
 fn folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/onnx")

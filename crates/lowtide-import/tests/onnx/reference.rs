@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use lowtide_error::Result;
 use lowtide_import::{DiskFiles, ImportOptions, Program};
-use lowtide_ir::{Array, Builder, Graph, NodeId, Result, Tree, evaluate};
+use lowtide_ir::{Array, Builder, Graph, NodeId, Tree, evaluate};
 
 pub fn open(path: &Path) -> Result<Box<dyn Program>> {
     lowtide_import::open(path, &DiskFiles, &ImportOptions::default())

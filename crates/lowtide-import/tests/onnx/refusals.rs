@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::Path;
 
+use lowtide_error::ErrorKind::{Internal, Model, Unsupported};
+use lowtide_error::Result;
 use lowtide_import::{Files, ImportOptions};
-use lowtide_ir::ErrorKind::{Internal, Model, Unsupported};
-use lowtide_ir::{DType, Result, Storage};
+use lowtide_ir::{DType, Storage};
 
 use crate::reference::{open, run, trace};
 use crate::{assert_fails, cases, fixture, folder, tensor};

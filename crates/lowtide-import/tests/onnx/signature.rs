@@ -1,8 +1,9 @@
 //! Describing, choosing and checking a model's inputs and outputs.
 
+use lowtide_error::{ErrorKind, Result};
 use lowtide_import::{Dimension, DiskFiles, ImportOptions, Program};
 use lowtide_ir::DType::{F32, F64, I64};
-use lowtide_ir::{Array, ErrorKind, Result, Tree};
+use lowtide_ir::{Array, Tree};
 
 use crate::reference::{open, run};
 use crate::{assert_fails, fixture, tensor};

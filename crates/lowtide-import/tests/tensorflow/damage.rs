@@ -4,8 +4,8 @@ use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
+use lowtide_error::ErrorKind;
 use lowtide_import::ImportOptions;
-use lowtide_ir::ErrorKind;
 
 use crate::support::{Call, calls, choosing, copy_of, fixture, open, trace};
 

@@ -1,8 +1,9 @@
 //! Choosing inputs and outputs, the text format, refusals and limits, on graphs written out here.
 
+use lowtide_error::ErrorKind::{Input, Model, Unsupported};
+use lowtide_error::Result;
 use lowtide_import::ImportOptions;
-use lowtide_ir::ErrorKind::{Input, Model, Unsupported};
-use lowtide_ir::{Array, Builder, DType, Result, Tree};
+use lowtide_ir::{Array, Builder, DType, Tree};
 
 use crate::support::*;
 

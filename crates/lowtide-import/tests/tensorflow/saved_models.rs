@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use lowtide_error::{ErrorKind, Result};
 use lowtide_import::{Dimension, DiskFiles, Files, ImportOptions};
-use lowtide_ir::{ByteSource, DType, ErrorKind, Result, Storage};
+use lowtide_ir::{ByteSource, DType, Storage};
 
 use crate::support::*;
 

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use lowtide_error::{ErrorKind, Result};
 use lowtide_import::{DiskFiles, ImportOptions, Program};
-use lowtide_ir::{Array, Builder, DType, ErrorKind, Graph, Result, TensorType, Tree, evaluate};
+use lowtide_ir::{Array, Builder, DType, Graph, TensorType, Tree, evaluate};
 
 pub type Named = Vec<(String, Array)>;
 

@@ -2,8 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use lowtide_ir::ErrorKind::{Model, Unsupported};
-use lowtide_ir::{DType, Result};
+use lowtide_error::ErrorKind::{Model, Unsupported};
+use lowtide_error::Result;
+use lowtide_ir::DType;
 
 use crate::support::{Call, assert_refused, calls, fixture, open_bytes, trace, unzip, zeros, zip};
 

@@ -1,8 +1,9 @@
 //! Files, programs and inputs that must be refused with their cause and remedy.
 
+use lowtide_error::ErrorKind::{Input, Model, Unsupported};
+use lowtide_error::Result;
 use lowtide_ir::DType::{Bool, F32, I64, U8};
-use lowtide_ir::ErrorKind::{Input, Model, Unsupported};
-use lowtide_ir::{Array, Result, Tree};
+use lowtide_ir::{Array, Tree};
 
 use crate::support::{assert_refused, fixture, open, open_bytes, trace, zeros, zip};
 

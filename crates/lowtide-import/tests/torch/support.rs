@@ -3,8 +3,9 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use lowtide_error::{ErrorKind, Result};
 use lowtide_import::{DiskFiles, Files, ImportOptions, Program};
-use lowtide_ir::{Array, Builder, DType, ErrorKind, Graph, NodeId, Result, Storage, TensorType, Tree, evaluate};
+use lowtide_ir::{Array, Builder, DType, Graph, NodeId, Storage, TensorType, Tree, evaluate};
 use serde_json::Value;
 
 pub fn fixture(name: &str) -> PathBuf {

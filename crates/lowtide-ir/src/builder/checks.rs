@@ -1,6 +1,8 @@
 //! Conditions on values that fail a call.
 
-use crate::{BinaryOp, Builder, DType, NodeId, Op, Result, Scalar, ensure};
+use lowtide_error::{Result, ensure};
+
+use crate::{BinaryOp, Builder, DType, NodeId, Op, Scalar};
 
 impl Builder {
     /// Fails the call with `message` unless every element of `holds` is true, whether or not any output depends on it.

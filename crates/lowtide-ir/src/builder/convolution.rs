@@ -1,8 +1,8 @@
 //! Convolutions over one, two or three axes, channels first. All become the 2-D operators.
 
-use crate::{
-    Builder, DType, NodeId, Op, PadMode, Result, Scalar, ShapeText, Span, Summation, WindowAxis, bail, ensure,
-};
+use lowtide_error::{Result, bail, ensure};
+
+use crate::{Builder, DType, NodeId, Op, PadMode, Scalar, ShapeText, Span, Summation, WindowAxis};
 
 impl WindowAxis {
     /// Refuses windows that no framework accepts, and those large enough to overflow arithmetic.

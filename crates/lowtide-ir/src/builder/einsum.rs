@@ -1,6 +1,8 @@
 //! Einstein summation, as permutes and matrix products.
 
-use crate::{Builder, MAX_RANK, NodeId, ReduceOp, Result, Span, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+
+use crate::{Builder, MAX_RANK, NodeId, ReduceOp, Span};
 
 /// A letter's code, or a number below [`MAX_RANK`] for an axis under the ellipsis, counted from its end.
 type Label = u8;

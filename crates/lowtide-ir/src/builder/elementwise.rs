@@ -1,6 +1,8 @@
 //! Elementwise operators and reductions.
 
-use crate::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, Result, Scalar, UnaryOp, bail, broadcast_shapes, ensure};
+use lowtide_error::{Result, bail, ensure};
+
+use crate::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, Scalar, UnaryOp, broadcast_shapes};
 
 /// The second operand of an arithmetic method: a node, or a number that takes the first operand's element type.
 #[derive(Clone, Copy, Debug)]

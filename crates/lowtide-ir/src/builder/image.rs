@@ -1,7 +1,8 @@
 //! Turns decoded pictures into a model's input, inside the graph.
 
-use crate::{Builder, Coordinates, DType, Interpolation, NodeId, Result, Rounding, Scalar, ShapeText, Span};
-use crate::{bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+
+use crate::{Builder, Coordinates, DType, Interpolation, NodeId, Rounding, Scalar, ShapeText, Span};
 
 /// The shares of red, green and blue in grey, from ITU-R BT.601.
 const LUMA: [f64; 3] = [0.299, 0.587, 0.114];

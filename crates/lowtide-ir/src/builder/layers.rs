@@ -1,7 +1,9 @@
 //! Matrix products, softmax and attention.
 
-use crate::{Attention, Builder, DType, NodeId, Op, ReduceOp, Result, ShapeText, Summation};
-use crate::{broadcast_shapes, ensure};
+use lowtide_error::{Result, ensure};
+
+use crate::broadcast_shapes;
+use crate::{Attention, Builder, DType, NodeId, Op, ReduceOp, ShapeText, Summation};
 
 impl Builder {
     /// NumPy's `matmul`: leading axes broadcast, and a vector gains an axis that the result loses again.
@@ -70,7 +72,7 @@ impl Builder {
         let ([query_batch @ .., queries, depth], [key_batch @ .., keys, key_depth], [value_batch @ .., values, width]) =
             (&query[..], &key[..], &value[..])
         else {
-            crate::bail!(Input, "attention needs matrices, but was given shapes {shapes}");
+            lowtide_error::bail!(Input, "attention needs matrices, but was given shapes {shapes}");
         };
         ensure!(depth == key_depth && keys == values && *depth > 0, Input, "attention cannot combine shapes {shapes}");
         let mut batch = broadcast_shapes(&broadcast_shapes(query_batch, key_batch)?, value_batch)?;

@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 pub use elementwise::Operand;
 pub use image::{ChannelOrder, Image, ImageLayout};
+use lowtide_error::{Result, ensure};
 use lowtide_memory::Workspace;
 pub use movement::PadMode;
 pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
@@ -29,7 +30,7 @@ pub use resize::{Coordinates, Interpolation, Rounding};
 
 use crate::constant::FREELY_FOLDED_BYTES;
 use crate::constant::{CONSTANT_BYTES, MAX_FOLDED_BYTES};
-use crate::{Array, Budget, Constant, DType, Graph, Node, NodeId, Op, Result, Scalar, TensorType, ensure, fingerprint};
+use crate::{Array, Budget, Constant, DType, Graph, Node, NodeId, Op, Scalar, TensorType, fingerprint};
 
 /// The most nodes in a graph.
 pub const MAX_NODES: usize = 1 << 19;

@@ -1,7 +1,9 @@
 //! Views, and operators that move elements without arithmetic.
 
-use crate::{BinaryOp, Builder, DType, Layout, NodeId, Op, Result, Scalar, ShapeText, Span, TensorType};
-use crate::{broadcast_shapes, ensure};
+use lowtide_error::{Result, ensure};
+
+use crate::broadcast_shapes;
+use crate::{BinaryOp, Builder, DType, Layout, NodeId, Op, Scalar, ShapeText, Span, TensorType};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PadMode {

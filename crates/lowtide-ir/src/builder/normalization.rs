@@ -1,6 +1,8 @@
 //! Normalisation layers, and the statistics that they are made of.
 
-use crate::{BinaryOp, Builder, DType, NodeId, Op, Real, ReduceOp, Result, UnaryOp, ensure};
+use lowtide_error::{Result, ensure};
+
+use crate::{BinaryOp, Builder, DType, NodeId, Op, Real, ReduceOp, UnaryOp};
 
 impl Builder {
     /// Normalises over the axes from `first_axis` on: to zero mean and unit variance if `centered` (layer norm), and

@@ -1,6 +1,8 @@
 //! Pooling over the trailing axes of `[N, C, ..]`.
 
-use crate::{BinaryOp, Builder, DType, NodeId, Op, PoolKind, ReduceOp, Result, Scalar, WindowAxis, ensure};
+use lowtide_error::{Result, ensure};
+
+use crate::{BinaryOp, Builder, DType, NodeId, Op, PoolKind, ReduceOp, Scalar, WindowAxis};
 
 impl Builder {
     /// One entry of `window` for each axis after the first two. `ceil` is as in [`WindowAxis::count`].

@@ -1,6 +1,8 @@
 //! Recurrent layers, unrolled. One matrix product projects the inputs of all steps.
 
-use crate::{BinaryOp, Builder, DType, NodeId, Result, Span, UnaryOp, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+
+use crate::{BinaryOp, Builder, DType, NodeId, Span, UnaryOp};
 
 /// A kind of cell, and where each gate lies among the stacked rows of its weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

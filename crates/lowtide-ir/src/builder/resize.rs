@@ -1,6 +1,8 @@
 //! Resizing, as a table of source indices and weights for each axis.
 
-use crate::{Builder, DType, NodeId, Op, Result, Scalar, ensure};
+use lowtide_error::{Result, ensure};
+
+use crate::{Builder, DType, NodeId, Op, Scalar};
 
 /// Where output element `i` lies on the input's axis. `scale` is input elements for each output element.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -11,14 +11,13 @@ use std::fmt;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use lowtide_memory::interrupt;
+use lowtide_error::{Result, ensure};
+use lowtide_os::interrupt;
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub use self::stream::Stream;
 use crate::stored::{MIN_RUN, read_stored};
-use crate::{
-    Array, BinaryOp, Budget, DType, Layout, Op, Result, Scalar, Span, Spent, Storage, TensorType, ensure, evaluate,
-};
+use crate::{Array, BinaryOp, Budget, DType, Layout, Op, Scalar, Span, Spent, Storage, TensorType, evaluate};
 
 /// Results up to this many elements are computed at once when their operands are at hand: shape arithmetic, mostly.
 const EAGER_ELEMENTS: usize = 64;

@@ -6,11 +6,13 @@
 
 use std::collections::HashMap;
 
-use lowtide_memory::{Reservation, Workspace, interrupt};
+use lowtide_error::{Result, ensure};
+use lowtide_memory::{Reservation, Workspace};
+use lowtide_os::interrupt;
 
 use super::region::{Region, can_cut, replaced, spans, whole};
 use super::{Constant, Recipe};
-use crate::{Array, BinaryOp, Layout, Op, ReduceOp, Result, TensorType, ensure};
+use crate::{Array, BinaryOp, Layout, Op, ReduceOp, TensorType};
 
 /// Each slab of a transposed tensor crosses all of the file's rows, so slabs should not be small.
 const SLAB_BYTES: usize = 1 << 20;

@@ -8,8 +8,10 @@ mod windows;
 
 pub use scalar::{binary, unary};
 
+use lowtide_error::{Result, bail, ensure};
+
 use crate::array::update_strided;
-use crate::{Array, BinaryOp, DType, Graph, Layout, Op, ReduceOp, Result, Scalar, Span, TensorType, bail, ensure};
+use crate::{Array, BinaryOp, DType, Graph, Layout, Op, ReduceOp, Scalar, Span, TensorType};
 
 /// Computes a graph's outputs.
 pub fn run(graph: &Graph, inputs: &[Array]) -> Result<Vec<Array>> {

@@ -2,7 +2,9 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use crate::{BinaryOp, Result, Scalar, UnaryOp, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+
+use crate::{BinaryOp, Scalar, UnaryOp};
 
 pub fn unary(op: UnaryOp, value: Scalar) -> Scalar {
     match (op, value) {

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, CString, c_int, c_void};
 
-use lowtide_ir::{Result, bail, ensure, error};
-use lowtide_memory::fork;
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_os::fork;
 
 use super::convert::{Converter, Plane};
 use super::library::{Frame, Library, Packet};

@@ -5,7 +5,7 @@
 //! freed. A decoder's pictures merge into that top, and would stay. So the top is first cut into blocks, of which the
 //! last is kept while the others are freed. That turns it into an ordinary free chunk, and changes no setting.
 
-use lowtide_memory::trim_heap;
+use lowtide_os::trim_heap;
 
 /// It is below the least size at which `malloc` maps a block apart. Only each block's header is touched.
 const BLOCK_BYTES: usize = 120 << 10;

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use lowtide_ir::{Result, bail, error};
+use lowtide_error::{Result, bail, error};
 
 use crate::lock;
 

@@ -12,8 +12,9 @@ use std::any::Any;
 use std::path::PathBuf;
 
 use lowtide_compile::Memory;
-use lowtide_ir::{Result, error};
-use lowtide_memory::{Bytes, Mapping, page_size};
+use lowtide_error::{Result, error};
+use lowtide_memory::Bytes;
+use lowtide_os::{Mapping, page_size};
 
 use self::library::Library;
 use crate::{Decoder, DecoderSetup, FrameMemory, Hardware};

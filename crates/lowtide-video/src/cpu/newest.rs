@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use lowtide_ir::{Result, ensure, error};
+use lowtide_error::{Result, ensure, error};
 
 use super::library::{Frame, Library};
 use super::marks::Luma;

@@ -4,7 +4,7 @@
 //! This is lowtide's own because matroska-demuxer holds every cue point, so that its memory grows with the recording.
 //! It also cannot open a file whose end is cut off or go on after damage, and it does not read a track's projection.
 
-use lowtide_ir::{ErrorKind, Result, ensure};
+use lowtide_error::{ErrorKind, Result, ensure};
 
 use super::{Reader, TrackChoice, cut_short, no_video, unsupported_codec};
 use crate::bitstream::Config;

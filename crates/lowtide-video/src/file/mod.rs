@@ -9,7 +9,7 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use lowtide_ir::{Error, Result, bail, ensure, error};
+use lowtide_error::{Error, Result, bail, ensure, error};
 
 use self::reader::Playing;
 pub(crate) use self::reader::{Reader, Storage};

@@ -1,6 +1,6 @@
 //! A bare H.264 or H.265 stream, cut into access units.
 
-use lowtide_ir::{Result, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
 
 use super::Reader;
 use crate::Codec;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use lowtide_ir::{Result, error};
+use lowtide_error::{Result, error};
 
 use super::cut_short;
 use crate::bitstream::Config;

@@ -6,7 +6,7 @@ mod layout;
 mod output;
 mod screen;
 
-use lowtide_ir::{ErrorKind, Result, ensure};
+use lowtide_error::{ErrorKind, Result, ensure};
 
 use self::chain::{Break, Chain, Link, Soundness};
 use self::clock::Clock;

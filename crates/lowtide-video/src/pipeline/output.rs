@@ -1,6 +1,6 @@
 //! From the decoder's pictures to frames in the ring.
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use super::clock::Clock;
 use super::screen::{Entry, Screen};

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use lowtide_ir::{Error, Result, bail, ensure, error};
+use lowtide_error::{Error, Result, bail, ensure, error};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::login::Login;

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 
 use http_auth::{ChallengeRef, PasswordClient, PasswordParams};
-use lowtide_ir::{Error, Result, ensure, error};
+use lowtide_error::{Error, Result, ensure, error};
 
 use super::message::Response;
 use crate::address::Camera;

@@ -3,7 +3,7 @@
 //! This is lowtide's own because rtsp-types refuses responses that FFmpeg takes: those with bare line feeds, with no
 //! reason phrase, or with a header that is not UTF-8. To tidy a response for it would take as much code as this.
 
-use lowtide_ir::{Result, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const MAX_BODY_BYTES: usize = 64 << 10;

@@ -13,7 +13,7 @@ use std::cell::Cell;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use lowtide_ir::{Error, ErrorKind, Result, bail, error};
+use lowtide_error::{Error, ErrorKind, Result, bail, error};
 
 use self::connection::{Connection, lost};
 use self::login::Login;

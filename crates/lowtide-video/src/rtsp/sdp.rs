@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use lowtide_ir::{Result, ensure, error};
+use lowtide_error::{Result, ensure, error};
 use sdp_types::{Fmtp, Media, RtpMap, Session};
 
 use crate::Codec;

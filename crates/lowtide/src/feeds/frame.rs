@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowtide_ir::{DType, Result};
+use lowtide_error::Result;
+use lowtide_ir::DType;
 use lowtide_video::{Label, Lease};
 
 use crate::{Device, Pixels, Tensor};

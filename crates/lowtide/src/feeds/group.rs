@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 use lowtide_video::{Group, Lease};
 
 use super::frame::leased;

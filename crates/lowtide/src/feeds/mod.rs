@@ -12,7 +12,7 @@ use std::time::Duration;
 
 pub use frame::Frame;
 pub use group::{Batch, FeedGroup};
-use lowtide_ir::{Result, ensure};
+use lowtide_error::{Result, ensure};
 use lowtide_video::{Address, Cpu, Gpu, Hardware, Host};
 
 use crate::lanes::Held;

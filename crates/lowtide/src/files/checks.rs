@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-use lowtide_ir::{Checksum, Result, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::Checksum;
 use sha1::{Digest, Sha1};
 
 /// Ranges by their starts. They never overlap, so no file can make a byte be summed twice.

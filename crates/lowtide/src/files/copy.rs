@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::path::Path;
 
-use lowtide_ir::{Result, error};
-use lowtide_memory::{Bytes, HUGE_PAGE, Mapping};
+use lowtide_error::{Result, error};
+use lowtide_memory::Bytes;
+use lowtide_os::{HUGE_PAGE, Mapping};
 
 use super::BLOCK;
 

@@ -6,8 +6,9 @@
 
 use std::collections::VecDeque;
 
-use lowtide_ir::{Decoder, Result, Storage};
-use lowtide_memory::interrupt;
+use lowtide_error::Result;
+use lowtide_ir::{Decoder, Storage};
+use lowtide_os::interrupt;
 
 use super::BLOCK;
 

@@ -7,8 +7,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use lowtide_ir::{ByteSource, Decoder, Result, Storage, ensure};
-use lowtide_memory::interrupt;
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{ByteSource, Decoder, Storage};
+use lowtide_os::interrupt;
 
 use super::BLOCK;
 use super::copy::{self, FileCopy};

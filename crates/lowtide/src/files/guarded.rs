@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use lowtide_ir::{ByteSource, Checksum, Error, Result, Storage, error};
-use lowtide_memory::{HUGE_PAGE, Thread, interrupt};
+use lowtide_error::{Error, Result, error};
+use lowtide_ir::{ByteSource, Checksum, Storage};
+use lowtide_os::{HUGE_PAGE, Thread, interrupt};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::BLOCK;

@@ -19,9 +19,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use lowtide_error::Result;
 use lowtide_import::{DiskFiles, Files};
-use lowtide_ir::{ByteSource, Checksum, Decoder, Result, Storage, fingerprint};
-use lowtide_memory::page_size;
+use lowtide_ir::{ByteSource, Checksum, Decoder, Storage, fingerprint};
+use lowtide_os::page_size;
 
 use self::decoded::Decoded;
 use self::guarded::GuardedFile;

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use lowtide_ir::{ByteSource, Result};
+use lowtide_error::Result;
+use lowtide_ir::ByteSource;
 
 use crate::lock;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use lowtide::{Argument, Batch, BatchRow, Device, Error, ErrorKind, Feed, FeedGroup, FeedState, Model, Result};
 use lowtide::{Tensor, TensorType, Tree, Value};
-use lowtide_ir::ensure;
+use lowtide_error::ensure;
 
 use super::flags::FeedFlags;
 use super::log::{Log, Wishes};

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use lowtide::{Model, Result, Tensor, TensorType};
-use lowtide_ir::ensure;
+use lowtide_error::ensure;
 
 use self::flags::FeedFlags;
 use self::log::{Log, Wishes};

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use lowtide::Result;
-use lowtide_ir::error;
+use lowtide_error::error;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 /// One request often arrives twice: `timeout` signals the process and then its group, and a closing terminal and its

@@ -6,7 +6,7 @@ mod shapes;
 
 use clap::Args;
 use lowtide::{Bytes, Device, Model, Result};
-use lowtide_ir::ensure;
+use lowtide_error::ensure;
 
 use self::readings::{Recorder, Stage};
 use self::shapes::ShapeRange;

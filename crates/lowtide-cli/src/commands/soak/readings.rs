@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use lowtide::{Device, ProcessMemory, Result};
-use lowtide_ir::error;
+use lowtide_error::error;
 use lowtide_watch::{ByKind, Census, GpuGauge, GpuReading, GpuScope, Kind, Measure, Process};
 
 /// The driver counts in pages of this size, so one page more or less may be rounding.
@@ -70,7 +70,7 @@ impl Recorder {
     pub fn new(device: Device, room: usize) -> Result<Self> {
         let gauge = if let Device::Cuda(ordinal) = device { Some(GpuGauge::open_one(ordinal)?) } else { None };
         // What reading the model's description left on the heap would hide some of what loading takes.
-        lowtide_memory::trim_heap();
+        lowtide_os::trim_heap();
         Ok(Self { readings: Vec::with_capacity(room), gauge, start: Instant::now() })
     }
 

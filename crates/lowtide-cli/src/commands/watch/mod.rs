@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 use lowtide::Result;
-use lowtide_ir::{ensure, error};
+use lowtide_error::{ensure, error};
 use lowtide_watch::{Ending, Process, Report, Supervisor, Watcher};
 
 use crate::flags::parse_seconds;

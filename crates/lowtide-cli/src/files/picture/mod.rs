@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use lowtide::{DType, Error, Result, Tensor, TensorType};
-use lowtide_ir::{ensure, error};
+use lowtide_error::{ensure, error};
 
 use self::canvas::{Canvas, Header};
 use super::unreadable;

@@ -1,8 +1,9 @@
 //! Activation functions, softmax and dropout.
 
+use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{Equal, Less, PRelu};
 use lowtide_ir::UnaryOp::{self, Relu, Sigmoid, Tanh};
-use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, ensure};
+use lowtide_ir::{Builder, DType, NodeId, ReduceOp};
 
 use super::{Operator, affine, full_like, iota, keep_where, many, one};
 use crate::onnx::call::Call;

@@ -1,7 +1,8 @@
 //! Attention and rotary position embedding.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{And, Equal, Less, LessEqual};
-use lowtide_ir::{Attention, Builder, DType, NodeId, PadMode, Real, ReduceOp, Result, Span, UnaryOp, bail, ensure};
+use lowtide_ir::{Attention, Builder, DType, NodeId, PadMode, Real, ReduceOp, Span, UnaryOp};
 
 use super::{Operator, add_optional, affine, iota, keep_where, many, one, replace_where};
 use crate::onnx::call::{Call, dims, size};

@@ -1,6 +1,7 @@
 //! Convolutions, and the window attributes that they share with pooling.
 
-use lowtide_ir::{Builder, NodeId, Result, Span, Summation, UnaryOp, WindowAxis, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Builder, NodeId, Span, Summation, UnaryOp, WindowAxis};
 
 use super::{Operator, many, one};
 use crate::onnx::call::{Call, dims, size};

@@ -1,7 +1,8 @@
 //! Operators that make a tensor from numbers or from a shape.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{Equal, Less};
-use lowtide_ir::{Array, Builder, DType, Layout, NodeId, Result, Scalar, Span, bail, ensure};
+use lowtide_ir::{Array, Builder, DType, Layout, NodeId, Scalar, Span};
 
 use super::{Operator, iota, one};
 use crate::onnx::call::{Call, missing, single, size};

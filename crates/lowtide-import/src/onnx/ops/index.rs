@@ -1,7 +1,8 @@
 //! Operators that read elements by index.
 
+use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{Less, LessEqual};
-use lowtide_ir::{Array, Builder, DType, NodeId, Result, Span, ensure, resolve_axis};
+use lowtide_ir::{Array, Builder, DType, NodeId, Span, resolve_axis};
 
 use super::create::diagonal_numbers;
 use super::{Operator, check_lengths, iota, keep_where, one};

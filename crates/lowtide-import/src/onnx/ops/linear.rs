@@ -1,6 +1,7 @@
 //! Matrix products.
 
-use lowtide_ir::{Builder, NodeId, Result, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Builder, NodeId};
 
 use super::{Operator, add_optional, one};
 use crate::onnx::call::{Call, dims};

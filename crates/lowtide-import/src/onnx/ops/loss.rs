@@ -1,6 +1,7 @@
 //! Classification losses.
 
-use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, UnaryOp};
+use lowtide_error::Result;
+use lowtide_ir::{Builder, DType, NodeId, ReduceOp, UnaryOp};
 
 use super::{Operator, full_like, keep_where, many, not_equal, one};
 use crate::onnx::call::Call;

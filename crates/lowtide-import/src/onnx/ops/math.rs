@@ -1,8 +1,9 @@
 //! Elementwise arithmetic, comparisons and casts.
 
+use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{self, Add, And, Atan2, Div, Equal, Less, LessEqual, Max, Min, Mul, Or, Pow, Rem, Sub, Xor};
 use lowtide_ir::UnaryOp::{self, Abs, Cos, Exp, Expm1, Log, Log1p, Neg, Not, Sign, Sin, Sqrt};
-use lowtide_ir::{Builder, DType, NodeId, Result, ensure};
+use lowtide_ir::{Builder, DType, NodeId};
 
 use super::{Operator, full_like, is_between, keep_where, not_equal, one};
 use crate::onnx::call::{Call, missing};

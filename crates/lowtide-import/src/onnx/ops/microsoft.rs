@@ -1,7 +1,8 @@
 //! The operators that ONNX Runtime's optimiser puts into transformer encoders.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{Equal, Less};
-use lowtide_ir::{Attention, Builder, DType, NodeId, Real, ReduceOp, Result, UnaryOp, bail, ensure};
+use lowtide_ir::{Attention, Builder, DType, NodeId, Real, ReduceOp, UnaryOp};
 
 use super::activation::swish;
 use super::attention::{merge_heads, split_heads};

@@ -21,7 +21,8 @@ mod sequence;
 mod shape;
 mod signal;
 
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Operand, Result, Scalar, UnaryOp, bail};
+use lowtide_error::{Result, bail};
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Operand, Scalar, UnaryOp};
 
 use super::call::{Call, Value};
 use super::model::Node;

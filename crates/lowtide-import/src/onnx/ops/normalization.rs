@@ -1,7 +1,8 @@
 //! Normalisation layers. Statistics are taken in f32 at least, whatever `stash_type` allows.
 
+use lowtide_error::{Result, ensure};
 use lowtide_ir::UnaryOp::Rsqrt;
-use lowtide_ir::{BinaryOp, Builder, DType, NodeId, ReduceOp, Result, ensure};
+use lowtide_ir::{BinaryOp, Builder, DType, NodeId, ReduceOp};
 
 use super::pooling::lp_norm;
 use super::{Operator, add_optional, affine, many, one, replace_where};

@@ -1,8 +1,9 @@
 //! Pooling and unpooling.
 
+use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::Pow;
-use lowtide_ir::{Builder, DType, Layout, NodeId, PadMode, PoolKind, ReduceOp, Result, Scalar, TensorType};
-use lowtide_ir::{UnaryOp, WindowAxis, ensure};
+use lowtide_ir::{Builder, DType, Layout, NodeId, PadMode, PoolKind, ReduceOp, Scalar, TensorType};
+use lowtide_ir::{UnaryOp, WindowAxis};
 
 use super::convolution::{AutoPad, auto_pad, explicit_window, spatial, window};
 use super::scatter::{positions, scatter};

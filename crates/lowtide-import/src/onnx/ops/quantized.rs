@@ -1,8 +1,9 @@
 //! Linear quantisation to 8 and 16 bits. Results are exact, but there are no integer kernels: products run in f32,
 //! in parts that are short enough to be exact, and the parts are added in i32.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{Equal, Max, Min};
-use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, Span, Summation, UnaryOp, bail, ensure};
+use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Span, Summation, UnaryOp};
 
 use super::convolution::{ATTRIBUTES, conv, spatial};
 use super::reduce::identity;

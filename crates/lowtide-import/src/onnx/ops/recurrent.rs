@@ -1,7 +1,8 @@
 //! RNN, GRU and LSTM.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{LessEqual, PRelu};
-use lowtide_ir::{Activated, Builder, Cell, NodeId, Recurrence, RecurrentState, Result, Span, UnaryOp, bail, ensure};
+use lowtide_ir::{Activated, Builder, Cell, NodeId, Recurrence, RecurrentState, Span, UnaryOp};
 
 use super::activation::{elu, hard_sigmoid, thresholded_relu};
 use super::shape::split_into;

@@ -1,9 +1,10 @@
 //! Reductions, running totals and top-k.
 
+use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::Less;
 use lowtide_ir::ReduceOp::{self, ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
 use lowtide_ir::UnaryOp::{Abs, Exp, Log, Sqrt};
-use lowtide_ir::{Builder, DType, NodeId, PadMode, Result, Scalar, ensure, resolve_axis};
+use lowtide_ir::{Builder, DType, NodeId, PadMode, Scalar, resolve_axis};
 
 use super::{Operator, affine, keep_where, many, one};
 use crate::onnx::call::{Call, missing, resolve_axes, single, size};

@@ -1,6 +1,7 @@
 //! Resize and Upsample.
 
-use lowtide_ir::{Builder, Coordinates, DType, Interpolation, NodeId, Result, Rounding, Scalar, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Builder, Coordinates, DType, Interpolation, NodeId, Rounding, Scalar};
 
 use super::{Operator, keep_where, one};
 use crate::onnx::call::{Call, resolve_axes, size};

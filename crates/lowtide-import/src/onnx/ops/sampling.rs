@@ -1,7 +1,8 @@
 //! Sampling an image at computed positions.
 
+use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{And, Min};
-use lowtide_ir::{Builder, DType, Layout, NodeId, Result, Span, UnaryOp, bail, ensure};
+use lowtide_ir::{Builder, DType, Layout, NodeId, Span, UnaryOp};
 
 use super::convolution::spatial;
 use super::{Operator, add_optional, affine, iota, is_between, keep_where, one};

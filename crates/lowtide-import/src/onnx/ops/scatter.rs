@@ -1,7 +1,8 @@
 //! Operators that write elements by index. There is no scatter primitive, so each result looks for its updates.
 
+use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{self, Equal};
-use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Result, Scalar, ensure};
+use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Scalar};
 
 use super::index::gather_nd;
 use super::reduce::identity;

@@ -1,6 +1,7 @@
 //! Sequences and optionals, which are resolved while tracing.
 
-use lowtide_ir::{Builder, DType, NodeId, Result, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Builder, DType, NodeId};
 
 use super::shape::split_into;
 use super::{Operator, one, value};

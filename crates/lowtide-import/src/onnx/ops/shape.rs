@@ -1,6 +1,7 @@
 //! Operators that rearrange elements by position.
 
-use lowtide_ir::{Builder, DType, MAX_RANK, NodeId, PadMode, Result, Scalar, Span, broadcast_shapes, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Builder, DType, MAX_RANK, NodeId, PadMode, Scalar, Span, broadcast_shapes};
 
 use super::{Operator, full_like, many, one};
 use crate::onnx::call::{Call, MAX_SEQUENCE, dims, known, missing, resolve_axes, single, size};

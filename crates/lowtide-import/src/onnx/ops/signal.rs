@@ -2,7 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use lowtide_ir::{Builder, DType, NodeId, PadMode, Result, Scalar, ensure, resolve_axis};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Builder, DType, NodeId, PadMode, Scalar, resolve_axis};
 
 use super::{Operator, one};
 use crate::onnx::call::{Call, dims, missing, single, size};

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{NodeId, Op, PadMode, Result, Scalar, WindowAxis, bail, ensure, inverse_permutation};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{NodeId, Op, PadMode, Scalar, WindowAxis, inverse_permutation};
 
 use super::call::to_size;
 use super::movement::signed;

@@ -1,6 +1,7 @@
 //! One node being lowered: its operands, its attributes and the builder.
 
-use lowtide_ir::{Array, BinaryOp, Builder, DType, NodeId, Result, Scalar, bail, ensure, error, resolve_axis};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{Array, BinaryOp, Builder, DType, NodeId, Scalar, resolve_axis};
 
 use super::{Operator, Tiled};
 use crate::tensorflow::proto::{DataType, NodeDef};

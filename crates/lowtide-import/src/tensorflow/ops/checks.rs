@@ -1,6 +1,7 @@
 //! The checks that a model makes of its own values and shapes.
 
-use lowtide_ir::{BinaryOp, NodeId, Result, ShapeText, UnaryOp, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{BinaryOp, NodeId, ShapeText, UnaryOp};
 
 use super::{Call, Operator, Value, many, one};
 

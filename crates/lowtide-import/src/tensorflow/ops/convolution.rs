@@ -1,6 +1,7 @@
 //! Convolutions. Filters are `[taps.., input channels, output channels]`.
 
-use lowtide_ir::{NodeId, Result, ShapeText, WindowAxis, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{NodeId, ShapeText, WindowAxis};
 
 use super::window::window;
 use super::{Call, Operator, one};

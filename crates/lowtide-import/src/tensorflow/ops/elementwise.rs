@@ -1,6 +1,7 @@
 //! Arithmetic, comparisons and activations.
 
-use lowtide_ir::{BinaryOp as B, DType, NodeId, Result, UnaryOp as U, broadcast_shapes, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{BinaryOp as B, DType, NodeId, UnaryOp as U, broadcast_shapes};
 
 use super::{Call, Lowering, Operator, one, operator};
 use crate::selection::extremes;

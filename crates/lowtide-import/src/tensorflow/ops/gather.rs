@@ -1,6 +1,7 @@
 //! Indexing with tensors.
 
-use lowtide_ir::{BinaryOp, DType, NodeId, Result, ensure, resolve_axis};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{BinaryOp, DType, NodeId, resolve_axis};
 
 use super::slices::unstack;
 use super::{Call, Operator, one};

@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use lowtide_ir::{DType, NodeId, ReduceOp, Result, ensure, error, resolve_axis};
+use lowtide_error::{Result, ensure, error};
+use lowtide_ir::{DType, NodeId, ReduceOp, resolve_axis};
 
 use super::call::tensors;
 use super::{Call, Operator, Value, many, one};

@@ -5,7 +5,8 @@
 
 use std::rc::Rc;
 
-use lowtide_ir::{DType, NodeId, Result, ShapeText, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{DType, NodeId, ShapeText};
 
 use super::slices::unstack;
 use super::{Call, Operator, Value, many, one};

@@ -20,7 +20,8 @@ mod window;
 
 pub(super) use batching::Tiled;
 use call::Call;
-use lowtide_ir::{BinaryOp, Builder, Error, NodeId, Result, UnaryOp, bail, error};
+use lowtide_error::{Error, Result, bail, error};
+use lowtide_ir::{BinaryOp, Builder, NodeId, UnaryOp};
 
 use super::proto::NodeDef;
 use super::value::Value;

@@ -1,6 +1,7 @@
 //! Joining, padding, repeating and reordering.
 
-use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, Result, Scalar, Span, bail, ensure, resolve_axis};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, Scalar, Span, resolve_axis};
 
 use super::call::to_size;
 use super::{Call, Operator, one};

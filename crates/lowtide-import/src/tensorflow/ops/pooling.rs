@@ -1,6 +1,7 @@
 //! Pooling, and other operators on windows that have no filter.
 
-use lowtide_ir::{NodeId, PadMode, PoolKind, Result, Scalar, Span, bail};
+use lowtide_error::{Result, bail};
+use lowtide_ir::{NodeId, PadMode, PoolKind, Scalar, Span};
 
 use super::call::to_size;
 use super::movement::signed;

@@ -1,6 +1,7 @@
 //! Weights stored as integers, and the rounding that quantisation-aware training leaves in a graph.
 
-use lowtide_ir::{DType, NodeId, Result, Scalar, UnaryOp, bail, ensure, resolve_axis};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{DType, NodeId, Scalar, UnaryOp, resolve_axis};
 
 use super::{Call, Operator, one};
 use crate::selection::extremes;

@@ -1,6 +1,7 @@
 //! Reductions, running sums and the largest elements.
 
-use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, ReduceOp, Result, Scalar, UnaryOp, ensure, resolve_axis};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, ReduceOp, Scalar, UnaryOp, resolve_axis};
 
 use super::call::tensors;
 use super::{Call, Operator, Value, many, one};

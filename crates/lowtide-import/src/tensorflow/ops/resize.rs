@@ -2,7 +2,8 @@
 
 use std::f32::consts::PI;
 
-use lowtide_ir::{Coordinates, DType, Interpolation, NodeId, Result, Rounding, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Coordinates, DType, Interpolation, NodeId, Rounding};
 
 use super::{Call, Operator, one};
 

@@ -1,6 +1,7 @@
 //! Reading shapes, and views that change them.
 
-use lowtide_ir::{DType, NodeId, Result, Scalar, broadcast_shapes, ensure, inverse_permutation, resolve_axis};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{DType, NodeId, Scalar, broadcast_shapes, inverse_permutation, resolve_axis};
 
 use super::{Call, Operator, Value, many, one};
 use crate::tensorflow::proto::DataType;

@@ -1,6 +1,7 @@
 //! Slicing and splitting.
 
-use lowtide_ir::{NodeId, Result, Span, bail, ensure, resolve_axis};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{NodeId, Span, resolve_axis};
 
 use super::call::{tensors, to_size};
 use super::{Call, Operator, Value, many, one};

@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use lowtide_ir::{DType, NodeId, Result, Scalar, bail, ensure, error};
+use lowtide_error::{Result, bail, ensure, error};
+use lowtide_ir::{DType, NodeId, Scalar};
 
 use super::{Call, Operator, Value, many, one};
 use crate::tensorflow::proto::Tensor;

@@ -1,6 +1,7 @@
 //! The strides, dilations and padding that convolutions and pooling share.
 
-use lowtide_ir::{Result, WindowAxis, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::WindowAxis;
 
 use super::Call;
 use super::call::to_size;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use lowtide_ir::{Result, error};
+use lowtide_error::{Result, error};
 
 use super::{NodeDef, find, find_string, map_entry};
 use crate::protobuf::Message;

@@ -10,7 +10,8 @@ mod tensor;
 mod text;
 
 pub(super) use graph::{FunctionDef, GraphDef, Library, Reference};
-use lowtide_ir::{Budget, Result};
+use lowtide_error::Result;
+use lowtide_ir::Budget;
 pub(super) use node::{Attribute, NodeDef};
 pub(super) use saved_model::{MetaGraph, Signature, TensorInfo};
 pub(super) use tensor::{DataType, PartialShape, Tensor, read_shape, stored_tensor};

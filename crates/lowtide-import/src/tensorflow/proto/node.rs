@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use lowtide_ir::{Error, Result, ensure, error};
+use lowtide_error::{Error, Result, ensure, error};
 
 use super::{DataType, PartialShape, Tensor, find_string, map_entry, read_shape};
 use crate::heap_size::{HeapSize, heap_size};

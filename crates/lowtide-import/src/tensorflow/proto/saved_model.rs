@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lowtide_ir::{Result, bail};
+use lowtide_error::{Result, bail};
 
 use super::{DataType, GraphDef, PartialShape, find, find_string, map_entry, read_shape};
 use crate::protobuf::Message;

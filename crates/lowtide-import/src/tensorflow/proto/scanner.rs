@@ -1,6 +1,7 @@
 //! Reads protobuf's text format value by value, through one small buffer.
 
-use lowtide_ir::{Budget, Error, Result, Storage, ensure, error};
+use lowtide_error::{Error, Result, ensure, error};
+use lowtide_ir::{Budget, Storage};
 
 use super::DataType;
 use crate::protobuf::Number;

@@ -1,6 +1,7 @@
 //! The elements of a tensor in protobuf's text format, which are decoded from the text when the tensor is read.
 
-use lowtide_ir::{Budget, DType, Decoder, Result, Storage, error};
+use lowtide_error::{Result, error};
+use lowtide_ir::{Budget, DType, Decoder, Storage};
 
 use super::scanner::{Place, Scanner};
 use super::schema::{Kind, TENSOR_CONTENT, listed_in};

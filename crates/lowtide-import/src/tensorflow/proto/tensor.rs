@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use lowtide_ir::{Array, Builder, Constant, DType, Error, Layout, NodeId, Result, Span, Storage, TensorType};
-use lowtide_ir::{ensure, error};
+use lowtide_error::{Error, Result, ensure, error};
+use lowtide_ir::{Array, Builder, Constant, DType, Layout, NodeId, Span, Storage, TensorType};
 
 use super::find;
 use super::schema::{TENSOR_CONTENT, listed_in};

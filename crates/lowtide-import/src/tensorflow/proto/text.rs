@@ -1,7 +1,8 @@
 //! Rewrites protobuf's text format in the binary one, so that one set of readers serves both. The elements of tensors
 //! are only counted, and stay in the text.
 
-use lowtide_ir::{Budget, Lease, Result, Storage, ensure};
+use lowtide_error::{Result, ensure};
+use lowtide_ir::{Budget, Lease, Storage};
 
 use super::scanner::{Place, Scanner};
 use super::schema::Kind;

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{Budget, DType, Lease, Result, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
+use lowtide_ir::{Budget, DType, Lease};
 
 use super::{Item, ItemId, damaged};
 use crate::aten::EXPORT_UNQUANTISED;

@@ -8,7 +8,8 @@ mod machine;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowtide_ir::{DType, Error, Result, Storage, error};
+use lowtide_error::{Error, Result, error};
+use lowtide_ir::{DType, Storage};
 
 use super::lexer::MAX_NAME_BYTES;
 use crate::aten::StoredTensor;

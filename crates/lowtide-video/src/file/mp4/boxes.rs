@@ -1,6 +1,6 @@
 //! The boxes that an MP4 file is made of.
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 use mp4_atom::Atom;
 
 use crate::file::{Reader, cut_short};

@@ -1,6 +1,6 @@
 //! The samples of a fragmented file, whose `moof` boxes each list those that follow them.
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 use mp4_atom::{Tfdt, Tfhd, Trex};
 
 use super::Sample;

@@ -1,6 +1,6 @@
 //! What the `moov` box says of the video track: its codec, colours, aperture, orientation and edits.
 
-use lowtide_ir::{Result, bail, ensure};
+use lowtide_error::{Result, bail, ensure};
 use mp4_atom::{Clap, Colr, Elst, Matrix, Mdhd, Mvhd, Tkhd};
 
 use super::boxes::{decode, decode_contents, decode_required, find, next_named, next_partial, require};

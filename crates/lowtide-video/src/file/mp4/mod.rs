@@ -8,7 +8,7 @@ mod fragments;
 mod header;
 mod tables;
 
-use lowtide_ir::{Error, Result, error};
+use lowtide_error::{Error, Result, error};
 use mp4_atom::Ftyp;
 
 use self::fragments::Fragments;

@@ -1,6 +1,6 @@
 //! The samples that a track's own tables list. Each table is read as its entries are needed.
 
-use lowtide_ir::Result;
+use lowtide_error::Result;
 
 use super::Sample;
 use super::boxes::{Name, find, require};

@@ -33,14 +33,14 @@ const VERSION_2: Interface = Interface {
 
 /// Those of the process's group and its ancestors that limit memory.
 #[derive(Debug)]
-pub(crate) struct Cgroup {
+pub struct Cgroup {
     interface: &'static Interface,
     folders: Vec<PathBuf>,
 }
 
 /// The state of the group that has the least room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Room {
+pub struct Room {
     pub limit: usize,
     pub available: usize,
 }

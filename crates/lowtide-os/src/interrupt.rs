@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use lowtide_error::{Error, Result, error};
 
-use crate::lock;
+use crate::lock::lock;
 
 /// Work that ends sooner than this never asks.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(40);

@@ -1,0 +1,20 @@
+//! What lowtide asks of the operating system and the processor, behind safe interfaces.
+//!
+//! Everything here is written for a guest in someone else's process. Memory and threads go back completely when they
+//! are dropped, a fork is safe at any moment, and no setting of the process or of the caller's thread stays changed.
+
+mod cgroup;
+mod float_mode;
+pub mod fork;
+pub mod interrupt;
+mod lock;
+mod mapping;
+mod process;
+mod thread;
+
+pub use cgroup::{Cgroup, Room, host_room};
+pub use float_mode::{FloatMode, FloatModeGuard};
+pub use lock::lock;
+pub use mapping::{HUGE_PAGE, Mapping, page_size};
+pub use process::{ProcessMemory, trim_heap};
+pub use thread::Thread;
