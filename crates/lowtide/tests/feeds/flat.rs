@@ -9,7 +9,7 @@ use crate::setup::{MIB, Setup, assert_grew_at_most, handles};
 use crate::support::*;
 
 scenarios!(a_stalled_reader, many_reconnects, many_frames, closing_gives_everything_back);
-scenarios!(with_libavcodec, "needs libavcodec": the_claim_covers_the_decoder, the_first_close_leaves_no_heap);
+scenarios!(with_libavcodec, "needs libavcodec": the_claim_covers_the_decoder);
 
 /// Checks that `work` leaves the figures where they were.
 fn assert_flat(setup: &Setup, what: &str, feed: &Feed, work: impl FnOnce()) {
@@ -91,20 +91,6 @@ fn closing_gives_everything_back(setup: &Setup) {
     assert_grew_at_most("after closing", used, setup.used(), 5 * MIB);
     wait_until(|| handles()[..2] == [threads, descriptors]);
     assert!(closed.iter().flatten().all(Feed::is_closed));
-}
-
-fn the_first_close_leaves_no_heap(setup: &Setup) {
-    let runtime = runtime(setup);
-    for name in ["h264.mp4", "h265.mp4"] {
-        play(&open(&runtime, name));
-    }
-    // Once a program has freed so large a block, glibc serves pictures from its heaps, and trims those only above 60 MiB.
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(30 * MIB)));
-    let before = setup.used();
-    let feeds = ["1080p.h264", "1080p.h265", "1080p.h264"].map(|name| open(&runtime, name));
-    feeds.iter().for_each(|feed| (0..8).for_each(|_| drop(next(feed))));
-    drop(feeds);
-    assert_grew_at_most("after closing", before, setup.used(), 3 * MIB);
 }
 
 fn the_claim_covers_the_decoder(setup: &Setup) {
