@@ -5,7 +5,7 @@
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use lowtide_error::{ErrorKind, Result, error};
+use ::lowtide_error::{ErrorKind, Result, error};
 
 use crate::handle::Record;
 use crate::pointer::Out;
