@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs every test that needs no GPU, after installing what they need into .venv.
 #
-#   scripts/test.sh [setup|rust|python|c]...    all of them by default
+#   scripts/test.sh [setup|rust|python|c]...    run these parts, or all of them
 #
 # It needs Rust, Python 3.10 or later, a C++ compiler and pkg-config.
 set -euo pipefail
@@ -15,6 +15,7 @@ setup() {
     uv pip install --quiet --requirements scripts/requirements-test.txt
 }
 
+# PyAV's wheel carries libavcodec, so the tests of video need no FFmpeg from the system.
 use_libavcodec_of_pyav() {
     : "${LOWTIDE_LIBAVCODEC:=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/av.libs}"
     export LOWTIDE_LIBAVCODEC
@@ -22,22 +23,17 @@ use_libavcodec_of_pyav() {
 
 rust() {
     python scripts/fixtures/onnx_nodes.py target/onnx-nodes
-    cargo test --locked --workspace
-    local server_tests=(with_mediamtx)
-    if ! command -v mediamtx >/dev/null; then
-        server_tests=()
-        echo "skipped: the tests against a real RTSP server need mediamtx, which conda-forge has"
-    fi
-    # These are ignored by a bare `cargo test`, because they need what `setup` installs.
-    LOWTIDE_ONNX_NODES=$PWD/target/onnx-nodes cargo test --locked --workspace --tests -- --ignored --nocapture \
-        nvrtc_ every_case_matches with_libavcodec "${server_tests[@]}"
+    # `setup` has installed what these needs name, so a skip for want of one would be a fault.
+    LOWTIDE_ONNX_NODES=$PWD/target/onnx-nodes python scripts/run_tests.py --without "a GPU" \
+        --require NVRTC --require libavcodec --require "the ONNX node cases"
+    cargo test --locked --workspace --doc
     python -m scripts.untrusted limits target/debug/lowtide --quick
     python -m scripts.untrusted scale target/debug/lowtide --quick
 }
 
 python_tests() {
     MATURIN_PEP517_ARGS="--profile dev --locked" uv pip install --quiet --no-build-isolation --reinstall-package lowtide .
-    python -m pytest
+    python -m pytest python/tests scripts/tests
 }
 
 for part in "${@:-all}"; do
