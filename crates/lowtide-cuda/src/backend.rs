@@ -6,20 +6,14 @@ use std::sync::Arc;
 use lowtide_compile::{Backend, Lane, Memory, Precision, Target};
 use lowtide_error::Result;
 use lowtide_memory::{Ledger, Purpose};
+use lowtide_nvidia::driver::{Driver, Handle};
+use lowtide_nvidia::{Allocation, Context, Device, Nvml, OpenDevice};
 
 use crate::card::Card;
-use crate::compiler::Compiler;
-use crate::context::Context;
-use crate::device::Device;
-use crate::driver::{Driver, Handle};
 use crate::lane::CudaLane;
-use crate::memory::Allocation;
-use crate::modules::Modules;
-use crate::nvml::Nvml;
-use crate::owned::Owned;
+use crate::memory::AllocatedMemory;
 use crate::target::{ContextCost, CudaTarget};
 use crate::tenancy::{Tenancy, Terms};
-use crate::video::VideoDevice;
 
 /// The ledger's name for a context that a runtime holds without having created it.
 const INHERITED: &str = "inherited context";
@@ -44,9 +38,7 @@ pub struct CudaBackend {
     name: String,
     card: Card,
     context_cost: ContextCost,
-    modules: Arc<Modules>,
-    /// For reading and writing allocations.
-    stream: Arc<Owned>,
+    device: OpenDevice,
     /// It comes last, so that it ends when the fields above have let go of the context.
     _tenancy: Option<Tenancy>,
 }
@@ -69,7 +61,8 @@ impl CudaBackend {
         let adopted = options.context.map(|handle| Context::borrowed(driver, Handle(handle))).transpose()?;
         let device =
             adopted.as_ref().map_or_else(|| Device::new(driver, options.ordinal), |context| Ok(context.device))?;
-        let (card, name) = (device.card()?, device.name()?);
+        let (properties, name) = (device.properties()?, device.name()?);
+        let card = Card::from(properties);
         let admit = |context| admit(&CudaTarget { card, precision: card.precision(None)?, context });
         let (tenancy, context, context_cost) = match adopted {
             Some(context) => admit(ContextCost::Shared).map(|()| (None, context, ContextCost::Shared))?,
@@ -81,13 +74,11 @@ impl CudaBackend {
                 (Some(tenancy), context, cost)
             }
         };
-        let compiler = Compiler::new(card.architecture, version / 1000, options.nvrtc_folders);
         Ok(Self {
             name: format!("CUDA ({name}, sm_{})", card.architecture),
             card,
             context_cost,
-            modules: Arc::new(Modules::new(&context, card, compiler)),
-            stream: Arc::new(Owned::stream(&context)?),
+            device: OpenDevice::new(&context, properties, version, options.nvrtc_folders)?,
             _tenancy: tenancy,
         })
     }
@@ -115,13 +106,12 @@ impl CudaBackend {
     }
 
     pub fn ordinal(&self) -> usize {
-        self.stream.context.device.id as usize
+        self.device.stream.context.device.id as usize
     }
 
-    /// A decoder charges `ledger` for any surfaces that the driver wants beyond those that were foreseen.
-    pub fn video(&self, ledger: &Ledger) -> VideoDevice {
-        let (modules, stream) = (Arc::clone(&self.modules), Arc::clone(&self.stream));
-        VideoDevice { modules, stream, page_bytes: self.card.page_bytes, ledger: ledger.clone() }
+    /// The context and its kernels, for video feeds to share.
+    pub fn device(&self) -> &OpenDevice {
+        &self.device
     }
 }
 
@@ -139,20 +129,20 @@ impl Backend for CudaBackend {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Allocation::new(&self.stream, bytes)?))
+        Ok(Box::new(AllocatedMemory(Allocation::new(&self.device.stream, bytes)?)))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(CudaLane::new(&self.stream.context, self.card, &self.modules)?))
+        Ok(Box::new(CudaLane::new(&self.device.stream.context, self.card, &self.device.modules)?))
     }
 
     fn reported_bytes(&self) -> Option<usize> {
         let nvml = Nvml::start()?;
-        let processes = nvml.gpu_at(&self.stream.context.device.bus_id().ok()?)?.processes()?;
+        let processes = nvml.gpu_at(&self.device.stream.context.device.bus_id().ok()?)?.processes()?;
         processes.iter().find(|process| process.id == std::process::id())?.bytes
     }
 
     fn card_bytes(&self) -> Option<usize> {
-        Nvml::start()?.gpu_at(&self.stream.context.device.bus_id().ok()?)?.used_bytes()
+        Nvml::start()?.gpu_at(&self.device.stream.context.device.bus_id().ok()?)?.used_bytes()
     }
 }

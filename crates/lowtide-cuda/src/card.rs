@@ -2,6 +2,7 @@
 
 use lowtide_compile::Precision;
 use lowtide_error::{Result, ensure, error};
+use lowtide_nvidia::Properties;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Card {
@@ -35,9 +36,16 @@ const KNOWN: [(&str, usize, usize); 15] = [
     ("RTX 5090", 120, 170),
 ];
 
-impl Card {
-    pub const OLDEST_ARCHITECTURE: usize = 75;
+impl From<Properties> for Card {
+    fn from(properties: Properties) -> Self {
+        let Properties { architecture, multiprocessors, threads_per_multiprocessor, shared_bytes, page_bytes } =
+            properties;
+        let cluster_blocks = Self::portable_cluster_blocks(architecture);
+        Self { architecture, multiprocessors, threads_per_multiprocessor, shared_bytes, page_bytes, cluster_blocks }
+    }
+}
 
+impl Card {
     pub const H100: Self = Self {
         architecture: 90,
         multiprocessors: 132,
@@ -80,7 +88,7 @@ impl Card {
         })
     }
 
-    pub fn portable_cluster_blocks(architecture: usize) -> usize {
+    fn portable_cluster_blocks(architecture: usize) -> usize {
         if architecture >= 90 { Self::H100.cluster_blocks } else { 1 }
     }
 

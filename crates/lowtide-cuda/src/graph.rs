@@ -9,14 +9,12 @@ use std::time::Duration;
 
 use lowtide_compile::{Call, Executable, Place, Plan};
 use lowtide_error::Result;
+use lowtide_nvidia::driver::{Driver, Edge, Handle, KernelNode, LaunchAttribute, LaunchConfig};
+use lowtide_nvidia::{Context, Module, Modules, Owned};
 use lowtide_os::interrupt;
 
 use crate::card::Card;
-use crate::context::Context;
-use crate::driver::{Driver, Edge, Handle, KernelNode, LaunchAttribute, LaunchConfig};
 use crate::launch::{self, Grid, Pointer};
-use crate::modules::{Module, Modules};
-use crate::owned::Owned;
 
 /// The arithmetic in a segment, for each of the card's multiprocessors: under a tenth of a second in plain f32.
 const SEGMENT_FLOPS: u64 = 15_000_000_000;

@@ -6,20 +6,18 @@ use std::time::Duration;
 
 use lowtide_compile::{Call, Executable, Lane, Memory, Place, Plan, Port};
 use lowtide_error::{Result, bail, ensure};
+use lowtide_nvidia::driver::{self, Driver, Handle};
+use lowtide_nvidia::{Arena, Context, Current, Modules, Owned};
 
-use crate::arena::Arena;
 use crate::card::Card;
-use crate::context::{Context, Current};
-use crate::driver::{self, Driver, Handle};
 use crate::graph::{Addresses, Graph};
 use crate::launch::decode_fault;
-use crate::modules::Modules;
-use crate::owned::Owned;
+use crate::memory::ArenaMemory;
 
 pub struct CudaLane {
     card: Card,
     modules: Arc<Modules>,
-    arena: Arena,
+    arena: ArenaMemory,
     stream: Arc<Owned>,
     /// Marks how far a caller's stream has come.
     event: Owned,
@@ -64,7 +62,7 @@ impl CudaLane {
         Ok(Self {
             card,
             modules: Arc::clone(modules),
-            arena: Arena::new(&stream, card.page_bytes)?,
+            arena: ArenaMemory(Arena::new(&stream, card.page_bytes)?),
             stream,
             event: Owned::event(context, false)?,
             fault: FaultWord::new(context)?,
@@ -78,7 +76,7 @@ impl CudaLane {
         ports: &'a [Port],
         hosts: &'a [usize],
     ) -> impl Iterator<Item = [usize; 3]> + use<'a> {
-        let arena = self.arena.region.address;
+        let arena = self.arena.0.region.address;
         ports.iter().map(|port| plan.buffer(port.buffer)).zip(hosts).filter_map(move |(buffer, &host)| {
             match buffer.place {
                 Place::Arena { offset, .. } if buffer.bytes > 0 => Some([arena + offset, host, buffer.bytes]),
@@ -122,16 +120,17 @@ impl CudaLane {
 
 impl Lane for CudaLane {
     fn resize_arena(&mut self, bytes: usize) -> Result<()> {
-        self.arena.resize(bytes)
+        self.arena.0.resize(bytes)
     }
 
     fn arena(&mut self) -> &mut dyn Memory {
-        &mut self.arena.region
+        &mut self.arena
     }
 
     fn prepare(&mut self, plan: &Arc<Plan>, weights: &[usize]) -> Result<Box<dyn Executable>> {
         ensure!(weights.len() == plan.weights.len(), Internal, "a plan was given the wrong number of weights");
-        let addresses = Addresses { arena: self.arena.region.address, weights, fault_word: self.fault.device_address };
+        let addresses =
+            Addresses { arena: self.arena.0.region.address, weights, fault_word: self.fault.device_address };
         Ok(Box::new(Graph::new(&self.stream.context, &self.card, &self.modules, plan, &addresses)?))
     }
 
@@ -147,7 +146,7 @@ impl Lane for CudaLane {
         // A stray access would poison the context for everyone who shares it, so these cheap checks are worth making.
         let plan = &graph.plan;
         ensure!(
-            plan.arena_bytes <= self.arena.region.bytes
+            plan.arena_bytes <= self.arena.0.region.bytes
                 && call.inputs.len() == plan.inputs.len()
                 && call.outputs.len() == plan.outputs.len(),
             Internal,

@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use lowtide_compile::{Precision, Target};
 use lowtide_error::Result;
+use lowtide_nvidia::driver::{Driver, Handle};
+use lowtide_nvidia::{Context, Device, Nvml};
 
 use crate::backend::CudaOptions;
 use crate::card::Card;
-use crate::context::Context;
-use crate::device::Device;
-use crate::driver::{Driver, Handle};
-use crate::nvml::Nvml;
 use crate::target::{ContextCost, CudaTarget};
 
 /// A plan must be enough for each of the targets.
@@ -46,7 +44,7 @@ impl CudaOptions {
             Some(handle) => Context::borrowed(driver, Handle(handle)).ok()?.device,
             None => Device::new(driver, self.ordinal).ok()?,
         };
-        Some((device.name().ok()?, vec![device.card().ok()?]))
+        Some((device.name().ok()?, vec![device.properties().ok()?.into()]))
     }
 }
 
@@ -54,7 +52,9 @@ impl CudaOptions {
 fn cards_by_nvml() -> Option<(String, Vec<Card>)> {
     let nvml = Nvml::start()?;
     let gpus = nvml.gpus()?;
-    let cards = gpus.iter().map(|gpu| gpu.card()).collect::<Option<Vec<_>>>()?;
+    let sizes = gpus.iter().map(|gpu| gpu.architecture_and_multiprocessors());
+    let cards = sizes.map(|size| size.and_then(|(architecture, count)| Card::of(architecture, count)));
+    let cards = cards.collect::<Option<Vec<_>>>()?;
     let are_alike = cards.iter().all(|card| *card == cards[0]);
     Some((if are_alike { gpus.first()?.name()? } else { "any of this machine's cards".to_owned() }, cards))
 }

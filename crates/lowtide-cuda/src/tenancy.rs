@@ -9,11 +9,10 @@ use std::sync::{Arc, Mutex};
 
 use lowtide_error::Result;
 use lowtide_memory::Charge;
+use lowtide_nvidia::{Context, Device};
 use lowtide_os::{fork, lock};
 
 use crate::card::Card;
-use crate::context::Context;
-use crate::device::Device;
 use crate::target::ContextCost;
 
 /// The oldest first. The lock is held while a context is made, so that only one tenant finds it missing.

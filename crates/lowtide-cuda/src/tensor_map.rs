@@ -4,8 +4,7 @@ use std::ffi::{c_int, c_uint};
 
 use lowtide_compile::Precision;
 use lowtide_error::Result;
-
-use crate::driver::{Driver, EncodedTensorMap};
+use lowtide_nvidia::driver::{Driver, EncodedTensorMap};
 
 /// A tensor, and the box that one copy moves. In shared memory a box is a panel, as `panel.cuh` describes.
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@
 //! are dropped, a fork is safe at any moment, and no setting of the process or of the caller's thread stays changed.
 
 mod cgroup;
+mod file;
 mod float_mode;
 pub mod fork;
 pub mod interrupt;
@@ -13,6 +14,7 @@ mod process;
 mod thread;
 
 pub use cgroup::{Cgroup, Room, host_room};
+pub use file::{effective_user, open_nonblocking};
 pub use float_mode::{FloatMode, FloatModeGuard};
 pub use lock::lock;
 pub use mapping::{HUGE_PAGE, Mapping, page_size};

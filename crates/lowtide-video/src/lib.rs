@@ -18,6 +18,7 @@ mod file;
 mod format;
 #[doc(hidden)]
 pub mod fuzzing;
+#[cfg(feature = "cuda")]
 mod gpu;
 mod group;
 mod options;
@@ -42,6 +43,7 @@ pub use decoder::{Decoder, DecoderSetup, FrameMemory, Hardware, Picture, Sink};
 pub use feed::{Feed, Host};
 pub use file::is_video;
 pub use format::{Chroma, Codec, ColourTags, Conversion, Format, Pixels, Region};
+#[cfg(feature = "cuda")]
 pub use gpu::Gpu;
 pub use group::{Batch, BatchRow, Group};
 pub use options::{FeedOptions, Transport};

@@ -1,7 +1,7 @@
 //! GPU memory, as `nvidia-smi` counts it.
 
-use lowtide_cuda::Nvml;
 use lowtide_error::{Result, error};
+use lowtide_nvidia::Nvml;
 
 pub struct GpuGauge {
     nvml: Nvml,
@@ -63,7 +63,7 @@ impl GpuGauge {
 
     /// For the GPU that CUDA knows by this number.
     pub fn open_one(ordinal: usize) -> Result<Self> {
-        let bus_id = Some(lowtide_cuda::bus_id(ordinal)?);
+        let bus_id = Some(lowtide_nvidia::bus_id(ordinal)?);
         let missing =
             || error!(Device, "cannot measure GPU memory without NVML. Install the driver's libnvidia-ml.so.1");
         Ok(Self { nvml: Nvml::start().ok_or_else(missing)?, bus_id })

@@ -7,10 +7,10 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use lowtide_compile::{Backend, Lane};
-use lowtide_cuda::video::VideoDevice;
 use lowtide_error::{Error, Result, error};
 use lowtide_memory::{Charge, Ledger, Purpose};
 use lowtide_os::{interrupt, lock};
+use lowtide_video::Gpu;
 
 use crate::call::Span;
 use crate::ledgers::over_limit;
@@ -235,7 +235,7 @@ impl Held<'_> {
         Ok(opened.insert(awake).backend.clone())
     }
 
-    pub fn video(&self) -> Result<Option<VideoDevice>> {
+    pub fn video(&self) -> Result<Option<Gpu>> {
         self.backend()?;
         lock(&self.lanes.opened).as_mut().map_or(Ok(None), Opened::video)
     }

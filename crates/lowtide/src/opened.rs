@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use lowtide_compile::{Backend, Target};
 use lowtide_cpu::{CpuBackend, CpuOptions};
-use lowtide_cuda::video::VideoDevice;
 use lowtide_cuda::{CudaBackend, CudaOptions};
 use lowtide_error::Result;
 use lowtide_memory::{Charge, Ledger, Purpose};
+use lowtide_video::Gpu;
 
 use crate::ledgers::over_limit;
 use crate::sizes::device_bytes;
@@ -19,7 +19,7 @@ pub(crate) const RUNTIME: &str = "runtime";
 
 /// The fields drop in order, so the charge outlasts what it stands for.
 pub(crate) struct Opened {
-    video: Option<VideoDevice>,
+    video: Option<Gpu>,
     pub backend: Arc<dyn Backend>,
     /// An adopted context decides this, whatever the options say.
     pub device: Device,
@@ -54,11 +54,11 @@ impl Opened {
     }
 
     /// `None` on the CPU. The first use pays for what all feeds share.
-    pub fn video(&mut self) -> Result<Option<VideoDevice>> {
+    pub fn video(&mut self) -> Result<Option<Gpu>> {
         if let (None, Some(gpu)) = (&self.video, (&*self.backend as &dyn Any).downcast_ref::<CudaBackend>()) {
-            let charged = self.charge.resize(self.charge.bytes() + VideoDevice::SHARED_BYTES);
+            let charged = self.charge.resize(self.charge.bytes() + Gpu::SHARED_BYTES);
             charged.map_err(|over| over_limit("starting NVDEC", &over))?;
-            self.video = Some(gpu.video(&self.ledger));
+            self.video = Some(Gpu::new(gpu.device(), &self.ledger));
         }
         Ok(self.video.clone())
     }

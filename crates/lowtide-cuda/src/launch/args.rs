@@ -3,10 +3,10 @@
 use lowtide_compile::{BufferId, Fault, Operand};
 use lowtide_error::{Result, ensure};
 use lowtide_ir::WindowAxis;
+use lowtide_nvidia::Source;
+use lowtide_nvidia::driver::EncodedTensorMap;
 
 use super::{Grid, Launch};
-use crate::compiler::Source;
-use crate::driver::EncodedTensorMap;
 use crate::tensor_map::TensorMap;
 
 /// Counts are 32-bit and signed on the GPU, and need some room above for the overhang of a last block or window.
@@ -149,6 +149,7 @@ fn reciprocal(divisor: u32) -> (u32, u32) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernels::KERNELS;
 
     #[test]
     fn reciprocals_divide_exactly() {
@@ -164,7 +165,7 @@ mod tests {
 
     #[test]
     fn counts_that_would_overflow_on_the_gpu_are_refused() {
-        let launch = |count| Args::default().divisors([count]).launch(Source::new("map.cu"), Grid::flat(1, 256));
+        let launch = |count| Args::default().divisors([count]).launch(KERNELS.source("map.cu"), Grid::flat(1, 256));
         assert!(launch(MAX_COUNT).is_ok());
         assert_eq!(launch(1 << 32).unwrap_err().kind(), lowtide_error::ErrorKind::Unsupported);
     }

@@ -3,9 +3,10 @@
 use lowtide_compile::{AttentionKernel, Operand};
 use lowtide_error::Result;
 use lowtide_ir::DType;
+use lowtide_nvidia::Source;
 
 use super::{Args, Grid, Launch, Site, at_precision, shape, type_name};
-use crate::compiler::Source;
+use crate::kernels::KERNELS;
 use crate::pack::factor_type;
 
 const TILE: usize = 64;
@@ -34,7 +35,7 @@ fn general(site: &Site, AttentionKernel { query, key, value, output, .. }: &Atte
 fn in_halves(site: &Site, AttentionKernel { query, key, value, bias, output, .. }: &AttentionKernel) -> Option<Method> {
     let head = value.layout.shape[3].max(key.layout.shape[3]).next_multiple_of(16);
     let shared_bytes = STAGES * 2 * TILE * (2 * head + 16);
-    let source = Source::new("half_attention.cu").with("HEAD", head).with("BIASED", bias.is_some());
+    let source = KERNELS.source("half_attention.cu").with("HEAD", head).with("BIASED", bias.is_some());
     let suits = |operand: &Operand| operand.dtype == DType::F16 && site.has_vectors(operand, 3, 8);
     (head <= MAX_HEAD && shared_bytes <= site.card.shared_bytes && [query, key, value, output].into_iter().all(suits))
         .then_some(Method { source, column_tiles: 1, shared_bytes })

@@ -6,7 +6,7 @@ use lowtide_error::Result;
 use super::product::{arithmetic, epilogue};
 use super::{Grid, Launch, Site, shape, type_name};
 use crate::card::Card;
-use crate::compiler::Source;
+use crate::kernels::KERNELS;
 use crate::pack::{factor_type, row_pitch};
 
 const THREADS: usize = 128;
@@ -34,7 +34,8 @@ pub fn lower(site: &Site, conv @ Conv { input, filter, window, output, .. }: &Co
     let ([images, height, width, channels], precision) = (shape(output), site.plan.precision);
     let tile_channels = [4, 16].into_iter().find(|&enough| channels <= enough).unwrap_or(32);
     let (quads, parts) = (tile_channels / 4, channels.div_ceil(tile_channels));
-    let source = Source::new("direct_product.cu")
+    let source = KERNELS
+        .source("direct_product.cu")
         .with("Input", type_name(input.dtype))
         .with("Filter", type_name(factor_type(precision)))
         .with("CHANNELS", tile_channels)

@@ -7,7 +7,7 @@ use lowtide_error::Result;
 
 use super::{Args, Grid, Launch, Site, quads, shape, type_name, typed};
 use crate::card::Card;
-use crate::compiler::Source;
+use crate::kernels::KERNELS;
 
 const THREADS: usize = 256;
 const WARP: usize = 32;
@@ -121,7 +121,8 @@ pub fn rows(site: &Site, Rows { op, input, output }: &Rows) -> Result<Launch> {
 pub fn gather(site: &Site, Gather { data, indices, from_end, output }: &Gather) -> Result<Launch> {
     let [outer, count, inner] = shape(output);
     let threads = outer * count * quads(inner);
-    let source = Source::new("gather.cu")
+    let source = KERNELS
+        .source("gather.cu")
         .with("Element", format!("u{}", 8 * data.dtype.size()))
         .with("Index", type_name(indices.dtype));
     Args::default()

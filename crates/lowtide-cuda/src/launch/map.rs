@@ -5,7 +5,7 @@ use lowtide_error::Result;
 use lowtide_ir::{Array, BinaryOp, DType, MAX_RANK, UnaryOp};
 
 use super::{Args, Grid, Launch, Site, quads, type_name};
-use crate::compiler::Source;
+use crate::kernels::KERNELS;
 
 /// Up to this rank, all shapes share one kernel.
 const COMMON_RANK: usize = 5;
@@ -33,7 +33,8 @@ pub fn lower(site: &Site, map: &Map) -> Result<Launch> {
     args.divisors(axes).counts([shape.len(), row_length, threads]);
 
     let loads = map.inputs.iter().enumerate().map(|(n, input)| format!("LOAD({}, {n})", type_name(input.dtype)));
-    let source = Source::new("map.cu")
+    let source = KERNELS
+        .source("map.cu")
         .with("RANK", slots)
         .with("INPUTS", map.inputs.len())
         .with("LITERALS", literals.len())

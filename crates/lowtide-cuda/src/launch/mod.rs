@@ -20,12 +20,14 @@ mod windows;
 use lowtide_compile::{BufferId, Kernel, Operand, Place, Plan, Precision};
 use lowtide_error::Result;
 use lowtide_ir::DType;
+use lowtide_nvidia::Source;
 
 use crate::card::Card;
-use crate::compiler::Source;
+use crate::kernels::KERNELS;
 use crate::pack::is_depthwise;
 use crate::tensor_map::TensorMap;
 use args::Args;
+
 pub use args::{Pointer, decode_fault};
 pub use map::stack_bytes;
 use product::Product;
@@ -146,12 +148,12 @@ fn type_name(dtype: DType) -> &'static str {
 
 /// A source with the types `Input` and `Output`.
 fn typed(file: &'static str, input: &Operand, output: &Operand) -> Source {
-    Source::new(file).with("Input", type_name(input.dtype)).with("Output", type_name(output.dtype))
+    KERNELS.source(file).with("Input", type_name(input.dtype)).with("Output", type_name(output.dtype))
 }
 
 /// A source that includes `panel.cuh`.
 fn at_precision(file: &'static str, precision: Precision) -> Source {
-    Source::new(file).with("PRECISION", precision.to_string().to_uppercase())
+    KERNELS.source(file).with("PRECISION", precision.to_string().to_uppercase())
 }
 
 /// The shape of an operand whose rank the kernel's contract fixes.

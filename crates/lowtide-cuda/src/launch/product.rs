@@ -9,7 +9,7 @@ use super::warpgroup_tiling::WarpgroupTiling;
 use super::warpgroups::WarpgroupProduct;
 use super::{Args, Grid, Launch, Site, at_precision, quads, shape, type_name};
 use crate::card::Card;
-use crate::compiler::Source;
+use crate::kernels::KERNELS;
 use crate::pack::{CHUNK_BYTES, factor_type, row_pitch};
 
 /// For each of `outer x inner` groups, the input's windows times the rows of a filter.
@@ -169,7 +169,7 @@ impl Product {
             .buffer(site.scratch())
             .divisors([quads(problem.channels), problem.pixels])
             .counts([parts, problem.output_quads()])
-            .launch(Source::new("product_finish.cu"), Grid::flat(problem.output_quads(), 128))?;
+            .launch(KERNELS.source("product_finish.cu"), Grid::flat(problem.output_quads(), 128))?;
         Ok(vec![product, finish])
     }
 }

@@ -6,7 +6,7 @@ use lowtide_ir::{DType, WindowAxis};
 
 use super::product::activation;
 use super::{Args, Grid, Launch, Site, shape};
-use crate::compiler::Source;
+use crate::kernels::KERNELS;
 
 /// Rows and columns.
 const TILE: [usize; 2] = [8, 16];
@@ -56,7 +56,8 @@ pub fn lower(
         + 8 * tile_channels
         + 32 * slices
         + 8;
-    let source = Source::new("thin_product.cu")
+    let source = KERNELS
+        .source("thin_product.cu")
         .with("CHANNELS", tile_channels)
         .with("SLICES", slices)
         .with("FIXED_BYTES", fixed_bytes)

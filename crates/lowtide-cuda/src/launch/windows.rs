@@ -6,7 +6,7 @@ use lowtide_ir::PoolKind;
 
 use super::product::epilogue;
 use super::{Args, Grid, Launch, Site, quads, shape, type_name, typed};
-use crate::compiler::Source;
+use crate::kernels::KERNELS;
 
 const MAX_UNROLLED_WIDTH: usize = 7;
 const MAX_UNROLLED_STRIDE: usize = 2;
@@ -22,7 +22,8 @@ pub fn depthwise(site: &Site, conv: &Conv) -> Result<Launch> {
     let unrolls_rows = unrolls && vertical.size * horizontal.size <= if pixels < 4 { 25 } else { 9 };
     let runs = width.div_ceil(pixels);
     let threads = images * height * runs * quads(channels);
-    let source = Source::new("depthwise.cu")
+    let source = KERNELS
+        .source("depthwise.cu")
         .with("Input", type_name(conv.input.dtype))
         .with("PIXELS", pixels)
         .with("WIDTH", if unrolls { horizontal.size } else { 0 })

@@ -4,4 +4,3 @@ mod lifetimes;
 mod operators;
 mod other_user;
 mod support;
-mod surfaces;

@@ -13,7 +13,7 @@ use std::time::Duration;
 pub use frame::Frame;
 pub use group::{Batch, FeedGroup};
 use lowtide_error::{Result, ensure};
-use lowtide_video::{Address, Cpu, Gpu, Hardware, Host};
+use lowtide_video::{Address, Cpu, Hardware, Host};
 
 use crate::lanes::Held;
 use crate::loaded::Host as _;
@@ -90,7 +90,7 @@ impl Open {
 
 fn hardware(held: &Held, options: &FeedOptions) -> Result<Arc<dyn Hardware>> {
     Ok(match held.video()? {
-        Some(device) => Arc::new(Gpu(device)),
+        Some(gpu) => Arc::new(gpu),
         None => Arc::new(Cpu::new(&options.libavcodec_folders)?),
     })
 }

@@ -2,7 +2,13 @@
 //
 // Chroma is repeated over the pixels that it covers. Resizing is Pillow's bilinear filter, which widens to average over
 // all that shrinks into a pixel; at the same size it takes exactly one sample.
-#include "common.cuh"
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef long long i64;
+
+#define INLINE __forceinline__
+#define UNROLL _Pragma("unroll")
 
 struct Axis {
     // `step` counts pixels of the output, which may be turned.
@@ -42,8 +48,10 @@ INLINE float sample(const u8* row, int at, bool is_wide) { return is_wide ? ((co
 
 INLINE float to_byte(float value) { return floorf(fminf(fmaxf(value, 0.f), 255.f) + 0.5f); }
 
-KERNEL(256) {
-    const int index = thread_index();
+static_assert(sizeof(Args) == ARGS_BYTES, "the host fills in other arguments");
+
+extern "C" __global__ __launch_bounds__(256) void run(const __grid_constant__ Args args) {
+    const int index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= args.threads) return;
     const int row = index / args.columns.size, column = index % args.columns.size;
     const Taps rows(args.rows, row), columns(args.columns, column);

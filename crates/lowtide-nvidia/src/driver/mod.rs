@@ -24,7 +24,7 @@ const INSTALL: &str = "Install NVIDIA's driver, release 525 or later (in a conta
 ///
 /// # Safety
 /// `F` is the function's true type.
-pub unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Option<F> {
+pub(crate) unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Option<F> {
     // SAFETY: the caller vouches for the type.
     unsafe { library.get::<F>(name.as_bytes()) }.ok().map(|symbol| *symbol)
 }
@@ -230,7 +230,7 @@ impl Driver {
     }
 
     /// A forked child has the driver's memory but not its threads, so a call there could hang. None is made.
-    pub fn invoke(&self, name: &str, call: impl FnOnce() -> Option<Status>) -> Result<()> {
+    pub(crate) fn invoke(&self, name: &str, call: impl FnOnce() -> Option<Status>) -> Result<()> {
         ensure!(
             !self.is_inherited(),
             Device,

@@ -1,25 +1,17 @@
 //! The arguments of `picture.cu`. This needs no device.
 
 use lowtide_error::{Result, ensure};
+use lowtide_nvidia::{Source, SourceFiles};
 
-use super::{Chroma, Coding};
-use crate::compiler::Source;
+use super::coding::Coding;
+use crate::format::{Chroma, Region};
 
 pub const THREADS: u32 = 256;
 const MAX_PIXELS: usize = 1 << 30;
 
-/// A part of the coded picture.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Crop {
-    pub left: usize,
-    pub top: usize,
-    pub width: usize,
-    pub height: usize,
-}
-
 /// Where a mapped picture is.
 #[derive(Clone, Copy)]
-pub(super) struct Planes {
+pub struct Planes {
     pub address: usize,
     /// Bytes from one row to the next.
     pub pitch: usize,
@@ -29,8 +21,8 @@ pub(super) struct Planes {
 
 /// How a picture becomes a frame of RGB or BGR bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Conversion {
-    pub crop: Crop,
+pub struct RgbConversion {
+    pub crop: Region,
     /// The frame's height and width, before it is turned.
     pub size: [usize; 2],
     /// Left and right change places before it is turned.
@@ -72,30 +64,29 @@ pub struct Args {
 }
 
 pub fn source() -> Source {
-    Source::new("picture.cu").with("ARGS_BYTES", size_of::<Args>())
+    static FILES: SourceFiles = SourceFiles::new(&[("picture.cu", include_str!("picture.cu"))]);
+    FILES.source("picture.cu").with("ARGS_BYTES", size_of::<Args>())
 }
 
-impl Crop {
-    /// A stray access would poison the context for everyone who shares it.
-    pub(super) fn check(&self, coding: &Coding) -> Result<()> {
-        let is_inside = |start: usize, len, side| len > 0 && start.saturating_add(len) <= side;
-        ensure!(
-            is_inside(self.top, self.height, coding.height) && is_inside(self.left, self.width, coding.width),
-            Internal,
-            "{self:?} lies outside a picture of {coding}"
-        );
-        Ok(())
-    }
+/// Checks that `crop` lies in the coded picture. A stray access would ruin the context for everyone who shares it.
+pub fn check_crop(crop: Region, coding: &Coding) -> Result<()> {
+    let is_inside = |start: usize, len, side| len > 0 && start.saturating_add(len) <= side;
+    ensure!(
+        is_inside(crop.top, crop.height, coding.height) && is_inside(crop.left, crop.width, coding.width),
+        Internal,
+        "{crop:?} lies outside a picture of {coding}"
+    );
+    Ok(())
 }
 
-impl Conversion {
-    pub(super) fn check(&self, coding: &Coding) -> Result<()> {
+impl RgbConversion {
+    pub fn check(&self, coding: &Coding) -> Result<()> {
         let pixels = self.size[0].saturating_mul(self.size[1]);
         ensure!((1..=MAX_PIXELS).contains(&pixels), Input, "a frame cannot have {pixels} pixels");
-        self.crop.check(coding)
+        check_crop(self.crop, coding)
     }
 
-    pub(super) fn arguments(&self, coding: &Coding, planes: Planes, output: usize) -> Args {
+    pub fn arguments(&self, coding: &Coding, planes: Planes, output: usize) -> Args {
         let (Self { crop, kr, kb, .. }, Planes { address, pitch, .. }) = (*self, planes);
         let [rows, columns] = self.size.map(|side| side as i32);
         let (origin, row_step, column_step) = match self.quarter_turns % 4 {

@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, HashSet};
 
 use lowtide_compile::{Options, Precision};
-use lowtide_error::ErrorKind;
+use lowtide_nvidia::{Compiler, Source};
 
-use super::*;
 use crate::card::Card;
+use crate::kernels::KERNELS;
 use crate::launch::{self, TILES, WARPGROUP_TILES};
 use crate::target::{ContextCost, CudaTarget};
 
@@ -19,7 +19,7 @@ const PRECISIONS: [Precision; 3] = [Precision::Tf32, Precision::F16, Precision::
 
 /// The sources that the operator suite runs on a card, each with whether it may have a stack.
 fn suite_sources(card: Card) -> Vec<(Source, bool)> {
-    let (mut sources, mut seen) = (vec![(crate::video::conversion_source(), false)], HashSet::new());
+    let (mut sources, mut seen) = (Vec::new(), HashSet::new());
     for case in lowtide_conformance::cases() {
         let (graph, named) = (case.graph().unwrap(), |error: lowtide_error::Error| error.at(case.name()));
         for precision in PRECISIONS.into_iter().filter(|&precision| card.precision(Some(precision)).is_ok()) {
@@ -41,15 +41,15 @@ fn sources_run_on_an_h100() -> Vec<(Source, bool)> {
 }
 
 fn definition<'a>(source: &'a Source, name: &str) -> &'a str {
-    source.definitions.lines().find_map(|line| line.strip_prefix(&format!("#define {name} "))).unwrap_or_default()
+    source.definitions().lines().find_map(|line| line.strip_prefix(&format!("#define {name} "))).unwrap_or_default()
 }
 
 /// What a source exercises: each switch of its file at its precision, and each operator and type of generated code.
 fn features(source: &Source) -> Vec<String> {
     let tile = ["TILE_M", "TILE_N"].map(|name| definition(source, name)).join("x");
     let parts: Vec<&str> = match source.file {
-        "map.cu" => source.definitions.split(|c: char| !c.is_alphanumeric()).filter(|word| is_name(word)).collect(),
-        _ => source.definitions.lines().chain([tile.as_str()]).collect(),
+        "map.cu" => source.definitions().split(|c: char| !c.is_alphanumeric()).filter(|word| is_name(word)).collect(),
+        _ => source.definitions().lines().chain([tile.as_str()]).collect(),
     };
     parts.iter().map(|part| format!("{} {} {part}", source.file, definition(source, "PRECISION"))).collect()
 }
@@ -73,24 +73,15 @@ fn covering(sources: Vec<(Source, bool)>, features: impl Fn(&Source) -> Vec<Stri
 
 /// No warning is allowed. A stack is one, since the driver would take memory for it that no plan has counted.
 fn compile_cleanly(card: Card, sources: &[(Source, bool)]) {
-    let nvrtc = Compiler::new(card.architecture, 13, Vec::new())
-        .search()
-        .next_usable()
-        .unwrap_or_else(|error| panic!("{error}"));
-    let complaints = in_parallel(sources, |(source, may_have_stack)| {
-        let strict = (!may_have_stack).then_some("--ptxas-options=--warn-on-local-memory-usage");
-        let options: Vec<&str> = OPTIONS.into_iter().chain(strict).collect();
-        let log = nvrtc.compile(&source.text(), FILES, &options).map_or_else(|error| error.to_string(), |(_, log)| log);
-        Ok(if log.is_empty() { log } else { format!("{}{log}\n", source.text()) })
-    });
-    let complaints = complaints.unwrap().concat();
+    let compiler = Compiler::new(card.architecture, 13, Vec::new());
+    let complaints = compiler.diagnostics(sources).unwrap_or_else(|error| panic!("{error}"));
     assert!(complaints.is_empty(), "for sm_{}:\n{complaints}", card.architecture);
     println!("{} kernels compiled for sm_{}", sources.len(), card.architecture);
 }
 
 #[test]
-#[ignore = "needs NVRTC: cargo test -p lowtide-cuda --lib -- --ignored nvrtc_"]
-fn nvrtc_compiles_every_kind_of_kernel() {
+#[ignore = "needs NVRTC"]
+fn every_kind_of_kernel_compiles() {
     compile_cleanly(Card::H100, &covering(sources_run_on_an_h100(), features));
     // Older cards differ only in the instructions for products, copies and activations.
     let family = |source: &Source| {
@@ -104,7 +95,7 @@ fn nvrtc_compiles_every_kind_of_kernel() {
 }
 
 #[test]
-#[ignore = "needs NVRTC, and minutes: run it by name"]
+#[ignore = "needs NVRTC and minutes"]
 fn every_variant_compiles_for_older_cards() {
     for card in [AMPERE, TURING] {
         let mut sources = suite_sources(card);
@@ -116,7 +107,7 @@ fn every_variant_compiles_for_older_cards() {
 #[test]
 fn the_suite_reaches_every_file_and_tile() {
     let sources = sources_run_on_an_h100();
-    for (file, _) in FILES.iter().filter(|(name, _)| name.ends_with(".cu")) {
+    for (file, _) in KERNELS.texts.iter().filter(|(name, _)| name.ends_with(".cu")) {
         assert!(sources.iter().any(|(source, _)| source.file == *file), "no case runs {file}");
     }
     let reached: HashSet<String> = sources.iter().flat_map(|(source, _)| features(source)).collect();
@@ -142,62 +133,4 @@ fn smaller_clusters_need_no_more_scratch_than_was_planned() {
             assert!(!uses_scratch || plan.steps[step].scratch.is_some(), "{}", case.name());
         }
     }
-}
-
-#[test]
-fn the_cache_key_covers_the_source_the_card_and_the_driver() {
-    let key = |architecture, major, op| {
-        Compiler::new(architecture, major, Vec::new()).key(&Source::new("reduce.cu").with("OP", op))
-    };
-    let keys = [key(90, 13, "Sum"), key(80, 13, "Sum"), key(90, 12, "Sum"), key(90, 13, "Max"), key(90, 13, "Sum")];
-    assert_eq!(HashSet::from(keys).len(), 4);
-}
-
-#[test]
-fn a_missing_nvrtc_says_what_to_install() {
-    let broken = tempfile::NamedTempFile::new().unwrap();
-    let error =
-        Search::new(vec!["libnvrtc-absent.so".into(), broken.path().into()], 90, 12).next_usable().err().unwrap();
-    assert_eq!(error.kind(), ErrorKind::Device);
-    assert!(error.message().contains(&format!("{} does not load", broken.path().display())), "{error}");
-    assert!(error.message().contains("pip install nvidia-cuda-nvrtc-cu12"), "{error}");
-}
-
-/// A library that passes for NVRTC 12.0 and knows sm_90. Its code is the byte 7, unless it is to fail.
-fn pretended_nvrtc(path: &std::path::Path, fails: bool) -> PathBuf {
-    let source = path.with_extension("c");
-    let text = "int nvrtcVersion(int *major, int *minor) { return *major = 12, *minor = 0; }
-        int nvrtcGetNumSupportedArchs(int *count) { return *count = 1, 0; }
-        int nvrtcGetSupportedArchs(int *list) { return *list = 90, 0; }
-        int nvrtcCreateProgram(void) { return 0; }
-        int nvrtcCompileProgram(void) { return STATUS; }
-        int nvrtcDestroyProgram(void) { return 0; }
-        int nvrtcGetProgramLogSize(void) { return 1; }
-        int nvrtcGetProgramLog(void) { return 1; }
-        int nvrtcGetCUBINSize(void *program, long *size) { return *size = 1, 0; }
-        int nvrtcGetCUBIN(void *program, char *code) { return *code = 7, 0; }";
-    std::fs::write(&source, text).unwrap();
-    let status = format!("-DSTATUS={}", if fails { 6 } else { 0 });
-    let built =
-        std::process::Command::new("cc").args(["-shared", "-fPIC", &status, "-o"]).args([path, &source]).status();
-    assert!(built.unwrap().success());
-    path.to_owned()
-}
-
-#[test]
-fn an_nvrtc_that_fails_gives_way_to_the_next() {
-    let folder = tempfile::tempdir().unwrap();
-    let [old, new] =
-        [("old.so", true), ("new.so", false)].map(|(name, fails)| pretended_nvrtc(&folder.path().join(name), fails));
-    let cache = Cache::new(&|_| Some(folder.path().into()), 0);
-    let compiler = Compiler { cache, ..Compiler::new(90, 13, Vec::new()) };
-    let compile = |libraries| {
-        compiler.compile_with(Search::new(libraries, 90, 13), &[(); 2].map(|()| Source::new("map.cu")), &false.into())
-    };
-    assert_eq!(compile(vec![old.clone(), new]), Ok(vec![vec![7]; 2]));
-    let error = compile(vec![old]).unwrap_err();
-    assert!(
-        ["old.so", "NVRTC 12.0 failed", "pip install"].iter().all(|word| error.message().contains(word)),
-        "{error}"
-    );
 }

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use lowtide_error::{ErrorKind, Result};
 use lowtide_os::lock;
 
-use crate::card::Card;
 use crate::compiler::{Background, Compiler, Source};
 use crate::context::Context;
+use crate::device::Properties;
 use crate::driver::{self, Driver, Handle};
 use crate::owned::Owned;
 
@@ -20,17 +20,17 @@ pub struct Module {
 
 pub struct Modules {
     context: Arc<Context>,
-    card: Card,
+    properties: Properties,
     compiler: Arc<Compiler>,
     background: Background,
     loaded: Mutex<HashMap<Source, Weak<Module>>>,
 }
 
 impl Modules {
-    pub fn new(context: &Arc<Context>, card: Card, compiler: Compiler) -> Self {
+    pub fn new(context: &Arc<Context>, properties: Properties, compiler: Compiler) -> Self {
         Self {
             context: Arc::clone(context),
-            card,
+            properties,
             compiler: Arc::new(compiler),
             background: Background::default(),
             loaded: Mutex::default(),
@@ -77,10 +77,10 @@ impl Modules {
             let module =
                 Owned::new(&self.context, |d, module| d.load_module(module, code.as_ptr()), Driver::unload_module)?;
             current.module_function(&mut function, module.raw(), c"run".as_ptr())?;
-            let shared_bytes = self.card.shared_bytes as c_int;
+            let shared_bytes = self.properties.shared_bytes as c_int;
             current.set_function_attribute(function, driver::FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes)?;
             // Kernels overlap on a multiprocessor only if they divide its cache and shared memory alike.
-            if self.card.overlaps_kernels() {
+            if self.properties.architecture >= 90 {
                 current.set_function_attribute(function, driver::FUNCTION_SHARED_PERCENT, 100)?;
             }
             Ok(Arc::new(Module { function, _module: module }))

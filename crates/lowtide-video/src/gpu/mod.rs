@@ -1,13 +1,42 @@
 //! Feeds on a GPU: NVDEC decodes, and a kernel converts.
 
-use lowtide_cuda::video::{self, Coding, Crop, Nvdec, VideoDevice};
+mod coding;
+mod convert;
+mod memory;
+mod parser;
+mod picture;
+#[cfg(test)]
+mod tests;
+
 use lowtide_error::{Error, ErrorKind, Result, ensure};
+use lowtide_memory::Ledger;
+use lowtide_nvidia::cuvid::Cuvid;
+use lowtide_nvidia::{Allocation, GreenContext, OpenDevice};
 
-use crate::{
-    Chroma, Codec, Conversion, Decoder, DecoderSetup, Format, FrameMemory, Hardware, Picture, Pixels, Region, Sink,
-};
+use crate::decoder::{Decoder, DecoderSetup, FrameMemory, Hardware, Picture, Sink};
+use crate::format::{Conversion, Format, Pixels, Region};
+use coding::Coding;
+use convert::RgbConversion;
+use memory::{GpuFrame, allocation_bytes};
+use parser::Nvdec;
+use picture::DecodedPicture;
 
-pub struct Gpu(pub VideoDevice);
+/// A GPU as the hardware of feeds. It keeps the GPU's context alive.
+#[derive(Clone)]
+pub struct Gpu {
+    device: OpenDevice,
+    ledger: Ledger,
+}
+
+impl Gpu {
+    /// What stays in a context once it has decoded: NVDEC's code, and pages that the driver keeps for small buffers.
+    pub const SHARED_BYTES: usize = 16 << 20;
+
+    /// A decoder charges `ledger` for any surfaces that the driver wants beyond those that its feed has charged.
+    pub fn new(device: &OpenDevice, ledger: &Ledger) -> Self {
+        Self { device: device.clone(), ledger: ledger.clone() }
+    }
+}
 
 impl Hardware for Gpu {
     fn is_host(&self) -> bool {
@@ -19,42 +48,45 @@ impl Hardware for Gpu {
     }
 
     fn decoder_bytes(&self, setup: &DecoderSetup) -> Result<usize> {
-        self.0.decoder_bytes(&coding(&setup.format)).map_err(|error| match error.kind() {
+        let coding = coding(&setup.format);
+        coding.check(Cuvid::get()?, &*self.device.stream.context.enter()?).map_err(|error| match error.kind() {
             // As any other stream that cannot be played.
             ErrorKind::Unsupported => Error::new(ErrorKind::Feed, error.message()),
             _ => error,
-        })
+        })?;
+        Ok(coding.decoder_bytes(coding.surfaces(), self.device.page_bytes) + GreenContext::BYTES)
     }
 
     fn open_decoder(&self, setup: &DecoderSetup) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(GpuDecoder { nvdec: Nvdec::new(&self.0, coding(&setup.format))?, setup: *setup }))
+        Ok(Box::new(GpuDecoder {
+            nvdec: Nvdec::new(&self.device, &self.ledger, coding(&setup.format))?,
+            setup: *setup,
+        }))
     }
 
     fn allocation_bytes(&self, bytes: usize) -> usize {
-        self.0.allocation_bytes(bytes)
+        allocation_bytes(bytes, self.device.page_bytes)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn FrameMemory>> {
-        Ok(Box::new(self.0.allocate(bytes)?))
+        Ok(Box::new(GpuFrame(Allocation::new(&self.device.stream, bytes)?)))
     }
 
     unsafe fn stack(&self, frames: &[&dyn FrameMemory], bytes: usize, batch: &mut dyn FrameMemory) -> Result<()> {
-        // SAFETY: the contract is the same.
-        unsafe { self.0.stack(frames.iter().map(|frame| frame.address()), bytes, batch) }
+        batch.await_readers()?;
+        let (current, stream) = (self.device.stream.context.enter()?, self.device.stream.raw());
+        let sources = frames.iter().map(|frame| frame.address());
+        // SAFETY: the caller of `Hardware::stack` guarantees that the frames and the batch are this device's and large
+        // enough. The stream is waited for even after a failure, so no copy outlives the borrows.
+        unsafe {
+            let copy = |(row, from)| current.copy_on_device(batch.address() + row * bytes, from, bytes, stream);
+            sources.enumerate().try_for_each(copy).and(current.synchronize_stream(stream))
+        }
     }
 }
 
 fn coding(format: &Format) -> Coding {
-    let codec = match format.codec {
-        Codec::H264 => video::Codec::H264,
-        Codec::H265 => video::Codec::H265,
-    };
-    let chroma = match format.chroma {
-        Chroma::Gray => video::Chroma::Gray,
-        Chroma::Yuv420 => video::Chroma::Yuv420,
-        Chroma::Yuv422 => video::Chroma::Yuv422,
-        Chroma::Yuv444 => video::Chroma::Yuv444,
-    };
+    let (codec, chroma) = (format.codec, format.chroma);
     let (width, height) = (format.coded_width, format.coded_height);
     Coding { codec, chroma, bits: format.bit_depth.into(), width, height, kept_pictures: format.dpb_frames }
 }
@@ -83,13 +115,13 @@ impl Decoder for GpuDecoder {
 }
 
 struct GpuPicture<'a> {
-    picture: video::Picture<'a>,
+    picture: DecodedPicture<'a>,
     setup: &'a DecoderSetup,
     is_written: bool,
 }
 
 impl<'a> GpuPicture<'a> {
-    fn new(picture: video::Picture<'a>, setup: &'a DecoderSetup) -> Self {
+    fn new(picture: DecodedPicture<'a>, setup: &'a DecoderSetup) -> Self {
         Self { picture, setup, is_written: false }
     }
 }
@@ -110,8 +142,8 @@ impl Picture for GpuPicture<'_> {
         let visible = self.setup.format.visible;
         let Conversion { region: Region { left, top, width, height }, luma_weights: (kr, kb), pixels, .. } =
             *conversion;
-        let crop = Crop { left: visible.left + left, top: visible.top + top, width, height };
-        let to_rgb = video::Conversion {
+        let crop = Region { left: visible.left + left, top: visible.top + top, width, height };
+        let to_rgb = RgbConversion {
             crop,
             size: [conversion.height, conversion.width],
             is_mirrored: conversion.orientation.is_mirrored,

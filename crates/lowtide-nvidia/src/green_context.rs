@@ -12,7 +12,7 @@ use crate::driver::{self, DeviceResource, Driver, Handle};
 use crate::owned::Owned;
 
 /// It may be current on only one thread at a time, so each decoder has its own.
-pub(super) struct GreenContext {
+pub struct GreenContext {
     /// Whatever is made in it must be dropped before `self`.
     pub context: Arc<Context>,
     _green: Owned,

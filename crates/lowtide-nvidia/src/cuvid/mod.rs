@@ -1,13 +1,15 @@
 //! The driver's video library as a table of fallible functions.
 
+mod types;
+
 use std::ffi::{c_int, c_uint};
 use std::sync::OnceLock;
 
 use libloading::Library;
 use lowtide_error::{Result, error};
 
-use super::layouts::{Capabilities, CodedPicture, DecodeStatus, DecoderSettings, MapSettings, Packet, ParserSettings};
 use crate::driver::{Driver, Handle, Status, symbol};
+pub use types::*;
 
 const LIBRARY: &str = "libnvcuvid.so.1";
 const INSTALL: &str = "It is part of NVIDIA's driver (Debian's libnvcuvid1, Ubuntu's libnvidia-decode). In a container, \

@@ -8,16 +8,16 @@ use std::ptr::null;
 use std::sync::Arc;
 
 use lowtide_error::{Error, ErrorKind, Result};
+use lowtide_memory::Ledger;
+use lowtide_nvidia::cuvid::{self, CodedPicture, Cuvid, Displayed, Packet, ParserSettings, Sequence};
+use lowtide_nvidia::driver::{Driver, Handle};
+use lowtide_nvidia::{OpenDevice, Owned};
 
-use super::layouts::{self, CodedPicture, Displayed, Packet, ParserSettings, Sequence};
-use super::library::Cuvid;
-use super::picture::Surfaces;
-use super::{Coding, Picture, VideoDevice};
-use crate::driver::{Driver, Handle};
-use crate::owned::Owned;
+use super::coding::Coding;
+use super::picture::{DecodedPicture, Surfaces};
 
 /// Receives pictures in the order in which they are shown. Its error ends the call that led to it.
-pub type OnPicture<'a> = dyn FnMut(Picture) -> Result<()> + 'a;
+pub type OnPicture<'a> = dyn FnMut(DecodedPicture) -> Result<()> + 'a;
 
 /// Decodes streams of one [`Coding`], one after another.
 pub struct Nvdec {
@@ -43,22 +43,22 @@ struct Call<'a, 'b> {
 }
 
 impl Nvdec {
-    pub fn new(device: &VideoDevice, coding: Coding) -> Result<Self> {
-        let surfaces = Surfaces::new(device, coding)?;
+    pub fn new(device: &OpenDevice, ledger: &Ledger, coding: Coding) -> Result<Self> {
+        let surfaces = Surfaces::new(device, ledger, coding)?;
         Ok(Self { parser: None, call: Box::default(), surfaces, times: vec![None; coding.surfaces()] })
     }
 
     /// Takes one whole access unit with start codes. `Ok(false)` means that it was damaged. After that or an error,
     /// flush before going on.
     pub fn decode(&mut self, unit: &[u8], time: i64, on_picture: &mut OnPicture) -> Result<bool> {
-        let (flags, bytes) = (layouts::PACKET_ENDS_PICTURE, unit.len() as c_ulong);
+        let (flags, bytes) = (cuvid::PACKET_ENDS_PICTURE, unit.len() as c_ulong);
         Ok(bytes > 0 && self.parse(Packet { flags, bytes, data: unit.as_ptr(), time }, on_picture)?)
     }
 
     /// Gives the pictures that were held back for reordering, and forgets the stream. The next must start with
     /// parameter sets and a key frame.
     pub fn flush(&mut self, on_picture: &mut OnPicture) -> Result<()> {
-        let end = Packet { flags: layouts::PACKET_ENDS_STREAM, bytes: 0, data: null(), time: 0 };
+        let end = Packet { flags: cuvid::PACKET_ENDS_STREAM, bytes: 0, data: null(), time: 0 };
         let flushed = if self.parser.is_some() { self.parse(end, on_picture).map(drop) } else { Ok(()) };
         self.parser = None;
         self.times.fill(None);
@@ -87,7 +87,7 @@ impl Nvdec {
         }
         let Surfaces { cuvid, coding, count, stream, .. } = &self.surfaces;
         let mut settings = ParserSettings {
-            codec: coding.codec as c_int,
+            codec: coding.codec_number(),
             surfaces: *count as c_uint,
             clock_rate: 0,
             tolerated_damage_percent: 0,
@@ -151,7 +151,7 @@ impl Call<'_, '_> {
     fn display(&mut self, surface: c_int) -> Result<c_int> {
         if let Some(time) = self.times.get_mut(surface as usize).and_then(Option::take) {
             let (surfaces, decoder, driver) = (&*self.surfaces, self.surfaces.decoder()?, self.driver);
-            (self.on_picture)(Picture { time, surface, decoder, waiting: self.times, surfaces, driver })?;
+            (self.on_picture)(DecodedPicture { time, surface, decoder, waiting: self.times, surfaces, driver })?;
         }
         Ok(1)
     }

@@ -6,19 +6,17 @@ use std::sync::Arc;
 
 use lowtide_compile::Memory;
 use lowtide_error::{Result, ensure, error};
-use lowtide_memory::{Charge, Purpose};
+use lowtide_memory::{Charge, Ledger, Purpose};
+use lowtide_nvidia::cuvid::{self, Cuvid, DecodeStatus, MapSettings};
+use lowtide_nvidia::driver::{Driver, Handle, LaunchConfig, RowCopy};
+use lowtide_nvidia::{GreenContext, Module, OpenDevice, Owned};
 
-use super::convert::{self, Conversion, Crop, Planes};
-use super::green_context::GreenContext;
-use super::layouts::{self, DecodeStatus, MapSettings};
-use super::library::Cuvid;
-use super::{Coding, VideoDevice};
-use crate::driver::{Driver, Handle, LaunchConfig, RowCopy};
-use crate::modules::Module;
-use crate::owned::Owned;
+use super::coding::Coding;
+use super::convert::{self, Planes, RgbConversion};
+use crate::format::Region;
 
 /// A hardware decoder, with what it takes to get pictures out of it.
-pub(super) struct Surfaces {
+pub struct Surfaces {
     pub cuvid: &'static Cuvid,
     pub coding: Coding,
     /// `None` after a failure to make it larger.
@@ -36,10 +34,10 @@ pub(super) struct Surfaces {
 }
 
 impl Surfaces {
-    pub fn new(device: &VideoDevice, coding: Coding) -> Result<Self> {
+    pub fn new(device: &OpenDevice, ledger: &Ledger, coding: Coding) -> Result<Self> {
         let (cuvid, context, source) = (Cuvid::get()?, &device.stream.context, convert::source());
         let kernel = Arc::clone(&device.modules.get(HashSet::from([&source]))?[&source]);
-        let (count, further) = (coding.surfaces(), device.ledger.open(&"NVDEC".into(), Purpose::Feed));
+        let (count, further) = (coding.surfaces(), ledger.open(&"NVDEC".into(), Purpose::Feed));
         let green = GreenContext::within(context);
         let decoder =
             Some(coding.create_decoder(cuvid, green.as_ref().map_or(context, |green| &green.context), count)?);
@@ -69,23 +67,23 @@ impl Surfaces {
 }
 
 /// Leaving it alone costs nothing. Interlaced fields are woven together.
-pub struct Picture<'a> {
+pub struct DecodedPicture<'a> {
     /// That of the access unit which held it.
     pub time: i64,
-    pub(super) surface: c_int,
-    pub(super) decoder: Handle,
+    pub surface: c_int,
+    pub decoder: Handle,
     /// For each surface, the time of its picture, if that is yet to be shown.
-    pub(super) waiting: &'a [Option<i64>],
-    pub(super) surfaces: &'a Surfaces,
-    pub(super) driver: &'a Driver,
+    pub waiting: &'a [Option<i64>],
+    pub surfaces: &'a Surfaces,
+    pub driver: &'a Driver,
 }
 
-impl Picture<'_> {
+impl DecodedPicture<'_> {
     /// Writes it as three bytes for each pixel, and waits for the end.
     ///
     /// # Safety
     /// `frame` is memory of this device, with room for the conversion's size.
-    pub unsafe fn convert(&self, conversion: &Conversion, frame: &mut dyn Memory) -> Result<()> {
+    pub unsafe fn convert(&self, conversion: &RgbConversion, frame: &mut dyn Memory) -> Result<()> {
         let Surfaces { coding, kernel, .. } = self.surfaces;
         conversion.check(coding)?;
         frame.await_readers()?;
@@ -109,10 +107,10 @@ impl Picture<'_> {
     ///
     /// # Safety
     /// `frame` is memory of this device, with a byte and a half for each pixel of `crop`.
-    pub unsafe fn copy_nv12(&self, crop: Crop, frame: &mut dyn Memory) -> Result<()> {
-        let (coding, Crop { left, top, width, height }) = (&self.surfaces.coding, crop);
+    pub unsafe fn copy_nv12(&self, crop: Region, frame: &mut dyn Memory) -> Result<()> {
+        let (coding, Region { left, top, width, height }) = (&self.surfaces.coding, crop);
         ensure!(coding.bits == 8 && !coding.is_planar(), Unsupported, "{coding} is not NV12");
-        crop.check(coding)?;
+        convert::check_crop(crop, coding)?;
         frame.await_readers()?;
         self.with_planes(|Planes { address, pitch, rows }, stream| {
             [(top, 0, height), (rows + top / 2, height, height / 2)].into_iter().try_for_each(|(from, to, count)| {
@@ -137,7 +135,7 @@ impl Picture<'_> {
             let mut report = DecodeStatus::default();
             // SAFETY: the decoder has this surface, and the call only writes the report.
             let asked = unsafe { cuvid.status(self.driver, self.decoder, surface, &mut report) };
-            asked.is_ok() && report.status >= layouts::STATUS_ERROR
+            asked.is_ok() && report.status >= cuvid::STATUS_ERROR
         })
     }
 

@@ -5,32 +5,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use lowtide_error::{Result, ensure};
+use lowtide_nvidia::cuvid::{self, Capabilities, Cuvid, DecoderSettings, Sequence};
+use lowtide_nvidia::driver::Driver;
+use lowtide_nvidia::{Context, Owned};
 
-use super::allocation_bytes;
-use super::layouts::{self, Capabilities, DecoderSettings, Sequence};
-use super::library::Cuvid;
-use crate::context::Context;
-use crate::driver::Driver;
-use crate::owned::Owned;
+use super::memory::allocation_bytes;
+use crate::format::{Chroma, Codec};
 
 const MACROBLOCK: usize = 16;
 const REMEDY: &str = "Decode it on the CPU, or have it encoded otherwise";
-
-/// With the numbers of `cudaVideoCodec`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Codec {
-    H264 = 4,
-    H265 = 8,
-}
-
-/// In the order of `cudaVideoChromaFormat`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chroma {
-    Gray,
-    Yuv420,
-    Yuv422,
-    Yuv444,
-}
 
 /// What a decoder is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,23 +31,41 @@ pub struct Coding {
 
 impl Coding {
     /// Width and height in whole macroblocks, as NVIDIA's parser gives them.
-    pub(super) fn size(&self) -> [usize; 2] {
+    pub fn size(&self) -> [usize; 2] {
         [self.width, self.height].map(|side| side.next_multiple_of(MACROBLOCK))
     }
 
     /// What the parser of release 580 states as its minimum. It says so only once it has seen the stream.
-    pub(super) fn surfaces(&self) -> usize {
+    pub fn surfaces(&self) -> usize {
         self.kept_pictures.max(1) + if self.codec == Codec::H264 { 1 } else { 3 }
     }
 
     /// Three whole planes, and not luma followed by halved and interleaved chroma.
-    pub(super) fn is_planar(&self) -> bool {
+    pub fn is_planar(&self) -> bool {
         self.chroma == Chroma::Yuv444
     }
 
     /// A wide sample has its bits at the top.
-    pub(super) fn sample_bytes(&self) -> usize {
+    pub fn sample_bytes(&self) -> usize {
         self.bits.div_ceil(8)
+    }
+
+    /// The codec as a `cudaVideoCodec`.
+    pub fn codec_number(&self) -> c_int {
+        match self.codec {
+            Codec::H264 => 4,
+            Codec::H265 => 8,
+        }
+    }
+
+    /// The chroma subsampling as a `cudaVideoChromaFormat`.
+    fn chroma_number(&self) -> c_int {
+        match self.chroma {
+            Chroma::Gray => 0,
+            Chroma::Yuv420 => 1,
+            Chroma::Yuv422 => 2,
+            Chroma::Yuv444 => 3,
+        }
     }
 
     /// `cudaVideoSurfaceFormat`.
@@ -72,16 +73,16 @@ impl Coding {
         2 * c_int::from(self.is_planar()) + c_int::from(self.bits > 8)
     }
 
-    pub(super) fn describes(&self, sequence: &Sequence) -> bool {
+    pub fn describes(&self, sequence: &Sequence) -> bool {
         let size =
             [sequence.coded_width, sequence.coded_height].map(|side| (side as usize).next_multiple_of(MACROBLOCK));
         (size, sequence.chroma, 8 + usize::from(sequence.extra_luma_bits))
-            == (self.size(), self.chroma as c_int, self.bits)
+            == (self.size(), self.chroma_number(), self.bits)
     }
 
     /// The driver does not say beforehand what a decoder takes. This covers what it took on an H100 with release 580,
     /// from 360p to 2160p: the surfaces, one more for output, and working buffers.
-    pub(super) fn decoder_bytes(&self, surfaces: usize, page_bytes: usize) -> usize {
+    pub fn decoder_bytes(&self, surfaces: usize, page_bytes: usize) -> usize {
         let pixels = self.width.next_multiple_of(64) * self.height.next_multiple_of(64);
         let surface = pixels * self.sample_bytes() * if self.is_planar() { 6 } else { 3 } / 2;
         let working = match self.codec {
@@ -92,8 +93,8 @@ impl Coding {
     }
 
     /// Refuses what this card cannot decode.
-    pub(super) fn check(&self, cuvid: &Cuvid, driver: &Driver) -> Result<()> {
-        let (codec, chroma, extra_bits) = (self.codec as c_int, self.chroma as c_int, self.bits as c_uint - 8);
+    pub fn check(&self, cuvid: &Cuvid, driver: &Driver) -> Result<()> {
+        let (codec, chroma, extra_bits) = (self.codec_number(), self.chroma_number(), self.bits as c_uint - 8);
         let mut able = Capabilities { codec, chroma, extra_bits, ..Capabilities::default() };
         // SAFETY: it only writes the result.
         unsafe { cuvid.capabilities(driver, &mut able) }?;
@@ -115,16 +116,16 @@ impl Coding {
     }
 
     /// Its output is the whole coded picture, unscaled.
-    pub(super) fn create_decoder(&self, cuvid: &Cuvid, context: &Arc<Context>, surfaces: usize) -> Result<Owned> {
+    pub fn create_decoder(&self, cuvid: &Cuvid, context: &Arc<Context>, surfaces: usize) -> Result<Owned> {
         self.check(cuvid, &*context.enter()?)?;
         let [width, height] = self.size();
         let mut settings = DecoderSettings {
             width: width as c_ulong,
             height: height as c_ulong,
             surfaces: surfaces as c_ulong,
-            codec: self.codec as c_int,
-            chroma: self.chroma as c_int,
-            flags: layouts::CREATE_ON_VIDEO_ENGINE,
+            codec: self.codec_number(),
+            chroma: self.chroma_number(),
+            flags: cuvid::CREATE_ON_VIDEO_ENGINE,
             extra_bits: self.bits as c_ulong - 8,
             max_width: width as c_ulong,
             max_height: height as c_ulong,
@@ -149,7 +150,7 @@ impl Coding {
 impl fmt::Display for Coding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let codec = if self.codec == Codec::H264 { "H.264" } else { "H.265" };
-        let chroma = ["grey", "4:2:0", "4:2:2", "4:4:4"][self.chroma as usize];
+        let chroma = ["grey", "4:2:0", "4:2:2", "4:4:4"][self.chroma_number() as usize];
         write!(f, "{}-bit {chroma} {codec} at {}x{}", self.bits, self.width, self.height)
     }
 }

@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use lowtide_ir::fingerprint;
+use lowtide_os::{effective_user, open_nonblocking};
+
+use super::fingerprint::fingerprint;
 
 /// Far above any kernel's size.
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -37,8 +39,7 @@ struct Folder {
 
 impl Cache {
     pub fn from_environment() -> Self {
-        // SAFETY: it has no preconditions.
-        Self::new(&|name| std::env::var_os(name), unsafe { libc::geteuid() })
+        Self::new(&|name| std::env::var_os(name), effective_user())
     }
 
     pub fn new(variable: &dyn Fn(&str) -> Option<OsString>, user: u32) -> Self {
@@ -63,7 +64,7 @@ impl Cache {
 
     fn read_in(&self, folder: &Folder, key: u128) -> Option<Vec<u8>> {
         // Opening a named pipe would otherwise wait for ever.
-        let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(file(&folder.path, key)).ok()?;
+        let opened = open_nonblocking(&file(&folder.path, key)).ok()?;
         let about = opened.metadata().ok().filter(|about| self.trusts(folder, about))?;
         let mut contents = Vec::new();
         (&opened).take(MAX_FILE_BYTES).read_to_end(&mut contents).ok()?;

@@ -4,8 +4,30 @@ use std::ffi::{CStr, c_int};
 
 use lowtide_error::{Result, ensure};
 
-use crate::card::Card;
 use crate::driver::{self, Driver, PageProperties};
+
+/// Turing is the first architecture with the `mma.sync` and `ldmatrix` instructions that the kernels use.
+const OLDEST_ARCHITECTURE: usize = 75;
+
+/// The PCI address of GPU `ordinal`, by which NVML identifies it. Asking creates no context.
+pub fn bus_id(ordinal: usize) -> Result<String> {
+    Device::new(Driver::get()?, ordinal)?.bus_id()
+}
+
+/// The size and limits of a GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct Properties {
+    /// The compute capability, such as 90 for sm_90.
+    pub architecture: usize,
+    /// The number of streaming multiprocessors.
+    pub multiprocessors: usize,
+    /// The most threads that can be resident on one multiprocessor.
+    pub threads_per_multiprocessor: usize,
+    /// The most shared memory that one block may have.
+    pub shared_bytes: usize,
+    /// The granularity in which the driver maps memory.
+    pub page_bytes: usize,
+}
 
 #[derive(Clone, Copy)]
 pub struct Device {
@@ -51,15 +73,14 @@ impl Device {
     }
 
     /// Refuses a card that cannot run lowtide.
-    pub fn card(self) -> Result<Card> {
+    pub fn properties(self) -> Result<Properties> {
         let architecture =
             10 * self.attribute(driver::DEVICE_CAPABILITY_MAJOR)? + self.attribute(driver::DEVICE_CAPABILITY_MINOR)?;
         ensure!(
-            architecture >= Card::OLDEST_ARCHITECTURE,
+            architecture >= OLDEST_ARCHITECTURE,
             Device,
-            "the {} is sm_{architecture}, and lowtide needs sm_{} (Turing) or later. Use the CPU",
-            self.name()?,
-            Card::OLDEST_ARCHITECTURE
+            "the {} is sm_{architecture}, and lowtide needs sm_{OLDEST_ARCHITECTURE} (Turing) or later. Use the CPU",
+            self.name()?
         );
         ensure!(
             self.attribute(driver::DEVICE_HAS_VIRTUAL_MEMORY)? != 0,
@@ -70,13 +91,12 @@ impl Device {
         let mut page_bytes = 0;
         // SAFETY: it only writes the result.
         unsafe { self.driver.page_bytes(&mut page_bytes, &PageProperties::on(self.id), 0) }?;
-        Ok(Card {
+        Ok(Properties {
             architecture,
             multiprocessors: self.attribute(driver::DEVICE_MULTIPROCESSORS)?,
             threads_per_multiprocessor: self.attribute(driver::DEVICE_THREADS_PER_MULTIPROCESSOR)?,
             shared_bytes: self.attribute(driver::DEVICE_SHARED_BYTES_PER_BLOCK)?,
             page_bytes,
-            cluster_blocks: Card::portable_cluster_blocks(architecture),
         })
     }
 

@@ -17,11 +17,6 @@ pub fn device_of_pointer(address: usize, bytes: usize) -> Result<usize> {
     locate(Driver::get()?, address, bytes).map(|(ordinal, _)| ordinal)
 }
 
-/// The PCI address of GPU `ordinal`, by which NVML knows it. It makes no context.
-pub fn bus_id(ordinal: usize) -> Result<String> {
-    Device::new(Driver::get()?, ordinal)?.bus_id()
-}
-
 /// Fills `bytes` from `address` on GPU `ordinal`, after the work so far in `stream` or else in the default stream.
 pub fn copy_to_host(ordinal: usize, address: usize, stream: Option<usize>, bytes: &mut [u8]) -> Result<()> {
     if bytes.is_empty() {

@@ -5,7 +5,6 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use crate::card::Card;
 use crate::driver::{Handle, symbol};
 
 const MAX_PROCESSES: usize = 512;
@@ -132,7 +131,7 @@ impl Gpu<'_> {
         (status == 0).then_some(listed)
     }
 
-    pub(crate) fn name(self) -> Option<String> {
+    pub fn name(self) -> Option<String> {
         type Query = unsafe extern "C" fn(Handle, *mut u8, c_uint) -> c_int;
         let mut name = [0; 96];
         // SAFETY: it writes no more than the capacity that it is given.
@@ -147,12 +146,12 @@ impl Gpu<'_> {
     }
 
     /// `None` for an unknown architecture, and for a card that MIG has cut up, since CUDA sees only a slice of that.
-    pub(crate) fn card(self) -> Option<Card> {
+    pub fn architecture_and_multiprocessors(self) -> Option<(usize, usize)> {
         let [major, minor] = self.numbers("nvmlDeviceGetCudaComputeCapability")?;
         let ([cores, _], architecture) = (self.numbers("nvmlDeviceGetNumGpuCores")?, 10 * major + minor);
         let is_whole = self.numbers("nvmlDeviceGetMigMode").is_none_or(|[mode, _]| mode == 0);
         let multiprocessors = cores / if architecture <= 80 { 64 } else { 128 };
-        Card::of(architecture, multiprocessors).filter(|_| is_whole && multiprocessors > 0)
+        (is_whole && multiprocessors > 0).then_some((architecture, multiprocessors))
     }
 
     /// The one or two numbers that a function writes.
