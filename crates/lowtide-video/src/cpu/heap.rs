@@ -32,7 +32,7 @@ pub(super) fn give_back(freed_bytes: usize) {
 mod tests {
     use std::hint::black_box;
 
-    use lowtide_memory::page_size;
+    use lowtide_os::page_size;
 
     use super::*;
 
