@@ -8,7 +8,7 @@ use std::sync::Arc;
 use lowtide_error::{Result, ensure, error};
 use lowtide_ir::{ByteSource, Storage};
 
-use crate::Files;
+use crate::program::Files;
 
 /// `EMFILE`.
 const TOO_MANY_OPEN_FILES: i32 = 24;

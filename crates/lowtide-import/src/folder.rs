@@ -6,8 +6,8 @@ use std::path::{Component, Path, PathBuf};
 use lowtide_error::{Result, ensure, error};
 use lowtide_ir::Storage;
 
-use crate::Files;
-use crate::recognise::explain_failed_download;
+use crate::not_a_model::explain_failed_download;
+use crate::program::Files;
 
 /// Enough to tell a failed download from weights.
 const HEAD_BYTES: u64 = 128;

@@ -1,85 +1,72 @@
 //! Reads model files and traces them to lowtide graphs.
+//!
+//! [`open()`] parses a file into a [`Program`], and leaves the weights in the file. [`Program::trace`] then runs the
+//! program on the shapes of one call's inputs. Shapes, branches and loops are resolved on the way, and each tensor
+//! operator is *lowered*: expressed in the primitives of [`lowtide_ir::Builder`]. Files are not trusted, so parsing and
+//! tracing count their work and memory against a [`lowtide_ir::Budget`], and fail when it runs out.
+//!
+//! # Features
+//!
+//! Each importer is a Cargo feature, and all are on by default: `onnx`, `tensorflow`, `torchscript` and `torch-export`.
+//! A file whose importer was left out is refused with an error that names the feature.
+//!
+//! # Reading order
+//!
+//! Each row uses only the rows above it.
+//!
+//! | Modules | What they hold |
+//! |---|---|
+//! | `heap_size`, `program`, `disk` | The interface that every importer implements, and how it gets at files |
+//! | `inflate`, `zip`, `protobuf`, `listed` | Readers of the container formats |
+//! | `not_a_model`, `recognise`, `folder` | Which format a file has, and where a model's other files may lie |
+//! | `formula`, `functions`, `selection` | Lowerings that the frameworks share |
+//! | `aten` | PyTorch's operators, for both of its formats |
+//! | `onnx`, `tensorflow`, `torch_export`, `torchscript` | The importers, each with a reading order in its `mod.rs` |
+//! | `open` | The entry point |
 
 #![forbid(unsafe_code)]
+// An importer uses only part of the shared modules. The build with every importer is the one that finds unused code.
+#![cfg_attr(
+    not(all(feature = "onnx", feature = "tensorflow", feature = "torch-export", feature = "torchscript")),
+    allow(unused)
+)]
 
+#[cfg(any(feature = "torch-export", feature = "torchscript"))]
 mod aten;
 mod disk;
+#[cfg(any(feature = "onnx", feature = "tensorflow"))]
 mod folder;
 mod formula;
 mod functions;
 mod heap_size;
+#[cfg(any(feature = "torch-export", feature = "torchscript"))]
 mod inflate;
+#[cfg(any(feature = "onnx", feature = "tensorflow"))]
 mod listed;
+mod not_a_model;
+#[cfg(feature = "onnx")]
 mod onnx;
+mod open;
 mod program;
+#[cfg(any(feature = "onnx", feature = "tensorflow"))]
 mod protobuf;
 mod recognise;
 mod selection;
+#[cfg(feature = "tensorflow")]
 mod tensorflow;
+#[cfg(feature = "torch-export")]
 mod torch_export;
+#[cfg(feature = "torchscript")]
 mod torchscript;
+#[cfg(any(feature = "torch-export", feature = "torchscript"))]
 mod zip;
 
-use std::path::Path;
-
+#[cfg(any(feature = "torch-export", feature = "torchscript"))]
 pub use aten::supported_operators;
 pub use disk::DiskFiles;
-use heap_size::HeapSize;
-use lowtide_error::Result;
-use lowtide_ir::{Budget, Builder, NodeId, Spent, Tree};
+#[cfg(feature = "onnx")]
 pub use onnx::supported_operators as supported_onnx_operators;
+pub use open::{open, open_within};
 pub use program::{Description, Dimension, Files, ImportOptions, OperatorUse, Parameter, Program};
-use recognise::Format;
+#[cfg(feature = "tensorflow")]
 pub use tensorflow::supported_operators as supported_tensorflow_operators;
-
-/// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
-pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
-    open_within(path, files, options, &Budget::default())
-}
-
-/// [`open`], drawing on `budget`. What the budget still holds afterwards is the memory of the parsed program.
-pub fn open_within(
-    path: &Path,
-    files: &dyn Files,
-    options: &ImportOptions,
-    budget: &Budget,
-) -> Result<Box<dyn Program>> {
-    let program = match recognise::recognise(path, files, budget)? {
-        Format::TorchScript(archive) => torchscript::open(&archive, options),
-        Format::TorchExport(archive) => torch_export::open(&archive, options),
-        Format::Onnx(file) => onnx::open(file, path, files, options, budget),
-        Format::TensorFlow(file) => tensorflow::open(&file, files, options, budget),
-    }?;
-    let (estimate, counted) = (budget.spent(), program.heap_bytes());
-    // The margin is for the structures that hold the program, and for the gaps that freed blocks leave among its own.
-    let kept = counted + counted / 8 + 1024;
-    budget.release(estimate.bytes.saturating_sub(kept));
-    budget.hold(kept.saturating_sub(estimate.bytes))?;
-    let table_bytes = counted / 3;
-    let spent = Spent { bytes: estimate.bytes.max(counted) - table_bytes, ..estimate };
-    Ok(Box::new(Parsed { program, spent, table_bytes }))
-}
-
-/// Starts every trace with what parsing took, so that the two together stay within one budget.
-struct Parsed {
-    program: Box<dyn Program>,
-    spent: Spent,
-    /// For the tables that a trace makes of the program's names and nodes.
-    table_bytes: usize,
-}
-
-impl Program for Parsed {
-    fn description(&self) -> &Description {
-        self.program.description()
-    }
-
-    fn operators(&self) -> Vec<OperatorUse> {
-        self.program.operators()
-    }
-
-    fn trace(&self, builder: &mut Builder, arguments: &[Option<Tree<NodeId>>]) -> Result<Tree<NodeId>> {
-        builder.budget().inherit(self.spent)?;
-        let _tables = builder.budget().lease(self.table_bytes)?;
-        self.program.trace(builder, arguments)
-    }
-}

@@ -37,7 +37,7 @@ pub(crate) fn value_dependent(what: &str) -> Error {
 }
 
 /// PyTorch programs declare their inputs and outputs, so others cannot be chosen.
-pub(crate) fn reject_renaming(options: &crate::ImportOptions) -> Result<()> {
+pub(crate) fn reject_renaming(options: &crate::program::ImportOptions) -> Result<()> {
     if options.inputs.is_some() || options.outputs.is_some() {
         bail!(Input, "inputs and outputs cannot be chosen by name in a PyTorch file. Leave those options out");
     }

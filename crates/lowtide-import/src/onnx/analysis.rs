@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::model::{Graph, Model, Node};
-use crate::OperatorUse;
+use crate::program::OperatorUse;
 
 /// A value: the number of the function that it is in, or 0 for the main graph, and its name. Subgraphs share the
 /// numbers of their parents, and a function is looked at once for all its callers. Both can only add dependencies.

@@ -7,7 +7,7 @@ use super::call::{Call, Value, depends_on_values, known, single};
 use super::model::Declared;
 use super::ops::{Operator, control};
 use super::trace::{Scope, Tracer};
-use crate::Dimension;
+use crate::program::Dimension;
 
 pub const OPERATORS: &[Operator] = &[
     control("If", branch).with("then_branch else_branch").fixing(&[0]),

@@ -29,9 +29,8 @@ use trace::{Scope, Tracer};
 
 use crate::folder::ModelFolder;
 use crate::heap_size::heap_size;
-use crate::program::Counted;
+use crate::program::{Counted, Description, Files, ImportOptions, OperatorUse, Program};
 use crate::protobuf::Message;
-use crate::{Description, Files, ImportOptions, OperatorUse, Program};
 
 /// A later version may change what an operator means, so it is refused until the lowerings have been checked.
 const OPSETS: RangeInclusive<i64> = 7..=29;

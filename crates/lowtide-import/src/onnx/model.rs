@@ -8,8 +8,8 @@ use lowtide_error::Result;
 use lowtide_ir::{Constant, DType};
 
 use super::ops::Operator;
-use crate::Dimension;
 use crate::heap_size::{HeapSize, heap_size};
+use crate::program::Dimension;
 
 pub struct Model {
     pub graph: Graph,

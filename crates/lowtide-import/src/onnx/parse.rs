@@ -8,7 +8,7 @@ use super::model::{Attribute, Declared, Function, Graph, Model, Node};
 use super::ops::{self, Operator};
 use super::schedule::{lease_tables, schedule};
 use super::tensor::{TensorReader, element_type};
-use crate::Dimension;
+use crate::program::Dimension;
 use crate::protobuf::Message;
 
 /// A node, and its entries in the tables that trace it. Names and attributes come on top.

@@ -8,7 +8,7 @@ use lowtide_ir::{Builder, DType, NodeId, Scalar, ShapeText, Tree};
 use super::call::Value;
 use super::model::{Declared, Graph};
 use super::schedule::schedule;
-use crate::{Dimension, ImportOptions, Parameter};
+use crate::program::{Dimension, ImportOptions, Parameter};
 
 /// Converters write these for any size that they do not know, so two of them need not be equal.
 const ANONYMOUS_SIZES: [&str; 8] = ["", "?", "*", "-1", "none", "unk", "unknown", "dynamic"];

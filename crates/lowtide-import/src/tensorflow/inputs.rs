@@ -9,7 +9,7 @@ use super::decisive::decisive_arguments;
 use super::link::Body;
 use super::proto::{NodeDef, PartialShape, Reference, TensorInfo};
 use crate::heap_size::heap_size;
-use crate::{Dimension, Parameter};
+use crate::program::{Dimension, Parameter};
 
 /// Graphs up to this version write an unknown shape as a scalar's.
 const LAST_WITHOUT_SCALAR_PLACEHOLDERS: i64 = 21;

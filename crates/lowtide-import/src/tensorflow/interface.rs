@@ -7,7 +7,7 @@ use lowtide_error::{Result, bail, ensure, error};
 use super::inputs::Input;
 use super::proto::{GraphDef, MetaGraph, NodeDef, Reference, Signature, TensorInfo};
 use super::{ops, variables};
-use crate::ImportOptions;
+use crate::program::ImportOptions;
 
 /// The most names that an error lists.
 const MAX_LISTED: usize = 12;

@@ -31,9 +31,8 @@ use value::Value;
 
 use crate::folder::ModelFolder;
 use crate::heap_size::heap_size;
-use crate::program::Counted;
+use crate::program::{Counted, Description, Files, ImportOptions, OperatorUse, Parameter, Program};
 use crate::recognise::TensorFlowFile;
-use crate::{Description, Files, ImportOptions, OperatorUse, Parameter, Program};
 
 /// How deeply calls, branches and loops may nest. Tracing recurses once for each level.
 const MAX_NESTING: usize = 48;

@@ -10,7 +10,7 @@ use super::schema::{self, Argument, CallSignature, Graph, NamedTuple, Range, Siz
 use super::{run, symbolic};
 use crate::aten::{Tensors, Value, describe};
 use crate::heap_size::{HeapSize, heap_size};
-use crate::{Dimension, Parameter};
+use crate::program::{Dimension, Parameter};
 
 const EXPORT_DYNAMIC: &str = "Pass a shape that it accepts, or export the model again with other `dynamic_shapes`";
 

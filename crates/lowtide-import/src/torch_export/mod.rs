@@ -17,9 +17,8 @@ use weights::Weights;
 
 use crate::aten::{self, Catalogue, StoredTensor, Tensors, Value};
 use crate::heap_size::heap_size;
-use crate::program::Counted;
+use crate::program::{Counted, Description, ImportOptions, OperatorUse, Parameter, Program};
 use crate::zip::Archive;
-use crate::{Description, ImportOptions, OperatorUse, Parameter, Program};
 
 const SCHEMA_VERSION: u32 = 8;
 

@@ -6,10 +6,10 @@ use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::Scalar;
 
 use super::schema::{self, Argument, Graph, Node};
-use crate::OperatorUse;
 use crate::aten::number::{self, Arithmetic};
 use crate::aten::{self, Binding, Catalogue, Tensors, Value};
 use crate::heap_size::{HeapSize, heap_size};
+use crate::program::OperatorUse;
 
 /// A variable is copied for each use.
 const MAX_TEXT_BYTES: usize = 256;

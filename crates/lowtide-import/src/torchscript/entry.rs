@@ -7,8 +7,8 @@ use super::Module;
 use super::heap::Value;
 use super::interpreter::Interpreter;
 use super::syntax::{Function, Type};
-use crate::Parameter;
 use crate::aten::number::to_value;
+use crate::program::Parameter;
 
 pub(super) fn inputs(function: &Function) -> Vec<Parameter> {
     let inputs = function.parameters.iter().skip(1).map(|input| Parameter {

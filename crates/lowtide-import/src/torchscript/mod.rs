@@ -30,9 +30,8 @@ use syntax::{Class, Definition, Expression, Function};
 
 use crate::aten;
 use crate::heap_size::heap_size;
-use crate::program::Counted;
+use crate::program::{Counted, Description, ImportOptions, OperatorUse, Program};
 use crate::zip::Archive;
-use crate::{Description, ImportOptions, OperatorUse, Program};
 
 /// Of all source files together. The largest real models have a few megabytes.
 const MAX_CODE_BYTES: usize = 32 << 20;

@@ -12,7 +12,7 @@ use super::Module;
 use super::attributes::child_path;
 use super::pickle::{Item, ItemId};
 use super::syntax::{Arguments, Callee, Definition, Expression, Function, Slot, Statement};
-use crate::OperatorUse;
+use crate::program::OperatorUse;
 
 const MAX_DEPTH: usize = 300;
 

@@ -1,0 +1,75 @@
+//! The crate's entry point: recognises a file's format, and hands the file to that format's importer.
+//!
+//! Parsing and tracing share one [`Budget`], which bounds the work and the memory that an untrusted file can cost.
+//! This file does the bookkeeping between the two, so that no importer has to.
+
+use std::path::Path;
+
+use lowtide_error::Result;
+use lowtide_ir::{Budget, Builder, NodeId, Spent, Tree};
+
+use crate::heap_size::HeapSize;
+use crate::program::{Counted, Description, Files, ImportOptions, OperatorUse, Program};
+use crate::recognise::{Format, recognise};
+
+/// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
+pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
+    open_within(path, files, options, &Budget::default())
+}
+
+/// [`open`], drawing on `budget`. What the budget still holds afterwards is the memory of the parsed program.
+pub fn open_within(
+    path: &Path,
+    files: &dyn Files,
+    options: &ImportOptions,
+    budget: &Budget,
+) -> Result<Box<dyn Program>> {
+    let program = parse(path, files, options, budget)?;
+    let (estimate, counted) = (budget.spent(), program.heap_bytes());
+    // The margin is for the structures that hold the program, and for the gaps that freed blocks leave among its own.
+    let kept = counted + counted / 8 + 1024;
+    budget.release(estimate.bytes.saturating_sub(kept));
+    budget.hold(kept.saturating_sub(estimate.bytes))?;
+    let table_bytes = counted / 3;
+    let spent = Spent { bytes: estimate.bytes.max(counted) - table_bytes, ..estimate };
+    Ok(Box::new(Parsed { program, spent, table_bytes }))
+}
+
+fn parse(path: &Path, files: &dyn Files, options: &ImportOptions, budget: &Budget) -> Result<Box<dyn Counted>> {
+    match recognise(path, files, budget)? {
+        #[cfg(feature = "torchscript")]
+        Format::TorchScript(archive) => crate::torchscript::open(&archive, options),
+        #[cfg(feature = "torch-export")]
+        Format::TorchExport(archive) => crate::torch_export::open(&archive, options),
+        #[cfg(feature = "onnx")]
+        Format::Onnx(file) => crate::onnx::open(file, path, files, options, budget),
+        #[cfg(feature = "tensorflow")]
+        Format::TensorFlow(file) => crate::tensorflow::open(&file, files, options, budget),
+        #[cfg(not(all(feature = "onnx", feature = "tensorflow", feature = "torch-export", feature = "torchscript")))]
+        other => Err(other.importer_left_out()),
+    }
+}
+
+/// Starts every trace with what parsing took, so that the two together stay within one budget.
+struct Parsed {
+    program: Box<dyn Program>,
+    spent: Spent,
+    /// For the tables that a trace makes of the program's names and nodes.
+    table_bytes: usize,
+}
+
+impl Program for Parsed {
+    fn description(&self) -> &Description {
+        self.program.description()
+    }
+
+    fn operators(&self) -> Vec<OperatorUse> {
+        self.program.operators()
+    }
+
+    fn trace(&self, builder: &mut Builder, arguments: &[Option<Tree<NodeId>>]) -> Result<Tree<NodeId>> {
+        builder.budget().inherit(self.spent)?;
+        let _tables = builder.budget().lease(self.table_bytes)?;
+        self.program.trace(builder, arguments)
+    }
+}
