@@ -12,6 +12,7 @@ use std::time::Duration;
 use lowtide_error::Result;
 use lowtide_ir::Array;
 
+use crate::method::Method;
 use crate::{Conv, FilterPart, FilterShape, Kernel, Plan};
 
 /// The arithmetic of convolutions and matrix products. Sums are always kept in f32.
@@ -55,7 +56,8 @@ pub trait Target: Send + Sync {
         2 * row_bytes.max(256 << 10).min(shape.rows().next_multiple_of(32) * row_bytes)
     }
 
-    fn scratch_bytes(&self, kernel: &Kernel) -> usize;
+    /// Decides how to run a kernel. The plan stores the answer as [`Step::method`](crate::Step::method).
+    fn choose(&self, kernel: &Kernel) -> Arc<dyn Method>;
 
     /// Whether it would rather run this convolution with its [`Expansion`](crate::Expansion) than as two steps.
     fn takes_expansion(&self, _: &Conv) -> bool {
@@ -67,7 +69,7 @@ pub trait Target: Send + Sync {
         None
     }
 
-    /// What one [`Executable`] of this plan holds on the device.
+    /// What one [`Executable`] of this plan holds on the device, beside the plan and its methods.
     fn executable_bytes(&self, plan: &Plan) -> usize;
 
     /// What the open device holds before it has any lane or model: a GPU's context and code.

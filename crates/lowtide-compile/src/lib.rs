@@ -11,6 +11,7 @@ mod check;
 mod fuse;
 mod kernel;
 mod lower;
+mod method;
 mod narrow;
 mod plan;
 mod rewrite;
@@ -26,6 +27,7 @@ pub use kernel::{
     Action, Activation, AttentionKernel, Conv, CumSum, Epilogue, Expansion, FilterShape, Gather, Instruction, Kernel,
     Map, MatMul, Operand, Pool, Reduce, Resample, RowOp, Rows,
 };
+pub use method::{Method, allocation_bytes};
 pub use plan::{ALIGNMENT, Buffer, BufferId, Fault, Place, Plan, Port, Step};
 pub use weight::{FilterPart, Weight};
 

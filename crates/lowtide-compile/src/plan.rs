@@ -6,6 +6,7 @@ use std::sync::Arc;
 use lowtide_error::{Error, error};
 use lowtide_ir::TensorType;
 
+use crate::method::Method;
 use crate::{Kernel, Precision, Weight};
 
 /// Every buffer in the arena, and every weight, starts at a multiple of this. The caller's inputs and outputs are
@@ -26,7 +27,9 @@ pub struct Plan {
 #[derive(Clone, Debug)]
 pub struct Step {
     pub kernel: Kernel,
-    /// As many bytes as [`Target::scratch_bytes`](crate::Target::scratch_bytes) asked for, holding anything.
+    /// How the target will run the kernel.
+    pub method: Arc<dyn Method>,
+    /// A buffer of [`Method::scratch_bytes`], unless that is 0. Its contents are arbitrary when the step starts.
     pub scratch: Option<BufferId>,
     /// The source's layer.
     pub origin: Arc<str>,

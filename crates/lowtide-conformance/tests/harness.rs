@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lowtide_compile::{Action, Backend, Call, Executable, FilterShape, Kernel, Lane, Memory, Operand, Place, Plan};
-use lowtide_compile::{Precision, ReadRows, Target, WriteBytes};
+use lowtide_compile::{Method, Precision, ReadRows, Target, WriteBytes};
 use lowtide_conformance::{Case, HostMemory, Report, Settings, cases, run_cases};
 use lowtide_error::Result;
 use lowtide_ir::{UnaryOp, evaluate};
@@ -33,6 +33,15 @@ struct Prepared {
 
 impl Executable for Prepared {}
 
+impl Method for Toy {
+    fn name(&self) -> String {
+        format!("{self:?}")
+    }
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+}
+
 impl Target for Toy {
     fn precision(&self) -> Precision {
         Precision::F32
@@ -46,8 +55,8 @@ impl Target for Toy {
     fn pack_filter(&self, _: &FilterShape, _: &mut ReadRows, _: &mut WriteBytes) -> Result<()> {
         unreachable!("the case has no filter")
     }
-    fn scratch_bytes(&self, _: &Kernel) -> usize {
-        0
+    fn choose(&self, _: &Kernel) -> Arc<dyn Method> {
+        Arc::new(*self)
     }
     fn executable_bytes(&self, _: &Plan) -> usize {
         0

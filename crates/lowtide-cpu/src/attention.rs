@@ -131,6 +131,10 @@ impl AttentionJob {
 }
 
 impl Job for AttentionJob {
+    fn name(&self) -> &'static str {
+        "online softmax"
+    }
+
     fn split(&self) -> Split {
         self.split
     }

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use lowtide_compile::{
-    Backend, Conv, FilterShape, Kernel, Lane, Memory, Plan, Precision, ReadRows, Target, WriteBytes,
+    Backend, Conv, FilterShape, Kernel, Lane, Memory, Method, Plan, Precision, ReadRows, Target, WriteBytes,
 };
 use lowtide_error::{Result, bail, ensure};
 use lowtide_os::page_size;
 
 use crate::Isa;
 use crate::conv::{ExpandedJob, Packing};
-use crate::job::{self, Machine};
+use crate::job::Machine;
 use crate::lane::{self, CpuLane};
 use crate::memory::HostMemory;
+use crate::method::CpuMethod;
 use crate::simd::Simd;
 
 /// Far beyond any machine, and low enough that a typing slip cannot exhaust one.
@@ -90,8 +91,8 @@ impl Target for Machine {
         Packing::new(shape, self.simd).working_bytes()
     }
 
-    fn scratch_bytes(&self, kernel: &Kernel) -> usize {
-        job::prepare(kernel, *self).scratch_bytes()
+    fn choose(&self, kernel: &Kernel) -> Arc<dyn Method> {
+        Arc::new(CpuMethod::choose(kernel, *self))
     }
 
     fn takes_expansion(&self, conv: &Conv) -> bool {
@@ -103,7 +104,7 @@ impl Target for Machine {
     }
 
     fn executable_bytes(&self, plan: &Plan) -> usize {
-        lane::executable_bytes(plan, *self)
+        lane::executable_bytes(plan)
     }
 
     fn device_bytes(&self) -> usize {

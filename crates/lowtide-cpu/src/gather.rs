@@ -62,6 +62,10 @@ impl GatherJob {
 }
 
 impl Job for GatherJob {
+    fn name(&self) -> &'static str {
+        "row copies"
+    }
+
     fn split(&self) -> Split {
         self.split
     }

@@ -4,13 +4,12 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lowtide_compile::{ALIGNMENT, BufferId, Call, Fault, Kernel, Operand, Place, Plan};
+use lowtide_compile::{ALIGNMENT, BufferId, Call, Fault, Operand, Place, Plan};
 use lowtide_os::{FloatMode, interrupt};
 
 use crate::copy::Matrix;
 use crate::simd::Simd;
 use crate::threads::Pool;
-use crate::{attention, conv, gather, map, matmul, pooling, reduce, resample, rows};
 
 /// Work of fewer cycles than this is not worth another thread.
 const CYCLES_FOR_A_THREAD: usize = 8_000;
@@ -90,6 +89,9 @@ pub fn even_size(len: usize, limit: usize) -> usize {
 
 /// A kernel with all its decisions made.
 pub trait Job: Send + Sync {
+    /// The algorithm, for printed plans.
+    fn name(&self) -> &'static str;
+
     fn split(&self) -> Split;
 
     fn scratch_bytes(&self) -> usize {
@@ -104,21 +106,6 @@ pub trait Job: Send + Sync {
     /// # Safety
     /// The context has the buffers of the plan that the kernel is part of, and the scratch that the job asked for.
     unsafe fn run(&self, context: &mut Context) -> Outcome;
-}
-
-pub fn prepare(kernel: &Kernel, machine: Machine) -> Box<dyn Job> {
-    match kernel {
-        Kernel::Map(kernel) => Box::new(map::MapJob::new(kernel, machine)),
-        Kernel::Conv(kernel) => conv::prepare(kernel, machine),
-        Kernel::MatMul(kernel) => Box::new(matmul::MatMulJob::new(kernel, machine)),
-        Kernel::Pool(kernel) => Box::new(pooling::PoolJob::new(kernel, machine)),
-        Kernel::Reduce(kernel) => Box::new(reduce::ReduceJob::new(kernel, machine)),
-        Kernel::CumSum(kernel) => Box::new(reduce::CumSumJob::new(kernel, machine)),
-        Kernel::Rows(kernel) => Box::new(rows::RowsJob::new(kernel, machine)),
-        Kernel::Gather(kernel) => Box::new(gather::GatherJob::new(kernel, machine)),
-        Kernel::Resample(kernel) => Box::new(resample::ResampleJob::new(kernel, machine)),
-        Kernel::Attention(kernel) => Box::new(attention::AttentionJob::new(kernel, machine)),
-    }
 }
 
 pub enum Failure {

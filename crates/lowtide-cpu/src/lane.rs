@@ -5,17 +5,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowtide_compile::{Call, Executable, FilterPart, Lane, Memory, Plan, Precision};
+use lowtide_compile::{Call, Executable, FilterPart, Lane, Memory, Plan, Precision, allocation_bytes};
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_os::interrupt;
 
 use crate::conv::{Packing, pack_in_place};
-use crate::job::{self, Buffers, Context, Failure, Job, Machine};
+use crate::job::{Buffers, Context, Failure, Machine};
 use crate::memory::HostMemory;
+use crate::method::CpuMethod;
 use crate::threads::Pool;
-
-/// What `malloc` adds to each block, at most.
-pub const ALLOCATION_OVERHEAD: usize = 24;
 
 pub struct CpuLane {
     machine: Machine,
@@ -32,18 +30,13 @@ impl CpuLane {
 struct CpuExecutable {
     plan: Arc<Plan>,
     weights: Box<[usize]>,
-    jobs: Box<[Box<dyn Job>]>,
     uses_workers: bool,
 }
 
 impl Executable for CpuExecutable {}
 
-pub fn executable_bytes(plan: &Plan, machine: Machine) -> usize {
-    let jobs = plan.steps.iter().map(|step| {
-        let job = job::prepare(&step.kernel, machine);
-        size_of_val(&job) + size_of_val(&*job) + ALLOCATION_OVERHEAD + job.heap_bytes()
-    });
-    size_of::<CpuExecutable>() + plan.weights.len() * size_of::<usize>() + 3 * ALLOCATION_OVERHEAD + jobs.sum::<usize>()
+pub fn executable_bytes(plan: &Plan) -> usize {
+    allocation_bytes(size_of::<CpuExecutable>()) + allocation_bytes(plan.weights.len() * size_of::<usize>())
 }
 
 impl Lane for CpuLane {
@@ -65,16 +58,15 @@ impl Lane for CpuLane {
 
     fn prepare(&mut self, plan: &Arc<Plan>, weights: &[usize]) -> Result<Box<dyn Executable>> {
         ensure!(plan.precision == Precision::F32, Internal, "the CPU was given a plan in {}", plan.precision);
-        let jobs = plan.steps.iter().map(|step| {
+        let mut uses_workers = false;
+        for step in &plan.steps {
             let scratch = step.scratch.map_or(0, |scratch| plan.buffer(scratch).bytes);
-            let machines = [false, true].into_iter().map(|is_frugal| Machine { is_frugal, ..self.machine });
-            let job =
-                machines.map(|machine| job::prepare(&step.kernel, machine)).find(|job| job.scratch_bytes() <= scratch);
-            job.ok_or_else(|| error!(Internal, "the plan was made for another device"))
-        });
-        let jobs: Box<[_]> = jobs.collect::<Result<_>>()?;
-        let uses_workers = jobs.iter().any(|job| job.split().threads > 1);
-        Ok(Box::new(CpuExecutable { plan: plan.clone(), weights: weights.into(), jobs, uses_workers }))
+            let job = CpuMethod::job_of(step)
+                .filter(|job| job.scratch_bytes() <= scratch && job.split().threads <= self.machine.threads)
+                .ok_or_else(|| error!(Internal, "the plan was made for another device"))?;
+            uses_workers |= job.split().threads > 1;
+        }
+        Ok(Box::new(CpuExecutable { plan: plan.clone(), weights: weights.into(), uses_workers }))
     }
 
     unsafe fn run(
@@ -83,7 +75,7 @@ impl Lane for CpuLane {
         call: Call,
         mut timings: Option<&mut [Duration]>,
     ) -> Result<()> {
-        let Some(CpuExecutable { plan, weights, jobs, uses_workers }) = (executable as &dyn Any).downcast_ref() else {
+        let Some(CpuExecutable { plan, weights, uses_workers }) = (executable as &dyn Any).downcast_ref() else {
             bail!(Internal, "the CPU was given another device's executable")
         };
         // Asking for the process's id is a system call, which would double the cost of a tiny model.
@@ -92,7 +84,8 @@ impl Lane for CpuLane {
         }
         let buffers = Buffers { plan, arena: self.arena.address(), weights, call };
         let mut context = Context { buffers, scratch: None, pool: &mut self.pool };
-        for (index, (job, step)) in jobs.iter().zip(&plan.steps).enumerate() {
+        for (index, step) in plan.steps.iter().enumerate() {
+            let Some(job) = CpuMethod::job_of(step) else { unreachable!("`prepare` checked every step") };
             let timing = timings.as_mut().and_then(|timings| timings.get_mut(index)).map(|slot| (slot, Instant::now()));
             context.scratch = step.scratch;
             // SAFETY: the caller vouches for the buffers, and `prepare` checked the scratch.

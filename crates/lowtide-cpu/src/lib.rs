@@ -17,6 +17,7 @@ mod lane;
 mod map;
 mod matmul;
 mod memory;
+mod method;
 mod pooling;
 mod reduce;
 mod resample;

@@ -76,6 +76,10 @@ impl MatMulJob {
 }
 
 impl Job for MatMulJob {
+    fn name(&self) -> &'static str {
+        "packed GEMM"
+    }
+
     fn split(&self) -> Split {
         self.split
     }

@@ -28,6 +28,10 @@ impl PoolJob {
 }
 
 impl Job for PoolJob {
+    fn name(&self) -> &'static str {
+        "direct"
+    }
+
     fn split(&self) -> Split {
         self.split
     }

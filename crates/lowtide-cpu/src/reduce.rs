@@ -85,6 +85,10 @@ impl ReduceJob {
 }
 
 impl Job for ReduceJob {
+    fn name(&self) -> &'static str {
+        if self.is_vectorised { "vector" } else { "scalar" }
+    }
+
     fn split(&self) -> Split {
         self.lines.split
     }
@@ -262,6 +266,10 @@ impl CumSumJob {
 }
 
 impl Job for CumSumJob {
+    fn name(&self) -> &'static str {
+        "scalar"
+    }
+
     fn split(&self) -> Split {
         self.0.split
     }

@@ -35,6 +35,10 @@ impl ResampleJob {
 }
 
 impl Job for ResampleJob {
+    fn name(&self) -> &'static str {
+        "weighted taps"
+    }
+
     fn split(&self) -> Split {
         self.split
     }

@@ -36,6 +36,10 @@ impl RowsJob {
 }
 
 impl Job for RowsJob {
+    fn name(&self) -> &'static str {
+        if short_rows::suit(self.input.shape[1], self.input.shape[0], self.simd) { "transposed" } else { "row by row" }
+    }
+
     fn split(&self) -> Split {
         self.split
     }

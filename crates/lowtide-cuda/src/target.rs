@@ -1,6 +1,8 @@
 //! The sizes of everything that the back end holds, known without a GPU.
 
-use lowtide_compile::{FilterShape, Kernel, Plan, Precision, ReadRows, Target, WriteBytes};
+use std::sync::Arc;
+
+use lowtide_compile::{FilterShape, Kernel, Method, Plan, Precision, ReadRows, Target, WriteBytes};
 use lowtide_error::Result;
 
 use crate::card::Card;
@@ -44,6 +46,19 @@ pub struct CudaTarget {
     pub context: ContextCost,
 }
 
+/// The scratch bytes of a step. Its launches are chosen when a lane prepares the plan.
+struct Scratch(usize);
+
+impl Method for Scratch {
+    fn name(&self) -> String {
+        "cuda".to_owned()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.0
+    }
+}
+
 impl Target for CudaTarget {
     fn precision(&self) -> Precision {
         self.precision
@@ -61,8 +76,8 @@ impl Target for CudaTarget {
         pack::pack(shape, self.precision, read, write)
     }
 
-    fn scratch_bytes(&self, kernel: &Kernel) -> usize {
-        launch::scratch_bytes(&self.card, self.precision, kernel)
+    fn choose(&self, kernel: &Kernel) -> Arc<dyn Method> {
+        Arc::new(Scratch(launch::scratch_bytes(&self.card, self.precision, kernel)))
     }
 
     fn executable_bytes(&self, plan: &Plan) -> usize {

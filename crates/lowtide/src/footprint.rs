@@ -101,7 +101,7 @@ impl Planner {
             )?;
             // Cards differ in their context and scratch. With the same scratch, one with a smaller context needs less.
             let needs_other_scratch = |other: &&dyn Target| {
-                let differs = |step: &Step| other.scratch_bytes(&step.kernel) != target.scratch_bytes(&step.kernel);
+                let differs = |step: &Step| other.choose(&step.kernel).scratch_bytes() != step.method.scratch_bytes();
                 other.precision() != target.precision() || compiled.plan.steps.iter().any(differs)
             };
             left = left.into_iter().skip(1).filter(needs_other_scratch).collect();

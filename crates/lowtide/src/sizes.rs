@@ -23,9 +23,10 @@ pub(crate) fn host_plan_bytes(plan: &Plan, device: Device) -> usize {
     if device == Device::Cpu { 0 } else { heap_bytes(plan) }
 }
 
-/// An upper estimate of the plan itself, with the shapes that its parts point to.
+/// An upper estimate of the plan itself, with its methods and the shapes that its parts point to.
 fn heap_bytes(plan: &Plan) -> usize {
     plan.steps.len() * (size_of::<Step>() + 512)
+        + plan.steps.iter().map(|step| step.method.total_bytes()).sum::<usize>()
         + plan.buffers.len() * (size_of::<Buffer>() + 64)
         + plan.weights.len() * size_of::<Weight>()
 }

@@ -145,8 +145,8 @@ impl Lowering<'_> {
     fn push(&mut self, id: NodeId, kernel: Kernel) -> Result<()> {
         ensure!(self.plan.steps.len() < MAX_STEPS, Unsupported, "the plan has more than {MAX_STEPS} steps");
         interrupt::check()?;
-        self.memory.grow(BYTES_PER_STEP)?;
         let mut step = self.step(kernel, self.graph[id].origin.clone());
+        self.memory.grow(BYTES_PER_STEP + step.method.total_bytes())?;
         if let Op::Check { message } = &self.graph[id].op {
             step.check_message = Some(message.clone());
         }
@@ -155,9 +155,10 @@ impl Lowering<'_> {
     }
 
     fn step(&mut self, kernel: Kernel, origin: Arc<str>) -> Step {
-        let scratch = Some(self.target.scratch_bytes(&kernel)).filter(|&bytes| bytes > 0);
+        let method = self.target.choose(&kernel);
+        let scratch = Some(method.scratch_bytes()).filter(|&bytes| bytes > 0);
         let scratch = scratch.map(|bytes| self.scratch_buffer(origin.clone(), bytes));
-        Step { kernel, scratch, origin, check_message: None }
+        Step { kernel, method, scratch, origin, check_message: None }
     }
 }
 

@@ -5,12 +5,27 @@ mod checker;
 mod fusion;
 mod storage;
 
-use lowtide_compile::{FilterShape, Kernel, Options, Plan, Precision, ReadRows, Target, WriteBytes};
+use std::sync::Arc;
+
+use lowtide_compile::{FilterShape, Kernel, Method, Options, Plan, Precision, ReadRows, Target, WriteBytes};
 use lowtide_error::Result;
 use lowtide_ir::Graph;
 
 /// Keeps filters as they are, and wants scratch for pooling.
 struct PlainTarget(Precision);
+
+/// A method that only asks for this much scratch.
+struct PlainMethod(usize);
+
+impl Method for PlainMethod {
+    fn name(&self) -> String {
+        "plain".to_owned()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.0
+    }
+}
 
 impl Target for PlainTarget {
     fn precision(&self) -> Precision {
@@ -29,8 +44,8 @@ impl Target for PlainTarget {
         (0..shape.rows()).try_for_each(|row| write(read(row..row + 1)?.bytes()))
     }
 
-    fn scratch_bytes(&self, kernel: &Kernel) -> usize {
-        if matches!(kernel, Kernel::Pool(_)) { 1000 } else { 0 }
+    fn choose(&self, kernel: &Kernel) -> Arc<dyn Method> {
+        Arc::new(PlainMethod(if matches!(kernel, Kernel::Pool(_)) { 1000 } else { 0 }))
     }
 
     fn executable_bytes(&self, _: &Plan) -> usize {

@@ -183,6 +183,10 @@ impl DenseJob {
 }
 
 impl Job for DenseJob {
+    fn name(&self) -> &'static str {
+        "implicit GEMM"
+    }
+
     fn split(&self) -> Split {
         self.split
     }

@@ -129,6 +129,10 @@ impl ExpandedJob {
 }
 
 impl Job for ExpandedJob {
+    fn name(&self) -> &'static str {
+        "pointwise and depthwise"
+    }
+
     fn split(&self) -> Split {
         self.split
     }

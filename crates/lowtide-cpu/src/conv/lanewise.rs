@@ -97,6 +97,10 @@ impl LanewiseJob {
 }
 
 impl Job for LanewiseJob {
+    fn name(&self) -> &'static str {
+        "depthwise"
+    }
+
     fn split(&self) -> Split {
         self.split
     }

@@ -8,12 +8,11 @@ mod program;
 
 use std::sync::OnceLock;
 
-use lowtide_compile::{Action, Fault, Map, Operand};
+use lowtide_compile::{Action, Fault, Map, Operand, allocation_bytes};
 use lowtide_ir::{DType, MAX_RANK};
 
 use crate::copy::{Matrix, copy_elements};
 use crate::job::{Buffers, Context, Failure, Job, Machine, Outcome, Split, Task, View, even_size};
-use crate::lane::ALLOCATION_OVERHEAD;
 use crate::simd::{MAX_LANES, Simd};
 use interpreter::Interpreter;
 use program::Program;
@@ -153,14 +152,18 @@ fn order_axes(map: &Map) -> (Vec<Option<usize>>, bool) {
 }
 
 impl Job for MapJob {
+    fn name(&self) -> &'static str {
+        if self.program.is_some() { "interpreted" } else { "copy" }
+    }
+
     fn split(&self) -> Split {
         self.split
     }
 
     fn heap_bytes(&self) -> usize {
-        let axes = (self.streams.len() + 1) * (size_of_val(&*self.shape) + ALLOCATION_OVERHEAD);
-        let code = self.program.as_ref().map_or(0, |program| size_of_val(&*program.steps));
-        size_of_val(&*self.streams) + axes + code + 2 * ALLOCATION_OVERHEAD
+        let axes = (self.streams.len() + 1) * allocation_bytes(size_of_val(&*self.shape));
+        let code = self.program.as_ref().map_or(0, |program| allocation_bytes(size_of_val(&*program.steps)));
+        allocation_bytes(size_of_val(&*self.streams)) + axes + code
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {

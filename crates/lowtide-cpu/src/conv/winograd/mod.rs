@@ -336,6 +336,10 @@ unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob,
 }
 
 impl Job for WinogradJob {
+    fn name(&self) -> &'static str {
+        "Winograd"
+    }
+
     fn split(&self) -> Split {
         self.split
     }
