@@ -28,7 +28,7 @@ TOLERANCE = 1e-4
 
 
 def example(declared: Any, shape: tuple[int, ...], dtype: torch.dtype) -> object:
-    """A value of a TorchScript type. Raises KeyError for classes."""
+    """Makes up a value of a TorchScript type. It raises KeyError for a class, which it cannot make."""
     parts = [example(part, shape, dtype) for part in declared.containedTypes()]
     match declared.kind():
         case "TensorType":
@@ -79,7 +79,7 @@ def refusal(reply: dict[str, Any], accepted: set[str]) -> tuple[str, str]:
 
 
 def calls(method: Any, shapes: list[tuple[int, ...]]) -> Iterator[tuple[list[object], object]]:
-    """The first arguments of floats, and of integers, that PyTorch accepts, with its results."""
+    """Yields the first float arguments and the first integer arguments that PyTorch accepts, with its results."""
     for dtype in (torch.float32, torch.int64):
         for shape in shapes:
             try:
@@ -110,7 +110,7 @@ def check_method(command: Path, path: Path, method: Any, shapes: list[tuple[int,
 
 
 def check_file(command: Path, path: Path, shapes: list[tuple[int, ...]]) -> Iterator[tuple[str, str, str]]:
-    """A verdict and its reason for each method."""
+    """Yields each method's name, with a verdict and its reason."""
     reply = lowtide(command, "inspect", path)
     try:
         module = torch.jit.load(path, map_location="cpu").eval()

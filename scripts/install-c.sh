@@ -40,7 +40,7 @@ crate=$(cd "$(dirname "${BASH_SOURCE[0]}")/../crates/lowtide-c" && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# The number changes only if a program built for an earlier release would stop working.
+# The number in the soname changes only if a program built for an earlier release would stop working.
 soname=liblowtide.so.0
 system_libraries=(-lpthread -ldl -lrt -lm)
 
@@ -57,7 +57,7 @@ ld --relocatable --gc-sections --force-group-allocation --strip-debug "@$work/ro
 objcopy --keep-global-symbols="$work/exports" --remove-section=.llvmbc --remove-section=.llvmcmd \
     "$work/merged.o" "$work/lowtide.o"
 
-# Newer linkers keep their own marks, such as _end, out of a library's exports. This does it for all.
+# Older linkers export their own symbols, such as _end, from a library. This version script hides them.
 echo '{ global: lowtide_*; local: *; };' >"$work/exports.map"
 link=(-shared "-Wl,-soname,$soname,--version-script=$work/exports.map,--gc-sections,--as-needed")
 link+=("-Wl,-z,defs,-z,relro,-z,now,-z,noexecstack")

@@ -104,7 +104,9 @@ class Batch:
     tests: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"{self.target} " + (self.tests[0] if len(self.tests) == 1 else f"({len(self.tests)} tests)")
+        if len(self.tests) == 1:
+            return f"{self.target} {self.tests[0]}"
+        return f"{self.target}: {len(self.tests)} tests that need {' and '.join(self.needs) or NOTHING}"
 
 
 def build(names: Sequence[str], release: bool) -> Iterator[Target]:

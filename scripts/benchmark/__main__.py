@@ -1,59 +1,37 @@
-"""Times lowtide beside its peers, checks every output, and writes the results, their tables and a chart."""
+"""Runs the benchmark that the first argument names, or else the comparison with other engines.
+
+A benchmark is a module with `add_arguments(parser)` and `run(arguments)`, which returns whether its checks passed. Only
+the chosen one is imported, since each needs different packages.
+"""
 
 import argparse
-import json
+import importlib
 import sys
-from pathlib import Path
 
-from . import cpu, gpu
-from .cases import GPU_MODELS, MODELS
-from .chart import draw
-from .report import describe_cpu, describe_gpu
-
-# The name of the results, what measures and describes them, and the usual models and batches.
-DEVICES = {
-    "cpu": ("cpu", cpu.measure, describe_cpu, list(MODELS), [1, 8]),
-    "cuda": ("gpu", gpu.measure, describe_gpu, list(GPU_MODELS), [1, 32]),
+BENCHMARKS = {
+    "peers": (".peers.command", "latency, first result and memory beside other engines or another build (the default)"),
+    "formats": (".formats", "one network's latency and memory from each of its file formats"),
+    "cycle": (".cycle", "the time to load, run and close a model, beside TensorFlow"),
+    "reload": (".reload", "the memory that is left after loading and closing a model many times"),
+    "feeds": (".feeds", "the memory and frame rates of video feeds on a GPU"),
+    "python": (".python_interface", "the cost of importing and calling the Python package"),
+    "watch": (".watch", "the cost of `lowtide watch` to the program that it watches"),
 }
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=__doc__)
-    add = parser.add_argument
-    add("models", nargs="*", help="as in scripts.compare")
-    add("--device", choices=list(DEVICES), default="cpu")
-    add("--batches", type=int, nargs="+", help="1 and 8 on the CPU, and 1 and 32 on a GPU, unless given")
-    add("--threads", type=int, nargs="+", default=[1, 2], help="on the CPU")
-    add("--also-isa", choices=["avx2", "portable"], help="time lowtide held to this too; avx2 where there is AVX-512")
-    add("--jobs", type=int, default=1, help="on a GPU: processes that set up at once, which slows their first results")
-    add("--rounds", type=int, default=3, help="fresh processes for each engine")
-    add("--seconds", type=float, default=1.0, help="timed in each round")
-    add("--folder", type=Path, default=Path("build/models"), help="where exported models are kept")
-    add("--output", type=Path, default=Path("build/benchmark"), help="the folder for the results")
-    add("--redraw", action="store_true", help="measure nothing, and describe the results that are there")
-    return parser.parse_args()
-
-
-def main() -> bool:
-    arguments = parse_arguments()
-    name, measure, describe, models, batches = DEVICES[arguments.device]
-    arguments.models, arguments.batches = arguments.models or models, arguments.batches or batches
-    results = arguments.output / f"{name}.json"
-    if not arguments.redraw:
-        arguments.output.mkdir(parents=True, exist_ok=True)
-        # A run that is stopped leaves its finished rounds for --redraw.
-        for so_far in measure(arguments):
-            results.write_text(json.dumps(so_far, indent=1))
-    report = json.loads(results.read_text())
-    tables, panels = describe(report)
-    results.with_suffix(".md").write_text(tables)
-    results.with_suffix(".svg").write_text(draw(panels))
-    print(tables)
-    wrong = [row for row in report["results"] if not row["matches"]]
-    for row in wrong:
-        print(f"WRONG: {row['engine']} on {row['model']} at batch {row['batch']} is off by {row['error']:.1e}")
-    return not wrong
+def main(words: list[str]) -> bool:
+    name = words.pop(0) if words and words[0] in BENCHMARKS else "peers"
+    benchmark = importlib.import_module(BENCHMARKS[name][0], __package__)
+    overview = "".join(f"\n  {each:9}{summary}" for each, (_, summary) in BENCHMARKS.items())
+    parser = argparse.ArgumentParser(
+        prog=f"scripts/benchmark.sh {name}",
+        description=benchmark.__doc__,
+        epilog=f"benchmarks:{overview}\n\nWith --no-install, the script uses the Python on the PATH as it is.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    benchmark.add_arguments(parser)
+    return bool(benchmark.run(parser.parse_args(words)))
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    sys.exit(0 if main(sys.argv[1:]) else 1)

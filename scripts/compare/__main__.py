@@ -3,25 +3,21 @@
 import argparse
 import os
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 from . import memory
 from .chart import write_chart
 from .command import Lowtide
-from .exported import Exported, Request
-from .frameworks import FORMATS, MODELS, export_all
+from .exported import Request
+from .frameworks import FORMATS, MODELS, all_built, export_all
 from .outputs import compare_outputs
-from .speed import compare_speed
 
 COMMANDS = """commands:
   export    write the models, their inputs and the framework's outputs
   outputs   compare outputs, and fail if an error is over its bound
-  speed     compare lowtide's latency and peak memory between the formats of one network
   memory    compare planned memory with measured, and the arena with its lower bound
   chart     draw a model's memory under PyTorch and under lowtide, whose Python package it needs
   photo     run ResNet-50 and the face model on photos, through the image flags
-  cycle     compare the time to load, run and close a frozen Keras model with TensorFlow's
 """
 USUAL_MODELS = {"memory": memory.MODELS, "chart": ["face"]}
 
@@ -35,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m scripts.compare", epilog=COMMANDS, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("command", choices=["export", "outputs", "speed", "memory", "chart", "photo", "cycle"])
+    add("command", choices=["export", "outputs", "memory", "chart", "photo"])
     add("models", nargs="*", help=f"{', '.join(MODELS)}, torchvision:NAME, timm:NAME, transformers:TYPE or keras:NAME")
     add("--formats", type=words, help=f"any of {','.join(FORMATS)}, or all (default: traced,scripted)")
     add("--lowtide", type=Path, default=Path("target/release/lowtide"), help="the command to test")
@@ -43,12 +39,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--precisions", type=words, help="any of f32,tf32,f16 (default: all that the device has)")
     add("--batch", type=int, default=1)
-    add("--threads", type=int, default=2, help="for each engine and each export")
-    add("--jobs", type=int, default=1, help="exports and comparisons at once")
+    add("--threads", type=int, default=2, help="the threads of each engine and each export")
+    add("--jobs", type=int, default=1, help="how many exports or comparisons run at once")
     add("--offline", action="store_true", help="download nothing; weights that are not cached are random")
     add("--sweep", action="store_true", help="accept refusals, and models that their own library cannot build")
-    add("--rounds", type=int, default=3, help="fresh processes for each figure, in speed and cycle")
-    add("--seconds", type=float, default=2.0, help="timed in each round")
     add("--chart", type=Path, default=Path("docs/face-memory.svg"), help="the file that chart writes")
     arguments = parser.parse_intermixed_args()
     if arguments.formats == ["all"]:
@@ -60,12 +54,6 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def all_built(models: Mapping[str, Exported | str]) -> dict[str, Exported]:
-    if failures := [f"{name}: {reason}" for name, reason in models.items() if isinstance(reason, str)]:
-        raise SystemExit("\n".join(failures))
-    return {name: exported for name, exported in models.items() if isinstance(exported, Exported)}
-
-
 def main() -> bool:
     arguments = parse_arguments()
     command, device = arguments.command, arguments.device
@@ -73,12 +61,10 @@ def main() -> bool:
         os.environ["HF_HUB_OFFLINE"] = "1"
     names = ["face", "resnet50"] if command == "photo" else arguments.models or USUAL_MODELS.get(command, MODELS)
     formats = arguments.formats or (["traced", "scripted"] if command in ("export", "outputs") else ["traced"])
-    if command == "cycle":
-        names, formats = arguments.models or ["keras:ResNet50"], ["graphdef"]
     precisions = arguments.precisions or (["tf32", "f32", "f16"] if device == "cuda" else ["f32"])
     written = tuple(["traced"] if command == "photo" else formats)
-    # The framework's own errors on a GPU take long to find, and say nothing about memory or speed.
-    source = "cpu" if command in ("memory", "chart", "speed") else device
+    # The framework's own errors on a GPU take long to measure, and the commands about memory do not need them.
+    source = "cpu" if command in ("memory", "chart") else device
     requests = [Request(name, written, arguments.folder, arguments.batch, source, arguments.threads) for name in names]
     models = export_all(requests, arguments.jobs)
     lowtide = Lowtide([arguments.lowtide.resolve()], device, arguments.threads)
@@ -94,14 +80,6 @@ def main() -> bool:
         from .photo import compare_photos
 
         return compare_photos(lowtide, all_built(models), precisions[0])
-    if command == "cycle":
-        from .tensorflow.cycle import compare_cycles
-
-        compare_cycles(lowtide, all_built(models), arguments.rounds)
-        return True
-    if command == "speed":
-        compare_speed(lowtide, all_built(models), formats, precisions, arguments.rounds, arguments.seconds)
-        return True
     for name, exported in all_built(models).items():
         print(f"{name} ({exported.weights} weights) in {exported.folder}: {', '.join(exported.files.values())}")
         for file_format, reason in exported.unwritable.items():

@@ -10,7 +10,7 @@ from typing import Any
 
 from .command import Lowtide, print_table
 from .exported import Exported
-from .keeping import CALLS
+from .retain_results import CALLS
 
 MIB = 1 << 20
 ENGINES = {"pytorch": "PyTorch, gradients on", "pytorch-no-grad": "PyTorch, gradients off", "lowtide": "lowtide"}
@@ -32,7 +32,7 @@ polyline { fill: none; stroke: currentColor; stroke-width: 2.5; stroke-linejoin:
 def watch_engines(lowtide: Lowtide, exported: Exported, jobs: int) -> dict[str, Any]:
     def watch(engine: str) -> Any:
         files = [exported.path("traced"), exported.input_files(0)[0]]
-        return lowtide.watch([sys.executable, "-m", f"{__package__}.keeping", engine, *files, lowtide.device])
+        return lowtide.watch([sys.executable, "-m", f"{__package__}.retain_results", engine, *files, lowtide.device])
 
     with ThreadPoolExecutor(jobs) as pool:
         reports = dict(zip(ENGINES, pool.map(watch, ENGINES), strict=True))
@@ -47,9 +47,9 @@ def round_step(span: float, ticks: int) -> float:
 
 
 def line(report: Any, key: str) -> list[tuple[float, float]]:
-    """Seconds and MiB, up to the last sample before the process begins to exit."""
+    """Returns points of seconds and MiB, up to the last sample before the process begins to exit."""
     points = zip(report["timeline"]["seconds"], report["timeline"][key], strict=True)
-    # The program rests for longer than this at its end, and exits in less.
+    # The program sleeps for more than a second at its end and exits in less, so this cuts off only the exit.
     return [(time, size / MIB) for time, size in points if time <= report["seconds"] - 1.0]
 
 

@@ -35,7 +35,7 @@ class Lowtide:
         raise LowtideError("crash", f"exit status {done.returncode}: {done.stderr.strip()[-200:]}")
 
     def watch(self, command: Sequence[str | Path]) -> Any:
-        """The report on a program that prints nothing."""
+        """Runs a program under `lowtide watch`, and returns the report. The program itself must print nothing."""
         return json.loads(subprocess.check_output([*self.program, "watch", "--json", "--", *command]))
 
     def outputs(self, arguments: Sequence[str | Path], precision: str | None = None) -> Arrays:

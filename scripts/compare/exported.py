@@ -1,4 +1,7 @@
-"""What a framework leaves in a model's folder. Everything after exporting needs only this, and NumPy."""
+"""Describes the folder that exporting a model writes: its files, sample inputs and the framework's outputs.
+
+The comparisons read only that folder, so they need NumPy but no framework.
+"""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ Arrays = Sequence[NDArray[Any]]
 
 F32_BOUND = 1e-4
 
-# An output that two different inputs move by less than this would match whatever an engine did with its input.
+# If two different inputs give outputs that differ by less than this, an engine could ignore its input and still match.
 LEAST_SENSITIVITY = 1e-2
 
 
@@ -40,12 +43,13 @@ class Exported:
 
     folder: Path
     weights: str = ""
-    # For each sample, the number of inputs.
+    # The number of inputs of each sample.
     samples: list[int] = field(default_factory=list)
-    # File names by format, and for the formats that the framework could not write, its reason.
+    # The file name of each format that was written.
     files: dict[str, str] = field(default_factory=dict)
+    # The framework's error message for each format that it could not write.
     unwritable: dict[str, str] = field(default_factory=dict)
-    # The framework's own relative error by precision: f32 against f64, and the others against f32.
+    # The framework's own relative error at each precision. f32 is measured against f64, and the others against f32.
     own_errors: dict[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -84,11 +88,11 @@ def read_arrays(path: Path) -> Arrays:
 
 
 def bound_for(exported: Exported, precision: str) -> tuple[float, str]:
-    """The largest relative error allowed, and how it is shown."""
+    """Returns the largest relative error that is allowed, as a number and as text for a table."""
     rounding = exported.own_errors["f32"]
     bounds = [(F32_BOUND, ""), (3 * rounding, " (3 x its own f32 rounding)")]
     if precision != "f32":
-        # Where the framework overflows in f16, the standard is its tf32, which has the same mantissa.
+        # Where the framework overflows in f16, its error in tf32 is used instead, since the mantissa is the same.
         standard = precision if exported.own_errors[precision] < float("inf") else "tf32"
         bounds.append((2 * exported.own_errors[standard], f" (2 x its own in {standard})"))
     bound, reason = max(entry for entry in bounds if entry[0] < float("inf"))
@@ -102,7 +106,7 @@ def leaves(result: Any) -> list[Any]:
 
 
 def relative_error(actual: Arrays, expected: Arrays) -> float:
-    """The largest relative L2 error among the outputs; infinite if shapes differ or anything is not finite."""
+    """Returns the largest relative L2 error of any output, or infinity if a shape differs or a value is not finite."""
     if [array.shape for array in actual] != [array.shape for array in expected]:
         return float("inf")
     errors = []

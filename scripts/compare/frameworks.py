@@ -5,7 +5,7 @@ A framework is a module with `export(request: Request) -> Exported`. It is impor
 
 import importlib
 import multiprocessing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,7 @@ class Framework:
     module: str
     # The models that run when none is named.
     models: tuple[str, ...]
-    # Prefixes that reach a library's whole catalogue, as in `timm:regnety_008`.
+    # The prefixes that select any model of a library's catalogue, as in `timm:regnety_008`.
     catalogues: tuple[str, ...]
     formats: tuple[str, ...]
 
@@ -48,7 +48,7 @@ def owner(model: str) -> Framework:
 
 
 def export_one(request: Request) -> Exported | str:
-    """The model's record, or why the framework could not build it."""
+    """Exports what is missing, and returns the model's record or the reason that the framework could not build it."""
     framework, cached = owner(request.name), Exported.read(request.folder)
     request = replace(request, formats=tuple(name for name in request.formats if name in framework.formats))
     needed_error = "f16" if request.device == "cuda" else "f32"
@@ -69,3 +69,10 @@ def export_all(requests: Sequence[Request], jobs: int) -> dict[str, Exported | s
         return dict(zip(names, map(export_one, requests), strict=True))
     with ProcessPoolExecutor(jobs, mp_context=multiprocessing.get_context("spawn")) as pool:
         return dict(zip(names, pool.map(export_one, requests), strict=True))
+
+
+def all_built(models: Mapping[str, Exported | str]) -> dict[str, Exported]:
+    """Returns the models' records, or exits with the reasons that some could not be built."""
+    if failures := [f"{name}: {reason}" for name, reason in models.items() if isinstance(reason, str)]:
+        raise SystemExit("\n".join(failures))
+    return {name: exported for name, exported in models.items() if isinstance(exported, Exported)}

@@ -8,8 +8,9 @@ from .exported import Exported
 MIB = 1 << 20
 MODELS = ["face", "resnet50", "mobilenetv3", "vit-b16", "minilm", "unet"]
 
-# A plan may miss by this share or by these bytes, whichever is more.
+# A plan may differ from the measurement by this share or by this many bytes, whichever is more.
 SHARE, BYTES = 0.03, 8 * MIB
+# An arena may be this many times its lower bound.
 ARENA_RATIO = 1.1
 
 

@@ -14,7 +14,7 @@ from torchvision import transforms
 from .command import Lowtide, print_table
 from .exported import Exported, bound_for, relative_error
 
-# Two photos that ship with scikit-learn, by danielbuechele and vultilion (CC BY 2.0).
+# These two photos ship with scikit-learn, and are by danielbuechele and vultilion (CC BY 2.0).
 PHOTOS = [Path(str(files("sklearn.datasets.images") / name)) for name in ("china.jpg", "flower.jpg")]
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -22,7 +22,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The usual PyTorch pipeline resizes with Pillow, which rounds to whole levels. lowtide does not round.
 LEAST_COSINE = 0.999
 
-# What was compared, PyTorch's answer or the bound, lowtide's answer, and whether it passes.
+# A check holds what was compared, PyTorch's answer or the bound, lowtide's answer, and whether it passes.
 Check = tuple[str, str, str, bool]
 
 

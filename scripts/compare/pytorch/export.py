@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from ..exported import Arrays, Exported, Request, check_sensitivity, first_line, relative_error
 from .formats import FORMATS
 from .models import Inputs, build
-from .untrained import enliven
+from .untrained import randomise
 
 
 def run(module: nn.Module, inputs: Inputs) -> Arrays:
@@ -19,7 +19,7 @@ def run(module: nn.Module, inputs: Inputs) -> Arrays:
 
 
 def own_error(module: nn.Module, samples: Sequence[Inputs], expected: Sequence[Arrays], precision: str) -> float:
-    """How far from its f32 outputs PyTorch lands at another precision."""
+    """Returns the largest relative error of PyTorch's outputs at another precision against its outputs in f32."""
     device = "cpu" if precision == "f64" else "cuda"
     dtype = {"f64": torch.float64, "tf32": torch.float32, "f16": torch.float16}[precision]
     if device == "cuda":
@@ -41,12 +41,12 @@ def export(request: Request) -> Exported:
     module, batch = model.module.eval(), max(request.batch, model.least_batch)
     torch.manual_seed(1)
     if not model.pretrained:
-        enliven(model)
+        randomise(model)
     samples = [model.draw(batch, size) for size in model.sizes]
     expected = [run(module, inputs) for inputs in samples]
 
     exported = Exported.read(request.folder)
-    # Files from before are kept only if they hold this very model.
+    # Files from an earlier export are kept only if they give the same outputs as this model.
     if not exported.samples or relative_error(expected[0], exported.expected(0)) > 1e-5:
         check_sensitivity(expected[0], run(module, model.draw(batch, model.sizes[0])))
         exported = Exported(request.folder, weights="pretrained" if model.pretrained else "random")

@@ -10,12 +10,12 @@ from torch import nn
 
 from .models import Inputs
 
-# Takes the module, the samples that the file must serve, and where to write.
+# A writer takes the module, the samples that the file must serve, and where to write.
 Writer = Callable[[nn.Module, Sequence[Inputs], Path], None]
 
 
 def varying_axes(samples: Sequence[Inputs]) -> list[list[int]]:
-    """For each input, the axes whose size differs between samples."""
+    """Returns, for each input, the axes whose size differs between samples."""
     return [
         [axis for axis in range(tensors[0].dim()) if len({tensor.shape[axis] for tensor in tensors}) > 1]
         for tensors in zip(*samples, strict=True)
@@ -57,7 +57,7 @@ def write_onnx_dynamo(module: nn.Module, samples: Sequence[Inputs], path: Path) 
     torch.onnx.export(capture(module, samples), (), path, dynamo=True, verbose=False)
 
 
-# File names and writers, by format.
+# The file name and the writer of each format.
 FORMATS: dict[str, tuple[str, Writer]] = {
     "traced": ("traced.pt", write_traced),
     "scripted": ("scripted.pt", write_scripted),

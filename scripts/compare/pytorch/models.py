@@ -16,16 +16,16 @@ Inputs = tuple[Tensor, ...]
 @dataclass(frozen=True)
 class Model:
     module: nn.Module
-    # Random inputs for a batch size and a size.
+    # This makes random inputs, given a batch size and one of `sizes`.
     draw: Callable[[int, int], Inputs]
-    # The side of a picture, or the length of a sequence. With several, one file must serve them all.
+    # Each is the side of a picture or the length of a sequence. If there are several, one file must serve them all.
     sizes: tuple[int, ...]
     pretrained: bool = False
     least_batch: int = 1
 
 
 def pictures(batch: int, side: int, channels: int = 3) -> Inputs:
-    """Noise at every scale, as in photos. White noise would average to the same features in every picture."""
+    """Returns noise at several scales, as photos have. White noise would give the same features in every picture."""
     layers = (torch.randn(batch, channels, cells, cells) for cells in (1, 3, 8, 24, side))
     return (torch.stack([nn.functional.interpolate(layer, side, mode="bilinear") for layer in layers]).sum(0) / 2,)
 
@@ -37,7 +37,7 @@ def padded_tokens(batch: int, length: int, vocabulary: int) -> Inputs:
 
 
 def from_timm(name: str) -> Model:
-    """Pretrained if the name has a tag, as in `resnet50.a1_in1k`, and the weights can be had."""
+    """Uses pretrained weights if the name has a tag, as in `resnet50.a1_in1k`, and they can be downloaded."""
     import timm
 
     pretrained = "." in name
@@ -72,7 +72,7 @@ def wrap_transformer(module: Any, pretrained: bool) -> Model:
 
 
 def from_transformers(model_type: str) -> Model:
-    """With random weights, and two layers where all layers are alike."""
+    """Uses random weights. A model whose layers are all alike is cut to two of them."""
     from transformers import AutoConfig, AutoModel
 
     config = AutoConfig.for_model(model_type)
@@ -82,7 +82,7 @@ def from_transformers(model_type: str) -> Model:
 
 
 def from_hub(class_name: str, repository: str, **architecture: int) -> Model:
-    """Pretrained if the weights can be had, and otherwise the same architecture with random ones."""
+    """Uses pretrained weights if they can be downloaded, and otherwise the same architecture with random ones."""
     import transformers
 
     model_class = getattr(transformers, class_name)

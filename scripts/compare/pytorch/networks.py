@@ -101,7 +101,7 @@ class Encoder(nn.Module):
 
 
 class TextEncoder(nn.Module):
-    """As `Encoder`, for padded token ids."""
+    """The same as `Encoder`, for padded token ids and their mask."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

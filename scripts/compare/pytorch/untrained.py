@@ -1,4 +1,4 @@
-"""Makes an untrained network behave like a trained one, so that every layer has a say in its output."""
+"""Makes an untrained network behave like a trained one, so that every layer affects its output."""
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,8 @@ def vary(name: str, parameter: Tensor) -> None:
         parameter.uniform_(*sorted((0.6 * value, 1.4 * value)))
 
 
-def enliven(model: Model) -> None:
+def randomise(model: Model) -> None:
+    """Varies the parameters that start constant, and gives batch norms the statistics of some sample inputs."""
     for name, parameter in model.module.named_parameters():
         if parameter.numel() > 0 and bool((parameter == parameter.flatten()[0]).all()):
             vary(name, parameter)

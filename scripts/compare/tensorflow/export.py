@@ -17,14 +17,14 @@ CALIBRATION_BATCH = 4
 
 
 def draw(model: Any, batch: int, random: np.random.Generator) -> NDArray[np.float32]:
-    """Pictures of coloured patches. Pure noise would average out to the same features every time."""
+    """Returns pictures of coloured patches. Pure noise would average out to the same features every time."""
     _, height, width, channels = model.input_shape
     patches = tf.image.resize(random.uniform(0, 255, (batch, 3, 3, channels)), (height, width)).numpy()
     return np.asarray(patches + random.normal(0, 20, patches.shape), np.float32)
 
 
-def enliven(model: Any, random: np.random.Generator) -> None:
-    """Fresh biases are zero and fresh batch norms do nothing, which would hide mistakes in either."""
+def randomise(model: Any, random: np.random.Generator) -> None:
+    """Varies biases and batch norms. As initialised they have no effect, which would hide mistakes in either."""
     for weight in model.weights:
         if weight.name in ("bias", "beta"):
             weight.assign(random.normal(0.3 if weight.name == "beta" else 0.0, 0.1, weight.shape))
@@ -47,7 +47,7 @@ def build(name: str, random: np.random.Generator, **options: Any) -> Any:
     model = application(**options)
     if None in model.input_shape[1:] and "input_shape" in inspect.signature(application).parameters:
         model = application(**options, input_shape=(224, 224, 3))
-    enliven(model, random)
+    randomise(model, random)
     return model
 
 
@@ -75,7 +75,7 @@ def export(request: Request) -> Exported:
     expected = [model(image).numpy()]
 
     exported = Exported.read(request.folder)
-    # Files from before are kept only if they hold this very model.
+    # Files from an earlier export are kept only if they give the same outputs as this model.
     if not exported.samples or relative_error(expected, exported.expected(0)) > 1e-5:
         check_sensitivity(expected, [model(draw(model, request.batch, random)).numpy()])
         # No allowance is made for TensorFlow's own rounding.

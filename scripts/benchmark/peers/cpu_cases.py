@@ -1,7 +1,7 @@
-"""Prepares a model for the CPU benchmark: `python -m scripts.benchmark.cpu_cases FOLDER MODEL BATCH...`.
+"""Prepares a model for the CPU benchmark: `python -m scripts.benchmark.peers.cpu_cases FOLDER MODEL BATCH...`.
 
-For each batch size it leaves a case: inputs, PyTorch's outputs, and files exported at exactly that shape, which suits
-the peers best.
+For each batch size it writes a case, which holds inputs, PyTorch's outputs and the model's files. The files are
+exported at exactly that shape, because the peers are fastest with fixed shapes.
 """
 
 import sys
@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..compare.exported import Exported
-from ..compare.pytorch.export import run
-from ..compare.pytorch.formats import FORMATS
+from ...compare.exported import Exported
+from ...compare.pytorch.export import run
+from ...compare.pytorch.formats import FORMATS
 from .cases import batched, case_folder, exported_module
 
 

@@ -1,4 +1,4 @@
-"""Times lowtide beside ONNX Runtime, OpenVINO and PyTorch on a processor that nothing else uses."""
+"""Runs the rounds of the CPU benchmark, which needs a processor that nothing else is using."""
 
 import argparse
 import json
@@ -15,10 +15,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..compare.command import Lowtide
-from ..compare.exported import Exported
-from .cases import case_folder, prepare
-from .cpu_engines import ENGINES
+from ...compare.command import Lowtide
+from ...compare.exported import Exported
+from .cases import case_folder, missing_batches
+from .engines import Engine
 
 PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "PyTorch": "torch"}
 PEAK_TRIES = 7
@@ -43,6 +43,7 @@ def processor() -> str:
 
 
 def peak_gigaflops(thread_counts: Sequence[int]) -> dict[int, float]:
+    """Measures the processor's highest rate of f32 arithmetic with each number of threads."""
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder) / "peak", Path(__file__).with_name("cpu_peak.c")
         subprocess.run(["cc", "-O2", "-march=native", "-ffp-contract=fast", source, "-o", program], check=True)
@@ -51,39 +52,37 @@ def peak_gigaflops(thread_counts: Sequence[int]) -> dict[int, float]:
             running = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(count)]
             return sum(float(process.communicate()[0]) for process in running)
 
-        # The best of several, since a shared machine has slow moments.
+        # The best of several tries counts, since a shared machine has slow moments.
         return {count: max(together(count) for _ in range(PEAK_TRIES)) for count in thread_counts}
 
 
 def count_flops(folder: Path) -> int:
-    """Of the plain method, in convolutions, matrix products and attention."""
+    """Counts the arithmetic of convolutions, matrix products and attention, as the direct method would do it."""
     case = Exported.read(folder)
     command = Lowtide((sys.executable, "-m", "lowtide"), "cpu", os.cpu_count() or 1)
     return int(command.call("bench", [case.path("onnx"), *case.input_files(0), "--seconds=0"])["flops"])
 
 
-def run(engine: str, folder: Path, threads: int, seconds: float, isa: str = "") -> Any:
-    command = [sys.executable, "-m", f"{__package__}.cpu_engines", engine, str(folder), str(threads), str(seconds)]
-    # NumPy's own threads would spin beside the engine's.
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
-    environment |= {"LOWTIDE_ISA": isa} if isa else {}
+def run(title: str, environment: dict[str, str], folder: Path, threads: int, seconds: float) -> Any:
+    command = [sys.executable, "-m", f"{__package__}.cpu_engines", title, str(folder), str(threads), str(seconds)]
+    # NumPy's own threads would otherwise spin beside the engine's.
+    environment = environment | {"OPENBLAS_NUM_THREADS": "1"}
     output = subprocess.check_output([*command, str(time.monotonic())], env=environment)
     return json.loads(output.splitlines()[-1])
 
 
-def run_forced_too(folder: Path, threads: int, seconds: float, isa: str) -> Any:
-    """lowtide as it comes, and then held to another instruction set."""
-    free, forced = (run("lowtide", folder, threads, seconds, name) for name in ("", isa))
-    return free | {
+def with_forced(result: Any, forced: Any) -> Any:
+    """Adds to lowtide's result that of a run which was restricted to another instruction set."""
+    return result | {
         "forced_latency_ms": forced["latency_ms"],
-        "error": max(free["error"], forced["error"]),
-        "matches": free["matches"] and forced["matches"],
+        "error": max(result["error"], forced["error"]),
+        "matches": result["matches"] and forced["matches"],
     }
 
 
 def summarise(runs: Sequence[Any]) -> dict[str, Any]:
     return {key: statistics.median(run[key] for run in runs) for key in MEDIANS if key in runs[0]} | {
-        # The best, since a peer's first round fills its cache.
+        # The best round counts for these, since a peer spends its first round filling its cache.
         **{key: min(run[key] for run in runs) for key in ("first_result_ms", "from_import_ms")},
         "round_latencies_ms": [run["latency_ms"] for run in runs],
         "error": max(run["error"] for run in runs),
@@ -91,25 +90,29 @@ def summarise(runs: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def measure(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """The results after each round."""
+def measure(engines: dict[str, Engine], arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Yields the results so far after each round."""
     root, models, batches, threads = arguments.folder, arguments.models, arguments.batches, arguments.threads
     for name in models:
-        prepare(root, name, "cpu", batches)
+        if missing := missing_batches(root, name, "cpu", batches):
+            subprocess.run([sys.executable, "-m", f"{__package__}.cpu_cases", root, name, *missing], check=True)
     flops = {name: count_flops(case_folder(root, name, "cpu", batches[0])) // batches[0] for name in models}
     forced = arguments.also_isa or ("avx2" if widest_vectors() == "avx512f" else None)
     about = {
         "forced_isa": forced,
         "processor": processor(),
-        "versions": {engine: version(package) for engine, package in PACKAGES.items()},
+        "versions": {engine: version(package) for engine, package in PACKAGES.items() if engine in engines},
         "peak_gigaflops": {str(count): peak for count, peak in peak_gigaflops(threads).items()},
         "seconds": arguments.seconds,
     }
-    runs: dict[tuple[str, int, int, str], list[Any]] = {key: [] for key in product(models, batches, threads, ENGINES)}
+    runs: dict[tuple[str, int, int, str], list[Any]] = {key: [] for key in product(models, batches, threads, engines)}
     for rounds in range(1, arguments.rounds + 1):
         for (name, batch, count, engine), results in runs.items():
             case = (case_folder(root, name, "cpu", batch), count, arguments.seconds)
-            results.append(run_forced_too(*case, forced) if forced and engine == "lowtide" else run(engine, *case))
+            environment = engines[engine].environment(arguments.baseline)
+            results.append(run(engine, environment, *case))
+            if forced and engine == "lowtide":
+                results[-1] = with_forced(results[-1], run(engine, environment | {"LOWTIDE_ISA": forced}, *case))
             latency = results[-1]["latency_ms"]
             print(f"{name}, batch {batch}, threads {count}, {engine}: {latency:.1f} ms", file=sys.stderr)
         rows = [

@@ -1,8 +1,9 @@
-"""Measures one engine in this process, and prints a line of JSON.
+"""Measures one engine on the GPU in this process, and prints a line of JSON.
 
-    python -m scripts.benchmark.gpu_engines ENGINE CASE_FOLDER SECONDS LOCK_FILE
+    python -m scripts.benchmark.peers.gpu_engines ENGINE FOLDER MODEL BATCH SECONDS LOCK_FILE COMPILE_MODE
 
-Latency is from a call to the end of its work, with inputs and results on the GPU. The first result is on the host.
+Latency runs from a call to the end of its work, with inputs and results on the GPU. The time to the first result
+includes copying that result to the host.
 """
 
 import fcntl
@@ -14,19 +15,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..compare.exported import Arrays, Exported, bound_for, leaves, relative_error
+from ...compare.exported import Arrays, Exported, bound_for, leaves, relative_error
+from .cases import case_folder, exported_module
+from .engines import GPU_ENGINES
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-# With the precision whose error bound each must meet. PyTorch as loaded convolves in tf32.
-ENGINES = {"lowtide tf32": "tf32", "PyTorch as loaded": "tf32", "lowtide f16": "f16", "PyTorch at its best": "f16"}
+    from torch import Tensor, nn
 
 AS_LOADED_FILE = "pytorch-as-loaded.pt"
 BEST_FILE = "pytorch-best.pt"
@@ -37,11 +37,18 @@ WARM_SHARE = 0.3
 MIB = 1 << 20
 
 
-def in_halves(tensor: "Tensor") -> "Tensor":
+def to_f16(tensor: "Tensor") -> "Tensor":
+    """Converts floats to f16 and pictures or filters to channels-last, which is what tensor cores read fastest."""
     import torch
 
     layout = torch.channels_last if tensor.dim() == 4 else torch.preserve_format
     return tensor.to(torch.float16 if tensor.is_floating_point() else tensor.dtype, memory_format=layout)
+
+
+def module_to_f16(module: "nn.Module") -> "nn.Module":
+    for parameter in module.half().parameters():
+        parameter.data = to_f16(parameter.data)
+    return module
 
 
 def on_host(result: Any) -> Arrays:
@@ -49,29 +56,33 @@ def on_host(result: Any) -> Arrays:
 
 
 def gpu_bytes() -> int:
-    """What the driver counts for this process."""
+    """Returns the GPU memory that the driver counts for this process."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     rows = (line.split(",") for line in subprocess.check_output(query, text=True).splitlines())
     return sum(int(used) * MIB for process, used in rows if int(process) == os.getpid())
 
 
 class Stopwatch:
-    """Workers may set up side by side, but time and autotune alone. Waiting for that is not counted."""
+    """Times calls while other processes of the benchmark wait.
+
+    Each process holds a shared lock on one file while it sets up, and takes the lock exclusively to time or autotune.
+    The time spent waiting for the lock is left out of the time to the first result.
+    """
 
     def __init__(self, lock: Path, seconds: float) -> None:
         self.lock, self.seconds, self.waited = lock.open("a"), seconds, 0.0
-        self.hold(fcntl.LOCK_SH)
+        self.acquire(fcntl.LOCK_SH)
 
-    def hold(self, mode: int) -> None:
+    def acquire(self, mode: int) -> None:
         start = time.perf_counter()
         fcntl.flock(self.lock, mode)
         self.waited += time.perf_counter() - start
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        self.hold(fcntl.LOCK_EX)
+        self.acquire(fcntl.LOCK_EX)
         yield
-        self.hold(fcntl.LOCK_SH)
+        self.acquire(fcntl.LOCK_SH)
 
     def since_start_ms(self) -> float:
         start_ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
@@ -98,7 +109,7 @@ def measure_lowtide(case: Exported, arrays: Arrays, precision: Any, watch: Stopw
         figures: dict[str, Any] = {"first_result_ms": watch.since_start_ms(), "peak_bytes": gpu_bytes()}
     figures["closed_bytes"] = gpu_bytes()
 
-    # Only now, and only to hold the arrays: PyTorch never lets go of the GPU.
+    # PyTorch only holds the arrays here. It never releases its context, so it is imported after memory is measured.
     import torch
 
     inputs = [torch.from_numpy(array).cuda() for array in arrays]
@@ -108,17 +119,30 @@ def measure_lowtide(case: Exported, arrays: Arrays, precision: Any, watch: Stopw
     return on_host(result), figures
 
 
-def run_pytorch(case: Exported, arrays: Arrays, at_best: bool, watch: Stopwatch) -> tuple[Arrays, dict[str, Any]]:
+def load_compiled(root: Path, name: str, mode: str) -> Any:
+    """Returns the model under torch.compile, in f16 and specialised to one shape. It compiles in its first call."""
+    import torch
+    import torch._inductor.config
+
+    _, module = exported_module(root, name)
+    # Freezing treats the weights as constants, so that batch norms fold into convolutions. Dynamo reads this setting
+    # too, before the options below apply.
+    torch._inductor.config.freezing = True
+    tunes = mode == "max-autotune"
+    options: dict[str, Any] = {"max_autotune": tunes, "coordinate_descent_tuning": tunes}
+    # Inductor's own CUDA graphs stay off. `run_pytorch` captures the whole call, which also saves checking the guards.
+    return torch.compile(module_to_f16(module.cuda()), dynamic=False, options=options)
+
+
+def run_pytorch(module: Any, arrays: Arrays, at_best: bool, watch: Stopwatch) -> tuple[Arrays, dict[str, Any]]:
     import torch
 
-    module = torch.jit.load(case.folder / (BEST_FILE if at_best else AS_LOADED_FILE), map_location="cuda")
     inputs = [torch.from_numpy(array).cuda() for array in arrays]
     if at_best:
-        inputs = [in_halves(tensor) for tensor in inputs]
+        inputs = [to_f16(tensor) for tensor in inputs]
         torch.backends.cudnn.benchmark = True
-        with watch.alone():
-            on_host(module(*inputs))
-    else:
+    # The first call autotunes, so it gets the card to itself. Under torch.compile it takes minutes, and has to share.
+    with watch.alone() if at_best and isinstance(module, torch.jit.ScriptModule) else nullcontext():
         on_host(module(*inputs))
     figures: dict[str, Any] = {"first_result_ms": watch.since_start_ms()}
     for _ in range(WARM_CALLS):
@@ -137,24 +161,40 @@ def run_pytorch(case: Exported, arrays: Arrays, at_best: bool, watch: Stopwatch)
     return on_host(result), figures
 
 
-def measure_pytorch(case: Exported, arrays: Arrays, at_best: bool, watch: Stopwatch) -> tuple[Arrays, dict[str, Any]]:
+def measure_pytorch(
+    load: Callable[[], Any], arrays: Arrays, at_best: bool, watch: Stopwatch
+) -> tuple[Arrays, dict[str, Any]]:
     import torch
 
-    with torch.no_grad():
-        outputs, figures = run_pytorch(case, arrays, at_best, watch)
+    # Standard output is reserved for the result, and the compiler may print its progress.
+    with torch.no_grad(), redirect_stdout(sys.stderr):
+        outputs, figures = run_pytorch(load(), arrays, at_best, watch)
+    if "torch._dynamo" in sys.modules:
+        # The compiler's caches hold the frozen weights.
+        torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
     return outputs, figures | {"closed_bytes": gpu_bytes()}
 
 
+def load_traced(path: Path) -> Any:
+    import torch
+
+    return torch.jit.load(path, map_location="cuda")
+
+
 def main() -> None:
-    engine, folder, seconds, lock = sys.argv[1:]
-    watch, case, precision = Stopwatch(Path(lock), float(seconds)), Exported.read(Path(folder)), ENGINES[engine]
-    arrays = [np.load(path) for path in case.input_files(0)]
-    if engine.startswith("lowtide"):
+    title, root, name, batch, seconds, lock, compile_mode = sys.argv[1:]
+    engine, watch = GPU_ENGINES[title], Stopwatch(Path(lock), float(seconds))
+    case, precision = Exported.read(case_folder(Path(root), name, "gpu", int(batch))), engine.precision
+    arrays, at_best = [np.load(path) for path in case.input_files(0)], precision == "f16"
+    if engine.is_lowtide:
         outputs, figures = measure_lowtide(case, arrays, precision, watch)
+    elif engine.runtime == "torch-compile":
+        outputs, figures = measure_pytorch(lambda: load_compiled(Path(root), name, compile_mode), arrays, True, watch)
     else:
-        outputs, figures = measure_pytorch(case, arrays, precision == "f16", watch)
+        path = case.folder / (BEST_FILE if at_best else AS_LOADED_FILE)
+        outputs, figures = measure_pytorch(lambda: load_traced(path), arrays, at_best, watch)
     error, (bound, _) = relative_error(outputs, case.expected(0)), bound_for(case, precision)
     print(json.dumps(figures | {"error": min(error, sys.float_info.max), "bound": bound, "matches": error <= bound}))
 

@@ -8,8 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-# It holds 1 GiB, which makes a census costly, and maps and unmaps all the time, which a census holds up. It prints the
-# share of its time that went to its parent, or to sleeping on a lock. Time that other programs take is left out.
+# This is the program that is watched. It holds 1 GiB, which makes reading its memory map costly, and it maps and unmaps
+# all the time, which has to wait while the map is read. It prints its parent's processor time and its own time asleep,
+# each as a share of the wall time. Time lost to other programs counts in neither.
 WORKER = """
 import mmap, os, pathlib, sys, time
 def clocks():
@@ -25,13 +26,14 @@ print(parent / wall, (wall - ran - queued) / wall)
 """
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lowtide", type=Path, default=Path("target/release/lowtide"))
-    parser.add_argument("--seconds", default="20", help="of each round")
+    parser.add_argument("--seconds", default="20", help="the length of each round")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--long", default="300", help="seconds for which it is itself watched, at 1 ms between samples")
-    arguments = parser.parse_args()
+
+
+def run(arguments: argparse.Namespace) -> bool:
     quiet: list[str | Path] = [arguments.lowtide, "watch", "--output", os.devnull]
 
     worker = [sys.executable, "-c", WORKER, arguments.seconds]
@@ -42,7 +44,4 @@ def main() -> None:
 
     watched = [arguments.lowtide, "watch", "--json", "--", *quiet, "--interval", "0.001", "sleep", arguments.long]
     print("watch, watched:", json.loads(subprocess.check_output(watched))["summary"])
-
-
-if __name__ == "__main__":
-    main()
+    return True

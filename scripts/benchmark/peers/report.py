@@ -2,13 +2,13 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
-from ..compare.command import table
+from ...compare.command import table
 from .cases import GPU_MODELS, MODELS
 from .chart import Panels, figure
-from .gpu_engines import ENGINES as GPU_PRECISIONS
+from .engines import CPU_ENGINES, GPU_ENGINES
 
 MIB = 1 << 20
 
@@ -20,8 +20,11 @@ COLUMNS: dict[str, tuple[str, float]] = {
     "After close, MiB": ("closed_bytes", MIB),
 }
 
-# One case's results, by engine.
+# One case's results, keyed by engine.
 Trial = dict[str, Any]
+
+# Each key is a column's heading. Its value is one of lowtide's engines, and the engines to compare that one with.
+Comparisons = dict[str, tuple[str, list[str]]]
 
 
 def title(model: str) -> str:
@@ -29,7 +32,7 @@ def title(model: str) -> str:
 
 
 def trials(report: Any, **settings: int) -> dict[str, Trial]:
-    """By model, at these settings."""
+    """Returns the results that have these settings, keyed by model."""
     rows = [row for row in report["results"] if settings.items() <= row.items()]
     return {
         title(model): {row["engine"]: row for row in same} for model, same in groupby(rows, lambda row: row["model"])
@@ -47,34 +50,38 @@ def values_of(report: Any, key: str) -> list[Any]:
     return list(dict.fromkeys(row[key] for row in report["results"]))
 
 
-def lead(trial: Trial, key: str, ours: str, peers: Sequence[str]) -> float:
+def speedup(trial: Trial, key: str, ours: str, peers: Sequence[str]) -> float:
+    """Returns how many times as fast lowtide is as the best of `peers`."""
     return float(min(trial[peer][key] for peer in peers) / trial[ours][key])
 
 
-def times(ratio: float) -> str:
+def format_ratio(ratio: float) -> str:
+    """Sets a ratio in bold where lowtide loses."""
     return f"{ratio:.2f}" if ratio >= 0.995 else f"**{ratio:.2f}**"
 
 
 def latency_rows(
-    cases: dict[str, Trial], label: Sequence[str], peak: Callable[[str], float], pairs: Sequence[tuple[str, list[str]]]
+    cases: dict[str, Trial], label: Sequence[str], peak: Callable[[str], float], comparisons: Comparisons
 ) -> list[list[str]]:
-    """`peak` gives an engine's GFLOP/s at best. Each of `pairs` is one of lowtide's engines, and its peers."""
+    """Returns a row for each model and one for the mean. `peak` gives the device's GFLOP/s at an engine's precision."""
 
     def cell(row: Any) -> str:
         share = row["flops"] / row["latency_ms"] / 1e6 / peak(row["engine"])
         return f"{figure(row['latency_ms'])} ({share:.0%})"
 
-    leads = [[lead(trial, "latency_ms", *pair) for pair in pairs] for trial in cases.values()]
+    speedups = [[speedup(trial, "latency_ms", *pair) for pair in comparisons.values()] for trial in cases.values()]
     rows = [
-        [*label, model, *map(cell, trial.values()), *map(times, ratios)]
-        for (model, trial), ratios in zip(cases.items(), leads, strict=True)
+        [*label, model, *map(cell, trial.values()), *map(format_ratio, ratios)]
+        for (model, trial), ratios in zip(cases.items(), speedups, strict=True)
     ]
-    means = [times(statistics.geometric_mean(ratios)) for ratios in zip(*leads, strict=True)]
+    means = [format_ratio(statistics.geometric_mean(ratios)) for ratios in zip(*speedups, strict=True)]
+    if not means:
+        return rows
     return [*rows, [*label, "*geometric mean*", *[""] * len(next(iter(cases.values()))), *means]]
 
 
 def describe_forced(report: Any) -> list[str]:
-    """lowtide on another instruction set, if that was timed."""
+    """Describes lowtide's speed on another instruction set, if that was timed."""
     rows = [row for row in report["results"] if "forced_latency_ms" in row]
     lines = []
     for model, same in groupby(rows, lambda row: row["model"]):
@@ -91,20 +98,26 @@ def describe_forced(report: Any) -> list[str]:
 
 def describe_cpu(report: Any) -> tuple[str, Panels]:
     engines, batches, counts = (values_of(report, key) for key in ("engine", "batch", "threads"))
-    ours, *peers = engines
+    peers = [engine for engine in engines if not CPU_ENGINES[engine].is_lowtide]
+    rivals = {"the best peer": peers, "the baseline": [engine for engine in engines if engine == "baseline"]}
+    comparisons = {
+        f"Speed against {name}": ("lowtide", others)
+        for name, others in rivals.items()
+        if others and "lowtide" in engines
+    }
     rows = []
     for batch in batches:
         for count in counts:
             peak = dict.fromkeys(engines, report["peak_gigaflops"][str(count)]).__getitem__
             cases = trials(report, batch=batch, threads=count)
-            rows += latency_rows(cases, [str(batch), str(count)], peak, [(ours, peers)])
+            rows += latency_rows(cases, [str(batch), str(count)], peak, comparisons)
     cases = trials(report, batch=batches[0], threads=counts[-1])
     clocks = ("first_result_ms", "from_import_ms")
     starts = [
         [
             model,
             *(" / ".join(figure(row[key]) for key in clocks) for row in trial.values()),
-            " / ".join(times(lead(trial, key, ours, peers)) for key in clocks),
+            *(" / ".join(format_ratio(speedup(trial, key, *pair)) for key in clocks) for pair in comparisons.values()),
         ]
         for model, trial in cases.items()
     ]
@@ -113,16 +126,16 @@ def describe_cpu(report: Any) -> tuple[str, Panels]:
         [model, *(" / ".join(f"{row[key] / MIB:.0f}" for key in keys) for row in trial.values())]
         for model, trial in cases.items()
     ]
-    versions = ", ".join(f"{engine} {version}" for engine, version in report["versions"].items())
+    versions = ", ".join(f"{engine} {version}" for engine, version in report["versions"].items()) or "No peers"
     peaks = " and ".join(f"{peak:.0f} GFLOP/s on {count}" for count, peak in report["peak_gigaflops"].items())
     text = [
         f"{report['processor']}, with a measured peak of {peaks} threads. {versions}. Rounds: {report['rounds']}.",
         "Latency in ms, and as a share of the peak:",
-        table(["Batch", "Threads", "Model", *engines, "Speed against the best peer"], rows),
+        table(["Batch", "Threads", "Model", *engines, *comparisons], rows),
         *describe_forced(report),
         f"The first result in ms at batch {batches[0]} on {counts[-1]} threads, from the start of the process / from "
         "when Python and NumPy are ready:",
-        table(["Model", *engines, "Speed against the best peer"], starts),
+        table(["Model", *engines, *comparisons], starts),
         "Resident MiB in the same runs, at the peak / after close / after `malloc_trim` as well:",
         table(["Model", *engines], memory),
     ]
@@ -131,16 +144,26 @@ def describe_cpu(report: Any) -> tuple[str, Panels]:
 
 def describe_gpu(report: Any) -> tuple[str, Panels]:
     engines, batches, peaks = values_of(report, "engine"), values_of(report, "batch"), report["peak_gigaflops"]
-    pairs = [(ours, [peer]) for ours, peer in zip(engines[::2], engines[1::2], strict=True)]
+    comparisons = {
+        f"Speed of {ours.precision} against {other.short_title}": (our_title, [other_title])
+        for (our_title, ours), (other_title, other) in product(GPU_ENGINES.items(), repeat=2)
+        if {our_title, other_title} <= set(engines)
+        and ours.runtime == "lowtide" != other.runtime
+        and ours.precision == other.precision
+    }
     rows = []
     for batch in batches:
         cases = trials(report, batch=batch)
-        rows += latency_rows(cases, [str(batch)], lambda engine: peaks[GPU_PRECISIONS[engine]], pairs)
+        rows += latency_rows(cases, [str(batch)], lambda engine: peaks[GPU_ENGINES[engine].precision], comparisons)
     cases = trials(report, batch=batches[0])
+    loads = {title(model): list(map(figure, times.values())) for model, times in report.get("loads", {}).items()}
     starts = [
-        [model, *(figure(row["first_result_ms"]) for row in trial.values()), *map(figure, loads.values())]
-        for (model, trial), loads in zip(cases.items(), report["loads"].values(), strict=True)
+        [model, *(figure(row["first_result_ms"]) for row in trial.values()), *loads.get(model, [])]
+        for model, trial in cases.items()
     ]
+    cache_headings = ["Empty kernel cache", "Full kernel cache"] if loads else []
+    cache_note = " The last two columns are lowtide alone in tf32, from the start of loading:" if loads else ""
+    mode = f", with torch.compile in {report['compile_mode']} mode" if "torch.compile" in engines else ""
     memory = [
         [model, *(f"{row['peak_bytes'] / MIB:.0f} / {row['closed_bytes'] / MIB:.0f}" for row in trial.values())]
         for model, trial in cases.items()
@@ -148,13 +171,12 @@ def describe_gpu(report: Any) -> tuple[str, Panels]:
     measured = " and ".join(f"{peak / 1000:.0f} TFLOP/s in {precision}" for precision, peak in peaks.items())
     crowding = f", while {report['jobs']} processes set up at once" if report["jobs"] > 1 else ""
     text = [
-        f"{report['card']}, with a measured peak of {measured}. PyTorch {report['pytorch']}. "
+        f"{report['card']}, with a measured peak of {measured}. PyTorch {report['pytorch']}{mode}. "
         f"Rounds: {report['rounds']}.",
         "Latency in ms with inputs and results on the GPU, and as a share of the peak:",
-        table(["Batch", "Model", *engines, "Speed of tf32 against as loaded", "Speed of f16 against its best"], rows),
-        f"From the start of the process to the first result in ms, at batch {batches[0]}{crowding}. The last two "
-        "columns are lowtide alone in tf32, from the start of loading:",
-        table(["Model", *engines, "Empty kernel cache", "Full kernel cache"], starts),
+        table(["Batch", "Model", *engines, *comparisons], rows),
+        f"From the start of the process to the first result in ms, at batch {batches[0]}{crowding}.{cache_note}",
+        table(["Model", *engines, *cache_headings], starts),
         "The process's GPU memory in the same runs, in MiB at the peak / after close:",
         table(["Model", *engines], memory),
     ]

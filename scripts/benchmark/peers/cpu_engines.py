@@ -1,6 +1,6 @@
 """Measures one engine on the CPU in this process, and prints a line of JSON.
 
-    python -m scripts.benchmark.cpu_engines ENGINE CASE_FOLDER THREADS SECONDS STARTED
+    python -m scripts.benchmark.peers.cpu_engines ENGINE CASE_FOLDER THREADS SECONDS STARTED
 
 STARTED is the monotonic clock just before this process was started.
 """
@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from ..compare.exported import Arrays, Exported, bound_for, leaves, relative_error
+from ...compare.exported import Arrays, Exported, bound_for, leaves, relative_error
 
-# Runs the model. Dropping it closes the model.
+# A function that runs the model once. It owns the model, so dropping it closes the model.
 Call = Callable[[], Any]
 
 LEAST_CALLS = 2
@@ -33,7 +33,7 @@ def lowtide(case: Exported, inputs: Arrays, threads: int) -> Call:
 
 
 def onnx_runtime(case: Exported, inputs: Arrays, threads: int) -> Call:
-    """With every optimisation. The result of those is kept, so that later processes start sooner."""
+    """Uses every graph optimisation, and saves the optimised graph so that later processes start sooner."""
     import onnxruntime
 
     options, optimised = onnxruntime.SessionOptions(), case.folder / "onnxruntime.onnx"
@@ -49,8 +49,8 @@ def onnx_runtime(case: Exported, inputs: Arrays, threads: int) -> Call:
 
 
 def openvino(case: Exported, inputs: Arrays, threads: int) -> Call:
-    """In f32, for latency, with shared inputs and outputs, and with its cache of compiled models."""
-    # Its converter would be imported too, which takes time and reports usage.
+    """Uses f32, the latency hint, inputs and outputs without copies, and the cache of compiled models."""
+    # Importing OpenVINO would also import its converter, which takes time and sends usage statistics.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     import openvino
 
@@ -66,7 +66,7 @@ def openvino(case: Exported, inputs: Arrays, threads: int) -> Call:
 
 
 def pytorch(case: Exported, inputs: Arrays, threads: int) -> Call:
-    """Frozen and optimised for inference, which moves convolutions to oneDNN's layouts, and without gradients."""
+    """Turns gradients off and optimises the module for inference, which moves convolutions to oneDNN's layouts."""
     import torch
 
     torch.set_num_threads(threads)
@@ -76,9 +76,10 @@ def pytorch(case: Exported, inputs: Arrays, threads: int) -> Call:
     return lambda: module(*tensors)
 
 
-# With the calls that each needs, after its first, before it is at its speed.
-ENGINES = {
+# For each engine: the function that loads it, and how many calls after the first it needs to reach its full speed.
+LOADERS = {
     "lowtide": (lowtide, 0),
+    "baseline": (lowtide, 0),
     "ONNX Runtime": (onnx_runtime, 1),
     "OpenVINO": (openvino, 0),
     "PyTorch": (pytorch, 1),
@@ -86,7 +87,7 @@ ENGINES = {
 
 
 def resident_bytes(field: str) -> int:
-    # Not `getrusage`, whose peak carries over from the parent process.
+    # The peak that `getrusage` reports carries over from the parent process, so this reads /proc instead.
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(fields.get(field, fields["VmRSS"]).split()[0]) * 1024
 
@@ -102,7 +103,7 @@ def time_calls(call: Call, seconds: float, least: int) -> list[float]:
 
 def main() -> None:
     engine, folder, threads, seconds, started = sys.argv[1:]
-    case, (load, warm_calls) = Exported.read(Path(folder)), ENGINES[engine]
+    case, (load, warm_calls) = Exported.read(Path(folder)), LOADERS[engine]
     inputs = [np.load(path) for path in case.input_files(0)]
     python_ready = time.monotonic() - float(started)
     call = load(case, inputs, int(threads))

@@ -1,12 +1,13 @@
 """Times one cycle of loading, running and closing a frozen graph, in TensorFlow and in lowtide.
 
-TensorFlow goes through its C API, since Python would add the building of an object for every node.
+TensorFlow is called through its C API, since its Python API would also build an object for every node of the graph.
 """
 
+import argparse
 import ctypes
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ..command import Lowtide, print_table
-from ..exported import F32_BOUND, Exported, relative_error
+from ..compare.command import Lowtide, print_table
+from ..compare.exported import F32_BOUND, Exported, Request, relative_error
+from ..compare.frameworks import all_built, export_all
 
 TF_FLOAT = 1
 CYCLES = 3
@@ -77,7 +79,7 @@ def time_model(api: CApi, lowtide: Lowtide, exported: Exported, rounds: int) -> 
     image, result = np.load(input_file), np.zeros_like(expected[0])
 
     def in_a_loop(cycle: Callable[[], object]) -> float:
-        # The first finds the caches as the other engine left them.
+        # The first cycle is left out, since it finds the caches as the other engine left them.
         return statistics.median([milliseconds(cycle) for _ in range(1 + CYCLES)][1:])
 
     times = [
@@ -92,7 +94,20 @@ def time_model(api: CApi, lowtide: Lowtide, exported: Exported, rounds: int) -> 
     return times
 
 
-def compare_cycles(lowtide: Lowtide, models: Mapping[str, Exported], rounds: int) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="*", default=["keras:ResNet50"], help="Keras applications, each as keras:NAME")
+    add("--threads", type=int, default=2)
+    add("--rounds", type=int, default=3)
+    add("--lowtide", type=Path, default=Path("target/release/lowtide"), help="the command to time")
+    add("--folder", type=Path, default=Path("build/models"), help="where exported models are kept")
+
+
+def run(arguments: argparse.Namespace) -> bool:
+    lowtide, rounds = Lowtide([arguments.lowtide.resolve()], "cpu", arguments.threads), arguments.rounds
+    models = all_built(
+        export_all([Request(name, ("graphdef",), arguments.folder) for name in arguments.models], jobs=1)
+    )
     api, rows = CApi(), []
     for name, exported in models.items():
         theirs, ours = zip(*time_model(api, lowtide, exported, rounds), strict=True)
@@ -101,3 +116,4 @@ def compare_cycles(lowtide: Lowtide, models: Mapping[str, Exported], rounds: int
             rows.append([name, engine, f"{median:.0f}", spread, f"{median / statistics.median(theirs):.2f}"])
     print_table(["Model", "Engine", "Median ms", "Range of rounds", "Time against TensorFlow"], rows)
     print(f"\nWith {lowtide.threads} threads; {rounds} rounds of {CYCLES} cycles. lowtide's are whole processes.")
+    return True

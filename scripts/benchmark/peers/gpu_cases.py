@@ -1,7 +1,8 @@
-"""Prepares a model for the GPU benchmark: `python -m scripts.benchmark.gpu_cases FOLDER MODEL BATCH...`.
+"""Prepares a model for the GPU benchmark: `python -m scripts.benchmark.peers.gpu_cases FOLDER MODEL BATCH...`.
 
-It exports the model, and for each batch size leaves a case: inputs, PyTorch's outputs in plain f32, its own errors in
-tf32 and f16, and the files that PyTorch runs. Those are traced on the GPU, since a trace keeps its device and types.
+It exports the model and writes a case for each batch size. A case holds inputs, PyTorch's outputs in plain f32,
+PyTorch's own errors in tf32 and f16, and the files that PyTorch runs. Those files are traced on the GPU, since a trace
+records its device and element types.
 """
 
 import copy
@@ -14,16 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..compare.exported import Arrays, Exported, relative_error
-from ..compare.pytorch.export import run
-from ..compare.pytorch.formats import trace
+from ...compare.exported import Arrays, Exported, relative_error
+from ...compare.pytorch.export import run
+from ...compare.pytorch.formats import trace
 from .cases import batched, case_folder, exported_module
-from .gpu_engines import AS_LOADED_FILE, BEST_FILE, in_halves
+from .gpu_engines import AS_LOADED_FILE, BEST_FILE, module_to_f16, to_f16
 
 
 def prepare_case(case: Exported, module: nn.Module, halved: nn.Module, arrays: Arrays) -> None:
     inputs: tuple[Tensor, ...] = tuple(torch.from_numpy(array).cuda() for array in arrays)
-    halves = tuple(map(in_halves, inputs))
+    halves = tuple(map(to_f16, inputs))
     outputs = {}
     for precision in ("f32", "tf32"):
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
@@ -41,9 +42,7 @@ def prepare(root: Path, name: str, batches: Sequence[int]) -> None:
     warnings.simplefilter("ignore")
     exported, module = exported_module(root, name)
     module = module.cuda()
-    halved = copy.deepcopy(module).half()
-    for parameter in halved.parameters():
-        parameter.data = in_halves(parameter.data)
+    halved = module_to_f16(copy.deepcopy(module))
     sample = [np.load(path) for path in exported.input_files(0)]
     for batch in batches:
         case = Exported(case_folder(root, name, "gpu", batch), exported.weights, own_errors=dict(exported.own_errors))

@@ -13,12 +13,13 @@ def resident_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("input", type=Path, help="a .npy file")
     parser.add_argument("--cycles", type=int, default=1000)
-    arguments = parser.parse_args()
+
+
+def run(arguments: argparse.Namespace) -> bool:
     array, after = np.load(arguments.input), []
     start, began = resident_mib(), time.perf_counter()
     for _ in range(arguments.cycles):
@@ -27,7 +28,4 @@ def main() -> None:
         after.append(resident_mib())
     print(f"{arguments.cycles} cycles, {(time.perf_counter() - began) / arguments.cycles * 1e3:.1f} ms each")
     print(f"resident MiB: {start:.1f} at the start, {after[0]:.1f} after the first, {after[-1]:.1f} after the last")
-
-
-if __name__ == "__main__":
-    main()
+    return True

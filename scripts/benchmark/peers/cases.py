@@ -1,15 +1,13 @@
-"""What the CPU's and the GPU's cases share. A case is a model at one batch size, in a folder of its own."""
+"""Names the models and builds their cases. A case is a model at one batch size, in a folder of its own."""
 
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..compare.exported import Arrays, Exported, Request
-from ..compare.frameworks import export_one
+from ...compare.exported import Arrays, Exported, Request
+from ...compare.frameworks import export_one
 
 if TYPE_CHECKING:
     from torch import nn
@@ -31,23 +29,21 @@ def case_folder(root: Path, name: str, device: str, batch: int) -> Path:
     return Request(name, (), root).folder / f"{device}-batch{batch}"
 
 
-def prepare(root: Path, name: str, device: str, batches: Sequence[int]) -> None:
-    """Makes the cases that are missing, in a process of their own."""
-    if missing := [batch for batch in batches if not Exported.read(case_folder(root, name, device, batch)).samples]:
-        module = f"{__package__}.{device}_cases"
-        subprocess.run([sys.executable, "-m", module, root, name, *map(str, missing)], check=True)
+def missing_batches(root: Path, name: str, device: str, batches: Sequence[int]) -> list[str]:
+    """Returns the batch sizes that have no case yet, as arguments for the program that makes them."""
+    return [str(batch) for batch in batches if not Exported.read(case_folder(root, name, device, batch)).samples]
 
 
 def batched(sample: Arrays, batch: int) -> Arrays:
-    """The sample's first row, shifted further in each row, so that rows that are mixed up show."""
+    """Repeats the sample's first row with a different shift each time, so that mixing up rows changes the output."""
     return [np.stack([np.roll(array[0], 3 * row, axis=-1) for row in range(batch)]) for array in sample]
 
 
 def exported_module(root: Path, name: str) -> tuple[Exported, "nn.Module"]:
-    """A model's export, and a module with the same weights."""
+    """Exports a model if need be, and returns its record and an eager PyTorch module with the same weights."""
     import torch
 
-    from ..compare.pytorch.models import build
+    from ...compare.pytorch.models import build
 
     exported = export_one(Request(name, ("traced",), root, threads=3))
     if isinstance(exported, str):

@@ -1,4 +1,4 @@
-// Prints the GFLOP/s of f32 multiply-adds that one core reaches in registers, at best.
+// Prints the highest rate, in GFLOP/s, at which one core does f32 multiply-adds on values in registers.
 
 #include <stdio.h>
 #include <time.h>
@@ -13,7 +13,7 @@
 
 typedef float Vector __attribute__((vector_size(BYTES)));
 
-// Enough independent sums to hide the latency of two units.
+// Twelve independent sums are enough to hide the latency of two multiply-add units.
 enum { SUMS = 12, STEPS = 2000000, TRIES = 50 };
 
 static double now(void) {

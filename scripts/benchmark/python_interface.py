@@ -13,9 +13,10 @@ from pathlib import Path
 import lowtide
 import numpy as np
 
-TINY = Path(__file__).parents[1] / "python/tests/fixtures/methods.pt"
+TINY = Path(__file__).parents[2] / "python/tests/fixtures/methods.pt"
 MIB = 2**20
 
+# This program prints the seconds and the resident bytes that importing lowtide adds to a process with NumPy.
 IMPORT = """
 import os, time, numpy
 resident = lambda: int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -51,7 +52,8 @@ def measure_calls() -> None:
                 report_call("torch.jit.load itself", lambda: peer(tensor))
 
 
-def measure_kept(model: lowtide.Model, shape: tuple[int, ...], calls: int) -> None:
+def measure_kept(model: lowtide.Model, shape: list[int], calls: int) -> bool:
+    """Prints what keeping many results costs, and returns whether the first one survives them and `close`."""
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     results = [model(x)]
     first, before, start = results[0].copy(), model.memory().resident_bytes or 0, time.perf_counter()
@@ -63,22 +65,23 @@ def measure_kept(model: lowtide.Model, shape: tuple[int, ...], calls: int) -> No
     own = calls * first.nbytes
     print(f"{calls} kept results of {model.path.name} on {model.device}, {seconds / calls * 1e3:.3f} ms a call:")
     print(f"  the process grew by their own {own / MIB:.2f} MiB {(grown - own) / MIB:+.2f} MiB")
-    print(f"  the first is intact after close: {np.array_equal(results[0], first)}")
+    is_intact = np.array_equal(results[0], first)
+    print(f"  the first is intact after close: {is_intact}")
+    return is_intact
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--face", type=Path, help="keep this face model's results, in place of a small model's")
-    parser.add_argument("--device", default="cpu", help="for the kept results")
-    parser.add_argument("--calls", type=int, default=10_000)
-    arguments = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help="the device that computes the kept results")
+    parser.add_argument("--calls", type=int, default=10_000, help="the number of results to keep")
+
+
+def run(arguments: argparse.Namespace) -> bool:
     measure_import()
     if arguments.face:
-        measure_kept(lowtide.load(arguments.face, device=arguments.device), (1, 3, 112, 112), arguments.calls)
+        model, shape = lowtide.load(arguments.face, device=arguments.device), [1, 3, 112, 112]
     else:
-        measure_kept(lowtide.load(TINY, entry="embed", device=arguments.device), (1, 4), arguments.calls)
+        model, shape = lowtide.load(TINY, entry="embed", device=arguments.device), [1, 4]
+    is_intact = measure_kept(model, shape, arguments.calls)
     measure_calls()
-
-
-if __name__ == "__main__":
-    main()
+    return is_intact

@@ -1,4 +1,4 @@
-"""Prints the card's name, and the GFLOP/s of a large matrix product in cuBLAS on random numbers, as JSON."""
+"""Prints, as JSON, the card's name and its peak: the GFLOP/s of a large product of random matrices in cuBLAS."""
 
 import json
 import time

@@ -1,6 +1,6 @@
-"""What many services do: load a model, keep each call's result, and in the end let go of everything.
+"""The program that the memory chart watches. Like many services, it keeps each call's result, and frees all at the end.
 
-python -m scripts.compare.keeping pytorch|pytorch-no-grad|lowtide MODEL INPUT.npy DEVICE
+python -m scripts.compare.retain_results pytorch|pytorch-no-grad|lowtide MODEL INPUT.npy DEVICE
 """
 
 import gc
@@ -50,5 +50,5 @@ if __name__ == "__main__":
         with_lowtide(model_file, np.load(input_file), device_name)
     else:
         with_pytorch(model_file, np.load(input_file), device_name, gradients=engine == "pytorch")
-    # Long enough for a watcher to see what is left.
+    # This gives `lowtide watch` time to sample the memory that is left.
     time.sleep(1.5)
