@@ -5,9 +5,12 @@
 //! picture that lacks one of those slices is taken to be damaged.
 
 use crate::bitstream::Coded;
+use crate::format::Format;
 
 #[derive(Default)]
 pub(super) struct Layout {
+    /// What has been learnt holds for this format alone.
+    format: Option<Format>,
     /// The addresses of the slices of the last picture, and of the last key picture.
     last: Vec<u32>,
     last_key: Vec<u32>,
@@ -18,6 +21,9 @@ pub(super) struct Layout {
 
 impl Layout {
     pub fn lacks_slice(&mut self, picture: &Coded) -> bool {
+        if self.format != Some(picture.format) {
+            *self = Self { format: Some(picture.format), ..Self::default() };
+        }
         let columns = picture.format.coded_width.div_ceil(picture.format.block_side) as u32;
         picture.headers.frame_slices().is_some_and(|slices| self.add(slices, picture.is_key, columns))
     }
