@@ -30,7 +30,7 @@ fn indices_out_of_range_fail_that_call_alone(setup: &Setup) {
 }
 
 fn a_check_that_passes_allocates_nothing(setup: &Setup) {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../python/tests/fixtures/checks/functions.pb");
+    let path = fixture("../../../../../python/tests/fixtures/checks/functions.pb");
     let mut options = setup.exact();
     options.outputs = Some(vec!["guarded_result".into()]);
     let model = lowtide::load(path, &setup.options(), &options).unwrap();
