@@ -2,7 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+mod redact;
+
 use std::fmt;
+
+pub use redact::redact;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use lowtide_error::{Result, bail, ensure};
+pub use lowtide_ir::Pixels;
 
 use crate::{FeedOptions, Orientation};
 
@@ -87,20 +88,6 @@ pub struct Format {
     pub dpb_frames: usize,
     pub colour: ColourTags,
     pub frame_rate: Option<f64>,
-}
-
-/// How a frame's bytes are arranged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Pixels {
-    /// `[H, W, 3]`.
-    #[default]
-    Rgb,
-    /// `[H, W, 3]`, as OpenCV has it.
-    Bgr,
-    /// `[H * 3 / 2, W]`: the decoder's own samples, luma and then interleaved chroma. It is for 8-bit 4:2:0 streams,
-    /// and is never cropped, scaled or turned.
-    Nv12,
 }
 
 /// From a picture to a frame, in this order:

@@ -37,7 +37,7 @@ use std::time::{Duration, Instant};
 
 use lowtide_os::lock;
 
-pub use address::{Address, is_camera, redact};
+pub use address::{Address, is_camera};
 pub use cpu::Cpu;
 pub use decoder::{Decoder, DecoderSetup, FrameMemory, Hardware, Picture, Sink};
 pub use feed::{Feed, Host};

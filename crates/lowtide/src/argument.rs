@@ -7,7 +7,8 @@ use lowtide_import::Parameter;
 use lowtide_ir::Tree;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::{Device, Tensor};
+use crate::device::Device;
+use crate::tensor::Tensor;
 
 /// A tensor, a plain value, or a tuple, list or dict of them.
 pub type Value<'a> = Tree<Tensor<'a>>;
@@ -58,7 +59,12 @@ pub(crate) fn bind<'t>(
         Some(name) => find_parameter(parameters, name),
         None => match positions.next() {
             Some(position) => Ok(position),
-            None => bail!(Input, "the model was given {} arguments, but {}", arguments.len(), takes(parameters)),
+            None => bail!(
+                Input,
+                "the model was given {} arguments, but {}",
+                arguments.len(),
+                describe_parameters(parameters)
+            ),
         },
     })
 }
@@ -71,11 +77,11 @@ pub(crate) fn find_parameter(parameters: &[Parameter], name: &str) -> Result<usi
     let exact = parameters.iter().position(|parameter| parameter.name == name);
     match exact.or_else(|| parameters.iter().position(|parameter| bare(&parameter.name) == bare(name))) {
         Some(index) => Ok(index),
-        None => bail!(Input, "the model has no input named {name:?}: {}", takes(parameters)),
+        None => bail!(Input, "the model has no input named {name:?}: {}", describe_parameters(parameters)),
     }
 }
 
-pub(crate) fn takes(parameters: &[Parameter]) -> String {
+pub(crate) fn describe_parameters(parameters: &[Parameter]) -> String {
     let names: Vec<_> = parameters.iter().map(|parameter| format!("{:?}", parameter.name)).collect();
     if names.is_empty() { "it takes none".to_owned() } else { format!("it takes {}", names.join(", ")) }
 }

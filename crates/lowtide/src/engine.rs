@@ -1,4 +1,8 @@
-//! What a runtime's handles share, and the ways in which its memory is given back.
+//! The state behind a runtime's handles: its resources and its open models.
+//!
+//! This file has the four ways in which a runtime gives memory back: trimming, closing one model, sleeping after the idle
+//! timeout, and closing. The first two take one lane at a time, so that other models' calls go on. The last two let go of
+//! the device, and so take all lanes.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -8,17 +12,19 @@ use lowtide_error::Result;
 use lowtide_os::{fork, interrupt, lock, trim_heap};
 
 use crate::device::Device;
-use crate::feeds::Feeds;
-use crate::lanes::{self, Lanes};
-use crate::ledgers::Ledgers;
 use crate::loaded::Loaded;
+#[cfg(feature = "video")]
+use crate::open_feeds::OpenFeeds;
+use crate::resources::lanes::{self, Lanes};
+use crate::resources::ledgers::Ledgers;
 use crate::source::Source;
 
 pub(crate) struct Engine {
     pub device: Device,
     pub ledgers: Ledgers,
     pub lanes: Lanes,
-    pub feeds: Feeds,
+    #[cfg(feature = "video")]
+    pub feeds: OpenFeeds,
     models: Mutex<Models>,
 }
 
@@ -31,7 +37,14 @@ struct Models {
 
 impl Engine {
     pub fn new(device: Device, ledgers: Ledgers, lanes: Lanes) -> Self {
-        Self { device, ledgers, lanes, feeds: Feeds::default(), models: Mutex::default() }
+        Self {
+            device,
+            ledgers,
+            lanes,
+            #[cfg(feature = "video")]
+            feeds: OpenFeeds::default(),
+            models: Mutex::default(),
+        }
     }
 
     pub fn add(&self, model: &Arc<Loaded>) -> Result<()> {
@@ -47,7 +60,8 @@ impl Engine {
         self.models().iter().for_each(|model| model.trim());
         self.lanes.keep_room(0);
         // Every lane is visited, so the calls that still ran evicted plans have ended when this returns.
-        (0..self.lanes.count()).try_for_each(|index| self.lanes.hold_nth(index)?.shrink_arena(self.largest_arena()))?;
+        (0..self.lanes.count())
+            .try_for_each(|index| self.lanes.acquire_nth(index)?.shrink_arena(self.largest_arena()))?;
         trim_heap();
         Ok(())
     }
@@ -59,7 +73,7 @@ impl Engine {
         lock(&self.models).open.retain(|other| !Arc::ptr_eq(other, model));
         self.lanes.keep_room(self.largest_arena());
         for index in (0..self.lanes.count()).filter(|&index| self.lanes.arena_bytes(index) > self.largest_arena()) {
-            let lane = interrupt::shielded(|| self.lanes.hold_nth(index));
+            let lane = interrupt::shielded(|| self.lanes.acquire_nth(index));
             // An arena that cannot shrink stays as it is, and stays on the books.
             lane.and_then(|mut lane| lane.shrink_arena(self.largest_arena())).ok();
         }
@@ -70,7 +84,7 @@ impl Engine {
     /// any call can go on. Otherwise it tells how long to wait before asking again. An open feed keeps the device.
     pub fn sleep_if_unused(&self, timeout: Duration, asleep: &AtomicBool) -> Duration {
         let _inside = fork::enter();
-        let mut all = match self.lanes.hold_all_if_unused(timeout) {
+        let mut all = match self.lanes.acquire_all_if_unused(timeout) {
             Ok(all) => all,
             Err(wait) => return wait,
         };
@@ -79,7 +93,7 @@ impl Engine {
             return timeout;
         }
         self.lanes.keep_room(self.largest_arena());
-        if self.feeds.is_empty() {
+        if !self.has_feeds() {
             self.lanes.release_device(&mut all);
             asleep.store(true, Ordering::SeqCst);
         } else {
@@ -94,7 +108,7 @@ impl Engine {
         lock(&self.models).is_closed = true;
         self.models().iter().for_each(|model| model.close());
         lock(&self.models).open = Vec::new();
-        let Ok(mut all) = interrupt::shielded(|| self.lanes.hold_all()) else { return };
+        let Ok(mut all) = interrupt::shielded(|| self.lanes.acquire_all()) else { return };
         self.lanes.release_device(&mut all);
         self.lanes.close();
         trim_heap();
@@ -119,6 +133,13 @@ impl Engine {
             trim_heap();
         }
         freed > 0
+    }
+
+    fn has_feeds(&self) -> bool {
+        #[cfg(feature = "video")]
+        return !self.feeds.is_empty();
+        #[cfg(not(feature = "video"))]
+        false
     }
 
     /// A copy of the list, so that no model is ever locked while the list is.

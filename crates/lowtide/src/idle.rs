@@ -5,10 +5,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use lowtide_error::{Result, error};
-use lowtide_os::Thread;
+use lowtide_os::{Thread, fork, lock};
 
 use crate::engine::Engine;
-use crate::{fork, lock};
 
 pub(crate) struct IdleTimer {
     timeout: Duration,

@@ -14,94 +14,69 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! # Features
+//!
+//! All are on by default. With `default-features = false, features = ["onnx"]`, only ONNX on the CPU is built.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs |
+//! | `video` | Cameras and videos, as feeds |
+//! | `onnx`, `tensorflow`, `torchscript`, `torch-export` | That model format |
 
-mod arena_map;
+// The files, from the bottom up. Each uses only those before it.
+//
+// 1. What callers give and get: `device`, `tensor`, `argument`, `options` and `report`. `guard` wraps every entry point.
+// 2. `files` reads a model's files so that no later change to them can alter a result.
+// 3. `resources` has what a runtime's models share: the ledgers, the open device and the lanes.
+// 4. `source` parses those files, and traces and compiles them for a call's arguments.
+// 5. `loaded` is an open model, with its weights and its plans. `planner` and `inspect` use a source without loading it.
+// 6. `engine` holds a runtime's models and resources, and `idle` puts it to sleep.
+// 7. The public handles: `runtime`, `model` and `feeds`.
+
 mod argument;
-mod batch;
-mod call;
 mod device;
 mod engine;
+#[cfg(feature = "video")]
 mod feeds;
 mod files;
-mod footprint;
-mod gate;
+mod guard;
 mod idle;
-mod lanes;
-mod ledgers;
+mod inspect;
 mod loaded;
 mod model;
-mod opened;
+#[cfg(feature = "video")]
+mod open_feeds;
 mod options;
-mod plan_cache;
-mod program;
+mod planner;
 mod report;
-mod residency;
+mod resources;
 mod runtime;
-mod sizes;
 mod source;
 mod tensor;
-mod weights;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
-
-pub use arena_map::{ArenaBlock, ArenaMap, ArenaStep, BlockRole};
 pub use argument::{Argument, Value};
-pub use batch::{LargestBatch, largest_batch};
 pub use device::Device;
+#[cfg(feature = "video")]
 pub use feeds::{Batch, Feed, FeedGroup, Frame, Frames};
 pub use files::ModelFile;
-pub use footprint::{MemoryPlan, plan};
+pub use inspect::{Inspection, inspect};
 pub use lowtide_compile::Precision;
-use lowtide_error::error;
-pub use lowtide_error::{Error, ErrorKind, Result, Shortfall};
+pub use lowtide_error::{Error, ErrorKind, Result, Shortfall, redact};
 pub use lowtide_import::{Description, Dimension, OperatorUse, Parameter};
 pub use lowtide_ir::{
-    Array, ChannelOrder, DType, Element, Image, ImageLayout, Interpolation, MAX_RANK, Rounding, Scalar, ShapeText,
-    TensorType, Tree, bf16, f16,
+    Array, ChannelOrder, DType, Element, Image, ImageLayout, Interpolation, MAX_RANK, Pixels, Rounding, Scalar,
+    ShapeText, TensorType, Tree, bf16, f16,
 };
 pub use lowtide_memory::{Bytes, Entry, Purpose};
 pub use lowtide_os::ProcessMemory;
 pub use lowtide_os::interrupt::interruptible;
-use lowtide_os::{fork, lock};
-pub use lowtide_video::{BatchRow, Codec, FeedOptions, FeedState, FeedStats, Pixels, Region, Transport, redact};
-pub use model::{Model, StepTime};
+#[cfg(feature = "video")]
+pub use lowtide_video::{BatchRow, Codec, FeedOptions, FeedState, FeedStats, Region, Transport};
+pub use model::{Model, StepTime, load};
 pub use options::{ModelOptions, RuntimeOptions};
+pub use planner::{ArenaBlock, ArenaMap, ArenaStep, BlockRole, LargestBatch, MemoryPlan, largest_batch, plan};
 pub use report::MemoryReport;
 pub use runtime::Runtime;
 pub use tensor::{Blob, Tensor};
-
-/// Loads a model in a runtime of its own, which closes with it.
-pub fn load(path: impl AsRef<Path>, runtime: &RuntimeOptions, model: &ModelOptions) -> Result<Model> {
-    let mut model = Runtime::new(runtime)?.load(path, model)?;
-    model.owns_runtime = true;
-    Ok(model)
-}
-
-/// What a model file holds.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Inspection {
-    pub description: Description,
-    /// Every operator that the model may reach. One that is not supported matters only if a call does reach it.
-    pub operators: Vec<OperatorUse>,
-}
-
-/// Reads a model file's description, without its weights.
-pub fn inspect(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Inspection> {
-    guarded(|| {
-        let source = source::Source::open(path.as_ref(), options, &ledgers::Ledgers::new(Device::Cpu, None), || false)?;
-        Ok(Inspection { description: Description::clone(&source.description), operators: source.operators()? })
-    })
-}
-
-/// Keeps forks waiting, sets the caller's floating-point mode aside, and turns a panic into an error: lowtide lives in
-/// someone else's process.
-fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _inside = fork::enter();
-    let _mode = lowtide_os::FloatMode::Standard.enter();
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(error!(Internal, "lowtide failed: {}. Please report this", text.unwrap_or("a panic with no message")))
-    })
-}

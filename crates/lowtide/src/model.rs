@@ -1,6 +1,7 @@
-//! A loaded model.
+//! The public handle of a loaded model: loading it, calling it and closing it.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,13 +9,19 @@ use lowtide_compile::Precision;
 use lowtide_error::{Result, bail, error};
 use lowtide_import::Description;
 use lowtide_ir::{TensorType, Tree};
-use lowtide_os::page_size;
+use lowtide_os::{fork, page_size};
 
-use crate::argument::result_device;
-use crate::lanes::Held;
-use crate::loaded::{Host, Loaded};
-use crate::plan_cache::Prepared;
-use crate::{Argument, Device, MemoryReport, ModelFile, Runtime, Tensor, Value, fork, guarded};
+use crate::argument::{Argument, Value, result_device};
+use crate::device::Device;
+use crate::files::ModelFile;
+use crate::guard::guarded;
+use crate::loaded::{Host, Loaded, Prepared};
+use crate::options::{ModelOptions, RuntimeOptions};
+use crate::report::MemoryReport;
+use crate::resources::lanes::LaneGuard;
+use crate::runtime::Runtime;
+use crate::source::Source;
+use crate::tensor::Tensor;
 
 /// A model in a [`Runtime`]. Any number of threads may call it. Dropping it closes it.
 ///
@@ -22,7 +29,8 @@ use crate::{Argument, Device, MemoryReport, ModelFile, Runtime, Tensor, Value, f
 /// nothing but their results.
 pub struct Model {
     runtime: Runtime,
-    pub(crate) owns_runtime: bool,
+    /// It came from [`load`], so closing it closes its runtime too.
+    owns_runtime: bool,
     loaded: Arc<Loaded>,
     files: Arc<[ModelFile]>,
 }
@@ -41,20 +49,39 @@ pub struct StepTime {
     pub time: Duration,
 }
 
-impl Model {
-    pub(crate) fn new(runtime: Runtime, loaded: Arc<Loaded>) -> Self {
-        let files = loaded.source().map(|source| source.files.loaded()).unwrap_or_default();
-        Self { runtime, owns_runtime: false, loaded, files }
-    }
+/// Loads a model in a runtime of its own, which closes with it.
+pub fn load(path: impl AsRef<Path>, runtime: &RuntimeOptions, model: &ModelOptions) -> Result<Model> {
+    let mut model = Runtime::new(runtime)?.load(path, model)?;
+    model.owns_runtime = true;
+    Ok(model)
+}
 
+impl Runtime {
+    /// Opens a model file, whatever its format. From here on, what happens to the file changes no result.
+    pub fn load(&self, path: impl AsRef<Path>, options: &ModelOptions) -> Result<Model> {
+        guarded(|| {
+            // No lane is held while the file is read, so that other models go on running.
+            let target = self.acquire_lane()?.backend()?.target(options.precision)?;
+            let source = Source::open(path.as_ref(), options, self.ledgers(), || self.empty_caches())?;
+            let loaded = Arc::new(Loaded::new(source, target, self)?);
+            // The runtime may have fallen asleep meanwhile, and this model must not be missed when it next does.
+            let _lane = self.acquire_lane()?;
+            self.engine().add(&loaded)?;
+            let files = loaded.source().map(|source| source.files.loaded()).unwrap_or_default();
+            Ok(Model { runtime: self.clone(), owns_runtime: false, loaded, files })
+        })
+    }
+}
+
+impl Model {
     /// Runs the model, and gives what its source gives: a tensor, or a tuple, list or dict.
     ///
     /// Results are on the GPU if an argument is, and otherwise on the host. They are complete when this returns.
     pub fn run(&self, arguments: &[Argument]) -> Result<Value<'static>> {
         let device = result_device(arguments);
-        self.with_plan(arguments, device, |prepared, held| {
-            let mut outputs = allocate_outputs(prepared, held, device)?;
-            prepared.run(held, arguments, &mut outputs, device, None)?;
+        self.with_plan(arguments, device, |prepared, lane| {
+            let mut outputs = allocate_outputs(prepared, lane, device)?;
+            prepared.run(lane, arguments, &mut outputs, device, None)?;
             let mut outputs = outputs.into_iter();
             prepared.outputs.try_map(&mut |_| outputs.next().ok_or_else(|| error!(Internal, "an output is missing")))
         })
@@ -72,7 +99,7 @@ impl Model {
     /// nothing. The outputs are contiguous, on one device, and of the types that [`Model::output_types`] gives.
     pub fn run_into(&self, arguments: &[Argument], outputs: &mut [Tensor]) -> Result<()> {
         let device = outputs.first().map_or_else(|| result_device(arguments), Tensor::device);
-        self.with_plan(arguments, device, |prepared, held| prepared.run(held, arguments, outputs, device, None))
+        self.with_plan(arguments, device, |prepared, lane| prepared.run(lane, arguments, outputs, device, None))
     }
 
     /// What [`Model::run`] would give, with types in place of tensors. It plans as a call does, and takes
@@ -97,11 +124,11 @@ impl Model {
             drop(lane);
             // One lane at a time, so that calls go on in the others.
             for index in 0..self.runtime.lanes().count() {
-                let held = &mut self.runtime.lanes().hold_nth(index)?;
-                drop(prepared.ready(held)?);
+                let lane = &mut self.runtime.lanes().acquire_nth(index)?;
+                drop(prepared.ready(lane)?);
                 if self.runtime.device() == Device::Cpu {
                     // The kernel backs a page only once it is written.
-                    let arena = held.lane()?.arena();
+                    let arena = lane.open_lane()?.arena();
                     (0..prepared.arena_bytes).step_by(page_size()).try_for_each(|page| arena.write(page, &[0]))?;
                 }
             }
@@ -112,10 +139,10 @@ impl Model {
     /// Runs the model once, timing each step.
     pub fn profile(&self, arguments: &[Argument]) -> Result<Vec<StepTime>> {
         let device = result_device(arguments);
-        self.with_plan(arguments, device, |prepared, held| {
-            let (mut outputs, steps) = (allocate_outputs(prepared, held, device)?, &prepared.plan.steps);
+        self.with_plan(arguments, device, |prepared, lane| {
+            let (mut outputs, steps) = (allocate_outputs(prepared, lane, device)?, &prepared.plan.steps);
             let mut times = vec![Duration::ZERO; steps.len()];
-            prepared.run(held, arguments, &mut outputs, device, Some(&mut times))?;
+            prepared.run(lane, arguments, &mut outputs, device, Some(&mut times))?;
             let timed = steps.iter().zip(times).map(|(step, time)| StepTime {
                 layer: step.origin.clone(),
                 kernel: step.kernel.name(),
@@ -173,7 +200,7 @@ impl Model {
         &self,
         arguments: &[Argument],
         results: Device,
-        body: impl FnOnce(&Prepared, &mut Held) -> Result<T>,
+        body: impl FnOnce(&Prepared, &mut LaneGuard) -> Result<T>,
     ) -> Result<T> {
         guarded(|| {
             let _pass = self.loaded.enter()?;
@@ -182,13 +209,13 @@ impl Model {
         })
     }
 
-    fn prepare(&self, arguments: &[Argument], results: Device) -> Result<(Arc<Prepared>, Held<'_>)> {
+    fn prepare(&self, arguments: &[Argument], results: Device) -> Result<(Arc<Prepared>, LaneGuard<'_>)> {
         self.loaded.prepare(arguments, results, &self.runtime)
     }
 }
 
-fn allocate_outputs(prepared: &Prepared, held: &Held, device: Device) -> Result<Vec<Tensor<'static>>> {
-    let backend = held.backend()?;
+fn allocate_outputs(prepared: &Prepared, lane: &LaneGuard, device: Device) -> Result<Vec<Tensor<'static>>> {
+    let backend = lane.backend()?;
     prepared.plan.outputs.iter().map(|port| Tensor::allocate(&port.ty, device, &*backend)).collect()
 }
 

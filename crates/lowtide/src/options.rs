@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use lowtide_compile::Precision;
 use lowtide_cpu::MAX_THREADS;
-use lowtide_cuda::CudaOptions;
 use lowtide_error::{Result, ensure};
 use lowtide_import::ImportOptions;
 use lowtide_ir::Image;
 
-use crate::Device;
+use crate::device::Device;
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -31,7 +30,7 @@ pub struct RuntimeOptions {
     /// True by default. If false, a CUDA context that lowtide creates has its stack limit at zero until the runtime
     /// closes or sleeps. That saves memory, but other code's GPU kernels with recursion or indirect calls then crash.
     pub keep_cuda_stack_limit: bool,
-    /// The GPU that [`plan`](crate::plan) is for, such as `T4` or `RTX 4090`, whatever the device. By default that is the
+    /// The GPU that [`plan`](crate::plan()) is for, such as `T4` or `RTX 4090`, whatever the device. By default that is the
     /// card that is present, and without one all known cards. A runtime ignores it.
     pub card: Option<String>,
     /// Folders in which to look for NVRTC before the usual places.
@@ -77,16 +76,6 @@ impl RuntimeOptions {
 
     pub fn with_card(self, name: impl Into<String>) -> Self {
         Self { card: Some(name.into()), ..self }
-    }
-
-    pub(crate) fn for_cuda(&self) -> CudaOptions {
-        CudaOptions {
-            ordinal: if let Device::Cuda(ordinal) = self.device { ordinal } else { 0 },
-            context: self.cuda_context,
-            lowers_stack_limit: !self.keep_cuda_stack_limit,
-            pays_for_context: None,
-            nvrtc_folders: self.nvrtc_folders.clone(),
-        }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

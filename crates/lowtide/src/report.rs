@@ -5,7 +5,7 @@ use std::fmt;
 use lowtide_memory::{Bytes, Entry};
 use lowtide_os::ProcessMemory;
 
-use crate::Device;
+use crate::device::Device;
 
 /// The ledger of a runtime's device, beside the figures of the operating system and the driver. It prints as a table.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,20 +1,22 @@
-//! A device, a limit, and the models that share them.
+//! The public handle of a runtime: a device, a memory limit, and the models that share them.
 
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 
 use lowtide_error::Result;
-use lowtide_os::ProcessMemory;
+use lowtide_os::{ProcessMemory, fork};
 
+use crate::device::Device;
 use crate::engine::Engine;
+use crate::guard::guarded;
 use crate::idle::IdleTimer;
-use crate::lanes::{Held, Lanes};
-use crate::ledgers::Ledgers;
-use crate::loaded::{Host, Loaded};
-use crate::opened::Opened;
-use crate::source::Source;
-use crate::{Device, MemoryReport, Model, ModelOptions, RuntimeOptions, Tensor, fork, guarded};
+use crate::loaded::Host;
+use crate::options::RuntimeOptions;
+use crate::report::MemoryReport;
+use crate::resources::lanes::{LaneGuard, Lanes};
+use crate::resources::ledgers::Ledgers;
+use crate::resources::open_device::OpenDevice;
+use crate::tensor::Tensor;
 
 /// Runs models on one device, within one memory limit. Its models share its threads and arenas.
 ///
@@ -23,6 +25,7 @@ use crate::{Device, MemoryReport, Model, ModelOptions, RuntimeOptions, Tensor, f
 #[derive(Clone)]
 pub struct Runtime(Arc<Owner>);
 
+/// What the handles share. It closes the engine when the last of them goes, although the idle timer still refers to it.
 struct Owner {
     engine: Arc<Engine>,
     timer: Option<IdleTimer>,
@@ -34,28 +37,14 @@ impl Runtime {
         guarded(|| {
             options.check()?;
             let ledgers = Ledgers::new(options.device, options.memory_limit);
-            let opened = Opened::new(options, &ledgers.device, None)?;
+            let opened = OpenDevice::new(options, &ledgers.device, None)?;
             let (device, description) = (opened.device, opened.backend.name());
             let lanes = Lanes::new(opened, options.clone(), ledgers.device.clone());
             let engine = Arc::new(Engine::new(device, ledgers, lanes));
             let runtime =
                 Self(Arc::new(Owner { engine, timer: options.idle_timeout.map(IdleTimer::new), description }));
-            runtime.hold_lane()?;
+            runtime.acquire_lane()?;
             Ok(runtime)
-        })
-    }
-
-    /// Opens a model file, whatever its format. From here on, what happens to the file changes no result.
-    pub fn load(&self, path: impl AsRef<Path>, options: &ModelOptions) -> Result<Model> {
-        guarded(|| {
-            // No lane is held while the file is read, so that other models go on running.
-            let target = self.hold_lane()?.backend()?.target(options.precision)?;
-            let source = Source::open(path.as_ref(), options, self.ledgers(), || self.empty_caches())?;
-            let loaded = Arc::new(Loaded::new(source, target, self)?);
-            // The runtime may have fallen asleep meanwhile, and this model must not be missed when it next does.
-            let _held = self.hold_lane()?;
-            self.engine().add(&loaded)?;
-            Ok(Model::new(self.clone(), loaded))
         })
     }
 
@@ -75,7 +64,7 @@ impl Runtime {
             if self.device() == Device::Cpu {
                 return Ok(host);
             }
-            let mut memory = self.hold_lane()?.backend()?.allocate(host.bytes().max(1))?;
+            let mut memory = self.acquire_lane()?.backend()?.allocate(host.bytes().max(1))?;
             memory.write(0, host.as_bytes()?)?;
             let copy = Tensor::owning(memory.address(), host.dtype(), host.shape(), self.device(), Box::new(memory))?;
             Ok(copy.with_pixels(tensor.pixels()))
@@ -137,8 +126,8 @@ impl Host for Runtime {
         &self.engine().lanes
     }
 
-    fn hold_lane(&self) -> Result<Held<'_>> {
-        let held = self.lanes().hold_one()?;
+    fn acquire_lane(&self) -> Result<LaneGuard<'_>> {
+        let held = self.lanes().acquire_any()?;
         self.0.timer.iter().try_for_each(|timer| timer.watch(&self.0.engine)).map(|()| held)
     }
 
@@ -157,6 +146,7 @@ impl Host for Runtime {
 
 impl Owner {
     fn close(&self) {
+        #[cfg(feature = "video")]
         self.engine.feeds.close();
         self.engine.close();
         self.timer.iter().for_each(IdleTimer::stop);

@@ -4,16 +4,14 @@ use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::Arc;
 
 use lowtide_compile::Backend;
 use lowtide_error::{Result, bail, ensure, error};
-use lowtide_ir::{Array, ChannelOrder, DType, Element, Layout, MAX_ELEMENTS, MAX_RANK, ShapeText, TensorType};
+use lowtide_ir::{Array, ChannelOrder, DType, Element, Layout, MAX_ELEMENTS, MAX_RANK, Pixels, ShapeText, TensorType};
 use lowtide_memory::Bytes;
 use lowtide_os::Mapping;
-use lowtide_video::{Lease, Pixels};
 
-use crate::Device;
+use crate::device::{Device, copy_to_host};
 
 /// From this size on, a tensor is mapped from the kernel, so that dropping it surely gives the memory back.
 const MAPPED_BYTES: usize = 128 << 10;
@@ -246,8 +244,11 @@ impl<'a> Tensor<'a> {
     }
 
     /// [`Frame::mark_shared`](crate::Frame::mark_shared), for the tensor of a frame or batch. Others need nothing.
+    #[cfg(feature = "video")]
     pub fn mark_shared(&self) {
-        if let Some(lease) = self.owner.as_ref().and_then(|owner| owner.downcast_ref::<Arc<Lease>>()) {
+        if let Some(lease) =
+            self.owner.as_ref().and_then(|owner| owner.downcast_ref::<std::sync::Arc<lowtide_video::Lease>>())
+        {
             lease.mark_shared();
         }
     }
@@ -307,11 +308,11 @@ impl<'a> Tensor<'a> {
             _ if buffer.is_empty() => return Ok(()),
             Device::Cpu => self.host_span()?,
             Device::Cuda(ordinal) if self.is_contiguous() => {
-                return lowtide_cuda::copy_to_host(ordinal, span.start, self.stream, buffer);
+                return copy_to_host(ordinal, span.start, self.stream, buffer);
             }
             Device::Cuda(ordinal) => {
                 let whole = fetched.insert(Tensor::zeros(DType::U8, &[span.len()])?).as_bytes_mut()?;
-                lowtide_cuda::copy_to_host(ordinal, span.start, self.stream, whole)?;
+                copy_to_host(ordinal, span.start, self.stream, whole)?;
                 whole
             }
         };

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lowtide_error::Result;
-use lowtide_ir::DType;
+use lowtide_ir::{DType, Pixels};
 use lowtide_video::{Label, Lease};
 
-use crate::{Device, Pixels, Tensor};
+use crate::device::Device;
+use crate::tensor::Tensor;
 
 /// A place in its feed's ring, which nothing overwrites until this is dropped. It stays valid after the feed and the
 /// runtime are closed.

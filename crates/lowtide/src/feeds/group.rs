@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lowtide_error::{Result, ensure};
-use lowtide_video::{Group, Lease};
+use lowtide_video::{BatchRow, Group, Lease};
 
-use super::frame::leased;
-use crate::{BatchRow, Blob, Feed, Frame, Runtime, Tensor};
+use super::Feed;
+use super::frame::{Frame, leased};
+use crate::runtime::Runtime;
+use crate::tensor::{Blob, Tensor};
 
 /// Short beside the time between two frames.
 const DEFAULT_PATIENCE: Duration = Duration::from_millis(10);

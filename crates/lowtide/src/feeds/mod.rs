@@ -1,23 +1,25 @@
-//! Cameras and videos in a runtime.
+//! The public handles of cameras and videos in a runtime. The work is done in `lowtide-video`.
 //!
-//! Nothing here waits for a feed while it is [inside](fork::enter), where the feed's thread may be waiting to get.
+//! A feed's thread pauses while the process forks, and a fork waits for every thread that is in [`guarded`] code. So
+//! nothing here may wait for a feed from such code, or the three would wait for each other.
 
 mod frame;
 mod group;
 
 use std::ffi::OsStr;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use lowtide_error::{Result, ensure, redact};
+use lowtide_video::{Address, Cpu, FeedOptions, FeedStats, Hardware, Host};
+
+use crate::guard::guarded;
+use crate::loaded::Host as _;
+use crate::resources::lanes::LaneGuard;
+use crate::runtime::Runtime;
 pub use frame::Frame;
 pub use group::{Batch, FeedGroup};
-use lowtide_error::{Result, ensure};
-use lowtide_video::{Address, Cpu, Hardware, Host};
-
-use crate::lanes::Held;
-use crate::loaded::Host as _;
-use crate::{FeedOptions, FeedStats, Runtime, fork, guarded, lock, redact};
 
 /// A camera or a video, whose frames come from a fixed ring on the runtime's device.
 ///
@@ -44,55 +46,15 @@ struct Owner {
     runtime: Runtime,
 }
 
-/// What a runtime must close before it lets go of its device.
-#[derive(Default)]
-pub(crate) struct Feeds(Mutex<Open>);
-
-#[derive(Clone, Default)]
-struct Open {
-    feeds: Vec<Arc<lowtide_video::Feed>>,
-    groups: Vec<Arc<lowtide_video::Group>>,
-    is_closed: bool,
-}
-
-impl Feeds {
-    pub fn is_empty(&self) -> bool {
-        self.with(|open| open.feeds.is_empty())
+/// What decodes on the lane's device: NVDEC on a GPU, and otherwise libavcodec.
+fn hardware(lane: &LaneGuard, options: &FeedOptions) -> Result<Arc<dyn Hardware>> {
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = lane.nvdec()? {
+        return Ok(Arc::new(gpu));
     }
-
-    pub fn close(&self) {
-        let open = self.with(|open| {
-            open.is_closed = true;
-            open.clone()
-        });
-        open.feeds.iter().for_each(|feed| feed.close());
-        open.groups.iter().for_each(|group| group.close());
-        self.with(|open| (open.feeds, open.groups) = (Vec::new(), Vec::new()));
-    }
-
-    fn with<T>(&self, body: impl FnOnce(&mut Open) -> T) -> T {
-        let _inside = fork::enter();
-        body(&mut lock(&self.0))
-    }
-}
-
-impl Open {
-    /// Two feeds of one source are still two owners in a report.
-    fn unused_name(&self, wanted: &str) -> Arc<str> {
-        let (mut name, mut number) = (wanted.to_owned(), 1);
-        while self.feeds.iter().any(|feed| **feed.name() == name) {
-            number += 1;
-            name = format!("{wanted} #{number}");
-        }
-        name.into()
-    }
-}
-
-fn hardware(held: &Held, options: &FeedOptions) -> Result<Arc<dyn Hardware>> {
-    Ok(match held.video()? {
-        Some(gpu) => Arc::new(gpu),
-        None => Arc::new(Cpu::new(&options.libavcodec_folders)?),
-    })
+    // Without the `cuda` feature, the lane's device is the CPU.
+    let _ = lane;
+    Ok(Arc::new(Cpu::new(&options.libavcodec_folders)?))
 }
 
 impl Runtime {
@@ -110,8 +72,8 @@ impl Runtime {
             let address = Address::parse(source.as_ref())?;
             let name = options.name.as_deref().map_or_else(|| address.to_string(), redact);
             // Held, so that the runtime cannot fall asleep without seeing this feed.
-            let (held, engine) = (self.hold_lane()?, self.engine());
-            let hardware = hardware(&held, options)?;
+            let (lane, engine) = (self.acquire_lane()?, self.engine());
+            let hardware = hardware(&lane, options)?;
             engine.feeds.with(|open| {
                 ensure!(!open.is_closed, Closed, "the runtime is closed. Make a new one");
                 let host = Host { hardware, ledger: engine.ledgers.device.clone(), name: open.unused_name(&name) };

@@ -9,14 +9,13 @@ use std::sync::{Arc, Mutex, Weak};
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{ByteSource, Decoder, Storage};
-use lowtide_os::interrupt;
+use lowtide_os::{interrupt, lock};
 
 use super::BLOCK;
 use super::copy::{self, FileCopy};
 use super::cursors::{Cursors, Stream};
 use super::guarded::GuardedFile;
 use super::remembered::Remembered;
-use crate::lock;
 
 /// Each stream starts on a cache line of the copy, as in PyTorch's archives.
 const ALIGNMENT: usize = 64;

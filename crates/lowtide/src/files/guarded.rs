@@ -6,13 +6,12 @@ use std::sync::Mutex;
 
 use lowtide_error::{Error, Result, error};
 use lowtide_ir::{ByteSource, Checksum, Storage};
-use lowtide_os::{HUGE_PAGE, Thread, interrupt};
+use lowtide_os::{HUGE_PAGE, Thread, interrupt, lock};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::BLOCK;
 use super::checks::{self, Checks, Part};
 use super::copy::{self, FileCopy};
-use crate::lock;
 
 /// The blocks that are read at once, and hashed while they are still in the cache.
 const PIECE: usize = 16;

@@ -22,12 +22,11 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use lowtide_error::Result;
 use lowtide_import::{DiskFiles, Files};
 use lowtide_ir::{ByteSource, Checksum, Decoder, Storage, fingerprint};
-use lowtide_os::page_size;
+use lowtide_os::{lock, page_size};
 
 use self::decoded::Decoded;
 use self::guarded::GuardedFile;
 use self::remembered::Remembered;
-use crate::lock;
 
 /// The unit of hashing, of decoding on demand and of giving back.
 const BLOCK: usize = 16 << 10;

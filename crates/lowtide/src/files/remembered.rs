@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use lowtide_error::Result;
 use lowtide_ir::ByteSource;
-
-use crate::lock;
+use lowtide_os::lock;
 
 /// For all the files of a model together.
 const MAX_BYTES: usize = 256 << 10;

@@ -6,7 +6,7 @@ use lowtide_compile::{Executable, Plan};
 use lowtide_ir::{TensorType, Tree};
 use lowtide_memory::Charge;
 
-use crate::weights::Bound;
+use super::weights::BoundWeights;
 
 /// The cache evicts plans when it holds more than this, though the latest two always stay.
 const CAPACITY_BYTES: usize = 4 << 20;
@@ -15,7 +15,7 @@ const CAPACITY_BYTES: usize = 4 << 20;
 pub(crate) struct Prepared {
     /// One for each lane, made when that lane first runs the plan.
     pub executables: Vec<Mutex<Option<Box<dyn Executable>>>>,
-    pub weights: Bound,
+    pub weights: BoundWeights,
     pub plan: Arc<Plan>,
     pub outputs: Arc<Tree<TensorType>>,
     pub arena_bytes: usize,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use lowtide_compile::{Memory, Target, Weight};
+use lowtide_compile::{Memory, Weight};
 use lowtide_memory::Charge;
 
 /// One allocation, holding the weights that one plan was the first to need.
@@ -23,22 +23,11 @@ pub(crate) struct Weights {
 
 /// A plan's weights, which stay allocated while this lives.
 #[derive(Default)]
-pub(crate) struct Bound {
+pub(crate) struct BoundWeights {
     pub addresses: Vec<usize>,
     /// The bytes of the blocks beyond the lasting one, which go when their plans do.
     pub own_bytes: usize,
     blocks: Vec<Arc<Block>>,
-}
-
-/// What a block of these weights takes from the device.
-pub(crate) fn block_bytes<'a>(weights: impl IntoIterator<Item = &'a Weight>, target: &dyn Target) -> usize {
-    let bytes = weights.into_iter().fold(0, |sum: usize, weight| sum.saturating_add(weight.bytes));
-    // A GPU's driver packs small allocations into pages that they share.
-    if bytes < target.page_bytes() / 2 {
-        bytes.next_multiple_of(4096)
-    } else {
-        bytes.next_multiple_of(target.page_bytes())
-    }
 }
 
 impl Weights {
@@ -65,8 +54,8 @@ impl Weights {
     }
 
     /// Every one of `wanted` is present.
-    pub fn bind(&self, wanted: &[Weight]) -> Option<Bound> {
-        let mut bound = Bound::default();
+    pub fn bind(&self, wanted: &[Weight]) -> Option<BoundWeights> {
+        let mut bound = BoundWeights::default();
         for weight in wanted {
             let (block, offset) = self.places.get(&weight.key)?;
             let block = block.upgrade()?;

@@ -7,11 +7,12 @@ use lowtide_error::{Result, error};
 use lowtide_memory::{Charge, Ledger, Purpose, Workspace};
 use lowtide_os::trim_heap;
 
+use super::weights::{BoundWeights, Weights};
 use crate::device::Device;
 use crate::files::ModelFiles;
-use crate::lanes::Held;
-use crate::ledgers::{Ledgers, over_limit};
-use crate::weights::{Bound, Weights, block_bytes};
+use crate::resources::lanes::LaneGuard;
+use crate::resources::ledgers::{Ledgers, over_limit};
+use crate::resources::sizes::block_bytes;
 
 /// By how much the file's copy and the weights together may pass their charge, as part of the fixed 16 MiB.
 const FREE_OVERLAP_BYTES: usize = 1 << 20;
@@ -90,7 +91,7 @@ impl Residency {
     }
 
     /// Makes those weights, and gives the addresses of all of the plan's.
-    pub fn provide(&mut self, plan: &Plan, packer: &mut Packer) -> Result<Bound> {
+    pub fn provide(&mut self, plan: &Plan, packer: &mut Packer) -> Result<BoundWeights> {
         let Packer { target, files, ledgers, .. } = *packer;
         let (name, is_first) = (self.name.clone(), matches!(self.stage, Stage::Loading { .. }));
         let missing = self.weights.missing(&plan.weights);
@@ -112,7 +113,7 @@ impl Residency {
                 if shares_with_copy && offset + growth > looked_at + FREE_OVERLAP_BYTES / 4 {
                     looked_at = offset;
                     let excess = (files.held_bytes() + offset + growth).saturating_sub(charged + FREE_OVERLAP_BYTES);
-                    make_way(excess, growth, &mut overlap, files, &ledgers.device);
+                    charge_overlap(excess, growth, &mut overlap, files, &ledgers.device);
                 }
                 packer.pack(weight, &mut *memory, offset).map(|()| offset + weight.bytes)
             })?;
@@ -133,7 +134,7 @@ impl Residency {
 
 /// Some weights, such as those that are stored transposed, are held twice until they are packed. This charges the
 /// `excess` that causes. Where there is no room for it, part of the copy goes, and is read from the file when needed.
-fn make_way(excess: usize, growth: usize, overlap: &mut Charge, files: &ModelFiles, ledger: &Ledger) {
+fn charge_overlap(excess: usize, growth: usize, overlap: &mut Charge, files: &ModelFiles, ledger: &Ledger) {
     overlap.grow_towards(excess);
     // The kernel has not yet counted the charged pages that the weight will touch.
     let short_in_cgroup = ledger.check_cgroup(growth).map_or_else(|over| over.needed - over.available, |()| 0);
@@ -146,13 +147,13 @@ pub(crate) struct Packer<'a, 'lanes> {
     pub files: &'a ModelFiles,
     pub ledgers: &'a Ledgers,
     pub workspace: &'a Workspace,
-    pub lane: &'a mut Held<'lanes>,
+    pub lane: &'a mut LaneGuard<'lanes>,
 }
 
 impl Packer<'_, '_> {
     fn pack(&mut self, weight: &Weight, memory: &mut dyn lowtide_compile::Memory, mut offset: usize) -> Result<()> {
         if let Some(bytes) = memory.on_host()
-            && weight.pack_in_place(self.lane.lane()?, self.workspace, &mut bytes[offset..][..weight.bytes])?
+            && weight.pack_in_place(self.lane.open_lane()?, self.workspace, &mut bytes[offset..][..weight.bytes])?
         {
             return Ok(());
         }

@@ -7,19 +7,22 @@ use std::time::Duration;
 use lowtide_compile::{Call, Executable};
 use lowtide_error::{Result, ensure, error};
 use lowtide_ir::ShapeText;
+use lowtide_os::lock;
 
-use crate::argument::for_each_tensor;
-use crate::lanes::{Held, Slot};
-use crate::plan_cache::Prepared;
-use crate::{Argument, Device, Tensor, lock};
+use super::plan_cache::Prepared;
+use crate::argument::{Argument, for_each_tensor};
+use crate::device::Device;
+use crate::resources::lanes::{LaneGuard, Slot};
+use crate::resources::overlap::{Span, check_apart};
+use crate::tensor::Tensor;
 
 impl Prepared {
     /// Makes this plan ready to run in a lane, if it is not yet.
-    pub fn ready(&self, held: &mut Held) -> Result<MutexGuard<'_, Option<Box<dyn Executable>>>> {
-        held.grow_arena(self.arena_bytes)?;
-        let mut executable = lock(&self.executables[held.slot.index]);
+    pub fn ready(&self, lane: &mut LaneGuard) -> Result<MutexGuard<'_, Option<Box<dyn Executable>>>> {
+        lane.grow_arena(self.arena_bytes)?;
+        let mut executable = lock(&self.executables[lane.slot.index]);
         if executable.is_none() {
-            *executable = Some(held.lane()?.prepare(&self.plan, &self.weights.addresses)?);
+            *executable = Some(lane.open_lane()?.prepare(&self.plan, &self.weights.addresses)?);
         }
         Ok(executable)
     }
@@ -27,16 +30,16 @@ impl Prepared {
     /// Runs the plan that was found for `arguments` and for results on `device`.
     pub fn run(
         &self,
-        held: &mut Held,
+        lane: &mut LaneGuard,
         arguments: &[Argument],
         outputs: &mut [Tensor],
         device: Device,
         timings: Option<&mut [Duration]>,
     ) -> Result<()> {
         self.check_outputs(outputs, device)?;
-        let mut executable = self.ready(held)?;
+        let mut executable = self.ready(lane)?;
         let executable = executable.as_deref_mut().ok_or_else(|| error!(Internal, "a plan is not ready"))?;
-        let Slot { addresses, streams, spans, .. } = &mut held.slot;
+        let Slot { addresses, streams, spans, .. } = &mut lane.slot;
         addresses.clear();
         streams.clear();
         spans.clear();
@@ -58,8 +61,8 @@ impl Prepared {
         // SAFETY: this lane prepared the executable, `self` holds its weights, and `ready` grew the arena. The plan was
         // compiled for these inputs' types, strides and devices, and the outputs were checked against it above. The
         // tensors are borrowed, the outputs exclusively, until the call returns.
-        let result = unsafe { held.lane()?.run(executable, Call { inputs, outputs, streams: &streams }, timings) };
-        (held.slot.addresses, held.slot.streams) = (addresses, streams);
+        let result = unsafe { lane.open_lane()?.run(executable, Call { inputs, outputs, streams: &streams }, timings) };
+        (lane.slot.addresses, lane.slot.streams) = (addresses, streams);
         result
     }
 
@@ -88,27 +91,4 @@ impl Prepared {
         }
         Ok(())
     }
-}
-
-/// The addresses of a call's tensor.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Span {
-    is_on_gpu: bool,
-    start: usize,
-    end: usize,
-    is_output: bool,
-}
-
-fn check_apart(spans: &mut [Span]) -> Result<()> {
-    spans.sort_unstable();
-    for on_device in spans.chunk_by(|a, b| a.is_on_gpu == b.is_on_gpu) {
-        let (mut any_end, mut output_end) = (0, 0);
-        for span in on_device {
-            let apart = span.start >= if span.is_output { any_end } else { output_end };
-            ensure!(apart, Input, "an output shares memory with an input or another output. Give it memory of its own");
-            any_end = any_end.max(span.end);
-            output_end = if span.is_output { span.end } else { output_end };
-        }
-    }
-    Ok(())
 }

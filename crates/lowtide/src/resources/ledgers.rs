@@ -7,8 +7,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use lowtide_error::{ErrorKind, Result};
 use lowtide_memory::{FREE_WORKSPACE_BYTES, Ledger, Workspace};
 
+use super::gate::Gate;
 use crate::device::Device;
-use crate::gate::Gate;
+
+/// The owner, in a ledger, of what belongs to no model.
+pub(crate) const RUNTIME: &str = "runtime";
 
 pub(crate) struct Ledgers {
     /// The runtime's limit applies to this one.

@@ -10,11 +10,10 @@ use lowtide_compile::{Backend, Lane};
 use lowtide_error::{Error, Result, error};
 use lowtide_memory::{Charge, Ledger, Purpose};
 use lowtide_os::{interrupt, lock};
-use lowtide_video::Gpu;
 
-use crate::call::Span;
-use crate::ledgers::over_limit;
-use crate::opened::{Opened, RUNTIME};
+use super::ledgers::{RUNTIME, over_limit};
+use super::open_device::OpenDevice;
+use super::overlap::Span;
 use crate::options::RuntimeOptions;
 
 /// So many callers can wait without the queue having to allocate.
@@ -24,7 +23,7 @@ pub(crate) struct Lanes {
     state: Mutex<State>,
     changed: Condvar,
     /// `None` while the runtime is asleep or closed.
-    opened: Mutex<Option<Opened>>,
+    opened: Mutex<Option<OpenDevice>>,
     pays_for_context: bool,
     options: RuntimeOptions,
     ledger: Ledger,
@@ -71,7 +70,7 @@ pub(crate) fn closed() -> Error {
 #[derive(Default)]
 pub(crate) struct Slot {
     pub index: usize,
-    /// Opened when it is first used.
+    /// OpenDevice when it is first used.
     lane: Option<Box<dyn Lane>>,
     arena_bytes: usize,
     /// Kept from call to call, so that a call need not allocate them.
@@ -81,13 +80,13 @@ pub(crate) struct Slot {
 }
 
 /// A lane, until this is dropped.
-pub(crate) struct Held<'a> {
+pub(crate) struct LaneGuard<'a> {
     lanes: &'a Lanes,
     pub slot: Slot,
 }
 
 impl Lanes {
-    pub fn new(opened: Opened, options: RuntimeOptions, ledger: Ledger) -> Self {
+    pub fn new(opened: OpenDevice, options: RuntimeOptions, ledger: Ledger) -> Self {
         let state = State {
             idle: (0..options.concurrency).rev().map(|index| Slot { index, ..Slot::default() }).collect(),
             is_closed: false,
@@ -118,21 +117,21 @@ impl Lanes {
         lock(&self.opened).as_ref()?.backend.card_bytes()
     }
 
-    pub fn hold_one(&self) -> Result<Held<'_>> {
-        self.in_turn(Want::Any, |idle, offered| Held { lanes: self, slot: idle.remove(offered) })
+    pub fn acquire_any(&self) -> Result<LaneGuard<'_>> {
+        self.acquire_in_turn(Want::Any, |idle, offered| LaneGuard { lanes: self, slot: idle.remove(offered) })
     }
 
-    pub fn hold_nth(&self, index: usize) -> Result<Held<'_>> {
-        self.in_turn(Want::Nth(index), |idle, offered| Held { lanes: self, slot: idle.remove(offered) })
+    pub fn acquire_nth(&self, index: usize) -> Result<LaneGuard<'_>> {
+        self.acquire_in_turn(Want::Nth(index), |idle, offered| LaneGuard { lanes: self, slot: idle.remove(offered) })
     }
 
     /// Waits for the calls in progress, and keeps new ones waiting.
-    pub fn hold_all(&self) -> Result<Vec<Held<'_>>> {
-        self.in_turn(Want::All, |idle, _| self.take_all(idle))
+    pub fn acquire_all(&self) -> Result<Vec<LaneGuard<'_>>> {
+        self.acquire_in_turn(Want::All, |idle, _| self.take_all(idle))
     }
 
     /// Every lane if none has been held for `timeout`, or else the least time until that can be so.
-    pub fn hold_all_if_unused(&self, timeout: Duration) -> Result<Vec<Held<'_>>, Duration> {
+    pub fn acquire_all_if_unused(&self, timeout: Duration) -> Result<Vec<LaneGuard<'_>>, Duration> {
         let mut state = lock(&self.state);
         let is_busy = state.idle.len() < self.count() || !state.queue.is_empty();
         match timeout.saturating_sub(if is_busy { Duration::ZERO } else { state.last_used.elapsed() }) {
@@ -141,12 +140,12 @@ impl Lanes {
         }
     }
 
-    fn take_all(&self, idle: &mut Vec<Slot>) -> Vec<Held<'_>> {
-        idle.drain(..).map(|slot| Held { lanes: self, slot }).collect()
+    fn take_all(&self, idle: &mut Vec<Slot>) -> Vec<LaneGuard<'_>> {
+        idle.drain(..).map(|slot| LaneGuard { lanes: self, slot }).collect()
     }
 
     /// Gives `take` the idle lanes, and the position of the one that is offered.
-    fn in_turn<T>(&self, want: Want, take: impl FnOnce(&mut Vec<Slot>, usize) -> T) -> Result<T> {
+    fn acquire_in_turn<T>(&self, want: Want, take: impl FnOnce(&mut Vec<Slot>, usize) -> T) -> Result<T> {
         let mut state = lock(&self.state);
         let ticket = state.next_ticket;
         state.next_ticket += 1;
@@ -201,14 +200,14 @@ impl Lanes {
 
     /// Joins the threads of `all` the lanes, unmaps their arenas and lets go of the device. No executable may remain.
     /// The next use opens them again.
-    pub fn release_device(&self, all: &mut [Held]) {
+    pub fn release_device(&self, all: &mut [LaneGuard]) {
         self.release_lanes(all);
         *lock(&self.opened) = None;
     }
 
     /// The same, but the device stays open.
-    pub fn release_lanes(&self, all: &mut [Held]) {
-        for Held { slot, .. } in all {
+    pub fn release_lanes(&self, all: &mut [LaneGuard]) {
+        for LaneGuard { slot, .. } in all {
             *slot = Slot { index: slot.index, ..Slot::default() };
         }
         let mut state = lock(&self.state);
@@ -226,21 +225,24 @@ impl Lanes {
     }
 }
 
-impl Held<'_> {
+impl LaneGuard<'_> {
     /// Wakes the device if it is asleep.
     pub fn backend(&self) -> Result<Arc<dyn Backend>> {
         let Lanes { opened, pays_for_context, options, ledger, .. } = self.lanes;
         let mut opened = lock(opened);
-        let awake = opened.take().map_or_else(|| Opened::new(options, ledger, Some(*pays_for_context)), Ok)?;
+        let awake = opened.take().map_or_else(|| OpenDevice::new(options, ledger, Some(*pays_for_context)), Ok)?;
         Ok(opened.insert(awake).backend.clone())
     }
 
-    pub fn video(&self) -> Result<Option<Gpu>> {
+    /// The GPU's video decoder, or `None` on the CPU.
+    #[cfg(all(feature = "cuda", feature = "video"))]
+    pub fn nvdec(&self) -> Result<Option<lowtide_video::Gpu>> {
         self.backend()?;
-        lock(&self.lanes.opened).as_mut().map_or(Ok(None), Opened::video)
+        lock(&self.lanes.opened).as_mut().map_or(Ok(None), |device| device.nvdec(&self.lanes.ledger))
     }
 
-    pub fn lane(&mut self) -> Result<&mut dyn Lane> {
+    /// The back end's lane, which is opened when it is first used.
+    pub fn open_lane(&mut self) -> Result<&mut dyn Lane> {
         let lane = self.slot.lane.take().map_or_else(|| self.backend()?.open_lane(), Ok)?;
         Ok(self.slot.lane.insert(lane).as_mut())
     }
@@ -258,7 +260,7 @@ impl Held<'_> {
 
     fn resize_arena(&mut self, bytes: usize) -> Result<()> {
         self.lanes.account(self.slot.index, bytes.max(self.slot.arena_bytes))?;
-        let resized = self.lane().and_then(|lane| lane.resize_arena(bytes));
+        let resized = self.open_lane().and_then(|lane| lane.resize_arena(bytes));
         if resized.is_ok() {
             self.slot.arena_bytes = bytes;
         }
@@ -266,7 +268,7 @@ impl Held<'_> {
     }
 }
 
-impl Drop for Held<'_> {
+impl Drop for LaneGuard<'_> {
     fn drop(&mut self) {
         let mut state = lock(&self.lanes.state);
         state.idle.push(std::mem::take(&mut self.slot));

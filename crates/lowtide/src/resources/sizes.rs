@@ -1,11 +1,23 @@
-//! What a plan and a device take. [`plan`](crate::plan) predicts and a runtime charges by this same arithmetic.
+//! What a plan and a device take. [`plan`](crate::plan()) predicts and a runtime charges by this same arithmetic.
 
 use lowtide_compile::{Buffer, Plan, Step, Target, Weight};
 
 use crate::device::Device;
 
+/// What the open device and its lanes take, without their arenas.
 pub(crate) fn device_bytes(target: &dyn Target, lanes: usize) -> usize {
     target.device_bytes() + lanes * target.lane_bytes()
+}
+
+/// What one allocation that holds these weights takes from the device.
+pub(crate) fn block_bytes<'a>(weights: impl IntoIterator<Item = &'a Weight>, target: &dyn Target) -> usize {
+    let bytes = weights.into_iter().fold(0, |sum: usize, weight| sum.saturating_add(weight.bytes));
+    // A GPU's driver packs small allocations into pages that they share.
+    if bytes < target.page_bytes() / 2 {
+        bytes.next_multiple_of(4096)
+    } else {
+        bytes.next_multiple_of(target.page_bytes())
+    }
 }
 
 /// The arena of one lane.

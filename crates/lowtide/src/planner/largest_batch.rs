@@ -7,9 +7,11 @@ use lowtide_error::{Error, ErrorKind, Result, error};
 use lowtide_import::{Dimension, Parameter};
 use lowtide_memory::Bytes;
 
-use crate::argument::bind;
-use crate::footprint::Planner;
-use crate::{Argument, ModelOptions, RuntimeOptions, Tensor, guarded};
+use super::Planner;
+use crate::argument::{Argument, bind};
+use crate::guard::guarded;
+use crate::options::{ModelOptions, RuntimeOptions};
+use crate::tensor::Tensor;
 
 /// Where the search stops, for models whose memory hardly depends on the batch.
 const MAX_BATCH: usize = 1 << 24;
@@ -26,7 +28,7 @@ pub struct LargestBatch {
     pub limited_by_memory: bool,
 }
 
-/// Finds the largest batch whose [plan](crate::plan) is within the options' memory limit. `None` if there is no limit,
+/// Finds the largest batch whose [plan](crate::plan()) is within the options' memory limit. `None` if there is no limit,
 /// or no batch: if the model refuses another size there though its file fixes none, or unrolls it as a sequence.
 ///
 /// The batch is the first axis of the first tensor, and of every other whose first axis has the same size, unless the

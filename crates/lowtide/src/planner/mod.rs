@@ -1,56 +1,30 @@
-//! The memory that a model needs, worked out before anything runs.
+//! Works out the memory that a model needs, before anything runs.
+//!
+//! It compiles the same plan as a runtime would, and sizes it with the same functions, so the total is exact.
 
-use std::fmt;
+mod arena_map;
+mod largest_batch;
+mod memory_plan;
+
 use std::path::Path;
 use std::sync::Arc;
 
-use lowtide_compile::{Backend, Precision, Step, Target};
-use lowtide_cuda::PlanningTargets;
+use lowtide_compile::{Backend, Step, Target};
 use lowtide_error::{Result, error};
-use lowtide_ir::{TensorType, Tree};
-use lowtide_memory::{Bytes, FREE_WORKSPACE_BYTES, Workspace};
+use lowtide_memory::{FREE_WORKSPACE_BYTES, Workspace};
 
-use crate::argument::result_device;
-use crate::ledgers::Ledgers;
-use crate::opened::cpu_backend;
-use crate::sizes::{arena_bytes, device_bytes, host_plan_bytes, plan_bytes};
+pub use self::arena_map::{ArenaBlock, ArenaMap, ArenaStep, BlockRole};
+pub use self::largest_batch::{LargestBatch, largest_batch};
+pub use self::memory_plan::MemoryPlan;
+use crate::argument::{Argument, result_device};
+use crate::device::Device;
+use crate::guard::guarded;
+use crate::options::{ModelOptions, RuntimeOptions};
+use crate::resources::cuda;
+use crate::resources::ledgers::Ledgers;
+use crate::resources::open_device::cpu_backend;
+use crate::resources::sizes::{arena_bytes, block_bytes, device_bytes, host_plan_bytes, plan_bytes};
 use crate::source::{Compiled, Source};
-use crate::weights::block_bytes;
-use crate::{ArenaMap, Argument, Device, ModelOptions, RuntimeOptions, guarded};
-
-/// What a runtime with this one model holds on its device, at one set of input shapes.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct MemoryPlan {
-    pub device: Device,
-    /// The GPU that it is for: a card's name, or `any known card`.
-    pub card: Option<String>,
-    pub precision: Precision,
-    /// A GPU's context and code, or the stacks of the CPU's threads. For a GPU it is an estimate.
-    pub device_bytes: usize,
-    /// What the model holds at any shape, and keeps when it is trimmed.
-    pub weights_bytes: usize,
-    /// The parsed file, from which plans are made. It is part of `weights_bytes` on the CPU, and of `host_bytes` on a GPU.
-    pub program_bytes: usize,
-    /// The compiled steps.
-    pub plan_bytes: usize,
-    /// Intermediate tensors and scratch, for all concurrent calls together.
-    pub arena_bytes: usize,
-    /// A memory limit of this size is enough. It exceeds the sum of the above only where loading or planning takes
-    /// more for a moment: the file holds more than the model uses, or the graph has many thousands of operations.
-    pub total_bytes: usize,
-    /// For a GPU, the most that lowtide takes on the host, apart from the driver and NVRTC. Most of it is the file's copy,
-    /// which goes at the first call. It is 0 for the CPU, whose total covers everything.
-    pub host_bytes: usize,
-    /// The results of one call. They are the caller's, and are not in the total.
-    pub output_bytes: usize,
-    pub outputs: Tree<TensorType>,
-    pub steps: usize,
-    /// The most scratch that one kernel takes, for all concurrent calls together. It is part of `arena_bytes`.
-    pub scratch_bytes: usize,
-    /// The arena of one call: where memory peaks, what is alive there, and how tightly it is packed.
-    pub arena: ArenaMap,
-}
 
 /// Plans a model for `arguments`, which may be [placeholders](crate::Tensor::placeholder). It reads no weights, and
 /// needs no GPU to plan for one: see [`RuntimeOptions::card`]. The options' memory limit is not applied.
@@ -82,9 +56,8 @@ impl Planner {
         let (device, card, targets) = if runtime.device == Device::Cpu && runtime.card.is_none() {
             (Device::Cpu, None, vec![cpu_backend(runtime)?.target(model.precision)?])
         } else {
-            let cuda = runtime.for_cuda();
-            let PlanningTargets { card, targets } = cuda.planning_targets(runtime.card.as_deref(), model.precision)?;
-            (Device::Cuda(cuda.ordinal), Some(card), targets)
+            let (card, targets) = cuda::planning_targets(runtime, model.precision)?;
+            (Device::Cuda(runtime.device.ordinal()), Some(card), targets)
         };
         Ok(Self { source, targets, card, device, lanes: runtime.concurrency, ledgers })
     }
@@ -155,45 +128,5 @@ impl Planner {
             scratch_bytes: arena.scratch_bytes().saturating_mul(lanes),
             arena,
         }
-    }
-}
-
-impl MemoryPlan {
-    /// The fields that are estimates. A GPU's driver does not say beforehand what its context and a recorded call will
-    /// take, so those are the allowances that a runtime charges. Kernels choose their scratch to suit the card.
-    pub fn estimates(&self) -> &'static [&'static str] {
-        match self.device {
-            Device::Cpu => &[],
-            _ => &["device_bytes", "plan_bytes", "scratch_bytes", "total_bytes"],
-        }
-    }
-
-    /// The table's labels and bytes. An indented label is part of the row before it.
-    pub fn rows(&self) -> Vec<(String, usize)> {
-        let mark = if self.estimates().is_empty() { "" } else { " (estimated)" };
-        let device = if self.device == Device::Cpu { "threads" } else { "context and code" };
-        let parts = [self.weights_bytes, self.arena_bytes, self.plan_bytes, self.device_bytes];
-        let loading = parts.into_iter().fold(self.total_bytes, usize::saturating_sub);
-        let mut rows = vec![("weights".to_owned(), self.weights_bytes)];
-        rows.extend((self.device == Device::Cpu).then(|| ("  parsed program".to_owned(), self.program_bytes)));
-        rows.extend([
-            ("arena".to_owned(), self.arena_bytes),
-            (format!("  scratch, at most{mark}"), self.scratch_bytes),
-            (format!("plan{mark}"), self.plan_bytes),
-            (format!("{device}{mark}"), self.device_bytes),
-        ]);
-        rows.extend((loading > 0).then(|| ("more while loading or planning".to_owned(), loading)));
-        rows.push((format!("total{mark}"), self.total_bytes));
-        rows.extend((self.host_bytes > 0).then(|| ("on the host, at most".to_owned(), self.host_bytes)));
-        rows.push(("results (yours, each call)".to_owned(), self.output_bytes));
-        rows
-    }
-}
-
-impl fmt::Display for MemoryPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "memory needed on {} in {}", self.device, self.precision)?;
-        self.card.iter().try_for_each(|card| write!(f, ", for {card}"))?;
-        self.rows().iter().try_for_each(|(label, bytes)| write!(f, "\n  {label:<30}{:>12}", Bytes(*bytes)))
     }
 }
