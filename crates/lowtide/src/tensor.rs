@@ -31,6 +31,8 @@ pub struct Tensor<'a> {
     stream: Option<usize>,
     writable: bool,
     pixels: Pixels,
+    /// What keeps the elements alive. It is `None` where they are borrowed.
+    #[cfg_attr(not(feature = "video"), expect(dead_code, reason = "it is only held, to be dropped"))]
     owner: Option<Box<dyn Any + Send + Sync>>,
     _borrow: PhantomData<&'a [u8]>,
 }

@@ -70,7 +70,7 @@ pub(crate) fn closed() -> Error {
 #[derive(Default)]
 pub(crate) struct Slot {
     pub index: usize,
-    /// OpenDevice when it is first used.
+    /// The back end's lane, which is `None` until it is first used.
     lane: Option<Box<dyn Lane>>,
     arena_bytes: usize,
     /// Kept from call to call, so that a call need not allocate them.
