@@ -1,4 +1,8 @@
-//! Who holds how many bytes, and the limit on their sum. Memory is charged here before it is allocated.
+//! Records who holds how many bytes, and keeps their sum within a limit. Memory is charged here before it is allocated.
+//!
+//! A charge has two sizes. Its *bytes* are what is really held, and appear in reports. Its *room* is a reservation
+//! under the limit that stays when the bytes are given back, so that a sleeping model can always wake. The limit
+//! applies to the larger of the two, which is what the charge has *claimed*.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,8 +25,11 @@ const GROWTH_PER_READING: usize = 1 << 20;
 pub enum Purpose {
     /// A GPU's context and code, or the stacks of threads.
     Device,
+    /// A model's packed weights, or before its first plan the copy of its file.
     Weights,
+    /// Compiled steps.
     Plans,
+    /// Intermediate tensors and the kernels' scratch.
     Arena,
     /// A camera's or video's decoder, frames and packets.
     Feed,
@@ -33,6 +40,7 @@ pub enum Purpose {
 }
 
 impl Purpose {
+    /// The purpose as reports spell it.
     pub fn name(self) -> &'static str {
         ["device", "weights", "plans", "arena", "feed", "program", "workspace"][self as usize]
     }
@@ -43,11 +51,13 @@ impl Purpose {
 pub struct Entry {
     /// A model's or feed's name, or `runtime`.
     pub owner: Arc<str>,
+    /// What the bytes are for.
     pub purpose: Purpose,
+    /// How many there are.
     pub bytes: usize,
 }
 
-/// Clones share one set of books.
+/// A list of charges and their limit. Clones are handles to the same ledger.
 #[derive(Clone, Debug, Default)]
 pub struct Ledger(Arc<Mutex<Books>>);
 
@@ -59,7 +69,7 @@ struct Books {
     /// How far `claimed` may grow before the cgroup is read again.
     cgroup_credit: usize,
     total: usize,
-    /// The total, and the room that is kept for what is asleep.
+    /// The sum of what all charges have claimed: the total, and the room that is kept for what is asleep.
     claimed: usize,
     peak: usize,
     held: BTreeMap<(Purpose, Arc<str>), usize>,
@@ -95,6 +105,7 @@ impl Books {
 }
 
 impl Ledger {
+    /// Makes an empty ledger. `None` is no limit.
     pub fn new(limit: Option<usize>) -> Self {
         Self(Arc::new(Mutex::new(Books { limit, ..Books::default() })))
     }
@@ -105,10 +116,12 @@ impl Ledger {
         Self(Arc::new(Mutex::new(Books { limit, cgroup, ..Books::default() })))
     }
 
+    /// The limit that the ledger was given.
     pub fn limit(&self) -> Option<usize> {
         self.books().limit
     }
 
+    /// The bytes that all charges hold.
     pub fn total(&self) -> usize {
         self.books().total
     }
@@ -118,6 +131,7 @@ impl Ledger {
         self.books().peak
     }
 
+    /// The bytes by owner and purpose.
     pub fn entries(&self) -> Vec<Entry> {
         self.books().entries()
     }
@@ -134,7 +148,7 @@ impl Ledger {
         if books.cgroup.is_some() { books.check(bytes) } else { Ok(()) }
     }
 
-    /// A charge of no bytes, to be resized.
+    /// Makes a charge of no bytes, which can then be resized.
     pub fn open(&self, owner: &Arc<str>, purpose: Purpose) -> Charge {
         Charge { ledger: self.clone(), account: (purpose, owner.clone()), bytes: 0, room: 0, is_capped: true }
     }
@@ -147,6 +161,7 @@ impl Ledger {
         charge
     }
 
+    /// Charges `bytes`, or fails if they do not fit.
     pub fn charge(&self, owner: &Arc<str>, purpose: Purpose, bytes: usize) -> Result<Charge, OverLimit> {
         let mut charge = self.open(owner, purpose);
         charge.resize(bytes)?;
@@ -158,7 +173,7 @@ impl Ledger {
     }
 }
 
-/// Bytes on the books until it is dropped. It lives beside the memory that it stands for.
+/// Bytes that count in a ledger until this is dropped. Keep it beside the memory that it stands for.
 #[derive(Debug)]
 pub struct Charge {
     ledger: Ledger,
@@ -169,11 +184,12 @@ pub struct Charge {
 }
 
 impl Charge {
+    /// The bytes that it holds.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// What it counts for against the limit.
+    /// What it counts for against the limit: the larger of its bytes and its room.
     pub fn claimed(&self) -> usize {
         self.claim_for(self.bytes)
     }
@@ -182,7 +198,7 @@ impl Charge {
         if self.is_capped { bytes.max(self.room) } else { 0 }
     }
 
-    /// Keeps up to `room` of what it has claimed from all others, however far it shrinks.
+    /// Reserves up to `room` of what it has claimed now, so that nobody else can take that, however far it shrinks.
     pub fn keep_room(&mut self, room: usize) {
         let mut books = self.ledger.books();
         books.claimed -= self.claimed();
@@ -190,7 +206,7 @@ impl Charge {
         books.claimed += self.claimed();
     }
 
-    /// Changes nothing if the new size does not fit.
+    /// Changes the bytes that it holds. It fails, and changes nothing, if they do not fit.
     pub fn resize(&mut self, bytes: usize) -> Result<(), OverLimit> {
         let mut books = self.ledger.books();
         let growth = self.claim_for(bytes).saturating_sub(self.claimed());
@@ -245,12 +261,15 @@ impl Drop for Charge {
 /// A request that does not fit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OverLimit {
+    /// The further bytes that were asked for.
     pub needed: usize,
+    /// The bytes that were left.
     pub available: usize,
+    /// The limit that applied.
     pub limit: usize,
     /// The limit is that of the process's cgroup, and not the runtime's own.
     pub is_cgroup: bool,
-    /// Those who hold the most, largest first.
+    /// The entries that hold the most, largest first.
     pub largest: Vec<Entry>,
 }
 

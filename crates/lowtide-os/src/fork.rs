@@ -1,8 +1,9 @@
 //! Lets a process fork at any moment.
 //!
-//! A child has only the thread that forked, so a lock or a lane that another thread held would never come back. A fork
-//! therefore waits until no thread is inside lowtide, and holds new ones at the door. Spawning a program the usual way
-//! (`posix_spawn`, `vfork`) runs no handlers and does not wait.
+//! A child has only the thread that forked, so a lock or a lane that another thread held would never come back. A
+//! thread therefore counts itself as *inside* while it holds such things. A fork waits until no thread is inside, and
+//! no thread can enter while a fork waits. Spawning a program the usual way (`posix_spawn`, `vfork`) runs no handlers
+//! and does not wait.
 
 use std::cell::Cell;
 use std::sync::Once;
@@ -19,11 +20,12 @@ thread_local! {
     static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Keeps forks waiting while it lives.
+/// A guard that keeps forks waiting while it lives. Guards may nest.
 pub struct Inside {
     is_outermost: bool,
 }
 
+/// Counts this thread as inside, after waiting for any fork that has already begun.
 pub fn enter() -> Inside {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers touch only atomics. The C library forgets them if this library is unloaded.
@@ -54,7 +56,7 @@ pub fn step_outside<T>(wait: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Differs between a process and its forked children.
+/// A number that differs between a process and its forked children, by which an object can tell that it was inherited.
 pub fn generation() -> usize {
     GENERATION.load(SeqCst)
 }
@@ -68,7 +70,7 @@ impl Drop for Inside {
     }
 }
 
-/// Polls, since anything that could wake a sleeper has a lock of its own to be caught by the fork.
+/// Waits by polling. A condition variable would have a lock of its own, which the child could inherit shut.
 fn wait_for_zero(count: &AtomicUsize) {
     while count.load(SeqCst) != 0 {
         std::thread::sleep(Duration::from_micros(200));

@@ -4,8 +4,10 @@ use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
 
+/// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
 
+/// The size of an ordinary page.
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
@@ -24,7 +26,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// A mapping of no bytes maps nothing.
+    /// Maps `len` bytes. A length of zero maps nothing.
     pub fn new(len: usize) -> io::Result<Self> {
         if len == 0 {
             return Ok(Self::default());
@@ -38,7 +40,7 @@ impl Mapping {
         }
     }
 
-    /// For memory that will be used whole, where huge pages save page faults and address translation.
+    /// Maps memory that will be used whole, where huge pages save page faults and address translation.
     pub fn with_huge_pages(len: usize) -> io::Result<Self> {
         let mapping = Self::new(len)?;
         #[cfg(target_os = "linux")]
@@ -65,8 +67,8 @@ impl Mapping {
         Ok(())
     }
 
-    /// For memory of which little is touched, where a system that always uses huge pages would waste megabytes.
-    /// Those that it has already stay.
+    /// Stops the kernel from backing the mapping with further huge pages. Where little of it is touched, a system that
+    /// always uses them would waste megabytes.
     pub fn forbid_huge_pages(&self) {
         #[cfg(target_os = "linux")]
         self.advise(libc::MADV_NOHUGEPAGE);
@@ -78,7 +80,7 @@ impl Mapping {
         unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, page_size_hint) };
     }
 
-    /// Valid for reads and writes while the mapping lives and no slice of it is in use.
+    /// The start of the mapping. It is valid for reads and writes while the mapping lives and no slice of it is in use.
     pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
     }

@@ -16,7 +16,7 @@ const STACK_BYTES: usize = 8 << 20;
 
 type Body<'a> = (&'static CStr, Box<dyn Fn() + Send + Sync + 'a>);
 
-/// Joined on drop, so its body must have been told to end.
+/// A running thread. Dropping it joins the thread, so its body must first have been told to end.
 pub struct Thread {
     id: libc::pthread_t,
     process: u32,
@@ -28,7 +28,7 @@ pub struct Thread {
 unsafe impl Send for Thread {}
 
 impl Thread {
-    /// A panic in `body` ends the thread, and nothing else.
+    /// Starts a thread with this name. A panic in `body` ends that thread, and nothing else.
     pub fn spawn(name: &'static CStr, body: impl Fn() + Send + Sync + 'static) -> io::Result<Self> {
         Self::start((name, Box::new(body)))
     }

@@ -1,4 +1,5 @@
-//! A call's arguments, and what about them decides its plan.
+//! A call's arguments: how they are matched to the model's parameters, and the signature by which a call finds its
+//! plan.
 
 use std::hash::{Hash, Hasher};
 
@@ -16,11 +17,14 @@ pub type Value<'a> = Tree<Tensor<'a>>;
 /// One argument of a call, by position or by name. Plain values are traced into the plan, as shapes are.
 #[derive(Debug)]
 pub struct Argument<'a> {
+    /// The parameter that it is for. `None` takes the next one in order.
     pub name: Option<&'a str>,
+    /// What the model is given.
     pub value: Value<'a>,
 }
 
 impl<'a> Argument<'a> {
+    /// Makes an argument for the parameter with this name.
     pub fn named(name: &'a str, value: impl Into<Self>) -> Self {
         Self { name: Some(name), value: value.into().value }
     }
@@ -69,6 +73,7 @@ pub(crate) fn bind<'t>(
     })
 }
 
+/// The index of the parameter with this name.
 pub(crate) fn find_parameter(parameters: &[Parameter], name: &str) -> Result<usize> {
     // To TensorFlow, `name` and `name:0` are one tensor.
     fn bare(name: &str) -> &str {
@@ -81,6 +86,7 @@ pub(crate) fn find_parameter(parameters: &[Parameter], name: &str) -> Result<usi
     }
 }
 
+/// The end of an error message, which lists the model's parameters.
 pub(crate) fn describe_parameters(parameters: &[Parameter]) -> String {
     let names: Vec<_> = parameters.iter().map(|parameter| format!("{:?}", parameter.name)).collect();
     if names.is_empty() { "it takes none".to_owned() } else { format!("it takes {}", names.join(", ")) }
@@ -93,8 +99,10 @@ pub(crate) fn result_device(arguments: &[Argument]) -> Device {
     device
 }
 
-/// Equal for two calls exactly when one plan serves both. It allocates nothing unless an argument decides a shape and
-/// is strided or on the GPU.
+/// A hash of all that a plan depends on: the arguments' types, strides, devices and plain values, and the elements of
+/// those that decide a shape. It is equal for two calls exactly when one plan serves both.
+///
+/// It allocates nothing, unless an argument decides a shape and is strided or on the GPU.
 pub(crate) fn signature(parameters: &[Parameter], arguments: &[Argument], results: Device) -> Result<u128> {
     let mut hasher = Xxh3Default::new();
     results.hash(&mut hasher);

@@ -47,6 +47,7 @@ impl Engine {
         }
     }
 
+    /// Registers a newly loaded model, or fails if the runtime is closing.
     pub fn add(&self, model: &Arc<Loaded>) -> Result<()> {
         let mut models = lock(&self.models);
         if models.is_closed {
@@ -56,6 +57,7 @@ impl Engine {
         Ok(())
     }
 
+    /// Drops every plan and shrinks the arenas. The models keep their weights.
     pub fn trim(&self) -> Result<()> {
         self.models().iter().for_each(|model| model.trim());
         self.lanes.keep_room(0);
@@ -103,6 +105,7 @@ impl Engine {
         timeout
     }
 
+    /// Waits for the calls in progress, closes every model, and lets go of the device.
     pub fn close(&self) {
         let _inside = fork::enter();
         lock(&self.models).is_closed = true;
@@ -114,6 +117,7 @@ impl Engine {
         trim_heap();
     }
 
+    /// Evicts all but the latest plan of every model, and tells whether there were any.
     pub fn evict_older_plans(&self) -> bool {
         self.models().iter().filter(|model| model.evict_older_plans()).count() > 0
     }
@@ -151,6 +155,7 @@ impl Engine {
         self.models().into_iter().filter_map(|model| model.source())
     }
 
+    /// The largest arena that any open model has needed since it was last trimmed.
     fn largest_arena(&self) -> usize {
         self.models().iter().map(|model| model.largest_arena()).max().unwrap_or(0)
     }

@@ -1,4 +1,7 @@
-//! The thread that puts an unused runtime to sleep. It runs only while there is something to give back.
+//! The thread that puts an unused runtime to sleep.
+//!
+//! The thread exists only while there is something to give back. It ends once the runtime is asleep, and the next call
+//! starts another, so a sleeping runtime has no threads at all.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
@@ -14,16 +17,19 @@ pub(crate) struct IdleTimer {
     watcher: Mutex<Option<Watcher>>,
 }
 
+/// One run of the timer's thread.
 struct Watcher {
-    /// Joined on drop.
+    /// Dropping this joins the thread.
     _thread: Thread,
     signal: Arc<Signal>,
+    /// The fork generation that started the thread. A forked child has no such thread, and starts its own.
     generation: usize,
 }
 
+/// How the timer and its thread tell each other that the thread is to end.
 #[derive(Default)]
 struct Signal {
-    /// Set by either side: the thread is to end, or has decided to.
+    /// The timer sets this to stop the thread, and the thread sets it when it has put the runtime to sleep.
     ending: AtomicBool,
     waiting: Mutex<()>,
     woken: Condvar,
@@ -34,7 +40,7 @@ impl Signal {
         self.ending.load(Ordering::SeqCst)
     }
 
-    /// Waits, and says whether it is time to end.
+    /// Sleeps for up to `time`, and tells whether the thread is to end.
     fn ends_within(&self, time: Duration) -> bool {
         drop(self.woken.wait_timeout_while(lock(&self.waiting), time, |()| !self.is_ending()));
         self.is_ending()
@@ -75,7 +81,8 @@ impl IdleTimer {
         Ok(())
     }
 
-    /// Joins the thread. The caller is not [inside](fork::enter), where the thread could be waiting to get.
+    /// Joins the thread. The caller must not be [holding up forks](fork::enter): a waiting fork would block the thread,
+    /// which would then never end.
     pub fn stop(&self) {
         let watcher = {
             let _inside = fork::enter();

@@ -39,13 +39,15 @@ pub struct Model {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StepTime {
-    /// The source's layer.
+    /// The layer of the model file that the step comes from.
     pub layer: Arc<str>,
+    /// The kind of kernel, such as `conv`.
     pub kernel: &'static str,
-    /// Of its result, as the kernel sees it.
+    /// The shape of the step's result, as the kernel sees it.
     pub shape: Vec<usize>,
     /// The arithmetic in its products, at two operations for each multiply-add.
     pub flops: u64,
+    /// How long the step took.
     pub time: Duration,
 }
 
@@ -159,6 +161,7 @@ impl Model {
         &self.loaded.name
     }
 
+    /// The model's format, inputs and outputs, as its file declares them.
     pub fn description(&self) -> &Description {
         &self.loaded.description
     }
@@ -168,15 +171,17 @@ impl Model {
         &self.files
     }
 
+    /// The arithmetic that its convolutions and matrix products use.
     pub fn precision(&self) -> Precision {
         self.loaded.target.precision()
     }
 
+    /// The runtime that the model is in.
     pub fn runtime(&self) -> &Runtime {
         &self.runtime
     }
 
-    /// The memory of the model's whole runtime.
+    /// Reports the memory of the model's whole runtime.
     pub fn memory(&self) -> MemoryReport {
         self.runtime.memory()
     }
@@ -191,11 +196,14 @@ impl Model {
         }
     }
 
+    /// Whether the model, or its runtime, has been closed.
     pub fn is_closed(&self) -> bool {
         let _inside = fork::enter();
         self.loaded.source().is_none()
     }
 
+    /// Finds or makes the plan for `arguments`, takes a lane, and runs `body` with both. The model cannot close
+    /// meanwhile.
     fn with_plan<T>(
         &self,
         arguments: &[Argument],

@@ -11,11 +11,14 @@ use lowtide_ir::Image;
 
 use crate::device::Device;
 
+/// The choices for a [`Runtime`](crate::Runtime).
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct RuntimeOptions {
+    /// Where the models run. The default is the CPU.
     pub device: Device,
-    /// The most bytes that the runtime may hold on its device. Results are the caller's, and do not count.
+    /// The most bytes that the runtime may hold on its device. Results are the caller's, and do not count. Without a
+    /// limit, the room that is left in the process's cgroup caps the host's memory.
     pub memory_limit: Option<usize>,
     /// CPU threads for each call, the caller's included. By default the process's cores are shared out among
     /// `concurrency` calls.
@@ -54,26 +57,32 @@ impl Default for RuntimeOptions {
 }
 
 impl RuntimeOptions {
+    /// Sets [`RuntimeOptions::device`].
     pub fn with_device(self, device: Device) -> Self {
         Self { device, ..self }
     }
 
+    /// Sets [`RuntimeOptions::memory_limit`].
     pub fn with_memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: Some(bytes), ..self }
     }
 
+    /// Sets [`RuntimeOptions::threads`].
     pub fn with_threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
 
+    /// Sets [`RuntimeOptions::concurrency`].
     pub fn with_concurrency(self, concurrency: usize) -> Self {
         Self { concurrency, ..self }
     }
 
+    /// Sets [`RuntimeOptions::idle_timeout`].
     pub fn with_idle_timeout(self, timeout: Duration) -> Self {
         Self { idle_timeout: Some(timeout), ..self }
     }
 
+    /// Sets [`RuntimeOptions::card`].
     pub fn with_card(self, name: impl Into<String>) -> Self {
         Self { card: Some(name.into()), ..self }
     }
@@ -102,6 +111,7 @@ impl RuntimeOptions {
     }
 }
 
+/// The choices for loading one model.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ModelOptions {
@@ -115,15 +125,17 @@ pub struct ModelOptions {
     pub entry: Option<String>,
     /// An ONNX or TensorFlow graph's inputs by name, in place of those that the file declares or implies.
     pub inputs: Option<Vec<String>>,
-    /// Its outputs by name, likewise.
+    /// The graph's outputs by name, in place of those that the file declares or implies.
     pub outputs: Option<Vec<String>>,
 }
 
 impl ModelOptions {
+    /// Sets [`ModelOptions::precision`].
     pub fn with_precision(self, precision: Precision) -> Self {
         Self { precision: Some(precision), ..self }
     }
 
+    /// Sets [`ModelOptions::image`].
     pub fn with_image(self, image: Image) -> Self {
         Self { image: Some(image), ..self }
     }

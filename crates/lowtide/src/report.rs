@@ -1,4 +1,4 @@
-//! What a runtime holds now.
+//! The report of what a runtime holds now, which [`Runtime::memory`](crate::Runtime::memory) gives.
 
 use std::fmt;
 
@@ -11,16 +11,21 @@ use crate::device::Device;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MemoryReport {
+    /// The device whose memory the entries describe.
     pub device: Device,
+    /// The bytes that each owner holds for each purpose.
     pub entries: Vec<Entry>,
+    /// The sum of the entries.
     pub total_bytes: usize,
     /// The highest total so far.
     pub peak_bytes: usize,
+    /// The runtime's limit, if it was given one.
     pub limit_bytes: Option<usize>,
     /// What a GPU's runtime holds on the host, apart from the driver and NVRTC. On the CPU, `entries` has everything.
     pub host_entries: Vec<Entry>,
+    /// The sum of `host_entries`.
     pub host_bytes: usize,
-    /// Of the whole process, where the operating system tells.
+    /// The whole process's memory on the host, if the operating system reports it.
     pub process: Option<ProcessMemory>,
     /// What the whole process holds on the GPU, where the driver tells. Containers often hide it.
     pub driver_bytes: Option<usize>,
@@ -42,7 +47,7 @@ impl MemoryReport {
         self.measured_bytes().map(|measured| measured as i64 - self.total_bytes as i64)
     }
 
-    /// The table's labels and figures.
+    /// The rows of the printed table, each as a label and a formatted figure.
     pub fn rows(&self) -> Vec<(String, String)> {
         let label = |entry: &Entry| format!("{} {}", entry.owner.escape_debug(), entry.purpose.name());
         let mut rows: Vec<_> =

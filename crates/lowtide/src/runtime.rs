@@ -33,6 +33,7 @@ struct Owner {
 }
 
 impl Runtime {
+    /// Opens the device that `options` name. It fails if the device is missing, or does not itself fit the limit.
     pub fn new(options: &RuntimeOptions) -> Result<Self> {
         guarded(|| {
             options.check()?;
@@ -48,16 +49,18 @@ impl Runtime {
         })
     }
 
+    /// The device that the runtime's models run on.
     pub fn device(&self) -> Device {
         self.engine().device
     }
 
-    /// Such as `CPU (AVX-512, 2 threads)`.
+    /// Describes the device for people, as in `CPU (AVX-512, 2 threads)`.
     pub fn device_description(&self) -> &str {
         &self.0.description
     }
 
-    /// A contiguous copy of `tensor` on this runtime's device. Like a result, it is the caller's.
+    /// Makes a contiguous copy of `tensor` on this runtime's device. Like a result, the copy belongs to the caller and
+    /// does not count against the limit.
     pub fn copy_to_device(&self, tensor: &Tensor) -> Result<Tensor<'static>> {
         guarded(|| {
             let host = tensor.to_host()?;
@@ -71,7 +74,7 @@ impl Runtime {
         })
     }
 
-    /// Every byte by owner, beside what the operating system and the driver report.
+    /// Lists every byte by owner, beside what the operating system and the driver report.
     pub fn memory(&self) -> MemoryReport {
         let (_inside, Engine { ledgers: Ledgers { device: ledger, host, .. }, lanes, .. }) =
             (fork::enter(), self.engine());
@@ -103,6 +106,7 @@ impl Runtime {
         self.0.close();
     }
 
+    /// Whether the runtime has been closed.
     pub fn is_closed(&self) -> bool {
         let _inside = fork::enter();
         self.engine().lanes.is_closed()

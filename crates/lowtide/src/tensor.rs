@@ -1,4 +1,7 @@
 //! Tensors that go into and come out of models.
+//!
+//! A tensor is a description (type, shape, strides and device) of memory that it may or may not own. The description is
+//! stored inline, so wrapping the caller's memory for a call allocates nothing.
 
 use std::any::Any;
 use std::fmt;
@@ -25,7 +28,7 @@ pub struct Tensor<'a> {
     rank: usize,
     shape: [usize; MAX_RANK],
     strides: [isize; MAX_RANK],
-    /// Of the element whose indices are all 0. A placeholder has none.
+    /// The address of the element whose indices are all 0. It is 0 for a placeholder.
     address: usize,
     device: Device,
     stream: Option<usize>,
@@ -37,15 +40,19 @@ pub struct Tensor<'a> {
     _borrow: PhantomData<&'a [u8]>,
 }
 
-/// Somebody else's memory, for [`Tensor::from_blob`].
+/// A description of memory that somebody else owns, for [`Tensor::from_blob`].
 #[derive(Clone, Copy, Debug)]
 pub struct Blob<'s> {
     /// The address of the element whose indices are all 0.
     pub address: usize,
+    /// The type of the elements.
     pub dtype: DType,
+    /// The size of each axis.
     pub shape: &'s [usize],
-    /// In elements; zero and negative ones are allowed. `None` is row-major with no gaps.
+    /// The distance between neighbours along each axis, in elements. Zero and negative strides are allowed. `None`
+    /// means row-major with no gaps.
     pub strides: Option<&'s [isize]>,
+    /// The device whose memory `address` points into.
     pub device: Device,
     /// A CUDA stream whose work so far must finish before the elements are touched. 0 is the default stream.
     pub stream: Option<usize>,
@@ -54,14 +61,14 @@ pub struct Blob<'s> {
 }
 
 impl<'s> Blob<'s> {
-    /// Contiguous, read-only host memory.
+    /// Describes contiguous, read-only memory on the host.
     pub fn new(address: usize, dtype: DType, shape: &'s [usize]) -> Self {
         Self { address, dtype, shape, strides: None, device: Device::Cpu, stream: None, writable: false }
     }
 }
 
 impl Tensor<'static> {
-    /// On the host.
+    /// Allocates a tensor of zeros on the host.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let bytes = Self::placeholder(dtype, shape)?.bytes();
         if bytes < MAPPED_BYTES {
@@ -73,12 +80,13 @@ impl Tensor<'static> {
         Self::owning(mapping.as_ptr() as usize, dtype, shape, Device::Cpu, Box::new(mapping))
     }
 
+    /// Takes over row-major `elements` without copying them. Their number must match `shape`.
     pub fn from_vec<T: Element + Send + Sync>(mut elements: Vec<T>, shape: &[usize]) -> Result<Self> {
         Tensor::from_slice(&elements, shape)?;
         Self::owning(elements.as_mut_ptr() as usize, T::DTYPE, shape, Device::Cpu, Box::new(elements))
     }
 
-    /// A copy of little-endian, row-major `bytes`, which need no alignment.
+    /// Copies little-endian, row-major `bytes`, which need no alignment.
     pub fn copy_from_bytes(bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Self> {
         Self::placeholder(dtype, shape)?.check_size(bytes.len())?;
         let mut tensor = Self::zeros(dtype, shape)?;
@@ -86,12 +94,12 @@ impl Tensor<'static> {
         Ok(tensor)
     }
 
-    /// A type with no elements behind it. It serves for planning, and cannot be run.
+    /// Makes a tensor that has a type but no elements. It serves for planning, and cannot be run.
     pub fn placeholder(dtype: DType, shape: &[usize]) -> Result<Self> {
         Self::describe(Blob::new(0, dtype, shape))
     }
 
-    /// With elements that hold anything.
+    /// Allocates a result on `device`. Its elements are unspecified until a call writes them.
     pub(crate) fn allocate(ty: &TensorType, device: Device, backend: &dyn Backend) -> Result<Self> {
         if device == Device::Cpu {
             return Self::zeros(ty.dtype, &ty.shape);
@@ -100,6 +108,7 @@ impl Tensor<'static> {
         Self::owning(memory.address(), ty.dtype, &ty.shape, device, Box::new(memory))
     }
 
+    /// Wraps contiguous memory at `address`, which stays valid for as long as `owner` lives.
     pub(crate) fn owning(
         address: usize,
         dtype: DType,
@@ -113,12 +122,13 @@ impl Tensor<'static> {
 }
 
 impl<'a> Tensor<'a> {
+    /// Borrows row-major `elements` as an input. Their number must match `shape`.
     pub fn from_slice<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
         let tensor = Self::describe(Blob::new(elements.as_ptr() as usize, T::DTYPE, shape))?;
         tensor.check_size(size_of_val(elements)).map(|()| tensor)
     }
 
-    /// For use as an output.
+    /// Borrows row-major `elements` so that a call can write its result into them.
     pub fn from_mut_slice<T: Element>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
         let tensor =
             Self::describe(Blob { writable: true, ..Blob::new(elements.as_mut_ptr() as usize, T::DTYPE, shape) })?;
@@ -147,6 +157,7 @@ impl<'a> Tensor<'a> {
         Ok(tensor)
     }
 
+    /// Checks a blob's rank and extent, and copies its description. It does not look at the address.
     fn describe(blob: Blob) -> Result<Self> {
         let Blob { address, dtype, shape: sizes, device, stream, writable, .. } = blob;
         let (rank, mut shape, mut strides) = (sizes.len(), [1; MAX_RANK], [0; MAX_RANK]);
@@ -176,27 +187,32 @@ impl<'a> Tensor<'a> {
         Ok(())
     }
 
+    /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape[..self.rank]
     }
 
-    /// In elements.
+    /// The distance between neighbours along each axis, in elements.
     pub fn strides(&self) -> &[isize] {
         &self.strides[..self.rank]
     }
 
+    /// The element type and the shape together.
     pub fn ty(&self) -> TensorType {
         TensorType { dtype: self.dtype, shape: self.shape().to_vec() }
     }
 
+    /// The device that holds the elements.
     pub fn device(&self) -> Device {
         self.device
     }
 
+    /// The CUDA stream whose queued work must finish before the elements are used, if there is one.
     pub fn stream(&self) -> Option<usize> {
         self.stream
     }
@@ -206,22 +222,24 @@ impl<'a> Tensor<'a> {
         self.address
     }
 
+    /// The number of elements.
     pub fn elements(&self) -> usize {
         self.shape().iter().product()
     }
 
-    /// Of the elements alone, without any gaps between them.
+    /// The size of the elements alone, without any gaps between them.
     pub fn bytes(&self) -> usize {
         self.elements() * self.dtype.size()
     }
 
-    /// Row-major with no gaps.
+    /// Whether the elements are in row-major order with no gaps.
     pub fn is_contiguous(&self) -> bool {
         let mut axes = self.shape().iter().zip(self.strides()).rev();
         axes.try_fold(1, |expected, (&size, &stride)| (stride == expected).then_some(expected * size.max(1) as isize))
             .is_some()
     }
 
+    /// Whether the tensor may serve as an output.
     pub fn is_writable(&self) -> bool {
         self.writable
     }
@@ -265,22 +283,25 @@ impl<'a> Tensor<'a> {
         Tensor { owner: None, _borrow: PhantomData, ..*self }
     }
 
-    /// The elements of a contiguous tensor on the host.
+    /// Borrows the elements of a contiguous tensor on the host. `T` must be its element type.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.check_element::<T>()?;
         Ok(bytemuck::try_cast_slice(self.as_bytes()?).unwrap_or_default())
     }
 
+    /// Borrows the elements of a contiguous, writable tensor on the host.
     pub fn as_slice_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         self.check_element::<T>()?;
         Ok(bytemuck::try_cast_slice_mut(self.as_bytes_mut()?).unwrap_or_default())
     }
 
+    /// Borrows the bytes of a contiguous tensor on the host.
     pub fn as_bytes(&self) -> Result<&[u8]> {
         ensure!(self.is_contiguous(), Input, "the tensor is strided. Use to_host() for a contiguous copy");
         self.host_span()
     }
 
+    /// Borrows the bytes of a contiguous, writable tensor on the host.
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
         ensure!(self.writable, Input, "the tensor is read-only");
         match self.as_bytes()?.len() {
@@ -290,13 +311,13 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    /// A contiguous copy on the host, from any device and layout.
+    /// Makes a contiguous copy on the host, from any device and layout.
     pub fn to_host(&self) -> Result<Tensor<'static>> {
         let mut copy = Tensor::zeros(self.dtype, self.shape())?.with_pixels(self.pixels);
         self.copy_to(copy.as_bytes_mut()?).map(|()| copy)
     }
 
-    /// A copy on the heap, whose elements can be read without knowing their type.
+    /// Makes a copy on the heap, whose elements can be read without knowing their type.
     pub fn to_array(&self) -> Result<Array> {
         let mut copy = Array::zeros(self.span().map(|_| self.ty())?);
         self.copy_to(copy.bytes_mut()).map(|()| copy)
@@ -337,7 +358,8 @@ impl<'a> Tensor<'a> {
         Ok(self.address.wrapping_add_signed(extent.start)..self.address.wrapping_add_signed(extent.end))
     }
 
-    /// In bytes, around [`Tensor::address`].
+    /// The bytes that the elements reach, as offsets from [`Tensor::address`]. A negative stride makes the start
+    /// negative.
     fn extent(&self) -> Range<isize> {
         let size = self.dtype.size() as isize;
         let reaches = self.shape().iter().zip(self.strides()).map(|(&len, stride)| (len as isize - 1) * stride * size);
@@ -348,6 +370,7 @@ impl<'a> Tensor<'a> {
         }
     }
 
+    /// All the bytes from the lowest element to the highest, gaps included.
     fn host_span(&self) -> Result<&[u8]> {
         match (self.device, self.span()?) {
             (Device::Cpu, span) if span.is_empty() => Ok(&[]),

@@ -30,7 +30,7 @@ fn run(runtime: &Runtime, case: &Case) -> Result<Tree<Array>> {
 }
 
 #[test]
-#[ignore = "needs the folder that scripts/fixtures/onnx_nodes.py writes, named by LOWTIDE_ONNX_NODES"]
+#[ignore = "needs the ONNX node cases"]
 fn every_case_matches_or_is_refused() {
     let folder = std::env::var_os("LOWTIDE_ONNX_NODES").expect("LOWTIDE_ONNX_NODES names the folder of cases");
     let (cases, runtime) = (cases::read(Path::new(&folder)), Runtime::new(&RuntimeOptions::default()).unwrap());

@@ -1,4 +1,4 @@
-//! One picture of a feed.
+//! One picture of a feed, lent from the feed's ring.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use lowtide_video::{Label, Lease};
 use crate::device::Device;
 use crate::tensor::Tensor;
 
-/// A place in its feed's ring, which nothing overwrites until this is dropped. It stays valid after the feed and the
+/// A picture in its feed's ring. Nothing overwrites it until it is dropped, and it stays valid after the feed and the
 /// runtime are closed.
 pub struct Frame {
     tensor: Tensor<'static>,
@@ -19,6 +19,7 @@ pub struct Frame {
     label: Label,
 }
 
+/// A tensor over a slot of a ring, which holds the slot for as long as it lives.
 pub(super) fn leased(lease: &Arc<Lease>, shape: &[usize], pixels: Pixels, device: Device) -> Result<Tensor<'static>> {
     Ok(Tensor::owning(lease.memory().address(), DType::U8, shape, device, Box::new(lease.clone()))?.with_pixels(pixels))
 }
@@ -35,22 +36,23 @@ impl Frame {
         &self.tensor
     }
 
-    /// The tensor holds the frame's place in the ring until it is dropped.
+    /// Gives the frame's tensor, which holds the frame's place in the ring until it is dropped.
     pub fn into_tensor(self) -> Tensor<'static> {
         self.tensor
     }
 
-    /// From 0. A gap is the frames that a live feed dropped.
+    /// The frame's number, counted from 0. A gap in the numbers shows frames that a live feed dropped.
     pub fn number(&self) -> u64 {
         self.label.number
     }
 
-    /// Since the feed's first frame, by the stream's clock. It never runs backwards.
+    /// The time since the feed's first frame, by the stream's clock. It never runs backwards.
     pub fn time(&self) -> Duration {
         self.label.time
     }
 
-    /// Says that its address goes to another GPU library, whose queued work must finish before the place is reused.
+    /// Notes that the frame's address is going to another GPU library. The work that this library queues must then
+    /// finish before the frame's place is reused.
     pub fn mark_shared(&self) {
         self.lease.mark_shared();
     }

@@ -1,4 +1,4 @@
-//! Many feeds, read as one.
+//! Reads several feeds together, as separate frames or as one batch.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::frame::{Frame, leased};
 use crate::runtime::Runtime;
 use crate::tensor::{Blob, Tensor};
 
-/// Short beside the time between two frames.
+/// How long a read waits for further cameras by default. It is short beside the time between two frames.
 const DEFAULT_PATIENCE: Duration = Duration::from_millis(10);
 
 /// Feeds of one runtime, read together. A camera that is lost or slow holds up none of the others.
@@ -26,6 +26,7 @@ pub struct FeedGroup {
 }
 
 impl FeedGroup {
+    /// Groups feeds of one runtime. There must be at least one, and none may appear twice.
     pub fn new(feeds: &[Feed]) -> Result<Self> {
         for (index, feed) in feeds.iter().enumerate() {
             let is_at_home = std::ptr::eq(feed.runtime().engine(), feeds[0].runtime().engine());
@@ -44,19 +45,20 @@ impl FeedGroup {
         self
     }
 
+    /// The feeds, in the order in which they were given.
     pub fn feeds(&self) -> &[Feed] {
         &self.feeds
     }
 
-    /// At most one frame of each feed, with the feed's index, and no copy. `None` once every feed has ended, failed or
-    /// been closed.
+    /// Reads at most one frame of each feed, with the feed's index, and copies nothing. It gives `None` once every feed
+    /// has ended, failed or been closed.
     pub fn read_frames(&self, timeout: Option<Duration>) -> Result<Option<Vec<(usize, Frame)>>> {
         let wrap = |(feed, frame)| Ok((feed, Frame::new(frame, self.runtime().device())?));
         self.group.read_frames(timeout, self.patience)?.map(|frames| frames.into_iter().map(wrap).collect()).transpose()
     }
 
-    /// The same, stacked on the device into one of the group's two buffers. A batch has frames of one size, and feeds of
-    /// different sizes take turns.
+    /// Reads as [`FeedGroup::read_frames`] does, and stacks the frames on the device into one of the group's two
+    /// buffers. A batch has frames of one size, so feeds of different sizes take turns.
     pub fn read(&self, timeout: Option<Duration>) -> Result<Option<Batch>> {
         let Some(batch) = self.group.read(timeout, self.patience)? else { return Ok(None) };
         let (lease, device) = (Arc::new(batch.lease), self.runtime().device());
@@ -106,17 +108,18 @@ impl Batch {
         &self.rows
     }
 
-    /// `[rows, H, W, 3]`.
+    /// The frames as `[rows, H, W, 3]`.
     pub fn tensor(&self) -> Tensor<'_> {
         self.tensor.view()
     }
 
-    /// `[feeds, H, W, 3]`, however many frames came, so that a model needs one plan. The further rows hold old frames.
+    /// The frames as `[feeds, H, W, 3]`, however many came, so that a model needs only one plan. The further rows hold
+    /// old frames.
     pub fn padded_tensor(&self) -> Tensor<'_> {
         self.padded.view()
     }
 
-    /// `[1, H, W, 3]`, for a model that cannot take the whole batch.
+    /// One frame as `[1, H, W, 3]`, for a model that cannot take the whole batch.
     pub fn row(&self, index: usize) -> Result<Tensor<'_>> {
         ensure!(index < self.rows.len(), Input, "the batch has {} rows, and none at {index}", self.rows.len());
         let (all, shape) = (&self.tensor, [&[1], &self.tensor.shape()[1..]].concat());
@@ -127,10 +130,12 @@ impl Batch {
         Ok(row?.with_pixels(all.pixels()))
     }
 
+    /// Gives [`Batch::tensor`] as a tensor that holds the batch's buffer until it is dropped.
     pub fn into_tensor(self) -> Tensor<'static> {
         self.tensor
     }
 
+    /// Gives [`Batch::padded_tensor`] as a tensor that holds the batch's buffer until it is dropped.
     pub fn into_padded_tensor(self) -> Tensor<'static> {
         self.padded
     }

@@ -99,12 +99,12 @@ impl Feed {
         self.0.feed.read(timeout)?.map(|frame| Frame::new(frame, self.0.runtime.device())).transpose()
     }
 
-    /// The frames to the end, or up to and including the first error.
+    /// Iterates over the frames until the end, or up to and including the first error.
     pub fn iter(&self) -> Frames<'_> {
         Frames(Some(self))
     }
 
-    /// As reports and messages show it. It holds no password.
+    /// The feed's name in reports and messages. It never holds a password.
     pub fn name(&self) -> &str {
         self.0.feed.name()
     }
@@ -114,10 +114,12 @@ impl Feed {
         self.0.feed.is_live()
     }
 
+    /// The feed's state, and its counts of frames and faults.
     pub fn stats(&self) -> FeedStats {
         self.0.feed.stats()
     }
 
+    /// The runtime that the feed is in.
     pub fn runtime(&self) -> &Runtime {
         &self.0.runtime
     }
@@ -128,6 +130,7 @@ impl Feed {
         self.0.close();
     }
 
+    /// Whether the feed, or its runtime, has been closed.
     pub fn is_closed(&self) -> bool {
         self.0.feed.is_closed()
     }
@@ -152,7 +155,7 @@ impl fmt::Debug for Feed {
     }
 }
 
-/// See [`Feed::iter`].
+/// The iterator that [`Feed::iter`] gives.
 #[derive(Debug)]
 pub struct Frames<'a>(Option<&'a Feed>);
 

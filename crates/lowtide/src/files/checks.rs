@@ -11,7 +11,7 @@ use lowtide_error::{Result, ensure};
 use lowtide_ir::Checksum;
 use sha1::{Digest, Sha1};
 
-/// Ranges by their starts. They never overlap, so no file can make a byte be summed twice.
+/// The checks by the start of their range. Ranges never overlap, so no file can make a byte be summed twice.
 #[derive(Default)]
 pub(super) struct Checks(BTreeMap<usize, Check>);
 
@@ -46,7 +46,7 @@ impl Checks {
         Ok(())
     }
 
-    /// From the last to the first.
+    /// The checks whose ranges overlap `range`, from the last to the first.
     pub fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = &Check> {
         let earlier = self.0.range(..range.end).rev().map(|(_, check)| check);
         earlier.take_while(move |check| !range.is_empty() && check.range.end > range.start)
@@ -85,7 +85,7 @@ impl Checks {
 }
 
 impl Check {
-    /// `read` shows the range's bytes to its argument, in order.
+    /// Verifies this check. `read` must call its argument with the range's bytes, in order.
     pub fn verify(&self, path: &Path, read: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<()>) -> Result<()> {
         let Some(mut crc) = empty_crc(self.checksum) else {
             let mut sha1 = Sha1::new();

@@ -1,4 +1,4 @@
-//! A file's copy in memory, which gives its blocks back one by one.
+//! A file's copy in memory, whose blocks go back to the system one by one as their weights are packed.
 
 use std::ops::Range;
 use std::path::Path;
@@ -9,10 +9,11 @@ use lowtide_os::{HUGE_PAGE, Mapping};
 
 use super::BLOCK;
 
-/// A huge page is given up once no more than this of it is still needed.
+/// A huge page is broken up into small ones once no more than this much of it is still needed.
 const REMNANT_BYTES: usize = HUGE_PAGE / 4;
 
-/// Memory for a copy of the file at `path`. Huge pages are faster to fill, but only if it `is_dense` do they cost no more.
+/// Maps memory for a copy of the file at `path`. Huge pages are faster to fill, but cost no more than small ones only
+/// if the copy `is_dense`, with no large holes.
 pub(super) fn map(len: usize, is_dense: bool, path: &Path) -> Result<Mapping> {
     let mapping =
         if is_dense { Mapping::with_huge_pages(len) } else { Mapping::new(len).inspect(Mapping::forbid_huge_pages) };

@@ -19,17 +19,17 @@ const MARKS: usize = 16;
 /// Bytes that a file holds in another form.
 pub(super) struct Stream {
     pub input: Storage,
-    /// It has decoded nothing.
+    /// A decoder at the start of the stream, from which others are forked.
     pub decoder: Box<dyn Decoder>,
     pub size: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Cursors {
-    /// The least recently used first, each with the block that it has just decoded.
+    /// The most recently used cursors, oldest first, each with the block that it has just decoded.
     latest: VecDeque<(Cursor, Vec<u8>)>,
     marks: VecDeque<Cursor>,
-    /// All that they have decoded.
+    /// The bytes that all cursors together have decoded.
     pub decoded_bytes: usize,
 }
 

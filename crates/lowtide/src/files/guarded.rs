@@ -1,4 +1,7 @@
-//! One file, whose every block gives what it gave the first time, or fails.
+//! One file of a model, guarded against changes.
+//!
+//! The file is read in blocks, and each block is hashed the first time that it is read. Any later read of that block
+//! gives the same bytes or fails, so a file that is overwritten in place can never change a result.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -16,7 +19,8 @@ use super::copy::{self, FileCopy};
 /// The blocks that are read at once, and hashed while they are still in the cache.
 const PIECE: usize = 16;
 
-/// The blocks that a thread takes at a time: whole huge pages, mostly, which it has the kernel clear.
+/// The blocks that one reading thread takes at a time. They are mostly whole huge pages, so that the threads also share
+/// the kernel's work of clearing those.
 const SHARE: usize = 256;
 
 /// The shares between two looks for an interrupt, which only the calling thread can see: about 50 ms of reading.
@@ -37,7 +41,7 @@ pub(super) struct GuardedFile {
 
 #[derive(Default)]
 struct State {
-    /// For each block, its hash at the first read, or 0 before that.
+    /// Each block's hash from when it was first read, or 0 if it has not been read yet.
     hashes: Vec<u64>,
     copy: FileCopy,
     /// The latest block that came from the file, and its index.
@@ -47,7 +51,7 @@ struct State {
     is_sealed: bool,
 }
 
-/// What one thread reads at a time.
+/// The part of the copy that one reading thread fills at a time.
 struct Share<'a> {
     first_block: usize,
     bytes: &'a mut [u8],
@@ -74,7 +78,7 @@ impl GuardedFile {
         self.file.size() as usize
     }
 
-    /// Its structures, four copies of its path, and a hash and a flag for each block.
+    /// An upper estimate of its heap: its structures, four copies of its path, and a hash and a flag for each block.
     pub fn heap_bytes(&self) -> usize {
         896 + 4 * self.path.as_os_str().len() + 9 * self.len().div_ceil(BLOCK)
     }
@@ -91,7 +95,8 @@ impl GuardedFile {
         hasher.digest128()
     }
 
-    /// Hashes the whole file, verifies its checksums and keeps a copy of it, but for `holes`, which are in order.
+    /// Hashes the whole file, verifies its checksums and copies it into memory. The copy leaves out `holes`, which are
+    /// in ascending order.
     pub fn take_copy(&self, holes: &[Range<usize>], threads: usize) -> Result<()> {
         // A huge page is resident as a whole, with any hole in it.
         let is_dense = self.len().saturating_sub(self.copy_bytes(holes)) <= HUGE_PAGE;
@@ -140,6 +145,7 @@ impl GuardedFile {
         lock(&self.state).latest = None;
     }
 
+    /// Reads and hashes one share. It must not allocate, since a thread that did would leave a malloc arena behind.
     fn read_shares<'a>(
         &self,
         shares: impl ExactSizeIterator<Item = Share<'a>> + Send,
@@ -185,7 +191,7 @@ impl GuardedFile {
         Ok(())
     }
 
-    /// Fills `bytes`, which are whole blocks or end with the file, and have these `hashes`.
+    /// Reads whole blocks into `bytes`, from block `first` on, and records or compares their `hashes`.
     fn read_blocks(&self, first: usize, bytes: &mut [u8], hashes: &mut [u64]) -> Result<()> {
         let was_read = hashes[0] != 0;
         self.file
@@ -206,7 +212,8 @@ impl GuardedFile {
         error!(Model, "{path} was overwritten after it was loaded, and this call needs more of it. Load it again")
     }
 
-    /// Verifies the checks of up to `max_bytes` that `range` touches. One that fails stays, and fails the next read too.
+    /// Verifies the checksums that cover any of `range`, unless they cover more than `max_bytes`. A check that fails
+    /// stays on the list, so it fails the next read too.
     fn verify(&self, range: Range<usize>, max_bytes: usize, state: &mut State) -> Result<()> {
         let due = state.checks.overlapping(range).filter(|check| check.range.len() <= max_bytes);
         for start in due.map(|check| check.range.start).collect::<Vec<_>>() {
@@ -217,7 +224,7 @@ impl GuardedFile {
         Ok(())
     }
 
-    /// Shows `visit` what each block has of `range`.
+    /// Calls `visit` with each block's part of `range`, in order.
     fn for_each_block(&self, mut range: Range<usize>, state: &mut State, mut visit: impl FnMut(&[u8])) -> Result<()> {
         while !range.is_empty() {
             let bytes = &self.block(range.start / BLOCK, state)?[range.start % BLOCK..];

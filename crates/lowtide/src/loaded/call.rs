@@ -17,7 +17,8 @@ use crate::resources::overlap::{Span, check_apart};
 use crate::tensor::Tensor;
 
 impl Prepared {
-    /// Makes this plan ready to run in a lane, if it is not yet.
+    /// Grows the lane's arena for this plan, and gives the plan's executable for that lane, making it if there is none
+    /// yet.
     pub fn ready(&self, lane: &mut LaneGuard) -> Result<MutexGuard<'_, Option<Box<dyn Executable>>>> {
         lane.grow_arena(self.arena_bytes)?;
         let mut executable = lock(&self.executables[lane.slot.index]);

@@ -34,19 +34,19 @@ pub(crate) struct Loaded {
     pub name: Arc<str>,
     pub description: Arc<Description>,
     pub target: Arc<dyn Target>,
-    /// Calls share it. Closing and sleeping take it alone.
+    /// Calls share this gate. Closing and sleeping take it alone.
     users: Gate,
-    /// It is held while a plan is made, so that threads which bring the same new shape plan it once.
+    /// This gate is taken alone while a plan is made, so that threads which bring the same new shape plan it only once.
     planning: Gate,
     plans: Mutex<PlanCache>,
-    /// `None` once the model is closed.
+    /// This is `None` once the model is closed.
     source: Mutex<Option<Arc<Source>>>,
-    /// Likewise. Only a thread that holds one of the gates alone locks it.
+    /// This too is `None` once the model is closed. Only a thread that has one of the gates alone locks it.
     residency: Mutex<Option<Residency>>,
 }
 
 impl Loaded {
-    /// Claims the weights and copies the files.
+    /// Claims room for the weights under the limit, and copies the model's files.
     pub fn new(source: Source, target: Arc<dyn Target>, host: &dyn Host) -> Result<Self> {
         let (name, description, source) = (source.name.clone(), source.description.clone(), Arc::new(source));
         let mut residency = Residency::new(&name, host.device(), &host.ledgers().device);
@@ -94,6 +94,7 @@ impl Loaded {
         Ok((prepared, host.acquire_lane()?))
     }
 
+    /// The types of the results for these arguments, if their plan is in the cache.
     pub fn planned_outputs(&self, arguments: &[Argument], results: Device) -> Option<Arc<Tree<TensorType>>> {
         let signature = signature(&self.description.inputs, arguments, results).ok()?;
         lock(&self.plans).outputs(signature)
@@ -112,7 +113,7 @@ impl Loaded {
         !evicted.is_empty()
     }
 
-    /// A plan that a call is running goes when that call ends.
+    /// Drops every plan. One that a call is running goes when that call ends.
     pub fn trim(&self) {
         let _evicted = std::mem::take(&mut *lock(&self.plans));
     }
@@ -138,6 +139,7 @@ impl Loaded {
         *lock(&self.source) = None;
     }
 
+    /// The error for using this model after it has been closed.
     pub fn closed(&self) -> Error {
         error!(Closed, "{} is closed. Load it again", self.name)
     }

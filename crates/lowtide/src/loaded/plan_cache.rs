@@ -13,7 +13,7 @@ const CAPACITY_BYTES: usize = 4 << 20;
 
 /// A plan with its weights in place. Its memory goes back when the cache and the calls that run it have all let go.
 pub(crate) struct Prepared {
-    /// One for each lane, made when that lane first runs the plan.
+    /// The plan as each lane runs it. An entry is made when that lane first runs the plan.
     pub executables: Vec<Mutex<Option<Box<dyn Executable>>>>,
     pub weights: BoundWeights,
     pub plan: Arc<Plan>,
@@ -36,9 +36,9 @@ impl Prepared {
 /// Methods that evict plans return them, so that the caller can drop them after it has unlocked the cache.
 #[derive(Default)]
 pub(crate) struct PlanCache {
-    /// The least recently used first.
+    /// The plans in order of use, with the least recently used first.
     plans: Vec<Arc<Prepared>>,
-    /// The most that a plan has needed since the last trim.
+    /// The largest arena that a plan has needed since the last trim.
     pub largest_arena: usize,
 }
 
@@ -50,10 +50,12 @@ impl PlanCache {
         self.plans.last().cloned()
     }
 
+    /// The types of a cached plan's results. Asking does not count as a use.
     pub fn outputs(&self, signature: u128) -> Option<Arc<Tree<TensorType>>> {
         self.plans.iter().rfind(|prepared| prepared.signature == signature).map(|prepared| prepared.outputs.clone())
     }
 
+    /// Adds a plan as the most recently used, and evicts the oldest ones if the cache is then too large.
     pub fn insert(&mut self, prepared: Arc<Prepared>) -> Vec<Arc<Prepared>> {
         self.largest_arena = self.largest_arena.max(prepared.arena_bytes);
         self.plans.push(prepared);
@@ -70,13 +72,13 @@ impl PlanCache {
         self.plans.iter().map(|prepared| prepared.device_bytes()).sum()
     }
 
-    /// The oldest plan that no call is using, or else the oldest.
+    /// Evicts the oldest plan that no call is using, or else the oldest of all.
     pub fn evict_one(&mut self) -> Option<Arc<Prepared>> {
         let unused = self.plans.iter().position(|prepared| Arc::strong_count(prepared) == 1);
         (!self.plans.is_empty()).then(|| self.plans.remove(unused.unwrap_or(0)))
     }
 
-    /// All but the latest and those that calls are using.
+    /// Evicts every plan but the latest and those that calls are using.
     pub fn evict_older(&mut self) -> Vec<Arc<Prepared>> {
         let older = ..self.plans.len().saturating_sub(1);
         self.plans.extract_if(older, |prepared| Arc::strong_count(prepared) == 1).collect()

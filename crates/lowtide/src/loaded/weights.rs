@@ -1,4 +1,7 @@
 //! A model's weights on its device: one copy of each, shared by all of its plans.
+//!
+//! Weights are allocated in blocks. The first plan's block stays for as long as the model is awake. A later plan finds
+//! most of its weights there by their keys, and gets a block of its own only for the rest.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -14,14 +17,14 @@ pub(crate) struct Block {
 
 #[derive(Default)]
 pub(crate) struct Weights {
-    /// By [`Weight::key`]: a block and an offset in it.
+    /// The block and the offset of each weight, by [`Weight::key`].
     places: HashMap<u128, (Weak<Block>, usize)>,
-    /// The first plan's block, which outlives it. Later ones mostly hold by-products of an input shape, and go with the
-    /// plans that use them.
+    /// The first plan's block, which outlives that plan. Later blocks mostly hold by-products of an input shape, and go
+    /// with the plans that use them.
     lasting: Option<Arc<Block>>,
 }
 
-/// A plan's weights, which stay allocated while this lives.
+/// The addresses of one plan's weights, which stay allocated while this lives.
 #[derive(Default)]
 pub(crate) struct BoundWeights {
     pub addresses: Vec<usize>,
@@ -31,6 +34,7 @@ pub(crate) struct BoundWeights {
 }
 
 impl Weights {
+    /// Those of `wanted` that no living block holds.
     pub fn missing<'a>(&self, wanted: &'a [Weight]) -> Vec<&'a Weight> {
         let is_present =
             |weight: &Weight| self.places.get(&weight.key).is_some_and(|(block, _)| block.strong_count() > 0);
@@ -49,11 +53,12 @@ impl Weights {
         block
     }
 
+    /// Makes `block` the one that outlives its plan.
     pub fn keep(&mut self, block: Option<Arc<Block>>) {
         self.lasting = block;
     }
 
-    /// Every one of `wanted` is present.
+    /// Finds the address of each of `wanted`. It gives `None` if one is missing.
     pub fn bind(&self, wanted: &[Weight]) -> Option<BoundWeights> {
         let mut bound = BoundWeights::default();
         for weight in wanted {

@@ -1,4 +1,4 @@
-//! What lies where in a plan's arena, and when.
+//! A map of a plan's arena for people to read: which tensor lies where, and during which steps.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,22 +10,27 @@ use lowtide_ir::TensorType;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ArenaMap {
-    /// Up to the end of the highest block. The arena itself is this, rounded up to the device's pages.
+    /// The offset at which the highest block ends. The arena itself is this, rounded up to the device's pages.
     pub packed_bytes: usize,
     /// The most bytes alive at once. No placement needs fewer.
     pub lower_bound_bytes: usize,
     /// The first step at which that many are alive. `None` for a plan with no steps.
     pub peak_step: Option<usize>,
+    /// The plan's steps, in order.
     pub steps: Vec<ArenaStep>,
+    /// Everything that has a place in the arena.
     pub blocks: Vec<ArenaBlock>,
 }
 
+/// One step of the plan.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ArenaStep {
-    /// The source's layer.
+    /// The layer of the model file that the step comes from.
     pub layer: Arc<str>,
+    /// The kind of kernel, such as `conv`.
     pub kernel: &'static str,
+    /// The bytes of all the blocks that are in use during the step.
     pub alive_bytes: usize,
 }
 
@@ -33,21 +38,30 @@ pub struct ArenaStep {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ArenaBlock {
-    /// The source's layer that makes it.
+    /// The layer of the model file that makes it.
     pub layer: Arc<str>,
+    /// What the block holds.
     pub role: BlockRole,
-    /// As the kernel that writes it sees it. `None` for scratch, and for a tensor that several steps fill.
+    /// Its type as the kernel that writes it sees it. It is `None` for scratch, and for a tensor that several steps
+    /// fill.
     pub ty: Option<TensorType>,
+    /// Where it starts in the arena.
     pub offset: usize,
+    /// Its size.
     pub bytes: usize,
+    /// The first step during which it is in use.
     pub first_step: usize,
+    /// The last step during which it is in use.
     pub last_step: usize,
 }
 
+/// What a block of the arena holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BlockRole {
+    /// An intermediate result.
     Tensor,
+    /// The working memory of one kernel.
     Scratch,
     /// A GPU's copy of an argument on the host.
     Input,
@@ -56,6 +70,7 @@ pub enum BlockRole {
 }
 
 impl BlockRole {
+    /// The role as reports spell it.
     pub fn name(self) -> &'static str {
         ["tensor", "scratch", "input", "output"][self as usize]
     }
@@ -95,7 +110,7 @@ impl ArenaMap {
         alive
     }
 
-    /// How many times its lower bound the packed arena is. 1 is the best possible.
+    /// The packed arena's size divided by its lower bound. 1 is the best possible.
     pub fn ratio_to_lower_bound(&self) -> f64 {
         if self.lower_bound_bytes == 0 { 1.0 } else { self.packed_bytes as f64 / self.lower_bound_bytes as f64 }
     }

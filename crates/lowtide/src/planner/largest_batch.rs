@@ -1,4 +1,4 @@
-//! The largest batch that fits a memory limit.
+//! Searches for the largest batch that fits a memory limit, by doubling the batch and then bisecting.
 
 use std::fmt;
 use std::path::Path;
@@ -20,11 +20,11 @@ const MAX_BATCH: usize = 1 << 24;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LargestBatch {
-    /// 0 if no batch fits.
+    /// The largest batch that fits, or 0 if none does.
     pub batch: usize,
     /// The plan's total at that batch.
     pub total_bytes: Option<usize>,
-    /// The next batch is over the limit. Otherwise the model does not take it, or the search ended there.
+    /// Whether the next batch is over the limit. If not, the model does not take it, or the search ended here.
     pub limited_by_memory: bool,
 }
 
@@ -80,16 +80,18 @@ fn is_memory(error: &Error) -> bool {
 /// Arguments whose batch can be changed.
 struct Batched<'a> {
     planner: &'a Planner,
-    /// Each with the index of its parameter.
+    /// Each argument, with the index of its parameter.
     arguments: Vec<(usize, &'a Argument<'a>)>,
+    /// The batch size of the arguments as they were given.
     given: usize,
-    /// The file says that the batch has one size.
+    /// Whether the file declares a single size for the batch.
     is_fixed: bool,
     /// What the file calls the batch axis, if anything.
     name: Option<&'a str>,
 }
 
 impl<'a> Batched<'a> {
+    /// Finds the batch axis. It gives `None` if no argument has an axis at all.
     fn find(planner: &'a Planner, arguments: &'a [Argument<'a>]) -> Result<Option<Self>> {
         let parameters = planner.source.parameters();
         let indices = bind(parameters, arguments).collect::<Result<Vec<_>>>()?;
@@ -106,6 +108,7 @@ impl<'a> Batched<'a> {
         Ok(Some(Self { planner, arguments, given, is_fixed: has_fixed_batch(&parameters[index]), name }))
     }
 
+    /// The same arguments as placeholders with another batch size.
     fn arguments(&self, batch: usize) -> Result<Vec<Argument<'a>>> {
         let parameters = self.planner.source.parameters();
         let resized = self.arguments.iter().map(|&(index, argument)| {

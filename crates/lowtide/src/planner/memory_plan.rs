@@ -13,9 +13,11 @@ use crate::device::Device;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MemoryPlan {
+    /// The device that the plan is for.
     pub device: Device,
     /// The GPU that it is for: a card's name, or `any known card`.
     pub card: Option<String>,
+    /// The arithmetic of its convolutions and matrix products.
     pub precision: Precision,
     /// A GPU's context and code, or the stacks of the CPU's threads. For a GPU it is an estimate.
     pub device_bytes: usize,
@@ -23,7 +25,7 @@ pub struct MemoryPlan {
     pub weights_bytes: usize,
     /// The parsed file, from which plans are made. It is part of `weights_bytes` on the CPU, and of `host_bytes` on a GPU.
     pub program_bytes: usize,
-    /// The compiled steps.
+    /// What the compiled steps take.
     pub plan_bytes: usize,
     /// Intermediate tensors and scratch, for all concurrent calls together.
     pub arena_bytes: usize,
@@ -35,7 +37,9 @@ pub struct MemoryPlan {
     pub host_bytes: usize,
     /// The results of one call. They are the caller's, and are not in the total.
     pub output_bytes: usize,
+    /// The types of the results, nested as the model returns them.
     pub outputs: Tree<TensorType>,
+    /// The number of kernels that one call runs.
     pub steps: usize,
     /// The most scratch that one kernel takes, for all concurrent calls together. It is part of `arena_bytes`.
     pub scratch_bytes: usize,
@@ -53,7 +57,7 @@ impl MemoryPlan {
         }
     }
 
-    /// The table's labels and bytes. An indented label is part of the row before it.
+    /// The rows of the printed table, each as a label and its bytes. An indented label is part of the row before it.
     pub fn rows(&self) -> Vec<(String, usize)> {
         let mark = if self.estimates().is_empty() { "" } else { " (estimated)" };
         let device = if self.device == Device::Cpu { "threads" } else { "context and code" };

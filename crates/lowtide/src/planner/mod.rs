@@ -40,7 +40,8 @@ pub fn plan(
 /// Plans one model at any number of shapes.
 pub(crate) struct Planner {
     pub source: Source,
-    /// Several where the card is not known. The largest context comes first.
+    /// The one target to plan for, or one for each known card where the card is not known. The card with the largest
+    /// context comes first.
     targets: Vec<Arc<dyn Target>>,
     card: Option<String>,
     device: Device,
@@ -62,7 +63,7 @@ impl Planner {
         Ok(Self { source, targets, card, device, lanes: runtime.concurrency, ledgers })
     }
 
-    /// The plan of the target that needs the most.
+    /// Plans for each target, and gives the plan that needs the most.
     pub fn plan(&self, arguments: &[Argument]) -> Result<MemoryPlan> {
         let (mut largest, mut left) = (None::<MemoryPlan>, self.targets.iter().map(Arc::as_ref).collect::<Vec<_>>());
         while let Some(&target) = left.first() {
@@ -92,6 +93,7 @@ impl Planner {
         Ok(compiled)
     }
 
+    /// Adds up what a runtime would charge for this plan.
     fn footprint(
         &self,
         Compiled { plan, outputs, .. }: Compiled,

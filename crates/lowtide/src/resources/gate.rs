@@ -5,6 +5,7 @@ use std::sync::{Condvar, Mutex};
 use lowtide_error::Result;
 use lowtide_os::{interrupt, lock};
 
+/// Any number of threads may share the gate, or one may have it alone.
 #[derive(Default)]
 pub(crate) struct Gate {
     state: Mutex<State>,
@@ -27,18 +28,20 @@ pub(crate) struct Pass<'a> {
 }
 
 impl Gate {
+    /// Enters beside any other sharers. It waits while a thread has the gate alone, or is waiting to.
     pub fn share(&self) -> Result<Pass<'_>> {
         self.wait(|state| !state.is_barred, |state| state.sharers += 1)?;
         Ok(Pass { gate: self, is_exclusive: false })
     }
 
+    /// Enters alone, once all sharers have left.
     pub fn exclude(&self) -> Result<Pass<'_>> {
         self.wait(|state| !state.is_barred, |state| state.is_barred = true)?;
         let pass = Pass { gate: self, is_exclusive: true };
         self.wait(|state| state.sharers == 0, |_| ()).map(|()| pass)
     }
 
-    /// `None` if anyone is inside.
+    /// Enters alone, or gives `None` at once if anyone is inside.
     pub fn try_exclude(&self) -> Option<Pass<'_>> {
         let mut state = lock(&self.state);
         let is_free = !state.is_barred && state.sharers == 0;

@@ -1,6 +1,8 @@
-//! A runtime's lanes: one for each call that may run at once, with an arena that all of the runtime's models share.
+//! A runtime's lanes: one for each call that may run at once.
 //!
-//! Holding a lane also keeps the device open, since closing it takes all of them.
+//! A lane has an arena, and a thread pool or a CUDA stream, which all of the runtime's models share. A call takes a
+//! lane from the idle list, and puts it back when its [`LaneGuard`] is dropped. Holding a lane also keeps the device
+//! open, since closing the device takes all of them.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex};
@@ -36,16 +38,18 @@ struct State {
     /// Those who wait, with their tickets. They are served in order of arrival, so that none starves.
     queue: VecDeque<(u64, Want)>,
     next_ticket: u64,
-    /// The size of each lane's arena.
+    /// The size of each lane's arena, by the lane's index.
     arenas: Vec<usize>,
-    /// For the largest arena, times the number of lanes: a shape that fitted once fits in whichever lane is free.
+    /// The charge is the largest arena times the number of lanes, so a shape that has fitted once fits in whichever
+    /// lane is free.
     charge: Charge,
 }
 
+/// Which lanes a thread is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Want {
     Any,
-    /// Waiting for one lane holds up nobody who can use another.
+    /// The lane with this index. Waiting for one lane holds up nobody who can use another.
     Nth(usize),
     All,
 }
@@ -63,23 +67,25 @@ impl State {
     }
 }
 
+/// The error for using a runtime that has been closed.
 pub(crate) fn closed() -> Error {
     error!(Closed, "the runtime is closed. Make a new one")
 }
 
+/// The state of one lane, which moves between the idle list and a guard.
 #[derive(Default)]
 pub(crate) struct Slot {
     pub index: usize,
     /// The back end's lane, which is `None` until it is first used.
     lane: Option<Box<dyn Lane>>,
     arena_bytes: usize,
-    /// Kept from call to call, so that a call need not allocate them.
+    /// These three lists are reused from call to call, so that a warm call allocates nothing.
     pub addresses: Vec<usize>,
     pub streams: Vec<usize>,
     pub spans: Vec<Span>,
 }
 
-/// A lane, until this is dropped.
+/// The exclusive use of one lane, which ends when this is dropped.
 pub(crate) struct LaneGuard<'a> {
     lanes: &'a Lanes,
     pub slot: Slot,
@@ -104,7 +110,7 @@ impl Lanes {
         self.options.concurrency
     }
 
-    /// For each call.
+    /// The CPU threads that each call may use.
     pub fn threads(&self) -> usize {
         self.options.threads_per_call()
     }
@@ -117,10 +123,12 @@ impl Lanes {
         lock(&self.opened).as_ref()?.backend.card_bytes()
     }
 
+    /// Waits for whichever lane is free first.
     pub fn acquire_any(&self) -> Result<LaneGuard<'_>> {
         self.acquire_in_turn(Want::Any, |idle, offered| LaneGuard { lanes: self, slot: idle.remove(offered) })
     }
 
+    /// Waits for the lane with this index.
     pub fn acquire_nth(&self, index: usize) -> Result<LaneGuard<'_>> {
         self.acquire_in_turn(Want::Nth(index), |idle, offered| LaneGuard { lanes: self, slot: idle.remove(offered) })
     }
@@ -130,7 +138,7 @@ impl Lanes {
         self.acquire_in_turn(Want::All, |idle, _| self.take_all(idle))
     }
 
-    /// Every lane if none has been held for `timeout`, or else the least time until that can be so.
+    /// Takes every lane if none has been used for `timeout`. Otherwise it gives the least time until that can be so.
     pub fn acquire_all_if_unused(&self, timeout: Duration) -> Result<Vec<LaneGuard<'_>>, Duration> {
         let mut state = lock(&self.state);
         let is_busy = state.idle.len() < self.count() || !state.queue.is_empty();
@@ -178,7 +186,7 @@ impl Lanes {
         lock(&self.state).arenas[index]
     }
 
-    /// How much more would be charged for arenas of `bytes`.
+    /// The further bytes that would be charged if every arena had to hold `bytes`.
     pub fn growth(&self, bytes: usize) -> usize {
         bytes.saturating_mul(self.count()).saturating_sub(lock(&self.state).charge.claimed())
     }
@@ -205,7 +213,7 @@ impl Lanes {
         *lock(&self.opened) = None;
     }
 
-    /// The same, but the device stays open.
+    /// Joins the threads of `all` the lanes and unmaps their arenas, but leaves the device open.
     pub fn release_lanes(&self, all: &mut [LaneGuard]) {
         for LaneGuard { slot, .. } in all {
             *slot = Slot { index: slot.index, ..Slot::default() };
@@ -226,7 +234,7 @@ impl Lanes {
 }
 
 impl LaneGuard<'_> {
-    /// Wakes the device if it is asleep.
+    /// The open device. This opens it again if the runtime was asleep.
     pub fn backend(&self) -> Result<Arc<dyn Backend>> {
         let Lanes { opened, pays_for_context, options, ledger, .. } = self.lanes;
         let mut opened = lock(opened);
@@ -247,6 +255,7 @@ impl LaneGuard<'_> {
         Ok(self.slot.lane.insert(lane).as_mut())
     }
 
+    /// Makes this lane's arena at least `bytes` large, or fails if that does not fit.
     pub fn grow_arena(&mut self, bytes: usize) -> Result<()> {
         let Some(growth @ 1..) = bytes.checked_sub(self.slot.arena_bytes) else { return Ok(()) };
         // Every lane's arena was charged with the first one's, but a cgroup counts pages only once they are touched.
@@ -254,10 +263,12 @@ impl LaneGuard<'_> {
         self.resize_arena(bytes)
     }
 
+    /// Makes this lane's arena at most `bytes` large.
     pub fn shrink_arena(&mut self, bytes: usize) -> Result<()> {
         if bytes < self.slot.arena_bytes { self.resize_arena(bytes) } else { Ok(()) }
     }
 
+    /// The ledger holds the larger of the old and the new size while the arena changes.
     fn resize_arena(&mut self, bytes: usize) -> Result<()> {
         self.lanes.account(self.slot.index, bytes.max(self.slot.arena_bytes))?;
         let resized = self.open_lane().and_then(|lane| lane.resize_arena(bytes));

@@ -1,4 +1,4 @@
-//! The books of a runtime: what it holds on its device, and what it holds on the host.
+//! The ledgers of a runtime: what it holds on its device, and what it holds on the host.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -69,6 +69,7 @@ impl Ledgers {
     }
 }
 
+/// The error that refuses `what`, with the usual remedies.
 pub(crate) fn over_limit(what: impl std::fmt::Display, over: &lowtide_memory::OverLimit) -> lowtide_error::Error {
     over.refuse(what, "Raise the memory limit, use a smaller input, or close a model")
 }

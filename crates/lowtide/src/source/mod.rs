@@ -28,19 +28,20 @@ use crate::tensor::Tensor;
 const MODEL_BYTES: usize = 2 << 10;
 
 pub(crate) struct Source {
-    /// For reports and errors.
+    /// The file's name, which stands for the model in reports and errors.
     pub name: Arc<str>,
     pub description: Arc<Description>,
     pub files: ModelFiles,
-    /// The most that parsing took.
+    /// The most heap that parsing the file took.
     pub parsing_bytes: usize,
     /// For each parameter, how pictures become its value.
     images: Vec<Option<Image>>,
     program: CachedProgram,
-    /// For what stays when the program is evicted: the description, and the files' hashes.
+    /// The charge for what stays when the program is evicted: the description, and the files' hashes.
     residue: Mutex<Charge>,
 }
 
+/// A plan that has not been given any memory yet.
 pub(crate) struct Compiled {
     pub plan: Plan,
     pub outputs: Tree<TensorType>,
@@ -48,7 +49,8 @@ pub(crate) struct Compiled {
     _program: Parsed,
 }
 
-/// A camera's address may have been given in place of the path or of a name, which a message may quote or escape.
+/// Hides passwords in an error. A user may have given a camera's address in place of the path or of a name, and the
+/// message may quote or escape it.
 fn without_passwords(error: Error, path: &Path, options: &ModelOptions) -> Error {
     let path = (!path.exists()).then(|| path.display().to_string());
     let names = options.inputs.iter().chain(&options.outputs).flatten().chain(&options.image_inputs);
@@ -64,7 +66,8 @@ fn without_passwords(error: Error, path: &Path, options: &ModelOptions) -> Error
 }
 
 impl Source {
-    /// `empty_caches` makes room if parsing is refused, and tells whether it could.
+    /// Opens and parses the model at `path`. If parsing is refused, `empty_caches` is asked to make room, and tells
+    /// whether it could.
     pub fn open(
         path: &Path,
         options: &ModelOptions,
@@ -110,12 +113,12 @@ impl Source {
         Ok(self.program.get(&self.files, &Workspace::default())?.operators())
     }
 
-    /// All that it holds on the heap while its program is parsed.
+    /// All that the source holds on the heap while its program is parsed.
     pub fn heap_bytes(&self) -> usize {
         self.program.parsed_bytes + self.residue_bytes()
     }
 
-    /// What [`Source::evict_program`] would free.
+    /// The bytes that [`Source::evict_program`] would free now.
     pub fn program_bytes(&self) -> usize {
         self.program.evictable_bytes()
     }
@@ -165,6 +168,8 @@ impl Source {
         }
     }
 
+    /// Traces the program on `arguments` and compiles the graph for `target`. The model runs on `device`, and its
+    /// results go to `results`. A tensor that is on the host while the model is on a GPU is staged through the arena.
     pub fn compile(
         &self,
         arguments: &[Argument],

@@ -73,8 +73,8 @@ fn any_driver_call_may_fail(setup: &Setup) {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn nvrtc_any_call_of_a_pretended_driver_may_fail() {
-    isolated(concat!(module_path!(), "::nvrtc_any_call_of_a_pretended_driver_may_fail"), Device::Cuda(0), |setup| {
+fn any_call_of_a_pretended_driver_may_fail() {
+    isolated(concat!(module_path!(), "::any_call_of_a_pretended_driver_may_fail"), Device::Cuda(0), |setup| {
         step_in(Behind::Nothing);
         let _cache = new_cache();
         fail_each_call(setup, |result, expected| result.shape() == expected.shape());

@@ -102,12 +102,10 @@ fn smaller_shapes_fit_where_the_largest_did(setup: &Setup) {
         plan.unwrap().arena_bytes
     };
     let sides = (8..96).step_by(2);
-    let uneven: Vec<usize> = sides.filter(|&side| arena(side) > arena(side + 2) + SPARE_BYTES).collect();
-    if uneven.is_empty() {
-        return eprintln!("skipped: with this instruction set, no smaller picture takes more scratch");
-    }
+    // The hard cases are the pictures that take more scratch than larger ones. Which they are depends on the processor.
+    let uneven = sides.filter(|&side| arena(side) > arena(side + 2) + SPARE_BYTES);
     let unlimited = setup.load("segmenter.pt");
-    for side in uneven {
+    for side in uneven.chain([8, 40, 94]) {
         let [got, expected] = [&reserved_for(side + 2, setup.options(), setup), &unlimited]
             .map(|model| floats(&model.run_one(&picture(side, side)).unwrap()));
         assert!(got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-4), "at {side}");

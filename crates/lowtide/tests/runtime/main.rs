@@ -1,6 +1,6 @@
 //! The public API, and each rule of the memory promise as the operating system or the driver sees it.
 //!
-//! Every scenario runs in a process of its own, on the CPU and, as `gpu_NAME`, on a GPU. They are short and use small
+//! Every scenario runs in a process of its own, as `on_cpu` and as `on_gpu`. They are short and use small
 //! models, unless `LOWTIDE_STRESS` names a folder of full-size ones, as `scripts/stress.sh` does.
 
 /// Makes the tests of a function that takes a [`Setup`](setup::Setup).
@@ -8,8 +8,8 @@ macro_rules! scenarios {
     (cpu: $($name:ident),+) => {$(
         mod $name {
             #[test]
-            fn cpu() {
-                crate::setup::isolated(concat!(module_path!(), "::cpu"), lowtide::Device::Cpu, super::$name);
+            fn on_cpu() {
+                crate::setup::isolated(concat!(module_path!(), "::on_cpu"), lowtide::Device::Cpu, super::$name);
             }
         }
     )+};
@@ -17,22 +17,22 @@ macro_rules! scenarios {
         mod $name {
             #[test]
             #[ignore = "needs a GPU"]
-            fn gpu_only() {
-                crate::setup::isolated(concat!(module_path!(), "::gpu_only"), lowtide::Device::Cuda(0), super::$name);
+            fn on_gpu() {
+                crate::setup::isolated(concat!(module_path!(), "::on_gpu"), lowtide::Device::Cuda(0), super::$name);
             }
         }
     )+};
     ($($name:ident),+) => {$(
         mod $name {
             #[test]
-            fn cpu() {
-                crate::setup::isolated(concat!(module_path!(), "::cpu"), lowtide::Device::Cpu, super::$name);
+            fn on_cpu() {
+                crate::setup::isolated(concat!(module_path!(), "::on_cpu"), lowtide::Device::Cpu, super::$name);
             }
 
             #[test]
             #[ignore = "needs a GPU"]
-            fn gpu_too() {
-                crate::setup::isolated(concat!(module_path!(), "::gpu_too"), lowtide::Device::Cuda(0), super::$name);
+            fn on_gpu() {
+                crate::setup::isolated(concat!(module_path!(), "::on_gpu"), lowtide::Device::Cuda(0), super::$name);
             }
         }
     )+};

@@ -31,8 +31,8 @@ pretending! {
     a_limit_that_was_enough_stays_enough_after_sleep: sleep,
     a_failed_free_is_tried_again_before_more_is_allocated: failed_free,
     plan_is_for_the_card_that_is_present_or_for_all: planned_cards,
-    #[ignore = "needs NVRTC"] nvrtc_nothing_spoils_a_neighbours_capture: capture,
-    #[ignore = "needs NVRTC"] nvrtc_clusters_shrink_to_what_the_driver_allows: clusters,
+    #[ignore = "needs NVRTC"] nothing_spoils_a_neighbours_capture: capture,
+    #[ignore = "needs NVRTC"] clusters_shrink_to_what_the_driver_allows: clusters,
 }
 
 const CONTEXT_BYTES: usize = 254 * MIB;
