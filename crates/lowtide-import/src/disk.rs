@@ -1,4 +1,6 @@
-//! Model files read straight from disk.
+//! The simplest implementation of [`Files`], which reads model files straight from disk.
+//!
+//! Tests and tools use it. The runtime has its own, which also notices a file that changes while it is in use.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,17 +12,17 @@ use lowtide_ir::{ByteSource, Storage};
 
 use crate::program::Files;
 
-/// `EMFILE`.
+/// The error number `EMFILE`, for which the standard library has no `ErrorKind`.
 const TOO_MANY_OPEN_FILES: i32 = 24;
 
-/// Reads with `pread`, and trusts that nobody rewrites a file while it is open.
+/// Reads files with `pread`. It assumes that nobody rewrites a file while it is open.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DiskFiles;
 
 impl Files for DiskFiles {
     fn open(&self, path: &Path) -> Result<Storage> {
         let cannot_open = |cause| error!(Model, "cannot open {}: {cause}", path.display());
-        // Asked before opening, because opening a pipe would block.
+        // The file's type is checked before it is opened, because opening a pipe would block.
         let metadata = path.metadata().map_err(cannot_open)?;
         ensure!(metadata.is_file(), Model, "{} is not a regular file", path.display());
         let file = File::open(path).map_err(|cause| match cause.raw_os_error() {

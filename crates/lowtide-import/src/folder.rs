@@ -1,4 +1,7 @@
-//! The further files of a model, none of which may lie outside its folder.
+//! Opens the files that a model refers to: ONNX's external data, and a SavedModel's variables.
+//!
+//! Their names come from an untrusted file, so each is resolved through any symbolic links, and is refused if it lies
+//! outside the model's folder.
 
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
@@ -9,15 +12,17 @@ use lowtide_ir::Storage;
 use crate::not_a_model::explain_failed_download;
 use crate::program::Files;
 
-/// Enough to tell a failed download from weights.
+/// How much of a file's start is read to tell a failed download from weights.
 const HEAD_BYTES: u64 = 128;
 
+/// The folder of one model, and the files in it that have been opened so far.
 pub(crate) struct ModelFolder<'a> {
     model: &'a Path,
     files: &'a dyn Files,
-    /// Every tensor names its file again, and following links takes a system call for each part of a path.
+    /// The open files by the name that the model uses. Every tensor names its file again, and resolving a name takes a
+    /// system call for each part of its path.
     by_name: HashMap<String, Storage>,
-    /// So that no spelling opens a file twice.
+    /// The same files by their resolved paths, so that two names for one file share a descriptor.
     by_real_path: HashMap<PathBuf, Storage>,
 }
 
@@ -27,6 +32,7 @@ impl<'a> ModelFolder<'a> {
         Self { model, files, by_name: HashMap::new(), by_real_path: HashMap::new() }
     }
 
+    /// Opens the file at the relative path `name`, or returns it again if it is already open.
     pub fn open(&mut self, name: &str) -> Result<Storage> {
         const MAX_NAMES: usize = 1 << 14;
         if let Some(file) = self.by_name.get(name) {
@@ -43,9 +49,11 @@ impl<'a> ModelFolder<'a> {
         Ok(file)
     }
 
-    /// Download caches link both the model and its data into one folder of blobs, and build tools link both into a copy
-    /// of the folder. So where the model is itself a link, its data may also be a link to a neighbour of the model's
-    /// real file, or to the file of the same name there.
+    /// The real path of `name`, provided that it stays inside the model's folder.
+    ///
+    /// There is one exception. Download caches link both the model and its data into one folder of blobs, and build
+    /// tools link both into a copy of the folder. So if the model is itself a link, its data may be a link to a file
+    /// beside the model's real file, or to the same relative path there.
     fn resolve(&self, name: &Path) -> Result<PathBuf> {
         const OUTSIDE: &str = "Keep the data in the model's folder, as plain files";
         let stays_below = name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));

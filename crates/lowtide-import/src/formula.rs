@@ -1,4 +1,7 @@
-//! Elementwise formulas written with Rust's operators.
+//! Lets a lowering write an elementwise formula with Rust's operators, as in `x * x + 1.0`.
+//!
+//! Each operation on a [`Term`] adds a node to the graph. The builder's methods can fail and Rust's operators cannot,
+//! so the first error is stored, the remaining operations do nothing, and [`evaluate`] returns the error at the end.
 
 use std::cell::RefCell;
 use std::ops::{Add, Div, Mul, Neg, Sub};
@@ -6,9 +9,10 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use lowtide_error::{Error, Result};
 use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Operand, ReduceOp, UnaryOp};
 
-/// Holds the builder while a formula is evaluated, and the first error.
+/// The builder, which is moved here while a formula is evaluated, and the first error that it returned.
 type Context = RefCell<(Builder, Option<Error>)>;
 
+/// A tensor inside a formula.
 #[derive(Clone, Copy)]
 pub(crate) struct Term<'a> {
     context: &'a Context,
@@ -21,12 +25,13 @@ impl From<Term<'_>> for Operand {
     }
 }
 
-/// The type in which the frameworks do the arithmetic inside one operator.
+/// The type in which the frameworks compute inside one operator: f32 for 16-bit floats, and otherwise `dtype` itself.
 pub(crate) fn widened(dtype: DType) -> DType {
     if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
 }
 
-/// Evaluates `formula` on the operands as `dtype`, rounding half-precision results once, at the end.
+/// Adds `formula` to the graph, with the operands converted to `dtype`. A formula on 16-bit floats is computed in f32
+/// and rounded once at the end, as the frameworks do it.
 pub(crate) fn evaluate<const N: usize>(
     builder: &mut Builder,
     dtype: DType,
@@ -44,13 +49,13 @@ pub(crate) fn evaluate<const N: usize>(
     }
 }
 
-/// A function of one tensor, in that tensor's element type.
+/// Evaluates a formula of one tensor, in that tensor's element type.
 pub(crate) fn map(builder: &mut Builder, x: NodeId, function: impl FnOnce(Term<'_>) -> Term<'_>) -> Result<NodeId> {
     evaluate(builder, builder.dtype(x), [x], |[x]| function(x))
 }
 
 impl Term<'_> {
-    /// Any other step of the builder. After an error, terms are placeholders and nothing more is built.
+    /// Applies any method of the builder to this term. After an error it does nothing, and returns the term unchanged.
     pub fn then(self, step: impl FnOnce(&mut Builder, NodeId) -> Result<NodeId>) -> Self {
         let (builder, error) = &mut *self.context.borrow_mut();
         if error.is_some() {
@@ -68,7 +73,7 @@ impl Term<'_> {
         self.context.borrow().0.dtype(self.node)
     }
 
-    /// A number of this term's type.
+    /// A constant with this term's element type.
     pub fn number(self, value: f64) -> Self {
         self.then(|builder, x| Ok(builder.scalar(builder.dtype(x), value)))
     }
@@ -85,7 +90,7 @@ impl Term<'_> {
         self.then(|builder, x| builder.binary(op, x, other))
     }
 
-    /// Keeps the reduced axes.
+    /// Reduces `axes`, and keeps them with size 1 so that the result broadcasts against this term.
     pub fn reduce(self, op: ReduceOp, axes: &[usize]) -> Self {
         self.then(|builder, x| builder.reduce(op, x, axes, true))
     }
@@ -114,7 +119,7 @@ impl Term<'_> {
         self.equals(self).apply(UnaryOp::Not)
     }
 
-    /// `if_true` where this term holds, and `if_false` elsewhere.
+    /// Takes `if_true` where this term is true, and `if_false` elsewhere.
     pub fn choose(self, if_true: Self, if_false: Self) -> Self {
         self.then(|builder, condition| builder.select(condition, if_true.node, if_false.node))
     }

@@ -1,6 +1,7 @@
-//! The functions that several frameworks have and the IR lacks, each spelled once.
+//! Mathematical functions that several frameworks have and the IR lacks, each written once in the IR's primitives.
 //!
-//! None of them overflows, vanishes or cancels on the way to a result that its element type holds.
+//! The textbook formulas often overflow, underflow or cancel in an intermediate step. These are arranged so that they
+//! stay accurate whenever the final result fits in its element type.
 
 use std::f64::consts::LN_2;
 
@@ -31,14 +32,14 @@ fn cosine_from_sine(x: Term<'_>) -> Term<'_> {
     ((-x + 1.0) * (x + 1.0)).apply(Sqrt)
 }
 
-/// `2 sinh(x / 2) cosh(x / 2)`, since `exp(x)` overflows before the result does.
+/// Computed as `2 sinh(x / 2) cosh(x / 2)`, because `exp(x)` overflows before the result does.
 pub(crate) fn sinh(x: Term<'_>) -> Term<'_> {
     let excess = (x.apply(Abs) * 0.5).apply(Expm1);
     let (root, inverse) = (excess + 1.0, x.number(1.0) / (excess + 1.0));
     odd(x, excess * 0.5 * (inverse + 1.0) * (root + inverse))
 }
 
-/// From `exp(x / 2)`, for the same reason.
+/// Computed from `exp(x / 2)`, because `exp(x)` overflows before the result does.
 pub(crate) fn cosh(x: Term<'_>) -> Term<'_> {
     let root = (x.apply(Abs) * 0.5).apply(Exp);
     root * 0.5 * root + x.number(0.5) / (root * root)
@@ -57,17 +58,19 @@ pub(crate) fn atanh(x: Term<'_>) -> Term<'_> {
     (x.apply(Log1p) - (-x).apply(Log1p)) * 0.5
 }
 
-/// An odd function with a slope of 1 at zero, from its value at `|x|`.
+/// Extends an odd function from its value at `|x|` to `x`. The function must have a slope of 1 at zero.
 fn odd<'a>(x: Term<'a>, at_magnitude: Term<'a>) -> Term<'a> {
     x.apply(Abs).below(LINEAR_BELOW).choose(x, at_magnitude * x.apply(Sign))
 }
 
-/// `log1p(excess)`, or `log(2x)` where `excess` might overflow and that is as exact.
+/// The shared end of `asinh` and `acosh`: `log1p(excess)`. For a large `x`, where `excess` may overflow, `log(2x)` is
+/// equally accurate and is used instead.
 fn inverse_hyperbolic<'a>(x: Term<'a>, excess: Term<'a>) -> Term<'a> {
     x.below(1e9).choose(excess.apply(Log1p), x.apply(Log) + LN_2)
 }
 
-/// Operands whose squares would overflow or vanish are first scaled by a power of two, which is exact.
+/// Computes `sqrt(a² + b²)`. Operands whose squares would overflow or underflow are first scaled by a power of two,
+/// which is exact.
 pub(crate) fn hypot<'a>(a: Term<'a>, b: Term<'a>) -> Term<'a> {
     let is_infinite = a.apply(Abs).equals(f64::INFINITY).with(Or, b.apply(Abs).equals(f64::INFINITY));
     let [limit, factor] = if a.dtype() == DType::F64 { [400, 700] } else { [50, 100] }.map(|power| 2f64.powi(power));
@@ -79,7 +82,7 @@ pub(crate) fn hypot<'a>(a: Term<'a>, b: Term<'a>) -> Term<'a> {
 }
 
 pub(crate) fn log_add_exp<'a>(a: Term<'a>, b: Term<'a>) -> Term<'a> {
-    // Equal infinities have no difference.
+    // Subtracting two equal infinities would give NaN.
     let gap = a.equals(b).choose(a.number(0.0), (a - b).apply(Abs));
     a.max(b) + (-gap).apply(Exp).apply(Log1p)
 }
@@ -92,12 +95,12 @@ pub(crate) fn softsign(x: Term<'_>) -> Term<'_> {
     x / (x.apply(Abs) + 1.0)
 }
 
-/// Where the exponential overflows, the gate is 1 either way.
+/// Computes `x * tanh(softplus(x))`. The exponential may overflow, since `tanh` gives 1 there in any case.
 pub(crate) fn mish(x: Term<'_>) -> Term<'_> {
     x * x.apply(Exp).apply(Log1p).apply(Tanh)
 }
 
-/// `alpha * expm1(x * input_scale)` up to zero, and `x` above it.
+/// Computes `alpha * expm1(x * input_scale)` for `x <= 0`, and `x` otherwise.
 pub(crate) fn elu(x: Term<'_>, alpha: f64, input_scale: f64) -> Term<'_> {
     x.above(0.0).choose(x, (x * input_scale).apply(Expm1) * alpha)
 }
@@ -106,14 +109,14 @@ pub(crate) fn selu(x: Term<'_>) -> Term<'_> {
     elu(x, 1.673_263_242_354_377_3, 1.0) * 1.050_700_987_355_480_5
 }
 
-/// Converts as the frameworks do on x86 processors. A float reaches an integer type by way of i32, or of i64 where
-/// that is too narrow, and NaN or a number beyond that type gives its lowest value.
+/// Converts `x` to `dtype` as the frameworks do on x86 processors. A float is converted to an integer type by way of
+/// i32, or of i64 if i32 is too narrow. NaN, and any number outside that intermediate type, becomes its lowest value.
 pub(crate) fn cast(builder: &mut Builder, x: NodeId, dtype: DType) -> Result<NodeId> {
     let x = within_integers(builder, x, dtype)?;
     builder.cast(x, dtype)
 }
 
-/// The first step of [`cast`].
+/// The first step of [`cast`]: replaces the floats that the intermediate integer type cannot hold by its lowest value.
 pub(crate) fn within_integers(builder: &mut Builder, x: NodeId, dtype: DType) -> Result<NodeId> {
     if !(builder.dtype(x).is_float() && dtype.is_integer()) {
         return Ok(x);

@@ -1,8 +1,8 @@
-//! Counts what a parsed program keeps on the heap, which the runtime charges for as long as the model is open.
+//! Measures the heap memory of a parsed program, which the runtime charges to the ledger while the model is open.
 //!
-//! Parsers draw on the budget by estimate, before they allocate, and then drop much of what they read. So what stays is
-//! counted afresh. Most of it is short names, for which the allocator's own header and rounding outweigh the bytes: the
-//! crates that derive such sizes leave those out.
+//! Parsers charge the budget an estimate before they allocate, and then drop much of what they read. So the memory that
+//! remains is measured again at the end. Most of it is short names, where the allocator's header and rounding take more
+//! than the text. The crates that derive heap sizes ignore that overhead, which is why this is done by hand.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -10,8 +10,9 @@ use std::sync::Arc;
 use lowtide_error::Error;
 use lowtide_ir::{Array, Constant, DType, Layout};
 
+/// A value that can report how much heap memory it owns.
 pub(crate) trait HeapSize {
-    /// What it points to, without its own size.
+    /// The bytes that the value owns on the heap, not counting `size_of` the value itself.
     fn heap_bytes(&self) -> usize {
         0
     }
@@ -41,7 +42,7 @@ heap_size! {
     Layout { shape, strides }
 }
 
-/// What glibc's `malloc` takes for a block of `bytes`. Other allocators take about the same.
+/// The memory that glibc's `malloc` uses for a request of `bytes`. Other allocators use about the same.
 pub(crate) fn allocation(bytes: usize) -> usize {
     if bytes == 0 { 0 } else { (bytes + 8).next_multiple_of(16).max(32) }
 }
@@ -72,7 +73,7 @@ impl<T: HeapSize + ?Sized> HeapSize for Box<T> {
     }
 }
 
-/// Each owner counts its share.
+/// A shared value is divided evenly among its owners, so that it counts once in all.
 impl<T: HeapSize + ?Sized> HeapSize for Arc<T> {
     fn heap_bytes(&self) -> usize {
         (allocation(16 + size_of_val(&**self)) + T::heap_bytes(self)).div_ceil(Arc::strong_count(self))
@@ -105,7 +106,7 @@ impl<A: HeapSize, B: HeapSize> HeapSize for (A, B) {
 
 impl<K: HeapSize, V: HeapSize> HeapSize for HashMap<K, V> {
     fn heap_bytes(&self) -> usize {
-        // The table has a power of two of slots, an eighth of them free, and a control byte for each.
+        // The number of slots is a power of two. An eighth of them stay free, and each has a control byte.
         let slots = (self.capacity() + 1).next_power_of_two();
         let table = if self.capacity() == 0 { 0 } else { allocation(slots * (size_of::<(K, V)>() + 1) + 16) };
         table + self.iter().map(|(key, value)| key.heap_bytes() + value.heap_bytes()).sum::<usize>()
@@ -120,7 +121,7 @@ impl<K: HeapSize, V: HeapSize> HeapSize for BTreeMap<K, V> {
     }
 }
 
-/// The constants that parsers make are a view of a file, or of a small array.
+/// A constant that a parser made is either a view of a file or a small array.
 impl HeapSize for Constant {
     fn heap_bytes(&self) -> usize {
         const RECIPE_BYTES: usize = 256;

@@ -1,4 +1,6 @@
-//! Inflates a ZIP entry in pieces, and verifies its CRC at the end.
+//! Decompresses a ZIP entry piece by piece, so that a compressed tensor never has to be in memory twice.
+//!
+//! The entry's CRC is computed along the way, and is verified when the last byte has been produced.
 
 use std::sync::Arc;
 
@@ -9,20 +11,21 @@ use miniz_oxide::{DataFormat, MZError, MZFlush};
 
 const INPUT_BYTES: usize = 8 << 10;
 
-/// What an [`Inflater`] takes once it has started.
+/// The heap memory of an [`Inflater`] once it has started.
 pub(crate) const INFLATER_BYTES: usize = size_of::<InflateState>();
 
+/// A resumable decoder for one deflated entry.
 #[derive(Clone)]
 pub(crate) struct Inflater {
-    /// Made at the first read, since a model keeps an unstarted decoder for each of its tensors.
+    /// Created at the first read, because a model keeps one unstarted decoder for each of its tensors.
     state: Option<Box<InflateState>>,
-    /// How much of the input has been used.
+    /// How many compressed bytes have been consumed.
     offset: u64,
-    /// How much is still to come out.
+    /// How many decompressed bytes remain to be produced.
     left: u64,
     crc: u32,
     expected_crc: Option<u32>,
-    /// What the entry holds, in the user's words.
+    /// What the entry holds, as an error message names it.
     name: Arc<str>,
 }
 
@@ -44,7 +47,7 @@ impl Decoder for Inflater {
             input.read_at(self.offset, compressed)?;
             let state = self.state.get_or_insert_with(|| InflateState::new_boxed(DataFormat::Raw));
             let step = inflate(state, compressed, &mut output[filled..], MZFlush::None);
-            // Wanting more input is no fault until the output stops short for lack of it.
+            // `Buf` only asks for more input. That is an error only if this step made no progress at all.
             if step.status.is_err_and(|error| error != MZError::Buf) || step.bytes_consumed + step.bytes_written == 0 {
                 return Err(self.damaged("does not inflate"));
             }

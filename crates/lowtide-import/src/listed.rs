@@ -1,4 +1,5 @@
-//! Tensors whose elements are listed in repeated protobuf fields, as ONNX's `int32_data` and TensorFlow's `float_val`.
+//! Reads tensors whose elements are in repeated protobuf fields, such as ONNX's `int32_data` and TensorFlow's
+//! `float_val`.
 //!
 //! Parsing only counts the numbers. They stay in the file, and are decoded when the tensor is read.
 
@@ -7,10 +8,10 @@ use lowtide_ir::{Budget, DType, Decoder, Storage};
 
 use crate::protobuf::{Field, Message, Number};
 
-/// A list up to this size is decoded at once, since a decoder would cost more than its numbers.
+/// Up to this size the elements are decoded at once, because a decoder would take more memory than they do.
 const DECODED_AT_ONCE_BYTES: u64 = 512;
 
-/// The `count` elements of `dtype` that `decoder` makes of `input`.
+/// The storage of the `count` elements of `dtype` that `decoder` produces from `input`.
 pub(crate) fn decode(input: &Storage, count: u64, dtype: DType, decoder: &mut dyn Decoder) -> Result<Storage> {
     let size = count.saturating_mul(dtype.size() as u64);
     if size <= DECODED_AT_ONCE_BYTES {
@@ -20,7 +21,7 @@ pub(crate) fn decode(input: &Storage, count: u64, dtype: DType, decoder: &mut dy
     }
 }
 
-/// How elements of `dtype` are listed. Narrow integers, and the bits of 16-bit floats, are listed as wide integers.
+/// The protobuf encoding of elements of `dtype`. Narrow integers, and the bits of 16-bit floats, are stored as varints.
 pub(crate) fn listed_as(dtype: DType) -> Number {
     match dtype {
         DType::F32 => Number::Float,
@@ -29,30 +30,30 @@ pub(crate) fn listed_as(dtype: DType) -> Number {
     }
 }
 
-/// Writes the element of `dtype` that a listed number with these `bits` stands for.
+/// Converts the `bits` of one protobuf number to an element of `dtype`, and writes it in little-endian order.
 pub(crate) fn write_element(bits: u64, dtype: DType, element: &mut [u8]) {
     let bits = if dtype == DType::Bool { u64::from(bits != 0) } else { bits };
     element.copy_from_slice(&bits.to_le_bytes()[..element.len()]);
 }
 
-/// What the field with a given number lists, if it lists elements.
+/// Maps a field's number to the encoding of its elements, or to `None` if the field holds no elements.
 pub(crate) type Schema = fn(u32) -> Option<Number>;
 
-/// The lists of one tensor's message.
+/// The repeated fields of one tensor's message.
 pub(crate) struct Lists {
     message: Message,
     schema: Schema,
-    /// For each kind of number, how many there are, and their field if there is only one.
+    /// For each encoding, how many numbers were found, and their field if they all came in a single one.
     found: [(u64, Option<Field>); 3],
 }
 
 impl Lists {
-    /// None of `message` has been read.
+    /// `message` must still be at its start, because the elements are later decoded from all of it.
     pub fn new(message: &Message, schema: Schema) -> Self {
         Self { message: message.clone(), schema, found: Default::default() }
     }
 
-    /// Takes any field of the message, and counts its numbers if it lists elements.
+    /// Counts the numbers in `field` if it holds elements, and ignores it otherwise.
     pub fn add(&mut self, field: Field) -> Result<()> {
         let Some(kind) = (self.schema)(field.number) else { return Ok(()) };
         let ((count, only), added) = (&mut self.found[kind as usize], field.count(kind)?);
@@ -65,10 +66,10 @@ impl Lists {
         self.found[listed_as(dtype) as usize].0
     }
 
-    /// The little-endian bytes of the first `count` elements, of which there are at least that many.
+    /// The little-endian bytes of the first `count` elements. The caller has checked that there are that many.
     pub fn elements(&self, dtype: DType, count: u64) -> Result<Storage> {
         match &self.found[listed_as(dtype) as usize].1 {
-            // One packed run of floats is those bytes already.
+            // A single packed run of floats is already a little-endian array, so it needs no decoding.
             Some(field) if field.is_packed() && listed_as(dtype) != Number::Int => {
                 field.storage()?.window(0, count * dtype.size() as u64)
             }
@@ -80,19 +81,19 @@ impl Lists {
     }
 }
 
-/// Its input is the tensor's message.
+/// Decodes elements from the tensor's whole message, skipping its other fields.
 #[derive(Clone)]
 struct ListDecoder {
     dtype: DType,
     schema: Schema,
     position: u64,
-    /// Where the packed run that `position` is in ends. Between fields the two are equal.
+    /// The end of the packed run that contains `position`. Between fields it equals `position`.
     run_end: u64,
 }
 
 impl Decoder for ListDecoder {
     fn decode(&mut self, input: &Storage, output: &mut [u8]) -> Result<()> {
-        // The model's own budget has paid for these fields, when they were counted.
+        // The model's budget was charged for these fields when they were counted, so a throwaway one will do here.
         let (whole, kind) = (Message::new(input.clone(), &Budget::default()), listed_as(self.dtype));
         let (mut run, mut fields) = (whole.part(self.position..self.run_end), whole.part(self.run_end..input.size()));
         for element in output.chunks_exact_mut(self.dtype.size()) {

@@ -11,19 +11,22 @@ use lowtide_error::{Error, Result, ensure, error};
 use lowtide_ir::{Budget, Lease, Storage};
 
 const BUFFER_BYTES: u64 = 8 << 10;
+/// How deeply messages may nest. Parsers recurse once for each level.
 const MAX_DEPTH: u32 = 100;
-/// Names are hashed, compared and quoted many times.
+/// Names are hashed, compared and quoted many times, so their length is limited.
 const MAX_NAME_BYTES: u64 = 64 << 10;
-/// What a parser keeps for most messages, and beside the bytes of a string. It adds what its larger types take.
+/// Estimates of the memory that a parser keeps for a typical message, and for a string on top of its bytes. A parser
+/// charges separately for its larger structures.
 const MESSAGE_BYTES: usize = 64;
 const STRING_BYTES: usize = 48;
 
+/// The file that all messages of one model are read from, with its read buffer.
 struct Source {
     storage: Storage,
-    /// Where the buffered bytes start, and the bytes.
+    /// The offset in the file of the buffered bytes, and those bytes.
     buffer: RefCell<(u64, Vec<u8>)>,
     budget: Budget,
-    /// The text that `storage` was rewritten from, if any, and the memory that the rewriting takes.
+    /// For a file in the text format: the original text, and the lease for its binary translation in `storage`.
     text: Option<(Storage, Lease)>,
 }
 
@@ -61,7 +64,7 @@ impl Source {
     }
 }
 
-/// The fields of one message, in file order: `while let Some(field) = message.next_field()? { .. }`.
+/// A cursor over the fields of one message, in file order: `while let Some(field) = message.next_field()? { .. }`.
 #[derive(Clone)]
 pub(crate) struct Message {
     source: Rc<Source>,
@@ -75,7 +78,7 @@ impl Message {
         Self::whole(Source { storage, buffer: RefCell::default(), budget: budget.clone(), text: None })
     }
 
-    /// The message `binary`, whose memory `lease` holds, and which was rewritten from `text`.
+    /// A message that was translated from `text` to `binary`. `lease` accounts for the memory of `binary`.
     pub fn rewritten(binary: Vec<u8>, lease: Lease, text: Storage, budget: &Budget) -> Self {
         let (storage, text) = (binary.into(), Some((text, lease)));
         Self::whole(Source { storage, buffer: RefCell::default(), budget: budget.clone(), text })
@@ -85,12 +88,12 @@ impl Message {
         Self { end: source.storage.size(), source: Rc::new(source), position: 0, depth: 0 }
     }
 
-    /// The file, if it is in the text format.
+    /// The original file, if it is in the text format.
     pub fn text(&self) -> Option<&Storage> {
         self.source.text.as_ref().map(|(text, _)| text)
     }
 
-    /// The fields, or the packed numbers, between two positions.
+    /// A cursor over the fields, or the packed numbers, between two positions in the file.
     pub fn part(&self, range: Range<u64>) -> Self {
         Self { position: range.start, end: range.end, ..self.clone() }
     }
@@ -103,7 +106,7 @@ impl Message {
         self.position == self.end
     }
 
-    /// What is still to be read, left in the file.
+    /// The unread rest of the message, as a window on the file.
     pub fn storage(&self) -> Result<Storage> {
         self.source.storage.window(self.position, self.remaining())
     }
@@ -117,7 +120,7 @@ impl Message {
         }
     }
 
-    /// How many integers a packed run holds: each ends with its only byte below 128.
+    /// Counts the varints in a packed run. Each has exactly one byte below 128, which is its last.
     fn count_ints(&self) -> Result<u64> {
         self.budget().spend(self.remaining() as usize / 16)?;
         let (mut buffer, mut count) = (vec![0; self.remaining().min(BUFFER_BYTES) as usize], 0);
@@ -159,7 +162,7 @@ impl Message {
         self.end - self.position
     }
 
-    /// Moves past `len` bytes, and says where they start.
+    /// Moves past `len` bytes, and returns the position where they start.
     fn skip(&mut self, len: u64) -> Result<u64> {
         if len > self.remaining() {
             return Err(self.damaged(&format!("a field needs {len} bytes, but only {} follow", self.remaining())));
@@ -217,7 +220,7 @@ pub(crate) struct Field {
 }
 
 impl Field {
-    /// Any `int32`, `int64`, `uint32`, `uint64`, `bool` or enum.
+    /// Reads an `int32`, `int64`, `uint32`, `uint64`, `bool` or enum.
     pub fn int(&self) -> Result<i64> {
         let Value::Varint(value) = self.value else { return Err(self.mistyped()) };
         Ok(value as i64)
@@ -258,7 +261,7 @@ impl Field {
         Ok(message.clone())
     }
 
-    /// A copy of the bytes. Tensors take [`Field::storage`] instead.
+    /// Copies the bytes into memory. Use [`Field::storage`] for a tensor.
     pub fn bytes(&self) -> Result<Vec<u8>> {
         let content = self.content()?;
         let len = content.remaining() as usize;
@@ -268,13 +271,13 @@ impl Field {
         Ok(bytes)
     }
 
-    /// A name. Bytes that are not UTF-8 become the replacement character.
+    /// Reads a name. Bytes that are not UTF-8 become the replacement character.
     pub fn string(&self) -> Result<String> {
         let too_long = || error!(Unsupported, "a name is longer than the limit of {MAX_NAME_BYTES} bytes");
         self.short_string()?.ok_or_else(too_long)
     }
 
-    /// As [`Field::string`], for text that may also be a vocabulary or a program. Those stay unread.
+    /// Like [`Field::string`], but returns `None` for a long text, such as an embedded vocabulary, instead of failing.
     pub fn short_string(&self) -> Result<Option<String>> {
         let content = self.content()?;
         if content.remaining() > MAX_NAME_BYTES {
@@ -286,7 +289,7 @@ impl Field {
         })
     }
 
-    /// The bytes, left in the file. Packed floats and doubles are little-endian arrays, so this suits them too.
+    /// The bytes as a window on the file. Packed floats and doubles are little-endian arrays, so this suits them too.
     pub fn storage(&self) -> Result<Storage> {
         self.content()?.storage()
     }

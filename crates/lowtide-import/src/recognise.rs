@@ -1,4 +1,7 @@
-//! Tells a file's format from its content, and explains the files that hold no runnable model.
+//! Recognises a file's format from its content, never from its name.
+//!
+//! PyTorch's formats are ZIP archives, and are told apart by the names of their entries. ONNX and TensorFlow files are
+//! protobuf messages, which have no magic number, so they are told apart by the tags of their first fields.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +15,9 @@ use crate::program::Files;
 #[cfg(any(feature = "torch-export", feature = "torchscript"))]
 use crate::zip::Archive;
 
+/// How much of the file's start is examined.
 const HEAD_BYTES: u64 = 4096;
+/// A recognised file, opened as far as recognising it required.
 pub(crate) enum Format {
     #[cfg(any(feature = "torch-export", feature = "torchscript"))]
     TorchScript(Archive),
@@ -39,14 +44,14 @@ impl Format {
     }
 }
 
-/// A protobuf message of TensorFlow's.
+/// A TensorFlow file, and which of the four kinds it is.
 pub(crate) struct TensorFlowFile {
     pub file: Storage,
-    /// Where `file` is, also when the user named its folder.
+    /// The path of `file` itself, even if the user named its folder.
     pub path: PathBuf,
-    /// A `SavedModel` message, as opposed to a bare `GraphDef`.
+    /// Whether it is a `SavedModel` message, as opposed to a bare `GraphDef`.
     pub saved_model: bool,
-    /// In protobuf's text format.
+    /// Whether it is in protobuf's text format.
     pub text: bool,
 }
 
@@ -54,13 +59,15 @@ pub(crate) fn recognise(path: &Path, files: &dyn Files, budget: &Budget) -> Resu
     let path = if path.is_dir() { saved_model_in(path)? } else { path.to_owned() };
     let file = files.open(&path)?;
     let head = file.window(0, file.size().min(HEAD_BYTES))?.to_vec()?;
-    // A safetensors file starts with a length, which may be any two bytes.
+    // A safetensors file starts with the length of its header, whose low bytes may happen to be `PK`.
     if head.starts_with(b"PK") && !is_safetensors(&head) {
         return recognise_archive(file, budget);
     }
     if let Some(refusal) = explain_other_file(&head) {
         return Err(refusal);
     }
+    // A binary message starts with a tag, `field_number << 3 | wire_type`. Each arm lists the fields that can come
+    // first.
     let (saved_model, text) = match (first_word(&head), head[0]) {
         (b"node" | b"library" | b"versions", _) => (false, true),
         (b"saved_model_schema_version" | b"meta_graphs", _) => (true, true),

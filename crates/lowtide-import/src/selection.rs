@@ -1,4 +1,4 @@
-//! Picking the largest or smallest elements along an axis, for top-k and for sorting.
+//! Top-k and sorting, built from reductions because the IR has no sort primitive.
 
 use lowtide_error::Result;
 use lowtide_ir::BinaryOp::{Equal, Xor};
@@ -26,7 +26,8 @@ pub(crate) fn top_k(b: &mut Builder, x: NodeId, axis: usize, count: usize, desce
     let (op, worst) = if descending { (ReduceOp::Max, lowest) } else { (ReduceOp::Min, highest) };
     let (worst, is_number) = (b.scalar(dtype, worst), b.binary(Equal, x, x)?);
     let numbers = b.select(is_number, x, worst)?;
-    // Each pass takes the first element of the highest rank. Those already taken have the lowest.
+    // Each pass ranks the elements, and picks the first of the highest rank. Elements that were already picked get the
+    // lowest rank. NaN ranks above the best number when descending, and below it when ascending.
     let ranks: [i64; 3] = if descending { [0, 1, 2] } else { [0, 2, 1] };
     let [low_rank, best_rank, nan_rank] = ranks.map(|rank| b.scalar(DType::U8, rank));
     shape[axis] = 0;

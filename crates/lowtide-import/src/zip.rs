@@ -1,4 +1,8 @@
-//! ZIP archives as PyTorch writes them: one root folder, with tensors stored uncompressed.
+//! Reads ZIP archives as PyTorch writes them, with all entries under one root folder.
+//!
+//! Small entries, such as code and pickles, are read whole. A tensor stays in the file, and the runtime verifies its
+//! CRC when it copies it. PyTorch stores tensors uncompressed, but users zip archives again, so deflated tensors work
+//! too.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -11,21 +15,23 @@ use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, 
 
 use crate::inflate::{INFLATER_BYTES, Inflater};
 
-/// The most that is read whole: source code, pickles and JSON.
+/// The largest entry that is read whole. Those are source code, pickles and JSON.
 const MAX_METADATA_BYTES: u64 = 128 << 20;
-/// Weights hardly compress. An archive may inflate to this many times its size, and to the largest entry beyond that.
+/// Guards against ZIP bombs. Weights hardly compress, so an archive may inflate to this many times its size, plus
+/// [`MAX_METADATA_BYTES`].
 const FREE_INFLATION: u64 = 4;
-/// What the runtime keeps for an entry's checksum until it has verified it, beside the name.
+/// The memory that the runtime needs for a checksum that it has yet to verify, not counting the entry's name.
 const CHECK_BYTES: usize = 160;
-/// What it keeps for a compressed tensor, and counts for itself once the file is open.
+/// The memory of a compressed tensor's decoder. Once the file is open, the runtime accounts for it instead.
 const DECODER_BYTES: usize = 528;
 
+/// An open archive and its directory of entries.
 pub(crate) struct Archive {
     zip: ZipArchive<Reader>,
-    /// By name below the root folder.
+    /// The entries by their paths below the root folder.
     entries: HashMap<String, Entry>,
     pub budget: Budget,
-    /// For the entries and their checksums.
+    /// Accounts for the memory of `entries`, and of their pending checksums.
     listing: RefCell<Lease>,
 }
 
@@ -44,7 +50,7 @@ impl Content {
 struct Entry {
     position: ZipArchiveEntryWayfinder,
     method: CompressionMethod,
-    /// PyTorch can be told to write zero in place of checksums.
+    /// It is `None` where the archive has zero, which PyTorch writes when it is told to skip checksums.
     crc: Option<u32>,
     is_used: Cell<bool>,
 }
@@ -78,7 +84,7 @@ impl Archive {
         while let Some(record) = records.next_entry().map_err(damaged)? {
             budget.spend(64)?;
             let name = String::from_utf8_lossy(record.file_path().as_bytes()).into_owned();
-            // Source locations are never read, and compress very well.
+            // Debug records are never read, and compress so well that they would trip the limit on inflation.
             if !record.is_dir() && !name.ends_with(".debug_pkl") && !name.starts_with("__MACOSX/") {
                 listing.grow(256 + 2 * name.len())?;
                 packed = packed.saturating_add(record.compressed_size_hint());
@@ -109,12 +115,12 @@ impl Archive {
         self.entries.contains_key(name)
     }
 
-    /// In no particular order.
+    /// The names of the entries, in no particular order.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
     }
 
-    /// The entry `name`, which holds the data of the model's `tensor`. It stays in the file, compressed or not.
+    /// The entry `name` as storage that stays in the file, even if it is compressed. `tensor` names it in errors.
     pub fn tensor(&self, name: &str, tensor: &str) -> Result<Storage> {
         let (entry, shown) =
             (self.entry(name)?, format!("tensor `{}` ({})", tensor.escape_debug(), name.escape_debug()));
@@ -148,7 +154,8 @@ impl Archive {
         Ok(Content { bytes, _lease: lease })
     }
 
-    /// Has the entries that nothing has asked for verified too, if they are stored and so pass by when the file is copied.
+    /// Registers the checksums of the unused entries too. Only uncompressed entries are registered, because the runtime
+    /// can verify those for free while it copies the file.
     pub fn expect_the_rest(&self) -> Result<()> {
         let mut rest: Vec<_> = self.entries.iter().filter(|(_, entry)| !entry.is_used.get()).collect();
         rest.retain(|(_, entry)| entry.method == CompressionMethod::STORE && entry.crc.is_some());
@@ -169,14 +176,16 @@ impl Archive {
         self.entries.get(name).ok_or_else(|| damaged(format_args!("`{name}` is missing")))
     }
 
+    /// The entry's bytes as they lie in the file, compressed or not.
     fn raw(&self, entry: &Entry) -> Result<Storage> {
-        // Its header lies elsewhere in the file than the last one, mostly.
+        // Reading the entry's local header usually costs a separate read of the file.
         self.budget.spend(512)?;
         entry.is_used.set(true);
         let (start, end) = self.zip.get_entry(entry.position).map_err(damaged)?.compressed_data_range();
         self.zip.get_ref().0.window(start, end.saturating_sub(start))
     }
 
+    /// An uncompressed entry, with its checksum registered for the runtime to verify.
     fn stored(&self, entry: &Entry, shown: String) -> Result<Storage> {
         let raw = self.raw(entry)?;
         if let Some(crc) = entry.crc {
@@ -186,7 +195,7 @@ impl Archive {
         Ok(raw)
     }
 
-    /// `None` for an entry that is stored.
+    /// The decoder for a deflated entry, or `None` for an uncompressed one.
     fn inflater(&self, entry: &Entry, shown: &str) -> Result<Option<Inflater>> {
         match entry.method {
             CompressionMethod::STORE => Ok(None),

@@ -1,4 +1,4 @@
-//! What users open by mistake is named for what it is, and a model's further files stay within its folder.
+//! Tests that files which users open by mistake get a helpful error, and that a model cannot read outside its folder.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -17,7 +17,7 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
-/// A folder with copies of these fixtures of `family`.
+/// Creates a temporary folder with copies of the named fixtures of `family`.
 fn copies(family: &str, names: &[&str]) -> TempDir {
     let folder = TempDir::new().unwrap();
     fs::create_dir(folder.path().join("variables")).unwrap();
@@ -37,7 +37,7 @@ fn assert_says(model: &Path, words: &str) {
     assert!(refusal.as_ref().is_some_and(|refusal| refusal.contains(words)), "{refusal:?} lacks {words:?}");
 }
 
-/// Each model as a folder, the name to open in it, and its files.
+/// Returns each test model as a temporary folder, the name to open in it, and its files.
 fn models() -> Vec<(TempDir, &'static str, &'static [&'static str])> {
     let models: [(_, _, &[_]); 7] = [
         ("torch", "residual.traced.pt", &["residual.traced.pt"]),
@@ -51,7 +51,7 @@ fn models() -> Vec<(TempDir, &'static str, &'static [&'static str])> {
     models.into_iter().map(|(family, model, files)| (copies(family, files), model, files)).collect()
 }
 
-/// Calls `check` with each model and each of its files, and then puts the file back.
+/// Calls `check` with each model and each of its files, and restores the file afterwards.
 fn for_each_file(check: impl Fn(&Path, &Path, &[u8])) {
     for (folder, model, files) in models() {
         for file in files.iter().map(|name| folder.path().join(name)) {
@@ -94,7 +94,7 @@ fn what_a_failed_download_leaves() {
 #[test]
 fn safetensors_whatever_the_length_of_its_header() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    // As a pickle, a ZIP archive, gzip and ONNX start.
+    // These lengths have the same first bytes as a pickle, a ZIP archive, gzip and ONNX.
     for length in [0x0280u64, 0x4b50, 0x8b1f, 0x08] {
         fs::write(&file, [&length.to_le_bytes()[..], b"{\"__metadata__\":{}}"].concat()).unwrap();
         assert_says(file.path(), "safetensors");

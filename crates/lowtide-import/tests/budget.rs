@@ -1,6 +1,6 @@
-//! The budget's bytes, against what the allocator really gives out while a file is parsed.
+//! Compares the memory that parsing charges to the budget with what the allocator really hands out.
 //!
-//! `LOWTIDE_AUDIT` may name a folder of further models.
+//! Set `LOWTIDE_AUDIT` to a folder to check your own models too.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -11,7 +11,7 @@ use lowtide_ir::Budget;
 use lowtide_memory::{Ledger, Workspace};
 
 thread_local! {
-    /// This thread's bytes in use, and the most that they have been.
+    /// This thread's bytes in use, and their peak.
     static HEAP: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
 }
 
@@ -26,7 +26,8 @@ fn count(size: usize, sign: isize) {
     HEAP.with(|heap| heap.update(|(used, peak)| (used + bytes, peak.max(used + bytes))));
 }
 
-// SAFETY: every request goes unchanged to the system's allocator.
+// SAFETY: every request is passed unchanged to `System`, which upholds the contract of `GlobalAlloc`. Counting neither
+// allocates nor unwinds.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout.size(), 1);
@@ -36,20 +37,22 @@ unsafe impl GlobalAlloc for Counting {
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         count(layout.size(), -1);
-        // SAFETY: `pointer` came from `System` with this layout.
+        // SAFETY: `GlobalAlloc::dealloc` requires our caller to pass a block of this allocator with its layout, and all
+        // of those blocks come from `System`.
         unsafe { System.dealloc(pointer, layout) }
     }
 
-    /// A large block is remapped, and never held twice.
+    /// Counts the old block as freed first, because glibc remaps a large block and never holds both.
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         count(layout.size(), -1);
         count(size, 1);
-        // SAFETY: `pointer` came from `System` with this layout.
+        // SAFETY: `GlobalAlloc::realloc` requires our caller to pass a valid size, and a block of this allocator with
+        // its layout. All of those blocks come from `System`.
         unsafe { System.realloc(pointer, layout, size) }
     }
 }
 
-/// Bytes by the allocator's count and by the budget's.
+/// Pairs of byte counts: the allocator's first, and then the budget's.
 #[derive(Debug)]
 struct Audit {
     kept: [usize; 2],
@@ -82,7 +85,8 @@ fn the_budget_covers_what_parsing_takes_and_keeps() {
         println!("{}: {audit:?}", path.display());
         let Audit { kept: [kept, kept_by_budget], peak: [peak, peak_by_budget] } = audit;
         assert!((kept..kept + kept / 4 + 2048).contains(&kept_by_budget), "{path:?} keeps other bytes than it counts");
-        // The budget looks ahead, and its workspace grows in steps. JSON is estimated before it is parsed.
+        // The budget charges before allocating, its workspace grows in steps, and JSON is estimated before it is
+        // parsed. So its peak may be well above the real one.
         assert!((peak..3 * peak + (128 << 10)).contains(&peak_by_budget), "{path:?} takes other bytes than it counts");
         audited += 1;
     }

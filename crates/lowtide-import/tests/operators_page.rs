@@ -1,4 +1,4 @@
-//! Keeps `docs/operators.md` true. `LOWTIDE_UPDATE=1 cargo test -p lowtide-import --test operators_page` rewrites it.
+//! Checks that `docs/operators.md` matches the importers' tables. With `LOWTIDE_UPDATE=1` it writes the page instead.
 
 use lowtide_import::{supported_onnx_operators, supported_operators, supported_tensorflow_operators};
 

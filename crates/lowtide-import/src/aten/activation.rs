@@ -1,4 +1,4 @@
-//! Activation functions, softmax and dropout.
+//! Lowers PyTorch's activation functions, softmax and dropout.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::UnaryOp::{self, Abs, Exp, Log1p, Relu, Sigmoid};
@@ -117,7 +117,7 @@ fn softmax(c: &mut Call, log: bool) -> Result<NodeId> {
     b.reshape(rows, &shape)
 }
 
-/// Gives zeros where a whole row is negative infinity.
+/// A softmax that gives zeros instead of NaN for a row that is all negative infinity.
 fn safe_softmax(c: &mut Call) -> Result<NodeId> {
     let (x, weights) = (c.node("self")?, softmax(c, false)?);
     let axis = c.axis("dim", c.rank(x))?;

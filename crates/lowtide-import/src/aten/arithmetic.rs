@@ -1,4 +1,6 @@
-//! Elementwise operators of several operands, with PyTorch's type promotion.
+//! Lowers PyTorch's elementwise operators of several operands: arithmetic, comparisons and selection.
+//!
+//! The operands are first converted to a common type, by PyTorch's rules of promotion.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{self, And, Equal, Less, LessEqual, Max, Min, Or, Pow, Xor};
@@ -54,7 +56,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     pointwise("clamp_max", "self max", clamp),
     pointwise("lerp", "self end weight", |c| {
         c.formula_of(c.promoted(&["self", "end"]), ["self", "end", "weight"], |[start, end, weight]| {
-            // Measuring from the nearer end makes both ends exact.
+            // Interpolating from the nearer end makes the result exact at both ends.
             let gap = end - start;
             weight.apply(Abs).below(0.5).choose(start + weight * gap, end + (weight - 1.0) * gap)
         })
@@ -93,6 +95,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     }),
 ];
 
+/// Promotes `self` and `other` to their common type, and passes them to `build`.
 fn combine(c: &mut Call, build: impl FnOnce(&mut Builder, NodeId, NodeId) -> Result<NodeId>) -> Result<NodeId> {
     let dtype = c.promoted(&PAIR);
     let (a, b) = (c.operand("self", dtype)?, c.operand("other", dtype)?);

@@ -1,4 +1,6 @@
-//! Attention, and the fused operators behind `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+//! Lowers attention, and the fused operators behind `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+//!
+//! All of them end in the IR's attention primitive, which takes its mask as a bias to add to the scores.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Attention, Builder, DType, NodeId, Real, ReduceOp, Span, UnaryOp};
@@ -26,7 +28,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     ),
 ];
 
-/// 0 where `mask` equals `visible`, and negative infinity elsewhere.
+/// Turns a boolean mask into a bias: 0 where `mask` equals `visible`, and negative infinity elsewhere.
 fn mask_to_bias(b: &mut Builder, mask: NodeId, visible: bool) -> Result<NodeId> {
     let (open, closed) = (b.scalar(DType::F32, 0.0), b.scalar(DType::F32, f64::NEG_INFINITY));
     if visible { b.select(mask, open, closed) } else { b.select(mask, closed, open) }
@@ -85,6 +87,7 @@ fn project_heads(c: &mut Call, mut operands: [NodeId; 3]) -> Result<Heads> {
     Ok(Heads { operands, bias: bias.transpose()?, scale: ((width / heads) as f64).sqrt().recip() })
 }
 
+/// Runs attention on the projected heads, merges them, and applies the output projection.
 fn attend(c: &mut Call, heads: &Heads) -> Result<NodeId> {
     let options = Attention { scale: Real(heads.scale as f32), causal: false, zero_masked_rows: false };
     let (weights, bias) = (c.node("proj_weight")?, c.node("proj_bias")?);
@@ -132,7 +135,7 @@ fn encoder_layer(c: &mut Call) -> Result<NodeId> {
     })
 }
 
-/// `x + block(x)`, with a layer norm before the block or after the sum.
+/// Computes `x + block(x)`, with a layer norm either before the block or after the sum.
 fn residual(
     c: &mut Call,
     x: NodeId,

@@ -1,4 +1,9 @@
-//! One call of an operator: its arguments by name, and ways to make its result.
+//! One call of a PyTorch operator, as its lowering sees it.
+//!
+//! A lowering reads its arguments by the names in its signature, with the method for the type that it wants:
+//! [`Call::node`] for a tensor, [`Call::int`], [`Call::axis`], [`Call::sizes`] and so on. Each checks the argument, and
+//! returns an error that names it. The lowering then adds nodes through [`Call::builder`]. The `*_result` methods wrap
+//! a node as a PyTorch tensor, and only `general` entries call them directly.
 
 use lowtide_error::{Error, Result, bail, ensure, error};
 use lowtide_ir::{Array, Builder, DType, Layout, NodeId, Scalar, ShapeText};
@@ -11,13 +16,15 @@ use crate::functions;
 /// The most elements that are computed while tracing, to decide a shape or an index.
 const MAX_KNOWN_ELEMENTS: usize = 1 << 24;
 
+/// The bound arguments of one call, and the tensors and graph that it works on.
 pub(super) struct Call<'c, 'b> {
-    /// Which of the entry's names was called.
+    /// The name that was called, for entries that have several.
     pub name: &'static str,
     pub tensors: &'c mut Tensors<'b>,
     arguments: Vec<(&'static str, Value)>,
 }
 
+/// The Python name of a value's type, for error messages.
 pub(crate) fn describe<T>(value: &Tree<T>) -> &'static str {
     match value {
         Tree::Tensor(_) => "Tensor",
@@ -35,17 +42,18 @@ fn mismatch(name: &str, expected: &str, value: &Value) -> Error {
     error!(Unsupported, "lowtide takes `{name}` as {expected}, but the model passes {}", describe(value))
 }
 
-/// A tensor with no axes counts as having one.
+/// Resolves an axis that may count from the end. As in PyTorch, a scalar accepts the axes 0 and -1.
 pub(super) fn wrap_axis(axis: i64, rank: usize) -> Result<usize> {
     resolve_axis(axis, rank.max(1))
 }
 
+/// Converts the argument `name` to a size. It refuses negative numbers, and those that could overflow later arithmetic.
 pub(super) fn to_size(name: &str, value: i64) -> Result<usize> {
     ensure!((0..1 << 44).contains(&value), Input, "`{name}` cannot be {value}");
     Ok(value as usize)
 }
 
-/// A number, or a tensor of one element that does not depend on the inputs.
+/// Reads a number, or a tensor of one element whose value does not depend on the model's inputs.
 pub(crate) fn known_number(tensors: &mut Tensors, value: &Value) -> Result<Scalar> {
     Call::new("", tensors, Vec::new())?.number_from("condition", value)
 }
@@ -61,6 +69,7 @@ impl<'c, 'b> Call<'c, 'b> {
         Ok(call)
     }
 
+    /// The builder of the graph that is being traced.
     pub fn builder(&mut self) -> &mut Builder {
         self.tensors.builder
     }
@@ -77,11 +86,13 @@ impl<'c, 'b> Call<'c, 'b> {
         self.tensors.builder.dtype(node)
     }
 
-    /// `None` for a parameter that this overload lacks, so that overloads can share a function.
+    /// The argument `name`. A parameter that this overload lacks reads as `None`, so that overloads can share a
+    /// function.
     pub fn value(&self, name: &str) -> &Value {
         self.arguments.iter().find(|(known, _)| *known == name).map_or(&Value::None, |(_, value)| value)
     }
 
+    /// Whether the argument `name` is anything other than `None`.
     pub fn has(&self, name: &str) -> bool {
         *self.value(name) != Value::None
     }
@@ -91,15 +102,17 @@ impl<'c, 'b> Call<'c, 'b> {
         self.has(name).then(|| read(self, name)).transpose()
     }
 
+    /// A tensor argument with its PyTorch identity, for lowerings that return a view of it.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         self.value(name).tensor().copied().ok_or_else(|| mismatch(name, "a tensor", self.value(name)))
     }
 
+    /// The current value of a tensor argument, as a node of the graph.
     pub fn node(&mut self, name: &str) -> Result<NodeId> {
         self.tensors.read(self.tensor(name)?)
     }
 
-    /// The items of a list. Anything else counts as a list of one.
+    /// The items of a list argument. `None` counts as an empty list, and any other value as a list of one.
     pub fn items(&self, name: &str) -> Vec<Value> {
         match self.value(name) {
             Value::List(items) | Value::Tuple(items) => items.clone(),
@@ -108,6 +121,7 @@ impl<'c, 'b> Call<'c, 'b> {
         }
     }
 
+    /// The current values of a list of tensors.
     pub fn nodes(&mut self, name: &str) -> Result<Vec<NodeId>> {
         let read = |item: &Value| self.tensors.read(*item.tensor().ok_or_else(|| mismatch(name, "tensors", item))?);
         let items = match self.arguments.iter().find(|(known, _)| *known == name) {
@@ -117,7 +131,8 @@ impl<'c, 'b> Call<'c, 'b> {
         items.iter().map(read).collect()
     }
 
-    /// The elements of a node that must not depend on the inputs, because `what` depends on it.
+    /// Computes the elements of `node` now. It fails if they depend on the model's inputs, and the error then says that
+    /// `what` needs them.
     pub fn known(&self, node: NodeId, what: &str) -> Result<Array> {
         let ty = self.tensors.builder.ty(node);
         let is_constant = self.tensors.builder.node(node).constant.is_some();
@@ -156,7 +171,7 @@ impl<'c, 'b> Call<'c, 'b> {
         self.scalar(name).map(Scalar::to_f64)
     }
 
-    /// `None` is false.
+    /// Reads a boolean argument, where `None` counts as false.
     pub fn flag(&mut self, name: &str) -> Result<bool> {
         Ok(self.optional(name, Self::scalar)?.is_some_and(Scalar::to_bool))
     }
@@ -181,14 +196,14 @@ impl<'c, 'b> Call<'c, 'b> {
         self.ints(name)?.into_iter().map(|value| to_size(name, value)).collect()
     }
 
-    /// One size for each of `count` axes, from a list of that many or of one.
+    /// Reads one size for each of `count` axes. A single size stands for all of them, as in `stride=2`.
     pub fn sizes_for(&mut self, name: &str, count: usize) -> Result<Vec<usize>> {
         let sizes = self.sizes(name)?;
         ensure!(sizes.len() == count || sizes.len() == 1, Input, "`{name}` is {sizes:?}, but there are {count} axes");
         Ok(sizes.into_iter().cycle().take(count).collect())
     }
 
-    /// An axis that exists among `rank`.
+    /// Reads an axis of a tensor with `rank` axes. A negative one counts from the end.
     pub fn axis(&mut self, name: &str, rank: usize) -> Result<usize> {
         resolve_axis(self.int(name)?, rank)
     }
@@ -197,12 +212,12 @@ impl<'c, 'b> Call<'c, 'b> {
         self.ints(name)?.into_iter().map(|axis| wrap_axis(axis, rank)).collect()
     }
 
-    /// The `dtype` argument, or `default` without one.
+    /// The `dtype` argument, or `default` if it is absent.
     pub fn dtype_or(&mut self, default: DType) -> Result<DType> {
         self.optional("dtype", Self::int)?.map_or(Ok(default), dtype_from_code)
     }
 
-    /// The type that PyTorch promotes these tensors and numbers to.
+    /// The element type that PyTorch promotes the named tensors and numbers to.
     pub fn promoted(&self, names: &[&str]) -> DType {
         result_type(names.iter().filter_map(|name| match self.value(name) {
             Value::Tensor(tensor) => {
@@ -220,7 +235,7 @@ impl<'c, 'b> Call<'c, 'b> {
         }))
     }
 
-    /// A tensor or a number, as a node of `dtype`.
+    /// Reads a tensor or a number, and converts it to a node of `dtype`.
     pub fn operand(&mut self, name: &str, dtype: DType) -> Result<NodeId> {
         if self.value(name).tensor().is_some() {
             let node = self.node(name)?;
@@ -230,10 +245,12 @@ impl<'c, 'b> Call<'c, 'b> {
         Ok(self.builder().scalar(dtype, number))
     }
 
+    /// Wraps `node` as a new contiguous tensor.
     pub fn dense_result(&mut self, node: NodeId) -> Value {
         Value::Tensor(self.tensors.contiguous(node))
     }
 
+    /// Wraps `node` as a new tensor that is contiguous if all tensor arguments are. Otherwise its strides are unknown.
     pub fn fresh_result(&mut self, node: NodeId) -> Value {
         let is_contiguous = |tensor| self.tensors.layout(tensor).is_some_and(Layout::is_contiguous);
         if self.tensor_arguments().into_iter().all(is_contiguous) {
@@ -243,14 +260,15 @@ impl<'c, 'b> Call<'c, 'b> {
         }
     }
 
-    /// A new tensor whose strides are not known.
+    /// Wraps `node` as a new tensor whose strides are unknown, unless its shape allows only one order in memory.
     pub fn opaque_result(&mut self, node: NodeId) -> Value {
         let shape = self.shape(node);
         let has_one_order = shape.iter().filter(|&&size| size > 1).count() <= 1;
         Value::Tensor(self.tensors.create(node, has_one_order.then(|| Layout::contiguous(&shape))))
     }
 
-    /// The first operand that orders any two axes decides, if it orders them all.
+    /// Wraps `node` with the strides of an elementwise result. PyTorch orders its axes in memory like those of the
+    /// first operand that has two axes longer than 1. If that operand is broadcast, the order is not predicted here.
     pub fn pointwise_result(&mut self, node: NodeId) -> Value {
         let shape = self.shape(node);
         let mut operands = self.tensor_arguments();
@@ -265,6 +283,7 @@ impl<'c, 'b> Call<'c, 'b> {
         }
     }
 
+    /// Wraps several nodes as a tuple of new tensors.
     pub fn tuple_result(&mut self, nodes: &[NodeId]) -> Value {
         Value::Tuple(nodes.iter().map(|&node| self.fresh_result(node)).collect())
     }

@@ -1,4 +1,7 @@
-//! Copies, and changes of element type, device or memory format. Devices mean nothing here.
+//! Lowers copies, and changes of element type, device or memory format. Devices are ignored.
+//!
+//! These operators return their operand itself when nothing has to change. That decides whether a later in-place write
+//! is seen through both tensors, so the lowerings follow PyTorch's choice.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{DType, Layout, NodeId, Op};
@@ -33,14 +36,15 @@ pub(super) const OPERATORS: &[Entry] = &[
     }),
 ];
 
-/// Broadcasts as assignment does, where the source may also have extra leading axes of size 1.
+/// Broadcasts `source` to `shape` as assignment does, which also allows it extra leading axes of size 1.
 pub(super) fn spread_over(c: &mut Call, source: NodeId, shape: &[usize]) -> Result<NodeId> {
     let extra: Vec<usize> = (0..c.rank(source).saturating_sub(shape.len())).collect();
     let source = c.builder().squeeze(source, &extra)?;
     c.builder().broadcast(source, shape)
 }
 
-/// The axes from outermost to innermost that `memory_format` asks for, unless it preserves the operand's.
+/// The order of axes in memory, outermost first, that the `memory_format` argument asks for. It is `None` if the
+/// operand's order is to be preserved. The codes are 0 for contiguous, and 2 and 3 for channels last.
 pub(super) fn requested_order(c: &mut Call, rank: usize) -> Result<Option<Vec<usize>>> {
     Ok(match c.optional("memory_format", Call::int)? {
         Some(0) => Some((0..rank).collect()),
@@ -57,7 +61,7 @@ fn to(c: &mut Call) -> Result<Value> {
     convert(c, dtype)
 }
 
-/// The tensor itself if nothing has to change, and otherwise a copy.
+/// Returns the tensor itself if neither its type nor its memory format has to change, and otherwise a copy.
 fn convert(c: &mut Call, dtype: DType) -> Result<Value> {
     let (source, y) = (c.tensor("self")?, c.operand("self", dtype)?);
     let shape = c.shape(y);
@@ -68,7 +72,8 @@ fn convert(c: &mut Call, dtype: DType) -> Result<Value> {
     let is_in_order = match (order, layout) {
         (None, _) => Some(true),
         (Some(order), Some(layout)) if layout.permuted(&order).is_contiguous() => Some(true),
-        // `to` goes by a guess at the format, and leaves some tensors with gaps alone.
+        // `contiguous` always copies here. `to` goes by PyTorch's guess at the tensor's format, so it may or may not
+        // copy.
         (_, Some(_)) if c.name == "contiguous" => Some(false),
         _ => None,
     };

@@ -1,4 +1,4 @@
-//! Convolutions, and the operators that cut images into patches.
+//! Lowers convolutions, and the patch operators `im2col` and `col2im`.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Builder, DType, NodeId, PadMode, Scalar, ShapeText, Span, WindowAxis};
@@ -27,7 +27,8 @@ pub(super) const OPERATORS: &[Entry] = &[
     }),
 ];
 
-/// Runs `build` on `x` with `rank` axes. PyTorch lets callers leave the batch axis out.
+/// Runs `build` on `x` with `rank` axes. PyTorch lets callers leave out the batch axis, so it is added and removed here
+/// if it is missing.
 pub(super) fn with_batch(
     b: &mut Builder,
     x: NodeId,
@@ -42,7 +43,8 @@ pub(super) fn with_batch(
     b.squeeze(result, &[0])
 }
 
-/// From the `stride`, `padding` and `dilation` arguments. An empty stride is the window's size, as in pooling.
+/// A sliding window of `sizes`, placed by the `stride`, `padding` and `dilation` arguments. An empty stride means the
+/// window's size, as in pooling.
 pub(super) fn window(c: &mut Call, sizes: &[usize]) -> Result<Vec<WindowAxis>> {
     let count = sizes.len();
     let strides = if c.items("stride").is_empty() { sizes.to_vec() } else { c.sizes_for("stride", count)? };
@@ -73,7 +75,8 @@ fn convolution(c: &mut Call, transposed: bool) -> Result<NodeId> {
         _ => {}
     }
     let extra = if transposed { c.sizes_for("output_padding", window.len())? } else { Vec::new() };
-    // Otherwise the error would speak of a shape that the user never gave.
+    // A batch axis is added only if the channels then match. Otherwise the error would show a shape that the user never
+    // passed.
     let channels = if transposed { filter[0] } else { filter[1].saturating_mul(groups) };
     let rank = if c.shape(x).first() == Some(&channels) { filter.len() } else { 0 };
     with_batch(c.builder(), x, rank, |b, x| {
@@ -109,7 +112,8 @@ fn image_to_columns(b: &mut Builder, x: NodeId, window: &[WindowAxis]) -> Result
     b.reshape(x, &[batch, channels * window[0].size * window[1].size, counts[0] * counts[1]])
 }
 
-/// Sums overlapping patches: a transposed convolution whose filter puts each tap in its place.
+/// Sums overlapping patches into an image, with a transposed convolution whose one-hot filter puts each tap in its
+/// place.
 fn columns_to_image(b: &mut Builder, x: NodeId, window: &[WindowAxis], sizes: &[usize]) -> Result<NodeId> {
     let counts = [window[0].count(sizes[0], false)?, window[1].count(sizes[1], false)?];
     let taps = window[0].size * window[1].size;

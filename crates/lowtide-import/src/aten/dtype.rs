@@ -1,8 +1,9 @@
-//! PyTorch's element types and their promotion.
+//! PyTorch's element types: their numeric codes, and the rules that promote two of them to a common type.
 
 use lowtide_error::{Result, bail};
 use lowtide_ir::DType;
 
+/// The values of `c10::ScalarType` that lowtide has a type for.
 const CODES: [(i64, DType); 12] = {
     use DType::*;
     [
@@ -34,12 +35,12 @@ pub(crate) fn dtype_code(dtype: DType) -> i64 {
     CODES.iter().find(|(_, known)| *known == dtype).map_or(-1, |(code, _)| *code)
 }
 
-/// Bool, then integers, then floats.
+/// The category of a type for promotion: 0 for bool, 1 for integers and 2 for floats.
 pub(super) fn category(dtype: DType) -> u8 {
     u8::from(dtype != DType::Bool) + u8::from(dtype.is_float())
 }
 
-/// `torch.promote_types`.
+/// The common type of two tensors, as `torch.promote_types` gives it.
 pub(super) fn promote(a: DType, b: DType) -> DType {
     match (a, b) {
         (DType::U8, DType::I8) | (DType::I8, DType::U8) => DType::I16,
@@ -48,7 +49,7 @@ pub(super) fn promote(a: DType, b: DType) -> DType {
     }
 }
 
-/// How strongly an operand pulls the result towards its own type.
+/// An operand's priority in type promotion, from highest to lowest.
 #[derive(Clone, Copy)]
 pub(super) enum Priority {
     Dimensioned,
@@ -56,7 +57,8 @@ pub(super) enum Priority {
     Number,
 }
 
-/// `torch.result_type`: an operand of lower priority counts only if it is of a higher category.
+/// The common type of the operands, as `torch.result_type` gives it. An operand of lower priority counts only if its
+/// category is higher, so an f16 tensor times a Python float stays f16.
 pub(super) fn result_type(operands: impl IntoIterator<Item = (Priority, DType)>) -> DType {
     let mut by_priority = [None; 3];
     for (priority, dtype) in operands {
@@ -67,7 +69,7 @@ pub(super) fn result_type(operands: impl IntoIterator<Item = (Priority, DType)>)
     by_priority.into_iter().flatten().reduce(stronger).unwrap_or(DType::F32)
 }
 
-/// The type of a result that is never an integer.
+/// The result type of an operator such as `sqrt`, which turns integers into f32.
 pub(super) fn floating(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DType::F32 }
 }

@@ -1,4 +1,4 @@
-//! `einsum` and `tensordot`.
+//! Lowers `einsum`, and `tensordot` by writing it as an `einsum` equation.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::MAX_RANK;
@@ -6,7 +6,7 @@ use lowtide_ir::MAX_RANK;
 use super::{Call, Entry, Value, general};
 
 pub(super) const OPERATORS: &[Entry] = &[
-    // The path only orders the products.
+    // `path` only suggests an order for the products, so it can be ignored.
     general("einsum", "equation tensors path=None", |c| {
         let (equation, operands) = (c.text("equation")?, c.nodes("tensors")?);
         let y = c.builder().einsum(&equation, &operands)?;

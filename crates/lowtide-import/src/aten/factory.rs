@@ -1,4 +1,4 @@
-//! Tensors made from nothing but numbers and shapes. `empty` gives zeros.
+//! Lowers the factory operators, which make a tensor from numbers and shapes. `empty` gives zeros.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{DType, Layout, NodeId, Scalar};
@@ -84,7 +84,8 @@ fn arange(c: &mut Call) -> Result<NodeId> {
     })
 }
 
-/// Each half is counted from its own end, so that both ends are exact.
+/// Lowers `linspace`, or `logspace` if there is a `base`. Each half is counted from its own end, so that both ends are
+/// exact.
 fn spaced(c: &mut Call, base: Option<f64>) -> Result<NodeId> {
     let (start, end, count, dtype) = (c.float("start")?, c.float("end")?, c.size("steps")?, c.dtype_or(DType::F32)?);
     let step = (end - start) / count.saturating_sub(1).max(1) as f64;
@@ -94,6 +95,7 @@ fn spaced(c: &mut Call, base: Option<f64>) -> Result<NodeId> {
     })
 }
 
+/// Lowers `torch.tensor` on nested lists of numbers.
 fn from_data(c: &mut Call) -> Result<NodeId> {
     let (mut level, mut shape) = (vec![c.value("data").clone()], Vec::new());
     while let Some(Value::List(first) | Value::Tuple(first)) = level.first() {

@@ -1,4 +1,4 @@
-//! Formulas over the arguments of a call.
+//! Shorthands that evaluate an elementwise [`formula`](crate::formula) on the arguments of a [`Call`].
 
 use lowtide_error::Result;
 use lowtide_ir::{DType, NodeId};
@@ -8,7 +8,7 @@ use super::dtype::floating;
 use crate::formula::{self, Term, widened};
 
 impl Call<'_, '_> {
-    /// As [`formula::evaluate`].
+    /// Evaluates a formula on nodes, as [`formula::evaluate`] does.
     pub fn formula<const N: usize>(
         &mut self,
         dtype: DType,
@@ -18,13 +18,13 @@ impl Call<'_, '_> {
         formula::evaluate(self.builder(), dtype, operands, formula)
     }
 
-    /// A function of `self` whose result is a float even for integers.
+    /// Evaluates a formula on the argument `self`. An integer tensor is converted to f32 first.
     pub fn float_formula(&mut self, formula: impl FnOnce(Term<'_>) -> Term<'_>) -> Result<NodeId> {
         let x = self.node("self")?;
         self.formula(floating(self.dtype(x)), [x], |[x]| formula(x))
     }
 
-    /// A formula of named tensors and numbers in `dtype`.
+    /// Evaluates a formula on the named arguments, which may be tensors or numbers, in `dtype`.
     pub fn formula_of<const N: usize>(
         &mut self,
         dtype: DType,

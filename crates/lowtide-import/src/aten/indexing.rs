@@ -1,4 +1,7 @@
-//! Reading elements by index.
+//! Lowers the operators that read elements by index, including NumPy-style advanced indexing.
+//!
+//! All become the IR's gathers. A boolean mask works only if it is constant, because its values decide the result's
+//! shape.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{BinaryOp, Builder, DType, Layout, NodeId, Scalar, ShapeText};
@@ -76,7 +79,8 @@ pub(super) const OPERATORS: &[Entry] = &[
     }),
 ];
 
-/// Where `indices`, of size 1 along `axis`, equal the position along an axis of `size`. Others fail the call.
+/// A one-hot mask of `indices` along `axis`, where they have size 1 and the mask has `size`. An index that is out of
+/// range fails the call.
 pub(super) fn matches_position(b: &mut Builder, indices: NodeId, size: usize, axis: usize) -> Result<NodeId> {
     let positions = b.tabulate(DType::I64, &[size], |n| Scalar::Int(n as i64))?;
     let checked = b.gather(positions, indices, 0, false)?;
@@ -96,7 +100,8 @@ fn nonzero(c: &mut Call, mask: NodeId) -> Result<Vec<NodeId>> {
     shape.into_iter().zip(strides).map(along).collect()
 }
 
-/// The `indices` argument as pairs of an axis of `x` and integers. A mask stands for one pair for each of its axes.
+/// Reads the `indices` argument as pairs of an axis of `x` and an integer tensor. A boolean mask becomes one pair for
+/// each of its axes.
 pub(super) fn advanced_indices(c: &mut Call, x: NodeId) -> Result<Vec<(usize, NodeId)>> {
     let (shape, mut axis, mut pairs) = (c.shape(x), 0, Vec::new());
     for item in c.items("indices") {
@@ -121,7 +126,8 @@ pub(super) fn advanced_indices(c: &mut Call, x: NodeId) -> Result<Vec<(usize, No
     Ok(pairs)
 }
 
-/// NumPy's rule: the indices' shape takes the place of adjacent indexed axes, and otherwise goes first.
+/// Computes `x[indices]` by NumPy's rule. If the indexed axes are adjacent, the indices' shape takes their place.
+/// Otherwise it comes first in the result.
 pub(super) fn index(b: &mut Builder, x: NodeId, indices: &[(usize, NodeId)]) -> Result<NodeId> {
     let (axes, nodes): (Vec<usize>, Vec<NodeId>) = indices.iter().copied().unzip();
     let first = match *indices {
@@ -143,7 +149,8 @@ pub(super) fn index(b: &mut Builder, x: NodeId, indices: &[(usize, NodeId)]) -> 
     b.permute(picked, &(new..new + first).chain(0..new).chain(new + first..rank).collect::<Vec<_>>())
 }
 
-/// `x[.., rows[:, None], columns]`, which is how decomposed resizing and padding read, as one gather for each axis.
+/// Lowers `x[.., rows[:, None], columns]` as one small gather for each axis, or returns `None` if the indices are not
+/// of that form. Decomposed resizing and padding index in this way.
 fn index_separably(b: &mut Builder, mut x: NodeId, indices: &[(usize, NodeId)]) -> Result<Option<NodeId>> {
     let count = indices.len();
     let varies_alone = |(n, &(_, index)): (usize, &(usize, NodeId))| {

@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Lowers matrix products and linear layers.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, NodeId, ReduceOp, ShapeText};
@@ -36,7 +36,7 @@ fn product(c: &mut Call) -> Result<NodeId> {
     c.builder().matmul(left, right)
 }
 
-/// `x · weightsᵀ + bias`.
+/// Computes `x · weightsᵀ + bias`.
 pub(super) fn linear(b: &mut Builder, x: NodeId, weights: NodeId, bias: Option<NodeId>) -> Result<NodeId> {
     let features = b.shape(weights).last();
     ensure!(

@@ -1,4 +1,4 @@
-//! Elementwise functions of one tensor.
+//! Lowers the elementwise mathematical functions of one tensor.
 
 use std::f64::consts::{LN_2, LN_10, PI};
 
@@ -81,7 +81,7 @@ pub(super) fn unary(c: &mut Call, op: UnaryOp) -> Result<NodeId> {
     c.builder().unary(op, x)
 }
 
-/// Integers give floats.
+/// Applies `op` to `self`, after converting an integer tensor to f32.
 pub(super) fn float_unary(c: &mut Call, op: UnaryOp) -> Result<NodeId> {
     let x = c.operand("self", floating(c.promoted(&["self"])))?;
     c.builder().unary(op, x)
@@ -91,7 +91,8 @@ fn round(c: &mut Call, op: UnaryOp) -> Result<NodeId> {
     if c.promoted(&["self"]).is_float() { unary(c, op) } else { c.node("self") }
 }
 
-/// Exact at powers of the base, where models go on to round the result.
+/// A logarithm that is exact at powers of `base`. Models often round the result, as in `floor(log2(x))`, and an error
+/// in the last bit would then change it by one.
 fn logarithm(x: Term<'_>, base: f64, log_of_base: f64) -> Term<'_> {
     let estimate = x.apply(Log) / log_of_base;
     let whole = estimate.apply(Round);

@@ -1,4 +1,7 @@
-//! Questions about a tensor that are answered while tracing.
+//! Lowers the operators that are answered while tracing, such as `size`, `dtype` and `item`, and the model's
+//! assertions.
+//!
+//! Most return a plain Python value, and add nothing to the graph.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Array, DType, Scalar};
@@ -32,7 +35,7 @@ pub(super) const OPERATORS: &[Entry] = &[
         Ok(Value::Int(dtype_code(promote(dtype_from_code(c.int("type1")?)?, dtype_from_code(c.int("type2")?)?))))
     }),
     general("is_floating_point", "self", |c| Ok(Value::Bool(c.promoted(&["self"]).is_float()))),
-    // Strides become unknown only downstream of a tensor that is not contiguous.
+    // Strides are unknown only in results computed from a non-contiguous tensor, so unknown ones count as false.
     general("is_contiguous sym_is_contiguous", "self memory_format=0", |c| {
         let order = requested_order(c, shape(c)?.len())?;
         let layout = c.tensors.layout(c.tensor("self")?);
@@ -55,7 +58,7 @@ pub(super) const OPERATORS: &[Entry] = &[
         let x = c.node("self")?;
         let count: usize = c.shape(x).iter().map(|&size| size.max(1)).product();
         ensure!(count <= MAX_LISTED_ELEMENTS, Unsupported, "a list of {count} numbers is too long");
-        // Each number may be alone in a list at every level.
+        // Axes shorter than 4 make many small lists, so each is charged as one more value for every number.
         let values = count * (1 + c.shape(x).iter().skip(1).filter(|&&size| size < 4).count());
         c.builder().budget().charge(16 * values, 2 * size_of::<Value>() * values)?;
         let array = c.known(x, "a list")?;
@@ -72,7 +75,7 @@ pub(super) const OPERATORS: &[Entry] = &[
         let node = c.builder().tabulate(DType::I64, &[shape.len()], |axis| Scalar::Int(shape[axis] as i64))?;
         Ok(c.dense_result(node))
     }),
-    // Types and shapes follow from those of the inputs, which are checked against the export's.
+    // This can be skipped: all types and shapes follow from the inputs', and those were checked against the export.
     general("_assert_tensor_metadata", "self size=None stride=None dtype=None device=None layout=None", |_| {
         Ok(Value::None)
     }),

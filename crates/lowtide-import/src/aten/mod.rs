@@ -1,7 +1,14 @@
-//! PyTorch's operators in lowtide's, shared by TorchScript and torch.export.
+//! Lowers PyTorch's ATen operators to the IR, for both TorchScript and torch.export.
 //!
-//! Each family of operators is a file with a table. An entry gives names, a signature (see [`signature`]) and a
-//! function. In-place and `out=` variants need no entry: [`Binding::call`] derives them.
+//! To add an operator, add an entry to its family's table in [`ops`]. CONTRIBUTING.md has a worked example.
+//!
+//! Read the files in this order:
+//!
+//! 1. [`refusal`], [`dtype`] and [`number`] hold the shared errors, the element types, and Python's arithmetic.
+//! 2. [`tensors`] models PyTorch's mutable, aliasing tensors on top of the immutable graph.
+//! 3. [`signature`] binds a call's arguments to names, and [`call`] and [`formula`] let a lowering read them.
+//! 4. [`entry`] defines a row of the operator tables, and [`ops`] holds the tables.
+//! 5. [`catalogue`] finds an operator by name and runs it.
 
 mod activation;
 mod arithmetic;
@@ -45,7 +52,7 @@ use crate::heap_size::heap_size;
 pub(crate) use refusal::{EXPORT_UNQUANTISED, keeps_state, missing_operator, reject_renaming, uses_autocast};
 pub(crate) use tensors::{StoredTensor, Tensor, Tensors};
 
-/// An argument or result. Devices are strings, and dtypes are TorchScript's codes.
+/// An argument or result of an operator. Devices are strings, and element types are TorchScript's integer codes.
 pub(crate) type Value = Tree<Tensor>;
 
 const FAMILIES: &[&[Entry]] = &[
@@ -72,41 +79,47 @@ const FAMILIES: &[&[Entry]] = &[
     view::OPERATORS,
 ];
 
-/// One overload. Entries that share a name are tried in order.
+/// One overload of an operator. Entries that share a name are tried in order, and the first whose signature fits is
+/// used.
 struct Entry {
-    /// Separated by spaces. Those without a namespace are in `aten::`.
+    /// The operator's name and its aliases, separated by spaces. A name without a namespace is in `aten::`.
     names: &'static str,
+    /// The parameters, in the notation of [`signature`](super::signature).
     signature: &'static str,
     lower: Lower,
 }
 
 type LowerToNode = fn(&mut Call) -> Result<NodeId>;
 
-/// The variants differ in the strides that PyTorch gives the result, which decide what later aliases it.
+/// The function that lowers an entry, tagged with the strides that PyTorch gives its result.
 #[derive(Clone, Copy)]
 enum Lower {
-    /// A new tensor with its axes ordered in memory as the operands' are.
+    /// The result is a new tensor whose axes are ordered in memory like its operands'.
     Pointwise(LowerToNode),
-    /// A new tensor that is contiguous if all operands are.
+    /// The result is a new tensor, which is contiguous if all operands are.
     Fresh(LowerToNode),
-    /// A new tensor that is always contiguous.
+    /// The result is a new tensor, which is always contiguous.
     Dense(LowerToNode),
-    /// Anything else: views, several tensors, or plain values.
+    /// The function wraps its own result, which may be a view, several tensors or a plain value.
     General(fn(&mut Call) -> Result<Value>),
 }
 
+/// An elementwise operator, such as `add` or `relu`.
 const fn pointwise(names: &'static str, signature: &'static str, lower: LowerToNode) -> Entry {
     Entry { names, signature, lower: Lower::Pointwise(lower) }
 }
 
+/// An operator that returns one new tensor, such as `cat` or `conv2d`. This is the safe choice when in doubt.
 const fn fresh(names: &'static str, signature: &'static str, lower: LowerToNode) -> Entry {
     Entry { names, signature, lower: Lower::Fresh(lower) }
 }
 
+/// An operator whose result is contiguous whatever the strides of its operands, such as `sum` or `zeros`.
 const fn dense(names: &'static str, signature: &'static str, lower: LowerToNode) -> Entry {
     Entry { names, signature, lower: Lower::Dense(lower) }
 }
 
+/// An operator that returns a view, several tensors or a plain value, such as `transpose`, `topk` or `size`.
 const fn general(names: &'static str, signature: &'static str, lower: fn(&mut Call) -> Result<Value>) -> Entry {
     Entry { names, signature, lower: Lower::General(lower) }
 }
@@ -119,10 +132,11 @@ pub fn supported_operators() -> Vec<String> {
     names
 }
 
-/// The tables by name. Built for each file and then dropped, so that nothing outlives a model.
+/// All entries, indexed by name. It is built while a file is opened and then dropped, so that no memory outlives a
+/// model.
 pub(crate) struct Catalogue(HashMap<&'static str, Vec<&'static Entry>>);
 
-/// What a [`Catalogue`] takes on the heap.
+/// The heap memory of a [`Catalogue`], rounded up.
 pub(crate) const CATALOGUE_BYTES: usize = 96 << 10;
 
 impl Catalogue {
@@ -134,7 +148,8 @@ impl Catalogue {
         Self(by_name)
     }
 
-    /// Looks up a name such as `aten::add_`.
+    /// Looks up a name such as `aten::add`. An in-place name, such as `aten::add_` or `aten::__iand__`, finds the
+    /// entries of its out-of-place form.
     pub fn find(&self, name: &str) -> Option<Binding> {
         let name = name.strip_prefix("aten::").unwrap_or(name);
         let bind = |name: &str, in_place| {
@@ -147,7 +162,7 @@ impl Catalogue {
     }
 }
 
-/// An operator's overloads.
+/// The overloads of the operator that a name in the model refers to.
 pub(crate) struct Binding {
     name: &'static str,
     overloads: Vec<&'static Entry>,
@@ -155,11 +170,14 @@ pub(crate) struct Binding {
 }
 
 impl Binding {
-    /// It runs on constants only, since its result's shape depends on values. Reports list it as missing.
+    /// Whether the operator runs only on constants, because its result's shape depends on values. `lowtide inspect`
+    /// lists such an operator as missing.
     pub fn needs_constants(&self) -> bool {
         matches!(self.name, "nonzero" | "nonzero_numpy" | "argwhere" | "masked_select")
     }
 
+    /// Picks the overload that fits the arguments, and lowers it. For an in-place or `out=` call, the result is then
+    /// written to the target tensor.
     pub fn call(
         &self,
         tensors: &mut Tensors,

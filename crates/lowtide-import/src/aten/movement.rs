@@ -1,4 +1,4 @@
-//! Operators that copy elements to new places: joining, padding, repeating and shuffling.
+//! Lowers the operators that copy elements to new positions: joining, padding, repeating, shuffling and masking.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{BinaryOp, Builder, DType, NodeId, PadMode, Scalar, Span};
@@ -9,7 +9,7 @@ use super::{Call, Entry, Value, dense, fresh};
 pub(super) const OPERATORS: &[Entry] = &[
     fresh("cat concat concatenate", "tensors dim=0", |c| {
         let mut parts = promoted_parts(c)?;
-        // A one-dimensional empty tensor joins with any shape.
+        // For historical reasons, PyTorch lets a tensor of shape `[0]` be joined with any shape, and skips it.
         let first = parts[0];
         parts.retain(|&part| c.shape(part) != [0]);
         let Some(&other) = parts.first() else { return Ok(first) };
@@ -72,7 +72,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     fresh("triu", "self diagonal=0", |c| triangle(c, false)),
 ];
 
-/// At least one.
+/// The `tensors` argument, converted to a common type. The list is never empty.
 fn promoted_parts(c: &mut Call) -> Result<Vec<NodeId>> {
     let parts = c.nodes("tensors")?;
     let Some(dtype) = parts.iter().map(|&part| c.dtype(part)).reduce(promote) else {
@@ -111,7 +111,7 @@ fn pad(c: &mut Call, mode: PadMode) -> Result<NodeId> {
         let reflects = mode != PadMode::Reflect || pair[0].max(pair[1]) < size as i64;
         ensure!(reflects, Input, "an axis of {size} is too short to reflect {pair:?}. Use a larger input");
     }
-    // Circular padding wraps what the cropping leaves.
+    // Negative amounts crop. Circular padding wraps around what is left after that.
     if mode == PadMode::Wrap {
         let crops: Vec<[i64; 2]> = amounts.iter().map(|pair| pair.map(|side| side.min(0))).collect();
         x = c.builder().pad(x, &crops, mode)?;
@@ -164,6 +164,7 @@ fn repeat_interleave(c: &mut Call) -> Result<NodeId> {
     c.builder().gather(x, sources, axis, false)
 }
 
+/// Reshapes `x` to `split`, permutes it by `order`, and reshapes it to `merged`.
 fn regroup(b: &mut Builder, x: NodeId, split: &[usize], order: &[usize], merged: &[usize]) -> Result<NodeId> {
     let x = b.reshape(x, split)?;
     let x = b.permute(x, order)?;
@@ -192,6 +193,7 @@ fn pixel_shuffle(c: &mut Call, inverse: bool) -> Result<NodeId> {
     }
 }
 
+/// Keeps the lower or upper triangle of the last two axes, and sets the rest to zero.
 fn triangle(c: &mut Call, lower: bool) -> Result<NodeId> {
     let (x, offset) = (c.node("self")?, c.int("diagonal")?);
     let &[.., rows, columns] = &c.shape(x)[..] else { bail!(Input, "{} is not a matrix", c.builder().ty(x)) };

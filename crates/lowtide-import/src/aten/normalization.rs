@@ -1,4 +1,4 @@
-//! Batch, layer, group, instance and weight normalisation.
+//! Lowers batch, layer, group, instance and weight normalisation.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::UnaryOp::{Rsqrt, Sqrt};
@@ -56,7 +56,8 @@ pub(super) const OPERATORS: &[Entry] = &[
     }),
 ];
 
-/// Statistics of the input are deterministic, unless they also update running ones.
+/// Whether the layer normalises by its input's own statistics. That is refused if it also updates running statistics,
+/// because a call must not change the model.
 fn uses_input_statistics(c: &mut Call) -> Result<bool> {
     let training = c.flag("training")?;
     ensure!(
@@ -114,7 +115,7 @@ fn layer_norm(c: &mut Call, centered: bool) -> Result<NodeId> {
     scale_and_shift(c, normal, |_, parameter| Ok(parameter))
 }
 
-/// Applies the `weight` and `bias` arguments, each shaped by `align`.
+/// Multiplies by the `weight` argument and adds `bias`. `align` reshapes each to broadcast against `x`.
 fn scale_and_shift(c: &mut Call, x: NodeId, align: impl Fn(&mut Builder, NodeId) -> Result<NodeId>) -> Result<NodeId> {
     let dtype = c.dtype(x);
     let mut y = c.builder().cast(x, widened(dtype))?;
@@ -128,7 +129,8 @@ fn scale_and_shift(c: &mut Call, x: NodeId, align: impl Fn(&mut Builder, NodeId)
     c.builder().cast(y, dtype)
 }
 
-/// `y` with the mean and the reciprocal standard deviation of `x` over `axes`, as the `native_` operators return.
+/// Returns `y` together with the mean and the reciprocal standard deviation of `x` over `axes`, as the `native_`
+/// operators do.
 fn with_statistics(c: &mut Call, y: NodeId, x: NodeId, axes: &[usize], keep_axes: bool) -> Result<Value> {
     let epsilon = c.float("eps")?;
     let mean = c.builder().reduce(ReduceOp::Mean, x, axes, true)?;

@@ -1,4 +1,6 @@
-//! Python's arithmetic on numbers, which is how programs compute shapes.
+//! Python's arithmetic on plain numbers, which is how PyTorch programs compute shapes.
+//!
+//! It is evaluated while tracing, and adds nothing to the graph.
 
 use std::cmp::Ordering;
 
@@ -6,7 +8,7 @@ use lowtide_error::{Result, ensure, error};
 use lowtide_ir::Scalar::{self, Bool, Float, Int};
 use lowtide_ir::Tree;
 
-/// Gives `None` for operands that it is not defined on.
+/// An operator on numbers. It returns `None` if it is not defined for these operands.
 pub(crate) type Arithmetic = fn(&[Scalar]) -> Option<Result<Scalar>>;
 
 pub(crate) fn to_value<T>(number: Scalar) -> Tree<T> {
@@ -37,7 +39,7 @@ pub(crate) fn find(name: &str) -> Option<Arithmetic> {
         "remainder" | "mod" => |n| binary(n, modulo, float_modulo),
         "fmod" => |n| floats(n, |[a, b]| a % b),
         "pow" => |n| floats(n, |[a, b]| a.powf(b)),
-        // Unlike TorchScript, Python keeps integers whole.
+        // TorchScript's `pow` always gives a float, but Python's gives an integer for integers.
         "python_pow" => |n| binary(n, |a, b| a.checked_pow(b.try_into().ok()?), f64::powf),
         "max" | "sym_max" => |n| binary(n, |a, b| Some(a.max(b)), f64::max),
         "min" | "sym_min" => |n| binary(n, |a, b| Some(a.min(b)), f64::min),

@@ -1,4 +1,4 @@
-//! Pooling.
+//! Lowers max, average and adaptive pooling, and the indices that max pooling can return.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{BinaryOp, Builder, DType, NodeId, PoolKind, ReduceOp, Scalar, WindowAxis};
@@ -23,7 +23,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     general("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", "self output_size", adaptive_max_pool),
 ];
 
-/// The 2 of `max_pool2d`.
+/// The number of spatial axes, taken from the operator's name: 2 for `max_pool2d`.
 pub(super) fn spatial_rank(c: &Call) -> usize {
     c.name.chars().find_map(|letter| letter.to_digit(10)).unwrap_or(2) as usize
 }
@@ -47,7 +47,7 @@ fn average_pool(c: &mut Call) -> Result<NodeId> {
     let (x, window) = (c.node("self")?, pool_window(c)?);
     let (input, output, dtype) = (c.shape(x), c.shape(y), c.dtype(y));
     let b = c.builder();
-    // Turns each mean back into a sum.
+    // The IR has no custom divisor, so each mean is multiplied by its window's size to get the sum back.
     for (axis, moves) in (input.len() - window.len()..).zip(&window) {
         let inside =
             |at: usize| (moves.source(at, moves.size).min(input[axis] as isize) - moves.source(at, 0).max(0)) as i64;
@@ -70,7 +70,7 @@ fn max_pool_with_indices(c: &mut Call) -> Result<Value> {
     let indices = indices_of_maxima(c.builder(), x, y, &taps, |axis, size, _, at, tap| {
         let (moves, last) = (window[axis], size as isize - 1);
         let (first, step) = (moves.source(at, 0), moves.dilation as isize);
-        // A tap in the padding repeats the nearest one inside.
+        // A tap that falls in the padding is moved to the nearest tap inside, which leaves the maximum the same.
         let lowest = if first < 0 { first.rem_euclid(step) } else { first };
         moves.source(at, tap).min(last - (last - first).rem_euclid(step)).max(lowest).clamp(0, last) as usize
     })?;
@@ -88,8 +88,10 @@ fn adaptive_max_pool(c: &mut Call) -> Result<Value> {
     Ok(c.tuple_result(&[y, indices]))
 }
 
-/// Where in its plane each maximum of `pooled` lies. `source(axis, input size, output size, window, tap)` gives the
-/// windows. Few models use the indices, and unused nodes cost nothing.
+/// The position of each maximum of `pooled` within its plane of `x`.
+///
+/// `source(axis, input size, output size, window, tap)` gives the coordinate that a tap reads. Few models use the
+/// indices, but nodes that nothing uses are dropped, so they are always built.
 fn indices_of_maxima(
     b: &mut Builder,
     x: NodeId,
@@ -117,7 +119,7 @@ fn indices_of_maxima(
     let positions = b.reshape(positions, &[cells, window])?;
     let flat = b.reshape(x, &[planes, input[lead..].iter().product()])?;
     let seen = b.gather(flat, positions, 1, false)?;
-    // Of equal numbers PyTorch takes the first, but of several NaNs the last.
+    // Among equal numbers PyTorch takes the first, but among several NaNs it takes the last.
     let taps = b.tabulate(DType::I64, &[window], |tap| Scalar::Int(tap as i64))?;
     let (is_number, none) = (b.binary(BinaryOp::Equal, seen, seen)?, b.scalar(DType::I64, 0i64));
     let nan_taps = b.select(is_number, none, taps)?;

@@ -1,4 +1,6 @@
-//! LSTM, GRU and plain recurrent layers, and their single steps.
+//! Lowers LSTM, GRU and plain recurrent layers, and their single-step cells.
+//!
+//! This file only unpacks PyTorch's arguments. The builder's `recurrent` does the steps.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Cell, NodeId, Recurrence, RecurrentState, Span, UnaryOp};
@@ -14,7 +16,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     general("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", "input hx w_ih w_hh b_ih=None b_hh=None", one_step),
 ];
 
-/// One direction of one layer, of the kind that the operator's name gives.
+/// Describes one direction of one layer. The operator's name gives the kind of cell.
 fn recurrence(c: &mut Call, input_weights: NodeId, state_weights: NodeId) -> Result<Recurrence<'static>> {
     let x = c.node("input")?;
     let (given, expected) = (c.dtype(x), c.dtype(input_weights));
@@ -80,7 +82,8 @@ fn layers(c: &mut Call) -> Result<Value> {
     Ok(Value::Tuple(results))
 }
 
-/// `params` holds, for each direction of each layer, two weights, perhaps two biases, and perhaps a projection.
+/// Splits the flat `params` list into `count` layers. Each direction of each layer has two weights, then two biases if
+/// `has_biases` is set, and then an optional projection.
 fn split_layers(c: &mut Call, count: usize) -> Result<Vec<Recurrence<'static>>> {
     let (all, biased) = (c.nodes("params")?, c.flag("has_biases")?);
     let plain = if biased { 4 } else { 2 };

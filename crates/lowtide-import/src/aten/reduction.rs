@@ -1,4 +1,4 @@
-//! Reductions, norms, running sums and sorting.
+//! Lowers reductions, norms, cumulative sums and sorting.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::Pow;
@@ -14,7 +14,7 @@ use crate::selection;
 
 const OVER_AXES: &str = "self dim=None keepdim=False dtype=None";
 const VARIANCE: &str = "self dim=None unbiased:b=None keepdim=False correction=None";
-/// Sorting is one pass over the axis for each element of the result.
+/// Sorting makes one pass over the axis for each element of the result, so their number is limited.
 const MAX_SORTED: usize = 1024;
 
 pub(super) const OPERATORS: &[Entry] = &[
@@ -78,7 +78,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     dense("argsort", "self dim:i=-1 descending=False stable=False", |c| Ok(sort(c)?[1])),
 ];
 
-/// The `dim` argument, where none means all.
+/// The axes in the `dim` argument. `None` or an empty list means all axes.
 fn axes(c: &mut Call) -> Result<Vec<usize>> {
     let rank = c.tensors.shape(c.tensor("self")?).len();
     let axes = c.axes("dim", rank)?;
@@ -90,7 +90,7 @@ fn reduce(c: &mut Call, op: ReduceOp, dtype: DType) -> Result<NodeId> {
     c.builder().reduce(op, x, &axes, keep)
 }
 
-/// `formula` reduces the given axes and keeps them.
+/// Evaluates a `formula` that reduces the `dim` axes to size 1, and then drops them unless `keepdim` is set.
 fn over_axes(
     c: &mut Call,
     dtype: DType,
@@ -101,6 +101,7 @@ fn over_axes(
     if c.flag("keepdim")? { Ok(y) } else { c.builder().squeeze(y, &axes) }
 }
 
+/// The type that sums and products are computed in. Integers and bools use i64, unless `dtype` says otherwise.
 fn accumulator(c: &mut Call) -> Result<DType> {
     let own = c.promoted(&["self"]);
     c.dtype_or(if own.is_float() { own } else { DType::I64 })
@@ -111,7 +112,7 @@ fn accumulate(c: &mut Call, op: ReduceOp) -> Result<NodeId> {
 }
 
 fn test_elements(c: &mut Call, op: ReduceOp) -> Result<NodeId> {
-    // Unlike elsewhere, an empty list means no axes.
+    // For `any` and `all`, unlike the other reductions, an empty list means no axes.
     let y = if c.has("dim") && c.items("dim").is_empty() {
         c.operand("self", DType::Bool)
     } else {
@@ -158,6 +159,7 @@ fn norm(c: &mut Call) -> Result<NodeId> {
     over_axes(c, dtype, |x, axes| length(x, order, axes))
 }
 
+/// The vector norm of the given `order` over `axes`.
 fn length<'a>(x: Term<'a>, order: f64, axes: &[usize]) -> Term<'a> {
     match order {
         2.0 => (x * x).reduce(Sum, axes).apply(Sqrt),

@@ -1,4 +1,4 @@
-//! Why a PyTorch model is refused, and what to do about it.
+//! The errors that both PyTorch importers give for models that lowtide cannot run, each with its remedy.
 
 use lowtide_error::{Error, Result, bail, error};
 
@@ -7,7 +7,7 @@ pub(crate) const EXPORT_IN_EVAL_MODE: &str =
 pub(crate) const EXPORT_UNQUANTISED: &str =
     "Export the floating-point model, before quantisation or mobile optimisation";
 
-/// Why an operator with no entry is refused.
+/// The error for an operator that has no entry. The name often reveals a more useful cause than "unsupported".
 pub(crate) fn missing_operator(name: &str) -> Error {
     let (namespace, short) = name.split_once("::").unwrap_or(("", name));
     let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| short.starts_with(prefix));
@@ -31,6 +31,7 @@ pub(crate) fn missing_operator(name: &str) -> Error {
     }
 }
 
+/// The error for a shape or branch, described by `what`, that depends on an input's values.
 pub(crate) fn value_dependent(what: &str) -> Error {
     error!(Unsupported, "{what} depends on the values in a tensor, so the memory cannot be planned from shapes")
         .with_remedy("Export the part of the model before this step, and do the rest on its results")
@@ -44,12 +45,14 @@ pub(crate) fn reject_renaming(options: &crate::program::ImportOptions) -> Result
     Ok(())
 }
 
+/// The error for a model that changes itself. `what` continues the sentence "the model ...".
 pub(crate) fn keeps_state(what: std::fmt::Arguments<'_>) -> Error {
     error!(Unsupported, "the model {what}, so it keeps state between calls")
         .with_remedy("If it was saved in training mode, call `model.eval()` and export it again. Otherwise pass the state in as arguments and return it among the results")
 }
 
-/// Blocks for other devices run at the model's own precision, as they do in PyTorch on a CPU.
+/// The error for `autocast` on the CPU. Autocast blocks for other devices are ignored, as PyTorch ignores them on a
+/// CPU.
 pub(crate) fn uses_autocast() -> Error {
     error!(Unsupported, "the model enables `torch.autocast`. Export it without, and choose lowtide's own precision")
 }

@@ -1,4 +1,4 @@
-//! Interpolation: `upsample_*`, and sampling on a grid.
+//! Lowers interpolation: the `upsample_*` operators, `grid_sampler` and `affine_grid_generator`.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::UnaryOp::{Abs, Floor, Round};
@@ -8,7 +8,7 @@ use super::pooling::spatial_rank;
 use super::{Call, Entry, fresh};
 use crate::formula::Term;
 
-// The scales come as one list, or as one argument for each axis.
+// Depending on the overload, the scales come as one list, or as one argument for each axis.
 const NEAREST: &str = "self output_size scales=None scales_2=None scales_3=None";
 const SMOOTH: &str = "self output_size align_corners scales=None scales_2=None scales_3=None";
 
@@ -97,7 +97,8 @@ fn grid_sample(c: &mut Call) -> Result<NodeId> {
                     let (row, column) = (b.squeeze(row.index.node(), &[3])?, b.squeeze(column.index.node(), &[3])?);
                     b.gather_points(pixels, &[images, row, column], false)
                 });
-                // A weight of zero would not hide NaN or an infinity in the pixel that stands in for one outside.
+                // A pixel outside the image is masked, not weighted by zero. Its index was clamped to an edge pixel,
+                // and zero times a NaN or an infinity there would be NaN.
                 let seen = row.is_inside.with(BinaryOp::And, column.is_inside).choose(seen, pixels.number(0.0));
                 sum = sum + seen * (row.weight * column.weight);
             }
@@ -107,7 +108,8 @@ fn grid_sample(c: &mut Call) -> Result<NodeId> {
     c.builder().permute(sampled, &[0, 3, 1, 2])
 }
 
-/// From -1..1 to pixels. Padding 0 is zeros, 1 the border and 2 reflection.
+/// Converts a grid coordinate from the range -1 to 1 into pixels. The padding modes are 0 for zeros, 1 for border and 2
+/// for reflection.
 fn locate(at: Term<'_>, size: usize, padding: i64, aligned: bool) -> Term<'_> {
     let last = size as f64 - 1.0;
     let (low, span) = if aligned { (0.0, last) } else { (-0.5, size as f64) };
@@ -120,9 +122,9 @@ fn locate(at: Term<'_>, size: usize, padding: i64, aligned: bool) -> Term<'_> {
     if padding == 0 { position } else { position.above(0.0).choose(position.min(last), at.number(0.0)) }
 }
 
-/// A pixel beside a position, along one axis.
+/// A pixel next to a sampled position, along one axis.
 struct Neighbour<'a> {
-    /// Clamped to the image.
+    /// The pixel's index, clamped to the image.
     index: Term<'a>,
     is_inside: Term<'a>,
     weight: Term<'a>,

@@ -1,4 +1,7 @@
-//! Writing elements by index.
+//! Lowers the operators that write elements by index.
+//!
+//! The IR has no scatter primitive. Constant indices are inverted into a gather while tracing. Indices that depend on
+//! the inputs are compared with every position, in one pass for each index.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, DType, NodeId, Scalar, ShapeText, Span};
@@ -9,7 +12,7 @@ use super::slicing::{select_index, slice_span};
 use super::tensors::replace_slice;
 use super::{Call, Entry, Value, fresh};
 
-/// Writes that may collide are made one after another, each a pass over the tensor.
+/// Writes that may hit the same element are made in separate passes over the tensor. This limits their number.
 const MAX_PASSES: usize = 256;
 
 pub(super) const OPERATORS: &[Entry] = &[
@@ -49,7 +52,8 @@ fn index_put(c: &mut Call) -> Result<NodeId> {
     put(c, x, &indices, values, accumulate)
 }
 
-/// The mask of `x[:, mask] = number`, shaped to broadcast. Unlike other indices, it may depend on the inputs.
+/// If the indices are a single boolean mask, as in `x[:, mask] = number`, returns it shaped to broadcast against `x`.
+/// That case is a `select`, so the mask may depend on the inputs.
 fn lone_mask(c: &mut Call, x: NodeId) -> Result<Option<NodeId>> {
     let items = c.items("indices");
     let given: Vec<_> = items.iter().enumerate().filter(|(_, item)| **item != Value::None).collect();
@@ -71,7 +75,7 @@ fn put_along_axis(c: &mut Call, accumulate: bool) -> Result<NodeId> {
     put(c, x, &[(axis, indices)], values, accumulate)
 }
 
-/// `x[indices] = values` for constant indices.
+/// Computes `x[indices] = values` for constant indices.
 fn put(c: &mut Call, x: NodeId, indices: &[(usize, NodeId)], values: NodeId, accumulate: bool) -> Result<NodeId> {
     let shape = c.shape(x);
     let positions = c.builder().tabulate(DType::I32, &shape, |n| Scalar::Int(n as i64))?;
@@ -80,7 +84,10 @@ fn put(c: &mut Call, x: NodeId, indices: &[(usize, NodeId)], values: NodeId, acc
     put_at(c, x, targets, values, accumulate)
 }
 
-/// Writes each of `values` at the row-major position in the constant `targets`, by inverting that table into gathers.
+/// Writes each of `values` at the row-major position that the constant `targets` gives for it.
+///
+/// The table of targets is inverted, so that each element gathers its new value. When accumulating, each further write
+/// to the same element needs another pass.
 fn put_at(c: &mut Call, x: NodeId, targets: NodeId, values: NodeId, accumulate: bool) -> Result<NodeId> {
     let (shape, targets) = (c.shape(x), c.known(targets, "the place of a write")?);
     let b = c.builder();

@@ -1,4 +1,4 @@
-//! Looking values up among others, by comparing each with all.
+//! Lowers `bucketize`, `searchsorted` and `isin`, by comparing each value with all candidates.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp, DType, NodeId, ReduceOp, UnaryOp};
@@ -32,7 +32,7 @@ fn count_boundaries_below(c: &mut Call) -> Result<NodeId> {
         boundaries = b.unsqueeze(boundaries, last - 1)?;
     }
     let x = b.unsqueeze(x, last)?;
-    // Negated, so that NaN lies past every boundary.
+    // The comparison is made the other way round and negated, so that NaN sorts after every boundary.
     let is_above = b.binary(if counts_equal { BinaryOp::Less } else { BinaryOp::LessEqual }, x, boundaries)?;
     let is_below = b.unary(UnaryOp::Not, is_above)?;
     let ones = b.cast(is_below, result)?;

@@ -1,8 +1,14 @@
-//! Binds arguments to a signature such as `self dim:i keepdim=False`.
+//! Binds a call's arguments to a signature such as `self dim:i keepdim=False`.
 //!
-//! Parameters are separated by spaces. `=` gives a default. A letter after `:` tells overloads apart: `T` a tensor,
-//! and, each also allowing `None`, `i` an int, `n` a number, `b` a bool, `s` a string and `L` a list. `..` stands for
-//! the options of tensor factories.
+//! Parameters are separated by spaces, and come in the order of PyTorch's own schema. Models pass some arguments by
+//! keyword, so use PyTorch's names.
+//!
+//! | Notation | Meaning |
+//! |---|---|
+//! | `name=1` | A default: a number, `True`, `False`, `None`, `[]`, or a bare word for a string |
+//! | `name:T` | The argument must be a tensor. Types are needed only to tell overloads apart |
+//! | `name:i`, `:n`, `:b`, `:s`, `:L` | It must be `None`, or an int, a number, a bool, a string or a list |
+//! | `..` | The options of tensor factories: `dtype`, `layout`, `device` and `pin_memory` |
 
 use super::Value;
 
@@ -27,7 +33,8 @@ pub(super) fn is_factory(signature: &str) -> bool {
     signature.contains("..")
 }
 
-/// Whether every argument has a parameter, and every parameter a value. So no argument is ever dropped unseen.
+/// Whether every argument matches a parameter, and every parameter has a value. An unknown argument is therefore
+/// refused, and never ignored.
 pub(super) fn fits(signature: &'static str, positional: &[Value], keywords: &[(&str, Value)]) -> bool {
     let mut positional = positional.iter();
     let mut named = 0;
@@ -49,7 +56,7 @@ fn suits(hint: &str, value: &Value) -> bool {
     }
 }
 
-/// A value for every parameter, from arguments that [`fits`] accepted.
+/// Pairs every parameter with its argument or its default. The arguments must have passed [`fits`].
 pub(super) fn bind(
     signature: &'static str,
     positional: Vec<Value>,

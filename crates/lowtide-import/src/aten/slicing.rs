@@ -1,4 +1,4 @@
-//! Views of part of their operand.
+//! Lowers the views that select part of a tensor: slices, splits, windows and diagonals.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{DType, Layout, Op, Scalar, Span, TensorType, resolve_axis};
@@ -54,14 +54,14 @@ pub(super) const OPERATORS: &[Entry] = &[
     general("as_strided", "self size stride storage_offset=None", as_strided),
 ];
 
-/// From the arguments of `slice`.
+/// The axis and span that the arguments of `slice` describe.
 pub(super) fn slice_span(c: &mut Call) -> Result<(usize, Span)> {
     let ((axis, size), step) = (axis_and_size(c)?, c.int("step")?);
     ensure!(step > 0, Input, "a tensor cannot be sliced with step {step}");
     Ok((axis, Span::python(size, c.optional("start", Call::int)?, c.optional("end", Call::int)?, step)?))
 }
 
-/// From the arguments of `select`.
+/// The axis and index that the arguments of `select` describe.
 pub(super) fn select_index(c: &mut Call) -> Result<(usize, usize)> {
     let ((axis, size), index) = (axis_and_size(c)?, c.int("index")?);
     let Ok(index) = resolve_axis(index, size) else {
@@ -99,6 +99,8 @@ fn split(c: &mut Call, sizes: impl IntoIterator<Item = usize>) -> Result<Value> 
     Ok(Value::List(parts.collect::<Result<_>>()?))
 }
 
+/// Wraps a result that is a view in PyTorch, but that writes cannot be traced through. Reading either tensor after a
+/// write to the other is refused.
 fn untracked_view(c: &mut Call, node: lowtide_ir::NodeId) -> Result<Value> {
     Ok(Value::Tensor(c.tensors.possible_alias(c.tensor("self")?, node, None)))
 }

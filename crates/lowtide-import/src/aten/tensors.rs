@@ -1,9 +1,11 @@
-//! PyTorch's mutable, aliasing tensors on top of an immutable graph.
+//! Models PyTorch's mutable, aliasing tensors on top of the immutable graph.
 //!
-//! A tensor is a chain of views that ends at a base. A write is carried up the chain to give the base a new node, and
-//! other views of that base are recomputed when they are next read. PyTorch's strides are tracked because they decide
-//! whether `reshape` and `contiguous` alias. Where they are not known, the result is a copy in the same *family* as its
-//! source: after a write to one, reading the other is refused rather than guessed.
+//! A tensor is a chain of views that ends at a base, which owns the memory. An in-place write is carried up the chain,
+//! and gives the base a new node. Other views of that base are recomputed when they are next read.
+//!
+//! PyTorch's strides are tracked too, because they decide whether `reshape` and `contiguous` return a view or a copy.
+//! Where the strides are unknown, the result is treated as a copy in the same *alias set* as its source. After a write
+//! to one of the two, reading the other is refused, because its value would be a guess.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::inverse_permutation;
@@ -16,7 +18,7 @@ use crate::heap_size::heap_size;
 /// How many more elements a stored view may have than its storage, by repeating some.
 const MAX_REPEATED_ELEMENTS: u64 = 1 << 24;
 
-/// A tensor's identity, as in Python.
+/// A handle to a tensor. Two handles are equal when Python's `is` would be true.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tensor(usize);
 
@@ -60,7 +62,7 @@ impl StoredTensor {
             constant.ty()
         );
         if !constant.reads_storage() {
-            // It was small enough to be read at once, with the gaps between its elements.
+            // The constant was small enough to be read at once, so pay for that read, which includes any gaps.
             budget.spend(layout.extent().len().min(1 << 20) / 4)?;
         }
         let layout = if layout.elements() == 0 { Layout::contiguous(&layout.shape) } else { layout };
@@ -68,27 +70,30 @@ impl StoredTensor {
     }
 }
 
+/// One way of looking at a base's memory. A base is a view without a parent.
 struct View {
-    /// The view that this one is taken from, and how.
+    /// The index of the view that this one was taken from, and the operation that took it.
     parent: Option<Box<(usize, Op)>>,
     base: usize,
     family: usize,
-    /// The value as of `version`.
+    /// The view's value when its alias set was at `version`. It is stale if the set has been written to since.
     node: NodeId,
     version: u32,
     layout: Option<Layout>,
 }
 
+/// The views that may share memory with one another.
 struct Family {
-    /// How many writes there have been.
+    /// The number of writes so far.
     version: u32,
-    /// It belongs to the model, so a write would outlast the call.
+    /// Whether the memory belongs to the model. A write to it would outlast the call, and is refused.
     stored: bool,
 }
 
+/// All PyTorch tensors of one trace, and the builder that holds their values.
 pub(crate) struct Tensors<'a> {
     pub builder: &'a mut Builder,
-    /// The view behind each tensor. `unsqueeze_` and the like change it.
+    /// For each [`Tensor`], the index of its view. In-place view operators such as `unsqueeze_` change it.
     identities: Vec<usize>,
     views: Vec<View>,
     families: Vec<Family>,
@@ -99,7 +104,7 @@ impl<'a> Tensors<'a> {
         Self { builder, identities: Vec::new(), views: Vec::new(), families: Vec::new() }
     }
 
-    /// A tensor with memory of its own.
+    /// Creates a tensor that has memory of its own.
     pub fn create(&mut self, node: NodeId, layout: Option<Layout>) -> Tensor {
         self.families.push(Family { version: 0, stored: false });
         self.add_base(node, layout, self.families.len() - 1)
@@ -115,18 +120,18 @@ impl<'a> Tensors<'a> {
         self.add_base(node, Some(stored.layout.clone()), self.families.len() - 1)
     }
 
-    /// Refuses writes from now on, as for a stored tensor.
+    /// Marks the tensor as part of the model, so that later writes to it are refused.
     pub fn make_stored(&mut self, tensor: Tensor) {
         let family = self.view_of(tensor).family;
         self.families[family].stored = true;
     }
 
-    /// A tensor that may share memory with `source` in a way that is not tracked.
+    /// Creates a tensor that may share memory with `source` in a way that is not tracked.
     pub fn possible_alias(&mut self, source: Tensor, node: NodeId, layout: Option<Layout>) -> Tensor {
         self.add_base(node, layout, self.view_of(source).family)
     }
 
-    /// The view `op` of `source`. `shape` is the result's, and matters to `Reshape` and `Broadcast` only.
+    /// Creates the view `op` of `source`. Only `Reshape` and `Broadcast` use `shape`, which is the result's shape.
     pub fn view(&mut self, source: Tensor, op: Op, shape: &[usize]) -> Result<Tensor> {
         let operand = self.read(source)?;
         let node = apply_view(self.builder, operand, &op, shape)?;
@@ -165,12 +170,12 @@ impl<'a> Tensors<'a> {
         self.view_of(a).family == self.view_of(b).family
     }
 
-    /// Makes `tensor` stand for the view that `other` is.
+    /// Makes `tensor` refer to the same view as `other`.
     pub fn rebind(&mut self, tensor: Tensor, other: Tensor) {
         self.identities[tensor.0] = self.identities[other.0];
     }
 
-    /// The tensor's present value.
+    /// The tensor's current value. Stale views on the way from its base are recomputed first.
     pub fn read(&mut self, tensor: Tensor) -> Result<NodeId> {
         self.builder.budget().spend(2)?;
         let mut at = self.identities[tensor.0];
@@ -197,7 +202,8 @@ impl<'a> Tensors<'a> {
         Ok(node)
     }
 
-    /// Writes `source` into `target`, as an in-place operator does, or with `resize` an `out=` argument.
+    /// Writes `source` into `target`, as an in-place operator does. With `resize`, the target may change its shape, as
+    /// an `out=` argument may.
     pub fn store(&mut self, target: Tensor, source: Tensor, resize: bool) -> Result<()> {
         let (from, to) = (self.dtype(source), self.dtype(target));
         ensure!(category(from) <= category(to), Input, "a result of type {from} cannot be stored in a tensor of {to}");
@@ -226,7 +232,7 @@ impl<'a> Tensors<'a> {
     }
 
     fn write(&mut self, target: Tensor, mut node: NodeId) -> Result<()> {
-        // Brings the whole chain up to date.
+        // Reading brings every view in the chain up to date, which the loop below relies on.
         self.read(target)?;
         let mut at = self.identities[target.0];
         let family = &mut self.families[self.views[at].family];

@@ -1,4 +1,6 @@
-//! Views that reshape, reorder or repeat all elements of their operand.
+//! Lowers the views that reshape, reorder or broadcast all elements of a tensor.
+//!
+//! They go through `Tensors::view`, so that an in-place write to the result reaches the operand.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{DType, Op, ShapeText};
@@ -67,7 +69,7 @@ pub(super) fn view(c: &mut Call, op: Op, shape: &[usize]) -> Result<Value> {
     c.tensors.view(c.tensor("self")?, op, shape).map(Value::Tensor)
 }
 
-/// `reshape` is a view where the strides allow it, and otherwise a copy.
+/// Lowers `view` and `reshape`. The latter returns a view where the strides allow it, and otherwise a copy.
 fn reshape(c: &mut Call, sizes: &[i64], always_view: bool) -> Result<Value> {
     let (source, x) = (c.tensor("self")?, c.node("self")?);
     let y = c.builder().reshape_inferring(x, sizes)?;
@@ -82,7 +84,7 @@ fn reshape(c: &mut Call, sizes: &[i64], always_view: bool) -> Result<Value> {
     }
 }
 
-/// Whether `to` merges no axes of `from`, so that any strides can express it.
+/// Whether reshaping `from` to `to` only splits axes. Such a reshape is a view for any strides.
 fn only_splits(from: &[usize], to: &[usize]) -> bool {
     let ends = |shape: &[usize]| (0..=shape.len()).map(|axis| shape[..axis].iter().product()).collect::<Vec<usize>>();
     ends(from).iter().all(|end| ends(to).contains(end))

@@ -1,24 +1,29 @@
-//! What can be told without tracing: the operators that a model reaches, and the inputs whose values decide a shape.
+//! Static analysis of an ONNX model: which operators it reaches, and which inputs decide a shape.
+//!
+//! Both are needed before any input is known. The analysis records which values each value is computed from, and then
+//! walks that graph backwards from the operands that tracing has to know.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::model::{Graph, Model, Node};
 use crate::program::OperatorUse;
 
-/// A value: the number of the function that it is in, or 0 for the main graph, and its name. Subgraphs share the
-/// numbers of their parents, and a function is looked at once for all its callers. Both can only add dependencies.
+/// Identifies a value by the number of its function (0 for the main graph) and its name.
+///
+/// A subgraph shares its parent's number, and a function is analysed once for all its callers. Both shortcuts can add
+/// false dependencies, but never lose a real one.
 type Key<'m> = (usize, &'m str);
 
-/// Which values each value is computed from, as opposed to those that only lend it a shape.
+/// The data flow of a model. An operand that only lends its shape, as for `Shape`, does not count as a dependency.
 pub struct Analysis<'m> {
     model: &'m Model,
     /// Each reachable node, with the number of its function.
     nodes: Vec<(usize, &'m Node)>,
     functions: HashMap<&'m str, usize>,
     producers: HashMap<Key<'m>, Vec<usize>>,
-    /// Values handed into or out of a subgraph or function.
+    /// For each value that is passed into or out of a subgraph or function, the values that it may be a copy of.
     copies: HashMap<Key<'m>, Vec<Key<'m>>>,
-    /// Values that tracing has to know.
+    /// The values that must be known while tracing.
     deciding: Vec<Key<'m>>,
 }
 
@@ -40,12 +45,12 @@ impl<'m> Analysis<'m> {
         analysis
     }
 
-    /// The main graph's names whose elements reach a shape, a branch or a loop's end.
+    /// The names in the main graph whose elements affect a shape, a branch or the length of a loop.
     pub fn deciding_names(&self) -> HashSet<&'m str> {
         self.sources(self.deciding.clone())
     }
 
-    /// `is_data` tells the inputs that are not known when tracing.
+    /// Lists the operators that the model uses. `is_data` says whether an input's values are unknown while tracing.
     pub fn operators(&self, is_data: impl Fn(&str) -> bool) -> Vec<OperatorUse> {
         let mut by_kind: BTreeMap<&str, Vec<(usize, &Node)>> = BTreeMap::new();
         for &(scope, node) in self.nodes.iter().filter(|(_, node)| self.model.function(node).is_none()) {
@@ -63,6 +68,7 @@ impl<'m> Analysis<'m> {
         by_kind.into_iter().map(describe).collect()
     }
 
+    /// The names in the main graph that the `pending` values are computed from.
     fn sources(&self, mut pending: Vec<Key<'m>>) -> HashSet<&'m str> {
         let (mut seen, mut expanded) = (HashSet::new(), HashSet::new());
         while let Some(key) = pending.pop() {
@@ -98,7 +104,7 @@ impl<'m> Analysis<'m> {
         }
         for body in node.subgraphs() {
             self.nodes.extend(body.nodes.iter().map(|node| (scope, node)));
-            // A loop's body gives its condition first, and its results come round again as its inputs.
+            // A loop's body returns its condition first. Its other results are its inputs in the next iteration.
             let is_loop = node.kind == "Loop";
             self.connect(scope, node, scope, body, usize::from(is_loop));
             self.deciding.extend(body.outputs.first().filter(|_| is_loop).map(|output| (scope, output.name.as_str())));

@@ -1,4 +1,7 @@
-//! One node being traced: its inputs and attributes, read with checks.
+//! One ONNX node, as its lowering sees it.
+//!
+//! [`Call`] reads inputs by position and attributes by name, and checks their types. Its `known*` methods compute an
+//! input's elements while tracing. An operator that uses them must list that input in its table entry.
 
 use std::rc::Rc;
 
@@ -13,7 +16,8 @@ pub const MAX_SEQUENCE: usize = 1 << 14;
 /// The most elements that tracing reads from one constant.
 const MAX_READ_ELEMENTS: usize = 1 << 22;
 
-/// Sequences and optionals exist only while tracing. An optional that has a value is that value.
+/// A value on an edge of the graph. Sequences and optionals exist only while tracing, and an optional that is present
+/// is simply its content.
 #[derive(Clone, Debug)]
 pub enum Value {
     Tensor(NodeId),
@@ -46,7 +50,7 @@ pub struct Call<'m> {
     pub node: &'m Node,
     pub opset: i64,
     pub inputs: Vec<Value>,
-    /// With a function's references resolved.
+    /// The node's attributes, with references to the enclosing function's attributes resolved.
     pub attributes: Vec<(&'m str, &'m Attribute)>,
 }
 
@@ -86,7 +90,7 @@ impl<'m> Call<'m> {
         self.node.outputs.get(output).is_some_and(|name| !name.is_empty())
     }
 
-    /// The elements of an input that has to be known now.
+    /// The elements of an input that must be known while tracing. It fails if they depend on a model input.
     pub fn known(&self, b: &Builder, index: usize) -> Result<Array> {
         known(b, self.input(index)?)?.ok_or_else(|| depends_on_values(&self.node.inputs[index]))
     }
@@ -103,7 +107,7 @@ impl<'m> Call<'m> {
         self.optional(index)?.map(|_| single(&self.known(b, index)?)).transpose()
     }
 
-    /// A list that early opsets give as an attribute, and later ones as an input.
+    /// Reads a list that early opsets give as the attribute `name`, and later ones as input `index`.
     pub fn ints_or_input(&self, b: &Builder, name: &str, index: usize) -> Result<Option<Vec<i64>>> {
         Ok(self.known_ints(b, index)?.or(self.ints(name)?.map(<[i64]>::to_vec)))
     }
@@ -125,12 +129,12 @@ impl<'m> Call<'m> {
         Ok(self.maybe_int(name)?.unwrap_or(default))
     }
 
-    /// False unless given.
+    /// Reads a boolean attribute that defaults to false.
     pub fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.int(name, 0)? != 0)
     }
 
-    /// A number of at least 1, which has to be given unless it has a default.
+    /// Reads a positive integer attribute. It is required unless there is a `default`.
     pub fn count(&self, name: &str, default: Option<usize>) -> Result<usize> {
         let count = self.maybe_int(name)?.map(size).transpose()?.or(default).ok_or_else(|| missing(name))?;
         ensure!((1..1 << 24).contains(&count), Model, "attribute `{name}` cannot be {count}");
@@ -157,7 +161,7 @@ impl<'m> Call<'m> {
         Ok(given.unwrap_or(default))
     }
 
-    /// What `options` pairs with the attribute's text. The first is the default.
+    /// Reads a string attribute, and returns the value that `options` pairs with it. The first option is the default.
     pub fn choice<T: Copy>(&self, name: &str, options: &[(&'static str, T)]) -> Result<T> {
         let text = self.text(name, options[0].0)?;
         let found = options.iter().find(|(option, _)| *option == text || text.is_empty());
@@ -168,7 +172,7 @@ impl<'m> Call<'m> {
         self.typed(name, |attribute| if let Attribute::Ints(values) = attribute { Some(&values[..]) } else { None })
     }
 
-    /// A list of `len` sizes, all `default` unless it is given.
+    /// Reads a list of `len` sizes. If the attribute is absent, each is `default`.
     pub fn sizes(&self, name: &str, len: usize, default: usize) -> Result<Vec<usize>> {
         let Some(values) = self.ints(name)?.filter(|values| !values.is_empty()) else { return Ok(vec![default; len]) };
         ensure!(

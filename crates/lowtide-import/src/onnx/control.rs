@@ -1,4 +1,6 @@
-//! Operators that run a subgraph. Branches are decided and loops unrolled while tracing.
+//! Traces the operators that run a subgraph: `If`, `Loop`, `Scan` and `SequenceMap`.
+//!
+//! The IR has no control flow, so branches are decided and loops are unrolled while tracing.
 
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::{Builder, DType, NodeId, Span, resolve_axis};
@@ -23,7 +25,8 @@ fn branch<'m>(tracer: &mut Tracer<'m, '_>, c: &Call<'m>, scope: &Scope<'m, '_>) 
     if let Some(value) = known(tracer.builder, condition)? {
         return tracer.run(branches[usize::from(!single(&value)?.to_bool())], Vec::new(), scope);
     }
-    // Both branches will run, and a selection keeps one result. That is the same only if neither can fail.
+    // The condition depends on an input, so both branches run and a `select` keeps one result. That is equivalent only
+    // if neither branch can fail.
     let refusal = || depends_on_values(&c.node.inputs[0]);
     let mut results = Vec::new();
     for graph in branches {
@@ -148,7 +151,7 @@ fn append(columns: &mut [Vec<NodeId>], row: impl IntoIterator<Item = Value>) -> 
     columns.iter_mut().zip(row).try_for_each(|(column, value)| value.tensor().map(|tensor| column.push(tensor)))
 }
 
-/// With no steps, only the body's declaration says what type the empty result has.
+/// Stacks a loop's results from all iterations. If there were none, the type comes from the body's declaration.
 fn stack(b: &mut Builder, column: &[NodeId], axis: i64, declared: &Declared) -> Result<NodeId> {
     if let Some(&first) = column.first() {
         return b.stack(column, resolve_axis(axis, b.rank(first) + 1)?);

@@ -1,4 +1,4 @@
-//! Tensors kept in files beside the model.
+//! Reads ONNX's external data: tensors that are stored in files beside the model.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use lowtide_ir::{Checksum, Storage};
 use crate::folder::ModelFolder;
 use crate::protobuf::Message;
 
-/// A tensor's `external_data`.
+/// Where a tensor is stored, from the entries of its `external_data`.
 #[derive(Default)]
 pub struct Location {
     file: String,
@@ -40,7 +40,7 @@ impl Location {
     }
 }
 
-/// The standard does not say how a digest is written. Hexadecimal is the only usual way, and others are not verified.
+/// Parses a SHA-1 in hexadecimal. The standard does not say how a digest is written, so any other form is not verified.
 fn parse_digest(text: &str) -> Option<[u8; 20]> {
     let bytes = (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok());
     bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()
@@ -49,7 +49,8 @@ fn parse_digest(text: &str) -> Option<[u8; 20]> {
 /// The files that a model's tensors name.
 pub struct ExternalData<'a> {
     folder: ModelFolder<'a>,
-    /// By file. `None` where its tensors give different ones, which are then each tensor's own and not the standard's.
+    /// The digest of each file. It is `None` if the file's tensors disagree, which means that the exporter hashed each
+    /// tensor, and not the whole file as the standard says.
     digests: BTreeMap<String, Option<[u8; 20]>>,
 }
 
@@ -58,7 +59,7 @@ impl<'a> ExternalData<'a> {
         Self { folder, digests: BTreeMap::new() }
     }
 
-    /// The tensor's bytes, `expected` of them unless the location gives a length.
+    /// The tensor's bytes. Their length is `expected`, unless the location gives one.
     pub fn open(&mut self, location: &Location, expected: u64) -> Result<Storage> {
         let Location { file, offset, length, digest } = location;
         let window = self.folder.open(file)?.window(*offset, length.unwrap_or(expected));
@@ -69,7 +70,7 @@ impl<'a> ExternalData<'a> {
         window.map_err(|error| error.at(file.escape_debug()))
     }
 
-    /// Has the files verified, once every tensor has been seen.
+    /// Registers the digests for the runtime to verify. Call it after all tensors have been opened.
     pub fn expect_digests(mut self) -> Result<()> {
         for (file, digest) in self.digests {
             if let Some(digest) = digest {

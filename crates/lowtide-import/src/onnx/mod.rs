@@ -1,6 +1,13 @@
-//! ONNX files.
+//! The importer of ONNX files.
 //!
-//! Opening parses the file and schedules its graphs. Tracing walks the nodes, and looks each up in the tables of [`ops`].
+//! Opening parses the file and sorts its graphs. Tracing walks the nodes, and lowers each by its table entry. Read the
+//! files in this order:
+//!
+//! 1. [`model`] is the parsed file, and [`external`] and [`tensor`] read its weights.
+//! 2. [`call`] is a node as its lowering sees it, [`operator`] defines a table entry, and [`ops`] holds the tables.
+//! 3. [`schedule`] prunes and sorts a graph, and [`parse`] reads the file.
+//! 4. [`analysis`] finds the inputs that decide shapes, and [`signature`] describes and checks inputs and outputs.
+//! 5. [`trace`] runs a graph.
 
 mod analysis;
 mod call;
@@ -32,7 +39,8 @@ use crate::heap_size::heap_size;
 use crate::program::{Counted, Description, Files, ImportOptions, OperatorUse, Program};
 use crate::protobuf::Message;
 
-/// A later version may change what an operator means, so it is refused until the lowerings have been checked.
+/// The opsets that lowtide reads. A later one may change what an operator means, so it is refused until the lowerings
+/// have been checked against it.
 const OPSETS: RangeInclusive<i64> = 7..=29;
 
 /// The names of the ONNX operators that lowtide can trace, sorted.

@@ -1,4 +1,4 @@
-//! An ONNX file in memory: its graphs and functions, with the large tensors left in the file.
+//! The in-memory form of an ONNX file: its graphs and functions. Large tensors stay in the file.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -13,14 +13,14 @@ use crate::program::Dimension;
 
 pub struct Model {
     pub graph: Graph,
-    /// The version of the standard operators.
+    /// The opset version of the standard operators.
     pub opset: Option<i64>,
     pub functions: HashMap<String, Function>,
     pub stored_bytes: u64,
 }
 
 impl Model {
-    /// The model's own function that `node` calls. Standard operators cannot be redefined.
+    /// The model-local function that `node` calls, if any. A function cannot override an operator that lowtide has.
     pub fn function(&self, node: &Node) -> Option<&Function> {
         self.functions.get(&node.kind).filter(|_| node.operator.is_none())
     }
@@ -28,18 +28,18 @@ impl Model {
 
 #[derive(Default)]
 pub struct Graph {
-    /// In an order where producers come first, once the graph is scheduled.
+    /// The nodes, in topological order once the graph has been scheduled.
     pub nodes: Vec<Node>,
     pub initializers: HashMap<String, Tensor>,
     pub inputs: Vec<Declared>,
     pub outputs: Vec<Declared>,
     /// The types of intermediate values, where the file gives them.
     pub intermediates: Vec<Declared>,
-    /// The names that it uses and does not define.
+    /// The names that a subgraph takes from the graphs around it.
     pub captures: Vec<String>,
 }
 
-/// A tensor that lowtide cannot read is an error only if the model uses it.
+/// A tensor, or the reason why lowtide cannot read it. The error is raised only if the model uses the tensor.
 pub type Tensor = Result<Constant>;
 
 pub struct Function {
@@ -59,8 +59,9 @@ pub struct Declared {
 }
 
 pub struct Node {
-    /// The operator's name, after its domain unless that is the standard one.
+    /// The operator's name, prefixed with its domain unless that is the standard one.
     pub kind: String,
+    /// The operator's table entry, if lowtide has one.
     pub operator: Option<&'static Operator>,
     pub name: Arc<str>,
     /// An empty name stands for an input that is left out, or an output that nothing uses.
@@ -77,7 +78,7 @@ impl Node {
         })
     }
 
-    /// Every name that it reads, those that its subgraphs capture included.
+    /// Every name that the node reads, including those that its subgraphs capture.
     pub fn uses(&self) -> impl Iterator<Item = &str> {
         let captured = self.subgraphs().flat_map(|graph| &graph.captures);
         self.inputs.iter().chain(captured).map(String::as_str).filter(|name| !name.is_empty())
@@ -99,9 +100,9 @@ pub enum Attribute {
     Ints(Vec<i64>),
     Floats(Vec<f32>),
     Texts(Vec<String>),
-    /// In a function: the caller's attribute of this name.
+    /// Inside a function, this stands for the caller's attribute of the given name.
     Reference(String),
-    /// Of a type that no supported operator reads.
+    /// An attribute of a type that no supported operator reads.
     Other,
 }
 

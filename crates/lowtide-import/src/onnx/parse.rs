@@ -1,4 +1,4 @@
-//! Reads the messages of `onnx.proto`. Field numbers are that file's.
+//! Parses an ONNX file's protobuf messages into a [`Model`]. The field numbers are those of `onnx.proto`.
 
 use std::collections::HashMap;
 
@@ -11,7 +11,7 @@ use super::tensor::{TensorReader, element_type};
 use crate::program::Dimension;
 use crate::protobuf::Message;
 
-/// A node, and its entries in the tables that trace it. Names and attributes come on top.
+/// The estimated memory of a node, including its entries in the tracer's tables, but not its names and attributes.
 const NODE_BYTES: usize = 160;
 const NAME_BYTES: usize = 24;
 
@@ -26,7 +26,8 @@ impl<'a> Parser<'a> {
         Self { tensors, operators: ops::all().map(|operator| (operator.name, operator)).collect(), keep_intermediates }
     }
 
-    /// The main graph is left unscheduled, since the user may choose its inputs and outputs.
+    /// Parses a `ModelProto`. The main graph is left unscheduled, because the user may still choose its inputs and
+    /// outputs.
     pub fn model(mut self, mut message: Message) -> Result<Model> {
         let (mut graph, mut opset, mut functions) = (None, None, HashMap::new());
         while let Some(field) = message.next_field()? {

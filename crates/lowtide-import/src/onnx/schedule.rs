@@ -1,4 +1,6 @@
-//! Drops the nodes that no output needs, and puts the rest in an order that can run.
+//! Prunes the nodes that no output needs, and sorts the rest topologically.
+//!
+//! The standard requires sorted graphs, but some converters write unsorted ones.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -7,12 +9,13 @@ use lowtide_ir::{Budget, Lease};
 
 use super::model::Graph;
 
-/// Room for the tables that schedule and analyse `graph`.
+/// Leases the memory for the temporary tables that scheduling and analysing `graph` need.
 pub fn lease_tables(graph: &Graph, budget: &Budget) -> Result<Lease> {
     budget.lease(graph.nodes.iter().map(|node| 160 + 48 * (node.inputs.len() + node.outputs.len())).sum())
 }
 
-/// Keeps the file's order where that runs. A value that is among the inputs is not computed, even if a node gives it.
+/// Prunes and sorts `graph`, and records the names that it captures. The file's order is kept where it is valid. A
+/// value that is among the inputs is not computed, even if a node produces it.
 pub fn schedule(graph: &mut Graph) -> Result<()> {
     let inputs: HashSet<&str> = graph.inputs.iter().map(|input| input.name.as_str()).collect();
     let mut producers = HashMap::new();
@@ -53,7 +56,8 @@ pub fn schedule(graph: &mut Graph) -> Result<()> {
     Ok(())
 }
 
-/// A depth-first search with its own stack, since a chain of nodes can be any length.
+/// Sorts the needed nodes by a depth-first search. It uses an explicit stack, because a chain of nodes can be any
+/// length.
 fn order(graph: &Graph, producers: &HashMap<&str, usize>, needed: &[bool]) -> Result<Vec<usize>> {
     let (mut entered, mut placed) = (vec![false; needed.len()], vec![false; needed.len()]);
     let mut order = Vec::new();

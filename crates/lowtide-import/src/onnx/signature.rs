@@ -71,8 +71,8 @@ pub fn describe(declared: &Declared, reaches_shape: bool) -> Parameter {
     }
 }
 
-/// Whether an input looks like a size, a scale or a switch. An image whose pixels decide a shape does not: as a
-/// constant it would have the whole model planned again in every call, so that model is refused instead.
+/// Whether an input is small enough to be a size, a scale or a flag, and so may be traced as a constant. An image is
+/// not, because the model would be planned again for every call. A model whose shapes depend on one is refused.
 fn is_argument(dtype: Option<DType>, shape: Option<&[Dimension]>) -> bool {
     const MAX_ELEMENTS: usize = 64;
     let is_whole = dtype.is_some_and(|dtype| !dtype.is_float());

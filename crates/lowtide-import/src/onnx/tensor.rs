@@ -1,4 +1,4 @@
-//! Reads a `TensorProto` as a constant. Large ones stay in their file.
+//! Reads a `TensorProto` as a constant. Large tensors stay in their file.
 
 use lowtide_error::{ErrorKind, Result, bail, ensure, error};
 use lowtide_ir::{Array, Constant, DType, Layout, TensorType};
@@ -12,7 +12,7 @@ use crate::protobuf::{Field, Message, Number};
 /// Tensors up to this size are read at once, so that tracing can compute shapes from them without touching the file.
 const MAX_LITERAL_ELEMENTS: usize = 16;
 
-/// A constant, and its entry in a graph's table.
+/// The estimated memory of a constant, including its entry in the graph's table of initializers.
 const TENSOR_BYTES: usize = 512;
 
 /// The element type with this `TensorProto.DataType`.
@@ -51,7 +51,7 @@ pub struct TensorReader<'a> {
 struct Fields {
     sizes: Vec<i64>,
     code: i64,
-    /// Little-endian elements.
+    /// The `raw_data` field, which holds the elements in little-endian order.
     raw: Option<Field>,
     location: Location,
     is_external: bool,
@@ -62,12 +62,12 @@ impl<'a> TensorReader<'a> {
         Self { external: ExternalData::new(folder), stored_bytes: 0 }
     }
 
-    /// Gives the bytes of all tensors, once they have been read.
+    /// Finishes after the last tensor, and returns the total size of all that were read.
     pub fn finish(self) -> Result<u64> {
         self.external.expect_digests().map(|()| self.stored_bytes)
     }
 
-    /// Gives the tensor's name too.
+    /// Reads a `TensorProto`, and returns its name and value.
     pub fn read(&mut self, mut message: Message) -> Result<(String, Tensor)> {
         let (mut name, mut fields, mut lists) = (String::new(), Fields::default(), Lists::new(&message, listed_in));
         while let Some(field) = message.next_field()? {
@@ -89,7 +89,7 @@ impl<'a> TensorReader<'a> {
         }
     }
 
-    /// Reads a `SparseTensorProto` for its name alone.
+    /// Reads only the name of a `SparseTensorProto`. Its value is an error, which is raised if the model uses it.
     pub fn refuse_sparse(&mut self, mut message: Message) -> Result<(String, Tensor)> {
         let mut name = String::new();
         while let Some(field) = message.next_field()? {
@@ -128,7 +128,7 @@ impl<'a> TensorReader<'a> {
     }
 }
 
-/// `float_data`, `double_data`, and the three lists of integers.
+/// The encodings of `TensorProto`'s repeated fields: `float_data`, `double_data`, and the three lists of integers.
 fn listed_in(field: u32) -> Option<Number> {
     match field {
         4 => Some(Number::Float),

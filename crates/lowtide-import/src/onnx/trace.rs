@@ -1,4 +1,6 @@
-//! Walks a graph's nodes, and those of the functions and subgraphs that they call.
+//! Traces an ONNX graph: walks its nodes in order, and lowers each to the IR.
+//!
+//! Functions are inlined. The operators that run a subgraph are in [`control`].
 
 use std::collections::HashMap;
 
@@ -14,13 +16,13 @@ const MAX_STEPS: usize = 1 << 18;
 /// How deep functions and subgraphs may call each other.
 const MAX_DEPTH: usize = 32;
 
-/// The values that a graph can see.
+/// The values that are visible in a graph: its own, and through `parent` those of the graphs around it.
 pub struct Scope<'m, 'p> {
     parent: Option<&'p Scope<'m, 'p>>,
     graph: Option<&'m Graph>,
     values: HashMap<&'m str, Value>,
     opset: Option<i64>,
-    /// Those given to the enclosing function.
+    /// The attributes that were passed to the enclosing function.
     attributes: &'p [(&'m str, &'m Attribute)],
 }
 
@@ -43,13 +45,15 @@ impl<'m, 'p> Scope<'m, 'p> {
         }
     }
 
-    /// A reference to an attribute that the caller left out is itself left out.
+    /// Resolves an attribute that refers to one of the enclosing function's. If the caller left that out, so does this
+    /// node.
     fn resolve(&self, (name, attribute): &'m (String, Attribute)) -> Option<(&'m str, &'m Attribute)> {
         let Attribute::Reference(target) = attribute else { return Some((name, attribute)) };
         self.attributes.iter().find(|(given, _)| given == target).map(|(_, attribute)| (name.as_str(), *attribute))
     }
 }
 
+/// The state of one trace.
 pub struct Tracer<'m, 'b> {
     model: &'m Model,
     pub builder: &'b mut Builder,
@@ -62,7 +66,7 @@ impl<'m, 'b> Tracer<'m, 'b> {
         Self { model, builder, steps: 0, depth: 0 }
     }
 
-    /// Inputs that are left out at the end are absent.
+    /// Traces `graph` on `inputs`, and returns its outputs. Missing trailing inputs are absent.
     pub fn run(&mut self, graph: &'m Graph, inputs: Vec<Value>, parent: &Scope<'m, '_>) -> Result<Vec<Value>> {
         ensure!(self.depth < MAX_DEPTH, Unsupported, "functions and subgraphs nest deeper than {MAX_DEPTH} levels");
         ensure!(inputs.len() <= graph.inputs.len(), Model, "a graph is given more inputs than it takes");
@@ -123,7 +127,8 @@ impl<'m, 'b> Tracer<'m, 'b> {
         Ok(outputs)
     }
 
-    /// Names are looked up in each enclosing scope, and lists are copied.
+    /// Estimates the budget's work for one node. It covers looking names up in every enclosing scope, and copying
+    /// lists.
     fn work_of(&self, node: &Node, scope: &Scope) -> usize {
         let attribute = |(name, attribute): &(String, Attribute)| {
             let len = match attribute {

@@ -1,7 +1,8 @@
-//! The sides of branches that shapes cannot decide.
+//! Tracks the branches whose conditions depend on an input's values, and so cannot be decided while tracing.
 //!
-//! Their results cannot be used, but the checks in them must run: `tf.debugging.assert_*` puts its `Assert` in such a
-//! branch. So every side is traced, and a check there passes unless the side's condition is true.
+//! The results of such a branch cannot be used, but the checks inside it must run, because `tf.debugging.assert_*` puts
+//! its `Assert` there. So every side of the branch is traced, and each check is made conditional on its side being
+//! taken.
 
 use std::collections::HashMap;
 
@@ -11,20 +12,23 @@ use lowtide_ir::{BinaryOp, Builder, DType, NodeId, UnaryOp};
 use super::MAX_NESTING;
 use super::value::depends_on_values;
 
-/// The innermost undecided side that a node lies in, if any.
+/// The innermost side of an undecided branch that a node lies in, or none at the top level.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Side(Option<u32>);
 
+/// The tree of sides that a trace has met.
 #[derive(Default)]
 pub(super) struct Branches {
-    /// For each side, the one around it, and a scalar that is true when both are taken.
+    /// For each side, the side that encloses it, and a boolean scalar that is true when both are taken.
     sides: Vec<(Side, NodeId)>,
-    /// TensorFlow 1 has a `Switch` for each value that enters a branch, and they must all lead to the same sides.
+    /// The sides by their enclosing side and condition. TensorFlow 1 has a separate `Switch` for each value that enters
+    /// a branch, and all of them must lead to the same sides.
     numbers: HashMap<(Side, NodeId), Side>,
 }
 
 impl Branches {
-    /// The `count` sides that `selector` chooses among. A condition chooses the second of two when it is true.
+    /// Returns the `count` sides that `selector` chooses among. A boolean condition chooses the second of two when it
+    /// is true.
     pub fn split(
         &mut self,
         builder: &mut Builder,
@@ -60,24 +64,24 @@ impl Branches {
         (0..count).map(side).collect()
     }
 
-    /// A scalar that is true when `side` is taken, unless it always is.
+    /// A boolean scalar that is true when `side` is taken, or `None` at the top level.
     pub fn condition(&self, side: Side) -> Option<NodeId> {
         side.0.map(|index| self.sides[index as usize].1)
     }
 
-    /// The side of a node that needs values from both. One must lie inside the other.
+    /// The side of a node that takes values from both `a` and `b`. One of them must enclose the other.
     pub fn inner(&self, a: Side, b: Side) -> Result<Side> {
         let common = self.common(a, b);
         ensure!(common == a || common == b, Unsupported, "{}", depends_on_values());
         Ok(if common == a { b } else { a })
     }
 
-    /// The innermost side around both, where their values merge.
+    /// The innermost side that encloses both `a` and `b`, which is where their values merge.
     pub fn common(&self, a: Side, b: Side) -> Side {
         self.nest(a).find(|&around_a| self.nest(b).any(|around_b| around_a == around_b)).unwrap_or_default()
     }
 
-    /// `side`, and those around it from the inside out.
+    /// Iterates over `side` and the sides that enclose it, from the inside out.
     fn nest(&self, side: Side) -> impl Iterator<Item = Side> {
         std::iter::successors(Some(side), |side| side.0.map(|index| self.sides[index as usize].0))
     }

@@ -1,4 +1,6 @@
-//! A checkpoint: an index, and shards that hold the tensors' raw bytes.
+//! Reads a SavedModel's checkpoint, which TensorFlow calls a tensor bundle.
+//!
+//! An index maps each key to a type, a shape and a range of bytes in one of the shard files.
 
 use std::collections::{HashMap, HashSet};
 
@@ -14,9 +16,9 @@ pub(super) struct Bundle<'a> {
     folder: ModelFolder<'a>,
     budget: &'a Budget,
     shard_count: i64,
-    /// Unparsed `BundleEntryProto`s by key.
+    /// The serialised `BundleEntryProto` of each wanted key.
     entries: HashMap<Vec<u8>, Vec<u8>>,
-    /// For the entries, and for the checksums that the runtime keeps until it has verified them.
+    /// Accounts for the memory of `entries`, and of the checksums that the runtime has yet to verify.
     lease: Lease,
 }
 

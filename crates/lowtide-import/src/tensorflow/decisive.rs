@@ -1,18 +1,21 @@
 //! Finds the inputs whose values decide a shape, a branch or the length of a loop.
+//!
+//! Those are traced as constants. The search starts at every operand that a lowering must know, and follows the edges
+//! backwards, through calls and loops, to the graph's arguments.
 
 use std::collections::HashSet;
 
 use super::link::{Body, Edge, Node, callers};
 use super::ops::Control;
 
-/// An input that is missed past this many steps is refused when it is traced, so stopping is safe.
+/// Bounds the search. Stopping early is safe, because an input that is missed leads to a refusal when it is traced.
 const MAX_STEPS: usize = 1 << 22;
 
-/// The graph's arguments that reach an operand which must be known while tracing.
+/// The indices of the graph's arguments that reach an operand which must be known while tracing.
 pub(super) fn decisive_arguments(bodies: &[Body]) -> HashSet<usize> {
     let mut pending: Vec<(usize, Edge)> = Vec::new();
     for (number, body) in bodies.iter().enumerate() {
-        // The branch around an assertion needs no deciding, which beats a trace for each value.
+        // The branch around an assertion can stay undecided. That is better than a new trace for each value.
         for node in body.nodes.iter().filter(|node| !node.def.name.contains("AssertGuard")) {
             let is_known = |index| node.operator.is_some_and(|operator| operator.must_know(index, node.inputs.len()));
             pending.extend(
@@ -61,7 +64,8 @@ fn result(bodies: &[Body], body: usize, index: usize) -> Option<(usize, Edge)> {
     bodies[body].results.get(index).map(|&edge| (body, edge))
 }
 
-/// What `call`, a node of `caller`, may pass as an argument.
+/// The values that `call`, a node in the body `caller`, may pass as `argument`. For a loop, they include the result of
+/// the previous iteration.
 fn passed(bodies: &[Body], caller: usize, call: &Node, argument: usize) -> impl Iterator<Item = (usize, Edge)> {
     let selectors = usize::from(matches!(call.control(), Some(Control::If | Control::Case)));
     let carried = (call.control() == Some(Control::While)).then(|| result(bodies, call.callees[1], argument));

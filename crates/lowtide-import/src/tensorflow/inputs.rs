@@ -1,4 +1,4 @@
-//! The model's inputs: what the file declares of each, and the check of what a caller gives.
+//! The inputs of a TensorFlow model: what the file declares for each, and the checks on a caller's arguments.
 
 use std::collections::HashMap;
 
@@ -11,15 +11,15 @@ use super::proto::{NodeDef, PartialShape, Reference, TensorInfo};
 use crate::heap_size::heap_size;
 use crate::program::{Dimension, Parameter};
 
-/// Graphs up to this version write an unknown shape as a scalar's.
+/// Graphs up to this version write an unknown shape in the same way as a scalar's shape.
 const LAST_WITHOUT_SCALAR_PLACEHOLDERS: i64 = 21;
-/// The longest vector of floats that is taken for a setting, such as a pair of scales.
+/// The longest vector of floats that may be traced as a constant, such as a pair of scales.
 const MAX_SETTING_FLOATS: usize = 8;
 
 pub(super) struct Input {
     pub name: String,
     pub tensor: String,
-    /// The graph has a value for it.
+    /// Whether the graph has a default value for it.
     pub has_default: bool,
     dtype: Option<DType>,
     shape: PartialShape,
@@ -28,7 +28,7 @@ pub(super) struct Input {
 }
 
 impl Input {
-    /// `node` is the one that gives the tensor. A placeholder knows better than a signature does.
+    /// `node` is the node that produces the tensor. If it is a placeholder, its declaration overrides the signature's.
     pub fn new(name: String, info: TensorInfo, node: &NodeDef, has_default: bool, producer: i64) -> Result<Self> {
         let TensorInfo { tensor, mut data_type, mut shape } = info;
         if node.op.starts_with("Placeholder") {
@@ -57,7 +57,7 @@ impl Input {
         }
     }
 
-    /// The tensor for a caller's argument, if it gave one.
+    /// Checks a caller's argument and returns its tensor, or `None` if an optional one was left out.
     pub fn accept(&self, builder: &mut Builder, argument: Option<&Tree<NodeId>>) -> Result<Option<NodeId>> {
         let name = &self.name;
         let mut number = |value: Scalar, natural: DType| {
@@ -88,7 +88,8 @@ impl Input {
         Ok(Some(id))
     }
 
-    /// Whether it can be a size, a count or a flag. Tracing the model again for every image would be no use to anyone.
+    /// Whether the input is small enough to be a size, a count or a flag, and so may be traced as a constant. An image
+    /// is not, because the model would be traced again for every call.
     fn could_be_setting(&self) -> bool {
         match (self.dtype, self.shape.0.as_deref()) {
             (Some(dtype), Some([size])) if dtype.is_float() => size.is_some_and(|size| size <= MAX_SETTING_FLOATS),
@@ -105,8 +106,8 @@ pub(super) fn dimensions(shape: &PartialShape) -> Option<Vec<Dimension>> {
     shape.0.as_ref().map(|sizes| sizes.iter().map(dimension).collect())
 }
 
-/// Ties `inputs` to the linked graph, which was given those without a default as its arguments. With `is_open`, the
-/// other placeholders that it needs become inputs too, the optional ones last.
+/// Connects `inputs` to the placeholders of the linked graph, whose arguments are the inputs without a default. If
+/// `is_open`, any other placeholders that the graph needs are added to `inputs`, with the optional ones last.
 pub(super) fn connect(inputs: &mut Vec<Input>, is_open: bool, bodies: &mut [Body], producer: i64) -> Result<()> {
     let arguments: Vec<usize> = (0..inputs.len()).filter(|&index| !inputs[index].has_default).collect();
     let named = inputs.iter().map(|input| Reference::parse(&input.tensor).node.to_owned());

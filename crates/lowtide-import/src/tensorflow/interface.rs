@@ -1,4 +1,5 @@
-//! Chooses the inputs and outputs: from a signature, from the user's names, or from the graph's loose ends.
+//! Chooses a model's inputs and outputs: from a signature, from the user's names, or from the tensors that nothing
+//! uses.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -11,12 +12,14 @@ use crate::program::ImportOptions;
 
 /// The most names that an error lists.
 const MAX_LISTED: usize = 12;
-/// Of the names of outputs that nobody chose.
+/// Limits the total size of the output names, when they are found from unused tensors.
 const MAX_LOOSE_BYTES: usize = 4 << 20;
 
+/// The chosen inputs and outputs.
 pub(super) struct Interface {
-    /// Those that are named. If `is_open`, placeholders that the outputs need are added to them.
+    /// The inputs that the signature or the user named.
     pub inputs: Vec<Input>,
+    /// Whether other placeholders that the outputs need may be added to `inputs`.
     pub is_open: bool,
     pub outputs: Vec<(String, TensorInfo)>,
     pub signature: Option<String>,
@@ -69,7 +72,8 @@ fn choose_signature<'a>(meta: &'a MetaGraph, options: &ImportOptions) -> Result<
     Ok(default)
 }
 
-/// The tensors that `names` choose, each a key of the signature or a tensor of the graph, or else the signature's.
+/// Looks up `names`, each of which is a key of the signature or a tensor of the graph. Without names, it returns all of
+/// the signature's tensors.
 fn select(
     nodes: &HashMap<&str, &NodeDef>,
     declared: &BTreeMap<String, TensorInfo>,
@@ -112,11 +116,12 @@ pub(super) fn list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     first.join(", ") + if names.next().is_some() { " and more" } else { "" }
 }
 
-/// The tensors that nothing uses, apart from what freezing and control flow leave lying about.
+/// The default outputs of a bare graph: the tensors that nothing uses, except for leftovers of freezing and control
+/// flow.
 fn loose_ends(graph: &GraphDef, nodes: &HashMap<&str, &NodeDef>) -> Result<Vec<String>> {
     ensure!(!graph.nodes.is_empty(), Model, "the file holds no graph. It is damaged or not a model: export it again");
     if let Some(variable) = graph.nodes.iter().find(|node| variables::is_variable(node)) {
-        // A training graph's loose ends are gradients and savers.
+        // In a training graph the unused tensors are gradients and savers, which would be useless as outputs.
         return Err(variables::not_frozen(variable).with_remedy("If it is a SavedModel, name its `outputs`"));
     }
     let used: HashSet<&str> =
@@ -125,7 +130,7 @@ fn loose_ends(graph: &GraphDef, nodes: &HashMap<&str, &NodeDef>) -> Result<Vec<S
         let source = node.inputs.first().filter(|_| node.op == "Identity");
         source.and_then(|input| nodes.get(Reference::parse(input).node)).map_or("", |source| &source.op[..])
     };
-    // Lower ranks count only when there is nothing better.
+    // Only the unused nodes of the highest rank become outputs, and rank 0 never does.
     let rank = |node: &NodeDef| match (&node.op[..], source_op(node)) {
         ("NoOp" | "Assert" | "PrintV2" | "Placeholder" | "PlaceholderWithDefault" | "Switch" | "Enter", _) => 0,
         (_, "Switch") => 0,

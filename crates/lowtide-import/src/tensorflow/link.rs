@@ -1,4 +1,5 @@
-//! Resolves names to positions, and keeps only the nodes and functions that the outputs need.
+//! Links a graph: resolves the names on its edges to indices, and keeps only the nodes and functions that the outputs
+//! need.
 
 use std::collections::HashMap;
 use std::mem;
@@ -11,7 +12,7 @@ use super::proto::{FunctionDef, Library, NodeDef, Reference};
 use super::schedule::{self, Frame};
 use crate::heap_size::heap_size;
 
-/// How many `Identity` and `Switch` nodes are looked through for the words of a message.
+/// How many `Identity` and `Switch` nodes are followed in search of an assertion's message.
 const MAX_TEXT_HOPS: usize = 8;
 
 /// One output of one node.
@@ -21,17 +22,18 @@ pub(super) struct Edge {
     pub output: usize,
 }
 
+/// A node whose inputs have been resolved.
 pub(super) struct Node {
-    /// Its `inputs` are emptied once they are resolved.
+    /// The node as it was parsed, without its `inputs`.
     pub def: NodeDef,
-    /// `None` for an operator that lowtide lacks.
+    /// Its table entry, or `None` if lowtide lacks the operator.
     pub operator: Option<&'static Operator>,
     pub inputs: Vec<Edge>,
-    /// Nodes that run first. If one lies in a branch that is not taken, so does this one.
+    /// Its control dependencies, which run first. If one lies in a branch that is not taken, so does this node.
     pub after: Vec<usize>,
     /// The bodies that it calls: a loop's condition and body, or the branches in the order of their selectors.
     pub callees: Vec<usize>,
-    /// The argument that takes its place, when that is given.
+    /// The index of the argument that replaces this node, if that argument is given.
     pub argument: Option<usize>,
 }
 
@@ -42,11 +44,11 @@ impl Node {
     }
 }
 
-/// The graph or one function, ready to be traced.
+/// The main graph or one function, ready to be traced.
 pub(super) struct Body {
-    /// In the file's order.
+    /// The nodes, in the file's order.
     pub nodes: Vec<Node>,
-    /// The outermost comes first.
+    /// The order to run them in. The first frame is the body itself, and the others are its loops.
     pub frames: Vec<Frame>,
     pub results: Vec<Edge>,
 }
@@ -82,14 +84,14 @@ pub(super) fn callers(bodies: &[Body]) -> Vec<Vec<(usize, usize)>> {
 struct Linker<'a> {
     library: &'a Library,
     budget: &'a Budget,
-    /// The body of each function met so far.
+    /// The index of the body of each function met so far.
     numbers: HashMap<String, usize>,
     functions: Vec<String>,
     /// For functions that are used as operators, the position of each output.
     outputs: HashMap<String, HashMap<String, usize>>,
 }
 
-/// Positions by name. Arguments come after the nodes.
+/// The index of each node and argument, by name. Arguments are numbered after the nodes.
 struct Names<'a> {
     nodes: HashMap<&'a str, usize>,
     arguments: HashMap<(&'a str, usize), usize>,
@@ -97,8 +99,8 @@ struct Names<'a> {
 }
 
 impl Names<'_> {
-    /// Whether an input is a constant or an argument, perhaps passed into a branch. Those cost nothing to keep, and the
-    /// words of a message are among them.
+    /// Whether an input is a constant or an argument, possibly passed into a branch. An assertion keeps such inputs,
+    /// because they cost nothing and may hold its message.
     fn may_be_text<'n>(&'n self, mut input: &'n str) -> bool {
         for _ in 0..MAX_TEXT_HOPS {
             let Reference { node, index, .. } = Reference::parse(input);
@@ -115,13 +117,13 @@ impl Names<'_> {
     }
 }
 
-/// The inputs of a node, and the nodes that it comes after.
+/// A node's inputs and its control dependencies.
 type Links = (Vec<Edge>, Vec<usize>);
 
 impl Linker<'_> {
     fn body(&mut self, function: FunctionDef) -> Result<Body> {
         let FunctionDef { arguments, nodes: mut defs, results, targets } = function;
-        // The nodes are held twice while they move, beside the tables that resolve and order them.
+        // This covers a second copy of the nodes while they are moved, and the tables that resolve and sort them.
         let _tables = self.budget.lease(defs.iter().map(|def| 208 + 16 * def.inputs.len()).sum())?;
         let first_argument = defs.len();
         let fed = arguments.iter().map(|name| Reference::parse(name)).map(|fed| (fed.node, fed.index));

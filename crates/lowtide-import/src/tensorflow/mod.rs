@@ -1,8 +1,14 @@
-//! TensorFlow's GraphDef and SavedModel files.
+//! The importer of TensorFlow's GraphDef and SavedModel files.
 //!
-//! Opening a file parses it (`proto`), chooses its inputs and outputs (`interface`), keeps what those need (`link`,
-//! `schedule`) and finds the variables in the checkpoint (`variables`). Each trace then runs the nodes (`trace`),
-//! spelling every operator in lowtide's own (`ops`).
+//! Opening parses the file, chooses its inputs and outputs, keeps the nodes that those need, and finds the variables in
+//! the checkpoint. Tracing then runs the nodes, and lowers each to the IR. Read the files in this order:
+//!
+//! 1. [`proto`] parses the file, and [`table`] and [`bundle`] read the checkpoint.
+//! 2. [`value`] is what flows along an edge, and [`ops`] holds the operator tables.
+//! 3. [`body`] is a graph that is ready to trace. [`schedule`] sorts it, and [`link`] builds it.
+//! 4. [`variables`] gives the variables their values.
+//! 5. [`static_inputs`], [`inputs`] and [`interface`] choose and describe the inputs and outputs.
+//! 6. [`branches`] and [`trace`] run the graph.
 
 mod branches;
 mod bundle;
@@ -78,7 +84,7 @@ pub(crate) fn open(
     let output = |(name, info): (String, proto::TensorInfo)| Parameter {
         name,
         dtype: info.data_type.and_then(|data_type| data_type.dtype().ok()),
-        // Old signatures write an unknown shape as a scalar's.
+        // Old signatures write an unknown shape in the same way as a scalar's, so an empty shape tells nothing.
         shape: inputs::dimensions(&info.shape).filter(|sizes| !sizes.is_empty()),
         ..Parameter::default()
     };

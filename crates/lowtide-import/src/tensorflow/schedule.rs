@@ -1,7 +1,8 @@
-//! Orders a body's nodes, and recovers the loops that TensorFlow 1, and freezing, spell as cycles.
+//! Sorts a body's nodes topologically, and recovers the loops that TensorFlow 1 and frozen graphs express as cycles.
 //!
-//! Such a loop is a frame: values come in through `Enter`, go round through `NextIteration` and `Merge`, and leave
-//! through `Exit`.
+//! TensorFlow calls such a loop a frame. Values come in through `Enter`, pass from one iteration to the next through
+//! `NextIteration` and `Merge`, and leave through `Exit`. The first pass here assigns each node to a frame. The second
+//! sorts again, with each loop as a single step of the frame around it.
 
 use std::collections::HashMap;
 
@@ -12,17 +13,18 @@ use super::link::{Edge, Node};
 use super::ops::Control;
 use crate::heap_size::heap_size;
 
+/// One step of a frame: a node, or a nested loop by the index of its frame.
 #[derive(Clone, Copy)]
 pub(super) enum Step {
     Node(usize),
     Loop(usize),
 }
 
-/// The whole body, or one round of a loop.
+/// The steps of a whole body, or of one iteration of a loop.
 #[derive(Default)]
 pub(super) struct Frame {
     pub steps: Vec<Step>,
-    /// The `Enter` nodes whose value is for the first round only.
+    /// The `Enter` nodes whose values are for the first iteration only.
     pub initial: Vec<usize>,
     /// The `NextIteration` nodes.
     pub carried: Vec<usize>,
@@ -31,6 +33,7 @@ pub(super) struct Frame {
     depth: usize,
 }
 
+/// Returns the frames of a body, the outermost first.
 pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
     let earlier = |node: &Node| {
         let all = node.inputs.iter().map(|edge| edge.node).chain(node.after.iter().copied());
@@ -39,7 +42,8 @@ pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
     let needs: Vec<Vec<usize>> = nodes.iter().map(earlier).collect();
     let roots = || results.iter().map(|edge| edge.node);
     let (mut frames, mut named) = (vec![Frame::default()], HashMap::new());
-    // The frame that each node runs in, and the one where its value is seen.
+    // For each node, the frame that it runs in and the frame where its value is visible. They differ for `Enter` and
+    // `Exit`.
     let (mut runs_in, mut seen_in) = (vec![0; nodes.len()], vec![0; nodes.len()]);
     for position in needs_first(&needs, roots())? {
         let seen = needs[position].iter().map(|&other| seen_in[other]);
@@ -73,7 +77,8 @@ pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
         return Err(error!(Input, "{} lies inside a loop, so it cannot be an output", nodes[inside].def));
     }
 
-    // A loop is one step of the frame around it, numbered after the nodes. It needs all that its nodes need.
+    // A loop is one step of the frame around it, and is numbered after the nodes. It depends on everything that its
+    // nodes depend on.
     let loop_step = |frame: usize| nodes.len() + frame - 1;
     let mut step_needs = vec![Vec::new(); loop_step(frames.len())];
     for (position, needs) in needs.iter().enumerate() {
@@ -99,7 +104,8 @@ pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
     Ok(frames)
 }
 
-/// Every item, each after all that it needs. Going depth first from `roots` makes the order independent of the file's.
+/// Orders all items so that each comes after those that it `needs`. Searching depth first from `roots` makes the order
+/// independent of the file's.
 fn needs_first(needs: &[Vec<usize>], roots: impl Iterator<Item = usize>) -> Result<Vec<usize>> {
     let (mut order, mut path) = (Vec::with_capacity(needs.len()), Vec::new());
     let (mut entered, mut done) = (vec![false; needs.len()], vec![false; needs.len()]);

@@ -1,13 +1,17 @@
-//! The LevelDB table that indexes a checkpoint.
+//! Reads the LevelDB table that indexes a checkpoint.
+//!
+//! A footer points to an index block, whose values point to the data blocks. A block may be compressed with Snappy.
+//! Each of its entries stores only the part of its key that differs from the previous key.
 
 use lowtide_error::{Error, Result, ensure, error};
 use lowtide_ir::{Budget, Storage};
 
 const FOOTER_BYTES: u64 = 48;
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
-/// The compression byte and the checksum.
+/// Each block is followed by a compression byte and a checksum.
 const TRAILER_BYTES: u64 = 5;
-/// What all blocks and keys may take once expanded. A model with 100,000 variables needs a fifth of it.
+/// Limits the total size of all blocks and keys after decompression. A model with 100,000 variables needs a fifth of
+/// it.
 const MAX_EXPANDED_BYTES: u64 = 128 << 20;
 
 /// Calls `visit` with every key and value.
@@ -82,7 +86,7 @@ impl Table<'_> {
     }
 }
 
-/// LevelDB rotates and offsets the CRCs that it stores, and TensorFlow does the same to those of its tensors.
+/// Recovers a CRC from its stored form. LevelDB rotates and offsets its CRCs, and TensorFlow does the same for tensors.
 pub(super) fn unmasked(stored: u32) -> u32 {
     stored.wrapping_sub(0xa282_ead8).rotate_left(15)
 }

@@ -1,4 +1,8 @@
-//! Runs linked bodies on shapes and constants. Calls are inlined, branches chosen and loops unrolled.
+//! Traces a linked TensorFlow graph: runs its nodes on shapes and constants, and lowers each to the IR.
+//!
+//! Calls are inlined, branches are decided and loops are unrolled. TensorFlow has two forms of control flow, and both
+//! are handled here. `If`, `Case` and `While` call functions. `Switch` and `Merge` work inside one graph, where the
+//! untaken output of a `Switch` is *dead*, and so is every node that depends on it, up to the next `Merge`.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,27 +17,28 @@ use super::ops::{self, Control, Lowering, Tiled};
 use super::schedule::{Frame, Step};
 use super::value::{Value, depends_on_values};
 
-/// The most rounds of one loop.
+/// The most iterations of one loop.
 const MAX_ROUNDS: usize = 1 << 15;
-/// In the budget's units. An edge counts [`EDGE_WORK`].
+/// The work that is charged to the budget for each node. Each edge adds [`EDGE_WORK`].
 const NODE_WORK: usize = 32;
 const EDGE_WORK: usize = 2;
 
-/// What became of a node.
+/// The result of running a node.
 #[derive(Clone)]
 enum Outcome {
-    /// It lies in a branch that is not taken.
+    /// The node lies in a branch that is not taken.
     Dead,
-    /// See [`Value::Unavailable`].
+    /// The node cannot be computed. See [`Value::Unavailable`].
     Unavailable(Rc<Error>),
     Done(Vec<Value>),
-    /// A `Switch` that cannot be decided gives its value to each of these sides.
+    /// The node is a `Switch` that cannot be decided, so it passes its value to each of these sides.
     Split(Value, Box<[Side]>),
 }
 
+/// Which way a branch goes.
 enum Choice {
     Taken(usize),
-    /// It depends on the values in an input.
+    /// The choice depends on the values in an input, so all of these sides are traced.
     Open(Vec<Side>),
 }
 
@@ -45,14 +50,14 @@ pub(super) struct Tracer<'a> {
     depth: usize,
 }
 
-/// One call of a body.
+/// The state of one call of a body, like a stack frame.
 struct Activation<'a> {
     body: &'a Body,
-    /// The name of the node that calls it, unless it is the graph.
+    /// The name of the calling node, or `None` for the main graph.
     caller: Option<Arc<str>>,
     arguments: Vec<Option<Value>>,
     outcomes: Vec<Outcome>,
-    /// Where the call itself lies, and where each node does.
+    /// The side that the call itself lies in. `sides` has the same for each of its nodes.
     side: Side,
     sides: Vec<Side>,
     _lease: Lease,
@@ -77,7 +82,7 @@ impl Activation<'_> {
         }
     }
 
-    /// A value cannot leave a branch that was not decided.
+    /// The value that the body returns for `edge`. One that was computed inside an undecided branch is unavailable.
     fn result(&self, edge: Edge) -> Result<Value> {
         match self.value(edge)? {
             Value::Tensor(_) | Value::List(_) if self.side_of(edge) != self.side => {
@@ -120,12 +125,13 @@ impl<'a> Tracer<'a> {
     fn call(&mut self, node: &Node, body: usize, arguments: &[Value], side: Side) -> Result<Vec<Value>> {
         let given = arguments.iter().cloned().map(Some).collect();
         let results = self.run_body(body, Some(node.def.name.clone()), given, side)?;
-        // A loop gives back no more than it was given. Any other call may, and its caller keeps that.
+        // The caller keeps the results, so any beyond the number of arguments are charged. A loop returns as many as it
+        // takes, and so costs nothing here.
         self.builder.budget().hold(size_of::<Value>() * results.len().saturating_sub(arguments.len().max(2)))?;
         Ok(results)
     }
 
-    /// Runs a frame's steps once, and gives what its `NextIteration` nodes pass to the next round.
+    /// Runs a frame's steps once, and returns what its `NextIteration` nodes pass to the next iteration.
     fn round(&mut self, activation: &mut Activation<'a>, frame: &Frame) -> Result<Vec<(usize, Outcome)>> {
         ensure!(self.depth <= MAX_NESTING, Unsupported, "calls and loops nest deeper than the limit of {MAX_NESTING}");
         self.depth += 1;
@@ -189,7 +195,8 @@ impl<'a> Tracer<'a> {
         }
         let (condition, nodes_before) = (self.branches.condition(side), self.builder.node_count());
         let lowered = ops::lower(operator, &node.def, &inputs, condition, self.builder, &mut self.tiled);
-        // The branch's condition may be there to keep this node from failing.
+        // In an undecided branch, the condition may be what keeps this node from failing. So a node that can fail is
+        // not computed there.
         if condition.is_some()
             && !operator.is_check
             && (lowered.is_err() || self.builder.may_fail_after(nodes_before)?)
@@ -250,7 +257,7 @@ impl<'a> Tracer<'a> {
         }))
     }
 
-    /// Which of `count` branches a node takes. A number out of range takes the last.
+    /// Decides which of `count` branches a node takes. A selector that is out of range takes the last.
     fn choose(&mut self, node: &Node, selector: &Value, count: usize, side: Side) -> Result<Choice> {
         let (id, is_condition) = (selector.tensor()?, matches!(node.control(), Some(Control::If | Control::Switch)));
         match self.selector(node, selector, is_condition) {
@@ -270,7 +277,7 @@ impl<'a> Tracer<'a> {
             (Some((input, index)), None) => {
                 Outcome::Done(vec![input.clone(), Value::Tensor(self.builder.scalar(DType::I32, index))])
             }
-            // Both sides of a `Switch` that could not be decided.
+            // Several inputs are live, so they come from a `Switch` that could not be decided.
             _ => {
                 Outcome::Unavailable(unavailable(inputs).unwrap_or_else(|| Rc::new(depends_on_values().at(&node.def))))
             }
@@ -290,7 +297,8 @@ impl<'a> Tracer<'a> {
         Err(too_many_rounds().at(&node.def))
     }
 
-    /// The number of a branch. As a condition, a scalar is true unless zero and any other tensor unless empty.
+    /// Evaluates the number of a branch. As a condition, a scalar is true unless it is zero, and any other tensor is
+    /// true unless it is empty.
     fn selector(&mut self, node: &Node, value: &Value, is_condition: bool) -> Result<i64> {
         let id = value.tensor()?;
         if self.builder.rank(id) > 0 && node.control() != Some(Control::Switch) {

@@ -1,4 +1,4 @@
-//! What flows along a graph's edges while it is traced.
+//! The values that flow along a TensorFlow graph's edges while it is traced.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,11 +13,11 @@ const MAX_KNOWN_ELEMENTS: usize = 1 << 16;
 
 #[derive(Clone)]
 pub(super) enum Value {
-    /// Also a handle to a variable, since nothing may assign to one.
+    /// A tensor, or a handle to a variable. The two can be the same because variables never change.
     Tensor(NodeId),
-    /// Every write makes a new list, so each pays for its memory while it lives.
+    /// A tensor list. Every write makes a new list, so each holds a lease for its own memory.
     List(Rc<(List, Lease)>),
-    /// Something that cannot be computed. It is an error only if an output or a check needs it.
+    /// A value that cannot be computed. The error is raised only if an output or a check needs it.
     Unavailable(Rc<Error>),
     /// A constant string, which can be an assertion's message. Anywhere else it is unavailable, with this error.
     Text(Rc<(Arc<str>, Error)>),
@@ -28,11 +28,11 @@ pub(super) enum Value {
 /// A `TensorList` or `TensorArray`.
 #[derive(Clone)]
 pub(super) struct List {
-    /// `None` where nothing was written, which reads as zeros.
+    /// An item is `None` if it was never written, and then reads as zeros.
     pub items: Vec<Option<NodeId>>,
     pub dtype: DType,
     pub item_shape: PartialShape,
-    /// Writing past the end makes it longer.
+    /// Whether writing past the end makes the list longer.
     pub grows: bool,
 }
 

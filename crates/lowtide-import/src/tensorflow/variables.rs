@@ -1,6 +1,6 @@
-//! Gives variables their values.
+//! Finds the values of a SavedModel's variables.
 //!
-//! Checkpoint keys are unrelated to node names, so they are found as TensorFlow finds them: by following the model's
+//! Checkpoint keys are unrelated to node names. They are matched as TensorFlow matches them, by following the model's
 //! own restore operation from each `RestoreV2` output to the variable that it is assigned to.
 
 use std::collections::{HashMap, HashSet};
@@ -24,7 +24,7 @@ pub(super) fn is_variable(node: &NodeDef) -> bool {
     matches!(&node.op[..], "Variable" | "VariableV2" | "VarHandleOp")
 }
 
-/// Nodes with one shared name are one variable.
+/// The name that identifies a variable. Nodes with the same `shared_name` refer to one variable.
 fn identity(variable: &NodeDef) -> &str {
     variable.text("shared_name").ok().filter(|name| !name.is_empty()).unwrap_or(&variable.name)
 }
@@ -37,13 +37,15 @@ pub(super) fn not_frozen(variable: &NodeDef) -> Error {
 
 /// Where a variable's value comes from.
 enum Source {
+    /// It is stored in the checkpoint under this key.
     Key(Arc<str>),
-    /// It is stored under this key, but the model's start-up then draws it at random. TensorFlow has no one answer
-    /// where that matters, so the stored value stands for the draw.
+    /// It is stored under this key, but the model's start-up operation then overwrites it with random numbers.
+    /// TensorFlow's own result is random then, so the stored value is used.
     Redrawn(Arc<str>),
-    /// One slice of a larger tensor.
+    /// It is one slice of a partitioned tensor.
     Slice,
-    /// The model's start-up assigns it after the checkpoint is loaded, as some do for every variable.
+    /// The start-up operation assigns this constant after the checkpoint is loaded. Some models do that for every
+    /// variable.
     Constant(Tensor),
     /// It is assigned by something other than the checkpoint or a constant.
     Computed,
@@ -68,7 +70,7 @@ impl Sources {
         Ok(found)
     }
 
-    /// Records every assignment that running `pending` brings about.
+    /// Records every assignment that would happen if the `pending` nodes were run.
     fn follow<'a>(
         &mut self,
         scope: &Scope<'a>,
@@ -154,7 +156,7 @@ fn give_value(variable: &mut NodeDef, value: Tensor) {
 fn check_declared(variable: &NodeDef, value: Tensor) -> Result<Tensor> {
     if let Tensor::Whole(constant) = &value {
         let (ty, dtype, shape) = (constant.ty(), variable.data_type("dtype")?.dtype()?, variable.shape("shape")?);
-        // The oldest graphs write an unknown shape as a scalar's.
+        // The oldest graphs write an unknown shape in the same way as a scalar's.
         let fits = shape.admits(&ty.shape) || shape.admits(&[]);
         ensure!(fits && dtype == ty.dtype, Model, "it is {shape}:{dtype}, but the checkpoint holds {ty}");
     }
@@ -184,7 +186,7 @@ impl<'a> Scope<'a> {
             .or_else(|| self.node(reference).filter(|node| is_variable(node)).map(identity))
     }
 
-    /// Whether a value is an initialiser's: random numbers, scaled and shifted.
+    /// Whether a value comes from a random initialiser: random numbers that are only scaled and shifted.
     fn is_random(&self, reference: &str) -> bool {
         let chain = std::iter::successors(self.node(reference), |node| self.node(node.inputs.first()?));
         let mut ops = chain.take(MAX_CHAIN).map(|node| &node.op[..]);

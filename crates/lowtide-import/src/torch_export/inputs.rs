@@ -1,4 +1,7 @@
-//! The caller's arguments, checked against the types, ranges and guards that the export assumed.
+//! Checks a caller's arguments against the types, size ranges and guards that the export assumed.
+//!
+//! An exported graph is valid only for such inputs. Symbolic sizes get their values from the arguments' shapes, and the
+//! guards are then evaluated with those values.
 
 use std::collections::HashMap;
 
@@ -18,13 +21,14 @@ const EXPORT_DYNAMIC: &str = "Pass a shape that it accepts, or export the model 
 enum Leaf {
     Tensor(lowtide_ir::DType, Vec<Size>),
     Integer(Size),
-    /// The example's value, which is built into the graph.
+    /// A value that is not a tensor. The example's value was built into the graph, so no other is accepted.
     Fixed(Value),
 }
 
+/// The declared inputs of an exported program.
 pub(super) struct Inputs {
     arguments: Vec<(String, Nesting)>,
-    /// With the ways that guards spell each.
+    /// Each leaf, with the expressions by which guards may refer to it, such as `L['x']`.
     leaves: Vec<(Vec<String>, Leaf)>,
     pub ranges: HashMap<String, Range>,
     pub guards: Vec<String>,
@@ -94,7 +98,7 @@ impl Inputs {
         self.arguments.iter().map(describe).collect()
     }
 
-    /// The graph's user inputs, in order.
+    /// Checks `arguments`, and returns them flattened in the order of the graph's user inputs.
     pub fn bind(&self, tensors: &mut Tensors, arguments: &[Option<Tree<NodeId>>]) -> Result<Vec<Value>> {
         ensure!(
             arguments.len() <= self.arguments.len(),
@@ -166,9 +170,9 @@ fn leaf(graph: &Graph, argument: &Argument, budget: &Budget) -> Result<Leaf> {
 /// The sizes of one call.
 struct Sizes<'a> {
     inputs: &'a Inputs,
-    /// By symbol, and by the text that stands for them in guards.
+    /// The value of each symbol, and of each expression by which guards refer to a size.
     known: HashMap<String, i64>,
-    /// All are those of the example that the model was exported with.
+    /// Whether all sizes equal those of the export's example. If so, a guard that cannot be evaluated must hold.
     is_example: bool,
 }
 
@@ -228,7 +232,7 @@ impl Sizes<'_> {
         }
     }
 
-    /// An input's size is a linear function of one symbol, which the first size that uses it decides.
+    /// Checks one size. It is a linear function of one symbol, and the first size that uses a symbol sets its value.
     fn bind_size(&mut self, size: &Size, given: i64) -> Result<()> {
         let Size::Symbolic { expr_str, hint } = size else {
             ensure!(
@@ -257,7 +261,7 @@ impl Sizes<'_> {
             "the export relates its sizes so that this one would be {expected}, not {given}. {EXPORT_DYNAMIC}"
         );
         if let Some(Range { min_val, max_val }) = self.inputs.ranges.get(symbol) {
-            // Export assumes at least 2 of every size, but PyTorch runs 0 and 1 too.
+            // Export assumes that every dynamic size is at least 2, but PyTorch runs sizes 0 and 1 too.
             if let Some(low) = min_val.filter(|&low| low > 2 && value < low) {
                 bail!(Input, "the model was exported for sizes from {}, not {given}. {EXPORT_DYNAMIC}", at(low)?);
             }
@@ -270,7 +274,7 @@ impl Sizes<'_> {
     }
 }
 
-/// An argument that is not a tensor, or a constant tensor of one element that stands for a number.
+/// Reads an argument that should be a plain value. A constant tensor of one element counts as a number.
 fn plain(builder: &Builder, given: &Tree<NodeId>) -> Result<Value> {
     if let Tree::Tensor(node) = *given
         && builder.ty(node).elements() == 1

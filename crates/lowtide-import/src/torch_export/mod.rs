@@ -1,4 +1,11 @@
-//! torch.export archives (.pt2), plain or decomposed.
+//! The importer of torch.export archives (.pt2), plain or decomposed.
+//!
+//! An archive holds a flat graph of ATen operators as JSON, and its weights as raw entries. Tracing checks the
+//! arguments, and lowers the nodes through [`aten`]. Read the files in this order:
+//!
+//! 1. [`schema`] parses the JSON, and [`weights`] finds the tensors.
+//! 2. [`tree_spec`] describes how arguments and results nest, and [`symbolic`] evaluates expressions over sizes.
+//! 3. [`run`] traces the graph, and [`inputs`] checks the arguments for it.
 
 mod inputs;
 mod nesting;
@@ -25,7 +32,7 @@ const SCHEMA_VERSION: u32 = 8;
 struct Exported {
     graph: Graph,
     operators: Operators,
-    /// For each input of the graph, its tensor unless the caller gives it.
+    /// For each input of the graph, its stored tensor, or `None` if the caller provides it.
     stored: Vec<Option<StoredTensor>>,
     inputs: Inputs,
     output_specs: Vec<OutputSpec>,
@@ -72,13 +79,13 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
     archive.expect_the_rest()?;
     let (mut operators, _catalogue) = (Operators::default(), budget.lease(aten::CATALOGUE_BYTES)?);
     operators.add_graph(&graph, &Catalogue::new());
-    // Tracing infers every type again.
+    // Tracing infers every type again, so the saved ones are dropped to free their memory.
     (graph.tensor_values, graph.sym_int_values) = Default::default();
     graph.shrink_to_fit();
     Ok(Box::new(Exported { graph, operators, stored, inputs, output_specs: specs.output_specs, results, description }))
 }
 
-/// An archive usually holds one program, called `model`.
+/// Picks the program that `entry` names. An archive usually holds only one, called `model`.
 fn choose_model<'a>(archive: &'a Archive, entry: Option<&str>) -> Result<&'a str> {
     let mut models: Vec<&str> =
         archive.names().filter_map(|name| name.strip_prefix("models/")?.strip_suffix(".json")).collect();
@@ -108,7 +115,7 @@ fn stored_input(spec: &InputSpec, weights: &mut Weights) -> Result<Option<Stored
     }
 }
 
-/// One for each tensor, however they nest.
+/// Describes each tensor among the results, named by its path in their nesting.
 fn describe_outputs(graph: &Graph, specs: &[OutputSpec], results: &Nesting, budget: &Budget) -> Result<Vec<Parameter>> {
     let names: Vec<String> = match results {
         Nesting::Leaf => vec!["output".into()],

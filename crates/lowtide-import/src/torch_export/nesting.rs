@@ -1,4 +1,4 @@
-//! How flat inputs and outputs nest in tuples, lists and dicts: PyTorch's tree specs.
+//! PyTorch's tree specs, which say how a graph's flat inputs and outputs nest in tuples, lists and dicts.
 
 use std::collections::HashMap;
 
@@ -10,9 +10,10 @@ use serde_json::Value as Json;
 use super::schema::{self, NamedTuple};
 use crate::heap_size::HeapSize;
 
+/// The structure of a nested value, without its leaves.
 pub(super) enum Nesting {
     Leaf,
-    /// With the field names, if it is a named tuple.
+    /// The items, and their field names if it is a named tuple.
     Tuple(Vec<Nesting>, Vec<String>),
     List(Vec<Nesting>),
     Dict(Vec<(Json, Nesting)>),
@@ -36,16 +37,17 @@ pub(super) fn key_text(key: &Json) -> String {
 
 impl Nesting {
     pub fn parse(json: &str, named_tuples: &HashMap<String, NamedTuple>, budget: &Budget) -> Result<Self> {
-        // Contexts are JSON once more, and the smallest value takes two bytes there and 72 here.
+        // A spec's contexts are strings that hold JSON again. The smallest value takes 2 bytes of text, and 72 once
+        // parsed.
         budget.charge(8 * json.len(), 40 * json.len())?;
         let (_version, spec): (u32, Spec) = schema::parse("the call signature", json.as_bytes(), budget)?;
         let nesting = Self::from_spec(spec, named_tuples, budget)?;
         nesting.charge_for_paths(0, budget).map(|()| nesting)
     }
 
-    /// Each leaf gets names that spell the whole way to it, which is `len` bytes so far.
+    /// Charges the budget for the paths of all leaves. `len` is the length of the path to this node.
     pub fn charge_for_paths(&self, len: usize, budget: &Budget) -> Result<()> {
-        // Guards know an input by two such names, and then by one for each of its axes.
+        // Guards may name an input by two such paths, and there is one more name for each of its axes.
         budget.charge(len, 32 * len)?;
         let indexed = |items: &[Self], fields: &[String]| {
             let step = |n: usize| len + fields.get(n).map_or(8, String::len);
@@ -61,7 +63,7 @@ impl Nesting {
         }
     }
 
-    /// Classes that registered themselves, such as dataclasses, become dicts if their fields are named.
+    /// Converts a parsed spec. A custom class, such as a dataclass, becomes a dict if its fields are named.
     fn from_spec(spec: Spec, named_tuples: &HashMap<String, NamedTuple>, budget: &Budget) -> Result<Self> {
         let children = spec.children_spec.into_iter().map(|child| Self::from_spec(child, named_tuples, budget));
         let children = children.collect::<Result<Vec<Self>>>()?;
@@ -91,7 +93,7 @@ impl Nesting {
         }
     }
 
-    /// Python's spelling of each leaf, such as `batch['image']`, when the whole is spelled `path`.
+    /// The Python expression for each leaf, such as `batch['image']`, when the whole value is called `path`.
     pub fn paths(&self, path: &str) -> Vec<String> {
         let indexed = |items: &[Self], fields: &[String]| {
             let step =
@@ -109,7 +111,7 @@ impl Nesting {
         }
     }
 
-    /// Appends what `given` has at each leaf.
+    /// Appends the part of `given` at each leaf to `leaves`, and fails if `given` has another structure.
     pub fn flatten<'a, T: PartialEq>(
         &self,
         given: Option<&'a Tree<T>>,
@@ -142,6 +144,7 @@ impl Nesting {
         Ok(())
     }
 
+    /// Builds the nested value from its flat `leaves`. It returns `None` if there are too few.
     pub fn assemble<T>(&self, leaves: &mut impl Iterator<Item = Tree<T>>) -> Option<Tree<T>> {
         match self {
             Self::Leaf => leaves.next(),

@@ -1,4 +1,7 @@
-//! Evaluates a graph node by node.
+//! Traces an exported graph node by node.
+//!
+//! Each distinct target is resolved once, when the file is opened: to an ATen operator, to arithmetic on sizes, or to a
+//! higher-order operator that runs a subgraph.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,24 +14,25 @@ use crate::aten::{self, Binding, Catalogue, Tensors, Value};
 use crate::heap_size::{HeapSize, heap_size};
 use crate::program::OperatorUse;
 
-/// A variable is copied for each use.
+/// The longest string that a variable may hold. It is limited because a variable is copied for each use.
 const MAX_TEXT_BYTES: usize = 256;
 
 type Variables<'g> = HashMap<&'g str, Value>;
 
+/// How a node's target is evaluated.
 enum Meaning {
     Aten(Binding),
     Arithmetic(Arithmetic),
     GetItem,
-    /// `torch.sym_ite`.
+    /// The conditional expression `torch.sym_ite`.
     Choose,
-    /// A block under `no_grad` or `autocast`.
+    /// A block under `no_grad` or `autocast`, whose subgraph is inlined.
     Inline,
     Cond,
 }
 
 struct Operator {
-    /// Without its overload, as TorchScript names it.
+    /// The name without its overload, as TorchScript writes it.
     name: String,
     meaning: Option<Meaning>,
     first_use: String,
@@ -156,7 +160,7 @@ fn resolve(target: &str, catalogue: &Catalogue) -> (String, Option<Meaning>) {
     (name, meaning)
 }
 
-/// An argument in TorchScript's conventions.
+/// Evaluates an argument. The codes for element types, memory formats and layouts are converted to TorchScript's.
 pub(super) fn value(argument: &Argument, variables: &Variables) -> Result<Value> {
     let variable =
         |name: &str| variables.get(name).cloned().ok_or_else(|| error!(Model, "`{name}` is used before it is set"));
@@ -189,7 +193,7 @@ pub(super) fn value(argument: &Argument, variables: &Variables) -> Result<Value>
 }
 
 fn assign<'g>(name: &'g Argument, result: Value, variables: &mut Variables<'g>) -> Result<()> {
-    // Only single values are kept, so that a file cannot make lists that double with each node.
+    // A variable never holds a list. Otherwise a file could double a list's size with each node.
     let mut set = |name: &'g str, result: Value| {
         ensure!(!matches!(result, Value::List(_) | Value::Tuple(_)), Model, "`{name}` is given several values");
         let is_long = matches!(&result, Value::Str(text) if text.len() > MAX_TEXT_BYTES);

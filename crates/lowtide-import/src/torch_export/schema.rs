@@ -1,4 +1,6 @@
-//! The parts of torch.export's JSON schema (version 8) that running a program needs.
+//! The parts of torch.export's JSON schema (version 8) that are needed to run a program.
+//!
+//! The types mirror those in PyTorch's `torch/_export/serde/schema.py`, and serde parses them.
 
 use std::collections::HashMap;
 
@@ -18,14 +20,15 @@ pub(super) fn parse<T: DeserializeOwned>(name: &str, json: &[u8], budget: &Budge
     })
 }
 
-/// The most that this file's types can take for `json`. Serde allocates as it goes, so this is counted first.
+/// An upper bound on the memory of `json` once it is parsed into this file's types. Serde allocates without asking the
+/// budget, so this is charged first.
 fn parsed_bytes(json: &[u8]) -> usize {
-    /// An object with more members is a map.
+    /// An object with more members than this is taken for a map, which costs more than a struct.
     const MOST_FIELDS: usize = 12;
     /// The long strings in a node's metadata that are not kept.
     const UNREAD_TEXTS: [&str; 4] = ["stack_trace", "source_fn_stack", "torch_fn", "from_node"];
     let (mut bytes, mut rest, mut is_skipped) = (0, json, false);
-    // For each open brace, how many members it has had. Serde stops at 128 levels.
+    // For each open bracket, the number of members so far, or `None` in an array. Serde stops at 128 levels.
     let mut open: Vec<Option<usize>> = Vec::new();
     while let Some(&byte) = rest.split_off_first() {
         match byte {
@@ -149,7 +152,8 @@ pub(super) struct Graph {
 }
 
 impl Graph {
-    /// Serde cannot know how long a list will be, and leaves room for at least four items in each.
+    /// Frees spare capacity. Serde cannot know how long a list will be, and leaves room for at least four items in
+    /// each.
     pub fn shrink_to_fit(&mut self) {
         self.inputs.shrink_to_fit();
         self.nodes.shrink_to_fit();
@@ -175,7 +179,7 @@ pub(super) struct Metadata {
     pub layer: String,
 }
 
-/// The stack is `key,path,class` for each layer, joined by semicolons.
+/// Takes the last path from a module stack, which has `key,path,class` for each layer, joined by semicolons.
 fn innermost_layer<'de, D: serde::Deserializer<'de>>(json: D) -> Result<String, D::Error> {
     let stack = String::deserialize(json)?;
     let path = stack.rsplit(';').next().and_then(|layer| layer.split(',').nth(1));
@@ -186,11 +190,11 @@ fn innermost_layer<'de, D: serde::Deserializer<'de>>(json: D) -> Result<String, 
 pub(super) struct NamedArgument {
     pub name: String,
     pub arg: Argument,
-    /// 1 if it was passed by position.
+    /// It is 1 for a positional argument, and 2 for a keyword argument.
     pub kind: Option<u8>,
 }
 
-/// Serves the schema's narrower unions too, such as `SymIntArgument`.
+/// The schema's `Argument` union. It also serves for the narrower unions, such as `SymIntArgument`.
 #[derive(Deserialize)]
 pub(super) enum Argument {
     #[serde(rename = "as_none")]
@@ -246,7 +250,7 @@ pub(super) struct Name {
     pub name: String,
 }
 
-/// JSON has no infinities or NaN, so those are strings.
+/// A float. JSON has no infinities or NaN, so those are written as strings.
 #[derive(Deserialize)]
 #[serde(untagged)]
 pub(super) enum Real {
@@ -270,7 +274,7 @@ pub(super) struct TensorMeta {
 }
 
 impl TensorMeta {
-    /// Any number of inputs and outputs may name one value.
+    /// Charges the budget for a copy of the sizes. Any number of inputs and outputs may refer to one value.
     pub fn charge_for_copy(&self, budget: &Budget) -> Result<()> {
         self.sizes.iter().try_for_each(|size| size.charge_for_copy(budget))
     }
@@ -286,7 +290,7 @@ pub(super) enum Size {
 }
 
 impl Size {
-    /// With the time to evaluate it a few times.
+    /// Charges the budget for a copy of the size, and for evaluating it a few times.
     pub fn charge_for_copy(&self, budget: &Budget) -> Result<()> {
         let Self::Symbolic { expr_str, hint } = self else { return budget.charge(8, 128) };
         budget.charge(64 * expr_str.len(), 128 + 2 * expr_str.len())?;
@@ -318,7 +322,7 @@ pub(super) struct StoredMeta {
     pub storage_offset: Size,
 }
 
-/// The schema numbers element types in its own way.
+/// Converts the schema's code for an element type to TorchScript's, which is numbered differently.
 pub(super) fn torchscript_dtype_code(code: i64) -> i64 {
     match code {
         13 => 15,

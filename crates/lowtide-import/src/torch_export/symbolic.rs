@@ -1,7 +1,7 @@
 //! Evaluates the expressions over sizes that torch.export saves as text.
 //!
-//! Dimensions are in SymPy's spelling, as `Mul(Integer(2), Symbol('s0', integer=True))`, and guards in Python's, as
-//! `L['x'].size()[1] % 2 == 0`. Both are Python expressions, so one evaluator serves.
+//! Dimensions are written in SymPy's notation, as `Mul(Integer(2), Symbol('s0', integer=True))`. Guards are written in
+//! Python's, as `L['x'].size()[1] % 2 == 0`. Both are Python expressions, so one recursive-descent evaluator serves.
 
 use lowtide_ir::Scalar;
 
@@ -9,7 +9,7 @@ use crate::aten::number;
 
 const MAX_NESTING: usize = 256;
 
-/// Infix operators from the loosest to the tightest, longer spellings first.
+/// The infix operators by precedence, lowest first. Within a level, `<=` comes before its prefix `<`, and so on.
 const LEVELS: [&[(&str, &str)]; 6] = [
     &[("or ", "or_")],
     &[("and ", "and_")],
@@ -20,7 +20,8 @@ const LEVELS: [&[(&str, &str)]; 6] = [
 ];
 const COMPARISON: usize = 2;
 
-/// `lookup` gives symbols and the inputs' sizes. `None` if the text has anything else that is not understood.
+/// Evaluates `text`, where `lookup` gives the values of symbols and of the inputs' sizes. It returns `None` for
+/// anything that it does not understand.
 pub(super) fn evaluate(text: &str, lookup: &dyn Fn(&str) -> Option<i64>) -> Option<Scalar> {
     let mut evaluator = Evaluator { rest: text, lookup, nesting: 0 };
     evaluator.infix(0).filter(|_| evaluator.rest.trim().is_empty())
@@ -105,7 +106,7 @@ impl<'a> Evaluator<'a> {
         call(word, &operands).filter(|_| self.accept(")"))
     }
 
-    /// Such as `L['x'].size()[1]`.
+    /// Evaluates a reference to an input, such as `L['x'].size()[1]`.
     fn input_property(&mut self) -> Option<Scalar> {
         let (mut open, mut quoted) = (0, false);
         let path = self.take_while(|letter| {

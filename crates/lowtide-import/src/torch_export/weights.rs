@@ -1,4 +1,4 @@
-//! The parameters, buffers and constants of an archive.
+//! Finds the parameters, buffers and constants of an exported program in its archive.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use crate::zip::Archive;
 pub(super) struct Weights<'a> {
     archive: &'a Archive,
     folders: Vec<(&'static str, Payloads)>,
-    /// By entry, since several tensors can share one.
+    /// The opened entries by name, because several tensors can share one.
     storages: HashMap<String, Storage>,
 }
 
@@ -48,7 +48,7 @@ impl<'a> Weights<'a> {
         self.archive.budget.spend(entry.len() / 8)?;
         let storage = self.storages.get(&entry).cloned().map_or_else(|| self.archive.tensor(&entry, name), Ok)?;
         self.storages.insert(entry, storage.clone());
-        // A symbolic size is refused below, as a negative one.
+        // A symbolic size becomes -1, which `StoredTensor::new` refuses.
         let number = |size: &Size| size.fixed().unwrap_or(-1);
         let [sizes, strides] = [&meta.sizes, &meta.strides].map(|sizes| sizes.iter().map(number).collect::<Vec<_>>());
         let tensor = StoredTensor::new(

@@ -1,7 +1,8 @@
-//! Branches on a tensor's value that only guard a `raise`, as `assert` and `torch._assert` compile to.
+//! Turns assertions on tensor values into run-time checks.
 //!
-//! Such a branch needs no deciding. The condition becomes a check in the graph, and the program goes on along the side
-//! that does not raise.
+//! `assert` and `torch._assert` compile to a branch whose one side only raises an error. Such a branch need not be
+//! decided while tracing. Its condition becomes a check in the graph, and tracing continues on the side that does not
+//! raise.
 
 use lowtide_error::Result;
 use lowtide_ir::{DType, UnaryOp};
@@ -17,7 +18,7 @@ fn call_of<'m>(expression: &'m Expression, name: &str) -> Option<&'m [Expression
     (operator.name == name).then_some(&arguments.positional)
 }
 
-/// What lies inside any number of `not`, and whether that number is odd.
+/// Strips any number of `not` from `expression`, and returns whether that number was odd.
 fn without_not(mut expression: &Expression) -> (&Expression, bool) {
     let mut is_negated = false;
     while let Some([inner]) = call_of(expression, "aten::__not__") {
@@ -26,8 +27,8 @@ fn without_not(mut expression: &Expression) -> (&Expression, bool) {
     (expression, is_negated)
 }
 
-/// If the first statement's expression decides a branch, the sides that it takes when false and when true. A long
-/// condition is printed as an assignment just before its `if`.
+/// If the first statement's expression decides a branch, returns the blocks that run when it is false and when it is
+/// true. PyTorch prints a long condition as an assignment just before its `if`, so that form counts too.
 fn sides(statements: &[Statement]) -> Option<[&[Statement]; 2]> {
     match statements {
         [Statement::If(_, then, otherwise), ..] => Some([otherwise, then]),
@@ -39,7 +40,7 @@ fn sides(statements: &[Statement]) -> Option<[&[Statement]; 2]> {
     }
 }
 
-/// If `block` always raises, its message and the statements before that.
+/// If `block` always raises an error, returns the error's message and the statements before the `raise`.
 fn raised(block: &[Statement]) -> Option<(&Expression, &[Statement])> {
     let is_straight = |statement: &&Statement| matches!(statement, Statement::Assign(..) | Statement::Evaluate(_));
     block.iter().take_while(is_straight).enumerate().find_map(|(index, statement)| {
@@ -49,7 +50,8 @@ fn raised(block: &[Statement]) -> Option<(&Expression, &[Statement])> {
 }
 
 impl<'m> Interpreter<'m, '_> {
-    /// Evaluates `expression`, which belongs to the first of `statements`, and may be the condition of an assertion.
+    /// Evaluates `expression`, which belongs to the first of `statements`. If it is the condition of an assertion on a
+    /// tensor, this adds the check and returns the value that avoids the `raise`.
     pub fn evaluate_condition(
         &mut self,
         expression: &'m Expression,
@@ -87,7 +89,8 @@ impl<'m> Interpreter<'m, '_> {
         Ok(Value::Bool(passing))
     }
 
-    /// The text of a message, without running the side that raises it. A part that would need that shows as `?`.
+    /// Builds an error's message without running the block that raises it. A part that only that block could compute is
+    /// shown as `?`.
     fn describe_message(&mut self, message: &Expression, before: &[Statement], frame: &Frame) -> Result<String> {
         let text = self.nested(|this| match message {
             Expression::Str(text) => Ok(text.to_string()),

@@ -1,4 +1,7 @@
-//! Attributes of objects, and the file's stored values, which are loaded as the code reaches them.
+//! Reads and writes the attributes of objects.
+//!
+//! The file's stored values are loaded onto the heap when the code first reaches them. They belong to the model, so
+//! they are marked persistent, and any change to them is refused.
 
 use std::sync::Arc;
 
@@ -74,7 +77,7 @@ impl Interpreter<'_, '_> {
         }
     }
 
-    /// The value of a stored item, which is attribute `name` of the layer at `parent`.
+    /// Loads a stored item, which is attribute `name` of the layer at `parent`. Loading it again gives the same value.
     pub fn load(&mut self, id: ItemId, parent: &str, name: &str) -> Result<Value> {
         if let Some(value) = self.loaded.get(&id) {
             return Ok(value.clone());
@@ -123,7 +126,7 @@ impl Interpreter<'_, '_> {
         {
             let state = self.nested(|this| this.load(state, &path, "state"))?;
             self.call_method(&Value::Object(object), "__setstate__", vec![state], Vec::new())?;
-            // What it built belongs to the model as much as what was stored.
+            // Whatever `__setstate__` built is part of the model too, so it must not change later either.
             for (_, value) in self.heap.objects[object].assigned.clone() {
                 self.make_persistent(&value)?;
             }

@@ -1,4 +1,7 @@
-//! Operators on lists, tuples, dicts and numbers, and those that steer the program.
+//! TorchScript's built-in operators on numbers, lists, tuples and dicts. Those on strings are in [`text`].
+//!
+//! They run while tracing, and add nothing to the graph. Many share a name with a tensor operator, as `add` does, so
+//! each may decline its arguments.
 
 use lowtide_error::{Result, bail, error};
 use lowtide_ir::{Scalar, Span, resolve_axis};
@@ -8,9 +11,10 @@ use super::heap::{Heap, Value};
 use super::text;
 use crate::aten::number::{self, Arithmetic};
 
-/// Gives `None` for arguments that it is not defined on, which then go to the operator's next meaning.
+/// One overload of a built-in. It returns `None` if it is not defined for these arguments, and the next one is tried.
 pub(super) type Function = fn(&mut Heap, &[Value]) -> Result<Option<Value>>;
 
+/// All built-in overloads of one operator name.
 pub(super) struct Builtin {
     arithmetic: Option<Arithmetic>,
     functions: [Option<Function>; 2],
@@ -182,8 +186,9 @@ fn find_mutation(name: &str) -> Option<Function> {
     })
 }
 
+/// Changes a container with `apply`, which adds at most one item and moves at most `cost` items.
 fn change<T>(heap: &mut Heap, container: usize, cost: usize, apply: impl FnOnce(&mut Vec<Value>) -> T) -> Result<T> {
-    // It adds one item at most, and moves `cost` of them.
+    // A quarter of a unit of work covers moving one item.
     heap.budget.charge(1 + cost / 4, size_of::<Value>())?;
     heap.items_mut(container).map(apply)
 }
@@ -204,7 +209,7 @@ pub(super) fn position(size: usize, index: i64) -> Result<usize> {
 pub(super) fn slice<T: Clone>(items: &[T], bounds: &[Value]) -> Result<Vec<T>> {
     let bound = |index: usize| bounds.get(index).and_then(Value::number).map(Scalar::to_i64);
     let step = bound(2).unwrap_or(1);
-    // Old files spell a missing bound as the largest integer, also when stepping backwards.
+    // Old files write a missing bound as the largest integer, even when stepping backwards.
     let given = |index| bound(index).filter(|&bound| bound != i64::MAX);
     let span = Span::python(items.len(), given(0), given(1), step)?;
     Ok((0..span.len).map(|n| items[span.start.wrapping_add_signed(n as isize * span.step)].clone()).collect())

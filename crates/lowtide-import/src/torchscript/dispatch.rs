@@ -1,4 +1,4 @@
-//! Sends an operator to its meaning for plain values, or else to its lowering for tensors.
+//! Dispatches an operator call: to a built-in if one accepts the arguments, and otherwise to its ATen lowering.
 
 use lowtide_error::Result;
 use lowtide_ir::Tree;
@@ -10,12 +10,12 @@ use super::upgrade;
 use crate::aten;
 
 impl Interpreter<'_, '_> {
-    /// Not inlined, so that its large frame is no part of the recursion.
+    /// Runs an operator. It is never inlined, so that its large stack frame is not part of the interpreter's recursion.
     #[inline(never)]
     pub fn apply(&mut self, operator: &Operator, positional: &[Value], keywords: &Keywords<'_>) -> Result<Value> {
         let text_len = |value: &Value| if let Value::Str(text) = value { text.len() } else { 0 };
         self.heap.budget.spend(16 + positional.iter().map(text_len).sum::<usize>() / 8)?;
-        // A `ModuleList` or `ModuleDict` that is indexed by a variable.
+        // Indexing an object means a `ModuleList` or `ModuleDict`, whose items are stored as attributes.
         if let ("aten::__getitem__", [modules @ Value::Object(_), key]) = (operator.name.as_str(), positional) {
             let name = super::text::show(&mut self.heap, key)?;
             return self.attribute(modules, &name);
@@ -32,7 +32,8 @@ impl Interpreter<'_, '_> {
         let mut positional = positional.iter().map(&mut export).collect::<Result<Vec<_>>>()?;
         let keywords = keywords.iter().map(|(name, value)| Ok((*name, export(value)?)));
         let mut keywords = keywords.collect::<Result<Vec<_>>>()?;
-        // A trace stores the 0.5 of `x * 0.5` as an f64 tensor. PyTorch makes it a number again, which promotes less.
+        // A trace stores the 0.5 of `x * 0.5` as an f64 tensor. PyTorch turns it back into a number, which has a lower
+        // priority in type promotion.
         if let [Tree::Tensor(_), other @ Tree::Tensor(_), ..] = &mut positional[..]
             && other.tensor().is_some_and(|tensor| self.scalar_constants.contains(tensor))
             && matches!(operator.name.as_str(), "aten::add" | "aten::sub" | "aten::mul" | "aten::div")

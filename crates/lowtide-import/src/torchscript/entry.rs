@@ -1,4 +1,4 @@
-//! The entry point: its declared inputs and outputs, the caller's arguments, and its hooks.
+//! Runs the model's entry point: converts the caller's arguments to their declared types, and calls its hooks.
 
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::{NodeId, Tree};
@@ -71,7 +71,8 @@ impl Interpreter<'_, '_> {
             .map_err(|error| self.locate(error))
     }
 
-    /// The code calls the hooks of inner modules, but not those of the outermost.
+    /// Calls the entry point between its hooks. The saved code calls the hooks of inner modules, but not those of the
+    /// root.
     fn call_with_hooks(&mut self, mut arguments: Vec<Value>) -> Result<Value> {
         let (module, [before, after]) = (self.module, self.module.hooks());
         let root = self.load(module.root, "", "")?;
@@ -92,7 +93,7 @@ impl Interpreter<'_, '_> {
         Ok(result)
     }
 
-    /// `given` as the declared type, with the conversions that PyTorch makes for Python callers.
+    /// Converts `given` to the declared type, as PyTorch does for a caller in Python.
     fn coerce(&self, given: &Tree<NodeId>, declared: &Type, depth: usize) -> Result<Tree<NodeId>> {
         let mismatch = || error!(Input, "expected {declared}, but was given {}", crate::aten::describe(given));
         ensure!(depth < 32, Input, "the value nests too deeply");

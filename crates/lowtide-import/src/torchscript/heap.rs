@@ -1,4 +1,7 @@
-//! The interpreter's values, and what they cost.
+//! The values of the TorchScript interpreter, and the heap that holds its containers and objects.
+//!
+//! There is no garbage collection: everything lives until the trace ends. Every allocation is charged to the budget, so
+//! that a model's code cannot use unbounded memory.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,23 +12,24 @@ use lowtide_ir::{Budget, Lease, Scalar, Tree};
 use super::pickle::ItemId;
 use crate::aten::{Tensor, keeps_state};
 
-/// A longer dict gets an index.
+/// A dict with more entries than this gets a hash index. Smaller ones are searched linearly.
 const SEARCHED_ENTRIES: usize = 32;
 const MAX_VALUE_NESTING: usize = 32;
 
-/// Containers are indices into the [`Heap`], so values are cheap to copy and never drop recursively.
+/// A Python value. Containers and objects are indices into the [`Heap`], so values are cheap to copy, and dropping one
+/// never recurses.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Value {
     None,
     Bool(bool),
     Int(i64),
     Float(f64),
-    /// Also a device.
+    /// A string or a device.
     Str(Arc<str>),
     Tensor(Tensor),
     Tuple(usize),
     List(usize),
-    /// Keys and values alternate.
+    /// A container in which keys and values alternate.
     Dict(usize),
     Object(usize),
     /// A function, class or enum member, by its qualified name.
@@ -55,13 +59,13 @@ impl From<Scalar> for Value {
 
 pub(super) struct Object {
     pub class: Arc<str>,
-    /// Such as `layer1.0.conv1`.
+    /// The layer's path in the model, such as `layer1.0.conv1`.
     pub path: Arc<str>,
-    /// Where its attributes lie in the file.
+    /// The stored item that holds its attributes, unless the code created the object.
     pub source: Option<ItemId>,
     /// Attributes that the code has set.
     pub assigned: Vec<(Box<str>, Value)>,
-    /// It outlives the call, so it must not change.
+    /// Whether it is part of the model. If so it outlives the call, and must not change.
     pub persistent: bool,
 }
 
@@ -90,7 +94,7 @@ impl Key {
 pub(super) struct Heap {
     containers: Vec<Container>,
     pub objects: Vec<Object>,
-    /// For long dicts that have been searched, where each key is.
+    /// For each large dict that has been searched, the position of each key.
     indexes: HashMap<usize, HashMap<Key, usize>>,
     pub budget: Budget,
 }
@@ -100,7 +104,7 @@ impl Heap {
         Self { containers: Vec::new(), objects: Vec::new(), indexes: HashMap::new(), budget }
     }
 
-    /// Pays for making so many values, or 16 bytes of text each. Nothing is freed before the trace ends.
+    /// Charges the budget for creating this many values. Text counts as one value for every 16 bytes.
     pub fn spend(&mut self, values: usize) -> Result<()> {
         self.budget.charge(values.saturating_mul(4), values.saturating_mul(size_of::<Tree<Tensor>>()))
     }
@@ -135,7 +139,7 @@ impl Heap {
     }
 
     pub fn copy_items(&mut self, container: usize) -> Result<Vec<Value>> {
-        // The copy is paid for when it is kept.
+        // This only checks that a temporary copy fits. A caller that keeps it is charged then.
         let len = self.items(container).len();
         self.budget.spend(8 + 2 * len)?;
         drop(self.budget.lease(2 * size_of::<Value>() * len)?);
@@ -155,6 +159,7 @@ impl Heap {
         self.containers[container].persistent = true;
     }
 
+    /// Copies a tree onto the heap, converting its leaves with `tensor`.
     pub fn import<T>(&mut self, tree: &Tree<T>, tensor: &mut impl FnMut(&T) -> Tensor) -> Result<Value> {
         Ok(match tree {
             Tree::Tensor(inner) => Value::Tensor(tensor(inner)),
@@ -175,11 +180,12 @@ impl Heap {
         })
     }
 
+    /// Copies a value off the heap, as the tree that lowerings and callers take.
     pub fn export(&mut self, value: &Value) -> Result<Tree<Tensor>> {
         self.export_leased(value, &mut self.budget.lease(0)?)
     }
 
-    /// For a tree that is still in use when more is asked of the budget.
+    /// Like [`Heap::export`], but `lease` goes on accounting for the tree while the caller makes further charges.
     pub fn export_leased(&mut self, value: &Value, lease: &mut Lease) -> Result<Tree<Tensor>> {
         self.export_nested(value, 0, lease)
     }
@@ -215,7 +221,7 @@ impl Heap {
         })
     }
 
-    /// Python's `==`.
+    /// Compares two values as Python's `==` does.
     pub fn equal(&mut self, a: &Value, b: &Value) -> Result<bool> {
         if let (Value::Tuple(_) | Value::List(_) | Value::Dict(_), _) = (a, b) {
             let (a, b) = (self.export(a)?, self.export(b)?);
@@ -232,7 +238,7 @@ impl Heap {
         Ok(a == b)
     }
 
-    /// The first of every `stride`-th item that equals `wanted`.
+    /// The position of the first item that equals `wanted`. A `stride` of 2 searches only a dict's keys.
     pub fn position(&mut self, container: usize, stride: usize, wanted: &Value) -> Result<Option<usize>> {
         let items = &self.containers[container].items;
         if let Some(key) = Key::of(wanted).filter(|_| stride == 2 && items.len() > 2 * SEARCHED_ENTRIES) {

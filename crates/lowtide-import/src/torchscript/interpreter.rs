@@ -1,4 +1,8 @@
-//! Runs TorchScript with concrete shapes. Control flow happens here, and tensor operators go to the graph.
+//! A tree-walking interpreter for TorchScript, which traces a model by running it on concrete shapes.
+//!
+//! Control flow and plain values are evaluated here, and tensor operators add nodes to the graph. This file has the
+//! statements, expressions and calls. [`entry`] starts a run, [`attributes`] loads the stored model, [`dispatch`] runs
+//! operators, and [`assertions`] handles branches that only raise errors.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -12,21 +16,22 @@ use super::pickle::ItemId;
 use super::syntax::{Arguments, Callee, Definition, Expression, Function, Operator, Statement, Type};
 use crate::aten::{self, Tensor, Tensors};
 
-/// Calls, blocks and brackets inside one another. Keeps an optimised build under 512 KiB of native stack.
+/// How deeply calls, blocks and brackets may nest. This keeps an optimised build under 512 KiB of native stack.
 const MAX_DEPTH: usize = 300;
 
 pub(super) type Keywords<'m> = Vec<(&'m str, Value)>;
+/// A function's local variables by slot. One that has not been assigned is `None`.
 pub(super) type Frame = [Option<Value>];
 
 pub(super) struct Interpreter<'m, 'b> {
     pub module: &'m Module,
     pub tensors: Tensors<'b>,
     pub heap: Heap,
-    /// The values that stored items have become, so that each keeps one identity.
+    /// The value of each stored item that has been loaded, so that it keeps one identity.
     pub loaded: HashMap<ItemId, Value>,
-    /// The code's constant tensors that have no axes.
+    /// The scalar tensors among the code's constants, which arithmetic treats as numbers.
     pub scalar_constants: HashSet<Tensor>,
-    /// The layer and the operator being run. A failure leaves them in place for its message.
+    /// The path of the layer that is running. After a failure, this and `operator` stay set for the error's message.
     pub path: Arc<str>,
     operator: Option<&'m str>,
     depth: usize,
@@ -38,7 +43,7 @@ impl<'m, 'b> Interpreter<'m, 'b> {
         Self { module, tensors: Tensors::new(builder), heap, loaded, scalar_constants, path, operator: None, depth: 0 }
     }
 
-    /// Says where `error` happened.
+    /// Prefixes `error` with the operator and layer that were running.
     pub fn locate(&self, error: Error) -> Error {
         let layer = self.module.location(&self.path);
         match self.operator {
@@ -47,6 +52,7 @@ impl<'m, 'b> Interpreter<'m, 'b> {
         }
     }
 
+    /// Runs `run` one level deeper. All recursion goes through here, so that its depth is limited.
     pub fn nested<T>(&mut self, run: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         ensure!(self.depth < MAX_DEPTH, Unsupported, "the model's code nests more than {MAX_DEPTH} levels deep");
         self.heap.budget.spend(8)?;
@@ -99,12 +105,12 @@ impl<'m, 'b> Interpreter<'m, 'b> {
         Ok(self.run(&function.body, &mut frame)?.unwrap_or(Value::None))
     }
 
-    /// Gives a value if the block returned.
+    /// Runs a block. It returns a value if the block executed a `return`.
     fn run(&mut self, block: &'m [Statement], frame: &mut Frame) -> Result<Option<Value>> {
         self.nested(|this| (0..block.len()).find_map(|at| this.execute(&block[at..], frame).transpose()).transpose())
     }
 
-    /// Runs the first of `statements`.
+    /// Runs the first of `statements`. The others are passed so that an assertion can be recognised by looking ahead.
     fn execute(&mut self, statements: &'m [Statement], frame: &mut Frame) -> Result<Option<Value>> {
         match &statements[0] {
             Statement::Assign(target, source) => {
@@ -263,9 +269,9 @@ impl<'m, 'b> Interpreter<'m, 'b> {
         self.apply(operator, positional, keywords).inspect(|_| self.operator = None)
     }
 
-    /// An empty container matches any element type.
+    /// Evaluates `isinstance`. An empty container matches any element type.
     fn is_instance(&self, value: &Value, declared: &Type) -> bool {
-        // Past the budget the answer does not matter, since the next step fails.
+        // Once the budget is exhausted the answer does not matter, because the next step fails.
         if self.heap.budget.spend(8).is_err() {
             return false;
         }

@@ -3,14 +3,14 @@
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::{Budget, Lease};
 
-/// Names are compared and hashed at every step.
+/// Names are compared and hashed at every step, so their length is limited.
 pub(super) const MAX_NAME_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(super) enum Token<'a> {
     Name(&'a str),
     Number(&'a str),
-    /// Without its quotes, and still escaped.
+    /// A string literal without its quotes, and still escaped.
     Str(&'a str),
     Symbol(u8),
     Newline,

@@ -1,6 +1,13 @@
-//! TorchScript archives: traced, scripted or frozen.
+//! The importer of TorchScript archives: traced, scripted or frozen.
 //!
-//! Opening parses the code and the pickles once. Each trace then interprets the entry point on concrete shapes.
+//! An archive holds source code in a subset of Python, and pickles with the modules' attributes. Opening parses both
+//! once. Each trace then interprets the entry point on concrete shapes. Read the files in this order:
+//!
+//! 1. [`lexer`] splits the code into tokens, and [`pickle`] reads the stored values.
+//! 2. [`heap`] holds the interpreter's values, and [`builtins`] has the operators on those that are not tensors.
+//! 3. [`syntax`] is the syntax tree, and [`parser`] builds it.
+//! 4. [`module`] is the parsed model. [`signature`] describes its inputs and outputs, and [`reachable`] its operators.
+//! 5. [`upgrade`] adapts operators from old files, and [`interpreter`] runs the code.
 
 mod assertions;
 mod attributes;
@@ -33,9 +40,10 @@ use crate::heap_size::heap_size;
 use crate::program::{Counted, Description, ImportOptions, OperatorUse, Program};
 use crate::zip::Archive;
 
-/// Of all source files together. The largest real models have a few megabytes.
+/// Limits the total size of the source files. The largest real models have a few megabytes.
 const MAX_CODE_BYTES: usize = 32 << 20;
 
+/// The code and the stored values of one model, and the method to run.
 struct Module {
     /// Classes and functions by qualified name.
     definitions: BTreeMap<String, Definition>,
@@ -99,7 +107,7 @@ fn read_version(archive: &Archive) -> Result<u32> {
     Ok(version)
 }
 
-/// Class `__torch__.a.b.C` is in `code/__torch__/a/b.py`.
+/// Parses all source files. The class `__torch__.a.b.C` is in `code/__torch__/a/b.py`.
 fn read_code(archive: &Archive) -> Result<BTreeMap<String, Definition>> {
     let _catalogue = archive.budget.lease(aten::CATALOGUE_BYTES)?;
     let (mut shared, mut definitions, mut total) = (parser::Shared::new(), BTreeMap::new(), 0);
@@ -164,7 +172,7 @@ impl Module {
         })
     }
 
-    /// A layer's path, or for the outermost module the entry point's name.
+    /// How errors name the layer at `path`. The root module has an empty path, and is named by the entry point.
     fn location<'a>(&'a self, path: &'a Arc<str>) -> &'a Arc<str> {
         if path.is_empty() { &self.entry } else { path }
     }

@@ -7,7 +7,7 @@ use super::parser::{Parser, unexpected};
 use super::syntax::{Arguments, Callee, Expression, Type};
 
 impl Parser<'_> {
-    /// One expression, or several that form a tuple without brackets.
+    /// Parses one expression, or several that form a tuple without brackets.
     pub(super) fn expression_list(&mut self) -> Result<Expression> {
         let first = self.expression()?;
         if self.peek(0) != Token::Symbol(b',') {
@@ -28,7 +28,7 @@ impl Parser<'_> {
         })
     }
 
-    /// Recursive, so that a long chain of suffixes counts as nesting.
+    /// Parses the attributes, indices and calls after `base`. It recurses so that a long chain counts as nesting.
     fn suffixes(&mut self, base: Expression) -> Result<Expression> {
         let extended = if self.accept(b'.') {
             match (self.name()?, self.accept(b'(')) {
@@ -109,7 +109,7 @@ impl Parser<'_> {
         Ok(Expression::Call(self.operator(name), self.arguments()?))
     }
 
-    /// A call of one of the language's own functions, after its opening bracket.
+    /// Parses a call of one of Python's own functions, such as `getattr`, after its opening bracket.
     fn special_form(&mut self, name: &str) -> Result<Expression> {
         let form = match name {
             "annotate" | "unchecked_cast" => {

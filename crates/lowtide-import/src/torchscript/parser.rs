@@ -1,4 +1,7 @@
-//! Parses the classes, functions and statements of one source file.
+//! A recursive-descent parser for the classes, functions and statements of one TorchScript source file.
+//!
+//! Variables are resolved to slots, and operators to their implementations, so that the interpreter need not look them
+//! up by name. Expressions are parsed in [`expression`].
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,13 +12,14 @@ use lowtide_ir::{Budget, fingerprint};
 use super::lexer::{MAX_NAME_BYTES, Token, tokenize, unescape};
 use super::syntax::{Class, Definition, Expression, Function, FunctionParameter, Operators, Slot, Statement, Type};
 
-/// Blocks and brackets inside one another. Bounds the stack of every walk over the tree.
+/// How deeply blocks and brackets may nest. This bounds the stack of every walk over the syntax tree.
 const MAX_NESTING: usize = 150;
 
-/// What the source files of one model have in common.
+/// The state that is shared while all source files of one model are parsed.
 pub(super) struct Shared {
     pub operators: Operators,
-    /// By the fingerprint of their tokens. PyTorch writes a class again for each layer that differs in a constant.
+    /// The methods by a hash of their tokens, so that equal ones are stored once. PyTorch writes a class again for each
+    /// layer that differs in a constant.
     methods: HashMap<u128, Arc<Function>>,
 }
 
@@ -25,9 +29,9 @@ impl Shared {
     }
 }
 
-/// The definitions of a file, by their unqualified names.
+/// Parses a source file, and returns its definitions by their unqualified names.
 pub(super) fn parse(source: &str, shared: &mut Shared, budget: &Budget) -> Result<Vec<(String, Definition)>> {
-    // For the names and strings that are copied out of it.
+    // This covers the names and strings that are copied out of the source.
     budget.hold(source.len())?;
     let (tokens, _lease) = tokenize(source, budget)?;
     let mut parser = Parser { tokens, at: 0, nesting: 0, locals: HashMap::new(), shared, budget };
@@ -104,7 +108,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// `first` and the `.name` parts that follow it.
+    /// Parses the `.name` parts that follow `first`, and returns the whole dotted name.
     pub fn dotted(&mut self, first: &str) -> Result<String> {
         let mut path = first.to_owned();
         while self.accept(b'.') {
@@ -115,7 +119,7 @@ impl<'a> Parser<'a> {
         Ok(path)
     }
 
-    /// Items separated by commas, up to and including `close`.
+    /// Parses items separated by commas, up to and including `close`.
     pub fn separated<T>(&mut self, close: u8, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
         while !self.accept(close) {
@@ -204,7 +208,7 @@ impl<'a> Parser<'a> {
         Ok(Arc::new(class))
     }
 
-    /// A method is shared with any that differs only in the type of its receiver, which nothing reads.
+    /// Parses a method. It is shared with any earlier one that differs only in the type of `self`, which nothing reads.
     fn method(&mut self) -> Result<Arc<Function>> {
         let (start, before) = (self.at, self.budget.spent().bytes);
         let method = self.function()?;

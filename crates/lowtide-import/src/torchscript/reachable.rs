@@ -1,6 +1,8 @@
 //! Finds the operators that an entry point may reach, without knowing any input.
 //!
-//! It follows stored modules and known flags, so that code for training alone is not reported as missing.
+//! This is an abstract interpretation of the code. It tracks only which stored module or constant flag a variable
+//! holds. That is enough to resolve method calls, and to skip code that runs only in training, whose operators would
+//! otherwise be reported as missing.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use crate::program::OperatorUse;
 
 const MAX_DEPTH: usize = 300;
 
+/// What is known about a value.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Known {
     Nothing,
@@ -24,7 +27,7 @@ enum Known {
     Global(Arc<str>),
 }
 
-/// A function's variables. Changes are noted, so that a branch can be undone in the time that it took.
+/// A function's variables, with a log of changes so that a branch can be undone without copying them all.
 struct Frame {
     values: Vec<Known>,
     overwritten: Vec<(Slot, Known)>,
@@ -37,7 +40,7 @@ impl Frame {
         }
     }
 
-    /// Undoes all but the first `kept` changes, and gives the values that they had led to.
+    /// Undoes all but the first `kept` changes, and returns the values that the undone changes had produced.
     fn undo(&mut self, kept: usize) -> BTreeMap<Slot, Known> {
         let mut reached = BTreeMap::new();
         for (slot, old) in self.overwritten.drain(kept..).rev() {
@@ -51,7 +54,7 @@ impl Frame {
 pub(super) struct Reachable<'m> {
     module: &'m Module,
     pub operators: BTreeMap<&'m str, OperatorUse>,
-    /// Some reachable code asks a module that was saved in training mode whether it is training.
+    /// Whether reachable code reads the `training` flag of a module that was saved in training mode.
     pub reads_training: bool,
     visited: HashSet<(*const Function, Vec<Known>)>,
     path: Arc<str>,
@@ -80,7 +83,8 @@ impl<'m> Reachable<'m> {
         budget.spend(0).map(|()| this)
     }
 
-    /// Stops quietly at the depth, since tracing reports such code, and when the budget has run out.
+    /// Runs `visit` one level deeper. It skips it without an error past the depth limit, which tracing reports, and
+    /// when the budget is exhausted, which [`Self::from_entry`] reports.
     fn nested<T>(&mut self, work: usize, visit: impl FnOnce(&mut Self) -> T) -> Option<T> {
         (self.depth < MAX_DEPTH && self.budget.spend(work).is_ok()).then(|| {
             self.depth += 1;
@@ -103,7 +107,8 @@ impl<'m> Reachable<'m> {
             self.path = caller;
             return;
         }
-        // Any class may be meant. In order of name, so that the reported locations do not vary.
+        // The receiver is unknown, so every class with such a method is visited. They are sorted by name, which keeps
+        // the reported locations stable.
         if self.budget.spend(4 * module.definitions.len()).is_err() {
             return;
         }
@@ -118,7 +123,7 @@ impl<'m> Reachable<'m> {
 
     fn function(&mut self, function: &'m Function, mut arguments: Vec<Known>) {
         self.nested(32 + function.slots + 8 * arguments.len(), |this| {
-            // A module that is stored once may have any number of paths, and the first of them will do.
+            // One stored module can be reached by any number of paths. It is visited once, under the first of them.
             let pathless = |known: &Known| match known {
                 Known::Layer(object, _) => Known::Layer(*object, Arc::default()),
                 other => other.clone(),
@@ -166,6 +171,7 @@ impl<'m> Reachable<'m> {
         }
     }
 
+    /// Visits both sides of a branch. Afterwards a variable is known only if both sides agree on it.
     fn either(&mut self, first: &'m [Statement], second: &'m [Statement], frame: &mut Frame) {
         let kept = frame.overwritten.len();
         let [first, second] = [first, second].map(|branch| {

@@ -30,7 +30,7 @@ pub(super) struct FunctionParameter {
 pub(super) struct Class {
     /// `Module`, `NamedTuple`, `Enum`, `ModuleInterface`, or nothing.
     pub base: String,
-    /// Of a named tuple, in order.
+    /// The fields of a named tuple, in order.
     pub fields: Vec<(String, Type)>,
     /// `Final` attributes, enum members and lists of hooks.
     pub constants: HashMap<String, Expression>,
@@ -42,7 +42,7 @@ pub(super) enum Definition {
     Class(Arc<Class>),
 }
 
-/// Such as `Dict[str, Tensor]`.
+/// A type annotation, such as `Dict[str, Tensor]`.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Type {
     pub name: String,
@@ -69,7 +69,7 @@ pub(super) enum Statement {
     For(Slot, Expression, Vec<Statement>),
     While(Expression, Vec<Statement>),
     With(Expression, Option<Slot>, Vec<Statement>),
-    /// The body of a `torch.jit.fork`, run at once. The variable receives its result.
+    /// The body of a `torch.jit.fork`, which runs at once. The variable receives its result.
     Fork(Slot, Vec<Statement>),
 }
 
@@ -80,7 +80,7 @@ pub(super) enum Expression {
     Float(f64),
     Str(Arc<str>),
     Local(Slot),
-    /// `CONSTANTS.c3`.
+    /// An item of `constants.pkl`, written as `CONSTANTS.c3`.
     Constant(usize),
     /// A class, function or enum member under `__torch__`.
     Global(Arc<str>),
@@ -101,11 +101,11 @@ pub(super) enum Callee {
 
 /// An operator, looked up once for each model.
 pub(super) struct Operator {
-    /// Such as `aten::conv2d`.
+    /// The qualified name, such as `aten::conv2d`.
     pub name: String,
-    /// Its meaning for numbers, strings and containers, and for a tensor's shape.
+    /// Its overloads for numbers, strings and containers.
     pub builtin: Option<Builtin>,
-    /// Its meaning for tensors.
+    /// Its overloads for tensors.
     pub lowering: Option<Binding>,
 }
 

@@ -1,4 +1,4 @@
-//! Operators on strings, which models use for modes and error messages.
+//! TorchScript's built-in operators on strings, which models use for modes and error messages.
 
 use lowtide_error::{Result, error};
 use lowtide_ir::Tree;
@@ -60,14 +60,14 @@ fn fill(heap: &mut Heap, mut template: &str, holes: &[&str], values: &[Value]) -
     heap.text(&(text + template))
 }
 
-/// Python's `str`.
+/// Formats a value as Python's `str` does.
 pub(super) fn show(heap: &mut Heap, value: &Value) -> Result<String> {
     let tree = heap.export(value)?;
     heap.spend(shown_bytes(&tree) / 8)?;
     Ok(show_tree(&tree))
 }
 
-/// At most. A float is written without an exponent.
+/// An upper bound on the formatted length of `tree`. A float can be long, because it is written without an exponent.
 fn shown_bytes(tree: &Tree<Tensor>) -> usize {
     match tree {
         Tree::Str(text) => 32 + text.len(),

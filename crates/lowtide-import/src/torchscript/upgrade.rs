@@ -1,4 +1,7 @@
-//! Gives operators the meaning that they had in the version that a file was saved with.
+//! Adapts operator calls from old TorchScript versions.
+//!
+//! A few operators have changed their meaning, as when `div` stopped truncating integers. The arguments of such a call
+//! are rewritten so that today's operator gives the old result, as PyTorch's own upgraders do.
 
 use crate::aten::{Tensors, Value};
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 pub struct Case {
     pub name: String,
     pub model: PathBuf,
-    /// An error if one has an element type that lowtide lacks.
+    /// The inputs, or an error if one has an element type that lowtide lacks.
     pub inputs: Result<Vec<Tree<Array>>>,
     outputs: Result<Vec<Tree<Array>>>,
     relative_tolerance: f64,
@@ -47,8 +47,8 @@ fn values(list: &Value, elements: &[u8]) -> Result<Vec<Tree<Array>>> {
 }
 
 impl Case {
-    /// How `result` differs from the right one, if it does. Integers are exact. Floats get the case's tolerance, and so
-    /// many `roundings` of the tensor's largest element.
+    /// Describes how `result` differs from the expected one, if it does. Integers must be equal. Floats may differ by
+    /// the case's tolerance, plus `roundings` rounding errors of the tensor's largest element.
     pub fn difference(&self, result: &Tree<Array>, roundings: f64) -> Option<String> {
         match (self.outputs.as_deref(), result) {
             (Err(error), _) => Some(format!("a result was given although {error}")),

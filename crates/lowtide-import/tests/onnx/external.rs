@@ -1,4 +1,4 @@
-//! External data stays within the model's folder.
+//! Tests that external data is found inside the model's folder, and refused outside it.
 
 use std::fs;
 use std::os::unix::fs::symlink;

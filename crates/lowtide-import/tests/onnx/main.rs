@@ -1,4 +1,4 @@
-//! ONNX files, against ONNX Runtime's answers. `scripts/fixtures/onnx_models.py` writes the fixtures.
+//! Tests the ONNX importer against ONNX Runtime's answers. `scripts/fixtures/onnx_models.py` writes the fixtures.
 
 mod cases;
 mod external;
@@ -19,7 +19,7 @@ fn fixture(name: &str) -> PathBuf {
     folder().join(format!("{name}.onnx"))
 }
 
-/// Its elements are -1, 0, 1 and so on.
+/// A tensor whose elements are -1, 0, 1 and so on.
 fn tensor(dtype: DType, shape: &[usize]) -> Tree<Array> {
     Tree::Tensor(Array::from_fn(TensorType::new(dtype, shape).unwrap(), |index| Scalar::Int(index as i64 - 1)))
 }

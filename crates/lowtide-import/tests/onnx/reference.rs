@@ -10,7 +10,7 @@ pub fn open(path: &Path) -> Result<Box<dyn Program>> {
     lowtide_import::open(path, &DiskFiles, &ImportOptions::default())
 }
 
-/// Gives the graph, the arrays that are its inputs, and how its outputs nest.
+/// Traces `program`. Returns the graph, the arrays that are its inputs, and the nested outputs.
 pub fn trace(program: &dyn Program, arguments: &[Tree<Array>]) -> Result<(Graph, Vec<Array>, Tree<NodeId>)> {
     let (mut builder, mut inputs, mut traced) = (Builder::new(), Vec::new(), Vec::new());
     for (argument, parameter) in arguments.iter().zip(&program.description().inputs) {

@@ -1,4 +1,4 @@
-//! Models that cannot run, and damaged files.
+//! Tests the errors for ONNX models that cannot run, and for damaged files.
 
 use std::fs;
 use std::path::Path;
@@ -41,7 +41,7 @@ fn every_lacking_operator_is_listed_at_once() {
     assert!(listed("unknown_attribute").all(|(_, supported)| !supported));
 }
 
-/// Gives these bytes for any path.
+/// Serves the same bytes for any path.
 struct InMemory(Vec<u8>);
 
 impl Files for InMemory {

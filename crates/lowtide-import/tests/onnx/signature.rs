@@ -1,4 +1,4 @@
-//! Describing, choosing and checking a model's inputs and outputs.
+//! Tests how an ONNX model's inputs and outputs are described, chosen and checked.
 
 use lowtide_error::{ErrorKind, Result};
 use lowtide_import::{Dimension, DiskFiles, ImportOptions, Program};

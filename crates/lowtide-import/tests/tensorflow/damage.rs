@@ -1,4 +1,6 @@
-//! Damaged files give an error or a graph, and never a panic. `LOWTIDE_DAMAGE_ROUNDS` sets how many are tried.
+//! Tests that a damaged TensorFlow file gives an error or a graph, and never a panic.
+//!
+//! `LOWTIDE_DAMAGE_ROUNDS` sets how many damaged copies are tried.
 
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,4 +1,4 @@
-//! Choosing inputs and outputs, the text format, refusals and limits, on graphs written out here.
+//! Tests the choice of inputs and outputs, the text format, refusals and limits, on small graphs written as text.
 
 use lowtide_error::ErrorKind::{Input, Model, Unsupported};
 use lowtide_error::Result;
@@ -174,7 +174,7 @@ fn old_and_internal_operators_work() {
         batch_norm("plain", "b: false"),
         batch_norm("scaled", "b: true"),
     ];
-    // (x - 3) / sqrt(3 + 1), perhaps times 3, plus 3.
+    // The result is (x - 3) / sqrt(3 + 1), optionally times 3, plus 3.
     assert_eq!(values(&run_graph(&nodes).unwrap()), [[2.0, 0.5], [0.0, -4.5]]);
     assert_refused(run_graph(&[node("w", "Variable", &[], &[])]), Model, &["not frozen"]);
 }

@@ -1,4 +1,5 @@
-//! The TensorFlow importer, against TensorFlow's own answers. `scripts/fixtures/tensorflow_fixtures.py` makes the files.
+//! Tests the TensorFlow importer against TensorFlow's own answers. `scripts/fixtures/tensorflow_fixtures.py` writes
+//! them.
 
 mod damage;
 mod graphs;

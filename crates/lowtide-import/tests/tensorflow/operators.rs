@@ -1,4 +1,4 @@
-//! Every operator, over its attributes.
+//! Compares every TensorFlow operator, over a range of attributes, with TensorFlow's recorded results.
 
 use std::collections::HashSet;
 

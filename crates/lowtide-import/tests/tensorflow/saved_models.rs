@@ -1,4 +1,4 @@
-//! Whole models: signatures, variables and checkpoints.
+//! Tests whole SavedModels: their signatures, variables and checkpoints.
 
 use std::fs;
 use std::path::Path;
@@ -74,7 +74,7 @@ fn strings_and_state_are_refused_by_name() {
     refused("late", &["node late", "computed when the model loads"]);
     refused("parts", &["parts/part_0", "partitioned"]);
 
-    // The assignment gives nothing to the output, and must not be pruned for that.
+    // The output does not depend on the assignment, which must still be found and refused.
     let counter = open(&fixture("version_2"), &entry("count")).unwrap();
     let missing: Vec<_> =
         counter.operators().into_iter().filter(|used| !used.supported).map(|used| used.name).collect();

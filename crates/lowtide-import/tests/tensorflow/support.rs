@@ -1,4 +1,4 @@
-//! Opening fixtures, running them in the reference evaluator, and comparing results.
+//! Helpers that open fixtures, run them in the reference evaluator, and compare the results.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -61,7 +61,7 @@ pub fn open_text(text: &str, options: &ImportOptions) -> Result<Box<dyn Program>
     open(file.path(), options)
 }
 
-/// An empty list leaves that side to the file.
+/// Options that choose inputs and outputs by name. An empty list keeps the file's own.
 pub fn choosing(inputs: &[&str], outputs: &[&str]) -> ImportOptions {
     let names = |names: &[&str]| (!names.is_empty()).then(|| names.iter().map(|name| name.to_string()).collect());
     ImportOptions { inputs: names(inputs), outputs: names(outputs), ..ImportOptions::default() }
@@ -75,7 +75,8 @@ pub fn floats(name: &str, shape: &[usize], values: &[f32]) -> (String, Array) {
     (name.into(), Array::from_slice(shape, values).unwrap())
 }
 
-/// Traces as the runtime does. Gives the graph, its inputs, and the result with each tensor's place among its outputs.
+/// Traces as the runtime does. Returns the graph, its inputs, and the result with each tensor's index among its
+/// outputs.
 pub fn trace(program: &dyn Program, inputs: &[(String, Array)]) -> Result<(Graph, Vec<Array>, Tree<usize>)> {
     let (mut builder, mut arrays, mut arguments) = (Builder::new(), Vec::new(), Vec::new());
     for parameter in &program.description().inputs {

@@ -1,4 +1,4 @@
-//! Damaged files give errors: no panic, hang or stack overflow.
+//! Tests that a damaged PyTorch file gives an error, and never a panic, a hang or a stack overflow.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -117,7 +117,7 @@ fn code_that_would_exhaust_the_stack_or_memory() {
         ("return torch.mul([1], 99999999999)".to_owned(), "limit of"),
         ("return torch.unbind(torch.zeros([99999999999]))".to_owned(), "parts"),
     ];
-    // The default size of a thread, which must do even for unoptimised code.
+    // This is the default stack size of a thread, which must be enough even for unoptimised code.
     let thread = std::thread::Builder::new().stack_size(2 << 20).spawn(move || {
         run_source("return x", MODULE).unwrap();
         cases.iter().for_each(|(body, words)| assert_refused(run_source(body, MODULE), Unsupported, &[words]));

@@ -1,4 +1,4 @@
-//! What a file says about itself, and what a trace leaves in the graph.
+//! Tests the descriptions of PyTorch files, and what tracing leaves in the graph.
 
 use lowtide_import::Dimension;
 use lowtide_ir::{DType, Op};

@@ -1,4 +1,4 @@
-//! The PyTorch importers against PyTorch's own results. `scripts/fixtures/torch_fixtures.py` makes the fixtures.
+//! Tests the PyTorch importers against PyTorch's own results. `scripts/fixtures/torch_fixtures.py` records them.
 
 mod damage;
 mod descriptions;

@@ -1,4 +1,4 @@
-//! Files, programs and inputs that must be refused with their cause and remedy.
+//! Tests that unsupported files, programs and inputs are refused with their cause and remedy.
 
 use lowtide_error::ErrorKind::{Input, Model, Unsupported};
 use lowtide_error::Result;

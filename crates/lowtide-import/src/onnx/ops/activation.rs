@@ -1,4 +1,4 @@
-//! Activation functions, softmax and dropout.
+//! Lowers ONNX's activation functions, softmax and dropout.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{Equal, Less, PRelu};
@@ -51,7 +51,7 @@ pub fn thresholded_relu(b: &mut Builder, x: NodeId, threshold: f64) -> Result<No
     keep_where(b, passes, x, 0.0)
 }
 
-/// `alpha * expm1(x / width)` below zero.
+/// Computes `alpha * expm1(x / width)` below zero, and `x` above it.
 pub fn elu(b: &mut Builder, x: NodeId, alpha: f64, width: f64) -> Result<NodeId> {
     formula::map(b, x, |x| functions::elu(x, alpha, 1.0 / width))
 }
@@ -73,7 +73,7 @@ fn gelu(b: &mut Builder, c: &Call) -> Result<NodeId> {
     b.unary(c.choice("approximate", &[("none", UnaryOp::Gelu), ("tanh", UnaryOp::GeluTanh)])?, c.input(0)?)
 }
 
-/// `x * sigmoid(alpha * x)`.
+/// Computes `x * sigmoid(alpha * x)`.
 pub fn swish(b: &mut Builder, c: &Call, default_alpha: f32) -> Result<NodeId> {
     let (x, alpha) = (c.input(0)?, c.float("alpha", default_alpha)?);
     if alpha == 1.0 {
@@ -84,7 +84,7 @@ pub fn swish(b: &mut Builder, c: &Call, default_alpha: f32) -> Result<NodeId> {
     b.mul(x, gate)
 }
 
-/// Before opset 13, a row is all the axes from `axis` on.
+/// Runs `apply` along the `axis` attribute. Before opset 13, all axes from `axis` on are flattened into one row first.
 fn along_rows(b: &mut Builder, c: &Call, apply: fn(&mut Builder, NodeId, usize) -> Result<NodeId>) -> Result<NodeId> {
     let x = c.input(0)?;
     let shape = b.shape(x).to_vec();

@@ -1,4 +1,4 @@
-//! Attention and rotary position embedding.
+//! Lowers ONNX's `Attention` and `RotaryEmbedding`.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{And, Equal, Less, LessEqual};
@@ -18,7 +18,7 @@ pub const OPERATORS: &[Operator] = &[
     one("RotaryEmbedding", rotary_embedding).with("interleaved num_heads rotary_embedding_dim").widened(),
 ];
 
-/// `[batch, length, heads * size]` to `[batch, heads, length, size]`.
+/// Rearranges `[batch, length, heads * size]` to `[batch, heads, length, size]`.
 pub fn split_heads(b: &mut Builder, x: NodeId, heads: usize) -> Result<NodeId> {
     let [batch, length, width] = dims(b, x)?;
     let split = b.reshape(x, &[batch, length, heads, width / heads])?;
@@ -31,7 +31,8 @@ pub fn merge_heads(b: &mut Builder, x: NodeId) -> Result<NodeId> {
     b.reshape(moved, &[batch, length, heads * size])
 }
 
-/// Input `index` with its heads on their own axis. If it has none, the attribute `count` says how many there are.
+/// Reads input `index` as `[batch, heads, length, size]`. For a 3-D input, the attribute `count` gives the number of
+/// heads.
 fn headed(b: &mut Builder, c: &Call, index: usize, count: &str) -> Result<NodeId> {
     let x = c.input(index)?;
     if b.rank(x) == 4 { Ok(x) } else { split_heads(b, x, c.count(count, None)?) }
@@ -61,7 +62,8 @@ fn attention(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     Ok([y, all_keys, all_values].into_iter().chain(scores).collect())
 }
 
-/// What is added to the scores: the mask, and negative infinity for the keys that a query's position hides.
+/// The bias to add to the scores: the mask, with negative infinity for keys that are hidden by causality, a sliding
+/// window or a sequence's length.
 fn bias(b: &mut Builder, c: &Call, queries: usize, keys: usize, causal: bool) -> Result<Option<NodeId>> {
     let mask = c.optional(3)?.map(|mask| additive_mask(b, mask, keys)).transpose()?;
     let lengths = c.optional(6)?.map(|lengths| b.reshape_inferring(lengths, &[-1, 1, 1, 1])).transpose()?;
@@ -86,7 +88,7 @@ fn bias(b: &mut Builder, c: &Call, queries: usize, keys: usize, causal: bool) ->
     keep_where(b, is_visible, mask, f64::NEG_INFINITY).map(Some)
 }
 
-/// Since opset 24, a mask may stop short of the last keys, which it then hides.
+/// Converts a mask to a bias. Since opset 24 a mask may be shorter than the keys, and then hides the remaining ones.
 fn additive_mask(b: &mut Builder, mask: NodeId, keys: usize) -> Result<NodeId> {
     let zero = b.scalar(DType::F32, 0.0);
     let mask = match b.dtype(mask) {
@@ -100,7 +102,8 @@ fn additive_mask(b: &mut Builder, mask: NodeId, keys: usize) -> Result<NodeId> {
     b.pad(mask, &amounts, PadMode::Constant(f64::NEG_INFINITY.into()))
 }
 
-/// For a soft cap, or to show the scores, which the attention primitive never stores.
+/// Computes attention from separate products and a softmax. That is needed for a soft cap, and for returning the
+/// scores, which the attention primitive never stores.
 fn spelled_out(
     b: &mut Builder,
     c: &Call,

@@ -1,4 +1,4 @@
-//! Convolutions, and the window attributes that they share with pooling.
+//! Lowers ONNX's convolutions, and reads the window attributes that they share with pooling.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Builder, NodeId, Span, Summation, UnaryOp, WindowAxis};
@@ -36,13 +36,13 @@ pub fn auto_pad(c: &Call) -> Result<AutoPad> {
     c.choice("auto_pad", &options)
 }
 
-/// The sizes after the batch and the channels.
+/// The spatial sizes of `x`, which follow the batch and the channels.
 pub fn spatial(b: &Builder, x: NodeId) -> Result<Vec<usize>> {
     ensure!(b.rank(x) >= 3, Input, "it expects a batch, channels and further axes, but was given {}", b.ty(x));
     Ok(b.shape(x)[2..].to_vec())
 }
 
-/// A window of size `kernel`, as the attributes place it. `Same` padding is left at zero.
+/// A sliding window of size `kernel`, placed by the node's attributes. `SAME` padding is left at zero.
 pub fn explicit_window(c: &Call, kernel: &[usize]) -> Result<Vec<WindowAxis>> {
     let axes = kernel.len();
     let (strides, dilations) = (c.sizes("strides", axes, 1)?, c.sizes("dilations", axes, 1)?);
@@ -54,7 +54,7 @@ pub fn explicit_window(c: &Call, kernel: &[usize]) -> Result<Vec<WindowAxis>> {
             dilation: dilations[i],
             padding: [pads[i], pads[axes + i]],
         };
-        // Refuses the sizes that would overflow what follows.
+        // This call is only a check. It refuses sizes that would overflow later arithmetic.
         axis.with_same_padding(1, true).map(|_| axis)
     };
     (0..axes).map(axis).collect()
@@ -131,7 +131,7 @@ fn causal_conv(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     Ok(vec![y, b.slice(extended, 2, Span::new(length, history))?])
 }
 
-/// A transposed convolution in which each input channel feeds one tap.
+/// Lowers `Col2Im` as a transposed convolution, in which each input channel feeds one tap.
 fn col_to_im(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let (x, image, block) = (c.input(0)?, c.known_sizes(b, 1)?, c.known_sizes(b, 2)?);
     let taps = lowtide_ir::TensorType::new(b.dtype(x), block.clone())?.elements();

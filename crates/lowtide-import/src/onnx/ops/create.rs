@@ -1,4 +1,4 @@
-//! Operators that make a tensor from numbers or from a shape.
+//! Lowers the ONNX operators that make a tensor from numbers or from a shape.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{Equal, Less};
@@ -85,7 +85,7 @@ fn one_hot(b: &mut Builder, c: &Call) -> Result<NodeId> {
     b.select(is_hot, on, off)
 }
 
-/// Old exporters spell `arange` with this.
+/// Lowers `NonZero` on a constant. Old exporters use it to write `arange`.
 fn non_zero(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let values = c.known(b, 0)?;
     let found: Vec<usize> = (0..values.ty().elements()).filter(|&index| values.get(index).to_bool()).collect();

@@ -1,4 +1,4 @@
-//! Operators that read elements by index.
+//! Lowers the ONNX operators that read elements by index.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{Less, LessEqual};

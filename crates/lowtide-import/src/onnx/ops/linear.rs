@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Lowers ONNX's matrix products.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, NodeId};

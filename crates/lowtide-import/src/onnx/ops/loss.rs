@@ -1,4 +1,4 @@
-//! Classification losses.
+//! Lowers ONNX's classification losses.
 
 use lowtide_error::Result;
 use lowtide_ir::{Builder, DType, NodeId, ReduceOp, UnaryOp};

@@ -1,4 +1,4 @@
-//! Elementwise arithmetic, comparisons and casts.
+//! Lowers ONNX's elementwise arithmetic, comparisons and casts.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{self, Add, And, Atan2, Div, Equal, Less, LessEqual, Max, Min, Mul, Or, Pow, Rem, Sub, Xor};
@@ -99,7 +99,7 @@ fn modulo(b: &mut Builder, c: &Call) -> Result<NodeId> {
     if c.flag("fmod")? { binary(b, c, Rem) } else { b.floor_rem(c.input(0)?, c.input(1)?) }
 }
 
-/// The exponent may have another type than the base, whose type the result has.
+/// The exponent's type may differ from the base's. The result has the base's type.
 fn pow(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let [base, exponent] = c.first()?;
     let dtype = b.dtype(base);
@@ -113,7 +113,8 @@ fn pow(b: &mut Builder, c: &Call) -> Result<NodeId> {
     b.cast(power, dtype)
 }
 
-/// A product with, or quotient by, a power of two. A shift that is out of range leaves the sign alone.
+/// Shifts by multiplying or dividing by a power of two. A shift that is out of range gives 0, or -1 if it shifts a
+/// negative number to the right.
 fn bit_shift(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let dtype = b.dtype(c.input(0)?);
     ensure!(dtype.is_integer(), Input, "it expects integers, but was given {dtype}");
@@ -126,7 +127,7 @@ fn bit_shift(b: &mut Builder, c: &Call) -> Result<NodeId> {
         let product = b.mul(x, power)?;
         keep_where(b, in_range, product, 0i64)?
     } else {
-        // Clearing the low bits first makes the division exact, and so round down.
+        // Clearing the low bits first makes the division exact, so that negative numbers round down as a shift does.
         let high_bits = b.unary(Neg, power)?;
         let multiple = b.binary(And, x, high_bits)?;
         let (quotient, sign) = (b.div(multiple, power)?, b.clamp(x, -1i64, 0i64)?);

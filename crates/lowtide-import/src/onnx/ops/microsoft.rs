@@ -1,4 +1,4 @@
-//! The operators that ONNX Runtime's optimiser puts into transformer encoders.
+//! Lowers the `com.microsoft` operators that ONNX Runtime's optimiser puts into transformer encoders.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{Equal, Less};
@@ -53,7 +53,8 @@ fn skip_norm(b: &mut Builder, c: &Call, centered: bool) -> Result<Vec<NodeId>> {
     Ok(vec![add_optional(b, scaled, shift)?, sum, sum, sum])
 }
 
-/// Gives the embeddings, the number of tokens that the mask shows, and the embeddings before normalisation.
+/// Returns the normalised embeddings, the number of unmasked tokens in each row, and the embeddings before
+/// normalisation.
 fn embed_norm(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     let [batch, length] = dims(b, c.input(0)?)?;
     let positions = c.optional(8)?.map_or_else(|| iota(b, length, 0), Ok)?;
@@ -89,7 +90,8 @@ fn multi_head_attention(b: &mut Builder, c: &Call) -> Result<NodeId> {
     attend(b, c, &parts, c.optional(4)?)
 }
 
-/// Both kinds of attention take a further bias as input 5.
+/// The part that `Attention` and `MultiHeadAttention` share. `parts` are the query, key and value. Both operators take
+/// an extra bias as input 5.
 fn attend(b: &mut Builder, c: &Call, parts: &[NodeId], mask: Option<NodeId>) -> Result<NodeId> {
     let heads = c.count("num_heads", None)?;
     let [query, key, value] = [0, 1, 2].map(|index| split_heads(b, parts[index], heads));

@@ -1,4 +1,7 @@
-//! The operator tables: a file for each family, which spells its operators in lowtide's primitives.
+//! The tables of ONNX operators, with one file for each family.
+//!
+//! Each table entry names an operator and the function that lowers it. See [`operator`](super::operator) for what an
+//! entry can declare, and CONTRIBUTING.md for how to add one.
 
 mod activation;
 mod attention;
@@ -59,28 +62,32 @@ pub fn all() -> impl Iterator<Item = &'static Operator> {
 type Lower<T> = fn(&mut Builder, &Call) -> Result<T>;
 type LowerControl = for<'m> fn(&mut Tracer<'m, '_>, &Call<'m>, &Scope<'m, '_>) -> Result<Vec<Value>>;
 
+/// How a node is turned into nodes of the IR.
 #[derive(Clone, Copy)]
 pub enum Lowering {
     One(Lower<NodeId>),
-    /// May leave out trailing outputs that nothing uses.
+    /// The function returns several tensors. It may leave out trailing outputs that nothing uses.
     Many(Lower<Vec<NodeId>>),
     Value(Lower<Value>),
     Control(LowerControl),
 }
 
+/// One row of an operator table.
 #[derive(Clone, Copy)]
 pub struct Operator {
     pub name: &'static str,
     pub lowering: Lowering,
-    /// The attributes that the lowering accounts for, separated by spaces. Any other is refused.
+    /// The attributes that the lowering handles, separated by spaces. A node with any other attribute is refused.
     attributes: &'static str,
-    /// Inputs that are read while tracing. The model's inputs that reach them are traced as constants.
+    /// The inputs whose values are read while tracing. A model input that reaches one is traced as a constant.
     pub fixed: &'static [usize],
-    /// An input that is read while tracing, but is data by nature, so that no model input is fixed for its sake.
+    /// An input that is read while tracing, but that normally holds data, such as `NonZero`'s. It must be constant
+    /// already, because no model input is traced as a constant for its sake.
     pub constant_only: Option<usize>,
-    /// An input whose elements do not matter.
+    /// An input of which only the shape or type is used.
     pub shape_only: Option<usize>,
-    /// It takes several steps, so 16-bit floats are widened first and rounded once at the end.
+    /// Whether 16-bit floats are converted to f32 first and rounded once at the end. Lowerings of several steps need
+    /// this.
     pub widens: bool,
 }
 
@@ -88,18 +95,22 @@ const fn operator(name: &'static str, lowering: Lowering) -> Operator {
     Operator { name, lowering, attributes: "", fixed: &[], constant_only: None, shape_only: None, widens: false }
 }
 
+/// An operator with one tensor as its output.
 const fn one(name: &'static str, lower: Lower<NodeId>) -> Operator {
     operator(name, Lowering::One(lower))
 }
 
+/// An operator with several tensors as its outputs.
 const fn many(name: &'static str, lower: Lower<Vec<NodeId>>) -> Operator {
     operator(name, Lowering::Many(lower))
 }
 
+/// An operator whose output may be a sequence or an optional.
 const fn value(name: &'static str, lower: Lower<Value>) -> Operator {
     operator(name, Lowering::Value(lower))
 }
 
+/// An operator that runs a subgraph.
 pub const fn control(name: &'static str, lower: LowerControl) -> Operator {
     operator(name, Lowering::Control(lower))
 }
@@ -125,7 +136,8 @@ impl Operator {
         Self { widens: true, ..self }
     }
 
-    /// Names that start with an underscore are the notes of other tools.
+    /// Refuses a node with an attribute that the lowering does not handle. Names that start with an underscore are
+    /// annotations of other tools, and are ignored.
     pub fn check(&self, node: &Node) -> Result<()> {
         let is_known = |name: &str| name.starts_with('_') || self.attributes.split(' ').any(|known| known == name);
         match node.attributes.iter().find(|(name, _)| !is_known(name)) {
@@ -135,7 +147,7 @@ impl Operator {
     }
 }
 
-/// `0, 1, ..` along an axis that has `trailing` axes of size 1 after it.
+/// The numbers `0..len`, followed by `trailing` axes of size 1.
 fn iota(b: &mut Builder, len: usize, trailing: usize) -> Result<NodeId> {
     b.tabulate(DType::I64, &[&[len], &vec![1; trailing][..]].concat(), |index| Scalar::Int(index as i64))
 }
@@ -145,13 +157,13 @@ fn full_like(b: &mut Builder, x: NodeId, dtype: DType, value: impl Into<Scalar>)
     b.full(dtype, &shape, value)
 }
 
-/// `x` where `condition` holds, and `otherwise` elsewhere.
+/// Takes `x` where `condition` is true, and `otherwise` elsewhere.
 fn keep_where(b: &mut Builder, condition: NodeId, x: NodeId, otherwise: impl Into<Scalar>) -> Result<NodeId> {
     let otherwise = b.scalar(b.dtype(x), otherwise);
     b.select(condition, x, otherwise)
 }
 
-/// `replacement` where `condition` holds, and `x` elsewhere.
+/// Takes `replacement` where `condition` is true, and `x` elsewhere.
 fn replace_where(b: &mut Builder, condition: NodeId, replacement: impl Into<Scalar>, x: NodeId) -> Result<NodeId> {
     let replacement = b.scalar(b.dtype(x), replacement);
     b.select(condition, replacement, x)
@@ -174,7 +186,7 @@ fn check_lengths(b: &mut Builder, lengths: NodeId, steps: usize) -> Result<()> {
     b.check(fits, &format!("the length of a sequence is not between 0 and {steps}"))
 }
 
-/// `x * factor + offset`.
+/// Computes `x * factor + offset`.
 fn affine(b: &mut Builder, x: NodeId, factor: impl Into<Operand>, offset: impl Into<Operand>) -> Result<NodeId> {
     let scaled = b.mul(x, factor)?;
     b.add(scaled, offset)

@@ -1,4 +1,4 @@
-//! Normalisation layers. Statistics are taken in f32 at least, whatever `stash_type` allows.
+//! Lowers ONNX's normalisation layers. Statistics are computed in at least f32, even if `stash_type` allows less.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::UnaryOp::Rsqrt;
@@ -46,7 +46,8 @@ fn batch_norm(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     }
     let axes: Vec<usize> = (0..b.rank(x)).filter(|&axis| axis != 1).collect();
     let (current, deviation) = (moments(b, x, &axes)?, b.deviation(x, &axes)?);
-    // Scaled apart, the input and its mean would cancel to more than the deviations of a nearly flat channel.
+    // The mean is subtracted before scaling. Scaling both first would lose the small deviations of a nearly constant
+    // channel to cancellation.
     let (zeros, spread) = (b.full(b.dtype(x), &[b.ty(mean).elements()], 0.0)?, b.squeeze(current[1], &axes)?);
     let y = b.batch_norm(deviation, 1, [zeros, spread], [Some(scale), Some(bias)], epsilon)?;
     let (mut outputs, momentum) = (vec![b.reshape(y, &shape)?], c.float("momentum", 0.9)?);

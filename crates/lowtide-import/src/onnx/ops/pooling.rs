@@ -1,4 +1,4 @@
-//! Pooling and unpooling.
+//! Lowers ONNX's pooling and unpooling.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::Pow;
@@ -20,7 +20,7 @@ pub const OPERATORS: &[Operator] = &[
     one("MaxUnpool", max_unpool).with("kernel_shape pads strides").fixing(&[2]),
 ];
 
-/// The window, and whether a last one may overhang.
+/// The pooling window, and whether `ceil_mode` lets the last one extend past the input.
 fn placement(b: &Builder, c: &Call) -> Result<(Vec<WindowAxis>, bool)> {
     let input = spatial(b, c.input(0)?)?;
     let window = window(c, &input, &c.sizes("kernel_shape", input.len(), 0)?)?;
@@ -58,7 +58,7 @@ fn max_pool(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     Ok(vec![pooled, winners(b, x, &window, &shape, c.flag("storage_order")?)?])
 }
 
-/// The position in `x` of each window's first maximum.
+/// The position in `x` of the first maximum of each window, which is `MaxPool`'s second output.
 fn winners(b: &mut Builder, x: NodeId, window: &[WindowAxis], shape: &[usize], column_major: bool) -> Result<NodeId> {
     let (input, planes) = (spatial(b, x)?, shape[0] * shape[1]);
     let kernel: Vec<usize> = window.iter().map(|axis| axis.size).collect();
@@ -68,7 +68,7 @@ fn winners(b: &mut Builder, x: NodeId, window: &[WindowAxis], shape: &[usize], c
         b.tabulate(DType::I64, &[places.elements(), taps], |n| {
             let coordinate = |of: &Layout, n: usize, axis: usize| n / of.strides[axis] as usize % of.shape[axis];
             let offsets = window.iter().enumerate().map(|(i, axis)| {
-                // A tap in the padding repeats the nearest tap that is not.
+                // A tap that falls in the padding is moved to the nearest tap inside.
                 let (start, step) = (axis.source(coordinate(&places, n / taps, i), 0), axis.dilation as isize);
                 let (at, last) = (start + coordinate(&kernel, n % taps, i) as isize * step, input[i] as isize - 1);
                 let inside = at.max(start.rem_euclid(step)).min(last - (last - start).rem_euclid(step));
@@ -90,7 +90,7 @@ fn winners(b: &mut Builder, x: NodeId, window: &[WindowAxis], shape: &[usize], c
     b.reshape(winners, shape)
 }
 
-/// `sum(|x| ^ p) ^ (1 / p)`.
+/// Computes `sum(|x| ^ p) ^ (1 / p)` for input 0.
 pub fn lp_norm(b: &mut Builder, c: &Call, sum: impl FnOnce(&mut Builder, NodeId) -> Result<NodeId>) -> Result<NodeId> {
     let (p, magnitudes) = (c.count("p", Some(2))? as f64, b.unary(UnaryOp::Abs, c.input(0)?)?);
     let powers = b.binary(Pow, magnitudes, p)?;
@@ -98,7 +98,8 @@ pub fn lp_norm(b: &mut Builder, c: &Call, sum: impl FnOnce(&mut Builder, NodeId)
     if p == 2.0 { b.unary(UnaryOp::Sqrt, total) } else { b.binary(Pow, total, 1.0 / p) }
 }
 
-/// Pads until no window overhangs, so that each average is over the same number of taps.
+/// Gets each window's sum from average pooling. The input is padded until all windows fit, so that every average has
+/// the same divisor.
 fn lp_pool(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let (mut window, ceil) = placement(b, c)?;
     let mut amounts = vec![[0, 0]; 2];

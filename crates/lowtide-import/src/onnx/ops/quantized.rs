@@ -1,5 +1,7 @@
-//! Linear quantisation to 8 and 16 bits. Results are exact, but there are no integer kernels: products run in f32,
-//! in parts that are short enough to be exact, and the parts are added in i32.
+//! Lowers ONNX's linear quantisation to 8 and 16 bits.
+//!
+//! There are no integer kernels. A product runs in f32, in chunks short enough that no sum is rounded, and the chunks
+//! are added in i32. So the results are exact.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{Equal, Max, Min};
@@ -21,7 +23,7 @@ pub const OPERATORS: &[Operator] = &[
     one("QLinearConv", qlinear_conv).with(ATTRIBUTES),
 ];
 
-/// Shapes a scale or zero point to broadcast against `x`: one in all, one for each index of `axis`, or one a block.
+/// Reshapes a scale or zero point to broadcast against `x`. It may be per tensor, per index of `axis`, or per block.
 fn spread(b: &mut Builder, c: &Call, parameter: NodeId, x: NodeId) -> Result<NodeId> {
     if b.ty(parameter).elements() == 1 {
         return b.reshape(parameter, &[]);
@@ -55,7 +57,7 @@ fn quantize_linear(b: &mut Builder, c: &Call) -> Result<NodeId> {
     quantize(b, scaled, zero_point, dtype)
 }
 
-/// `x - zero_point`, in f32.
+/// Computes `x - zero_point` in f32.
 fn centered(b: &mut Builder, x: NodeId, zero_point: Option<NodeId>) -> Result<NodeId> {
     let x = b.cast(x, DType::F32)?;
     zero_point.map_or(Ok(x), |zero_point| b.cast(zero_point, DType::F32).and_then(|zero_point| b.sub(x, zero_point)))
@@ -85,7 +87,8 @@ fn dynamic_quantize_linear(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     Ok(vec![quantize(b, scaled, Some(zero_point), DType::U8)?, scale, zero_point])
 }
 
-/// A tensor of bytes less its zero point. A vector of zero points has `trailing` axes of the tensor after its own.
+/// Reads a tensor of bytes and subtracts its zero point. A vector of zero points applies to the axis that has
+/// `trailing` axes after it.
 fn operand(b: &mut Builder, c: &Call, [data, zero_point]: [usize; 2], trailing: usize) -> Result<NodeId> {
     let x = c.input(data)?;
     ensure!(matches!(b.dtype(x), DType::U8 | DType::I8), Input, "it expects bytes, but was given {}", b.dtype(x));
@@ -123,7 +126,7 @@ fn sum_in_chunks(
 
 fn integer_matmul(b: &mut Builder, c: &Call, left: [usize; 2], right: [usize; 2]) -> Result<NodeId> {
     let (left, right) = (operand(b, c, left, 1)?, operand(b, c, right, 0)?);
-    // Checks the shapes. Nothing uses the result.
+    // This call only checks the shapes. Nothing uses its result, so it is dropped from the graph.
     b.matmul(left, right)?;
     let (left_axis, right_axis) = (b.rank(left) - 1, b.rank(right).saturating_sub(2));
     sum_in_chunks(b, b.shape(left)[left_axis], Summation::EXACT_TERMS, |b, span| {
@@ -135,7 +138,7 @@ fn integer_matmul(b: &mut Builder, c: &Call, left: [usize; 2], right: [usize; 2]
 fn integer_conv(b: &mut Builder, c: &Call, x: [usize; 2], weights: [usize; 2]) -> Result<NodeId> {
     let kernel = spatial(b, c.input(weights[0])?)?;
     let (x, weights) = (operand(b, c, x, 0)?, operand(b, c, weights, kernel.len() + 1)?);
-    // Checks the shapes. Nothing uses the result.
+    // This call only checks the shapes. Nothing uses its result, so it is dropped from the graph.
     conv(b, c, x, weights, Summation::Rounded)?;
     let (shape, groups, channels) = (b.shape(x).to_vec(), c.count("group", Some(1))?, b.shape(weights)[1]);
     let grouped = b.reshape(x, &[&[shape[0], groups, channels], &shape[2..]].concat())?;
@@ -146,7 +149,8 @@ fn integer_conv(b: &mut Builder, c: &Call, x: [usize; 2], weights: [usize; 2]) -
     })
 }
 
-/// Scales integer sums by the operands' scales, aligned by `trailing`, and quantises them by inputs 6 and 7.
+/// Multiplies integer sums by both operands' scales, and quantises them with the output's scale and zero point, which
+/// are inputs 6 and 7. `trailing` aligns each operand's scale with its axis.
 fn requantize(b: &mut Builder, c: &Call, sums: NodeId, trailing: [usize; 2]) -> Result<NodeId> {
     let mut scale = |index, trailing| aligned(b, c.input(index)?, trailing).and_then(|x| b.cast(x, DType::F32));
     let (left, right, output) = (scale(1, trailing[0])?, scale(4, trailing[1])?, scale(6, trailing[0])?);

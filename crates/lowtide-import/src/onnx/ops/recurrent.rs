@@ -1,4 +1,6 @@
-//! RNN, GRU and LSTM.
+//! Lowers ONNX's `RNN`, `GRU` and `LSTM`.
+//!
+//! This file unpacks the weights, directions and activations. The builder's `recurrent` does the steps.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{LessEqual, PRelu};
@@ -35,7 +37,8 @@ fn lstm(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
 struct Activation(String, f64, f64);
 
 impl Activation {
-    /// All of them, direction by direction. Each takes an alpha and a beta from the lists only if it has one.
+    /// Reads the activations of all directions. Only an activation that has an alpha or a beta consumes one from the
+    /// lists.
     fn read(c: &Call, defaults: &[&str], directions: usize) -> Result<Vec<Self>> {
         let given = c.texts("activations")?.filter(|names| !names.is_empty());
         let names = given.map_or(defaults.repeat(directions), |names| names.iter().map(String::as_str).collect());
@@ -77,7 +80,7 @@ impl Activation {
     }
 }
 
-/// Gives every step's output, the last hidden state, and an LSTM's last memory.
+/// Returns the output of every step, the last hidden state, and for an LSTM the last cell state.
 fn layer(b: &mut Builder, c: &Call, cell: Cell, default_activations: &[&str]) -> Result<Vec<NodeId>> {
     let options = [("forward", &[false][..]), ("reverse", &[true]), ("bidirectional", &[false, true])];
     let (directions, batch_first) = (c.choice("direction", &options)?, c.flag("layout")?);

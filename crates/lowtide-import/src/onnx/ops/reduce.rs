@@ -1,4 +1,4 @@
-//! Reductions, running totals and top-k.
+//! Lowers ONNX's reductions, cumulative sums and products, and top-k.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::Less;
@@ -61,7 +61,7 @@ fn reduce(b: &mut Builder, c: &Call, op: ReduceOp, x: NodeId) -> Result<NodeId> 
     reduce_over(b, op, x, &axes(b, c, x)?, c.int("keepdims", 1)? != 0)
 }
 
-/// In ONNX, even a maximum over nothing has a value.
+/// Reduces `axes`. In ONNX the maximum or minimum of an empty tensor is the reduction's identity, and not an error.
 fn reduce_over(b: &mut Builder, op: ReduceOp, mut x: NodeId, axes: &[usize], keep_axes: bool) -> Result<NodeId> {
     if matches!(op, Max | Min) && b.ty(x).elements() == 0 {
         let shape: Vec<_> =
@@ -71,7 +71,7 @@ fn reduce_over(b: &mut Builder, op: ReduceOp, mut x: NodeId, axes: &[usize], kee
     b.reduce(op, x, axes, keep_axes)
 }
 
-/// Integers go through f64.
+/// Runs `apply` on input 0. An integer tensor is converted to f64 and back.
 fn in_floats(b: &mut Builder, c: &Call, apply: impl Fn(&mut Builder, NodeId) -> Result<NodeId>) -> Result<NodeId> {
     let dtype = b.dtype(c.input(0)?);
     let x = b.cast(c.input(0)?, if dtype.is_float() { dtype } else { DType::F64 })?;
@@ -108,14 +108,14 @@ fn arg(b: &mut Builder, c: &Call, op: ReduceOp) -> Result<NodeId> {
     affine(b, from_end, -1i64, last)
 }
 
-/// Moves the elements along `axis` by `places`, and fills the start.
+/// Moves the elements along `axis` forward by `places`, and fills the gap with `filler`.
 fn shift(b: &mut Builder, x: NodeId, axis: usize, places: usize, filler: Scalar) -> Result<NodeId> {
     let mut amounts = vec![[0, 0]; b.rank(x)];
     amounts[axis] = [places as i64, -(places as i64)];
     b.pad(x, &amounts, PadMode::Constant(filler))
 }
 
-/// An inclusive running total, in a logarithmic number of passes.
+/// An inclusive prefix scan with `combine`, in a logarithmic number of passes (Hillis and Steele's method).
 fn running(
     b: &mut Builder,
     x: NodeId,

@@ -1,4 +1,6 @@
-//! Resize and Upsample.
+//! Lowers ONNX's `Resize` and `Upsample`, one axis at a time.
+//!
+//! Nearest-neighbour resizing becomes a gather with constant indices. The other modes use the builder's `resize_axis`.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Builder, Coordinates, DType, Interpolation, NodeId, Rounding, Scalar};
@@ -17,6 +19,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Upsample", resize).with("mode scales").fixing(&[1]).widened(),
 ];
 
+/// The values of the `coordinate_transformation_mode` attribute.
 #[derive(Clone, Copy, PartialEq)]
 enum Transform {
     HalfPixel,
@@ -45,7 +48,7 @@ const ROUNDINGS: [(&str, Rounding); 4] = [
     ("ceil", Rounding::Ceil),
 ];
 
-/// How one axis changes.
+/// How one axis is resized.
 struct Stretch {
     axis: usize,
     input: usize,
@@ -57,7 +60,8 @@ struct Stretch {
 }
 
 impl Stretch {
-    /// Where output `i` lies in the input. In f32 and in ONNX Runtime's order, since that decides ties.
+    /// The position in the input of output element `i`. It is computed in f32 and in ONNX Runtime's order of
+    /// operations, because the rounding decides ties.
     fn position(&self, transform: Transform, i: usize) -> f32 {
         let (i, input, output, scale) = (i as f32, self.input as f32, self.output as f32, self.scale);
         let [start, end] = self.region;
@@ -74,7 +78,7 @@ impl Stretch {
     }
 
     fn nearest(&self, transform: Transform, rounding: Rounding, i: usize) -> i64 {
-        /// A position this near to a half counts as one.
+        /// A position this close to halfway between two pixels counts as a tie.
         const TIE: f64 = 1e-6;
         let position = f64::from(self.position(transform, i));
         let index = match rounding {

@@ -1,4 +1,6 @@
-//! Sampling an image at computed positions.
+//! Lowers `GridSample` and `AffineGrid`.
+//!
+//! Sampling gathers the neighbouring pixels of every position, and sums them with their weights.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{And, Min};
@@ -103,7 +105,8 @@ fn taps(b: &mut Builder, c: &Call, coordinate: NodeId, size: i64) -> Result<Vec<
     (-((count - 1) / 2)..=count / 2).map(tap).collect()
 }
 
-/// With the highest power's coefficient first. Those above are Keys' cubic for -0.75.
+/// Evaluates a cubic by Horner's rule, with the highest power's coefficient first. The coefficients in [`taps`] are
+/// those of Keys' kernel with `a = -0.75`.
 fn polynomial(b: &mut Builder, x: NodeId, [first, rest @ ..]: [f64; 4]) -> Result<NodeId> {
     let first = b.scalar(b.dtype(x), first);
     rest.into_iter().try_fold(first, |value, coefficient| affine(b, value, x, coefficient))

@@ -1,4 +1,7 @@
-//! Operators that write elements by index. There is no scatter primitive, so each result looks for its updates.
+//! Lowers the ONNX operators that write elements by index.
+//!
+//! The IR has no scatter primitive, so the direction is reversed: each element of the result finds the updates that are
+//! aimed at it.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{self, Equal};
@@ -9,7 +12,7 @@ use super::reduce::identity;
 use super::{Operator, iota, keep_where, one};
 use crate::onnx::call::{Call, known};
 
-/// Indices that are not constant are compared with every position.
+/// Indices that are not constant are compared with every position. This limits the number of comparisons.
 const MAX_COMPARISONS: usize = 1 << 26;
 
 pub const OPERATORS: &[Operator] = &[
@@ -54,8 +57,8 @@ fn scatter_nd(b: &mut Builder, c: &Call) -> Result<NodeId> {
     scatter(b, data, axes, targets, updates, reduction(c)?)
 }
 
-/// The first `axes` axes of `data` number its rows, and `targets` gives the row that each row of `updates` goes to.
-/// Without a reduction, the last update to a row wins.
+/// Scatters `updates` into `data`, whose first `axes` axes are flattened into rows. `targets` gives the destination of
+/// each row of `updates`. Without a reduction, the last update to a row wins.
 pub fn scatter(
     b: &mut Builder,
     data: NodeId,
@@ -84,7 +87,7 @@ pub fn scatter(
     b.reshape(result, &shape)
 }
 
-/// For each row, where it comes from: itself, or one of the updates, which are numbered after the rows.
+/// For each row of the result, its index in the concatenation of the original rows and the updates.
 fn sources(b: &mut Builder, rows: usize, targets: NodeId) -> Result<NodeId> {
     if let Some(targets) = known(b, targets)? {
         let mut sources: Vec<usize> = (0..rows).collect();
@@ -98,7 +101,7 @@ fn sources(b: &mut Builder, rows: usize, targets: NodeId) -> Result<NodeId> {
     b.reduce(ReduceOp::Max, candidates, &[1], false)
 }
 
-/// `[rows, updates]`: whether the update goes to the row.
+/// A mask of shape `[rows, updates]` that is true where the update is aimed at the row.
 fn hits(b: &mut Builder, rows: usize, targets: NodeId, width: usize) -> Result<NodeId> {
     let count = b.ty(targets).elements();
     ensure!(

@@ -1,4 +1,4 @@
-//! Sequences and optionals, which are resolved while tracing.
+//! Lowers ONNX's sequences and optionals. They are resolved while tracing, and never reach the graph.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, DType, NodeId};
@@ -27,7 +27,8 @@ fn optional_get_element(_: &mut Builder, c: &Call) -> Result<Value> {
     Ok(c.value(0).clone())
 }
 
-/// The place in the sequence that input `index` names, or the last one. `extra` places follow its end.
+/// The position in the sequence that input `index` gives, by default the last. `extra` positions past the end are valid
+/// too, as insertion needs.
 fn position(b: &Builder, c: &Call, index: usize, extra: i64) -> Result<usize> {
     let len = c.sequence(0)?.len() as i64;
     let position = c.known_scalar(b, index)?.map_or(len + extra - 1, |position| position.to_i64());

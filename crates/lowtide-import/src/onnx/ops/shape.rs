@@ -1,4 +1,4 @@
-//! Operators that rearrange elements by position.
+//! Lowers the ONNX operators that reshape, slice, join and pad tensors.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, DType, MAX_RANK, NodeId, PadMode, Scalar, Span, broadcast_shapes};
@@ -135,7 +135,7 @@ fn pad(b: &mut Builder, c: &Call) -> Result<NodeId> {
     axes.iter().enumerate().for_each(|(index, &axis)| amounts[axis] = [pads[index], pads[axes.len() + index]]);
     let modes = [("reflect", PadMode::Reflect), ("edge", PadMode::Edge), ("wrap", PadMode::Wrap)];
     if !matches!(c.text("mode", "")?, "" | "constant") {
-        // What is cropped away is not mirrored or wrapped.
+        // Negative amounts crop first, so that the cropped elements are not mirrored or wrapped.
         let part =
             |keep: fn(i64, i64) -> i64| amounts.iter().map(|sides| sides.map(|n| keep(n, 0))).collect::<Vec<_>>();
         let cropped = b.pad(x, &part(i64::min), PadMode::Edge)?;
@@ -163,7 +163,7 @@ fn center_crop_pad(b: &mut Builder, c: &Call) -> Result<NodeId> {
     b.pad(x, &amounts, PadMode::Constant(Scalar::Int(0)))
 }
 
-/// The block's size, and whether its offsets vary slower than the channels.
+/// The block size, and whether the offset within a block is the outer part of the channel axis (mode `DCR`).
 fn blocks(c: &Call) -> Result<(usize, bool)> {
     Ok((c.count("blocksize", None)?, c.choice("mode", &[("DCR", true), ("CRD", false)])?))
 }

@@ -1,4 +1,6 @@
-//! Window functions, and Fourier transforms as products with a table.
+//! Lowers ONNX's window functions and Fourier transforms.
+//!
+//! The IR has no FFT, so a transform is a matrix product with a constant table of sines and cosines.
 
 use std::f64::consts::TAU;
 
@@ -8,7 +10,7 @@ use lowtide_ir::{Builder, DType, NodeId, PadMode, Scalar, resolve_axis};
 use super::{Operator, one};
 use crate::onnx::call::{Call, dims, missing, single, size};
 
-/// The table takes memory in the square of the length.
+/// The longest transform. The table's size grows with the square of the length.
 const MAX_LENGTH: usize = 2048;
 
 pub const OPERATORS: &[Operator] = &[

@@ -1,4 +1,6 @@
-//! Moving blocks of pixels into the batch or the channels, and back.
+//! Lowers the operators that move blocks of pixels into the batch or the channels, and back.
+//!
+//! TensorFlow writes a dilated convolution with two of them, and that pattern is turned back into one convolution here.
 
 use std::collections::HashMap;
 
@@ -18,9 +20,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("DepthToSpace", |c| with_channels_last(c, depth_to_space)),
 ];
 
-/// The results of `SpaceToBatchND` so far, and what each was made from.
+/// Each result of `SpaceToBatchND` in this trace, and what it was made from.
 pub(in crate::tensorflow) type Tiled = HashMap<NodeId, Tiling>;
 
+/// The operands of one `SpaceToBatchND`.
 #[derive(Clone)]
 pub(in crate::tensorflow) struct Tiling {
     source: NodeId,
@@ -44,7 +47,7 @@ fn block_area(c: &Call, x: NodeId, block: &[usize], amounts: &[[usize; 2]]) -> R
     }
 }
 
-/// Pads the axes after the first by `amounts`, or with `sign` -1 crops them.
+/// Pads the axes after the first by `amounts`, or crops them if `sign` is -1.
 fn pad_spatial(c: &mut Call, x: NodeId, amounts: &[[usize; 2]], sign: i64) -> Result<NodeId> {
     let mut all = vec![[0, 0]];
     all.extend(signed(amounts).into_iter().map(|sides| sides.map(|side| side * sign)));
@@ -52,7 +55,7 @@ fn pad_spatial(c: &mut Call, x: NodeId, amounts: &[[usize; 2]], sign: i64) -> Re
     c.builder.pad(x, &all, PadMode::Constant(Scalar::Int(0)))
 }
 
-/// From `[batch, blocks, within, blocks, within, .., rest..]` to `[within.., batch, blocks.., rest..]`.
+/// The permutation from `[batch, blocks, within, blocks, within, .., rest..]` to `[within.., batch, blocks.., rest..]`.
 fn tiled_order(axes: usize, rest: usize) -> Vec<usize> {
     let (within, blocks) = ((0..axes).map(|axis| 2 * axis + 2), (0..axes).map(|axis| 2 * axis + 1));
     within.chain([0]).chain(blocks).chain((0..rest).map(|axis| 2 * axes + 1 + axis)).collect()
@@ -94,10 +97,10 @@ fn batch_to_space(c: &mut Call, block: &[usize], crops: &[[usize; 2]]) -> Result
     pad_spatial(c, whole, crops, -1)
 }
 
-/// A plain convolution between `SpaceToBatchND` and `BatchToSpaceND` is how TensorFlow spells a dilated one.
+/// If `x` is a plain convolution of a `SpaceToBatchND` result, returns the equivalent dilated convolution.
 ///
-/// The builder cancels opposite views and gives equal nodes one id, so undoing the views around the convolution
-/// arrives at the very nodes that were made for it.
+/// The builder cancels opposite views, and gives equal nodes the same id. So undoing the views around the convolution
+/// leads back to the very nodes that were made for it.
 fn dilated_convolution(c: &mut Call, x: NodeId, block: &[usize], crops: &[[usize; 2]]) -> Result<Option<NodeId>> {
     let is_row = block.len() == 1;
     if !matches!(block.len(), 1 | 2) || c.builder.rank(x) != block.len() + 2 {
@@ -129,7 +132,8 @@ fn dilated_convolution(c: &mut Call, x: NodeId, block: &[usize], crops: &[[usize
     pad_spatial(c, dilated, &left_to_crop, -1).map(Some)
 }
 
-/// From the input's shape and the block size: a shape whose axes 2 and 3 are then swapped, and the result's shape.
+/// Maps the input's shape and the block size to two shapes: the split one whose axes 2 and 3 are swapped, and the
+/// result's.
 type BlockShapes = fn([usize; 4], usize) -> ([usize; 6], [usize; 4]);
 
 fn with_channels_last(c: &mut Call, shapes: BlockShapes) -> Result<NodeId> {

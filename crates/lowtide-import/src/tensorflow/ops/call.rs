@@ -1,4 +1,8 @@
-//! One node being lowered: its operands, its attributes and the builder.
+//! One TensorFlow node, as its lowering sees it.
+//!
+//! [`Call`] holds the builder, and reads inputs by position. Attributes are read from its `node`. The methods that
+//! return numbers compute an input's elements while tracing, so the operator's table entry must list that input with
+//! `static_inputs`.
 
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::{Array, BinaryOp, Builder, DType, NodeId, Scalar, resolve_axis};
@@ -12,10 +16,10 @@ pub(in crate::tensorflow) struct Call<'a> {
     pub node: &'a NodeDef,
     pub operator: &'a Operator,
     pub inputs: &'a [Value],
-    /// In a branch that cannot be decided, a scalar that is true when the node runs.
+    /// Inside an undecided branch, this is a boolean scalar that is true when the node runs.
     pub condition: Option<NodeId>,
     pub tiled: &'a mut Tiled,
-    /// Raised by lowerings whose time grows with their operands, in the tracer's units.
+    /// Extra work to charge to the budget. A lowering adds to it if its time grows with its operands.
     pub work: usize,
 }
 
@@ -46,7 +50,7 @@ impl<'a> Call<'a> {
         self.builder.shape(id).to_vec()
     }
 
-    /// The elements of an input that the operator's table entry lists as known.
+    /// The elements of an input that the operator's table entry lists among its `static_inputs`.
     pub fn known(&self, index: usize) -> Result<Array> {
         let value = self.value(index)?;
         debug_assert!(
@@ -81,7 +85,7 @@ impl<'a> Call<'a> {
         self.ints(index)?.into_iter().map(to_size).collect()
     }
 
-    /// A matrix of amounts before and after, such as a padding.
+    /// Reads an `[n, 2]` matrix of amounts before and after each axis, such as a padding.
     pub fn size_pairs(&self, index: usize) -> Result<Vec<[usize; 2]>> {
         match self.sizes(index)?.as_chunks() {
             (pairs, []) => Ok(pairs.to_vec()),
@@ -89,7 +93,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// An input that names one axis of `x`.
+    /// Reads an input that names one axis of `x`.
     pub fn axis(&self, index: usize, x: NodeId) -> Result<usize> {
         resolve_axis(self.int(index)?, self.builder.rank(x))
     }
@@ -102,19 +106,19 @@ impl<'a> Call<'a> {
         self.node.data_type_or(attribute, default)?.dtype()
     }
 
-    /// As [`Builder::check`], but it passes in a branch that is not taken.
+    /// Like [`Builder::check`], but the check passes in a branch that is not taken.
     pub fn check(&mut self, holds: NodeId, message: &str) -> Result<()> {
-        // Among truth values, `a <= b` says that `a` implies `b`.
+        // On booleans, `a <= b` means that `a` implies `b`.
         let holds = self.condition.map_or(Ok(holds), |runs| self.builder.binary(BinaryOp::LessEqual, runs, holds))?;
         self.builder.check(holds, message)
     }
 
-    /// A number of `x`'s element type.
+    /// A constant with the element type of `x`.
     pub fn number_like(&mut self, x: NodeId, value: f64) -> NodeId {
         self.builder.scalar(self.builder.dtype(x), value)
     }
 
-    /// `0..size` along `axis` of a tensor with `rank` axes.
+    /// The numbers `0..size` along `axis`, in a tensor whose other axes have size 1.
     pub fn positions(&mut self, size: usize, axis: usize, rank: usize) -> Result<NodeId> {
         let shape: Vec<usize> = (0..rank).map(|other| if other == axis { size } else { 1 }).collect();
         self.tabulate(DType::I64, &shape, |position| Scalar::Int(position as i64))
@@ -156,7 +160,7 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Refuses what is negative, or large enough to overflow a sum of sizes.
+/// Converts to a size. It refuses negative numbers, and those large enough to overflow a sum of sizes.
 pub(super) fn to_size(value: i64) -> Result<usize> {
     let size = usize::try_from(value).ok().filter(|&size| size <= lowtide_ir::MAX_ELEMENTS);
     size.ok_or_else(|| error!(Input, "{value} is not a valid size"))

@@ -1,4 +1,4 @@
-//! The checks that a model makes of its own values and shapes.
+//! Lowers the checks that a TensorFlow model makes on its own values and shapes.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp, NodeId, ShapeText, UnaryOp};
@@ -15,7 +15,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn assert(c: &mut Call) -> Result<Vec<Value>> {
     let texts =
         c.inputs.iter().filter_map(|input| if let Value::Text(text) = input { Some(text.0.trim()) } else { None });
-    // The values that TensorFlow prints are not at hand when a call fails, so labels such as `x (a:0) = ` go too.
+    // The message cannot include tensor values, so their labels, such as `x (a:0) = `, are dropped too.
     let words: Vec<&str> = texts.filter(|text| !text.is_empty() && !text.ends_with('=')).collect();
     let message = format!("the model's own check failed: {}", words.join(" "));
     c.check(c.input(0)?, message.trim_end_matches([':', ' ']))?;

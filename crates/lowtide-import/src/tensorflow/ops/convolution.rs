@@ -1,4 +1,4 @@
-//! Convolutions. Filters are `[taps.., input channels, output channels]`.
+//! Lowers TensorFlow's convolutions. Its filters have the shape `[taps.., input channels, output channels]`.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{NodeId, ShapeText, WindowAxis};
@@ -15,8 +15,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("DepthwiseConv2dNativeBackpropInput", |c| convolve_transposed(c, true)).knowing(&[0]),
 ];
 
-/// Input 1 as `[output channels, input channels of a group, taps..]`, and the number of groups for so many channels.
-/// A depthwise filter is `[taps.., channels, multiplier]`.
+/// Rearranges the filter, input 1, to `[output channels, input channels of a group, taps..]`. Also returns the number
+/// of groups for an input with `channels`. A depthwise filter is stored as `[taps.., channels, multiplier]`.
 fn weights(c: &mut Call, channels: usize, is_depthwise: bool) -> Result<(NodeId, usize)> {
     let (mut filter, shape) = (c.input(1)?, c.shape(c.input(1)?));
     let [ref taps @ .., inputs @ (1..), outputs] = shape[..] else {
@@ -43,7 +43,8 @@ fn convolve(c: &mut Call, is_depthwise: bool) -> Result<NodeId> {
     })
 }
 
-/// The gradient of a convolution, whose input had the shape that input 0 gives.
+/// Lowers a transposed convolution. TensorFlow defines it as the gradient of a convolution, and input 0 is the shape of
+/// that convolution's input.
 fn convolve_transposed(c: &mut Call, is_depthwise: bool) -> Result<NodeId> {
     c.with_channels_first(c.input(2)?, |c, x| {
         let (given, mut shape) = (c.shape(x), c.sizes(0)?);

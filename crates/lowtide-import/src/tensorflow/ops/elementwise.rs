@@ -1,4 +1,4 @@
-//! Arithmetic, comparisons and activations.
+//! Lowers TensorFlow's elementwise arithmetic, comparisons and activations.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp as B, DType, NodeId, UnaryOp as U, broadcast_shapes};
@@ -127,7 +127,7 @@ fn power(c: &mut Call) -> Result<NodeId> {
     c.builder.binary(B::Pow, base, exponent)
 }
 
-/// Integers are already round.
+/// Applies the rounding `op` to floats, and leaves integers unchanged.
 fn rounded(c: &mut Call, op: U, x: NodeId) -> Result<NodeId> {
     if c.builder.dtype(x).is_float() { c.builder.unary(op, x) } else { Ok(x) }
 }
@@ -142,7 +142,8 @@ fn floor_div(c: &mut Call) -> Result<NodeId> {
     c.builder.unary(U::Floor, quotient)
 }
 
-/// `op` on input 0 and `second`, but zero wherever input `guard` is. A first input's zero keeps its sign.
+/// Applies `op` to input 0 and `second`, but gives zero wherever input `guard` is zero. If the guard is input 0, its
+/// zero keeps its sign.
 fn zero_where_zero(c: &mut Call, guard: usize, op: B, second: NodeId) -> Result<NodeId> {
     let is_zero = c.builder.binary(B::Equal, c.input(guard)?, 0.0)?;
     let zero = if guard == 0 { c.input(0)? } else { c.number_like(second, 0.0) };
@@ -164,7 +165,7 @@ fn equal(c: &mut Call) -> Result<NodeId> {
     c.builder.binary(B::Equal, a, b)
 }
 
-/// A vector of conditions chooses along the first axis.
+/// Lowers the old `Select`, where a vector of conditions chooses along the first axis instead of broadcasting.
 fn select_rows(c: &mut Call) -> Result<NodeId> {
     let [mut condition, if_true, if_false] = c.first()?;
     if c.builder.rank(condition) == 1 {

@@ -1,4 +1,4 @@
-//! Indexing with tensors.
+//! Lowers the TensorFlow operators that read elements by index.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp, DType, NodeId, resolve_axis};
@@ -15,7 +15,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("OneHot", one_hot).knowing(&[1]),
 ];
 
-/// Without an axis, it gathers along the first one after the batch.
+/// Gathers along `axis`, or by default along the first axis after the batch axes.
 fn gather(c: &mut Call, axis: Option<usize>) -> Result<NodeId> {
     let [data, indices] = c.first()?;
     let (shape, index_shape) = (c.shape(data), c.shape(indices));

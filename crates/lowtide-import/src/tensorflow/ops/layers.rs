@@ -1,4 +1,4 @@
-//! Matrix products, biases, softmax and batch norm.
+//! Lowers TensorFlow's matrix products, biases, softmax and batch norm.
 
 use std::rc::Rc;
 
@@ -77,7 +77,8 @@ fn fused_batch_norm(c: &mut Call) -> Result<Vec<Value>> {
     Ok(outputs)
 }
 
-/// With the batch's own statistics, which is also how Keras 2 spells layer norm. Gives the updated statistics too.
+/// Normalises with the batch's own statistics, which is also how Keras 2 writes layer norm. Returns the result and the
+/// updated mean and variance.
 fn normalize_by_batch(c: &mut Call, axis: usize, epsilon: f64) -> Result<[NodeId; 3]> {
     let [x, scale, offset, old_mean, old_variance] = c.first()?;
     let wide = c.builder.cast(x, DType::F32)?;

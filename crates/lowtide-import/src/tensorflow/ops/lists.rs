@@ -1,7 +1,7 @@
-//! `TensorList`, and TensorFlow 1's `TensorArray`: how loops read and collect their steps.
+//! Lowers `TensorList`, and TensorFlow 1's `TensorArray`, with which loops read and collect their steps.
 //!
-//! An array's contents travel in its `flow`, the scalar that every operation on it passes along, so its handle is
-//! not needed.
+//! A list exists only while tracing, as a vector of nodes. Every operation on a `TensorArray` passes on a dummy scalar,
+//! its `flow`. The list travels in that value here, so the array's handle is not needed.
 
 use std::rc::Rc;
 
@@ -14,7 +14,7 @@ use crate::tensorflow::proto::PartialShape;
 use crate::tensorflow::value::List;
 
 const MAX_ITEMS: usize = 1 << 16;
-/// How many items are copied in one of the tracer's units of work.
+/// Copying this many items counts as one unit of [`Call::work`].
 const ITEMS_PER_WORK: usize = 32;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -65,13 +65,14 @@ fn list<'a>(c: &Call<'a>, index: usize) -> Result<&'a List> {
     Ok(&list.0)
 }
 
+/// Wraps a new version of a list as a value, and charges the budget for the copy.
 fn changed(c: &mut Call, list: List) -> Result<Value> {
     c.work += list.items.len() / ITEMS_PER_WORK;
     let lease = c.builder.budget().lease(128 + size_of::<Option<NodeId>>() * list.items.len())?;
     Ok(Value::List(Rc::new((list, lease))))
 }
 
-/// A shape with -1 for unknown sizes, or the scalar -1 for an unknown rank.
+/// Reads a shape that has -1 for unknown sizes. The scalar -1 means an unknown rank.
 fn shape_input(c: &Call, index: usize) -> Result<PartialShape> {
     let sizes = c.ints(index)?.into_iter().map(|size| usize::try_from(size).ok());
     Ok(PartialShape((c.builder.rank(c.input(index)?) > 0).then(|| sizes.collect())))
@@ -137,7 +138,7 @@ fn read(c: &mut Call, list: &List, index: usize, hint: &PartialShape) -> Result<
     }
 }
 
-/// What an item that was never written reads as.
+/// The zeros that stand for an item that was never written.
 fn zeros(c: &mut Call, list: &List, hint: &PartialShape) -> Result<NodeId> {
     c.work += list.items.len() / ITEMS_PER_WORK;
     let written = list.items.iter().flatten().next().map(|&item| c.shape(item));

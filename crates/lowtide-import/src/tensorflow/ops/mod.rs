@@ -1,4 +1,8 @@
-//! TensorFlow's operators, spelled in lowtide's. Each family has a file with a table of them.
+//! The tables of TensorFlow operators, with one file for each family.
+//!
+//! An entry names an operator and the function that lowers it, which reads its node through [`Call`]. For example,
+//! `one("Tile", tile).static_inputs(&[1])` has one output, and needs the values of input 1 while tracing.
+//! CONTRIBUTING.md says how to add one.
 
 mod batching;
 mod call;
@@ -74,18 +78,21 @@ const CONTROL: &[Operator] = &[
     control("LoopCond", Control::LoopCond).knowing(&[0]),
 ];
 
+/// One row of an operator table.
 pub(super) struct Operator {
     pub name: &'static str,
     pub lowering: Lowering,
-    /// The inputs whose values must be known while tracing. Negative ones count from the end.
+    /// The inputs whose values must be known while tracing. Negative indices count from the end.
     known: &'static [isize],
-    /// The names of its outputs, if it has several, by which functions refer to them.
+    /// The names of its outputs, if it has several. Inside a function, nodes refer to outputs by these names.
     outputs: &'static [&'static str],
+    /// Whether it uses only the shapes and types of its inputs.
     pub reads_shapes_only: bool,
-    /// It is there to fail calls, so it must run or be refused although no output needs it.
+    /// Whether its purpose is to fail calls. Such a node must run or be refused, even if no output needs it.
     pub is_check: bool,
 }
 
+/// How a node is turned into nodes of the IR.
 #[derive(Clone, Copy)]
 pub(super) enum Lowering {
     Unary(UnaryOp),
@@ -95,7 +102,7 @@ pub(super) enum Lowering {
     Control(Control),
 }
 
-/// Operators that route values of any kind. The tracer carries them out.
+/// The operators that route values of any kind. They have no lowering, because the tracer runs them itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Control {
     Identity,
@@ -170,7 +177,7 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
     operators().find(|operator| operator.name == name)
 }
 
-/// Gives the node's outputs, and the work that they took beyond the usual.
+/// Lowers a node. Returns its outputs, and any extra work to charge to the budget.
 pub(super) fn lower(
     operator: &Operator,
     node: &NodeDef,
@@ -190,7 +197,7 @@ pub(super) fn lower(
     Ok((outputs, call.work))
 }
 
-/// How many of an operator's inputs matter. The rest only make up a message.
+/// How many of an operator's inputs have to be computed. The rest only appear in a printed message.
 pub(super) fn inputs_needed(op: &str) -> usize {
     match op {
         "PrintV2" => 0,
@@ -199,7 +206,7 @@ pub(super) fn inputs_needed(op: &str) -> usize {
     }
 }
 
-/// How many outputs a node has that are worth returning.
+/// How many of a node's outputs become outputs of the model, if nothing uses the node.
 pub(super) fn output_count(node: &NodeDef) -> usize {
     let count = match &node.op[..] {
         "Split" | "SplitV" => node.int("num_split").ok(),
@@ -235,7 +242,7 @@ pub(super) fn is_random(op: &str) -> bool {
     op.contains("Random") || op == "TruncatedNormal"
 }
 
-/// Why an operator that lowtide lacks cannot run.
+/// The error for an operator that lowtide lacks, with a specific cause and remedy where its name reveals one.
 pub(super) fn refusal(node: &NodeDef) -> Error {
     const SHAPED_BY_VALUES: [&str; 5] = ["Where", "Unique", "NonMaxSuppression", "DynamicPartition", "ListDiff"];
     let op = &node.op[..];

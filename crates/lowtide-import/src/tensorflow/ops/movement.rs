@@ -1,4 +1,4 @@
-//! Joining, padding, repeating and reordering.
+//! Lowers the TensorFlow operators that join, pad, repeat and reorder tensors.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, Scalar, Span, resolve_axis};
@@ -86,7 +86,8 @@ fn reverse_sequence(c: &mut Call) -> Result<NodeId> {
     c.builder.permute(reversed, &lowtide_ir::inverse_permutation(&order))
 }
 
-/// Zeroes all but so many diagonals below and above the main one. A negative count keeps them all.
+/// Lowers `MatrixBandPart`, which keeps a number of diagonals below and above the main one, and zeroes the rest. A
+/// negative count keeps that whole triangle.
 fn band(c: &mut Call) -> Result<NodeId> {
     let x = c.input(0)?;
     let [.., rows, columns] = c.shape(x)[..] else { bail!(Input, "it expects matrices, not {}", c.builder.ty(x)) };

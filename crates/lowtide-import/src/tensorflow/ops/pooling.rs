@@ -1,4 +1,4 @@
-//! Pooling, and other operators on windows that have no filter.
+//! Lowers TensorFlow's pooling, and its other sliding-window operators that have no filter.
 
 use lowtide_error::{Result, bail};
 use lowtide_ir::{NodeId, PadMode, PoolKind, Scalar, Span};
@@ -9,7 +9,7 @@ use super::window::{spatial, window};
 use super::{Call, Operator, one};
 
 const AVERAGE: PoolKind = PoolKind::Average { count_padding: false };
-/// `ExtractImagePatches` is one slice for each row and each column of a patch.
+/// `ExtractImagePatches` becomes one slice for each row and each column of a patch, so a patch's side is limited.
 const MAX_PATCH_SIDE: usize = 1024;
 
 pub(super) const OPERATORS: &[Operator] = &[

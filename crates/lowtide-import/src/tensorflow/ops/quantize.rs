@@ -1,4 +1,4 @@
-//! Weights stored as integers, and the rounding that quantisation-aware training leaves in a graph.
+//! Lowers `Dequantize`, and the `FakeQuant*` operators that quantisation-aware training leaves in a graph.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{DType, NodeId, Scalar, UnaryOp, resolve_axis};
@@ -23,7 +23,7 @@ fn ranges(c: &Call) -> Result<Vec<(f32, f32)>> {
     Ok(low.into_iter().zip(high).map(|(low, high)| (low as f32, high as f32)).collect())
 }
 
-/// The `N` numbers of each channel as `N` tensors that broadcast along `axis` of `x`.
+/// Turns `N` numbers for each channel into `N` tensors that broadcast along `axis` of `x`.
 fn per_channel<const N: usize>(c: &mut Call, x: NodeId, axis: i64, channels: &[[f32; N]]) -> Result<[NodeId; N]> {
     let mut columns = [x; N];
     for (index, column) in columns.iter_mut().enumerate() {
@@ -63,7 +63,7 @@ fn fake_quantize(c: &mut Call, ranges: &[(f32, f32)]) -> Result<NodeId> {
     let (x, bits) = (c.input(0)?, c.node.int_or("num_bits", 8)?);
     ensure!((2..=16).contains(&bits), Model, "{bits} bits are not valid");
     let (lowest, highest) = (f32::from(c.node.flag("narrow_range")?), ((1 << bits) - 1) as f32);
-    // The range is moved so that zero falls on a level.
+    // As in TensorFlow, the range is nudged so that zero falls exactly on a quantisation level.
     let nudge = |&(low, high): &(f32, f32)| {
         let step = (high - low) / (highest - lowest);
         let zero = (lowest - low / step).clamp(lowest, highest).round();

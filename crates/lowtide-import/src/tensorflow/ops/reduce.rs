@@ -1,4 +1,4 @@
-//! Reductions, running sums and the largest elements.
+//! Lowers TensorFlow's reductions, cumulative sums and top-k.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, ReduceOp, Scalar, UnaryOp, resolve_axis};
@@ -49,7 +49,7 @@ fn reduce(c: &mut Call, op: ReduceOp, x: NodeId) -> Result<NodeId> {
     }
 }
 
-/// Unlike the other frameworks, TensorFlow passes over NaN here.
+/// Lowers `ArgMax` and `ArgMin`. Unlike the other frameworks, TensorFlow ignores NaN in them.
 fn position(c: &mut Call, op: ReduceOp) -> Result<NodeId> {
     let mut x = c.input(0)?;
     if c.builder.dtype(x).is_float() {
@@ -76,7 +76,8 @@ fn running_sum(c: &mut Call) -> Result<NodeId> {
     if is_reversed { c.builder.flip(sums, axis) } else { Ok(sums) }
 }
 
-/// Always sorted. TensorFlow leaves NaN wherever its heap happens to, so here it is the largest, as elsewhere.
+/// Lowers `TopKV2`, whose result is always sorted here. TensorFlow puts NaN in an arbitrary place, so lowtide treats it
+/// as the largest value, as it does for the other frameworks.
 fn top(c: &mut Call) -> Result<Vec<Value>> {
     let (x, count, shape) = (c.input(0)?, c.size(1)?, c.shape(c.input(0)?));
     let axis = resolve_axis(-1, shape.len())?;

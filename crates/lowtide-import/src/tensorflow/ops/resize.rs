@@ -1,4 +1,6 @@
-//! Resizing `[N, H, W, C]` images. Positions are computed in f32, as TensorFlow computes them.
+//! Lowers TensorFlow's resizing of `[N, H, W, C]` images, one axis at a time.
+//!
+//! Positions are computed in f32, as TensorFlow computes them, so that they round in the same way.
 
 use std::f32::consts::PI;
 
@@ -92,7 +94,8 @@ fn linear(c: &mut Call, x: NodeId, axis: Axis) -> Result<NodeId> {
     c.builder.resize_axis(x, axis.index, axis.output, axis.coordinates(), Interpolation::Linear, false, false)
 }
 
-/// TensorFlow looks its weights up in a table of 1,024 steps, so the fraction is rounded likewise.
+/// Bicubic resizing. TensorFlow looks its weights up in a table of 1,024 steps, so the fraction is rounded to those
+/// steps.
 fn cubic(c: &mut Call, x: NodeId, axis: Axis) -> Result<NodeId> {
     let (shift, coefficient) = if axis.has_half_pixels { (0.5, -0.5) } else { (0.0, -0.75) };
     axis.resample(c, x, 4, |output| {
@@ -112,7 +115,7 @@ fn area(c: &mut Call, x: NodeId, axis: Axis) -> Result<NodeId> {
     })
 }
 
-/// What `tf.image.resize` uses with antialiasing, and for its rarer filters.
+/// Lowers `ScaleAndTranslate`, which `tf.image.resize` uses for antialiasing and for its rarer filters.
 fn scale_and_translate(c: &mut Call, x: NodeId, axis: Axis) -> Result<NodeId> {
     let (&[scale_y, scale_x], &[shift_y, shift_x]) = (&c.known(2)?.to_f64s()[..], &c.known(3)?.to_f64s()[..]) else {
         bail!(Input, "it needs two scales and two translations");
@@ -139,10 +142,10 @@ fn normalized(taps: impl Iterator<Item = (usize, f32)> + Clone) -> Vec<(usize, f
     taps.filter(|_| total != 0.0).map(|(pixel, weight)| (pixel, f64::from(weight) / total)).collect()
 }
 
-/// A weight for each distance.
+/// Maps a pixel's distance from the sampled position to its weight.
 type Filter = fn(f32) -> f32;
 
-/// A filter's radius, and the filter.
+/// The radius and the function of the filter called `name`.
 fn filter(name: &str) -> Result<(f32, Filter)> {
     Ok(match &name.to_lowercase()[..] {
         "lanczos1" => (1.0, |distance| lanczos(distance, 1.0)),

@@ -1,4 +1,4 @@
-//! Reading shapes, and views that change them.
+//! Lowers the TensorFlow operators that read a shape, and the views that change one.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{DType, NodeId, Scalar, broadcast_shapes, inverse_permutation, resolve_axis};

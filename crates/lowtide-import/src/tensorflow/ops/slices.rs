@@ -1,4 +1,4 @@
-//! Slicing and splitting.
+//! Lowers TensorFlow's slicing and splitting.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{NodeId, Span, resolve_axis};
@@ -24,7 +24,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
 ];
 
-/// NumPy's indexing, as `StridedSlice` encodes it: a span for each axis of input 0, and the result's shape.
+/// Decodes the masks of `StridedSlice`, which express NumPy's indexing. Returns a span for each axis of input 0, and
+/// the result's shape.
 fn strided_spans(c: &Call) -> Result<(Vec<Span>, Vec<usize>)> {
     let (input, begin, end, strides) = (c.shape(c.input(0)?), c.ints(1)?, c.ints(2)?, c.ints(3)?);
     let count = begin.len();
@@ -37,7 +38,7 @@ fn strided_spans(c: &Call) -> Result<(Vec<Span>, Vec<usize>)> {
     ensure!((0..count).filter(|&entry| is_ellipsis(entry)).count() <= 1, Model, "it has more than one ellipsis");
 
     let (mut spans, mut shape) = (Vec::new(), Vec::new());
-    // One more ellipsis at the end takes the axes that remain.
+    // An implicit ellipsis after the last entry takes the remaining axes.
     for entry in 0..=count {
         if entry == count || is_ellipsis(entry) {
             let rest = &input[spans.len()..];
@@ -122,7 +123,7 @@ fn split(c: &mut Call, x: NodeId, axis: usize, sizes: impl ExactSizeIterator<Ite
     sizes.map(part).collect()
 }
 
-/// The tensors that `x` stacks along `axis`.
+/// Splits `x` into its slices along `axis`, each without that axis.
 pub(super) fn unstack(c: &mut Call, x: NodeId, axis: usize) -> Result<Vec<NodeId>> {
     let size = c.builder.shape(x)[resolve_axis(axis as i64, c.builder.rank(x))?];
     let parts = split(c, x, axis, std::iter::repeat_n(1, size))?;

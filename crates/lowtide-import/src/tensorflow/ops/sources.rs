@@ -1,4 +1,6 @@
-//! Constants, variables, generated tensors, and nodes that give nothing.
+//! Lowers constants, variables, generated tensors, and nodes that have no output.
+//!
+//! A variable is lowered as a constant, because it was given a `value` attribute when the file was opened.
 
 use std::rc::Rc;
 
@@ -35,7 +37,7 @@ fn constant(c: &mut Call) -> Result<Vec<Value>> {
     }])
 }
 
-/// A branch passes on what its gradient would need, in case it is ever trained.
+/// Lowers the optional values in which a branch saves what its gradient would need. Inference never reads them.
 fn for_gradients(c: &mut Call) -> Result<Vec<Value>> {
     Ok(vec![Value::Unavailable(Rc::new(error!(Unsupported, "{} gives an optional value", c.node)))])
 }

@@ -1,4 +1,4 @@
-//! The strides, dilations and padding that convolutions and pooling share.
+//! Reads the strides, dilations and padding that convolutions and pooling share.
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::WindowAxis;
@@ -6,8 +6,8 @@ use lowtide_ir::WindowAxis;
 use super::Call;
 use super::call::to_size;
 
-/// The entries for the spatial axes of a list with one for every axis, in the node's data format. Those for the batch
-/// and the channels must be `neutral`.
+/// Takes a list with one entry for every axis, in the node's data format, and returns the entries of the spatial axes.
+/// The entries for the batch and the channels must be `neutral`.
 pub(super) fn spatial<'a, T: PartialEq>(
     c: &Call,
     what: &str,
@@ -25,8 +25,8 @@ pub(super) fn spatial<'a, T: PartialEq>(
     Ok(spatial)
 }
 
-/// A window with `taps` on spatial axes of `sizes`. `strides` and `dilations` are lists for [`spatial`]; the
-/// dilations may be empty.
+/// A sliding window of `taps` over spatial axes of `sizes`. `strides` and `dilations` have an entry for every axis, as
+/// [`spatial`] expects. `dilations` may also be empty.
 pub(super) fn window(
     c: &Call,
     sizes: &[usize],
@@ -41,7 +41,7 @@ pub(super) fn window(
     let axis = |axis: usize| {
         let (stride, dilation) = (to_size(strides[axis])?, to_size(dilations[axis])?);
         let bare = WindowAxis { size: taps[axis], stride, dilation, padding: [0, 0] };
-        // Also checks that the numbers are in range.
+        // This is computed for every kind of padding, because it also checks that the numbers are in range.
         let same = bare.with_same_padding(sizes[axis], true)?;
         match padding {
             "VALID" => Ok(bare),

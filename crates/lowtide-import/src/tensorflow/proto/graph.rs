@@ -1,4 +1,4 @@
-//! `GraphDef`, its library of functions, and the way that nodes name one another.
+//! Parses `GraphDef` and its library of functions, and the references by which nodes name their inputs.
 
 use std::collections::HashMap;
 
@@ -103,18 +103,18 @@ impl Library {
 pub(crate) struct FunctionDef {
     pub arguments: Vec<String>,
     pub nodes: Vec<NodeDef>,
-    /// A reference for each output.
+    /// For each output, a [`Reference`] to its tensor.
     pub results: Vec<String>,
-    /// Nodes that run for their effects.
+    /// The nodes that must run for their side effects.
     pub targets: Vec<String>,
 }
 
-/// An input of a node: `node` or `node:index` in a graph, `argument` or `node:output:index` in a function, and
-/// `^node` in both for one that only has to run first.
+/// A parsed input of a node. It is written `node` or `node:index` in a graph, and `argument` or `node:output:index` in
+/// a function. In both, `^node` is a control dependency, which only has to run first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Reference<'a> {
     pub node: &'a str,
-    /// The named output that `index` counts within.
+    /// The name of the output that `index` is relative to.
     pub output: Option<&'a str>,
     pub index: usize,
     pub is_control: bool,

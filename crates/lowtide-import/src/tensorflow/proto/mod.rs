@@ -1,4 +1,8 @@
-//! TensorFlow's protobuf messages, reduced to what inference needs.
+//! Parses TensorFlow's protobuf messages, keeping only what inference needs.
+//!
+//! [`data_type`], [`tensor`], [`node`], [`graph`] and [`saved_model`] read the binary format, each building on those
+//! before it. A file in the text format is first translated to binary by [`text`], with the help of [`schema`],
+//! [`scanner`] and [`text_elements`].
 
 mod graph;
 mod node;

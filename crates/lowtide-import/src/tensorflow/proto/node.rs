@@ -1,4 +1,4 @@
-//! `NodeDef` and its attributes.
+//! Parses `NodeDef`, and reads its attributes with checks on their types.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use super::{DataType, PartialShape, Tensor, find_string, map_entry, read_shape};
 use crate::heap_size::{HeapSize, heap_size};
 use crate::protobuf::Message;
 
-/// They are searched one by one, at every round of a loop.
+/// Attributes are searched linearly in every iteration of a loop, so their number is limited.
 const MAX_ATTRIBUTES: usize = 256;
-/// A node, and its entries in the tables that trace it.
+/// The estimated memory of a node, including its entries in the tracer's tables.
 const NODE_BYTES: usize = 160;
 
 #[derive(Default)]
@@ -23,10 +23,10 @@ pub(crate) struct NodeDef {
 }
 
 pub(crate) enum Attribute {
-    /// Also a bool or an element type.
+    /// An integer, a bool or an element type.
     Int(i64),
     Float(f32),
-    /// Also the name of a function.
+    /// A string, or the name of a function.
     Text(String),
     Shape(PartialShape),
     Tensor(Tensor),
@@ -34,7 +34,7 @@ pub(crate) enum Attribute {
         ints: Vec<i64>,
         texts: Vec<String>,
     },
-    /// Left for the caller of a generic function to fill in.
+    /// A placeholder that the caller of a generic function would fill in.
     Unbound,
 }
 
@@ -73,7 +73,8 @@ impl NodeDef {
         Ok(*value)
     }
 
-    /// SavedModels leave out every attribute that has its default value, hence this and its like.
+    /// Reads an integer attribute, or `default` if it is absent. SavedModels leave out every attribute that has its
+    /// default value, so most attributes are read with one of the `_or` methods.
     pub fn int_or(&self, name: &str, default: i64) -> Result<i64> {
         self.attribute(name).map_or(Ok(default), |_| self.int(name))
     }
@@ -104,7 +105,7 @@ impl NodeDef {
         self.attribute(name).map_or(Ok(default), |_| self.text(name))
     }
 
-    /// Empty when the attribute is absent.
+    /// Reads a list of integers, which is empty if the attribute is absent.
     pub fn ints(&self, name: &str) -> Result<&[i64]> {
         match self.attribute(name) {
             Some(Attribute::List { ints, .. }) => Ok(ints),
@@ -126,7 +127,7 @@ impl NodeDef {
         self.attribute(name).map_or(Ok(default), |_| self.data_type(name))
     }
 
-    /// Of unknown rank when the attribute is absent.
+    /// Reads a shape, whose rank is unknown if the attribute is absent.
     pub fn shape(&self, name: &str) -> Result<PartialShape> {
         match self.attribute(name) {
             Some(Attribute::Shape(shape)) => Ok(shape.clone()),

@@ -1,4 +1,4 @@
-//! `SavedModel`: meta graphs and their signatures.
+//! Parses a `SavedModel` message: picks one of its meta graphs, and reads that graph's signatures.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ pub(crate) struct Signature {
 
 #[derive(Clone, Default)]
 pub(crate) struct TensorInfo {
-    /// Empty for a sparse or ragged tensor.
+    /// The tensor's name in the graph. It is empty for a sparse or ragged tensor.
     pub tensor: String,
     pub data_type: Option<DataType>,
     pub shape: PartialShape,

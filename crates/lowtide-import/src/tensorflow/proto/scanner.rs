@@ -1,4 +1,4 @@
-//! Reads protobuf's text format value by value, through one small buffer.
+//! A tokenizer for protobuf's text format. It reads the file value by value through one small buffer.
 
 use lowtide_error::{Error, Result, ensure, error};
 use lowtide_ir::{Budget, Storage};
@@ -18,11 +18,12 @@ pub(super) struct Scanner<'a> {
     /// Where in the file the buffer ends.
     offset: u64,
     line: u64,
-    /// Reading weights takes time in proportion to the file, and does not count against the budget.
+    /// Set while a tensor's elements are scanned. That time is proportional to the file's size, and is not charged to
+    /// the budget.
     pub in_weights: bool,
 }
 
-/// How far a scanner has come among the fields of one message.
+/// A scanner's progress through the fields of one message.
 #[derive(Clone, Default)]
 pub(super) struct Place {
     /// The name of the field that the latest value belongs to.
@@ -41,7 +42,7 @@ impl<'a> Scanner<'a> {
         self.offset - (self.buffer.len() - self.used) as u64
     }
 
-    /// Moves to the start of the message's next value. If there is none, it moves past `closer` and gives false.
+    /// Moves to the start of the message's next value. If there is none, it moves past `closer` and returns false.
     pub fn next_value(&mut self, place: &mut Place, closer: Option<u8>) -> Result<bool> {
         loop {
             if place.in_list {
@@ -65,7 +66,8 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// If the value is a message at this `depth`, moves into it and gives the byte that will close it.
+    /// If the next value is a message, moves into it and returns the byte that will close it. `depth` is its nesting
+    /// level.
     pub fn open_message(&mut self, depth: usize) -> Result<Option<u8>> {
         let Some(opener @ (b'{' | b'<')) = self.token_start()? else { return Ok(None) };
         ensure!(depth < MAX_DEPTH, Unsupported, "the file nests deeper than the limit of {MAX_DEPTH} levels");
@@ -89,7 +91,7 @@ impl<'a> Scanner<'a> {
         if self.is_at_string()? { self.skip_string().map(drop) } else { self.word().map(drop) }
     }
 
-    /// Gives its length.
+    /// Skips a string, and returns its length after unescaping.
     pub fn skip_string(&mut self) -> Result<u64> {
         let (mut quote, mut len) = (None, 0);
         while self.string_byte(&mut quote)?.is_some() {
@@ -98,7 +100,8 @@ impl<'a> Scanner<'a> {
         Ok(len)
     }
 
-    /// The next byte of a string, whose open `quote` is `None` at first. Neighbouring strings are one string.
+    /// Reads the next byte of a string. `quote` tracks the open quote, and starts as `None`. Adjacent string literals
+    /// count as one string.
     #[inline]
     pub fn string_byte(&mut self, quote: &mut Option<u8>) -> Result<Option<u8>> {
         loop {
@@ -133,7 +136,7 @@ impl<'a> Scanner<'a> {
         if !self.accept(b'[')? {
             return self.word();
         }
-        // The type of an `Any` or an extension, which nothing here reads.
+        // A name in brackets is the type of an `Any` or an extension, which the importer never reads.
         while self.next()?.ok_or_else(|| self.expected("`]`"))? != b']' {}
         Ok(String::new())
     }

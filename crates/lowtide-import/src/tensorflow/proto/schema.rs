@@ -1,11 +1,12 @@
-//! The names that protobuf's text format uses for the fields that the importer reads.
+//! Maps the field names of protobuf's text format to field numbers and types, for the fields that the importer reads.
 
 use crate::protobuf::Number;
 
 /// The field of a tensor that holds its raw elements.
 pub(super) const TENSOR_CONTENT: u32 = 4;
 
-/// What a tensor's field lists: `float_val`, `double_val`, integers or the bits of 16-bit floats.
+/// The encodings of `TensorProto`'s repeated fields: `float_val`, `double_val`, and those of integers and 16-bit
+/// floats.
 pub(super) fn listed_in(field: u32) -> Option<Number> {
     match field {
         5 => Some(Number::Float),
@@ -15,9 +16,10 @@ pub(super) fn listed_in(field: u32) -> Option<Number> {
     }
 }
 
+/// The type of a field: a scalar, or one of TensorFlow's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// Also a bool or an element type.
+    /// An integer, a bool or an element type.
     Int,
     Float,
     Double,

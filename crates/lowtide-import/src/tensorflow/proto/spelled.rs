@@ -1,4 +1,6 @@
-//! The elements of a tensor in protobuf's text format, which are decoded from the text when the tensor is read.
+//! Reads the elements of a tensor in protobuf's text format.
+//!
+//! Parsing only records where they are and how many there are. They are decoded from the text when the tensor is read.
 
 use lowtide_error::{Result, error};
 use lowtide_ir::{Budget, DType, Decoder, Storage};
@@ -8,19 +10,19 @@ use super::schema::{Kind, TENSOR_CONTENT, listed_in};
 use crate::listed::{decode, listed_as, write_element};
 use crate::protobuf::{Field, Number};
 
-/// The field of a rewritten `TensorProto` that holds a [`Spelled::summary`]. TensorFlow has none of this number.
+/// The field of a translated `TensorProto` that holds a [`Spelled::summary`]. TensorFlow does not use this number.
 pub(super) const SPELLED_FIELD: u32 = 1000;
 
 /// Where in the text a tensor's elements are, and how many there are.
 #[derive(Default)]
 pub(super) struct Spelled {
-    /// Of the tensor's fields, without their braces.
+    /// The offsets where the tensor's fields start and end, inside their braces.
     start: u64,
     end: u64,
-    /// Of the string `tensor_content`, and the bytes that it stands for.
+    /// The offset of the `tensor_content` string, and its length after unescaping.
     content_start: u64,
     content_bytes: u64,
-    /// For each kind of number.
+    /// How many numbers of each encoding the repeated fields hold.
     counts: [u64; 3],
 }
 
@@ -45,7 +47,7 @@ impl Spelled {
         Ok(())
     }
 
-    /// What [`Spelled::read`] takes, as packed integers. The tensor's closing brace is at `end`.
+    /// The integers that [`Spelled::read`] reads back. `end` is the offset of the tensor's closing brace.
     pub fn summary(&self, end: u64) -> [u64; 7] {
         let [ints, floats, doubles] = self.counts;
         [self.start, end, self.content_start, self.content_bytes, ints, floats, doubles]
@@ -71,14 +73,16 @@ impl Spelled {
         self.counts[listed_as(dtype) as usize]
     }
 
-    /// The little-endian bytes of the first `count` listed elements, of which there are at least that many.
+    /// The little-endian bytes of the first `count` elements of the repeated fields. The caller has checked that there
+    /// are that many.
     pub fn elements(&self, text: &Storage, dtype: DType, count: u64) -> Result<Storage> {
         let fields = text.window(self.start, self.end - self.start)?;
         decode(&fields, count, dtype, &mut ListDecoder { dtype, position: 0, place: Place::default() })
     }
 }
 
-/// A scanner for text that the model's own budget has paid for, when it was counted.
+/// Runs `read` on a scanner that resumes at `position`. The model's budget was charged for this text when it was
+/// counted, so a throwaway one will do here.
 fn rescan(text: &Storage, position: &mut u64, read: impl FnOnce(&mut Scanner) -> Result<Option<()>>) -> Result<()> {
     let budget = Budget::default();
     let mut scanner = Scanner::new(text, *position, &budget);

@@ -1,4 +1,4 @@
-//! Element types, shapes and `TensorProto`.
+//! Parses `TensorShapeProto` and `TensorProto`. Large tensors stay in the file.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,10 +16,10 @@ use crate::protobuf::Message;
 /// Tensors up to this size are read at once, so that shape arithmetic and loop counters never wait for the file.
 const SMALL_ELEMENTS: usize = 64;
 
-/// TensorFlow's own limit.
+/// The most axes that a declared shape may have, which is TensorFlow's own limit.
 const MAX_DECLARED_RANK: usize = 254;
 
-/// TensorFlow's names for its element types, in the order of their numbers. Quantised types are their integers.
+/// TensorFlow's names for its element types, in the order of their numbers. A quantised type maps to its integer type.
 const DATA_TYPES: [(&str, Option<DType>); 24] = [
     ("INVALID", None),
     ("FLOAT", Some(DType::F32)),
@@ -47,6 +47,7 @@ const DATA_TYPES: [(&str, Option<DType>); 24] = [
     ("UINT64", None),
 ];
 
+/// A value of TensorFlow's `DataType` enum, which may be a type that lowtide lacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct DataType(usize);
 
@@ -61,7 +62,8 @@ impl DataType {
         Self((if (100..200).contains(&number) { number - 100 } else { number }) as usize)
     }
 
-    /// The number of `DT_FLOAT` or its like. A type that is newer than the table gets one that is refused.
+    /// The number of a type name such as `DT_FLOAT`. A name that the table lacks maps to `DT_INVALID`, which is refused
+    /// on use.
     pub(super) fn number_of(name: &str) -> Option<usize> {
         let name = name.strip_prefix("DT_")?.trim_end_matches("_REF");
         Some(DATA_TYPES.iter().position(|(known, _)| *known == name).unwrap_or(0))
@@ -122,14 +124,15 @@ pub(crate) fn read_shape(mut message: Message) -> Result<PartialShape> {
     Ok(PartialShape(Some(sizes)))
 }
 
+/// A parsed `TensorProto`.
 #[derive(Clone)]
 pub(crate) enum Tensor {
     Whole(Constant),
-    /// The first elements. The last of them repeats to fill the shape.
+    /// Only the first elements are stored, and the last of them repeats to fill the shape.
     Repeating(Constant, Vec<usize>),
-    /// Only checkpoint keys and messages are ever needed, so long strings are left empty.
+    /// Strings are needed only as checkpoint keys and messages, so long ones are left empty.
     Strings(Arc<[Arc<str>]>),
-    /// An error only if the model needs the value.
+    /// A tensor that lowtide cannot read. The error is raised only if the model uses it.
     Unsupported(Error),
 }
 
@@ -165,7 +168,7 @@ impl Tensor {
         let given = if message.text().is_some() { spelled.count(dtype) } else { lists.count(dtype) };
         let given = given.min(ty.elements() as u64);
         let head = match message.text() {
-            // No elements at all stand for zeros.
+            // A tensor that stores no elements is all zeros.
             _ if given == 0 => vec![0; ty.bytes().min(dtype.size())].into(),
             Some(text) => spelled.elements(text, dtype, given)?,
             None => lists.elements(dtype, given)?,

@@ -1,5 +1,6 @@
-//! Rewrites protobuf's text format in the binary one, so that one set of readers serves both. The elements of tensors
-//! are only counted, and stay in the text.
+//! Translates protobuf's text format to the binary one, so that one set of parsers serves both.
+//!
+//! The elements of tensors are not translated. They are only counted, and stay in the text.
 
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Budget, Lease, Storage};
@@ -9,9 +10,9 @@ use super::schema::Kind;
 use super::spelled::{SPELLED_FIELD, Spelled};
 use crate::protobuf::{Message, Number};
 
-/// Protobuf's own limit.
+/// The largest text file, which is protobuf's own limit.
 const MAX_TEXT_BYTES: u64 = 2 << 30;
-/// Lengths are written after their content, into a varint of this fixed width.
+/// A length is only known after its content is written, so this many bytes are reserved for a padded varint.
 const LENGTH_BYTES: usize = 5;
 
 pub(super) fn to_binary(file: Storage, root: Kind, budget: &Budget) -> Result<Message> {
@@ -31,7 +32,7 @@ struct Rewriter<'a> {
     scanner: Scanner<'a>,
     budget: &'a Budget,
     binary: Vec<u8>,
-    /// For the capacity of `binary`.
+    /// Accounts for the capacity of `binary`.
     lease: Lease,
 }
 
@@ -103,7 +104,7 @@ impl Rewriter<'_> {
         self.write(&[value as u8])
     }
 
-    /// `bytes` are few.
+    /// Appends `bytes`, which must be fewer than the 1,024 that the buffer grows by.
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         if self.binary.capacity() - self.binary.len() < bytes.len() {

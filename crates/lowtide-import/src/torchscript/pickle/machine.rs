@@ -1,4 +1,7 @@
-//! The stack machine that a pickle is a program for, with the opcodes that PyTorch writes.
+//! Runs a pickle, which is a program for a small stack machine.
+//!
+//! Only the opcodes that PyTorch writes are implemented. Where Python would call a function, this builds an [`Item`]
+//! for the few functions that it knows, and refuses all others. Python's `pickletools` module documents the opcodes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,13 +15,13 @@ use crate::torchscript::lexer::MAX_NAME_BYTES;
 
 const MAX_OPCODES: usize = 1 << 22;
 
-/// Every item that `pickle` builds, and its top one. `lease` grows by their memory.
+/// Runs `pickle`, and returns every item that it builds and the index of its result. `lease` grows by their memory.
 pub(super) fn run(pickle: &[u8], budget: &Budget, lease: &mut Lease) -> Result<(Vec<Item>, ItemId)> {
     let (items, stack, marks, memo) = Default::default();
     let mut machine = Machine { items, budget, lease, bytes: pickle, stack, marks, memo };
     for _ in 0..MAX_OPCODES {
         budget.spend(8)?;
-        // For a place on the stack, and then in a container.
+        // This covers the item's slot on the stack, and later in a container.
         machine.lease.grow(16)?;
         match machine.take(1)?[0] {
             b'.' => return machine.pop().map(|top| (machine.items, top)),
@@ -94,7 +97,7 @@ impl<'a> Machine<'a> {
         })
     }
 
-    /// Adds to the list, dict or object below the operands.
+    /// Runs `APPEND`, `APPENDS`, `SETITEM`, `SETITEMS` or `BUILD`, which add to the container below their operands.
     fn extend(&mut self, opcode: u8) -> Result<()> {
         let added = match opcode {
             b'a' | b'b' => self.pop_last(1)?,
@@ -110,6 +113,7 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
+    /// Runs `REDUCE`, which in Python would call `function`.
     fn reduce(&mut self, function: ItemId, argument: ItemId) -> Result<ItemId> {
         let Item::Global(name) = &self.items[function] else { return Err(damaged("a call has no function")) };
         let arguments = if let Item::Tuple(items) = &self.items[argument] { &items[..] } else { &[] };
@@ -129,7 +133,7 @@ impl<'a> Machine<'a> {
         self.add(item)
     }
 
-    /// A persistent id: `("storage", class, key, device, elements)`.
+    /// Reads a persistent id, which PyTorch writes as `("storage", class, key, device, elements)`.
     fn storage(&mut self, id: ItemId) -> Result<Item> {
         let items = &self.items;
         let parts = if let Item::Tuple(parts) = &items[id] { parts.get(1..3) } else { None };
@@ -179,7 +183,7 @@ impl<'a> Machine<'a> {
 
     fn text(&mut self, size: usize) -> Result<Arc<str>> {
         let bytes = self.take(size)?;
-        // A byte that is not UTF-8 becomes three, which are then copied.
+        // An invalid byte becomes a replacement character of three bytes, and the result is then copied.
         self.budget.spend(size / 4)?;
         self.lease.grow(if str::from_utf8(bytes).is_ok() { size } else { 9 * size })?;
         Ok(String::from_utf8_lossy(bytes).into())

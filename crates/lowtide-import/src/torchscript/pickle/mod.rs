@@ -1,7 +1,7 @@
-//! Reads PyTorch's pickles into plain data. Nothing that a pickle names is ever run.
+//! Reads PyTorch's pickles as plain data. Nothing that a pickle names is ever run.
 //!
-//! Items refer to each other by index, so sharing, cycles and deep nesting cost nothing to build or drop. Most of what a
-//! pickle builds only describes its tensors, so just the items that its top one reaches are kept.
+//! Items refer to each other by index, so sharing, cycles and deep nesting need no recursion to build or drop. Most
+//! items only describe how to rebuild a tensor, so afterwards only those that the pickle's result reaches are kept.
 
 mod machine;
 
@@ -19,11 +19,12 @@ use crate::zip::Archive;
 /// An object with more attributes than this gets an index.
 const SEARCHED_ATTRIBUTES: usize = 32;
 
-/// The most steps of a tensor's path that its name has.
+/// The most components in the name of a tensor, such as `layer1.0.weight`.
 const MAX_PATH_STEPS: usize = 64;
 
 pub(super) type ItemId = usize;
 
+/// A value in a pickle.
 #[derive(Default)]
 pub(super) enum Item {
     #[default]
@@ -34,7 +35,7 @@ pub(super) enum Item {
     Str(Arc<str>),
     Tuple(Vec<ItemId>),
     List(Vec<ItemId>),
-    /// Keys and values alternate.
+    /// A dict, in which keys and values alternate.
     Dict(Vec<ItemId>),
     Global(Arc<str>),
     Object {
@@ -47,7 +48,8 @@ pub(super) enum Item {
     },
     /// The key of an entry in the archive, and the type of its elements.
     Storage(Arc<str>, DType),
-    /// A tensor's storage, offset, sizes and strides, until the whole pickle has been read and its name is known.
+    /// A tensor's storage, offset, sizes and strides. It becomes a `Tensor` once the whole pickle has been read, and
+    /// the tensor's name is known.
     View(Box<[ItemId; 4]>),
     Tensor(Box<StoredTensor>),
 }
@@ -68,7 +70,7 @@ impl Item {
 pub(super) struct Pickles {
     pub items: Vec<Item>,
     stored_bytes: u64,
-    /// The attributes of objects that have many, by their dicts.
+    /// A hash index for each large dict of attributes.
     indexes: HashMap<ItemId, HashMap<Arc<str>, ItemId>>,
 }
 
@@ -77,7 +79,7 @@ fn damaged(what: impl std::fmt::Display) -> Error {
 }
 
 impl Pickles {
-    /// Reads `NAME.pkl`, whose tensors are in the folder `NAME`, and gives its top item.
+    /// Reads `NAME.pkl`, whose tensors are in the folder `NAME`, and returns its root item.
     pub fn load(&mut self, archive: &Archive, name: &str) -> Result<ItemId> {
         let (budget, first) = (&archive.budget, self.items.len());
         let mut lease = budget.lease(0)?;
@@ -115,7 +117,7 @@ impl Pickles {
         if let Item::Dict(entries) = &self.items[id]
             && entries.len() > 2 * SEARCHED_ATTRIBUTES
         {
-            // Backwards, so that the first of two equal names stays, as in a search.
+            // The entries are inserted backwards, so that the first of two equal names wins, as in a linear search.
             let named = entries.chunks_exact(2).rev().filter_map(|pair| match &self.items[pair[0]] {
                 Item::Str(name) if name.len() <= MAX_NAME_BYTES => Some((name.clone(), pair[1])),
                 _ => None,
@@ -144,7 +146,7 @@ impl Pickles {
 /// A breadth-first walk over one pickle's items, which finds the shortest path to each.
 struct Walk {
     items: Vec<Item>,
-    /// The top item comes first.
+    /// The reached items in the order of the walk, starting with the root.
     steps: Vec<Step>,
     /// For each item that was reached, its position in `steps`.
     positions: Vec<Option<usize>>,
@@ -204,7 +206,7 @@ impl Walk {
         ints.ok_or_else(|| damaged("a tensor has no shape"))
     }
 
-    /// The items that were reached, numbered from `first`.
+    /// The items that were reached, renumbered from `first`.
     fn into_reached(self, first: ItemId) -> impl Iterator<Item = Item> {
         let Self { mut items, steps, positions } = self;
         steps.into_iter().map(move |step| {
