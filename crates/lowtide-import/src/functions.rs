@@ -112,12 +112,12 @@ pub(crate) fn selu(x: Term<'_>) -> Term<'_> {
 /// Converts `x` to `dtype` as the frameworks do on x86 processors. A float is converted to an integer type by way of
 /// i32, or of i64 if i32 is too narrow. NaN, and any number outside that intermediate type, becomes its lowest value.
 pub(crate) fn cast(builder: &mut Builder, x: NodeId, dtype: DType) -> Result<NodeId> {
-    let x = within_integers(builder, x, dtype)?;
+    let x = replace_out_of_range(builder, x, dtype)?;
     builder.cast(x, dtype)
 }
 
 /// The first step of [`cast`]: replaces the floats that the intermediate integer type cannot hold by its lowest value.
-pub(crate) fn within_integers(builder: &mut Builder, x: NodeId, dtype: DType) -> Result<NodeId> {
+pub(crate) fn replace_out_of_range(builder: &mut Builder, x: NodeId, dtype: DType) -> Result<NodeId> {
     if !(builder.dtype(x).is_float() && dtype.is_integer()) {
         return Ok(x);
     }

@@ -17,7 +17,7 @@
 //! | Modules | What they hold |
 //! |---|---|
 //! | `heap_size`, `program`, `disk` | The interface that every importer implements, and how it gets at files |
-//! | `inflate`, `zip`, `protobuf`, `listed` | Readers of the container formats |
+//! | `inflate`, `zip`, `protobuf`, `repeated` | Readers of the container formats |
 //! | `not_a_model`, `recognise`, `folder` | Which format a file has, and where a model's other files may lie |
 //! | `formula`, `functions`, `selection` | Lowerings that the frameworks share |
 //! | `aten` | PyTorch's operators, for both of its formats |
@@ -41,8 +41,6 @@ mod functions;
 mod heap_size;
 #[cfg(any(feature = "torch-export", feature = "torchscript"))]
 mod inflate;
-#[cfg(any(feature = "onnx", feature = "tensorflow"))]
-mod listed;
 mod not_a_model;
 #[cfg(feature = "onnx")]
 mod onnx;
@@ -51,6 +49,8 @@ mod program;
 #[cfg(any(feature = "onnx", feature = "tensorflow"))]
 mod protobuf;
 mod recognise;
+#[cfg(any(feature = "onnx", feature = "tensorflow"))]
+mod repeated;
 mod selection;
 #[cfg(feature = "tensorflow")]
 mod tensorflow;

@@ -9,7 +9,7 @@ use lowtide_error::Result;
 use lowtide_ir::{Budget, Builder, NodeId, Spent, Tree};
 
 use crate::heap_size::HeapSize;
-use crate::program::{Counted, Description, Files, ImportOptions, OperatorUse, Program};
+use crate::program::{Description, Files, ImportOptions, MeasuredProgram, OperatorUse, Program};
 use crate::recognise::{Format, recognise};
 
 /// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
@@ -35,7 +35,7 @@ pub fn open_within(
     Ok(Box::new(Parsed { program, spent, table_bytes }))
 }
 
-fn parse(path: &Path, files: &dyn Files, options: &ImportOptions, budget: &Budget) -> Result<Box<dyn Counted>> {
+fn parse(path: &Path, files: &dyn Files, options: &ImportOptions, budget: &Budget) -> Result<Box<dyn MeasuredProgram>> {
     match recognise(path, files, budget)? {
         #[cfg(feature = "torchscript")]
         Format::TorchScript(archive) => crate::torchscript::open(&archive, options),

@@ -47,9 +47,9 @@ pub trait Program: Send + Sync {
 }
 
 /// A [`Program`] that can also measure its heap memory. Importers return this.
-pub(crate) trait Counted: Program + HeapSize {}
+pub(crate) trait MeasuredProgram: Program + HeapSize {}
 
-impl<T: Program + HeapSize> Counted for T {}
+impl<T: Program + HeapSize> MeasuredProgram for T {}
 
 /// What a file says about itself.
 #[derive(Clone, Debug, Default, PartialEq)]

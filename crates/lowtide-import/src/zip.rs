@@ -122,10 +122,10 @@ impl Archive {
 
     /// The entry `name` as storage that stays in the file, even if it is compressed. `tensor` names it in errors.
     pub fn tensor(&self, name: &str, tensor: &str) -> Result<Storage> {
-        let (entry, shown) =
+        let (entry, label) =
             (self.entry(name)?, format!("tensor `{}` ({})", tensor.escape_debug(), name.escape_debug()));
-        let Some(mut inflater) = self.inflater(entry, &shown)? else { return self.stored(entry, shown) };
-        self.budget.hold(shown.len())?;
+        let Some(mut inflater) = self.inflater(entry, &label)? else { return self.stored(entry, label) };
+        self.budget.hold(label.len())?;
         self.listing.borrow_mut().grow(DECODER_BYTES)?;
         self.raw(entry)?.decoded(entry.position.uncompressed_size_hint(), &mut inflater)
     }
@@ -137,8 +137,8 @@ impl Archive {
         ensure!(size <= MAX_METADATA_BYTES, Model, "`{name}` has {size} bytes; the limit is {MAX_METADATA_BYTES}");
         self.budget.spend(256 + size as usize / 4)?;
         let lease = self.budget.lease(size as usize)?;
-        let (raw, shown) = (self.raw(entry)?, format!("`{name}`"));
-        let bytes = match self.inflater(entry, &shown)? {
+        let (raw, label) = (self.raw(entry)?, format!("`{name}`"));
+        let bytes = match self.inflater(entry, &label)? {
             Some(mut inflater) => {
                 let _state = self.budget.lease(INFLATER_BYTES)?;
                 raw.decode_now(entry.position.uncompressed_size_hint(), &mut inflater)?
@@ -146,7 +146,7 @@ impl Archive {
             None => {
                 let bytes = raw.to_vec()?;
                 if entry.crc.is_some_and(|crc| crc != crc32fast::hash(&bytes)) {
-                    return Err(damaged(format_args!("{shown} fails its checksum")));
+                    return Err(damaged(format_args!("{label} fails its checksum")));
                 }
                 bytes
             }
@@ -156,7 +156,7 @@ impl Archive {
 
     /// Registers the checksums of the unused entries too. Only uncompressed entries are registered, because the runtime
     /// can verify those for free while it copies the file.
-    pub fn expect_the_rest(&self) -> Result<()> {
+    pub fn verify_unused_entries(&self) -> Result<()> {
         let mut rest: Vec<_> = self.entries.iter().filter(|(_, entry)| !entry.is_used.get()).collect();
         rest.retain(|(_, entry)| entry.method == CompressionMethod::STORE && entry.crc.is_some());
         rest.sort_unstable_by_key(|(name, _)| *name);
@@ -186,23 +186,23 @@ impl Archive {
     }
 
     /// An uncompressed entry, with its checksum registered for the runtime to verify.
-    fn stored(&self, entry: &Entry, shown: String) -> Result<Storage> {
+    fn stored(&self, entry: &Entry, label: String) -> Result<Storage> {
         let raw = self.raw(entry)?;
         if let Some(crc) = entry.crc {
-            self.listing.borrow_mut().grow(CHECK_BYTES + shown.capacity())?;
-            raw.expect(Checksum::Crc32(crc), shown)?;
+            self.listing.borrow_mut().grow(CHECK_BYTES + label.capacity())?;
+            raw.expect(Checksum::Crc32(crc), label)?;
         }
         Ok(raw)
     }
 
     /// The decoder for a deflated entry, or `None` for an uncompressed one.
-    fn inflater(&self, entry: &Entry, shown: &str) -> Result<Option<Inflater>> {
+    fn inflater(&self, entry: &Entry, label: &str) -> Result<Option<Inflater>> {
         match entry.method {
             CompressionMethod::STORE => Ok(None),
             CompressionMethod::DEFLATE => {
-                Ok(Some(Inflater::new(entry.position.uncompressed_size_hint(), entry.crc, shown)))
+                Ok(Some(Inflater::new(entry.position.uncompressed_size_hint(), entry.crc, label)))
             }
-            other => bail!(Unsupported, "{shown} is compressed with {other}. Zip the archive again with deflate"),
+            other => bail!(Unsupported, "{label} is compressed with {other}. Zip the archive again with deflate"),
         }
     }
 }

@@ -10,7 +10,8 @@ use lowtide_ir::{Array, Builder, DType, Layout, NodeId, Scalar, ShapeText};
 use lowtide_ir::{Tree, resolve_axis};
 
 use super::dtype::{Priority, dtype_from_code, result_type};
-use super::{Tensor, Tensors, Value, value_dependent};
+use super::refusal::value_dependent;
+use super::tensors::{Tensor, Tensors, Value};
 use crate::functions;
 
 /// The most elements that are computed while tracing, to decide a shape or an index.
@@ -246,15 +247,15 @@ impl<'c, 'b> Call<'c, 'b> {
     }
 
     /// Wraps `node` as a new contiguous tensor.
-    pub fn dense_result(&mut self, node: NodeId) -> Value {
+    pub fn contiguous_result(&mut self, node: NodeId) -> Value {
         Value::Tensor(self.tensors.contiguous(node))
     }
 
     /// Wraps `node` as a new tensor that is contiguous if all tensor arguments are. Otherwise its strides are unknown.
-    pub fn fresh_result(&mut self, node: NodeId) -> Value {
+    pub fn out_of_place_result(&mut self, node: NodeId) -> Value {
         let is_contiguous = |tensor| self.tensors.layout(tensor).is_some_and(Layout::is_contiguous);
         if self.tensor_arguments().into_iter().all(is_contiguous) {
-            self.dense_result(node)
+            self.contiguous_result(node)
         } else {
             self.opaque_result(node)
         }
@@ -279,13 +280,13 @@ impl<'c, 'b> Call<'c, 'b> {
         };
         match operands.first().and_then(|&first| self.tensors.layout(first)).filter(orders_all).map(Layout::order) {
             Some(order) => Value::Tensor(self.tensors.create(node, Some(Layout::ordered(&shape, &order)))),
-            None => self.fresh_result(node),
+            None => self.out_of_place_result(node),
         }
     }
 
     /// Wraps several nodes as a tuple of new tensors.
     pub fn tuple_result(&mut self, nodes: &[NodeId]) -> Value {
-        Value::Tuple(nodes.iter().map(|&node| self.fresh_result(node)).collect())
+        Value::Tuple(nodes.iter().map(|&node| self.out_of_place_result(node)).collect())
     }
 
     fn tensor_arguments(&self) -> Vec<Tensor> {

@@ -3,6 +3,8 @@
 use lowtide_error::{Result, bail};
 use lowtide_ir::DType;
 
+use super::refusal::EXPORT_UNQUANTISED;
+
 /// The values of `c10::ScalarType` that lowtide has a type for.
 const CODES: [(i64, DType); 12] = {
     use DType::*;
@@ -26,7 +28,7 @@ pub(crate) fn dtype_from_code(code: i64) -> Result<DType> {
     match (CODES.iter().find(|(known, _)| *known == code), code) {
         (Some((_, dtype)), _) => Ok(*dtype),
         (_, 8..=10) => bail!(Unsupported, "the model uses complex numbers. Express them as pairs of real tensors"),
-        (_, 12..=14 | 16 | 17) => bail!(Unsupported, "the model is quantised. {}", super::EXPORT_UNQUANTISED),
+        (_, 12..=14 | 16 | 17) => bail!(Unsupported, "the model is quantised. {EXPORT_UNQUANTISED}"),
         _ => bail!(Unsupported, "the model uses PyTorch's element type {code}. Convert it to float32 before export"),
     }
 }

@@ -1,9 +1,9 @@
-//! Shorthands that evaluate an elementwise [`formula`](crate::formula) on the arguments of a [`Call`].
+//! Shorthands that evaluate an elementwise [`formula`] on the arguments of a [`Call`].
 
 use lowtide_error::Result;
 use lowtide_ir::{DType, NodeId};
 
-use super::Call;
+use super::call::Call;
 use super::dtype::floating;
 use crate::formula::{self, Term, widened};
 

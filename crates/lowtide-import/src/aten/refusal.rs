@@ -47,8 +47,10 @@ pub(crate) fn reject_renaming(options: &crate::program::ImportOptions) -> Result
 
 /// The error for a model that changes itself. `what` continues the sentence "the model ...".
 pub(crate) fn keeps_state(what: std::fmt::Arguments<'_>) -> Error {
-    error!(Unsupported, "the model {what}, so it keeps state between calls")
-        .with_remedy("If it was saved in training mode, call `model.eval()` and export it again. Otherwise pass the state in as arguments and return it among the results")
+    error!(Unsupported, "the model {what}, so it keeps state between calls").with_remedy(
+        "If it was saved in training mode, call `model.eval()` and export it again. Otherwise \
+         pass the state in as arguments and return it among the results",
+    )
 }
 
 /// The error for `autocast` on the CPU. Autocast blocks for other devices are ignored, as PyTorch ignores them on a

@@ -10,7 +10,7 @@
 //! | `name:i`, `:n`, `:b`, `:s`, `:L` | It must be `None`, or an int, a number, a bool, a string or a list |
 //! | `..` | The options of tensor factories: `dtype`, `layout`, `device` and `pin_memory` |
 
-use super::Value;
+use super::tensors::Value;
 
 const TENSOR_OPTIONS: &str = "dtype:i=None layout:i=None device:s=None pin_memory=None";
 

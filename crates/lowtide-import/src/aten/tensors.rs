@@ -9,10 +9,10 @@
 
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::inverse_permutation;
-use lowtide_ir::{Budget, Builder, Constant, DType, Layout, NodeId, Op, ShapeText, Span, Storage};
+use lowtide_ir::{Budget, Builder, Constant, DType, Layout, NodeId, Op, ShapeText, Span, Storage, Tree};
 
 use super::dtype::category;
-use super::keeps_state;
+use super::refusal::keeps_state;
 use crate::heap_size::heap_size;
 
 /// How many more elements a stored view may have than its storage, by repeating some.
@@ -21,6 +21,9 @@ const MAX_REPEATED_ELEMENTS: u64 = 1 << 24;
 /// A handle to a tensor. Two handles are equal when Python's `is` would be true.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tensor(usize);
+
+/// An argument or result of an operator. Devices are strings, and element types are TorchScript's integer codes.
+pub(crate) type Value = Tree<Tensor>;
 
 /// A parameter, buffer or constant of a model file.
 #[derive(Clone, Debug)]
@@ -57,8 +60,8 @@ impl StoredTensor {
         ensure!(
             layout.elements() as u64 <= available + MAX_REPEATED_ELEMENTS,
             Unsupported,
-            "a stored tensor of type {} repeats its {available} elements, past the limit of {MAX_REPEATED_ELEMENTS} more. \
-             Expand it in `forward` instead",
+            "a stored tensor of type {} repeats its {available} elements, past the limit of {MAX_REPEATED_ELEMENTS} \
+             more. Expand it in `forward` instead",
             constant.ty()
         );
         if !constant.reads_storage() {
@@ -75,7 +78,7 @@ struct View {
     /// The index of the view that this one was taken from, and the operation that took it.
     parent: Option<Box<(usize, Op)>>,
     base: usize,
-    family: usize,
+    alias_set: usize,
     /// The view's value when its alias set was at `version`. It is stale if the set has been written to since.
     node: NodeId,
     version: u32,
@@ -83,7 +86,7 @@ struct View {
 }
 
 /// The views that may share memory with one another.
-struct Family {
+struct AliasSet {
     /// The number of writes so far.
     version: u32,
     /// Whether the memory belongs to the model. A write to it would outlast the call, and is refused.
@@ -96,18 +99,18 @@ pub(crate) struct Tensors<'a> {
     /// For each [`Tensor`], the index of its view. In-place view operators such as `unsqueeze_` change it.
     identities: Vec<usize>,
     views: Vec<View>,
-    families: Vec<Family>,
+    alias_sets: Vec<AliasSet>,
 }
 
 impl<'a> Tensors<'a> {
     pub fn new(builder: &'a mut Builder) -> Self {
-        Self { builder, identities: Vec::new(), views: Vec::new(), families: Vec::new() }
+        Self { builder, identities: Vec::new(), views: Vec::new(), alias_sets: Vec::new() }
     }
 
     /// Creates a tensor that has memory of its own.
     pub fn create(&mut self, node: NodeId, layout: Option<Layout>) -> Tensor {
-        self.families.push(Family { version: 0, stored: false });
-        self.add_base(node, layout, self.families.len() - 1)
+        self.alias_sets.push(AliasSet { version: 0, stored: false });
+        self.add_base(node, layout, self.alias_sets.len() - 1)
     }
 
     pub fn contiguous(&mut self, node: NodeId) -> Tensor {
@@ -116,31 +119,31 @@ impl<'a> Tensors<'a> {
 
     pub fn stored(&mut self, stored: &StoredTensor) -> Tensor {
         let node = self.builder.constant(stored.constant.clone());
-        self.families.push(Family { version: 0, stored: true });
-        self.add_base(node, Some(stored.layout.clone()), self.families.len() - 1)
+        self.alias_sets.push(AliasSet { version: 0, stored: true });
+        self.add_base(node, Some(stored.layout.clone()), self.alias_sets.len() - 1)
     }
 
     /// Marks the tensor as part of the model, so that later writes to it are refused.
     pub fn make_stored(&mut self, tensor: Tensor) {
-        let family = self.view_of(tensor).family;
-        self.families[family].stored = true;
+        let alias_set = self.view_of(tensor).alias_set;
+        self.alias_sets[alias_set].stored = true;
     }
 
     /// Creates a tensor that may share memory with `source` in a way that is not tracked.
     pub fn possible_alias(&mut self, source: Tensor, node: NodeId, layout: Option<Layout>) -> Tensor {
-        self.add_base(node, layout, self.view_of(source).family)
+        self.add_base(node, layout, self.view_of(source).alias_set)
     }
 
     /// Creates the view `op` of `source`. Only `Reshape` and `Broadcast` use `shape`, which is the result's shape.
     pub fn view(&mut self, source: Tensor, op: Op, shape: &[usize]) -> Result<Tensor> {
         let operand = self.read(source)?;
         let node = apply_view(self.builder, operand, &op, shape)?;
-        let View { base, family, version, ref layout, .. } = *self.view_of(source);
+        let View { base, alias_set, version, ref layout, .. } = *self.view_of(source);
         let layout = layout.as_ref().and_then(|layout| layout.view(&op, self.builder.shape(node)));
         Ok(self.add(View {
             parent: Some(Box::new((self.identities[source.0], op))),
             base,
-            family,
+            alias_set,
             node,
             version,
             layout,
@@ -167,7 +170,7 @@ impl<'a> Tensors<'a> {
     }
 
     pub fn share_memory(&self, a: Tensor, b: Tensor) -> bool {
-        self.view_of(a).family == self.view_of(b).family
+        self.view_of(a).alias_set == self.view_of(b).alias_set
     }
 
     /// Makes `tensor` refer to the same view as `other`.
@@ -179,7 +182,7 @@ impl<'a> Tensors<'a> {
     pub fn read(&mut self, tensor: Tensor) -> Result<NodeId> {
         self.builder.budget().spend(2)?;
         let mut at = self.identities[tensor.0];
-        let version = self.families[self.views[at].family].version;
+        let version = self.alias_sets[self.views[at].alias_set].version;
         let mut stale = Vec::new();
         while self.views[at].version != version {
             let Some((parent, op)) = self.views[at].parent.as_deref() else {
@@ -210,20 +213,26 @@ impl<'a> Tensors<'a> {
         self.require_writable(target)?;
         let node = self.read(source)?;
         let node = self.builder.cast(node, to)?;
-        let (given, held) = (self.shape(source), self.shape(target));
-        if given == held {
+        let (given, existing) = (self.shape(source), self.shape(target));
+        if given == existing {
             return self.write(target, node);
         }
-        ensure!(resize, Input, "a result of shape {} does not fit in place in {}", ShapeText(given), ShapeText(held));
-        let family = self.view_of(target).family;
-        self.families[family].version += 1;
-        let resized = self.add_base(node, None, family);
+        ensure!(
+            resize,
+            Input,
+            "a result of shape {} does not fit in place in {}",
+            ShapeText(given),
+            ShapeText(existing)
+        );
+        let alias_set = self.view_of(target).alias_set;
+        self.alias_sets[alias_set].version += 1;
+        let resized = self.add_base(node, None, alias_set);
         self.rebind(target, resized);
         Ok(())
     }
 
     fn require_writable(&self, tensor: Tensor) -> Result<()> {
-        let is_stored = self.families[self.view_of(tensor).family].stored;
+        let is_stored = self.alias_sets[self.view_of(tensor).alias_set].stored;
         if is_stored {
             Err(keeps_state(format_args!("writes to one of its own parameters or buffers")))
         } else {
@@ -235,10 +244,10 @@ impl<'a> Tensors<'a> {
         // Reading brings every view in the chain up to date, which the loop below relies on.
         self.read(target)?;
         let mut at = self.identities[target.0];
-        let family = &mut self.families[self.views[at].family];
-        family.version += 1;
+        let alias_set = &mut self.alias_sets[self.views[at].alias_set];
+        alias_set.version += 1;
         loop {
-            (self.views[at].node, self.views[at].version) = (node, family.version);
+            (self.views[at].node, self.views[at].version) = (node, alias_set.version);
             let Some((parent, op)) = self.views[at].parent.as_deref() else { return Ok(()) };
             self.builder.budget().spend(32)?;
             node = undo_view(self.builder, self.views[*parent].node, op, node)?;
@@ -250,9 +259,9 @@ impl<'a> Tensors<'a> {
         &self.views[self.identities[tensor.0]]
     }
 
-    fn add_base(&mut self, node: NodeId, layout: Option<Layout>, family: usize) -> Tensor {
-        let version = self.families[family].version;
-        self.add(View { parent: None, base: self.views.len(), family, node, version, layout })
+    fn add_base(&mut self, node: NodeId, layout: Option<Layout>, alias_set: usize) -> Tensor {
+        let version = self.alias_sets[alias_set].version;
+        self.add(View { parent: None, base: self.views.len(), alias_set, node, version, layout })
     }
 
     fn add(&mut self, view: View) -> Tensor {

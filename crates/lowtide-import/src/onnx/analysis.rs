@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::model::{Graph, Model, Node};
+use super::ops;
 use crate::program::OperatorUse;
 
 /// Identifies a value by the number of its function (0 for the main graph) and its name.
@@ -57,11 +58,11 @@ impl<'m> Analysis<'m> {
             by_kind.entry(&node.kind).or_default().push((scope, node));
         }
         let describe = |(name, uses): (&str, Vec<(usize, &'m Node)>)| {
-            let is_refused = |node: &Node| node.operator.is_none_or(|operator| operator.check(node).is_err());
+            let is_refused = |node: &Node| ops::entry(node).is_none_or(|operator| operator.check(node).is_err());
             let refused = uses.iter().find(|(_, node)| is_refused(node));
-            let needed = uses
-                .iter()
-                .filter_map(|&(scope, node)| Some((scope, node.inputs.get(node.operator?.constant_only?)?.as_str())));
+            let needed = uses.iter().filter_map(|&(scope, node)| {
+                Some((scope, node.inputs.get(ops::entry(node)?.constant_only?)?.as_str()))
+            });
             let supported = refused.is_none() && !self.sources(needed.collect()).into_iter().any(&is_data);
             OperatorUse { name: name.to_owned(), supported, location: refused.unwrap_or(&uses[0]).1.name.to_string() }
         };
@@ -78,7 +79,7 @@ impl<'m> Analysis<'m> {
             pending.extend(self.copies.get(&key).into_iter().flatten());
             for &index in self.producers.get(&key).into_iter().flatten().filter(|&&index| expanded.insert(index)) {
                 let (scope, node) = self.nodes[index];
-                let shape_only = node.operator.and_then(|operator| operator.shape_only);
+                let shape_only = ops::entry(node).and_then(|operator| operator.shape_only);
                 let read = node.inputs.iter().enumerate().filter(|(position, _)| Some(*position) != shape_only);
                 pending.extend(read.map(|(_, name)| (scope, name.as_str())));
             }
@@ -88,8 +89,9 @@ impl<'m> Analysis<'m> {
 
     fn visit(&mut self, index: usize) {
         let (scope, node) = self.nodes[index];
-        let fixed = node.operator.map_or(&[][..], |operator| operator.fixed);
-        self.deciding.extend(fixed.iter().filter_map(|&at| node.inputs.get(at)).map(|name| (scope, name.as_str())));
+        let static_inputs = ops::entry(node).map_or(&[][..], |operator| operator.static_inputs);
+        self.deciding
+            .extend(static_inputs.iter().filter_map(|&at| node.inputs.get(at)).map(|name| (scope, name.as_str())));
         if let Some(function) = self.model.function(node) {
             let next = self.functions.len() + 1;
             let inner = *self.functions.entry(&node.kind).or_insert(next);

@@ -11,9 +11,9 @@
 
 mod analysis;
 mod call;
-mod control;
 mod external;
 mod model;
+mod operator;
 mod ops;
 mod parse;
 mod schedule;
@@ -36,7 +36,7 @@ use trace::{Scope, Tracer};
 
 use crate::folder::ModelFolder;
 use crate::heap_size::heap_size;
-use crate::program::{Counted, Description, Files, ImportOptions, OperatorUse, Program};
+use crate::program::{Description, Files, ImportOptions, MeasuredProgram, OperatorUse, Program};
 use crate::protobuf::Message;
 
 /// The opsets that lowtide reads. A later one may change what an operator means, so it is refused until the lowerings
@@ -45,7 +45,7 @@ const OPSETS: RangeInclusive<i64> = 7..=29;
 
 /// The names of the ONNX operators that lowtide can trace, sorted.
 pub fn supported_operators() -> Vec<&'static str> {
-    let mut names: Vec<_> = ops::all().map(|operator| operator.name).collect();
+    let mut names: Vec<_> = ops::all().map(|(_, operator)| operator.name).collect();
     names.sort_unstable();
     names
 }
@@ -56,7 +56,7 @@ pub(crate) fn open(
     files: &dyn Files,
     options: &ImportOptions,
     budget: &Budget,
-) -> Result<Box<dyn Counted>> {
+) -> Result<Box<dyn MeasuredProgram>> {
     let tensors = TensorReader::new(ModelFolder::new(path, files));
     let mut model = Parser::new(tensors, options.inputs.is_some() || options.outputs.is_some())
         .model(Message::new(file, budget))?;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use lowtide_error::Result;
 use lowtide_ir::{Constant, DType};
 
-use super::ops::Operator;
 use crate::heap_size::{HeapSize, heap_size};
 use crate::program::Dimension;
 
@@ -58,11 +57,18 @@ pub struct Declared {
     pub optional: bool,
 }
 
+/// The position of an operator's entry in the tables. It is looked up by name once, when the node is parsed.
+#[derive(Clone, Copy)]
+pub struct OperatorId {
+    pub family: u16,
+    pub row: u16,
+}
+
 pub struct Node {
     /// The operator's name, prefixed with its domain unless that is the standard one.
     pub kind: String,
     /// The operator's table entry, if lowtide has one.
-    pub operator: Option<&'static Operator>,
+    pub operator: Option<OperatorId>,
     pub name: Arc<str>,
     /// An empty name stands for an input that is left out, or an output that nothing uses.
     pub inputs: Vec<String>,

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use lowtide_error::{Result, error};
 
-use super::model::{Attribute, Declared, Function, Graph, Model, Node};
-use super::ops::{self, Operator};
+use super::model::{Attribute, Declared, Function, Graph, Model, Node, OperatorId};
+use super::ops;
 use super::schedule::{lease_tables, schedule};
 use super::tensor::{TensorReader, element_type};
 use crate::program::Dimension;
@@ -17,13 +17,13 @@ const NAME_BYTES: usize = 24;
 
 pub struct Parser<'a> {
     tensors: TensorReader<'a>,
-    operators: HashMap<&'static str, &'static Operator>,
+    operators: HashMap<&'static str, OperatorId>,
     keep_intermediates: bool,
 }
 
 impl<'a> Parser<'a> {
     pub fn new(tensors: TensorReader<'a>, keep_intermediates: bool) -> Self {
-        Self { tensors, operators: ops::all().map(|operator| (operator.name, operator)).collect(), keep_intermediates }
+        Self { tensors, operators: ops::all().map(|(id, operator)| (operator.name, id)).collect(), keep_intermediates }
     }
 
     /// Parses a `ModelProto`. The main graph is left unscheduled, because the user may still choose its inputs and

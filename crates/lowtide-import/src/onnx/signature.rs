@@ -67,13 +67,13 @@ pub fn describe(declared: &Declared, reaches_shape: bool) -> Parameter {
         dtype,
         shape: declared.shape.clone().filter(|_| !declared.sequence),
         optional: declared.optional,
-        decides_shape: reaches_shape && !declared.sequence && is_argument(dtype, declared.shape.as_deref()),
+        decides_shape: reaches_shape && !declared.sequence && may_be_static(dtype, declared.shape.as_deref()),
     }
 }
 
 /// Whether an input is small enough to be a size, a scale or a flag, and so may be traced as a constant. An image is
 /// not, because the model would be planned again for every call. A model whose shapes depend on one is refused.
-fn is_argument(dtype: Option<DType>, shape: Option<&[Dimension]>) -> bool {
+fn may_be_static(dtype: Option<DType>, shape: Option<&[Dimension]>) -> bool {
     const MAX_ELEMENTS: usize = 64;
     let is_whole = dtype.is_some_and(|dtype| !dtype.is_float());
     match shape {

@@ -6,8 +6,8 @@ use lowtide_ir::{Array, Constant, DType, Layout, TensorType};
 use super::external::{ExternalData, Location};
 use super::model::Tensor;
 use crate::folder::ModelFolder;
-use crate::listed::Lists;
 use crate::protobuf::{Field, Message, Number};
+use crate::repeated::RepeatedFields;
 
 /// Tensors up to this size are read at once, so that tracing can compute shapes from them without touching the file.
 const MAX_LITERAL_ELEMENTS: usize = 16;
@@ -69,7 +69,8 @@ impl<'a> TensorReader<'a> {
 
     /// Reads a `TensorProto`, and returns its name and value.
     pub fn read(&mut self, mut message: Message) -> Result<(String, Tensor)> {
-        let (mut name, mut fields, mut lists) = (String::new(), Fields::default(), Lists::new(&message, listed_in));
+        let (mut name, mut fields, mut lists) =
+            (String::new(), Fields::default(), RepeatedFields::new(&message, field_encoding));
         while let Some(field) = message.next_field()? {
             match field.number {
                 1 => field.push_ints(&mut fields.sizes)?,
@@ -101,7 +102,7 @@ impl<'a> TensorReader<'a> {
         Ok((name, Err(refusal)))
     }
 
-    fn constant(&mut self, fields: &Fields, lists: &Lists) -> Tensor {
+    fn constant(&mut self, fields: &Fields, lists: &RepeatedFields) -> Tensor {
         let shape: Result<Vec<usize>, _> = fields.sizes.iter().map(|&size| usize::try_from(size)).collect();
         let shape = shape.map_err(|_| error!(Model, "its shape has a negative size. Export the model again"))?;
         let dtype = element_type(fields.code)?;
@@ -129,7 +130,7 @@ impl<'a> TensorReader<'a> {
 }
 
 /// The encodings of `TensorProto`'s repeated fields: `float_data`, `double_data`, and the three lists of integers.
-fn listed_in(field: u32) -> Option<Number> {
+fn field_encoding(field: u32) -> Option<Number> {
     match field {
         4 => Some(Number::Float),
         10 => Some(Number::Double),

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp, Builder, DType, NodeId, UnaryOp};
 
-use super::MAX_NESTING;
+use super::body::MAX_NESTING;
 use super::value::depends_on_values;
 
 /// The innermost side of an undecided branch that a node lies in, or none at the top level.

@@ -82,9 +82,9 @@ impl<'a> Bundle<'a> {
         let sizes = shape.complete().ok_or_else(|| error!(Model, "{key} has the incomplete shape {shape}"))?;
         let content = self.shard(shard)?.window(offset, size)?;
         if let Some(crc) = crc {
-            let shown = format!("variable `{}` ({})", name.escape_debug(), key.escape_debug());
-            self.lease.grow(160 + shown.capacity())?;
-            content.expect(Checksum::Crc32c(crc), shown)?;
+            let label = format!("variable `{}` ({})", name.escape_debug(), key.escape_debug());
+            self.lease.grow(160 + label.capacity())?;
+            content.expect(Checksum::Crc32c(crc), label)?;
         }
         stored_tensor(content, TensorType::new(dtype, sizes)?).map(Tensor::Whole)
     }

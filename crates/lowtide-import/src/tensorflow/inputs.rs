@@ -5,16 +5,16 @@ use std::collections::HashMap;
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Builder, DType, NodeId, Scalar, ShapeText, Tree};
 
-use super::decisive::decisive_arguments;
-use super::link::Body;
+use super::body::Body;
 use super::proto::{NodeDef, PartialShape, Reference, TensorInfo};
+use super::static_inputs::static_arguments;
 use crate::heap_size::heap_size;
 use crate::program::{Dimension, Parameter};
 
 /// Graphs up to this version write an unknown shape in the same way as a scalar's shape.
 const LAST_WITHOUT_SCALAR_PLACEHOLDERS: i64 = 21;
 /// The longest vector of floats that may be traced as a constant, such as a pair of scales.
-const MAX_SETTING_FLOATS: usize = 8;
+const MAX_STATIC_FLOATS: usize = 8;
 
 pub(super) struct Input {
     pub name: String,
@@ -36,7 +36,7 @@ impl Input {
             (data_type, shape) = declared.map_err(|error| error.at(node))?;
             ensure!(Reference::parse(&tensor).index == 0, Input, "{node} has no output {tensor}");
         }
-        if producer <= LAST_WITHOUT_SCALAR_PLACEHOLDERS && shape.admits(&[]) {
+        if producer <= LAST_WITHOUT_SCALAR_PLACEHOLDERS && shape.is_compatible_with(&[]) {
             shape = PartialShape(None);
         }
         let dtype = data_type.map(|data_type| data_type.dtype()).transpose().map_err(|error| {
@@ -80,7 +80,7 @@ impl Input {
             ensure!(dtype == given.dtype, Input, "input {name} must be {dtype}, but was given {}", given.dtype);
         }
         ensure!(
-            shape.admits(&given.shape),
+            shape.is_compatible_with(&given.shape),
             Input,
             "input {name} must have shape {shape}, but was given {}",
             ShapeText(&given.shape)
@@ -90,9 +90,9 @@ impl Input {
 
     /// Whether the input is small enough to be a size, a count or a flag, and so may be traced as a constant. An image
     /// is not, because the model would be traced again for every call.
-    fn could_be_setting(&self) -> bool {
+    fn may_be_static(&self) -> bool {
         match (self.dtype, self.shape.0.as_deref()) {
-            (Some(dtype), Some([size])) if dtype.is_float() => size.is_some_and(|size| size <= MAX_SETTING_FLOATS),
+            (Some(dtype), Some([size])) if dtype.is_float() => size.is_some_and(|size| size <= MAX_STATIC_FLOATS),
             (Some(DType::U8), None) => false,
             (Some(dtype), None) => !dtype.is_float(),
             (_, Some([] | [_] | [Some(..=8), Some(2)])) => true,
@@ -132,9 +132,9 @@ pub(super) fn connect(inputs: &mut Vec<Input>, is_open: bool, bodies: &mut [Body
         };
         (node.argument, inputs[index].is_used) = (Some(index), true);
     }
-    if inputs.iter().any(Input::could_be_setting) {
-        for index in decisive_arguments(bodies) {
-            inputs[index].decides_shape = inputs[index].could_be_setting();
+    if inputs.iter().any(Input::may_be_static) {
+        for index in static_arguments(bodies) {
+            inputs[index].decides_shape = inputs[index].may_be_static();
         }
     }
     Ok(())

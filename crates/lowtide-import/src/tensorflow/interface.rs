@@ -13,7 +13,7 @@ use crate::program::ImportOptions;
 /// The most names that an error lists.
 const MAX_LISTED: usize = 12;
 /// Limits the total size of the output names, when they are found from unused tensors.
-const MAX_LOOSE_BYTES: usize = 4 << 20;
+const MAX_OUTPUT_NAME_BYTES: usize = 4 << 20;
 
 /// The chosen inputs and outputs.
 pub(super) struct Interface {
@@ -33,7 +33,7 @@ impl Interface {
         let mut outputs = select(&nodes, &signature.outputs, options.outputs.as_deref(), "output")?;
         if chosen.is_none() && options.outputs.is_none() {
             let named = |tensor: String| (tensor.clone(), TensorInfo { tensor, ..TensorInfo::default() });
-            outputs = loose_ends(&meta.graph, &nodes)?.into_iter().map(named).collect();
+            outputs = unused_tensors(&meta.graph, &nodes)?.into_iter().map(named).collect();
         }
         ensure!(!outputs.is_empty(), Input, "the model has no outputs. Name them with `outputs`");
         let mut inputs = Vec::new();
@@ -118,7 +118,7 @@ pub(super) fn list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 
 /// The default outputs of a bare graph: the tensors that nothing uses, except for leftovers of freezing and control
 /// flow.
-fn loose_ends(graph: &GraphDef, nodes: &HashMap<&str, &NodeDef>) -> Result<Vec<String>> {
+fn unused_tensors(graph: &GraphDef, nodes: &HashMap<&str, &NodeDef>) -> Result<Vec<String>> {
     ensure!(!graph.nodes.is_empty(), Model, "the file holds no graph. It is damaged or not a model: export it again");
     if let Some(variable) = graph.nodes.iter().find(|node| variables::is_variable(node)) {
         // In a training graph the unused tensors are gradients and savers, which would be useless as outputs.
@@ -149,7 +149,7 @@ fn loose_ends(graph: &GraphDef, nodes: &HashMap<&str, &NodeDef>) -> Result<Vec<S
     let (mut ends, mut bytes) = (Vec::new(), 0);
     for node in unused.filter(|node| rank(node) == best) {
         bytes += ops::output_count(node) * (64 + node.name.len());
-        ensure!(bytes <= MAX_LOOSE_BYTES, Input, "the graph has too many loose ends. Name its `outputs`");
+        ensure!(bytes <= MAX_OUTPUT_NAME_BYTES, Input, "the graph has too many loose ends. Name its `outputs`");
         ends.extend(tensors(node));
     }
     Ok(ends)

@@ -7,51 +7,13 @@ use std::mem;
 use lowtide_error::{Result, ensure, error};
 use lowtide_ir::Budget;
 
-use super::ops::{self, Control, Lowering, Operator};
+use super::body::{Body, Edge, Node};
+use super::ops::{self, Control};
 use super::proto::{FunctionDef, Library, NodeDef, Reference};
-use super::schedule::{self, Frame};
-use crate::heap_size::heap_size;
+use super::schedule;
 
 /// How many `Identity` and `Switch` nodes are followed in search of an assertion's message.
 const MAX_TEXT_HOPS: usize = 8;
-
-/// One output of one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Edge {
-    pub node: usize,
-    pub output: usize,
-}
-
-/// A node whose inputs have been resolved.
-pub(super) struct Node {
-    /// The node as it was parsed, without its `inputs`.
-    pub def: NodeDef,
-    /// Its table entry, or `None` if lowtide lacks the operator.
-    pub operator: Option<&'static Operator>,
-    pub inputs: Vec<Edge>,
-    /// Its control dependencies, which run first. If one lies in a branch that is not taken, so does this node.
-    pub after: Vec<usize>,
-    /// The bodies that it calls: a loop's condition and body, or the branches in the order of their selectors.
-    pub callees: Vec<usize>,
-    /// The index of the argument that replaces this node, if that argument is given.
-    pub argument: Option<usize>,
-}
-
-impl Node {
-    pub fn control(&self) -> Option<Control> {
-        let Lowering::Control(control) = self.operator?.lowering else { return None };
-        Some(control)
-    }
-}
-
-/// The main graph or one function, ready to be traced.
-pub(super) struct Body {
-    /// The nodes, in the file's order.
-    pub nodes: Vec<Node>,
-    /// The order to run them in. The first frame is the body itself, and the others are its loops.
-    pub frames: Vec<Frame>,
-    pub results: Vec<Edge>,
-}
 
 /// Links `graph`, and every function that it may call. The graph's body comes first.
 ///
@@ -68,17 +30,6 @@ pub(super) fn link(graph: FunctionDef, library: &Library, budget: &Budget) -> Re
         bodies.push(linker.body(function).map_err(|error| error.at(format_args!("function {name}")))?);
     }
     Ok(bodies)
-}
-
-/// For each body, the body and node of every call to it.
-pub(super) fn callers(bodies: &[Body]) -> Vec<Vec<(usize, usize)>> {
-    let mut callers = vec![Vec::new(); bodies.len()];
-    for (caller, body) in bodies.iter().enumerate() {
-        for (position, node) in body.nodes.iter().enumerate() {
-            node.callees.iter().for_each(|&callee| callers[callee].push((caller, position)));
-        }
-    }
-    callers
 }
 
 struct Linker<'a> {
@@ -224,10 +175,4 @@ fn callee_names(node: &Node) -> Result<Vec<&str>> {
         Some(Control::Case) => def.texts("branches")?.iter().map(String::as_str).collect(),
         _ => Vec::new(),
     })
-}
-
-heap_size! {
-    Body { nodes, frames, results }
-    Node { def, inputs, after, callees }
-    Edge {}
 }

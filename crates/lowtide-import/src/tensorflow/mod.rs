@@ -10,15 +10,16 @@
 //! 5. [`static_inputs`], [`inputs`] and [`interface`] choose and describe the inputs and outputs.
 //! 6. [`branches`] and [`trace`] run the graph.
 
+mod body;
 mod branches;
 mod bundle;
-mod decisive;
 mod inputs;
 mod interface;
 mod link;
 mod ops;
 mod proto;
 mod schedule;
+mod static_inputs;
 mod table;
 mod trace;
 mod value;
@@ -26,9 +27,9 @@ mod variables;
 
 use std::collections::{BTreeMap, HashSet};
 
+use body::{Body, Node};
 use inputs::Input;
 use interface::Interface;
-use link::{Body, Node};
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Budget, Builder, NodeId, Tree};
 pub use ops::supported_operators;
@@ -37,11 +38,8 @@ use value::Value;
 
 use crate::folder::ModelFolder;
 use crate::heap_size::heap_size;
-use crate::program::{Counted, Description, Files, ImportOptions, OperatorUse, Parameter, Program};
+use crate::program::{Description, Files, ImportOptions, MeasuredProgram, OperatorUse, Parameter, Program};
 use crate::recognise::TensorFlowFile;
-
-/// How deeply calls, branches and loops may nest. Tracing recurses once for each level.
-const MAX_NESTING: usize = 48;
 
 struct TensorFlowProgram {
     description: Description,
@@ -55,7 +53,7 @@ pub(crate) fn open(
     files: &dyn Files,
     options: &ImportOptions,
     budget: &Budget,
-) -> Result<Box<dyn Counted>> {
+) -> Result<Box<dyn MeasuredProgram>> {
     let meta = proto::read(source, budget)?;
     let Interface { mut inputs, is_open, outputs, signature } = Interface::choose(&meta, options)?;
     let sources = variables::Sources::find(&meta)?;

@@ -8,30 +8,8 @@ use std::collections::HashMap;
 
 use lowtide_error::{Result, ensure, error};
 
-use super::MAX_NESTING;
-use super::link::{Edge, Node};
+use super::body::{Edge, Frame, MAX_NESTING, Node, Step};
 use super::ops::Control;
-use crate::heap_size::heap_size;
-
-/// One step of a frame: a node, or a nested loop by the index of its frame.
-#[derive(Clone, Copy)]
-pub(super) enum Step {
-    Node(usize),
-    Loop(usize),
-}
-
-/// The steps of a whole body, or of one iteration of a loop.
-#[derive(Default)]
-pub(super) struct Frame {
-    pub steps: Vec<Step>,
-    /// The `Enter` nodes whose values are for the first iteration only.
-    pub initial: Vec<usize>,
-    /// The `NextIteration` nodes.
-    pub carried: Vec<usize>,
-    pub exits: Vec<usize>,
-    parent: usize,
-    depth: usize,
-}
 
 /// Returns the frames of a body, the outermost first.
 pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
@@ -45,7 +23,7 @@ pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
     // For each node, the frame that it runs in and the frame where its value is visible. They differ for `Enter` and
     // `Exit`.
     let (mut runs_in, mut seen_in) = (vec![0; nodes.len()], vec![0; nodes.len()]);
-    for position in needs_first(&needs, roots())? {
+    for position in topological_order(&needs, roots())? {
         let seen = needs[position].iter().map(|&other| seen_in[other]);
         let frame = seen.max_by_key(|&frame: &usize| frames[frame].depth).unwrap_or(0);
         let def = &nodes[position].def;
@@ -94,7 +72,7 @@ pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
             step_needs[step].push(needed);
         }
     }
-    for step in needs_first(&step_needs, roots())? {
+    for step in topological_order(&step_needs, roots())? {
         let (frame, step) = match step.checked_sub(nodes.len()) {
             Some(inner) => (frames[inner + 1].parent, Step::Loop(inner + 1)),
             None => (runs_in[step], Step::Node(step)),
@@ -106,7 +84,7 @@ pub(super) fn schedule(nodes: &[Node], results: &[Edge]) -> Result<Vec<Frame>> {
 
 /// Orders all items so that each comes after those that it `needs`. Searching depth first from `roots` makes the order
 /// independent of the file's.
-fn needs_first(needs: &[Vec<usize>], roots: impl Iterator<Item = usize>) -> Result<Vec<usize>> {
+fn topological_order(needs: &[Vec<usize>], roots: impl Iterator<Item = usize>) -> Result<Vec<usize>> {
     let (mut order, mut path) = (Vec::with_capacity(needs.len()), Vec::new());
     let (mut entered, mut done) = (vec![false; needs.len()], vec![false; needs.len()]);
     for root in roots.chain(0..needs.len()) {
@@ -126,9 +104,4 @@ fn needs_first(needs: &[Vec<usize>], roots: impl Iterator<Item = usize>) -> Resu
         }
     }
     Ok(order)
-}
-
-heap_size! {
-    Frame { steps, initial, carried, exits }
-    Step {}
 }

@@ -10,15 +10,13 @@ use std::sync::Arc;
 use lowtide_error::{Error, Result, bail, ensure, error};
 use lowtide_ir::{Builder, DType, Lease};
 
-use super::MAX_NESTING;
+use super::body::{Body, Edge, Frame, MAX_NESTING, Node, Step};
 use super::branches::{Branches, Side};
-use super::link::{Body, Edge, Node};
 use super::ops::{self, Control, Lowering, Tiled};
-use super::schedule::{Frame, Step};
 use super::value::{Value, depends_on_values};
 
 /// The most iterations of one loop.
-const MAX_ROUNDS: usize = 1 << 15;
+const MAX_ITERATIONS: usize = 1 << 15;
 /// The work that is charged to the budget for each node. Each edge adds [`EDGE_WORK`].
 const NODE_WORK: usize = 32;
 const EDGE_WORK: usize = 2;
@@ -118,7 +116,7 @@ impl<'a> Tracer<'a> {
         let _lease = self.builder.budget().lease(72 * body.nodes.len() + 32 * arguments.len())?;
         let (outcomes, sides) = (vec![Outcome::Dead; body.nodes.len()], vec![side; body.nodes.len()]);
         let mut activation = Activation { body, caller, arguments, outcomes, side, sides, _lease };
-        self.round(&mut activation, &body.frames[0])?;
+        self.run_frame(&mut activation, &body.frames[0])?;
         body.results.iter().map(|&edge| activation.result(edge)).collect()
     }
 
@@ -132,7 +130,7 @@ impl<'a> Tracer<'a> {
     }
 
     /// Runs a frame's steps once, and returns what its `NextIteration` nodes pass to the next iteration.
-    fn round(&mut self, activation: &mut Activation<'a>, frame: &Frame) -> Result<Vec<(usize, Outcome)>> {
+    fn run_frame(&mut self, activation: &mut Activation<'a>, frame: &Frame) -> Result<Vec<(usize, Outcome)>> {
         ensure!(self.depth <= MAX_NESTING, Unsupported, "calls and loops nest deeper than the limit of {MAX_NESTING}");
         self.depth += 1;
         let (body, mut carried) = (activation.body, Vec::new());
@@ -151,8 +149,8 @@ impl<'a> Tracer<'a> {
 
     fn unroll_frame(&mut self, activation: &mut Activation<'a>, frame: &Frame) -> Result<()> {
         frame.carried.iter().for_each(|&node| activation.outcomes[node] = Outcome::Dead);
-        for _ in 0..=MAX_ROUNDS {
-            let carried = self.round(activation, frame)?;
+        for _ in 0..=MAX_ITERATIONS {
+            let carried = self.run_frame(activation, frame)?;
             let has_left = frame.exits.iter().any(|&exit| activation.is_live(exit));
             if has_left || carried.iter().all(|(_, outcome)| matches!(outcome, Outcome::Dead)) {
                 return Ok(());
@@ -160,7 +158,7 @@ impl<'a> Tracer<'a> {
             frame.initial.iter().for_each(|&node| activation.outcomes[node] = Outcome::Dead);
             carried.into_iter().for_each(|(node, outcome)| activation.outcomes[node] = outcome);
         }
-        Err(too_many_rounds().at(&activation.body.nodes[frame.carried[0]].def))
+        Err(too_many_iterations().at(&activation.body.nodes[frame.carried[0]].def))
     }
 
     fn node(&mut self, activation: &mut Activation<'a>, position: usize) -> Result<Outcome> {
@@ -243,7 +241,7 @@ impl<'a> Tracer<'a> {
             (Control::LoopCond, [condition]) => self.selector(node, condition, true).map(|_| inputs)?,
             (Control::Switch | Control::SwitchN, [data, selector]) => {
                 let count = if control == Control::Switch { 2 } else { node.def.int("num_outs")? };
-                let count = count.clamp(1, MAX_ROUNDS as i64) as usize;
+                let count = count.clamp(1, MAX_ITERATIONS as i64) as usize;
                 self.builder.budget().charge(count, size_of::<Value>() * count.saturating_sub(2))?;
                 match self.choose(node, selector, count, side)? {
                     Choice::Taken(taken) => {
@@ -285,7 +283,7 @@ impl<'a> Tracer<'a> {
     }
 
     fn unroll_functions(&mut self, node: &Node, mut state: Vec<Value>, side: Side) -> Result<Vec<Value>> {
-        for _ in 0..=MAX_ROUNDS {
+        for _ in 0..=MAX_ITERATIONS {
             let [condition] = &self.call(node, node.callees[0], &state, side)?[..] else {
                 bail!(Model, "the condition of {} does not give one result", node.def);
             };
@@ -294,7 +292,7 @@ impl<'a> Tracer<'a> {
             }
             state = self.call(node, node.callees[1], &state, side)?;
         }
-        Err(too_many_rounds().at(&node.def))
+        Err(too_many_iterations().at(&node.def))
     }
 
     /// Evaluates the number of a branch. As a condition, a scalar is true unless it is zero, and any other tensor is
@@ -323,6 +321,6 @@ fn unavailable(values: &[Value]) -> Option<Rc<Error>> {
     })
 }
 
-fn too_many_rounds() -> Error {
-    error!(Unsupported, "the loop runs for more than the limit of {MAX_ROUNDS} rounds")
+fn too_many_iterations() -> Error {
+    error!(Unsupported, "the loop runs for more than the limit of {MAX_ITERATIONS} rounds")
 }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use lowtide_error::{Error, Result, bail, ensure, error};
 use lowtide_ir::Budget;
 
+use super::body::{Body, MAX_NESTING};
 use super::bundle::Bundle;
-use super::link::Body;
+use super::ops;
 use super::proto::{Attribute, Library, MetaGraph, NodeDef, Reference, Tensor};
-use super::{MAX_NESTING, ops};
 use crate::folder::ModelFolder;
 
 /// Bounds the walk through functions that call one another many times over.
@@ -157,7 +157,7 @@ fn check_declared(variable: &NodeDef, value: Tensor) -> Result<Tensor> {
     if let Tensor::Whole(constant) = &value {
         let (ty, dtype, shape) = (constant.ty(), variable.data_type("dtype")?.dtype()?, variable.shape("shape")?);
         // The oldest graphs write an unknown shape in the same way as a scalar's.
-        let fits = shape.admits(&ty.shape) || shape.admits(&[]);
+        let fits = shape.is_compatible_with(&ty.shape) || shape.is_compatible_with(&[]);
         ensure!(fits && dtype == ty.dtype, Model, "it is {shape}:{dtype}, but the checkpoint holds {ty}");
     }
     Ok(value)

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::{Budget, Builder, NodeId, Tree};
 
-use super::nesting::{Nesting, key_text};
 use super::schema::{self, Argument, CallSignature, Graph, NamedTuple, Range, Size};
+use super::tree_spec::{TreeSpec, key_text};
 use super::{run, symbolic};
 use crate::aten::{Tensors, Value, describe};
 use crate::heap_size::{HeapSize, heap_size};
@@ -27,7 +27,7 @@ enum Leaf {
 
 /// The declared inputs of an exported program.
 pub(super) struct Inputs {
-    arguments: Vec<(String, Nesting)>,
+    arguments: Vec<(String, TreeSpec)>,
     /// Each leaf, with the expressions by which guards may refer to it, such as `L['x']`.
     leaves: Vec<(Vec<String>, Leaf)>,
     pub ranges: HashMap<String, Range>,
@@ -43,26 +43,28 @@ impl Inputs {
         budget: &Budget,
     ) -> Result<Self> {
         let damaged = || error!(Model, "the call signature does not match the graph. Export the model again");
-        let Nesting::Tuple(parts, _) = Nesting::parse(&signature.in_spec, named_tuples, budget)? else {
+        let TreeSpec::Tuple(parts, _) = TreeSpec::parse(&signature.in_spec, named_tuples, budget)? else {
             return Err(damaged());
         };
-        let Ok([Nesting::Tuple(positional, _), Nesting::Dict(keywords)]) = <[_; 2]>::try_from(parts) else {
+        let Ok([TreeSpec::Tuple(positional, _), TreeSpec::Dict(keywords)]) = <[_; 2]>::try_from(parts) else {
             return Err(damaged());
         };
         let (mut arguments, mut paths) = (Vec::new(), Vec::new());
         let names = signature.forward_arg_names.as_deref().unwrap_or_default();
-        let positional = positional.into_iter().enumerate().map(|(n, nesting)| {
-            (names.get(n).cloned().unwrap_or_else(|| format!("input{n}")), format!("L['args'][{n}]"), nesting)
+        let positional = positional.into_iter().enumerate().map(|(n, tree_spec)| {
+            (names.get(n).cloned().unwrap_or_else(|| format!("input{n}")), format!("L['args'][{n}]"), tree_spec)
         });
         let keywords = keywords
             .into_iter()
-            .map(|(key, nesting)| (key_text(&key), format!("L['kwargs']['{}']", key_text(&key)), nesting));
-        for (name, variadic, nesting) in positional.chain(keywords) {
-            nesting.charge_for_paths(name.len(), budget)?;
-            for (named, variadic) in nesting.paths(&format!("L['{name}']")).into_iter().zip(nesting.paths(&variadic)) {
+            .map(|(key, tree_spec)| (key_text(&key), format!("L['kwargs']['{}']", key_text(&key)), tree_spec));
+        for (name, variadic, tree_spec) in positional.chain(keywords) {
+            tree_spec.charge_for_paths(name.len(), budget)?;
+            for (named, variadic) in
+                tree_spec.paths(&format!("L['{name}']")).into_iter().zip(tree_spec.paths(&variadic))
+            {
                 paths.push(vec![named, variadic, format!("L['flat_args'][{}]", paths.len())]);
             }
-            arguments.push((name, nesting));
+            arguments.push((name, tree_spec));
         }
         if paths.len() != flat.len() {
             return Err(damaged());
@@ -78,15 +80,15 @@ impl Inputs {
 
     pub fn parameters(&self) -> Vec<Parameter> {
         let mut first_leaf = 0;
-        let describe = |(name, nesting): &(String, Nesting)| {
+        let describe = |(name, tree_spec): &(String, TreeSpec)| {
             let leaf = self.leaves.get(first_leaf).map(|(_, leaf)| leaf);
-            first_leaf += nesting.paths("").len();
+            first_leaf += tree_spec.paths("").len();
             let plain = |annotation: &str| Parameter {
                 name: name.clone(),
                 annotation: Some(annotation.into()),
                 ..Parameter::default()
             };
-            match (nesting.annotation(), leaf) {
+            match (tree_spec.annotation(), leaf) {
                 (None, Some(Leaf::Tensor(dtype, sizes))) => tensor_parameter(name, *dtype, sizes),
                 (None, Some(Leaf::Integer(_))) => Parameter { decides_shape: true, ..plain("int") },
                 (None, Some(Leaf::Fixed(value))) => {
@@ -108,9 +110,9 @@ impl Inputs {
             arguments.len()
         );
         let (mut sizes, mut values) = (Sizes { inputs: self, known: HashMap::new(), is_example: true }, Vec::new());
-        for (index, (name, nesting)) in self.arguments.iter().enumerate() {
+        for (index, (name, tree_spec)) in self.arguments.iter().enumerate() {
             let (mut given, place) = (Vec::new(), format!("the argument `{name}`"));
-            nesting
+            tree_spec
                 .flatten(arguments.get(index).and_then(Option::as_ref), &mut given)
                 .map_err(|error| error.at(&place))?;
             for given in given {
@@ -225,7 +227,8 @@ impl Sizes<'_> {
                 ensure!(
                     is_same,
                     Input,
-                    "the export fixed it to {value:?}, but it is {given:?}. Export the model with the value that you need"
+                    "the export fixed it to {value:?}, but it is {given:?}. Export the model with the value that you \
+                     need"
                 );
                 Ok(value.clone())
             }

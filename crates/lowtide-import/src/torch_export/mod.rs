@@ -8,23 +8,23 @@
 //! 3. [`run`] traces the graph, and [`inputs`] checks the arguments for it.
 
 mod inputs;
-mod nesting;
 mod run;
 mod schema;
 mod symbolic;
+mod tree_spec;
 mod weights;
 
 use inputs::{Inputs, tensor_parameter};
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::{Budget, Builder, NodeId, Tree};
-use nesting::{Nesting, key_text};
 use run::Operators;
 use schema::{Argument, ExportedProgram, Graph, InputSpec, OutputSpec};
+use tree_spec::{TreeSpec, key_text};
 use weights::Weights;
 
 use crate::aten::{self, Catalogue, StoredTensor, Tensors, Value};
 use crate::heap_size::heap_size;
-use crate::program::{Counted, Description, ImportOptions, OperatorUse, Parameter, Program};
+use crate::program::{Description, ImportOptions, MeasuredProgram, OperatorUse, Parameter, Program};
 use crate::zip::Archive;
 
 const SCHEMA_VERSION: u32 = 8;
@@ -36,11 +36,11 @@ struct Exported {
     stored: Vec<Option<StoredTensor>>,
     inputs: Inputs,
     output_specs: Vec<OutputSpec>,
-    results: Nesting,
+    results: TreeSpec,
     description: Description,
 }
 
-pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn Counted>> {
+pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn MeasuredProgram>> {
     aten::reject_renaming(options)?;
     archive.require_little_endian()?;
     let model = choose_model(archive, options.entry.as_deref())?;
@@ -68,7 +68,7 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
         graph.inputs.iter().zip(&stored).filter(|(_, stored)| stored.is_none()).map(|(input, _)| input).collect();
     let mut inputs = Inputs::new(signature, &module.treespec_namedtuple_fields, &graph, &given, budget)?;
     (inputs.ranges, inputs.guards) = (program.range_constraints, program.guards_code);
-    let results = Nesting::parse(&signature.out_spec, &module.treespec_namedtuple_fields, budget)?;
+    let results = TreeSpec::parse(&signature.out_spec, &module.treespec_namedtuple_fields, budget)?;
     let description = Description {
         format: format!("torch.export (PyTorch {})", program.torch_version),
         inputs: inputs.parameters(),
@@ -76,7 +76,7 @@ pub(crate) fn open(archive: &Archive, options: &ImportOptions) -> Result<Box<dyn
         stored_bytes: weights.stored_bytes(),
         notes: Vec::new(),
     };
-    archive.expect_the_rest()?;
+    archive.verify_unused_entries()?;
     let (mut operators, _catalogue) = (Operators::default(), budget.lease(aten::CATALOGUE_BYTES)?);
     operators.add_graph(&graph, &Catalogue::new());
     // Tracing infers every type again, so the saved ones are dropped to free their memory.
@@ -116,11 +116,16 @@ fn stored_input(spec: &InputSpec, weights: &mut Weights) -> Result<Option<Stored
 }
 
 /// Describes each tensor among the results, named by its path in their nesting.
-fn describe_outputs(graph: &Graph, specs: &[OutputSpec], results: &Nesting, budget: &Budget) -> Result<Vec<Parameter>> {
+fn describe_outputs(
+    graph: &Graph,
+    specs: &[OutputSpec],
+    results: &TreeSpec,
+    budget: &Budget,
+) -> Result<Vec<Parameter>> {
     let names: Vec<String> = match results {
-        Nesting::Leaf => vec!["output".into()],
-        Nesting::Dict(entries) => entries.iter().flat_map(|(key, inner)| inner.paths(&key_text(key))).collect(),
-        Nesting::Tuple(items, _) | Nesting::List(items) => {
+        TreeSpec::Leaf => vec!["output".into()],
+        TreeSpec::Dict(entries) => entries.iter().flat_map(|(key, inner)| inner.paths(&key_text(key))).collect(),
+        TreeSpec::Tuple(items, _) | TreeSpec::List(items) => {
             items.iter().enumerate().flat_map(|(n, inner)| inner.paths(&format!("output{n}"))).collect()
         }
     };

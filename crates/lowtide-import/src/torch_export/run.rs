@@ -20,7 +20,7 @@ const MAX_TEXT_BYTES: usize = 256;
 type Variables<'g> = HashMap<&'g str, Value>;
 
 /// How a node's target is evaluated.
-enum Meaning {
+enum Implementation {
     Aten(Binding),
     Arithmetic(Arithmetic),
     GetItem,
@@ -34,7 +34,7 @@ enum Meaning {
 struct Operator {
     /// The name without its overload, as TorchScript writes it.
     name: String,
-    meaning: Option<Meaning>,
+    implementation: Option<Implementation>,
     first_use: String,
 }
 
@@ -56,8 +56,11 @@ impl Operators {
     pub fn add_graph(&mut self, graph: &Graph, catalogue: &Catalogue) {
         for node in &graph.nodes {
             if !self.0.contains_key(&node.target) {
-                let (name, meaning) = resolve(&node.target, catalogue);
-                self.0.insert(node.target.clone(), Operator { name, meaning, first_use: location(node).to_owned() });
+                let (name, implementation) = resolve(&node.target, catalogue);
+                self.0.insert(
+                    node.target.clone(),
+                    Operator { name, implementation, first_use: location(node).to_owned() },
+                );
             }
             subgraphs(node).for_each(|inner| self.add_graph(inner, catalogue));
         }
@@ -66,8 +69,8 @@ impl Operators {
     pub fn uses(&self) -> Vec<OperatorUse> {
         let describe = |operator: &Operator| OperatorUse {
             name: operator.name.clone(),
-            supported: match &operator.meaning {
-                Some(Meaning::Aten(binding)) => !binding.needs_constants(),
+            supported: match &operator.implementation {
+                Some(Implementation::Aten(binding)) => !binding.needs_constants(),
                 other => other.is_some(),
             },
             location: operator.first_use.clone(),
@@ -106,32 +109,32 @@ impl Operators {
     }
 
     fn apply(&self, operator: &Operator, node: &Node, tensors: &mut Tensors, variables: &Variables) -> Result<Value> {
-        let Some(meaning) = &operator.meaning else { return Err(aten::missing_operator(&operator.name)) };
+        let Some(implementation) = &operator.implementation else { return Err(aten::missing_operator(&operator.name)) };
         let (mut positional, mut keywords) = (Vec::new(), Vec::new());
         for input in &node.inputs {
             let given = value(&input.arg, variables)?;
             if input.kind == Some(2) { keywords.push((input.name.as_str(), given)) } else { positional.push(given) }
         }
         let malformed = || error!(Model, "the arguments do not suit the operator");
-        match (meaning, &positional[..]) {
-            (Meaning::Aten(binding), _) => binding.call(tensors, positional, keywords),
-            (Meaning::Arithmetic(apply), operands) => {
+        match (implementation, &positional[..]) {
+            (Implementation::Aten(binding), _) => binding.call(tensors, positional, keywords),
+            (Implementation::Arithmetic(apply), operands) => {
                 let numbers: Option<Vec<Scalar>> = operands.iter().map(number::from_value).collect();
                 numbers.and_then(|numbers| apply(&numbers)).ok_or_else(malformed)?.map(number::to_value)
             }
-            (Meaning::GetItem, [Value::List(items) | Value::Tuple(items), Value::Int(index)]) => {
+            (Implementation::GetItem, [Value::List(items) | Value::Tuple(items), Value::Int(index)]) => {
                 Ok(items[lowtide_ir::resolve_axis(*index, items.len())?].clone())
             }
-            (Meaning::Choose, [Value::Bool(holds), a, b]) => Ok(if *holds { a } else { b }.clone()),
-            (Meaning::Inline, [Value::Str(device), _, Value::Bool(true), ..]) if device == "cpu" => {
+            (Implementation::Choose, [Value::Bool(holds), a, b]) => Ok(if *holds { a } else { b }.clone()),
+            (Implementation::Inline, [Value::Str(device), _, Value::Bool(true), ..]) if device == "cpu" => {
                 Err(aten::uses_autocast())
             }
-            (Meaning::Inline, _) => {
+            (Implementation::Inline, _) => {
                 let graph = subgraphs(node).next().ok_or_else(malformed)?;
                 let operands = positional.split_off(positional.len().saturating_sub(graph.inputs.len()));
                 self.run(graph, tensors, operands).map(Value::Tuple)
             }
-            (Meaning::Cond, [condition, _, _, Value::List(operands)]) => {
+            (Implementation::Cond, [condition, _, _, Value::List(operands)]) => {
                 let holds = aten::known_number(tensors, condition)?.to_bool();
                 let branch = subgraphs(node).nth(usize::from(!holds)).ok_or_else(malformed)?;
                 self.run(branch, tensors, operands.clone()).map(Value::Tuple)
@@ -141,23 +144,23 @@ impl Operators {
     }
 }
 
-fn resolve(target: &str, catalogue: &Catalogue) -> (String, Option<Meaning>) {
+fn resolve(target: &str, catalogue: &Catalogue) -> (String, Option<Implementation>) {
     let Some(qualified) = target.strip_prefix("torch.ops.") else {
-        let meaning = match target.rsplit('.').next().unwrap_or_default() {
-            "getitem" => Some(Meaning::GetItem),
-            "sym_ite" => Some(Meaning::Choose),
-            "pow" => number::find("python_pow").map(Meaning::Arithmetic),
-            name => number::find(name).map(Meaning::Arithmetic),
+        let implementation = match target.rsplit('.').next().unwrap_or_default() {
+            "getitem" => Some(Implementation::GetItem),
+            "sym_ite" => Some(Implementation::Choose),
+            "pow" => number::find("python_pow").map(Implementation::Arithmetic),
+            name => number::find(name).map(Implementation::Arithmetic),
         };
-        return (target.to_owned(), meaning);
+        return (target.to_owned(), implementation);
     };
     let name = qualified.split('.').take(2).collect::<Vec<_>>().join("::");
-    let meaning = match name.as_str() {
-        "higher_order::wrap_with_set_grad_enabled" | "higher_order::wrap_with_autocast" => Some(Meaning::Inline),
-        "higher_order::cond" => Some(Meaning::Cond),
-        _ => catalogue.find(&name).map(Meaning::Aten),
+    let implementation = match name.as_str() {
+        "higher_order::wrap_with_set_grad_enabled" | "higher_order::wrap_with_autocast" => Some(Implementation::Inline),
+        "higher_order::cond" => Some(Implementation::Cond),
+        _ => catalogue.find(&name).map(Implementation::Aten),
     };
-    (name, meaning)
+    (name, implementation)
 }
 
 /// Evaluates an argument. The codes for element types, memory formats and layouts are converted to TorchScript's.
@@ -219,10 +222,10 @@ fn assign<'g>(name: &'g Argument, result: Value, variables: &mut Variables<'g>) 
 
 heap_size! {
     Operators { 0 }
-    Operator { name, meaning, first_use }
+    Operator { name, implementation, first_use }
 }
 
-impl HeapSize for Meaning {
+impl HeapSize for Implementation {
     fn heap_bytes(&self) -> usize {
         if let Self::Aten(binding) = self { binding.heap_bytes() } else { 0 }
     }

@@ -255,14 +255,14 @@ pub(super) struct Name {
 #[serde(untagged)]
 pub(super) enum Real {
     Finite(f64),
-    Spelled(String),
+    NonFinite(String),
 }
 
 impl Real {
     pub fn get(&self) -> f64 {
         match self {
             Self::Finite(value) => *value,
-            Self::Spelled(text) => text.parse().unwrap_or(f64::NAN),
+            Self::NonFinite(text) => text.parse().unwrap_or(f64::NAN),
         }
     }
 }
@@ -366,7 +366,7 @@ impl HeapSize for Real {
     fn heap_bytes(&self) -> usize {
         match self {
             Self::Finite(_) => 0,
-            Self::Spelled(text) => text.heap_bytes(),
+            Self::NonFinite(text) => text.heap_bytes(),
         }
     }
 }

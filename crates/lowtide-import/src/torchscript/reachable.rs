@@ -10,8 +10,7 @@ use std::sync::Arc;
 use lowtide_error::Result;
 use lowtide_ir::{Budget, Lease};
 
-use super::Module;
-use super::attributes::child_path;
+use super::module::{Module, child_path};
 use super::pickle::{Item, ItemId};
 use super::syntax::{Arguments, Callee, Definition, Expression, Function, Slot, Statement};
 use crate::program::OperatorUse;
@@ -20,8 +19,8 @@ const MAX_DEPTH: usize = 300;
 
 /// What is known about a value.
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Known {
-    Nothing,
+enum AbstractValue {
+    Unknown,
     Flag(bool),
     Layer(ItemId, Arc<str>),
     Global(Arc<str>),
@@ -29,19 +28,19 @@ enum Known {
 
 /// A function's variables, with a log of changes so that a branch can be undone without copying them all.
 struct Frame {
-    values: Vec<Known>,
-    overwritten: Vec<(Slot, Known)>,
+    values: Vec<AbstractValue>,
+    overwritten: Vec<(Slot, AbstractValue)>,
 }
 
 impl Frame {
-    fn set(&mut self, slot: Slot, value: Known) {
+    fn set(&mut self, slot: Slot, value: AbstractValue) {
         if self.values[slot] != value {
             self.overwritten.push((slot, std::mem::replace(&mut self.values[slot], value)));
         }
     }
 
     /// Undoes all but the first `kept` changes, and returns the values that the undone changes had produced.
-    fn undo(&mut self, kept: usize) -> BTreeMap<Slot, Known> {
+    fn undo(&mut self, kept: usize) -> BTreeMap<Slot, AbstractValue> {
         let mut reached = BTreeMap::new();
         for (slot, old) in self.overwritten.drain(kept..).rev() {
             let value = std::mem::replace(&mut self.values[slot], old);
@@ -56,7 +55,7 @@ pub(super) struct Reachable<'m> {
     pub operators: BTreeMap<&'m str, OperatorUse>,
     /// Whether reachable code reads the `training` flag of a module that was saved in training mode.
     pub reads_training: bool,
-    visited: HashSet<(*const Function, Vec<Known>)>,
+    visited: HashSet<(*const Function, Vec<AbstractValue>)>,
     path: Arc<str>,
     depth: usize,
     budget: Budget,
@@ -78,7 +77,7 @@ impl<'m> Reachable<'m> {
         };
         let [before, after] = module.hooks();
         for name in before.iter().chain([&module.entry]).chain(&after) {
-            this.method(&Known::Layer(module.root, "".into()), name, Vec::new());
+            this.method(&AbstractValue::Layer(module.root, "".into()), name, Vec::new());
         }
         budget.spend(0).map(|()| this)
     }
@@ -94,10 +93,10 @@ impl<'m> Reachable<'m> {
         })
     }
 
-    fn method(&mut self, receiver: &Known, name: &str, mut arguments: Vec<Known>) {
+    fn method(&mut self, receiver: &AbstractValue, name: &str, mut arguments: Vec<AbstractValue>) {
         let module = self.module;
         arguments.insert(0, receiver.clone());
-        if let Known::Layer(object, path) = receiver {
+        if let AbstractValue::Layer(object, path) = receiver {
             let caller = std::mem::replace(&mut self.path, path.clone());
             module
                 .class_of(*object)
@@ -121,18 +120,18 @@ impl<'m> Reachable<'m> {
         }
     }
 
-    fn function(&mut self, function: &'m Function, mut arguments: Vec<Known>) {
+    fn function(&mut self, function: &'m Function, mut arguments: Vec<AbstractValue>) {
         self.nested(32 + function.slots + 8 * arguments.len(), |this| {
             // One stored module can be reached by any number of paths. It is visited once, under the first of them.
-            let pathless = |known: &Known| match known {
-                Known::Layer(object, _) => Known::Layer(*object, Arc::default()),
+            let pathless = |known: &AbstractValue| match known {
+                AbstractValue::Layer(object, _) => AbstractValue::Layer(*object, Arc::default()),
                 other => other.clone(),
             };
             if this.visited.insert((function, arguments.iter().map(pathless).collect()))
-                && this.lease.grow(128 + size_of::<Known>() * arguments.len()).is_ok()
-                && let Ok(_lease) = this.budget.lease(size_of::<Known>() * function.slots)
+                && this.lease.grow(128 + size_of::<AbstractValue>() * arguments.len()).is_ok()
+                && let Ok(_lease) = this.budget.lease(size_of::<AbstractValue>() * function.slots)
             {
-                arguments.resize(function.slots, Known::Nothing);
+                arguments.resize(function.slots, AbstractValue::Unknown);
                 this.block(&function.body, &mut Frame { values: arguments, overwritten: Vec::new() });
             }
         });
@@ -149,13 +148,13 @@ impl<'m> Reachable<'m> {
             Statement::Assign(Expression::Tuple(targets), Expression::Tuple(sources))
                 if targets.len() == sources.len() =>
             {
-                let values: Vec<Known> = sources.iter().map(|source| self.expression(source, frame)).collect();
+                let values: Vec<AbstractValue> = sources.iter().map(|source| self.expression(source, frame)).collect();
                 targets.iter().zip(values).for_each(|(target, value)| assign(target, value, frame));
             }
             Statement::Assign(target, source) => assign(target, self.expression(source, frame), frame),
             Statement::Evaluate(expression) | Statement::Return(expression) => _ = self.expression(expression, frame),
             Statement::If(condition, then, otherwise) => match self.expression(condition, frame) {
-                Known::Flag(flag) => self.block(if flag { then } else { otherwise }, frame),
+                AbstractValue::Flag(flag) => self.block(if flag { then } else { otherwise }, frame),
                 _ => self.either(then, otherwise, frame),
             },
             Statement::For(_, head, body) | Statement::While(head, body) => {
@@ -181,17 +180,17 @@ impl<'m> Reachable<'m> {
         self.budget.record(16 * (1 + first.len() + second.len()), 0);
         for &slot in first.keys().chain(second.keys().filter(|slot| !first.contains_key(slot))) {
             let [a, b] = [&first, &second].map(|reached| reached.get(&slot).unwrap_or(&frame.values[slot]));
-            frame.set(slot, if a == b { a.clone() } else { Known::Nothing });
+            frame.set(slot, if a == b { a.clone() } else { AbstractValue::Unknown });
         }
     }
 
-    fn expression(&mut self, expression: &'m Expression, frame: &Frame) -> Known {
+    fn expression(&mut self, expression: &'m Expression, frame: &Frame) -> AbstractValue {
         let known = self.nested(4, |this| match expression {
-            Expression::Bool(flag) => Some(Known::Flag(*flag)),
+            Expression::Bool(flag) => Some(AbstractValue::Flag(*flag)),
             Expression::Local(slot) => frame.values.get(*slot).cloned(),
-            Expression::Global(name) => Some(Known::Global(name.clone())),
+            Expression::Global(name) => Some(AbstractValue::Global(name.clone())),
             Expression::Attribute(owner, name) => match this.expression(owner, frame) {
-                Known::Layer(object, path) => this.attribute(object, &path, name),
+                AbstractValue::Layer(object, path) => this.attribute(object, &path, name),
                 _ => None,
             },
             Expression::Call(callee, arguments) => this.call(callee, arguments, frame),
@@ -200,32 +199,34 @@ impl<'m> Reachable<'m> {
             Expression::IsInstance(value, _) => this.visit([&**value], frame),
             _ => None,
         });
-        known.flatten().unwrap_or(Known::Nothing)
+        known.flatten().unwrap_or(AbstractValue::Unknown)
     }
 
-    fn visit(&mut self, expressions: impl IntoIterator<Item = &'m Expression>, frame: &Frame) -> Option<Known> {
+    fn visit(&mut self, expressions: impl IntoIterator<Item = &'m Expression>, frame: &Frame) -> Option<AbstractValue> {
         expressions.into_iter().for_each(|expression| _ = self.expression(expression, frame));
         None
     }
 
-    fn attribute(&mut self, object: ItemId, path: &str, name: &str) -> Option<Known> {
+    fn attribute(&mut self, object: ItemId, path: &str, name: &str) -> Option<AbstractValue> {
         self.budget.record(16 + path.len() / 16, 0);
         let item = self.module.pickles.attribute(object, name)?;
         match self.module.pickles.items[item] {
             Item::Bool(true) if name == "training" => {
                 self.reads_training = true;
-                Some(Known::Flag(false))
+                Some(AbstractValue::Flag(false))
             }
-            Item::Bool(flag) => Some(Known::Flag(flag)),
-            Item::Object { .. } => {
-                self.lease.grow(32 + path.len() + name.len()).ok().map(|()| Known::Layer(item, child_path(path, name)))
-            }
+            Item::Bool(flag) => Some(AbstractValue::Flag(flag)),
+            Item::Object { .. } => self
+                .lease
+                .grow(32 + path.len() + name.len())
+                .ok()
+                .map(|()| AbstractValue::Layer(item, child_path(path, name))),
             _ => None,
         }
     }
 
-    fn call(&mut self, callee: &'m Callee, arguments: &'m Arguments, frame: &Frame) -> Option<Known> {
-        let positional: Vec<Known> =
+    fn call(&mut self, callee: &'m Callee, arguments: &'m Arguments, frame: &Frame) -> Option<AbstractValue> {
+        let positional: Vec<AbstractValue> =
             arguments.positional.iter().map(|argument| self.expression(argument, frame)).collect();
         self.visit(arguments.keywords.iter().map(|(_, argument)| argument), frame);
         match callee {
@@ -239,8 +240,8 @@ impl<'m> Reachable<'m> {
                         || operator.lowering.as_ref().is_some_and(|lowering| !lowering.needs_constants()),
                     location: self.module.location(&self.path).to_string(),
                 });
-                if let ("aten::__not__", [Known::Flag(flag)]) = (operator.name.as_str(), &positional[..]) {
-                    return Some(Known::Flag(!flag));
+                if let ("aten::__not__", [AbstractValue::Flag(flag)]) = (operator.name.as_str(), &positional[..]) {
+                    return Some(AbstractValue::Flag(!flag));
                 }
             }
             Callee::Method(receiver, name) => {
@@ -248,7 +249,7 @@ impl<'m> Reachable<'m> {
                 self.method(&receiver, name, positional);
             }
             Callee::Value(function) => {
-                if let Known::Global(name) = self.expression(function, frame)
+                if let AbstractValue::Global(name) = self.expression(function, frame)
                     && let Some(Definition::Function(function)) = self.module.definitions.get(&*name)
                 {
                     self.function(function, positional);
@@ -259,10 +260,10 @@ impl<'m> Reachable<'m> {
     }
 }
 
-fn assign(target: &Expression, value: Known, frame: &mut Frame) {
+fn assign(target: &Expression, value: AbstractValue, frame: &mut Frame) {
     match target {
         Expression::Local(slot) => frame.set(*slot, value),
-        Expression::Tuple(targets) => targets.iter().for_each(|target| assign(target, Known::Nothing, frame)),
+        Expression::Tuple(targets) => targets.iter().for_each(|target| assign(target, AbstractValue::Unknown, frame)),
         _ => {}
     }
 }

@@ -5,8 +5,9 @@ use lowtide_ir::BinaryOp::{Equal, Less, PRelu};
 use lowtide_ir::UnaryOp::{self, Relu, Sigmoid, Tanh};
 use lowtide_ir::{Builder, DType, NodeId, ReduceOp};
 
-use super::{Operator, affine, full_like, iota, keep_where, many, one};
+use super::common::{affine, full_like, iota, keep_where};
 use crate::onnx::call::Call;
+use crate::onnx::operator::{Operator, many, one};
 use crate::{formula, functions};
 
 pub const OPERATORS: &[Operator] = &[
@@ -15,26 +16,30 @@ pub const OPERATORS: &[Operator] = &[
     one("Tanh", |b, c| b.unary(Tanh, c.input(0)?)),
     one("HardSwish", |b, c| b.unary(UnaryOp::HardSwish, c.input(0)?)),
     one("PRelu", |b, c| b.binary(PRelu, c.input(0)?, c.input(1)?)),
-    one("LeakyRelu", |b, c| b.binary(PRelu, c.input(0)?, c.float("alpha", 0.01)?)).with("alpha").widened(),
+    one("LeakyRelu", |b, c| b.binary(PRelu, c.input(0)?, c.float("alpha", 0.01)?)).attributes("alpha").widened(),
     one("HardSigmoid", |b, c| hard_sigmoid(b, c.input(0)?, c.float("alpha", 0.2)?, c.float("beta", 0.5)?))
-        .with("alpha beta")
+        .attributes("alpha beta")
         .widened(),
-    one("ThresholdedRelu", |b, c| thresholded_relu(b, c.input(0)?, c.float("alpha", 1.0)?)).with("alpha").widened(),
-    one("Elu", |b, c| elu(b, c.input(0)?, c.float("alpha", 1.0)?, 1.0)).with("alpha").widened(),
-    one("Celu", |b, c| elu(b, c.input(0)?, c.float("alpha", 1.0)?, c.float("alpha", 1.0)?)).with("alpha").widened(),
-    one("Selu", selu).with("alpha gamma").widened(),
+    one("ThresholdedRelu", |b, c| thresholded_relu(b, c.input(0)?, c.float("alpha", 1.0)?))
+        .attributes("alpha")
+        .widened(),
+    one("Elu", |b, c| elu(b, c.input(0)?, c.float("alpha", 1.0)?, 1.0)).attributes("alpha").widened(),
+    one("Celu", |b, c| elu(b, c.input(0)?, c.float("alpha", 1.0)?, c.float("alpha", 1.0)?))
+        .attributes("alpha")
+        .widened(),
+    one("Selu", selu).attributes("alpha gamma").widened(),
     one("Softplus", |b, c| formula::map(b, c.input(0)?, functions::softplus)),
     one("Softsign", |b, c| formula::map(b, c.input(0)?, functions::softsign)),
     one("Mish", |b, c| formula::map(b, c.input(0)?, functions::mish)),
-    one("Shrink", shrink).with("bias lambd").widened(),
-    one("Gelu", gelu).with("approximate"),
-    one("GeGLU", |b, c| gelu(b, c).and_then(|gate| b.mul(gate, c.input(1)?))).with("approximate").widened(),
-    one("Swish", |b, c| swish(b, c, 1.0)).with("alpha").widened(),
-    one("SwiGLU", |b, c| swish(b, c, 1.0).and_then(|gate| b.mul(gate, c.input(1)?))).with("alpha").widened(),
-    one("Softmax", |b, c| along_rows(b, c, |b, x, axis| b.softmax(x, axis, false))).with("axis"),
-    one("LogSoftmax", |b, c| along_rows(b, c, |b, x, axis| b.softmax(x, axis, true))).with("axis"),
-    one("Hardmax", |b, c| along_rows(b, c, hardmax)).with("axis"),
-    many("Dropout", dropout).with("ratio seed").fixing(&[1, 2]),
+    one("Shrink", shrink).attributes("bias lambd").widened(),
+    one("Gelu", gelu).attributes("approximate"),
+    one("GeGLU", |b, c| gelu(b, c).and_then(|gate| b.mul(gate, c.input(1)?))).attributes("approximate").widened(),
+    one("Swish", |b, c| swish(b, c, 1.0)).attributes("alpha").widened(),
+    one("SwiGLU", |b, c| swish(b, c, 1.0).and_then(|gate| b.mul(gate, c.input(1)?))).attributes("alpha").widened(),
+    one("Softmax", |b, c| along_rows(b, c, |b, x, axis| b.softmax(x, axis, false))).attributes("axis"),
+    one("LogSoftmax", |b, c| along_rows(b, c, |b, x, axis| b.softmax(x, axis, true))).attributes("axis"),
+    one("Hardmax", |b, c| along_rows(b, c, hardmax)).attributes("axis"),
+    many("Dropout", dropout).attributes("ratio seed").static_inputs(&[1, 2]),
 ];
 
 pub fn hard_sigmoid(b: &mut Builder, x: NodeId, alpha: f64, beta: f64) -> Result<NodeId> {

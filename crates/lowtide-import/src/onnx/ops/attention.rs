@@ -4,18 +4,19 @@ use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{And, Equal, Less, LessEqual};
 use lowtide_ir::{Attention, Builder, DType, NodeId, PadMode, Real, ReduceOp, Span, UnaryOp};
 
-use super::{Operator, add_optional, affine, iota, keep_where, many, one, replace_where};
+use super::common::{add_optional, affine, iota, keep_where, replace_where};
 use crate::onnx::call::{Call, dims, size};
+use crate::onnx::operator::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
     // The softmax is taken in f32, whatever `softmax_precision` allows.
     many("Attention", attention)
-        .with(
+        .attributes(
             "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision \
              left_window_size right_window_size",
         )
         .widened(),
-    one("RotaryEmbedding", rotary_embedding).with("interleaved num_heads rotary_embedding_dim").widened(),
+    one("RotaryEmbedding", rotary_embedding).attributes("interleaved num_heads rotary_embedding_dim").widened(),
 ];
 
 /// Rearranges `[batch, length, heads * size]` to `[batch, heads, length, size]`.
@@ -33,15 +34,15 @@ pub fn merge_heads(b: &mut Builder, x: NodeId) -> Result<NodeId> {
 
 /// Reads input `index` as `[batch, heads, length, size]`. For a 3-D input, the attribute `count` gives the number of
 /// heads.
-fn headed(b: &mut Builder, c: &Call, index: usize, count: &str) -> Result<NodeId> {
+fn input_with_heads(b: &mut Builder, c: &Call, index: usize, count: &str) -> Result<NodeId> {
     let x = c.input(index)?;
     if b.rank(x) == 4 { Ok(x) } else { split_heads(b, x, c.count(count, None)?) }
 }
 
 fn attention(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
-    let query = headed(b, c, 0, "q_num_heads")?;
+    let query = input_with_heads(b, c, 0, "q_num_heads")?;
     let mut with_past = |index: usize| {
-        let new = headed(b, c, index, "kv_num_heads")?;
+        let new = input_with_heads(b, c, index, "kv_num_heads")?;
         c.optional(index + 3)?.map_or(Ok(new), |past| b.concat(&[past, new], 2))
     };
     let (all_keys, all_values) = (with_past(1)?, with_past(2)?);
@@ -49,11 +50,11 @@ fn attention(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     let repeats = heads / shared_heads.max(1);
     let (key, value) = (b.repeat_elements(all_keys, 1, repeats)?, b.repeat_elements(all_values, 1, repeats)?);
     let (scale, cap) = (c.float("scale", 1.0 / (depth as f32).sqrt())?, c.float("softcap", 0.0)?);
-    let is_spelled_out = cap > 0.0 || c.wants(3);
-    let causal = c.flag("is_causal")? && !is_spelled_out && c.optional(4)?.is_none() && c.optional(6)?.is_none();
+    let is_unfused = cap > 0.0 || c.wants(3);
+    let causal = c.flag("is_causal")? && !is_unfused && c.optional(4)?.is_none() && c.optional(6)?.is_none();
     let bias = bias(b, c, queries, keys, c.flag("is_causal")? && !causal)?;
-    let (mixed, scores) = if is_spelled_out {
-        spelled_out(b, c, [query, key, value], bias, scale, cap)?
+    let (mixed, scores) = if is_unfused {
+        unfused(b, c, [query, key, value], bias, scale, cap)?
     } else {
         let options = Attention { scale: Real(scale as f32), causal, zero_masked_rows: bias.is_some() };
         (b.attention([query, key, value], bias, options)?, None)
@@ -104,7 +105,7 @@ fn additive_mask(b: &mut Builder, mask: NodeId, keys: usize) -> Result<NodeId> {
 
 /// Computes attention from separate products and a softmax. That is needed for a soft cap, and for returning the
 /// scores, which the attention primitive never stores.
-fn spelled_out(
+fn unfused(
     b: &mut Builder,
     c: &Call,
     [query, key, value]: [NodeId; 3],
@@ -123,18 +124,18 @@ fn spelled_out(
     let (weights, largest) = (b.softmax(biased, 3, false)?, b.reduce(ReduceOp::Max, biased, &[3], true)?);
     let sees_nothing = b.binary(Equal, largest, f64::NEG_INFINITY)?;
     let weights = replace_where(b, sees_nothing, 0.0, weights)?;
-    let shown = match c.int("qk_matmul_output_mode", 0)? {
+    let scores = match c.int("qk_matmul_output_mode", 0)? {
         0 => scaled,
         1 => capped,
         2 => biased,
         3 => weights,
         mode => bail!(Unsupported, "lowtide lacks qk_matmul_output_mode = {mode}"),
     };
-    Ok((b.matmul(weights, value)?, Some(shown)))
+    Ok((b.matmul(weights, value)?, Some(scores)))
 }
 
 fn rotary_embedding(b: &mut Builder, c: &Call) -> Result<NodeId> {
-    let x = headed(b, c, 0, "num_heads")?;
+    let x = input_with_heads(b, c, 0, "num_heads")?;
     let [batch, heads, length, width] = dims(b, x)?;
     let turned = Some(size(c.int("rotary_embedding_dim", 0)?)?).filter(|&turned| turned > 0).unwrap_or(width);
     ensure!(

@@ -3,20 +3,20 @@
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Builder, NodeId, Span, Summation, UnaryOp, WindowAxis};
 
-use super::{Operator, many, one};
 use crate::onnx::call::{Call, dims, size};
+use crate::onnx::operator::{Operator, many, one};
 
 pub const ATTRIBUTES: &str = "auto_pad dilations group kernel_shape pads strides";
 
 pub const OPERATORS: &[Operator] = &[
     one("Conv", |b, c| conv(b, c, c.input(0)?, c.input(1)?, Summation::Rounded).and_then(|y| add_bias(b, c, y)))
-        .with(ATTRIBUTES)
+        .attributes(ATTRIBUTES)
         .widened(),
     one("ConvTranspose", conv_transpose)
-        .with("auto_pad dilations group kernel_shape output_padding output_shape pads strides")
+        .attributes("auto_pad dilations group kernel_shape output_padding output_shape pads strides")
         .widened(),
-    many("CausalConvWithState", causal_conv).with("activation dilation").widened(),
-    one("Col2Im", col_to_im).with("dilations pads strides").fixing(&[1, 2]).widened(),
+    many("CausalConvWithState", causal_conv).attributes("activation dilation").widened(),
+    one("Col2Im", col_to_im).attributes("dilations pads strides").static_inputs(&[1, 2]).widened(),
 ];
 
 #[derive(Clone, Copy, PartialEq)]

@@ -4,20 +4,21 @@ use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{Equal, Less};
 use lowtide_ir::{Array, Builder, DType, Layout, NodeId, Scalar, Span};
 
-use super::{Operator, iota, one};
+use super::common::iota;
 use crate::onnx::call::{Call, missing, single, size};
 use crate::onnx::model::Attribute;
+use crate::onnx::operator::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
-    one("Constant", constant).with("value value_float value_floats value_int value_ints"),
-    one("ConstantOfShape", constant_of_shape).with("value").fixing(&[0]),
-    one("Shape", shape).with("start end").measuring(0),
-    one("Size", |b, c| Ok(b.scalar(DType::I64, b.ty(c.input(0)?).elements() as i64))).measuring(0),
+    one("Constant", constant).attributes("value value_float value_floats value_int value_ints"),
+    one("ConstantOfShape", constant_of_shape).attributes("value").static_inputs(&[0]),
+    one("Shape", shape).attributes("start end").shape_only(0),
+    one("Size", |b, c| Ok(b.scalar(DType::I64, b.ty(c.input(0)?).elements() as i64))).shape_only(0),
     // Each element is computed in f64 and rounded once, which is at least as exact as any `stash_type`.
-    one("Range", range).with("stash_type").fixing(&[0, 1, 2]),
-    one("EyeLike", eye_like).with("dtype k").measuring(0),
-    one("OneHot", one_hot).with("axis").fixing(&[1]),
-    one("NonZero", non_zero).on_constant(0),
+    one("Range", range).attributes("stash_type").static_inputs(&[0, 1, 2]),
+    one("EyeLike", eye_like).attributes("dtype k").shape_only(0),
+    one("OneHot", one_hot).attributes("axis").static_inputs(&[1]),
+    one("NonZero", non_zero).constant_only(0),
 ];
 
 fn constant(b: &mut Builder, c: &Call) -> Result<NodeId> {

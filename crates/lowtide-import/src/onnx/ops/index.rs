@@ -4,18 +4,20 @@ use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{Less, LessEqual};
 use lowtide_ir::{Array, Builder, DType, NodeId, Span, resolve_axis};
 
+use super::common::{check_lengths, iota, keep_where};
 use super::create::diagonal_numbers;
-use super::{Operator, check_lengths, iota, keep_where, one};
 use crate::onnx::call::{Call, size};
+use crate::onnx::operator::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
-    one("Gather", |b, c| b.gather(c.input(0)?, c.input(1)?, c.axis(0, b.rank(c.input(0)?))?, true)).with("axis"),
+    one("Gather", |b, c| b.gather(c.input(0)?, c.input(1)?, c.axis(0, b.rank(c.input(0)?))?, true)).attributes("axis"),
     one("GatherElements", |b, c| b.gather_elements(c.input(0)?, c.input(1)?, c.axis(0, b.rank(c.input(0)?))?, true))
-        .with("axis"),
-    one("GatherND", |b, c| gather_nd(b, c.input(0)?, c.input(1)?, size(c.int("batch_dims", 0)?)?)).with("batch_dims"),
-    one("Compress", compress).with("axis").on_constant(1),
-    one("ReverseSequence", reverse_sequence).with("batch_axis time_axis"),
-    one("Trilu", trilu).with("upper"),
+        .attributes("axis"),
+    one("GatherND", |b, c| gather_nd(b, c.input(0)?, c.input(1)?, size(c.int("batch_dims", 0)?)?))
+        .attributes("batch_dims"),
+    one("Compress", compress).attributes("axis").constant_only(1),
+    one("ReverseSequence", reverse_sequence).attributes("batch_axis time_axis"),
+    one("Trilu", trilu).attributes("upper"),
 ];
 
 /// The last axis of `indices` holds coordinates on the axes of `data` that follow the first `batch_axes`.

@@ -3,14 +3,15 @@
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, NodeId};
 
-use super::{Operator, add_optional, one};
+use super::common::add_optional;
 use crate::onnx::call::{Call, dims};
+use crate::onnx::operator::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
     one("MatMul", |b, c| b.matmul(c.input(0)?, c.input(1)?)),
-    one("Gemm", gemm).with("alpha beta transA transB").widened(),
-    one("Einsum", |b, c| b.einsum(c.text("equation", "")?, &c.all_inputs()?)).with("equation").widened(),
-    one("GroupedMatMul", grouped_matmul).with("transB").widened(),
+    one("Gemm", gemm).attributes("alpha beta transA transB").widened(),
+    one("Einsum", |b, c| b.einsum(c.text("equation", "")?, &c.all_inputs()?)).attributes("equation").widened(),
+    one("GroupedMatMul", grouped_matmul).attributes("transB").widened(),
 ];
 
 /// Input `index`, with its last two axes swapped if the attribute `flag` says so.

@@ -3,14 +3,15 @@
 use lowtide_error::Result;
 use lowtide_ir::{Builder, DType, NodeId, ReduceOp, UnaryOp};
 
-use super::{Operator, full_like, keep_where, many, not_equal, one};
+use super::common::{full_like, keep_where, not_equal};
 use crate::onnx::call::Call;
+use crate::onnx::operator::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
     one("NegativeLogLikelihoodLoss", |b, c| likelihood_loss(b, c, c.input(0)?))
-        .with("ignore_index reduction")
+        .attributes("ignore_index reduction")
         .widened(),
-    many("SoftmaxCrossEntropyLoss", cross_entropy_loss).with("ignore_index reduction").widened(),
+    many("SoftmaxCrossEntropyLoss", cross_entropy_loss).attributes("ignore_index reduction").widened(),
 ];
 
 fn cross_entropy_loss(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {

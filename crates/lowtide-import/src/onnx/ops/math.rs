@@ -5,8 +5,9 @@ use lowtide_ir::BinaryOp::{self, Add, And, Atan2, Div, Equal, Less, LessEqual, M
 use lowtide_ir::UnaryOp::{self, Abs, Cos, Exp, Expm1, Log, Log1p, Neg, Not, Sign, Sin, Sqrt};
 use lowtide_ir::{Builder, DType, NodeId};
 
-use super::{Operator, full_like, is_between, keep_where, not_equal, one};
+use super::common::{full_like, is_between, keep_where, not_equal};
 use crate::onnx::call::{Call, missing};
+use crate::onnx::operator::{Operator, one};
 use crate::{formula, functions};
 
 pub const OPERATORS: &[Operator] = &[
@@ -37,12 +38,12 @@ pub const OPERATORS: &[Operator] = &[
     one("Asinh", |b, c| formula::map(b, c.input(0)?, functions::asinh)),
     one("Acosh", |b, c| formula::map(b, c.input(0)?, functions::acosh)),
     one("IsNaN", |b, c| not_equal(b, c.input(0)?, c.input(0)?)),
-    one("IsInf", is_inf).with("detect_negative detect_positive"),
+    one("IsInf", is_inf).attributes("detect_negative detect_positive"),
     one("Add", |b, c| binary(b, c, Add)),
     one("Sub", |b, c| binary(b, c, Sub)),
     one("Mul", |b, c| binary(b, c, Mul)),
     one("Div", |b, c| binary(b, c, Div)),
-    one("Mod", modulo).with("fmod"),
+    one("Mod", modulo).attributes("fmod"),
     one("Pow", pow).widened(),
     one("And", |b, c| binary(b, c, And)),
     one("Or", |b, c| binary(b, c, Or)),
@@ -50,7 +51,7 @@ pub const OPERATORS: &[Operator] = &[
     one("BitwiseAnd", |b, c| binary(b, c, And)),
     one("BitwiseOr", |b, c| binary(b, c, Or)),
     one("BitwiseXor", |b, c| binary(b, c, Xor)),
-    one("BitShift", bit_shift).with("direction"),
+    one("BitShift", bit_shift).attributes("direction"),
     one("Equal", |b, c| binary(b, c, Equal)),
     one("Less", |b, c| binary(b, c, Less)),
     one("LessOrEqual", |b, c| binary(b, c, LessEqual)),
@@ -60,14 +61,14 @@ pub const OPERATORS: &[Operator] = &[
     one("Min", |b, c| fold(b, c, Min)),
     one("Sum", |b, c| fold(b, c, Add)).widened(),
     one("Mean", |b, c| fold(b, c, Add).and_then(|sum| b.div(sum, c.inputs.len() as i64))).widened(),
-    one("Clip", clip).with("min max"),
+    one("Clip", clip).attributes("min max"),
     one("Where", |b, c| b.select(c.input(0)?, c.input(1)?, c.input(2)?)),
     // The other attributes concern 8-bit floats only.
     one("Cast", |b, c| functions::cast(b, c.input(0)?, c.dtype("to")?.ok_or_else(|| missing("to"))?))
-        .with("to saturate round_mode"),
+        .attributes("to saturate round_mode"),
     one("CastLike", |b, c| functions::cast(b, c.input(0)?, b.dtype(c.input(1)?)))
-        .with("saturate round_mode")
-        .measuring(1),
+        .attributes("saturate round_mode")
+        .shape_only(1),
 ];
 
 fn binary(b: &mut Builder, c: &Call, op: BinaryOp) -> Result<NodeId> {

@@ -6,25 +6,28 @@ use lowtide_ir::{Attention, Builder, DType, NodeId, Real, ReduceOp, UnaryOp};
 
 use super::activation::swish;
 use super::attention::{merge_heads, split_heads};
+use super::common::{add_optional, affine, iota, keep_where, replace_where};
 use super::linear::scaled_product;
 use super::shape::split_into;
-use super::{Operator, add_optional, affine, iota, keep_where, many, one, replace_where};
 use crate::onnx::call::{Call, dims};
+use crate::onnx::operator::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.Gelu", |b, c| biased(b, c, UnaryOp::Gelu)),
     one("com.microsoft.BiasGelu", |b, c| biased(b, c, UnaryOp::Gelu)).widened(),
     one("com.microsoft.FastGelu", |b, c| biased(b, c, UnaryOp::GeluTanh)).widened(),
-    one("com.microsoft.QuickGelu", |b, c| swish(b, c, 1.702)).with("alpha").widened(),
-    one("com.microsoft.FusedMatMul", fused_matmul).with("alpha transA transB transBatchA transBatchB").widened(),
-    many("com.microsoft.SkipLayerNormalization", |b, c| skip_norm(b, c, true)).with("epsilon").widened(),
-    many("com.microsoft.SkipSimplifiedLayerNormalization", |b, c| skip_norm(b, c, false)).with("epsilon").widened(),
-    many("com.microsoft.EmbedLayerNormalization", embed_norm).with("epsilon mask_index_type"),
+    one("com.microsoft.QuickGelu", |b, c| swish(b, c, 1.702)).attributes("alpha").widened(),
+    one("com.microsoft.FusedMatMul", fused_matmul).attributes("alpha transA transB transBatchA transBatchB").widened(),
+    many("com.microsoft.SkipLayerNormalization", |b, c| skip_norm(b, c, true)).attributes("epsilon").widened(),
+    many("com.microsoft.SkipSimplifiedLayerNormalization", |b, c| skip_norm(b, c, false))
+        .attributes("epsilon")
+        .widened(),
+    many("com.microsoft.EmbedLayerNormalization", embed_norm).attributes("epsilon mask_index_type"),
     one("com.microsoft.Attention", packed_attention)
-        .with("num_heads qkv_hidden_sizes scale mask_filter_value unidirectional")
+        .attributes("num_heads qkv_hidden_sizes scale mask_filter_value unidirectional")
         .widened(),
     one("com.microsoft.MultiHeadAttention", multi_head_attention)
-        .with("num_heads scale mask_filter_value unidirectional")
+        .attributes("num_heads scale mask_filter_value unidirectional")
         .widened(),
 ];
 
@@ -64,9 +67,9 @@ fn embed_norm(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
     let sum = add_optional(b, sum, segments)?;
     let normalized = normalize_last(b, c, sum, true)?;
     let mask = c.optional(7)?.map_or_else(|| b.full(DType::I32, &[batch, length], 0i64), Ok)?;
-    let is_shown = b.binary(Equal, mask, 1i64)?;
-    let is_shown = b.cast(is_shown, DType::I32)?;
-    Ok(vec![affine(b, normalized, c.input(5)?, c.input(6)?)?, b.reduce(ReduceOp::Sum, is_shown, &[1], false)?, sum])
+    let is_visible = b.binary(Equal, mask, 1i64)?;
+    let is_visible = b.cast(is_visible, DType::I32)?;
+    Ok(vec![affine(b, normalized, c.input(5)?, c.input(6)?)?, b.reduce(ReduceOp::Sum, is_visible, &[1], false)?, sum])
 }
 
 fn packed_attention(b: &mut Builder, c: &Call) -> Result<NodeId> {
@@ -106,7 +109,7 @@ fn attend(b: &mut Builder, c: &Call, parts: &[NodeId], mask: Option<NodeId>) -> 
             [items] if items == batch => {
                 let (lengths, positions) = (b.reshape(mask, &[batch, 1, 1, 1])?, iota(b, keys, 0)?);
                 let lengths = b.cast(lengths, DType::I64)?;
-                b.binary(Less, positions, lengths).and_then(|is_shown| keep_where(b, is_shown, zero, penalty))?
+                b.binary(Less, positions, lengths).and_then(|is_visible| keep_where(b, is_visible, zero, penalty))?
             }
             [items, length] | [items, _, length] => {
                 let mask = b.reshape_inferring(mask, &[items as i64, 1, -1, length as i64])?;

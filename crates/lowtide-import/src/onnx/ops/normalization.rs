@@ -4,24 +4,25 @@ use lowtide_error::{Result, ensure};
 use lowtide_ir::UnaryOp::Rsqrt;
 use lowtide_ir::{BinaryOp, Builder, DType, NodeId, ReduceOp};
 
+use super::common::{add_optional, affine, replace_where};
 use super::pooling::lp_norm;
-use super::{Operator, add_optional, affine, many, one, replace_where};
 use crate::onnx::call::{Call, resolve_axes};
+use crate::onnx::operator::{Operator, many, one};
 
 const LAYER_ATTRIBUTES: &str = "axis epsilon stash_type";
 
 pub const OPERATORS: &[Operator] = &[
-    many("BatchNormalization", batch_norm).with("epsilon momentum spatial training_mode").widened(),
-    many("LayerNormalization", layer_norm).with(LAYER_ATTRIBUTES),
-    one("RMSNormalization", rms_norm).with(LAYER_ATTRIBUTES),
-    one("SimplifiedLayerNormalization", rms_norm).with(LAYER_ATTRIBUTES),
-    one("InstanceNormalization", |b, c| group_norm(b, c, b.ty(c.input(1)?).elements())).with("epsilon").widened(),
+    many("BatchNormalization", batch_norm).attributes("epsilon momentum spatial training_mode").widened(),
+    many("LayerNormalization", layer_norm).attributes(LAYER_ATTRIBUTES),
+    one("RMSNormalization", rms_norm).attributes(LAYER_ATTRIBUTES),
+    one("SimplifiedLayerNormalization", rms_norm).attributes(LAYER_ATTRIBUTES),
+    one("InstanceNormalization", |b, c| group_norm(b, c, b.ty(c.input(1)?).elements())).attributes("epsilon").widened(),
     one("GroupNormalization", |b, c| group_norm(b, c, c.count("num_groups", None)?))
-        .with("epsilon num_groups stash_type")
+        .attributes("epsilon num_groups stash_type")
         .widened(),
-    one("MeanVarianceNormalization", mean_variance_norm).with("axes epsilon").widened(),
-    one("LpNormalization", lp_normalization).with("axis p").widened(),
-    one("LRN", local_response_norm).with("alpha beta bias size").widened(),
+    one("MeanVarianceNormalization", mean_variance_norm).attributes("axes epsilon").widened(),
+    one("LpNormalization", lp_normalization).attributes("axis p").widened(),
+    one("LRN", local_response_norm).attributes("alpha beta bias size").widened(),
 ];
 
 /// The mean and the variance.

@@ -5,19 +5,21 @@ use lowtide_ir::BinaryOp::Pow;
 use lowtide_ir::{Builder, DType, Layout, NodeId, PadMode, PoolKind, ReduceOp, Scalar, TensorType};
 use lowtide_ir::{UnaryOp, WindowAxis};
 
+use super::common::iota;
 use super::convolution::{AutoPad, auto_pad, explicit_window, spatial, window};
 use super::scatter::{positions, scatter};
-use super::{Operator, iota, many, one};
 use crate::onnx::call::Call;
+use crate::onnx::operator::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
-    many("MaxPool", max_pool).with("auto_pad ceil_mode dilations kernel_shape pads storage_order strides"),
-    one("AveragePool", average_pool).with("auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides"),
-    one("LpPool", lp_pool).with("auto_pad ceil_mode dilations kernel_shape p pads strides").widened(),
+    many("MaxPool", max_pool).attributes("auto_pad ceil_mode dilations kernel_shape pads storage_order strides"),
+    one("AveragePool", average_pool)
+        .attributes("auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides"),
+    one("LpPool", lp_pool).attributes("auto_pad ceil_mode dilations kernel_shape p pads strides").widened(),
     one("GlobalMaxPool", |b, c| global(b, ReduceOp::Max, c.input(0)?)),
     one("GlobalAveragePool", |b, c| global(b, ReduceOp::Mean, c.input(0)?)),
-    one("GlobalLpPool", |b, c| lp_norm(b, c, |b, powers| global(b, ReduceOp::Sum, powers))).with("p").widened(),
-    one("MaxUnpool", max_unpool).with("kernel_shape pads strides").fixing(&[2]),
+    one("GlobalLpPool", |b, c| lp_norm(b, c, |b, powers| global(b, ReduceOp::Sum, powers))).attributes("p").widened(),
+    one("MaxUnpool", max_unpool).attributes("kernel_shape pads strides").static_inputs(&[2]),
 ];
 
 /// The pooling window, and whether `ceil_mode` lets the last one extend past the input.
@@ -55,11 +57,17 @@ fn max_pool(b: &mut Builder, c: &Call) -> Result<Vec<NodeId>> {
         return Ok(vec![pooled]);
     }
     let shape = b.shape(pooled).to_vec();
-    Ok(vec![pooled, winners(b, x, &window, &shape, c.flag("storage_order")?)?])
+    Ok(vec![pooled, max_indices(b, x, &window, &shape, c.flag("storage_order")?)?])
 }
 
 /// The position in `x` of the first maximum of each window, which is `MaxPool`'s second output.
-fn winners(b: &mut Builder, x: NodeId, window: &[WindowAxis], shape: &[usize], column_major: bool) -> Result<NodeId> {
+fn max_indices(
+    b: &mut Builder,
+    x: NodeId,
+    window: &[WindowAxis],
+    shape: &[usize],
+    column_major: bool,
+) -> Result<NodeId> {
     let (input, planes) = (spatial(b, x)?, shape[0] * shape[1]);
     let kernel: Vec<usize> = window.iter().map(|axis| axis.size).collect();
     let (places, taps) = (Layout::contiguous(&shape[2..]), TensorType::new(DType::I64, kernel.clone())?.elements());
@@ -86,8 +94,8 @@ fn winners(b: &mut Builder, x: NodeId, window: &[WindowAxis], shape: &[usize], c
     let (tap, place) = (b.reduce(ReduceOp::ArgMax, seen, &[2], false)?, iota(b, places.elements(), 0)?);
     let (within, plane) = (b.gather_points(reported, &[place, tap], false)?, iota(b, planes, 1)?);
     let start = b.mul(plane, area as i64)?;
-    let winners = b.add(within, start)?;
-    b.reshape(winners, shape)
+    let max_indices = b.add(within, start)?;
+    b.reshape(max_indices, shape)
 }
 
 /// Computes `sum(|x| ^ p) ^ (1 / p)` for input 0.

@@ -7,20 +7,21 @@ use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{Equal, Max, Min};
 use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Span, Summation, UnaryOp};
 
+use super::common::{add_optional, replace_where};
 use super::convolution::{ATTRIBUTES, conv, spatial};
 use super::reduce::identity;
-use super::{Operator, add_optional, many, one, replace_where};
 use crate::onnx::call::{Call, size};
+use crate::onnx::operator::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
     // `saturate` concerns 8-bit floats only.
-    one("QuantizeLinear", quantize_linear).with("axis block_size output_dtype precision saturate"),
-    one("DequantizeLinear", dequantize_linear).with("axis block_size output_dtype"),
+    one("QuantizeLinear", quantize_linear).attributes("axis block_size output_dtype precision saturate"),
+    one("DequantizeLinear", dequantize_linear).attributes("axis block_size output_dtype"),
     many("DynamicQuantizeLinear", dynamic_quantize_linear),
     one("MatMulInteger", |b, c| integer_matmul(b, c, [0, 2], [1, 3])),
-    one("ConvInteger", |b, c| integer_conv(b, c, [0, 2], [1, 3])).with(ATTRIBUTES),
+    one("ConvInteger", |b, c| integer_conv(b, c, [0, 2], [1, 3])).attributes(ATTRIBUTES),
     one("QLinearMatMul", qlinear_matmul),
-    one("QLinearConv", qlinear_conv).with(ATTRIBUTES),
+    one("QLinearConv", qlinear_conv).attributes(ATTRIBUTES),
 ];
 
 /// Reshapes a scale or zero point to broadcast against `x`. It may be per tensor, per index of `axis`, or per block.

@@ -7,20 +7,23 @@ use lowtide_ir::BinaryOp::{LessEqual, PRelu};
 use lowtide_ir::{Activated, Builder, Cell, NodeId, Recurrence, RecurrentState, Span, UnaryOp};
 
 use super::activation::{elu, hard_sigmoid, thresholded_relu};
+use super::common::{affine, check_lengths, replace_where};
 use super::shape::split_into;
-use super::{Operator, affine, check_lengths, many, replace_where};
 use crate::onnx::call::{Call, dims};
+use crate::onnx::operator::{Operator, many};
 use crate::{formula, functions};
 
 pub const OPERATORS: &[Operator] = &[
     many("RNN", |b, c| layer(b, c, Cell::Plain, &["Tanh"]))
-        .with("activation_alpha activation_beta activations clip direction hidden_size layout")
+        .attributes("activation_alpha activation_beta activations clip direction hidden_size layout")
         .widened(),
     many("GRU", gru)
-        .with("activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset")
+        .attributes(
+            "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset",
+        )
         .widened(),
     many("LSTM", lstm)
-        .with("activation_alpha activation_beta activations clip direction hidden_size layout input_forget")
+        .attributes("activation_alpha activation_beta activations clip direction hidden_size layout input_forget")
         .widened(),
 ];
 

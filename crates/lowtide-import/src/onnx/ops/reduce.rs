@@ -6,15 +6,16 @@ use lowtide_ir::ReduceOp::{self, ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
 use lowtide_ir::UnaryOp::{Abs, Exp, Log, Sqrt};
 use lowtide_ir::{Builder, DType, NodeId, PadMode, Scalar, resolve_axis};
 
-use super::{Operator, affine, keep_where, many, one};
+use super::common::{affine, keep_where};
 use crate::onnx::call::{Call, missing, resolve_axes, single, size};
+use crate::onnx::operator::{Operator, many, one};
 use crate::{formula, functions, selection};
 
 /// Top-k makes a pass over its input for each result.
 const MAX_TOP_K: usize = 1024;
 
 const fn reduction(name: &'static str, lower: fn(&mut Builder, &Call) -> Result<NodeId>) -> Operator {
-    one(name, lower).with("axes keepdims noop_with_empty_axes").fixing(&[1])
+    one(name, lower).attributes("axes keepdims noop_with_empty_axes").static_inputs(&[1])
 }
 
 pub const OPERATORS: &[Operator] = &[
@@ -29,13 +30,13 @@ pub const OPERATORS: &[Operator] = &[
     reduction("ReduceLogSum", |b, c| in_floats(b, c, |b, x| reduce(b, c, Sum, x).and_then(|x| b.unary(Log, x))))
         .widened(),
     reduction("ReduceLogSumExp", |b, c| in_floats(b, c, |b, x| log_sum_exp(b, c, x))).widened(),
-    one("ArgMax", |b, c| arg(b, c, ArgMax)).with("axis keepdims select_last_index"),
-    one("ArgMin", |b, c| arg(b, c, ArgMin)).with("axis keepdims select_last_index"),
-    one("CumSum", |b, c| cumulative(b, c, Sum)).with("exclusive reverse").fixing(&[1]),
-    one("CumProd", |b, c| cumulative(b, c, Product)).with("exclusive reverse").fixing(&[1]).widened(),
-    one("LogCumSumExp", log_cum_sum_exp).with("axis").widened(),
+    one("ArgMax", |b, c| arg(b, c, ArgMax)).attributes("axis keepdims select_last_index"),
+    one("ArgMin", |b, c| arg(b, c, ArgMin)).attributes("axis keepdims select_last_index"),
+    one("CumSum", |b, c| cumulative(b, c, Sum)).attributes("exclusive reverse").static_inputs(&[1]),
+    one("CumProd", |b, c| cumulative(b, c, Product)).attributes("exclusive reverse").static_inputs(&[1]).widened(),
+    one("LogCumSumExp", log_cum_sum_exp).attributes("axis").widened(),
     // Results are always sorted, which `sorted = 0` allows.
-    many("TopK", top_k).with("axis k largest sorted").fixing(&[1]),
+    many("TopK", top_k).attributes("axis k largest sorted").static_inputs(&[1]),
 ];
 
 /// The value that leaves a reduction unchanged.
@@ -116,7 +117,7 @@ fn shift(b: &mut Builder, x: NodeId, axis: usize, places: usize, filler: Scalar)
 }
 
 /// An inclusive prefix scan with `combine`, in a logarithmic number of passes (Hillis and Steele's method).
-fn running(
+fn prefix_scan(
     b: &mut Builder,
     x: NodeId,
     axis: usize,
@@ -137,13 +138,13 @@ fn cumulative(b: &mut Builder, c: &Call, op: ReduceOp) -> Result<NodeId> {
     if c.flag("exclusive")? {
         x = shift(b, x, axis, 1, identity)?;
     }
-    let totals = if op == Sum { b.cumsum(x, axis)? } else { running(b, x, axis, identity, |b, x, y| b.mul(x, y))? };
+    let totals = if op == Sum { b.cumsum(x, axis)? } else { prefix_scan(b, x, axis, identity, |b, x, y| b.mul(x, y))? };
     turn(b, totals)
 }
 
 fn log_cum_sum_exp(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let x = c.input(0)?;
-    running(b, x, c.axis(0, b.rank(x))?, f64::NEG_INFINITY.into(), |b, x, y| {
+    prefix_scan(b, x, c.axis(0, b.rank(x))?, f64::NEG_INFINITY.into(), |b, x, y| {
         formula::evaluate(b, b.dtype(x), [x, y], |[x, y]| functions::log_add_exp(x, y))
     })
 }

@@ -5,18 +5,19 @@
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Builder, Coordinates, DType, Interpolation, NodeId, Rounding, Scalar};
 
-use super::{Operator, keep_where, one};
+use super::common::keep_where;
 use crate::onnx::call::{Call, resolve_axes, size};
+use crate::onnx::operator::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
     one("Resize", resize)
-        .with(
+        .attributes(
             "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value \
              keep_aspect_ratio_policy mode nearest_mode",
         )
-        .fixing(&[1, 2, 3])
+        .static_inputs(&[1, 2, 3])
         .widened(),
-    one("Upsample", resize).with("mode scales").fixing(&[1]).widened(),
+    one("Upsample", resize).attributes("mode scales").static_inputs(&[1]).widened(),
 ];
 
 /// The values of the `coordinate_transformation_mode` attribute.
@@ -49,7 +50,7 @@ const ROUNDINGS: [(&str, Rounding); 4] = [
 ];
 
 /// How one axis is resized.
-struct Stretch {
+struct AxisResize {
     axis: usize,
     input: usize,
     output: usize,
@@ -59,7 +60,7 @@ struct Stretch {
     region: [f32; 2],
 }
 
-impl Stretch {
+impl AxisResize {
     /// The position in the input of output element `i`. It is computed in f32 and in ONNX Runtime's order of
     /// operations, because the rounding decides ties.
     fn position(&self, transform: Transform, i: usize) -> f32 {
@@ -109,7 +110,7 @@ fn numbers(b: &Builder, c: &Call, index: usize) -> Result<Option<Vec<f64>>> {
     given.map(|_| Ok(c.known(b, index)?.to_f64s())).transpose()
 }
 
-fn stretches(b: &Builder, c: &Call, is_early: bool, crops: bool) -> Result<Vec<Stretch>> {
+fn axis_resizes(b: &Builder, c: &Call, is_early: bool, crops: bool) -> Result<Vec<AxisResize>> {
     let shape = b.shape(c.input(0)?);
     let axes = c.ints("axes")?.map_or(Ok((0..shape.len()).collect()), |axes| resolve_axes(axes, shape.len()))?;
     let listed = c.floats("scales")?.map(|scales| scales.iter().map(|&scale| scale.into()).collect());
@@ -125,7 +126,7 @@ fn stretches(b: &Builder, c: &Call, is_early: bool, crops: bool) -> Result<Vec<S
         [("stretch", None), ("not_larger", Some(f32::min)), ("not_smaller", Some(f32::max))];
     let policy = c.choice("keep_aspect_ratio_policy", &policies)?.filter(|_| sizes.is_some());
     let common = policy.and_then(|pick| (0..axes.len()).map(ratio).reduce(pick));
-    let stretch = |(index, &axis): (usize, &usize)| {
+    let axis_resize = |(index, &axis): (usize, &usize)| {
         let (input, scale) = (shape[axis], common.unwrap_or(ratio(index)));
         let output = match (common, &sizes) {
             (Some(_), _) => (scale * input as f32).round() as i64,
@@ -133,9 +134,9 @@ fn stretches(b: &Builder, c: &Call, is_early: bool, crops: bool) -> Result<Vec<S
             (None, None) => (scale * input as f32) as i64,
         };
         let region = if crops { [regions[index] as f32, regions[axes.len() + index] as f32] } else { [0.0, 1.0] };
-        Ok(Stretch { axis, input, output: size(output)?, scale, region })
+        Ok(AxisResize { axis, input, output: size(output)?, scale, region })
     };
-    axes.iter().enumerate().map(stretch).collect()
+    axes.iter().enumerate().map(axis_resize).collect()
 }
 
 fn resize(b: &mut Builder, c: &Call) -> Result<NodeId> {
@@ -147,31 +148,32 @@ fn resize(b: &mut Builder, c: &Call) -> Result<NodeId> {
     let filter = c.choice("mode", &[("nearest", None), ("linear", linear), ("bilinear", linear), ("cubic", cubic)])?;
     let mut x = c.input(0)?;
     ensure!(filter.is_none() || b.dtype(x).is_float(), Unsupported, "lowtide lacks interpolation of {}", b.dtype(x));
-    let mut stretches = stretches(b, c, is_early, transform == Transform::CropAndResize)?;
-    stretches.retain(|s| s.input != s.output || (s.scale != 1.0 && s.input > 0) || s.region != [0.0, 1.0]);
-    for stretch in &stretches {
-        let early_rounding = if stretch.scale < 1.0 { Rounding::Ceil } else { Rounding::Floor };
+    let mut axis_resizes = axis_resizes(b, c, is_early, transform == Transform::CropAndResize)?;
+    axis_resizes.retain(|s| s.input != s.output || (s.scale != 1.0 && s.input > 0) || s.region != [0.0, 1.0]);
+    for axis_resize in &axis_resizes {
+        let early_rounding = if axis_resize.scale < 1.0 { Rounding::Ceil } else { Rounding::Floor };
         let rounding = if is_early { early_rounding } else { c.choice("nearest_mode", &ROUNDINGS)? };
-        let source = |i: usize| stretch.nearest(transform, rounding, i);
+        let source = |i: usize| axis_resize.nearest(transform, rounding, i);
         x = match filter {
-            Some(filter) => interpolate(b, c, x, stretch, transform, filter)?,
+            Some(filter) => interpolate(b, c, x, axis_resize, transform, filter)?,
             None => {
-                let indices = b.tabulate(DType::I32, &[stretch.output], |i| Scalar::Int(source(i)))?;
-                b.gather(x, indices, stretch.axis, false)?
+                let indices = b.tabulate(DType::I32, &[axis_resize.output], |i| Scalar::Int(source(i)))?;
+                b.gather(x, indices, axis_resize.axis, false)?
             }
         };
-        let keeps_all = || filter.is_none() && (0..stretch.output).all(|i| source(i) == i as i64);
+        let keeps_all = || filter.is_none() && (0..axis_resize.output).all(|i| source(i) == i as i64);
         ensure!(
-            stretch.input != stretch.output || (transform != Transform::CropAndResize && keeps_all()),
+            axis_resize.input != axis_resize.output || (transform != Transform::CropAndResize && keeps_all()),
             Unsupported,
             "ONNX and ONNX Runtime disagree on an axis that is scaled or cropped, yet keeps its size"
         );
     }
-    for stretch in stretches.iter().filter(|_| transform == Transform::CropAndResize) {
-        let inside = 0.0..=stretch.input as f32 - 1.0;
-        let is_inside =
-            b.tabulate(DType::Bool, &[stretch.output], |i| inside.contains(&stretch.position(transform, i)).into())?;
-        let is_inside = b.along_axis(is_inside, x, stretch.axis)?;
+    for axis_resize in axis_resizes.iter().filter(|_| transform == Transform::CropAndResize) {
+        let inside = 0.0..=axis_resize.input as f32 - 1.0;
+        let is_inside = b.tabulate(DType::Bool, &[axis_resize.output], |i| {
+            inside.contains(&axis_resize.position(transform, i)).into()
+        })?;
+        let is_inside = b.along_axis(is_inside, x, axis_resize.axis)?;
         x = keep_where(b, is_inside, x, c.float("extrapolation_value", 0.0)?)?;
     }
     Ok(x)
@@ -181,16 +183,16 @@ fn interpolate(
     b: &mut Builder,
     c: &Call,
     x: NodeId,
-    stretch: &Stretch,
+    axis_resize: &AxisResize,
     transform: Transform,
     filter: Interpolation,
 ) -> Result<NodeId> {
-    let antialias = c.flag("antialias")? && stretch.scale < 1.0;
+    let antialias = c.flag("antialias")? && axis_resize.scale < 1.0;
     ensure!(
         !antialias || !matches!(transform, Transform::AlignCorners | Transform::CropAndResize),
         Unsupported,
         "lowtide lacks antialiasing with this coordinate transformation"
     );
-    let coordinates = stretch.coordinates(transform);
-    b.resize_axis(x, stretch.axis, stretch.output, coordinates, filter, antialias, c.flag("exclude_outside")?)
+    let coordinates = axis_resize.coordinates(transform);
+    b.resize_axis(x, axis_resize.axis, axis_resize.output, coordinates, filter, antialias, c.flag("exclude_outside")?)
 }

@@ -6,14 +6,15 @@ use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::BinaryOp::{And, Min};
 use lowtide_ir::{Builder, DType, Layout, NodeId, Span, UnaryOp};
 
+use super::common::{add_optional, affine, iota, is_between, keep_where};
 use super::convolution::spatial;
-use super::{Operator, add_optional, affine, iota, is_between, keep_where, one};
 use crate::functions;
 use crate::onnx::call::Call;
+use crate::onnx::operator::{Operator, one};
 
 pub const OPERATORS: &[Operator] = &[
-    one("GridSample", grid_sample).with("align_corners mode padding_mode").widened(),
-    one("AffineGrid", affine_grid).with("align_corners").fixing(&[1]).widened(),
+    one("GridSample", grid_sample).attributes("align_corners mode padding_mode").widened(),
+    one("AffineGrid", affine_grid).attributes("align_corners").static_inputs(&[1]).widened(),
 ];
 
 #[derive(Clone, Copy, PartialEq)]

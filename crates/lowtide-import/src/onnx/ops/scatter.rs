@@ -7,18 +7,19 @@ use lowtide_error::{Result, ensure};
 use lowtide_ir::BinaryOp::{self, Equal};
 use lowtide_ir::{Builder, DType, NodeId, ReduceOp, Scalar};
 
+use super::common::{iota, keep_where};
 use super::index::gather_nd;
 use super::reduce::identity;
-use super::{Operator, iota, keep_where, one};
 use crate::onnx::call::{Call, known};
+use crate::onnx::operator::{Operator, one};
 
 /// Indices that are not constant are compared with every position. This limits the number of comparisons.
 const MAX_COMPARISONS: usize = 1 << 26;
 
 pub const OPERATORS: &[Operator] = &[
-    one("Scatter", scatter_elements).with("axis"),
-    one("ScatterElements", scatter_elements).with("axis reduction"),
-    one("ScatterND", scatter_nd).with("reduction"),
+    one("Scatter", scatter_elements).attributes("axis"),
+    one("ScatterElements", scatter_elements).attributes("axis reduction"),
+    one("ScatterND", scatter_nd).attributes("reduction"),
 ];
 
 type Reduction = Option<(ReduceOp, BinaryOp)>;

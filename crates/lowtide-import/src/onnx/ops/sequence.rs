@@ -4,22 +4,22 @@ use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, DType, NodeId};
 
 use super::shape::split_into;
-use super::{Operator, one, value};
 use crate::onnx::call::{Call, MAX_SEQUENCE, Value};
+use crate::onnx::operator::{Operator, one, value};
 
 pub const OPERATORS: &[Operator] = &[
     value("Identity", |_, c| Ok(c.value(0).clone())),
-    value("Optional", |_, c| Ok(c.value(0).clone())).with("type"),
-    one("OptionalHasElement", |b, c| Ok(b.scalar(DType::Bool, !matches!(c.value(0), Value::Absent)))).measuring(0),
+    value("Optional", |_, c| Ok(c.value(0).clone())).attributes("type"),
+    one("OptionalHasElement", |b, c| Ok(b.scalar(DType::Bool, !matches!(c.value(0), Value::Absent)))).shape_only(0),
     value("OptionalGetElement", optional_get_element),
-    value("SequenceEmpty", |_, _| Value::sequence(Vec::new())).with("dtype"),
+    value("SequenceEmpty", |_, _| Value::sequence(Vec::new())).attributes("dtype"),
     value("SequenceConstruct", |_, c| Value::sequence(c.all_inputs()?)),
-    one("SequenceLength", |b, c| Ok(b.scalar(DType::I64, c.sequence(0)?.len() as i64))).measuring(0),
-    one("SequenceAt", |b, c| Ok(c.sequence(0)?[position(b, c, 1, 0)?])).fixing(&[1]),
-    value("SequenceInsert", insert).fixing(&[2]),
-    value("SequenceErase", erase).fixing(&[1]),
-    one("ConcatFromSequence", concat_from_sequence).with("axis new_axis"),
-    value("SplitToSequence", split_to_sequence).with("axis keepdims").fixing(&[1]),
+    one("SequenceLength", |b, c| Ok(b.scalar(DType::I64, c.sequence(0)?.len() as i64))).shape_only(0),
+    one("SequenceAt", |b, c| Ok(c.sequence(0)?[position(b, c, 1, 0)?])).static_inputs(&[1]),
+    value("SequenceInsert", insert).static_inputs(&[2]),
+    value("SequenceErase", erase).static_inputs(&[1]),
+    one("ConcatFromSequence", concat_from_sequence).attributes("axis new_axis"),
+    value("SplitToSequence", split_to_sequence).attributes("axis keepdims").static_inputs(&[1]),
 ];
 
 fn optional_get_element(_: &mut Builder, c: &Call) -> Result<Value> {

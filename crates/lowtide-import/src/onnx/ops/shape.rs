@@ -3,24 +3,25 @@
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, DType, MAX_RANK, NodeId, PadMode, Scalar, Span, broadcast_shapes};
 
-use super::{Operator, full_like, many, one};
+use super::common::full_like;
 use crate::onnx::call::{Call, MAX_SEQUENCE, dims, known, missing, resolve_axes, single, size};
+use crate::onnx::operator::{Operator, many, one};
 
 pub const OPERATORS: &[Operator] = &[
-    one("Reshape", reshape).with("allowzero").fixing(&[1]),
-    one("Flatten", flatten).with("axis"),
-    one("Squeeze", squeeze).with("axes").fixing(&[1]),
-    one("Unsqueeze", unsqueeze).with("axes").fixing(&[1]),
-    one("Transpose", transpose).with("perm"),
-    one("Expand", expand).fixing(&[1]),
-    one("Tile", |b, c| b.tile(c.input(0)?, &c.known_sizes(b, 1)?)).fixing(&[1]),
-    one("Concat", |b, c| b.concat(&c.all_inputs()?, c.axis(0, b.rank(c.input(0)?))?)).with("axis"),
-    many("Split", split).with("axis split num_outputs").fixing(&[1]),
-    one("Slice", slice).with("starts ends axes").fixing(&[1, 2, 3, 4]),
-    one("Pad", pad).with("mode pads value").fixing(&[1, 3]),
-    one("CenterCropPad", center_crop_pad).with("axes").fixing(&[1]),
-    one("DepthToSpace", depth_to_space).with("blocksize mode"),
-    one("SpaceToDepth", space_to_depth).with("blocksize mode"),
+    one("Reshape", reshape).attributes("allowzero").static_inputs(&[1]),
+    one("Flatten", flatten).attributes("axis"),
+    one("Squeeze", squeeze).attributes("axes").static_inputs(&[1]),
+    one("Unsqueeze", unsqueeze).attributes("axes").static_inputs(&[1]),
+    one("Transpose", transpose).attributes("perm"),
+    one("Expand", expand).static_inputs(&[1]),
+    one("Tile", |b, c| b.tile(c.input(0)?, &c.known_sizes(b, 1)?)).static_inputs(&[1]),
+    one("Concat", |b, c| b.concat(&c.all_inputs()?, c.axis(0, b.rank(c.input(0)?))?)).attributes("axis"),
+    many("Split", split).attributes("axis split num_outputs").static_inputs(&[1]),
+    one("Slice", slice).attributes("starts ends axes").static_inputs(&[1, 2, 3, 4]),
+    one("Pad", pad).attributes("mode pads value").static_inputs(&[1, 3]),
+    one("CenterCropPad", center_crop_pad).attributes("axes").static_inputs(&[1]),
+    one("DepthToSpace", depth_to_space).attributes("blocksize mode"),
+    one("SpaceToDepth", space_to_depth).attributes("blocksize mode"),
 ];
 
 fn reshape(b: &mut Builder, c: &Call) -> Result<NodeId> {

@@ -7,18 +7,20 @@ use std::f64::consts::TAU;
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Builder, DType, NodeId, PadMode, Scalar, resolve_axis};
 
-use super::{Operator, one};
 use crate::onnx::call::{Call, dims, missing, single, size};
+use crate::onnx::operator::{Operator, one};
 
 /// The longest transform. The table's size grows with the square of the length.
 const MAX_LENGTH: usize = 2048;
 
 pub const OPERATORS: &[Operator] = &[
-    one("HannWindow", |b, c| window(b, c, [0.5, 0.5, 0.0])).with("output_datatype periodic").fixing(&[0]),
-    one("BlackmanWindow", |b, c| window(b, c, [0.42, 0.5, 0.08])).with("output_datatype periodic").fixing(&[0]),
-    one("HammingWindow", hamming_window).with("alpha beta output_datatype periodic").fixing(&[0]),
-    one("DFT", dft).with("axis inverse onesided").fixing(&[1, 2]).widened(),
-    one("STFT", stft).with("onesided").fixing(&[1, 3]).widened(),
+    one("HannWindow", |b, c| window(b, c, [0.5, 0.5, 0.0])).attributes("output_datatype periodic").static_inputs(&[0]),
+    one("BlackmanWindow", |b, c| window(b, c, [0.42, 0.5, 0.08]))
+        .attributes("output_datatype periodic")
+        .static_inputs(&[0]),
+    one("HammingWindow", hamming_window).attributes("alpha beta output_datatype periodic").static_inputs(&[0]),
+    one("DFT", dft).attributes("axis inverse onesided").static_inputs(&[1, 2]).widened(),
+    one("STFT", stft).attributes("onesided").static_inputs(&[1, 3]).widened(),
 ];
 
 fn window(b: &mut Builder, c: &Call, [level, first, second]: [f64; 3]) -> Result<NodeId> {

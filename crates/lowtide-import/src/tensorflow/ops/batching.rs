@@ -2,34 +2,21 @@
 //!
 //! TensorFlow writes a dilated convolution with two of them, and that pattern is turned back into one convolution here.
 
-use std::collections::HashMap;
-
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{NodeId, Op, PadMode, Scalar, WindowAxis, inverse_permutation};
 
-use super::call::to_size;
+use super::call::{Call, Tiling, to_size};
 use super::movement::signed;
-use super::{Call, Operator, one};
+use super::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("SpaceToBatchND", |c| space_to_batch(c, c.sizes(1)?, c.size_pairs(2)?)).knowing(&[1, 2]),
-    one("BatchToSpaceND", |c| batch_to_space(c, &c.sizes(1)?, &c.size_pairs(2)?)).knowing(&[1, 2]),
-    one("SpaceToBatch", |c| space_to_batch(c, vec![block_size(c)?; 2], c.size_pairs(1)?)).knowing(&[1]),
-    one("BatchToSpace", |c| batch_to_space(c, &[block_size(c)?; 2], &c.size_pairs(1)?)).knowing(&[1]),
+    one("SpaceToBatchND", |c| space_to_batch(c, c.sizes(1)?, c.size_pairs(2)?)).static_inputs(&[1, 2]),
+    one("BatchToSpaceND", |c| batch_to_space(c, &c.sizes(1)?, &c.size_pairs(2)?)).static_inputs(&[1, 2]),
+    one("SpaceToBatch", |c| space_to_batch(c, vec![block_size(c)?; 2], c.size_pairs(1)?)).static_inputs(&[1]),
+    one("BatchToSpace", |c| batch_to_space(c, &[block_size(c)?; 2], &c.size_pairs(1)?)).static_inputs(&[1]),
     one("SpaceToDepth", |c| with_channels_last(c, space_to_depth)),
     one("DepthToSpace", |c| with_channels_last(c, depth_to_space)),
 ];
-
-/// Each result of `SpaceToBatchND` in this trace, and what it was made from.
-pub(in crate::tensorflow) type Tiled = HashMap<NodeId, Tiling>;
-
-/// The operands of one `SpaceToBatchND`.
-#[derive(Clone)]
-pub(in crate::tensorflow) struct Tiling {
-    source: NodeId,
-    block: Vec<usize>,
-    padding: Vec<[usize; 2]>,
-}
 
 fn block_size(c: &Call) -> Result<usize> {
     let size = to_size(c.node.int("block_size")?)?;

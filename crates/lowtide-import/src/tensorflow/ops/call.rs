@@ -4,12 +4,25 @@
 //! return numbers compute an input's elements while tracing, so the operator's table entry must list that input with
 //! `static_inputs`.
 
+use std::collections::HashMap;
+
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::{Array, BinaryOp, Builder, DType, NodeId, Scalar, resolve_axis};
 
-use super::{Operator, Tiled};
+use super::Operator;
 use crate::tensorflow::proto::{DataType, NodeDef};
 use crate::tensorflow::value::Value;
+
+/// Each result of `SpaceToBatchND` in this trace, and what it was made from.
+pub(in crate::tensorflow) type Tiled = HashMap<NodeId, Tiling>;
+
+/// The operands of one `SpaceToBatchND`.
+#[derive(Clone)]
+pub(in crate::tensorflow) struct Tiling {
+    pub source: NodeId,
+    pub block: Vec<usize>,
+    pub padding: Vec<[usize; 2]>,
+}
 
 pub(in crate::tensorflow) struct Call<'a> {
     pub builder: &'a mut Builder,
@@ -54,7 +67,7 @@ impl<'a> Call<'a> {
     pub fn known(&self, index: usize) -> Result<Array> {
         let value = self.value(index)?;
         debug_assert!(
-            self.operator.must_know(index, self.inputs.len()),
+            self.operator.is_static_input(index, self.inputs.len()),
             "{} does not list {index}",
             self.operator.name
         );

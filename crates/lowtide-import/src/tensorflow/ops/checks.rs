@@ -3,12 +3,14 @@
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp, NodeId, ShapeText, UnaryOp};
 
-use super::{Call, Operator, Value, many, one};
+use super::call::Call;
+use super::{Operator, many, one};
+use crate::tensorflow::value::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    many("Assert", assert).checking(),
-    one("CheckNumerics", check_numerics).checking(),
-    one("CheckNumericsV2", check_numerics).checking(),
+    many("Assert", assert).always_run(),
+    one("CheckNumerics", check_numerics).always_run(),
+    one("CheckNumericsV2", check_numerics).always_run(),
     one("EnsureShape", ensure_shape),
 ];
 
@@ -34,6 +36,11 @@ fn check_numerics(c: &mut Call) -> Result<NodeId> {
 fn ensure_shape(c: &mut Call) -> Result<NodeId> {
     let (x, expected) = (c.input(0)?, c.node.shape("shape")?);
     let shape = c.builder.shape(x);
-    ensure!(expected.admits(shape), Input, "it expects shape {expected}, but was given {}", ShapeText(shape));
+    ensure!(
+        expected.is_compatible_with(shape),
+        Input,
+        "it expects shape {expected}, but was given {}",
+        ShapeText(shape)
+    );
     Ok(x)
 }

@@ -3,16 +3,17 @@
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{NodeId, ShapeText, WindowAxis};
 
+use super::call::Call;
 use super::window::window;
-use super::{Call, Operator, one};
+use super::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Conv2D", |c| convolve(c, false)),
     one("Conv3D", |c| convolve(c, false)),
     one("DepthwiseConv2dNative", |c| convolve(c, true)),
-    one("Conv2DBackpropInput", |c| convolve_transposed(c, false)).knowing(&[0]),
-    one("Conv3DBackpropInputV2", |c| convolve_transposed(c, false)).knowing(&[0]),
-    one("DepthwiseConv2dNativeBackpropInput", |c| convolve_transposed(c, true)).knowing(&[0]),
+    one("Conv2DBackpropInput", |c| convolve_transposed(c, false)).static_inputs(&[0]),
+    one("Conv3DBackpropInputV2", |c| convolve_transposed(c, false)).static_inputs(&[0]),
+    one("DepthwiseConv2dNativeBackpropInput", |c| convolve_transposed(c, true)).static_inputs(&[0]),
 ];
 
 /// Rearranges the filter, input 1, to `[output channels, input channels of a group, taps..]`. Also returns the number

@@ -3,7 +3,8 @@
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp as B, DType, NodeId, UnaryOp as U, broadcast_shapes};
 
-use super::{Call, Lowering, Operator, one, operator};
+use super::call::Call;
+use super::{Lowering, Operator, one, operator};
 use crate::selection::extremes;
 use crate::{formula, functions};
 
@@ -108,7 +109,7 @@ fn cast(c: &mut Call) -> Result<NodeId> {
         Unsupported,
         "a cast that truncates {from} to {to} is not supported"
     );
-    let mut x = functions::within_integers(c.builder, x, to)?;
+    let mut x = functions::replace_out_of_range(c.builder, x, to)?;
     // From i32 to a narrower type, TensorFlow's vector code saturates where the other frameworks wrap.
     if from.is_float() && to.is_integer() && to.size() < 4 {
         let [lowest, highest] = extremes(to);

@@ -3,16 +3,17 @@
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp, DType, NodeId, resolve_axis};
 
+use super::call::Call;
 use super::slices::unstack;
-use super::{Call, Operator, one};
+use super::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Gather", |c| gather(c, Some(0))),
-    one("GatherV2", |c| gather(c, Some(c.axis(2, c.input(0)?)?))).knowing(&[2]),
+    one("GatherV2", |c| gather(c, Some(c.axis(2, c.input(0)?)?))).static_inputs(&[2]),
     one("ResourceGather", |c| gather(c, None)),
     one("GatherNd", gather_points),
     one("ResourceGatherNd", gather_points),
-    one("OneHot", one_hot).knowing(&[1]),
+    one("OneHot", one_hot).static_inputs(&[1]),
 ];
 
 /// Gathers along `axis`, or by default along the first axis after the batch axes.

@@ -5,8 +5,9 @@ use std::rc::Rc;
 use lowtide_error::{Result, ensure, error};
 use lowtide_ir::{DType, NodeId, ReduceOp, resolve_axis};
 
-use super::call::tensors;
-use super::{Call, Operator, Value, many, one};
+use super::call::{Call, tensors};
+use super::{Operator, many, one};
+use crate::tensorflow::value::Value;
 
 const BATCH_NORM_OUTPUTS: &[&str] =
     &["y", "batch_mean", "batch_variance", "reserve_space_1", "reserve_space_2", "reserve_space_3"];
@@ -21,9 +22,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("BiasAddV1", add_bias),
     one("Softmax", |c| softmax(c, false)),
     one("LogSoftmax", |c| softmax(c, true)),
-    many("FusedBatchNorm", fused_batch_norm).giving(BATCH_NORM_OUTPUTS),
-    many("FusedBatchNormV2", fused_batch_norm).giving(BATCH_NORM_OUTPUTS),
-    many("FusedBatchNormV3", fused_batch_norm).giving(BATCH_NORM_OUTPUTS),
+    many("FusedBatchNorm", fused_batch_norm).outputs(BATCH_NORM_OUTPUTS),
+    many("FusedBatchNormV2", fused_batch_norm).outputs(BATCH_NORM_OUTPUTS),
+    many("FusedBatchNormV3", fused_batch_norm).outputs(BATCH_NORM_OUTPUTS),
     one("BatchNormWithGlobalNormalization", |c| {
         let [x, mean, variance, offset, scale] = c.first()?;
         let scale = c.node.flag("scale_after_normalization")?.then_some(scale);

@@ -22,8 +22,8 @@ mod slices;
 mod sources;
 mod window;
 
-pub(super) use batching::Tiled;
 use call::Call;
+pub(super) use call::Tiled;
 use lowtide_error::{Error, Result, bail, error};
 use lowtide_ir::{BinaryOp, Builder, NodeId, UnaryOp};
 
@@ -61,21 +61,21 @@ const CONTROL: &[Operator] = &[
     control("IdentityN", Control::IdentityN),
     control("PartitionedCall", Control::Call),
     control("StatefulPartitionedCall", Control::Call),
-    control("If", Control::If).knowing(&[0]),
-    control("StatelessIf", Control::If).knowing(&[0]),
-    control("Case", Control::Case).knowing(&[0]),
-    control("StatelessCase", Control::Case).knowing(&[0]),
+    control("If", Control::If).static_inputs(&[0]),
+    control("StatelessIf", Control::If).static_inputs(&[0]),
+    control("Case", Control::Case).static_inputs(&[0]),
+    control("StatelessCase", Control::Case).static_inputs(&[0]),
     control("While", Control::While),
     control("StatelessWhile", Control::While),
-    control("Switch", Control::Switch).knowing(&[1]).giving(&["output_false", "output_true"]),
-    control("RefSwitch", Control::Switch).knowing(&[1]).giving(&["output_false", "output_true"]),
-    control("_SwitchN", Control::SwitchN).knowing(&[1]),
-    control("Merge", Control::Merge).giving(&["output", "value_index"]),
+    control("Switch", Control::Switch).static_inputs(&[1]).outputs(&["output_false", "output_true"]),
+    control("RefSwitch", Control::Switch).static_inputs(&[1]).outputs(&["output_false", "output_true"]),
+    control("_SwitchN", Control::SwitchN).static_inputs(&[1]),
+    control("Merge", Control::Merge).outputs(&["output", "value_index"]),
     control("Enter", Control::Enter),
     control("RefEnter", Control::Enter),
     control("Exit", Control::Exit),
     control("NextIteration", Control::NextIteration),
-    control("LoopCond", Control::LoopCond).knowing(&[0]),
+    control("LoopCond", Control::LoopCond).static_inputs(&[0]),
 ];
 
 /// One row of an operator table.
@@ -83,7 +83,7 @@ pub(super) struct Operator {
     pub name: &'static str,
     pub lowering: Lowering,
     /// The inputs whose values must be known while tracing. Negative indices count from the end.
-    known: &'static [isize],
+    static_inputs: &'static [isize],
     /// The names of its outputs, if it has several. Inside a function, nodes refer to outputs by these names.
     outputs: &'static [&'static str],
     /// Whether it uses only the shapes and types of its inputs.
@@ -121,7 +121,7 @@ pub(super) enum Control {
 }
 
 const fn operator(name: &'static str, lowering: Lowering) -> Operator {
-    Operator { name, lowering, known: &[], outputs: &[], reads_shapes_only: false, is_check: false }
+    Operator { name, lowering, static_inputs: &[], outputs: &[], reads_shapes_only: false, is_check: false }
 }
 
 const fn one(name: &'static str, lower: fn(&mut Call) -> Result<NodeId>) -> Operator {
@@ -137,11 +137,11 @@ const fn control(name: &'static str, control: Control) -> Operator {
 }
 
 impl Operator {
-    const fn knowing(self, known: &'static [isize]) -> Self {
-        Self { known, ..self }
+    const fn static_inputs(self, static_inputs: &'static [isize]) -> Self {
+        Self { static_inputs, ..self }
     }
 
-    const fn giving(self, outputs: &'static [&'static str]) -> Self {
+    const fn outputs(self, outputs: &'static [&'static str]) -> Self {
         Self { outputs, ..self }
     }
 
@@ -149,12 +149,13 @@ impl Operator {
         Self { reads_shapes_only: true, ..self }
     }
 
-    const fn checking(self) -> Self {
+    const fn always_run(self) -> Self {
         Self { is_check: true, ..self }
     }
 
-    pub fn must_know(&self, input: usize, input_count: usize) -> bool {
-        self.known.contains(&(input as isize)) || self.known.contains(&(input as isize - input_count as isize))
+    pub fn is_static_input(&self, input: usize, input_count: usize) -> bool {
+        self.static_inputs.contains(&(input as isize))
+            || self.static_inputs.contains(&(input as isize - input_count as isize))
     }
 
     pub fn output_position(&self, output: &str) -> Option<usize> {

@@ -3,25 +3,25 @@
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, Scalar, Span, resolve_axis};
 
-use super::call::to_size;
-use super::{Call, Operator, one};
+use super::call::{Call, to_size};
+use super::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("ConcatV2", |c| concat(c, c.inputs.len().saturating_sub(1))).knowing(&[-1]),
-    one("Concat", |c| concat(c, 0)).knowing(&[0]),
+    one("ConcatV2", |c| concat(c, c.inputs.len().saturating_sub(1))).static_inputs(&[-1]),
+    one("Concat", |c| concat(c, 0)).static_inputs(&[0]),
     one("Pack", |c| {
         let axis = resolve_axis(c.node.int_or("axis", 0)?, c.builder.rank(c.input(0)?) + 1)?;
         c.builder.stack(&c.all()?, axis)
     }),
-    one("Pad", |c| pad(c, PadMode::Constant(Scalar::Int(0)))).knowing(&[1]),
-    one("PadV2", |c| pad(c, PadMode::Constant(c.number(2)?))).knowing(&[1, 2]),
-    one("MirrorPad", mirror).knowing(&[1]),
-    one("Tile", |c| c.builder.tile(c.input(0)?, &c.sizes(1)?)).knowing(&[1]),
+    one("Pad", |c| pad(c, PadMode::Constant(Scalar::Int(0)))).static_inputs(&[1]),
+    one("PadV2", |c| pad(c, PadMode::Constant(c.number(2)?))).static_inputs(&[1, 2]),
+    one("MirrorPad", mirror).static_inputs(&[1]),
+    one("Tile", |c| c.builder.tile(c.input(0)?, &c.sizes(1)?)).static_inputs(&[1]),
     one("ReverseV2", |c| c.axes(1, c.input(0)?)?.into_iter().try_fold(c.input(0)?, |x, axis| c.builder.flip(x, axis)))
-        .knowing(&[1]),
+        .static_inputs(&[1]),
     one("ReverseSequence", reverse_sequence),
-    one("Roll", roll).knowing(&[1, 2]),
-    one("MatrixBandPart", band).knowing(&[1, 2]),
+    one("Roll", roll).static_inputs(&[1, 2]),
+    one("MatrixBandPart", band).static_inputs(&[1, 2]),
 ];
 
 fn concat(c: &mut Call, axis_input: usize) -> Result<NodeId> {

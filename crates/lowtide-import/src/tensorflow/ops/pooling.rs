@@ -3,10 +3,10 @@
 use lowtide_error::{Result, bail};
 use lowtide_ir::{NodeId, PadMode, PoolKind, Scalar, Span};
 
-use super::call::to_size;
+use super::call::{Call, to_size};
 use super::movement::signed;
 use super::window::{spatial, window};
-use super::{Call, Operator, one};
+use super::{Operator, one};
 
 const AVERAGE: PoolKind = PoolKind::Average { count_padding: false };
 /// `ExtractImagePatches` becomes one slice for each row and each column of a patch, so a patch's side is limited.
@@ -15,7 +15,7 @@ const MAX_PATCH_SIDE: usize = 1024;
 pub(super) const OPERATORS: &[Operator] = &[
     one("MaxPool", |c| pool_by_attributes(c, PoolKind::Max)),
     one("MaxPool3D", |c| pool_by_attributes(c, PoolKind::Max)),
-    one("MaxPoolV2", |c| pool(c, PoolKind::Max, &c.ints(1)?, &c.ints(2)?)).knowing(&[1, 2]),
+    one("MaxPoolV2", |c| pool(c, PoolKind::Max, &c.ints(1)?, &c.ints(2)?)).static_inputs(&[1, 2]),
     one("AvgPool", |c| pool_by_attributes(c, AVERAGE)),
     one("AvgPool3D", |c| pool_by_attributes(c, AVERAGE)),
     one("LRN", local_response_norm),

@@ -3,14 +3,15 @@
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{DType, NodeId, Scalar, UnaryOp, resolve_axis};
 
-use super::{Call, Operator, one};
+use super::call::Call;
+use super::{Operator, one};
 use crate::selection::extremes;
 use crate::tensorflow::proto::DataType;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Dequantize", dequantize).knowing(&[1, 2]),
-    one("FakeQuantWithMinMaxVars", |c| fake_quantize(c, &ranges(c)?)).knowing(&[1, 2]),
-    one("FakeQuantWithMinMaxVarsPerChannel", |c| fake_quantize(c, &ranges(c)?)).knowing(&[1, 2]),
+    one("Dequantize", dequantize).static_inputs(&[1, 2]),
+    one("FakeQuantWithMinMaxVars", |c| fake_quantize(c, &ranges(c)?)).static_inputs(&[1, 2]),
+    one("FakeQuantWithMinMaxVarsPerChannel", |c| fake_quantize(c, &ranges(c)?)).static_inputs(&[1, 2]),
     one("FakeQuantWithMinMaxArgs", |c| {
         fake_quantize(c, &[(c.node.float_or("min", -6.0)? as f32, c.node.float_or("max", 6.0)? as f32)])
     }),

@@ -3,31 +3,32 @@
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{BinaryOp, DType, NodeId, PadMode, ReduceOp, Scalar, UnaryOp, resolve_axis};
 
-use super::call::tensors;
-use super::{Call, Operator, Value, many, one};
+use super::call::{Call, tensors};
+use super::{Operator, many, one};
 use crate::selection::{extremes, top_k};
 use crate::tensorflow::proto::DataType;
+use crate::tensorflow::value::Value;
 
 /// `TopKV2` is one pass over its input for each element that it picks.
 const MAX_TOP: usize = 256;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Mean", |c| reduce(c, ReduceOp::Mean, c.input(0)?)).knowing(&[1]),
-    one("Sum", |c| reduce(c, ReduceOp::Sum, c.input(0)?)).knowing(&[1]),
-    one("Prod", |c| reduce(c, ReduceOp::Product, c.input(0)?)).knowing(&[1]),
-    one("Max", |c| reduce(c, ReduceOp::Max, c.input(0)?)).knowing(&[1]),
-    one("Min", |c| reduce(c, ReduceOp::Min, c.input(0)?)).knowing(&[1]),
-    one("Any", |c| reduce(c, ReduceOp::Max, c.input(0)?)).knowing(&[1]),
-    one("All", |c| reduce(c, ReduceOp::Min, c.input(0)?)).knowing(&[1]),
+    one("Mean", |c| reduce(c, ReduceOp::Mean, c.input(0)?)).static_inputs(&[1]),
+    one("Sum", |c| reduce(c, ReduceOp::Sum, c.input(0)?)).static_inputs(&[1]),
+    one("Prod", |c| reduce(c, ReduceOp::Product, c.input(0)?)).static_inputs(&[1]),
+    one("Max", |c| reduce(c, ReduceOp::Max, c.input(0)?)).static_inputs(&[1]),
+    one("Min", |c| reduce(c, ReduceOp::Min, c.input(0)?)).static_inputs(&[1]),
+    one("Any", |c| reduce(c, ReduceOp::Max, c.input(0)?)).static_inputs(&[1]),
+    one("All", |c| reduce(c, ReduceOp::Min, c.input(0)?)).static_inputs(&[1]),
     one("EuclideanNorm", |c| {
         let squares = c.builder.mul(c.input(0)?, c.input(0)?)?;
         reduce(c, ReduceOp::Sum, squares).and_then(|sum| c.builder.unary(UnaryOp::Sqrt, sum))
     })
-    .knowing(&[1]),
-    one("ArgMax", |c| position(c, ReduceOp::ArgMax)).knowing(&[1]),
-    one("ArgMin", |c| position(c, ReduceOp::ArgMin)).knowing(&[1]),
-    one("Cumsum", running_sum).knowing(&[1]),
-    many("TopKV2", top).knowing(&[1]).giving(&["values", "indices"]),
+    .static_inputs(&[1]),
+    one("ArgMax", |c| position(c, ReduceOp::ArgMax)).static_inputs(&[1]),
+    one("ArgMin", |c| position(c, ReduceOp::ArgMin)).static_inputs(&[1]),
+    one("Cumsum", running_sum).static_inputs(&[1]),
+    many("TopKV2", top).static_inputs(&[1]).outputs(&["values", "indices"]),
 ];
 
 fn reduce(c: &mut Call, op: ReduceOp, x: NodeId) -> Result<NodeId> {

@@ -7,14 +7,15 @@ use std::f32::consts::PI;
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Coordinates, DType, Interpolation, NodeId, Rounding};
 
-use super::{Call, Operator, one};
+use super::call::Call;
+use super::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("ResizeNearestNeighbor", |c| resize(c, c.input(0)?, nearest)).knowing(&[1]),
-    one("ResizeBilinear", |c| resize_as_floats(c, linear)).knowing(&[1]),
-    one("ResizeBicubic", |c| resize_as_floats(c, cubic)).knowing(&[1]),
-    one("ResizeArea", |c| resize_as_floats(c, area)).knowing(&[1]),
-    one("ScaleAndTranslate", |c| resize_as_floats(c, scale_and_translate)).knowing(&[1, 2, 3]),
+    one("ResizeNearestNeighbor", |c| resize(c, c.input(0)?, nearest)).static_inputs(&[1]),
+    one("ResizeBilinear", |c| resize_as_floats(c, linear)).static_inputs(&[1]),
+    one("ResizeBicubic", |c| resize_as_floats(c, cubic)).static_inputs(&[1]),
+    one("ResizeArea", |c| resize_as_floats(c, area)).static_inputs(&[1]),
+    one("ScaleAndTranslate", |c| resize_as_floats(c, scale_and_translate)).static_inputs(&[1, 2, 3]),
 ];
 
 /// One spatial axis of a resize.

@@ -3,8 +3,10 @@
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{DType, NodeId, Scalar, broadcast_shapes, inverse_permutation, resolve_axis};
 
-use super::{Call, Operator, Value, many, one};
+use super::call::Call;
+use super::{Operator, many, one};
 use crate::tensorflow::proto::DataType;
+use crate::tensorflow::value::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Shape", |c| shape_of(c, c.input(0)?)).reading_shapes_only(),
@@ -12,13 +14,13 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("ShapeN", |c| c.all()?.into_iter().map(|x| shape_of(c, x).map(Value::Tensor)).collect()).reading_shapes_only(),
     one("Size", size).reading_shapes_only(),
     one("Rank", |c| Ok(c.builder.scalar(DType::I32, c.builder.rank(c.input(0)?) as i64))).reading_shapes_only(),
-    one("BroadcastArgs", broadcast_arguments).knowing(&[0, 1]),
-    one("InvertPermutation", invert_permutation).knowing(&[0]),
-    one("Reshape", |c| c.builder.reshape_inferring(c.input(0)?, &c.ints(1)?)).knowing(&[1]),
-    one("ExpandDims", expand).knowing(&[1]),
+    one("BroadcastArgs", broadcast_arguments).static_inputs(&[0, 1]),
+    one("InvertPermutation", invert_permutation).static_inputs(&[0]),
+    one("Reshape", |c| c.builder.reshape_inferring(c.input(0)?, &c.ints(1)?)).static_inputs(&[1]),
+    one("ExpandDims", expand).static_inputs(&[1]),
     one("Squeeze", squeeze),
-    one("Transpose", |c| c.builder.permute(c.input(0)?, &c.axes(1, c.input(0)?)?)).knowing(&[1]),
-    one("BroadcastTo", |c| c.builder.broadcast(c.input(0)?, &c.sizes(1)?)).knowing(&[1]),
+    one("Transpose", |c| c.builder.permute(c.input(0)?, &c.axes(1, c.input(0)?)?)).static_inputs(&[1]),
+    one("BroadcastTo", |c| c.builder.broadcast(c.input(0)?, &c.sizes(1)?)).static_inputs(&[1]),
 ];
 
 fn vector(c: &mut Call, dtype: DType, sizes: &[usize]) -> Result<NodeId> {

@@ -3,18 +3,19 @@
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{NodeId, Span, resolve_axis};
 
-use super::call::{tensors, to_size};
-use super::{Call, Operator, Value, many, one};
+use super::call::{Call, tensors, to_size};
+use super::{Operator, many, one};
+use crate::tensorflow::value::Value;
 
 /// The most outputs of one node.
 const MAX_PARTS: usize = 1 << 16;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("StridedSlice", strided_slice).knowing(&[1, 2, 3]),
-    one("TensorStridedSliceUpdate", update_strided_slice).knowing(&[1, 2, 3]),
-    one("Slice", slice).knowing(&[1, 2]),
-    many("Split", split_evenly).knowing(&[0]),
-    many("SplitV", split_by_sizes).knowing(&[1, 2]),
+    one("StridedSlice", strided_slice).static_inputs(&[1, 2, 3]),
+    one("TensorStridedSliceUpdate", update_strided_slice).static_inputs(&[1, 2, 3]),
+    one("Slice", slice).static_inputs(&[1, 2]),
+    many("Split", split_evenly).static_inputs(&[0]),
+    many("SplitV", split_by_sizes).static_inputs(&[1, 2]),
     many("Unpack", |c| {
         let x = c.input(0)?;
         let axis = resolve_axis(c.node.int_or("axis", 0)?, c.builder.rank(x))?;

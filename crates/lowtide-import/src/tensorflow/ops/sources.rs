@@ -7,8 +7,10 @@ use std::rc::Rc;
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_ir::{DType, NodeId, Scalar};
 
-use super::{Call, Operator, Value, many, one};
+use super::call::Call;
+use super::{Operator, many, one};
 use crate::tensorflow::proto::Tensor;
+use crate::tensorflow::value::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("Const", constant),
@@ -21,11 +23,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("OptionalFromValue", for_gradients),
     one("Placeholder", |_| bail!(Input, "the placeholder is not given a value")),
     one("VarIsInitializedOp", |c| Ok(c.builder.scalar(DType::Bool, true))).reading_shapes_only(),
-    one("Fill", fill).knowing(&[0]),
+    one("Fill", fill).static_inputs(&[0]),
     one("ZerosLike", |c| filled_like(c, 0.0)).reading_shapes_only(),
     one("OnesLike", |c| filled_like(c, 1.0)).reading_shapes_only(),
-    one("Range", range).knowing(&[0, 1, 2]),
-    one("LinSpace", linear_space).knowing(&[0, 1, 2]),
+    one("Range", range).static_inputs(&[0, 1, 2]),
+    one("LinSpace", linear_space).static_inputs(&[0, 1, 2]),
 ];
 
 fn constant(c: &mut Call) -> Result<Vec<Value>> {

@@ -3,8 +3,7 @@
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::WindowAxis;
 
-use super::Call;
-use super::call::to_size;
+use super::call::{Call, to_size};
 
 /// Takes a list with one entry for every axis, in the node's data format, and returns the entries of the spatial axes.
 /// The entries for the batch and the channels must be `neutral`.

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use lowtide_error::{Result, error};
 
-use super::{NodeDef, find, find_string, map_entry};
+use super::fields::{find, find_string, map_entry};
+use super::node::NodeDef;
 use crate::protobuf::Message;
 
 #[derive(Default)]

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use lowtide_error::{Error, Result, ensure, error};
 
-use super::{DataType, PartialShape, Tensor, find_string, map_entry, read_shape};
+use super::data_type::DataType;
+use super::fields::{find_string, map_entry};
+use super::tensor::{PartialShape, Tensor, read_shape};
 use crate::heap_size::{HeapSize, heap_size};
 use crate::protobuf::Message;
 

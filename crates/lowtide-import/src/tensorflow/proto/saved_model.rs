@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use lowtide_error::{Result, bail};
 
-use super::{DataType, GraphDef, PartialShape, find, find_string, map_entry, read_shape};
+use super::data_type::DataType;
+use super::fields::{find, find_string, map_entry};
+use super::graph::GraphDef;
+use super::tensor::{PartialShape, read_shape};
 use crate::protobuf::Message;
 
 #[derive(Default)]

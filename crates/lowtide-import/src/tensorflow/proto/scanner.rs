@@ -3,7 +3,7 @@
 use lowtide_error::{Error, Result, ensure, error};
 use lowtide_ir::{Budget, Storage};
 
-use super::DataType;
+use super::data_type::DataType;
 use crate::protobuf::Number;
 
 const BUFFER_BYTES: u64 = 16 << 10;
@@ -25,7 +25,7 @@ pub(super) struct Scanner<'a> {
 
 /// A scanner's progress through the fields of one message.
 #[derive(Clone, Default)]
-pub(super) struct Place {
+pub(super) struct Cursor {
     /// The name of the field that the latest value belongs to.
     pub field: String,
     in_list: bool,
@@ -43,24 +43,24 @@ impl<'a> Scanner<'a> {
     }
 
     /// Moves to the start of the message's next value. If there is none, it moves past `closer` and returns false.
-    pub fn next_value(&mut self, place: &mut Place, closer: Option<u8>) -> Result<bool> {
+    pub fn next_value(&mut self, cursor: &mut Cursor, closer: Option<u8>) -> Result<bool> {
         loop {
-            if place.in_list {
-                let _ = place.after_value && self.accept(b',')?;
-                place.after_value = true;
+            if cursor.in_list {
+                let _ = cursor.after_value && self.accept(b',')?;
+                cursor.after_value = true;
                 if !self.accept(b']')? {
                     return Ok(true);
                 }
             }
-            let _ = place.after_value && (self.accept(b',')? || self.accept(b';')?);
+            let _ = cursor.after_value && (self.accept(b',')? || self.accept(b';')?);
             if self.token_start()? == closer {
                 return self.next().map(|_| false);
             }
-            place.field = self.field_name()?;
+            cursor.field = self.field_name()?;
             self.accept(b':')?;
-            place.in_list = self.accept(b'[')?;
-            place.after_value = !place.in_list;
-            if !place.in_list {
+            cursor.in_list = self.accept(b'[')?;
+            cursor.after_value = !cursor.in_list;
+            if !cursor.in_list {
                 return Ok(true);
             }
         }
@@ -82,8 +82,8 @@ impl<'a> Scanner<'a> {
     pub fn skip_value(&mut self, depth: usize) -> Result<()> {
         self.budget.spend(28)?;
         if let Some(closer) = self.open_message(depth)? {
-            let mut place = Place::default();
-            while self.next_value(&mut place, Some(closer))? {
+            let mut cursor = Cursor::default();
+            while self.next_value(&mut cursor, Some(closer))? {
                 self.skip_value(depth + 1)?;
             }
             return Ok(());

@@ -7,7 +7,7 @@ pub(super) const TENSOR_CONTENT: u32 = 4;
 
 /// The encodings of `TensorProto`'s repeated fields: `float_val`, `double_val`, and those of integers and 16-bit
 /// floats.
-pub(super) fn listed_in(field: u32) -> Option<Number> {
+pub(super) fn field_encoding(field: u32) -> Option<Number> {
     match field {
         5 => Some(Number::Float),
         6 => Some(Number::Double),

@@ -4,14 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use lowtide_error::{Error, Result, ensure, error};
-use lowtide_ir::{Array, Builder, Constant, DType, Layout, NodeId, Span, Storage, TensorType};
+use lowtide_ir::{Array, Builder, Constant, Layout, NodeId, Span, Storage, TensorType};
 
-use super::find;
-use super::schema::{TENSOR_CONTENT, listed_in};
-use super::spelled::{SPELLED_FIELD, Spelled};
+use super::data_type::DataType;
+use super::fields::find;
+use super::schema::{TENSOR_CONTENT, field_encoding};
+use super::text_elements::{TEXT_ELEMENTS_FIELD, TextElements};
 use crate::heap_size::{HeapSize, heap_size};
-use crate::listed::Lists;
 use crate::protobuf::Message;
+use crate::repeated::RepeatedFields;
 
 /// Tensors up to this size are read at once, so that shape arithmetic and loop counters never wait for the file.
 const SMALL_ELEMENTS: usize = 64;
@@ -19,77 +20,12 @@ const SMALL_ELEMENTS: usize = 64;
 /// The most axes that a declared shape may have, which is TensorFlow's own limit.
 const MAX_DECLARED_RANK: usize = 254;
 
-/// TensorFlow's names for its element types, in the order of their numbers. A quantised type maps to its integer type.
-const DATA_TYPES: [(&str, Option<DType>); 24] = [
-    ("INVALID", None),
-    ("FLOAT", Some(DType::F32)),
-    ("DOUBLE", Some(DType::F64)),
-    ("INT32", Some(DType::I32)),
-    ("UINT8", Some(DType::U8)),
-    ("INT16", Some(DType::I16)),
-    ("INT8", Some(DType::I8)),
-    ("STRING", None),
-    ("COMPLEX64", None),
-    ("INT64", Some(DType::I64)),
-    ("BOOL", Some(DType::Bool)),
-    ("QINT8", Some(DType::I8)),
-    ("QUINT8", Some(DType::U8)),
-    ("QINT32", Some(DType::I32)),
-    ("BFLOAT16", Some(DType::BF16)),
-    ("QINT16", Some(DType::I16)),
-    ("QUINT16", Some(DType::U16)),
-    ("UINT16", Some(DType::U16)),
-    ("COMPLEX128", None),
-    ("HALF", Some(DType::F16)),
-    ("RESOURCE", None),
-    ("VARIANT", None),
-    ("UINT32", Some(DType::U32)),
-    ("UINT64", None),
-];
-
-/// A value of TensorFlow's `DataType` enum, which may be a type that lowtide lacks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct DataType(usize);
-
-impl DataType {
-    pub const FLOAT: Self = Self(1);
-    pub const INT32: Self = Self(3);
-    pub const STRING: Self = Self(7);
-    pub const INT64: Self = Self(9);
-
-    pub fn new(number: i64) -> Self {
-        // A reference to a variable has its type's number plus 100.
-        Self((if (100..200).contains(&number) { number - 100 } else { number }) as usize)
-    }
-
-    /// The number of a type name such as `DT_FLOAT`. A name that the table lacks maps to `DT_INVALID`, which is refused
-    /// on use.
-    pub(super) fn number_of(name: &str) -> Option<usize> {
-        let name = name.strip_prefix("DT_")?.trim_end_matches("_REF");
-        Some(DATA_TYPES.iter().position(|(known, _)| *known == name).unwrap_or(0))
-    }
-
-    pub fn dtype(self) -> Result<DType> {
-        let dtype = DATA_TYPES.get(self.0).and_then(|(_, dtype)| *dtype);
-        dtype.ok_or_else(|| error!(Unsupported, "tensors of type {self} are not supported"))
-    }
-}
-
-impl fmt::Display for DataType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match DATA_TYPES.get(self.0) {
-            Some((name, _)) => f.write_str(&name.to_lowercase()),
-            None => write!(f, "number {}", self.0),
-        }
-    }
-}
-
 /// A shape whose rank, or any of whose sizes, may be unknown.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct PartialShape(pub Option<Vec<Option<usize>>>);
 
 impl PartialShape {
-    pub fn admits(&self, shape: &[usize]) -> bool {
+    pub fn is_compatible_with(&self, shape: &[usize]) -> bool {
         self.0.as_ref().is_none_or(|sizes| {
             sizes.len() == shape.len() && sizes.iter().zip(shape).all(|(size, given)| size.is_none_or(|n| n == *given))
         })
@@ -140,14 +76,14 @@ impl Tensor {
     pub(super) fn read(mut message: Message) -> Result<Self> {
         let (mut data_type, mut shape) = (DataType::default(), PartialShape(Some(Vec::new())));
         let (mut content, mut strings) = (None, Vec::new());
-        let (mut lists, mut spelled) = (Lists::new(&message, listed_in), Spelled::default());
+        let (mut lists, mut text_elements) = (RepeatedFields::new(&message, field_encoding), TextElements::default());
         while let Some(field) = message.next_field()? {
             match field.number {
                 1 => data_type = DataType::new(field.int()?),
                 2 => shape = read_shape(field.message()?)?,
                 TENSOR_CONTENT => content = Some(field.storage()?).filter(|content| content.size() > 0),
                 8 => strings.push(field.short_string()?.unwrap_or_default().into()),
-                SPELLED_FIELD if message.text().is_some() => spelled = Spelled::read(&field)?,
+                TEXT_ELEMENTS_FIELD if message.text().is_some() => text_elements = TextElements::read(&field)?,
                 _ => lists.add(field)?,
             }
         }
@@ -160,17 +96,17 @@ impl Tensor {
         let sizes = shape.complete().ok_or_else(|| error!(Model, "a constant has the incomplete shape {shape}"))?;
         let ty = TensorType::new(dtype, sizes)?;
         if let Some(text) = message.text() {
-            content = spelled.content(text)?;
+            content = text_elements.content(text)?;
         }
         if let Some(content) = content {
             return stored_tensor(content, ty).map(Self::Whole);
         }
-        let given = if message.text().is_some() { spelled.count(dtype) } else { lists.count(dtype) };
+        let given = if message.text().is_some() { text_elements.count(dtype) } else { lists.count(dtype) };
         let given = given.min(ty.elements() as u64);
         let head = match message.text() {
             // A tensor that stores no elements is all zeros.
             _ if given == 0 => vec![0; ty.bytes().min(dtype.size())].into(),
-            Some(text) => spelled.elements(text, dtype, given)?,
+            Some(text) => text_elements.elements(text, dtype, given)?,
             None => lists.elements(dtype, given)?,
         };
         if head.size() == ty.bytes() as u64 {

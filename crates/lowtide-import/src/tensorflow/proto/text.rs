@@ -5,9 +5,9 @@
 use lowtide_error::{Result, ensure};
 use lowtide_ir::{Budget, Lease, Storage};
 
-use super::scanner::{Place, Scanner};
+use super::scanner::{Cursor, Scanner};
 use super::schema::Kind;
-use super::spelled::{SPELLED_FIELD, Spelled};
+use super::text_elements::{TEXT_ELEMENTS_FIELD, TextElements};
 use crate::protobuf::{Message, Number};
 
 /// The largest text file, which is protobuf's own limit.
@@ -38,20 +38,22 @@ struct Rewriter<'a> {
 
 impl Rewriter<'_> {
     fn fields(&mut self, message: Kind, closer: Option<u8>, depth: usize) -> Result<()> {
-        let (mut place, mut spelled) = (Place::default(), Spelled::starting_at(self.scanner.position()));
-        while self.scanner.next_value(&mut place, closer)? {
-            let (number, kind) = message.field(&place.field).unwrap_or((0, Kind::Skipped));
-            self.scanner.in_weights = message == Kind::Tensor && Spelled::holds_elements(number);
+        let (mut cursor, mut text_elements) = (Cursor::default(), TextElements::starting_at(self.scanner.position()));
+        while self.scanner.next_value(&mut cursor, closer)? {
+            let (number, kind) = message.field(&cursor.field).unwrap_or((0, Kind::Skipped));
+            self.scanner.in_weights = message == Kind::Tensor && TextElements::holds_elements(number);
             match kind {
-                _ if self.scanner.in_weights => spelled.count_value(number, &mut self.scanner)?,
+                _ if self.scanner.in_weights => text_elements.count_value(number, &mut self.scanner)?,
                 Kind::Skipped => self.scanner.skip_value(depth)?,
                 _ => self.value(number, kind, depth)?,
             }
         }
         self.scanner.in_weights = false;
         if message == Kind::Tensor {
-            let summary = spelled.summary(self.scanner.position() - 1);
-            self.delimited(SPELLED_FIELD, |this| summary.into_iter().try_for_each(|value| this.write_varint(value)))?;
+            let summary = text_elements.summary(self.scanner.position() - 1);
+            self.delimited(TEXT_ELEMENTS_FIELD, |this| {
+                summary.into_iter().try_for_each(|value| this.write_varint(value))
+            })?;
         }
         Ok(())
     }
