@@ -1,4 +1,7 @@
-//! An arena whose address never changes, so that graphs stay valid while it grows and shrinks.
+//! GPU memory that grows and shrinks without moving, so that the CUDA graphs which point into it stay valid.
+//!
+//! It uses the driver's virtual memory management: addresses are reserved once, and pages are mapped as they are
+//! needed.
 
 use std::sync::Arc;
 
@@ -8,21 +11,23 @@ use crate::driver::{Driver, PageAccess, PageProperties};
 use crate::memory::Region;
 use crate::owned::Owned;
 
-/// Addresses for the whole of the card's memory, with pages behind the first few.
+/// A reservation of as many addresses as the GPU has memory, with pages mapped at its start.
 ///
-/// Each page is mapped by itself. A mapping can only be undone whole, so this lets the arena shrink to any size without
-/// allocating.
+/// Each page is a mapping of its own. A mapping can only be undone whole, so this lets the arena shrink to any size
+/// without allocating.
 pub struct Arena {
+    /// The part that is mapped.
     pub region: Region,
     page_bytes: usize,
-    /// Address and size.
+    /// The address and the size of the reserved range.
     reservation: Owned<(usize, usize)>,
 }
 
 impl Arena {
+    /// Reserves the addresses, which takes no GPU memory. The arena starts empty.
     pub fn new(stream: &Arc<Owned>, page_bytes: usize) -> Result<Self> {
         let capacity = stream.context.device.memory_bytes()?.next_multiple_of(page_bytes);
-        // SAFETY: the two functions are a pair, and `drop` unmaps every page first.
+        // SAFETY: `cuMemAddressFree` undoes `cuMemAddressReserve`, and `Arena::drop` unmaps every page before it.
         let reservation = unsafe {
             let reserve = |driver: &Driver, (address, bytes): &mut (usize, usize)| {
                 *bytes = capacity;
@@ -34,7 +39,8 @@ impl Arena {
         Ok(Self { region, page_bytes, reservation })
     }
 
-    /// No work may be running in it.
+    /// Maps or unmaps pages until the arena has `bytes`, rounded up to a page. After a failure it has its old size. No
+    /// GPU work may be using the arena.
     pub fn resize(&mut self, bytes: usize) -> Result<()> {
         let (before, capacity) = (self.region.bytes, self.reservation.raw().1);
         ensure!(bytes <= capacity, MemoryLimit, "an arena of {bytes} bytes is larger than the GPU's {capacity}");
@@ -61,17 +67,18 @@ impl Arena {
                 mapped.and(driver.release_pages(page))?;
             }
         }
-        // SAFETY: the range has just been mapped.
+        // SAFETY: the loop above has mapped every page from `start` to the end.
         unsafe { driver.set_access(start, self.end() - start, &PageAccess::read_write(device), 1) }
     }
 
-    /// It goes on past failures: pages outlive their context, and one that may be gone must not be used again.
+    /// Unmaps pages from the end. It carries on after a failure, because these pages are not freed with their context,
+    /// and a page that may have been unmapped must not be used again.
     fn shrink(&mut self, bytes: usize) {
         let context = &self.reservation.context;
         let _current = context.enter();
         while self.region.bytes > bytes {
             self.region.bytes -= self.page_bytes;
-            // SAFETY: this is one whole mapping, and no work is running in it.
+            // SAFETY: `grow` mapped this page by itself, and the arena's owner has no work running in it.
             let _ = unsafe { context.device.driver.unmap_pages(self.end(), self.page_bytes) };
         }
     }

@@ -1,4 +1,4 @@
-//! What the driver says about a GPU. None of it needs a context.
+//! Queries about a GPU. None of them needs or creates a context, so none takes GPU memory.
 
 use std::ffi::{CStr, c_int};
 
@@ -29,16 +29,20 @@ pub struct Properties {
     pub page_bytes: usize,
 }
 
+/// One GPU, as the CUDA driver sees it.
 #[derive(Clone, Copy)]
 pub struct Device {
+    /// The driver that it belongs to.
     pub driver: &'static Driver,
+    /// The `CUdevice`.
     pub id: c_int,
 }
 
 impl Device {
+    /// Finds the GPU with this number, counting only those that `CUDA_VISIBLE_DEVICES` shows.
     pub fn new(driver: &'static Driver, ordinal: usize) -> Result<Self> {
         let (mut count, mut id) = (0, 0);
-        // SAFETY: it only writes the result.
+        // SAFETY: the call only writes `count`.
         unsafe { driver.device_count(&mut count) }?;
         ensure!(
             ordinal < count as usize,
@@ -46,33 +50,36 @@ impl Device {
             "there is no GPU number {ordinal}: this process sees {count}, numbered from 0. Check the device's name and \
              CUDA_VISIBLE_DEVICES"
         );
-        // SAFETY: as above.
+        // SAFETY: the ordinal was checked against the count, and the call only writes `id`.
         unsafe { driver.device(&mut id, ordinal as c_int) }?;
         Ok(Self { driver, id })
     }
 
+    /// The product name, such as `NVIDIA H100`.
     pub fn name(self) -> Result<String> {
         self.text(Driver::device_name)
     }
 
+    /// The PCI address, by which NVML identifies the GPU.
     pub fn bus_id(self) -> Result<String> {
         self.text(Driver::device_bus_id)
     }
 
+    /// The size of the GPU's whole memory.
     pub fn memory_bytes(self) -> Result<usize> {
         let mut bytes = 0;
-        // SAFETY: it only writes the result.
+        // SAFETY: the call only writes `bytes`.
         unsafe { self.driver.device_memory(&mut bytes, self.id) }.map(|()| bytes)
     }
 
-    /// Whether anything in the process holds its primary context.
+    /// Whether any code in the process has retained the GPU's primary context.
     pub fn has_primary_context(self) -> Result<bool> {
         let (mut flags, mut active) = (0, 0);
-        // SAFETY: it only writes the results.
+        // SAFETY: the call only writes `flags` and `active`.
         unsafe { self.driver.primary_state(self.id, &mut flags, &mut active) }.map(|()| active != 0)
     }
 
-    /// Refuses a card that cannot run lowtide.
+    /// Reads the GPU's size and limits. Fails if it is too old for lowtide, or lacks virtual memory management.
     pub fn properties(self) -> Result<Properties> {
         let architecture =
             10 * self.attribute(driver::DEVICE_CAPABILITY_MAJOR)? + self.attribute(driver::DEVICE_CAPABILITY_MINOR)?;
@@ -89,7 +96,7 @@ impl Device {
             self.name()?
         );
         let mut page_bytes = 0;
-        // SAFETY: it only writes the result.
+        // SAFETY: the call reads the properties and only writes `page_bytes`.
         unsafe { self.driver.page_bytes(&mut page_bytes, &PageProperties::on(self.id), 0) }?;
         Ok(Properties {
             architecture,
@@ -102,13 +109,13 @@ impl Device {
 
     fn attribute(self, attribute: c_int) -> Result<usize> {
         let mut value = 0;
-        // SAFETY: it only writes the result.
+        // SAFETY: the call only writes `value`.
         unsafe { self.driver.device_attribute(&mut value, attribute, self.id) }.map(|()| value as usize)
     }
 
     fn text(self, query: unsafe fn(&Driver, *mut u8, c_int, c_int) -> Result<()>) -> Result<String> {
         let mut text = [0; 256];
-        // SAFETY: the query writes no more than the capacity that it is given.
+        // SAFETY: both queries write at most the capacity that they are given, which leaves the last byte zero.
         unsafe { query(self.driver, text.as_mut_ptr(), text.len() as c_int - 1, self.id) }?;
         Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
     }

@@ -1,7 +1,8 @@
-//! A green context: a light context that shares the primary one's memory and code, but has streams of its own.
+//! Green contexts: lightweight contexts that share the primary context's memory and code, but have their own streams.
 //!
-//! Making or destroying a decoder waits for the whole of the decoder's context, which invalidates any stream capture
-//! there, whatever the thread's mode. In a green context it finds none.
+//! Creating or destroying an NVDEC decoder synchronises the decoder's whole context, which invalidates any stream
+//! capture there, whatever the thread's mode. A decoder in a green context of its own cannot disturb other code's
+//! captures.
 
 use std::sync::Arc;
 
@@ -11,26 +12,28 @@ use crate::context::Context;
 use crate::driver::{self, DeviceResource, Driver, Handle};
 use crate::owned::Owned;
 
-/// It may be current on only one thread at a time, so each decoder has its own.
+/// A green context with all of the GPU's multiprocessors. It may be current on only one thread at a time, so each
+/// decoder has its own.
 pub struct GreenContext {
-    /// Whatever is made in it must be dropped before `self`.
+    /// The green context as an ordinary one. Whatever is created in it must be dropped before `self`.
     pub context: Arc<Context>,
     _green: Owned,
 }
 
 impl GreenContext {
-    /// The allowance for what the driver takes for one.
+    /// An upper estimate of the GPU memory that the driver takes for one green context.
     pub const BYTES: usize = 4 << 20;
 
-    /// `None` where there can be none: before CUDA 12.4, and beside an adopted context, where making one would bring
-    /// a primary context into being too.
+    /// Creates a green context beside `parent`. Gives `None` before CUDA 12.4, and if `parent` is not the primary
+    /// context, since a green context would then cause a primary one to be created too.
     pub fn within(parent: &Arc<Context>) -> Option<Self> {
         parent.is_primary.then(|| Self::with_all_multiprocessors(parent))?.ok()
     }
 
     fn with_all_multiprocessors(parent: &Arc<Context>) -> Result<Self> {
         let (device, mut handle) = (parent.device, Handle::NULL);
-        // SAFETY: each call only writes its result, from what the one before gave. Creating and destroying are a pair.
+        // SAFETY: each call only writes its result, and takes what the one before it gave. `cuGreenCtxDestroy` is the
+        // destructor of what `cuGreenCtxCreate` makes.
         unsafe {
             let create = |driver: &Driver, green: &mut Handle| {
                 let (mut resource, mut resources) = (DeviceResource::default(), Handle::NULL);

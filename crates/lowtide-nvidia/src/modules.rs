@@ -1,4 +1,7 @@
-//! The kernels that are loaded on the GPU. Each stays for as long as an executable uses it.
+//! The kernels that are loaded on a GPU.
+//!
+//! Each kernel is a CUDA module of its own, which all its users share and which is unloaded when the last of them is
+//! dropped. A kernel that is not loaded comes from the cache on disk, or else from NVRTC.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
@@ -13,11 +16,14 @@ use crate::device::Properties;
 use crate::driver::{self, Driver, Handle};
 use crate::owned::Owned;
 
+/// One loaded kernel.
 pub struct Module {
+    /// The `CUfunction` to launch, which is valid for as long as the module lives.
     pub function: Handle,
     _module: Owned,
 }
 
+/// Loads kernels into one context, and remembers which are still in use.
 pub struct Modules {
     context: Arc<Context>,
     properties: Properties,
@@ -27,6 +33,7 @@ pub struct Modules {
 }
 
 impl Modules {
+    /// `compiler` must compile for the architecture in `properties`.
     pub fn new(context: &Arc<Context>, properties: Properties, compiler: Compiler) -> Self {
         Self {
             context: Arc::clone(context),
@@ -37,9 +44,10 @@ impl Modules {
         }
     }
 
-    /// A module for each of the sources: one in use, or from the cache, or else newly compiled.
+    /// Gives a loaded module for each source, compiling those that are neither loaded nor cached.
     pub fn get<'a>(&self, sources: HashSet<&'a Source>) -> Result<HashMap<&'a Source, Arc<Module>>> {
-        // Before the lock, which a forked child may have inherited shut.
+        // This comes before the lock because it fails in a forked child, where another thread may have left the lock
+        // taken.
         let _current = self.context.enter()?;
         let (mut modules, mut missing) = (HashMap::new(), Vec::new());
         for source in sources {
@@ -65,21 +73,23 @@ impl Modules {
         Ok(modules)
     }
 
-    /// Never held while compiling, so that one lane's new model does not hold up the others.
+    /// Locks the table. Callers never compile under the lock, so that one lane's new model does not delay the others.
     fn loaded(&self) -> MutexGuard<'_, HashMap<Source, Weak<Module>>> {
         lock(&self.loaded)
     }
 
     fn load(&self, code: &[u8]) -> Result<Arc<Module>> {
         let (current, mut function) = (self.context.enter()?, Handle::NULL);
-        // SAFETY: the code is NVRTC's whole output, and the function is used only while the module lives.
+        // SAFETY: `code` is a whole cubin, from NVRTC or checked against its checksum. `cuModuleUnload` is the module's
+        // destructor, and `Module` keeps the module alive with its function.
         unsafe {
             let module =
                 Owned::new(&self.context, |d, module| d.load_module(module, code.as_ptr()), Driver::unload_module)?;
             current.module_function(&mut function, module.raw(), c"run".as_ptr())?;
             let shared_bytes = self.properties.shared_bytes as c_int;
             current.set_function_attribute(function, driver::FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes)?;
-            // Kernels overlap on a multiprocessor only if they divide its cache and shared memory alike.
+            // From sm_90 on, consecutive kernels overlap. They can share a multiprocessor only if they divide its
+            // memory between L1 cache and shared memory in the same way, so every kernel asks for the same division.
             if self.properties.architecture >= 90 {
                 current.set_function_attribute(function, driver::FUNCTION_SHARED_PERCENT, 100)?;
             }

@@ -1,4 +1,7 @@
-//! The driver's own count of GPU memory, as `nvidia-smi` shows it. It needs no context, and takes no GPU memory.
+//! NVML, NVIDIA's management library, which gives the figures that `nvidia-smi` shows.
+//!
+//! Unlike the CUDA driver it needs no context, takes no GPU memory and leaves the process free to fork. Any query may
+//! be refused, as happens in containers and on MIG slices, so the answers are options and not errors.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::sync::OnceLock;
@@ -7,6 +10,7 @@ use libloading::Library;
 
 use crate::driver::{Handle, symbol};
 
+/// The room in the list of a GPU's processes. With more than this, NVML fails the query.
 const MAX_PROCESSES: usize = 512;
 
 /// `nvmlProcessInfo_t`.
@@ -29,59 +33,64 @@ struct MemoryInfo {
     used: u64,
 }
 
-/// One use of the management library, which counts its users.
+/// An initialised NVML. The library counts its users, so this does not disturb other code that uses it.
 pub struct Nvml {
     library: &'static Library,
 }
 
+/// One GPU, as NVML sees it.
 #[derive(Clone, Copy)]
 pub struct Gpu<'a> {
     nvml: &'a Nvml,
     handle: Handle,
 }
 
+/// A process that uses a GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct GpuProcess {
-    /// In a container this may be the id that the host knows it by.
+    /// The process id. In a container it may be the id in the host's namespace.
     pub id: u32,
-    /// `None` where the driver does not tell.
+    /// The GPU memory that the process uses, or `None` if the driver hides it.
     pub bytes: Option<usize>,
 }
 
 impl Nvml {
-    /// `None` without the library or a driver.
+    /// Initialises NVML. Gives `None` if the library or the driver is missing.
     pub fn start() -> Option<Self> {
-        // Loaded once: NVML does not survive being unloaded cleanly.
+        // The library stays loaded for good, because NVML does not unload cleanly.
         static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
         // SAFETY: NVML's initialisers have no preconditions.
         let library = LIBRARY.get_or_init(|| unsafe { Library::new("libnvidia-ml.so.1") }.ok()).as_ref()?;
-        // SAFETY: here and below, the types are those of `nvml.h`.
+        // SAFETY: the type is that of `nvmlInit_v2` in `nvml.h`, and the function has no preconditions.
         let status = unsafe { symbol::<unsafe extern "C" fn() -> c_int>(library, "nvmlInit_v2")?() };
         (status == 0).then(|| Self { library })
     }
 
-    /// Every GPU that may be asked about. `None` if NVML does not say how many there are.
+    /// Lists the GPUs that this process may query. Gives `None` if NVML does not say how many there are.
     pub fn gpus(&self) -> Option<Vec<Gpu<'_>>> {
         type Query = unsafe extern "C" fn(&mut c_uint) -> c_int;
         let mut count = 0;
-        // SAFETY: it only writes the result.
+        // SAFETY: `Query` is the function's type in `nvml.h`, and the call only writes `count`.
         let status = unsafe { symbol::<Query>(self.library, "nvmlDeviceGetCount_v2")?(&mut count) };
-        // SAFETY: that function takes an index.
+        // SAFETY: the named function takes an unsigned index and writes a device's handle.
         let find = |index| unsafe { self.find::<c_uint>("nvmlDeviceGetHandleByIndex_v2", index) };
         (status == 0).then(|| (0..count).filter_map(find).collect())
     }
 
+    /// Finds the GPU with this PCI address.
     pub fn gpu_at(&self, bus_id: &str) -> Option<Gpu<'_>> {
         let bus_id = CString::new(bus_id).ok()?;
-        // SAFETY: that function takes a C string.
+        // SAFETY: the named function takes a C string, which `bus_id` keeps alive, and writes a device's handle.
         unsafe { self.find::<*const c_char>("nvmlDeviceGetHandleByPciBusId_v2", bus_id.as_ptr()) }
     }
 
+    /// Looks up a GPU by calling `function` with `key`.
+    ///
     /// # Safety
-    /// `function` takes this key and writes a device's handle.
+    /// `function` must take a `Key` and a place for a device's handle, and `key` must be valid for it.
     unsafe fn find<Key>(&self, function: &str, key: Key) -> Option<Gpu<'_>> {
         let mut handle = Handle::NULL;
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: this function's caller guarantees the signature.
         let status = unsafe {
             symbol::<unsafe extern "C" fn(Key, &mut Handle) -> c_int>(self.library, function)?(key, &mut handle)
         };
@@ -91,23 +100,24 @@ impl Nvml {
 
 impl Drop for Nvml {
     fn drop(&mut self) {
-        // SAFETY: this pairs with the start, and no `Gpu` outlives `self`.
+        // SAFETY: this pairs with the `nvmlInit_v2` in `start`, and every `Gpu` borrows `self`, so none is left.
         unsafe { symbol::<unsafe extern "C" fn() -> c_int>(self.library, "nvmlShutdown").map(|stop| stop()) };
     }
 }
 
 impl Gpu<'_> {
-    /// What all programs together hold on it.
+    /// The memory that all programs together use on this GPU.
     pub fn used_bytes(self) -> Option<usize> {
         type Query = unsafe extern "C" fn(Handle, &mut MemoryInfo) -> c_int;
         let mut memory = MemoryInfo { version: size_of::<MemoryInfo>() as c_uint | 2 << 24, ..MemoryInfo::default() };
-        // SAFETY: it only writes the result, whose version and size it is told.
+        // SAFETY: `Query` is the function's type in `nvml.h`, and `memory.version` tells it the structure's size.
         let status =
             unsafe { symbol::<Query>(self.nvml.library, "nvmlDeviceGetMemoryInfo_v2")?(self.handle, &mut memory) };
         (status == 0).then_some(memory.used as usize)
     }
 
-    /// The processes that compute or draw on it, each once. `None` if NVML does not tell which compute.
+    /// Lists the compute and graphics processes on this GPU, each once. Gives `None` if NVML refuses to list the
+    /// compute processes.
     pub fn processes(self) -> Option<Vec<GpuProcess>> {
         let computing = self.list("nvmlDeviceGetComputeRunningProcesses_v3")?;
         // Cards without a display engine may refuse this question.
@@ -124,17 +134,18 @@ impl Gpu<'_> {
     fn list(self, function: &str) -> Option<Vec<ProcessInfo>> {
         type Query = unsafe extern "C" fn(Handle, &mut c_uint, *mut ProcessInfo) -> c_int;
         let (mut listed, mut count) = (vec![ProcessInfo::default(); MAX_PROCESSES], MAX_PROCESSES as c_uint);
-        // SAFETY: the list has room for `count` entries.
+        // SAFETY: both listing functions have the type `Query`, and `listed` has room for `count` entries.
         let status =
             unsafe { symbol::<Query>(self.nvml.library, function)?(self.handle, &mut count, listed.as_mut_ptr()) };
         listed.truncate(count as usize);
         (status == 0).then_some(listed)
     }
 
+    /// The product name, such as `NVIDIA H100`.
     pub fn name(self) -> Option<String> {
         type Query = unsafe extern "C" fn(Handle, *mut u8, c_uint) -> c_int;
         let mut name = [0; 96];
-        // SAFETY: it writes no more than the capacity that it is given.
+        // SAFETY: `Query` is the function's type in `nvml.h`, and it writes no more than `name.len()` bytes.
         let status = unsafe {
             symbol::<Query>(self.nvml.library, "nvmlDeviceGetName")?(
                 self.handle,
@@ -145,16 +156,19 @@ impl Gpu<'_> {
         Some(CStr::from_bytes_until_nul(&name).ok().filter(|_| status == 0)?.to_string_lossy().into_owned())
     }
 
-    /// `None` for an unknown architecture, and for a card that MIG has cut up, since CUDA sees only a slice of that.
+    /// The compute capability, such as 90 for sm_90, and the number of multiprocessors.
+    ///
+    /// Gives `None` for a card that MIG has partitioned, since CUDA sees only a slice of it.
     pub fn architecture_and_multiprocessors(self) -> Option<(usize, usize)> {
         let [major, minor] = self.numbers("nvmlDeviceGetCudaComputeCapability")?;
         let ([cores, _], architecture) = (self.numbers("nvmlDeviceGetNumGpuCores")?, 10 * major + minor);
         let is_whole = self.numbers("nvmlDeviceGetMigMode").is_none_or(|[mode, _]| mode == 0);
+        // NVML counts cores. A multiprocessor has 64 of them up to sm_80, and 128 after that.
         let multiprocessors = cores / if architecture <= 80 { 64 } else { 128 };
         (is_whole && multiprocessors > 0).then_some((architecture, multiprocessors))
     }
 
-    /// The one or two numbers that a function writes.
+    /// Calls a function that writes one or two unsigned numbers about the GPU.
     fn numbers(self, function: &str) -> Option<[usize; 2]> {
         type Query = unsafe extern "C" fn(Handle, &mut c_uint, &mut c_uint) -> c_int;
         let (mut first, mut second) = (0, 0);

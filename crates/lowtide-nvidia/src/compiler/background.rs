@@ -1,4 +1,6 @@
-//! Lets a caller stop waiting for work that cannot itself be stopped, as a compilation in NVRTC cannot.
+//! Lets a caller stop waiting for work that cannot itself be interrupted, such as a compilation in NVRTC.
+//!
+//! The work runs on a thread of its own. If the caller is interrupted, that thread is set aside and joined later.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
@@ -6,13 +8,13 @@ use std::sync::{Arc, Condvar, Mutex};
 use lowtide_error::{Result, error};
 use lowtide_os::{Thread, interrupt, lock};
 
-/// Holds the threads that nobody waits for any more. Dropping it joins them.
+/// The abandoned threads, each with a flag that it sets when it ends. Dropping this joins them.
 #[derive(Default)]
 pub struct Background(Mutex<Vec<(Thread, Arc<AtomicBool>)>>);
 
 impl Background {
-    /// Runs `work` on another thread, and waits for it. If the wait is interrupted, the flag that `work` was given is
-    /// set, and the work goes on until it notices.
+    /// Runs `work` on another thread, and waits for it. If the wait is interrupted, this sets the flag that `work` was
+    /// given and returns at once, and the work continues until it checks that flag.
     pub fn run<T: Send + 'static>(&self, work: impl Fn(&AtomicBool) -> Result<T> + Send + Sync + 'static) -> Result<T> {
         lock(&self.0).retain(|(_, has_ended)| !has_ended.load(Ordering::Acquire));
         let (shared, has_ended) =

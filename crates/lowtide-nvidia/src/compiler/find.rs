@@ -1,15 +1,18 @@
-//! Where NVRTC may be. It only looks at folders, and runs no program.
+//! Lists the places where NVRTC may be installed. It only reads folders, and runs no program.
+//!
+//! The order is: the places that the user named, the dynamic loader's path, CUDA toolkits, and NVIDIA's Python wheels.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-/// Newest first.
+/// The library's file names, the newest version first.
 const NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
 
-/// Below a site-packages folder, for CUDA 13 and 12.
+/// Where NVIDIA's wheels for CUDA 13 and 12 put the library, relative to a site-packages folder.
 const WHEEL_FOLDERS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"];
 
-/// Libraries to try in order: files that exist, and bare names for the loader to search for.
+/// Lists the libraries to try, in order: files that exist, and bare names for the loader to search for. `variable`
+/// reads the environment.
 pub fn candidates(folders: &[PathBuf], variable: &dyn Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
     let path = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let chosen = variable("LOWTIDE_NVRTC").unwrap_or_default();
@@ -44,7 +47,7 @@ pub fn candidates(folders: &[PathBuf], variable: &dyn Fn(&str) -> Option<OsStrin
     found
 }
 
-/// `place` is the library itself, its folder, or a site-packages folder.
+/// Lists the libraries at `place`, which may be the library itself, its folder, or a site-packages folder.
 fn libraries_at(place: PathBuf) -> Vec<PathBuf> {
     let Ok(place) = std::path::absolute(place) else { return Vec::new() };
     let folders = [place.clone()].into_iter().chain(WHEEL_FOLDERS.map(|folder| place.join(folder)));
@@ -57,7 +60,7 @@ fn site_packages(prefix: &Path) -> Vec<PathBuf> {
     pythons.flat_map(|python| [python.join("site-packages"), python.join("dist-packages")]).collect()
 }
 
-/// Sorted, so that the choice does not depend on the file system.
+/// Lists the entries whose names begin with `start`, sorted so that the choice does not depend on the file system.
 pub fn entries_starting(folder: &Path, start: &str) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut paths: Vec<_> = entries

@@ -1,4 +1,8 @@
-//! From kernel sources to machine code, through a cache on disk.
+//! Turns kernel sources into machine code (cubins) with NVRTC, through a cache on disk.
+//!
+//! `source` describes what to compile, `find` lists the places where NVRTC may be, and `nvrtc` loads and calls it.
+//! `parallel` spreads compilations over threads, `background` lets the caller stop waiting for them, and `cache` stores
+//! the results under a `fingerprint`.
 
 mod background;
 mod cache;
@@ -22,28 +26,32 @@ use nvrtc::Search;
 use parallel::in_parallel;
 pub use source::{Source, SourceFiles};
 
-/// Without contraction, each operation rounds as the IR says; kernels write `fmaf` where they want it.
+/// `--fmad=false` stops the compiler from fusing a multiplication and an addition, so each operation is rounded as it
+/// is on the CPU. Kernels write `fmaf` where they want the fused form.
 const OPTIONS: [&str; 3] = ["--std=c++17", "--device-as-default-execution-space", "--fmad=false"];
 
+/// Compiles for one GPU architecture. It loads NVRTC only while it compiles.
 pub struct Compiler {
     architecture: usize,
-    /// The driver runs code from NVRTC up to this major version.
+    /// The driver's major CUDA version. It cannot run code from a newer NVRTC.
     cuda_major: i32,
     folders: Vec<PathBuf>,
     cache: Cache,
 }
 
 impl Compiler {
+    /// `architecture` is a compute capability, such as 90. `folders` are searched for NVRTC before the usual places.
     pub fn new(architecture: usize, cuda_major: i32, folders: Vec<PathBuf>) -> Self {
         Self { architecture, cuda_major, folders, cache: Cache::from_environment() }
     }
 
+    /// The machine code of `source`, if the cache has it.
     pub(crate) fn cached(&self, source: &Source) -> Option<Vec<u8>> {
         self.cache.read(self.key(source))
     }
 
-    /// Compiles in parallel, and fills the cache. NVRTC is loaded only for as long as that takes.
-    /// Once `is_abandoned` is set, no further kernel is begun.
+    /// Compiles the sources in parallel, and adds them to the cache. Once `is_abandoned` is set, it starts no further
+    /// kernel.
     pub(crate) fn compile(&self, sources: &[Source], is_abandoned: &AtomicBool) -> Result<Vec<Vec<u8>>> {
         let codes = self.compile_with(self.search(), sources, is_abandoned);
         self.cache.evict();
@@ -51,8 +59,8 @@ impl Compiler {
         codes
     }
 
-    /// What one NVRTC fails on goes to the next. An old release lacks some instructions, and a broken installation
-    /// fails on everything, and neither shows before it is tried.
+    /// Tries each NVRTC in turn on the sources that the earlier ones failed to compile. An old release lacks some
+    /// instructions and a broken installation fails on everything, and neither shows until it is tried.
     fn compile_with(&self, mut search: Search, sources: &[Source], is_abandoned: &AtomicBool) -> Result<Vec<Vec<u8>>> {
         let mut codes = vec![Vec::new(); sources.len()];
         let mut left: Vec<_> = sources.iter().enumerate().collect();
@@ -65,7 +73,7 @@ impl Compiler {
                 Ok(compiled.map(|(code, _)| code).inspect(|code| self.cache.write(self.key(source), code)))
             })?;
             if let Some(failure) = results.iter().find_map(|result| result.as_ref().err()) {
-                search.pass_over(failure);
+                search.reject(failure);
             }
             for (&(index, _), result) in left.iter().zip(results) {
                 codes[index] = result.unwrap_or_default();
@@ -96,6 +104,7 @@ impl Compiler {
         Search::new(candidates, self.architecture, self.cuda_major)
     }
 
+    /// The cache's key, which covers everything that the machine code depends on except NVRTC's release.
     fn key(&self, source: &Source) -> u128 {
         fingerprint(&(OPTIONS, self.architecture, self.cuda_major, source))
     }

@@ -1,4 +1,6 @@
-//! NVRTC, NVIDIA's compiler as a library. It needs no GPU, and is unloaded on drop.
+//! NVRTC, NVIDIA's CUDA compiler as a library: its table of functions, and the search for a release that suits.
+//!
+//! It needs no GPU. It is large, so it is unloaded as soon as the compilations are done.
 
 use std::ffi::{CString, c_char, c_int};
 use std::path::{Path, PathBuf};
@@ -10,9 +12,12 @@ use super::find::entries_starting;
 use crate::driver::{Handle, symbol};
 
 type Strings = *const *const c_char;
+/// A function that gives the size of one of a program's outputs.
 type Measure = unsafe extern "C" fn(Handle, &mut usize) -> c_int;
+/// A function that copies that output into a buffer.
 type Fetch = unsafe extern "C" fn(Handle, *mut u8) -> c_int;
 
+/// A loaded NVRTC, set to compile for one architecture. Dropping it unloads the library.
 pub struct Nvrtc {
     create: unsafe extern "C" fn(&mut Handle, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int,
     compile: unsafe extern "C" fn(Handle, c_int, Strings) -> c_int,
@@ -25,28 +30,28 @@ pub struct Nvrtc {
     _builtins: Vec<Library>,
 }
 
-/// Goes through the libraries that may be NVRTC, and remembers why each was passed over.
+/// Goes through the libraries that may be NVRTC, and remembers why each was rejected, for the error message.
 pub struct Search {
     candidates: std::vec::IntoIter<PathBuf>,
     architecture: usize,
     cuda_major: c_int,
     latest: PathBuf,
-    passed_over: String,
+    rejections: String,
 }
 
 impl Search {
     pub fn new(candidates: Vec<PathBuf>, architecture: usize, cuda_major: c_int) -> Self {
-        let (latest, passed_over) = Default::default();
-        Self { candidates: candidates.into_iter(), architecture, cuda_major, latest, passed_over }
+        let (latest, rejections) = Default::default();
+        Self { candidates: candidates.into_iter(), architecture, cuda_major, latest, rejections }
     }
 
-    /// The next that knows the card's architecture, and whose code the driver runs.
+    /// Loads the next library that supports the GPU's architecture and is not newer than the driver.
     pub fn next_usable(&mut self) -> Result<Nvrtc> {
         for path in self.candidates.by_ref() {
             self.latest = path;
             match Nvrtc::open(&self.latest, self.architecture, self.cuda_major) {
                 Ok(nvrtc) => return Ok(nvrtc),
-                Err(Some(reason)) => self.passed_over += &format!("; {} {reason}", self.latest.display()),
+                Err(Some(reason)) => self.rejections += &format!("; {} {reason}", self.latest.display()),
                 Err(None) => {}
             }
         }
@@ -55,18 +60,18 @@ impl Search {
             "Install it with `pip install {package}` or with the CUDA toolkit, or set LOWTIDE_NVRTC to the folder that \
              holds libnvrtc.so"
         );
-        Err(error!(Device, "no usable NVRTC was found to compile the GPU's kernels{}", self.passed_over)
+        Err(error!(Device, "no usable NVRTC was found to compile the GPU's kernels{}", self.rejections)
             .with_remedy(remedy))
     }
 
-    /// Notes why the one that was last given did not do.
-    pub fn pass_over(&mut self, failure: &Error) {
-        self.passed_over += &format!("; {} was tried ({failure})", self.latest.display());
+    /// Records why the library that [`Search::next_usable`] last gave was rejected.
+    pub fn reject(&mut self, failure: &Error) {
+        self.rejections += &format!("; {} was tried ({failure})", self.latest.display());
     }
 }
 
 impl Nvrtc {
-    /// Fails with the reason, or with none if there is no such library.
+    /// Loads one library. The error is the reason for rejecting it, or `None` if the loader found no such library.
     fn open(path: &Path, architecture: usize, cuda_major: c_int) -> Result<Self, Option<String>> {
         // SAFETY: NVRTC's initialisers have no preconditions. The types are those of `nvrtc.h`, the list of
         // architectures has the length that NVRTC gave, and the table keeps the library loaded.
@@ -92,7 +97,8 @@ impl Nvrtc {
             if !architectures.contains(&(architecture as c_int)) {
                 return Err(Some(format!("cannot compile for sm_{architecture}")));
             }
-            // NVRTC asks the loader for its other half by name, which finds it in a wheel only if it is already loaded.
+            // NVRTC loads `libnvrtc-builtins` by name. A wheel's folder is not on the loader's path, so the loader
+            // finds that library only if it has already been loaded.
             let builtins =
                 path.parent().map(|folder| entries_starting(folder, &format!("libnvrtc-builtins.so.{major}.{minor}")));
             Ok(Self {
@@ -109,12 +115,13 @@ impl Nvrtc {
         }
     }
 
-    /// Gives the machine code and the compiler's warnings. `headers` are names with their texts.
+    /// Compiles `text`, and gives the machine code and the warnings. `headers` has the name and the text of each file
+    /// that may be included.
     pub fn compile(&self, text: &str, headers: &[(&str, &str)], options: &[&str]) -> Result<(Vec<u8>, String)> {
-        // The suffix admits the instructions that only this architecture has.
+        // The target sm_90a enables `wgmma` and the other instructions that only this architecture has.
         let suffix = if self.architecture == 90 { "a" } else { "" };
         let architecture = format!("--gpu-architecture=sm_{}{suffix}", self.architecture);
-        // Otherwise it keeps a second cache, and starts the driver for that.
+        // From 12.9 on, NVRTC has a cache of its own, and initialises the CUDA driver in order to use it.
         let no_cache = (self.version >= (12, 9)).then_some("--no-cache");
         let options = CStrings::new(options.iter().copied().chain([architecture.as_str()]).chain(no_cache));
         let (names, texts) =
@@ -151,7 +158,7 @@ impl Nvrtc {
     }
 }
 
-/// An array of C strings.
+/// An array of pointers to C strings, with the strings that they point to.
 struct CStrings {
     pointers: Vec<*const c_char>,
     _strings: Vec<CString>,

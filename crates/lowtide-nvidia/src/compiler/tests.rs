@@ -35,7 +35,8 @@ fn a_missing_nvrtc_says_what_to_install() {
     assert!(error.message().contains("pip install nvidia-cuda-nvrtc-cu12"), "{error}");
 }
 
-/// A library that passes for NVRTC 12.0 and knows sm_90. Its code is the byte 7, unless it is to fail.
+/// Builds a library that claims to be NVRTC 12.0 with support for sm_90. It compiles anything to the single byte 7, or
+/// else always fails.
 fn pretended_nvrtc(path: &std::path::Path, fails: bool) -> PathBuf {
     let source = path.with_extension("c");
     let text = "int nvrtcVersion(int *major, int *minor) { return *major = 12, *minor = 0; }

@@ -1,4 +1,8 @@
-//! The driver's video library as a table of fallible functions.
+//! The driver's video library (libnvcuvid), which controls the NVDEC hardware decoder, as a table of fallible
+//! functions.
+//!
+//! It reports errors with the CUDA driver's codes and has the same trouble with forks, so each call goes through the
+//! [`Driver`].
 
 mod types;
 
@@ -15,8 +19,10 @@ const LIBRARY: &str = "libnvcuvid.so.1";
 const INSTALL: &str = "It is part of NVIDIA's driver (Debian's libnvcuvid1, Ubuntu's libnvidia-decode). In a container, \
                        add `video` to NVIDIA_DRIVER_CAPABILITIES. Or decode on the CPU";
 
+/// Declares `Cuvid` with one method for each line of the form `method = cuvidFunction(arguments);`.
 macro_rules! functions {
     ($($method:ident = $symbol:ident($($argument:ident: $ty:ty),*);)*) => {
+        /// The loaded library. Loading fails unless it has every function.
         pub struct Cuvid {
             $($method: unsafe extern "C" fn($($ty),*) -> Status,)*
             _library: Library,
@@ -33,10 +39,12 @@ macro_rules! functions {
             }
 
             $(
+                /// Calls the library's function that the table maps this name to.
+                ///
                 /// # Safety
-                /// As NVIDIA's documentation says for this function.
+                /// The arguments must meet that function's contract in NVIDIA's Video Codec SDK.
                 pub unsafe fn $method(&self, driver: &Driver, $($argument: $ty),*) -> Result<()> {
-                    // SAFETY: the caller keeps the function's contract.
+                    // SAFETY: this method's caller upholds the library function's contract.
                     driver.invoke(stringify!($symbol), || Some(unsafe { (self.$method)($($argument),*) }))
                 }
             )*
@@ -61,7 +69,7 @@ functions! {
 }
 
 impl Cuvid {
-    /// Loads it on first use. Like the driver, it is never unloaded.
+    /// Loads the library on first use. Like the driver, it is never unloaded.
     pub fn get() -> Result<&'static Self> {
         static CUVID: OnceLock<Cuvid> = OnceLock::new();
         match CUVID.get() {

@@ -1,13 +1,18 @@
-//! NVDEC's structures and constants, as `nvcuvid.h` and `cuviddec.h` declare them.
+//! NVDEC's structures and constants, laid out as `nvcuvid.h` and `cuviddec.h` declare them.
+//!
+//! Where the library allocates a structure and lowtide only reads its first fields, only those are declared.
 
 use std::ffi::{c_int, c_short, c_uint, c_ulong, c_void};
 
 use crate::driver::Handle;
 
+/// `cudaVideoCreate_PreferCUVID`: decode on the dedicated video engine.
 pub const CREATE_ON_VIDEO_ENGINE: c_ulong = 4;
+/// `CUVID_PKT_ENDOFSTREAM`: no more packets follow, so the parser gives out the pictures that it has delayed.
 pub const PACKET_ENDS_STREAM: c_ulong = 1;
+/// `CUVID_PKT_ENDOFPICTURE`: the packet holds exactly one frame or field, so it can be decoded at once.
 pub const PACKET_ENDS_PICTURE: c_ulong = 8;
-/// This and higher values mean an error, concealed or not.
+/// `cuvidDecodeStatus_Error`. This and higher values mean that the picture is damaged, even if that was concealed.
 pub const STATUS_ERROR: c_int = 8;
 
 /// The start of `CUVIDEOFORMAT`.
@@ -18,7 +23,7 @@ pub struct Sequence {
     _is_progressive: u8,
     pub extra_luma_bits: u8,
     _extra_chroma_bits: u8,
-    /// The fewest that decode it correctly.
+    /// The fewest surfaces with which the stream decodes correctly.
     pub surfaces: u8,
     pub coded_width: c_uint,
     pub coded_height: c_uint,
@@ -53,6 +58,7 @@ pub struct Packet {
     pub time: i64,
 }
 
+/// A function that the parser calls with its user data. An answer of 0 stops the parser.
 pub type Callback<T> = unsafe extern "C" fn(*const c_void, *mut T) -> c_int;
 
 /// `CUVIDPARSERPARAMS`.
@@ -107,7 +113,7 @@ pub struct DecoderSettings {
     pub reserved: c_ulong,
     pub display_area: [c_short; 4],
     pub output_format: c_int,
-    /// Zero weaves the fields.
+    /// `cudaVideoDeinterlaceMode`. Zero interleaves the two fields unchanged, which is called weaving.
     pub deinterlacing: c_int,
     pub output_width: c_ulong,
     pub output_height: c_ulong,
@@ -140,7 +146,7 @@ mod tests {
 
     use super::*;
 
-    /// The numbers are a C compiler's, from NVIDIA's headers.
+    /// The expected numbers were printed by a C program that included NVIDIA's headers.
     #[test]
     fn sizes_and_offsets_are_those_of_the_headers() {
         macro_rules! layout {

@@ -1,7 +1,8 @@
-//! The CUDA driver as a table of fallible functions.
+//! The CUDA driver (libcuda) as a table of fallible functions.
 //!
-//! Every call passes through [`Driver::invoke`], and every symbol through the loader's search for [`LIBRARY`], so
-//! either can stand in a driver that fails on demand.
+//! The library is found by the dynamic loader, and every call goes through `Driver::invoke`, which turns a status into
+//! an error and refuses calls in a forked child. Tests put a stand-in `libcuda.so.1` in the loader's way to make any
+//! call fail on demand.
 
 mod capture;
 mod types;
@@ -20,22 +21,24 @@ const OLDEST_VERSION: c_int = 12_000;
 const INSTALL: &str = "Install NVIDIA's driver, release 525 or later (in a container, pass the GPU in, as with \
                        `docker run --gpus all`), or use the CPU";
 
-/// Looks a function up. The copy is valid while the library stays loaded.
+/// Looks up a function. The pointer is valid for as long as the library stays loaded.
 ///
 /// # Safety
-/// `F` is the function's true type.
+/// `F` must be the function's true type.
 pub(crate) unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Option<F> {
-    // SAFETY: the caller vouches for the type.
+    // SAFETY: this function's caller guarantees that `F` is the symbol's type.
     unsafe { library.get::<F>(name.as_bytes()) }.ok().map(|symbol| *symbol)
 }
 
+/// Declares `Driver` with one method for each line of the form `method = cuFunction(arguments);`.
 macro_rules! functions {
     ($($method:ident = $symbol:ident($($argument:ident: $ty:ty),*);)*) => {
-        /// A function that an older driver lacks fails when it is called.
+        /// The loaded driver. A function that an older driver lacks gives an error only when it is called.
         pub struct Driver {
+            /// The id of the process that loaded the driver. A forked child has another.
             process: u32,
             describe: Option<unsafe extern "C" fn(Status, &mut *const c_char) -> Status>,
-            /// Its status is an answer, so it is not made into an error as the others' are.
+            /// One of this function's error codes is a meaningful answer, so it bypasses `invoke`.
             is_capturing: Option<unsafe extern "C" fn(Handle, &mut c_int) -> Status>,
             $($method: Option<unsafe extern "C" fn($($ty),*) -> Status>,)*
             _library: Library,
@@ -57,10 +60,12 @@ macro_rules! functions {
             }
 
             $(
+                /// Calls the driver's function that the table maps this name to.
+                ///
                 /// # Safety
-                /// As the driver's documentation says for this function.
+                /// The arguments must meet that function's contract in the CUDA Driver API reference.
                 pub unsafe fn $method(&self, $($argument: $ty),*) -> Result<()> {
-                    // SAFETY: the caller keeps the function's contract.
+                    // SAFETY: this method's caller upholds the driver function's contract.
                     let call = || self.$method.map(|function| unsafe { function($($argument),*) });
                     self.invoke(stringify!($symbol), call)
                 }
@@ -169,11 +174,13 @@ impl Driver {
         }
     }
 
-    /// The driver, if lowtide or other code has started it already. Starting it has a price that a mere question must
-    /// not: no child that the process forks afterwards can use a GPU.
+    /// Gives the driver only if lowtide or other code has already initialised it.
+    ///
+    /// After `cuInit`, no child that the process forks can use a GPU. A mere query, such as planning, must not have
+    /// that side effect.
     pub fn if_started() -> Option<&'static Self> {
-        // SAFETY: the driver's initialisers have no preconditions, and the count, which fails before a start, is only
-        // written.
+        // SAFETY: the library's initialisers have no preconditions. `cuDeviceGetCount` only writes the count, and fails
+        // harmlessly if the driver has not been initialised.
         let is_started = unsafe {
             let driver = Self::bind(Library::new(LIBRARY).ok()?);
             driver.device_count(&mut 0).is_ok()
@@ -186,9 +193,9 @@ impl Driver {
         let library = unsafe { Library::new(name) }
             .map_err(|cause| error!(Device, "no NVIDIA driver was found ({cause})").with_remedy(INSTALL))?;
         let driver = Self::bind(library);
-        // SAFETY: starting has no preconditions, and may be repeated.
+        // SAFETY: `cuInit` has no preconditions, and may be called more than once.
         if let Err(failure) = unsafe { driver.init(0) } {
-            // Even a failed start may leave threads and exit handlers in the library.
+            // Even a failed `cuInit` may leave threads and exit handlers in the library, so it must stay loaded.
             std::mem::forget(driver);
             return Err(error!(Device, "the NVIDIA driver did not start: {failure}").with_remedy(
                 "Check that `nvidia-smi` lists a GPU, that CUDA_VISIBLE_DEVICES does not hide it, and that this \
@@ -198,10 +205,10 @@ impl Driver {
         Ok(driver)
     }
 
-    /// The newest CUDA that it runs, such as 12040 for 12.4. Refuses one that is too old.
+    /// The newest CUDA version that the driver supports, such as 12040 for 12.4. Fails if that is older than 12.0.
     pub fn version(&self) -> Result<c_int> {
         let mut version = 0;
-        // SAFETY: it only writes the result.
+        // SAFETY: the call only writes `version`.
         unsafe { self.get_version(&mut version) }?;
         let (major, minor) = (version / 1000, version % 1000 / 10);
         ensure!(
@@ -212,15 +219,17 @@ impl Driver {
         Ok(version)
     }
 
-    /// Whether a graph can let a kernel start before the one before it has ended. Drivers for CUDA 12.3 on can.
+    /// Whether graphs support programmatic dependent launch, in which a kernel may start before the previous one has
+    /// ended. Drivers for CUDA 12.3 and later do.
     pub fn has_programmatic_edges(&self) -> bool {
         self.add_edges.is_some()
     }
 
-    /// The number by which the driver knows the allocation at `address`, or 0 if there is none.
+    /// The driver's unique id of the allocation at `address`, or 0 if nothing is allocated there. `None` means that the
+    /// query failed.
     pub fn buffer_id(&self, address: usize) -> Option<usize> {
         let mut id = 0;
-        // SAFETY: the id is one word, and the driver only looks the address up.
+        // SAFETY: a buffer id is 64 bits wide, as `id` is, and the driver never dereferences the address.
         unsafe { self.pointer_attributes(1, &POINTER_BUFFER_ID, &(&raw mut id), address) }.ok().map(|()| id)
     }
 
@@ -229,7 +238,10 @@ impl Driver {
         std::process::id() != self.process
     }
 
-    /// A forked child has the driver's memory but not its threads, so a call there could hang. None is made.
+    /// Makes one call and turns its status into an error. `call` gives `None` if the driver lacks the function.
+    ///
+    /// A forked child has the driver's memory but not its threads, so a call there could hang. It gets an error
+    /// instead.
     pub(crate) fn invoke(&self, name: &str, call: impl FnOnce() -> Option<Status>) -> Result<()> {
         ensure!(
             !self.is_inherited(),

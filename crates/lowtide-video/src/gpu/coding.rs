@@ -1,4 +1,8 @@
-//! How a stream is coded, and the hardware decoder that serves it.
+//! The coding of a stream, and what follows from it: whether the GPU can decode it, the decoder's size, and the
+//! decoder.
+//!
+//! A surface is NVDEC's buffer for one decoded picture. A decoder has a fixed number of them, enough for the pictures
+//! that the stream refers to or reorders.
 
 use std::ffi::{c_int, c_short, c_uint, c_ulong};
 use std::fmt;
@@ -15,37 +19,39 @@ use crate::format::{Chroma, Codec};
 const MACROBLOCK: usize = 16;
 const REMEDY: &str = "Decode it on the CPU, or have it encoded otherwise";
 
-/// What a decoder is made for.
+/// The properties of a stream that a decoder is created for. If any of them changes, it needs a new decoder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Coding {
     pub codec: Codec,
     pub chroma: Chroma,
-    /// Of a sample, from 8.
+    /// The bits in a sample, at least 8.
     pub bits: usize,
-    /// Of the coded picture.
+    /// The width of the coded picture, before cropping. The height follows.
     pub width: usize,
     pub height: usize,
     /// The size of the decoded picture buffer: what the stream declares, or else what its level allows.
-    pub kept_pictures: usize,
+    pub dpb_frames: usize,
 }
 
 impl Coding {
-    /// Width and height in whole macroblocks, as NVIDIA's parser gives them.
+    /// The width and the height, rounded up to whole macroblocks as NVIDIA's parser reports them.
     pub fn size(&self) -> [usize; 2] {
         [self.width, self.height].map(|side| side.next_multiple_of(MACROBLOCK))
     }
 
-    /// What the parser of release 580 states as its minimum. It says so only once it has seen the stream.
+    /// Predicts the fewest surfaces that the parser will accept. The parser says so only once it has seen the stream,
+    /// which is after the feed has to charge its memory. These are the numbers of driver release 580.
     pub fn surfaces(&self) -> usize {
-        self.kept_pictures.max(1) + if self.codec == Codec::H264 { 1 } else { 3 }
+        self.dpb_frames.max(1) + if self.codec == Codec::H264 { 1 } else { 3 }
     }
 
-    /// Three whole planes, and not luma followed by halved and interleaved chroma.
+    /// Whether a surface has three full planes. Otherwise it is laid out as NV12: a plane of luma, then one of
+    /// interleaved chroma at half the resolution.
     pub fn is_planar(&self) -> bool {
         self.chroma == Chroma::Yuv444
     }
 
-    /// A wide sample has its bits at the top.
+    /// The bytes in which a sample is stored. A sample of more than 8 bits is in the high bits of its two bytes.
     pub fn sample_bytes(&self) -> usize {
         self.bits.div_ceil(8)
     }
@@ -68,11 +74,12 @@ impl Coding {
         }
     }
 
-    /// `cudaVideoSurfaceFormat`.
+    /// The layout of the decoder's output as a `cudaVideoSurfaceFormat`.
     fn output_format(&self) -> c_int {
         2 * c_int::from(self.is_planar()) + c_int::from(self.bits > 8)
     }
 
+    /// Whether a sequence that the parser has found has this size, chroma subsampling and bit depth.
     pub fn describes(&self, sequence: &Sequence) -> bool {
         let size =
             [sequence.coded_width, sequence.coded_height].map(|side| (side as usize).next_multiple_of(MACROBLOCK));
@@ -80,8 +87,10 @@ impl Coding {
             == (self.size(), self.chroma_number(), self.bits)
     }
 
-    /// The driver does not say beforehand what a decoder takes. This covers what it took on an H100 with release 580,
-    /// from 360p to 2160p: the surfaces, one more for output, and working buffers.
+    /// An upper estimate of a decoder's GPU memory: its surfaces, one more for output, and working buffers.
+    ///
+    /// The driver does not tell the size beforehand. This covers what an H100 with release 580 took, from 360p to
+    /// 2160p.
     pub fn decoder_bytes(&self, surfaces: usize, page_bytes: usize) -> usize {
         let pixels = self.width.next_multiple_of(64) * self.height.next_multiple_of(64);
         let surface = pixels * self.sample_bytes() * if self.is_planar() { 6 } else { 3 } / 2;
@@ -92,22 +101,22 @@ impl Coding {
         (surfaces + 1) * allocation_bytes(surface, page_bytes) + working
     }
 
-    /// Refuses what this card cannot decode.
+    /// Fails if this GPU cannot decode the coding. The context must be current.
     pub fn check(&self, cuvid: &Cuvid, driver: &Driver) -> Result<()> {
         let (codec, chroma, extra_bits) = (self.codec_number(), self.chroma_number(), self.bits as c_uint - 8);
-        let mut able = Capabilities { codec, chroma, extra_bits, ..Capabilities::default() };
-        // SAFETY: it only writes the result.
-        unsafe { cuvid.capabilities(driver, &mut able) }?;
+        let mut capabilities = Capabilities { codec, chroma, extra_bits, ..Capabilities::default() };
+        // SAFETY: the call reads the query in `capabilities`, and writes the answer to the same structure.
+        unsafe { cuvid.capabilities(driver, &mut capabilities) }?;
         ensure!(
-            able.is_supported != 0 && able.output_formats >> self.output_format() & 1 != 0,
+            capabilities.is_supported != 0 && capabilities.output_formats >> self.output_format() & 1 != 0,
             Unsupported,
             "this GPU cannot decode {self}. {REMEDY}"
         );
-        let (Capabilities { min_width, min_height, max_width, max_height, .. }, [width, height]) = (&able, self.size());
+        let (Capabilities { min_width, min_height, max_width, max_height, .. }, [width, height]) = (&capabilities, self.size());
         ensure!(
             (usize::from(*min_width)..=*max_width as usize).contains(&width)
                 && (usize::from(*min_height)..=*max_height as usize).contains(&height)
-                && width * height / MACROBLOCK.pow(2) <= able.max_macroblocks as usize,
+                && width * height / MACROBLOCK.pow(2) <= capabilities.max_macroblocks as usize,
             Unsupported,
             "this GPU cannot decode {self}: it takes sizes from {min_width}x{min_height} to {max_width}x{max_height}. \
              {REMEDY}"
@@ -115,7 +124,7 @@ impl Coding {
         Ok(())
     }
 
-    /// Its output is the whole coded picture, unscaled.
+    /// Creates a decoder whose output is the whole coded picture, neither cropped nor scaled.
     pub fn create_decoder(&self, cuvid: &Cuvid, context: &Arc<Context>, surfaces: usize) -> Result<Owned> {
         self.check(cuvid, &*context.enter()?)?;
         let [width, height] = self.size();
@@ -136,7 +145,7 @@ impl Coding {
             output_surfaces: 1,
             ..DecoderSettings::default()
         };
-        // SAFETY: the two functions are a pair.
+        // SAFETY: `cuvidDestroyDecoder` is the destructor of what `cuvidCreateDecoder` makes.
         unsafe {
             Owned::new(
                 context,
@@ -162,9 +171,9 @@ mod tests {
     #[test]
     fn a_decoder_has_the_surfaces_that_the_parser_of_release_580_asked_for() {
         use Codec::*;
-        for (codec, kept_pictures, asked) in [(H264, 1, 2), (H264, 16, 17), (H265, 3, 6), (H265, 5, 8), (H265, 15, 18)]
+        for (codec, dpb_frames, asked) in [(H264, 1, 2), (H264, 16, 17), (H265, 3, 6), (H265, 5, 8), (H265, 15, 18)]
         {
-            let coding = Coding { codec, chroma: Chroma::Yuv420, bits: 8, width: 1920, height: 1088, kept_pictures };
+            let coding = Coding { codec, chroma: Chroma::Yuv420, bits: 8, width: 1920, height: 1088, dpb_frames };
             assert_eq!(coding.surfaces(), asked);
         }
     }
@@ -172,7 +181,7 @@ mod tests {
     #[test]
     fn the_allowance_covers_what_an_h100_took() {
         use {Chroma::*, Codec::*};
-        for (codec, chroma, bits, [width, height], kept_pictures, mib) in [
+        for (codec, chroma, bits, [width, height], dpb_frames, mib) in [
             (H264, Yuv420, 8, [640, 368], 16, 10.4),
             (H264, Yuv420, 8, [1280, 720], 5, 21.5),
             (H264, Yuv420, 8, [1920, 1088], 5, 35.5),
@@ -183,8 +192,8 @@ mod tests {
             (H265, Yuv420, 10, [1920, 1088], 5, 63.3),
             (H265, Yuv444, 8, [1920, 1088], 5, 61.4),
         ] {
-            let coding = Coding { codec, chroma, bits, width, height, kept_pictures };
-            let allowed = coding.decoder_bytes(kept_pictures + 1, 2 << 20) as f64 / f64::from(1 << 20);
+            let coding = Coding { codec, chroma, bits, width, height, dpb_frames };
+            let allowed = coding.decoder_bytes(dpb_frames + 1, 2 << 20) as f64 / f64::from(1 << 20);
             assert!(allowed > mib - 0.5 && allowed < mib * 1.1 + 4.0, "{coding}: {allowed} MiB for {mib}");
         }
     }

@@ -1,4 +1,7 @@
-//! The arguments of `picture.cu`. This needs no device.
+//! Computes the arguments of `picture.cu`, the kernel that turns a decoded picture into RGB. This needs no GPU.
+//!
+//! Rotation and mirroring become an origin and two steps in the output, and the colour matrix and range become the
+//! coefficients of one affine map.
 
 use lowtide_error::{Result, ensure};
 use lowtide_nvidia::{Source, SourceFiles};
@@ -6,36 +9,42 @@ use lowtide_nvidia::{Source, SourceFiles};
 use super::coding::Coding;
 use crate::format::{Chroma, Region};
 
+/// The threads in a block, as in the kernel's launch bounds.
 pub const THREADS: u32 = 256;
+/// The kernel indexes pixels with signed 32-bit numbers.
 const MAX_PIXELS: usize = 1 << 30;
 
-/// Where a mapped picture is.
+/// The location of a picture's planes while its surface is mapped.
 #[derive(Clone, Copy)]
 pub struct Planes {
+    /// The GPU address of the luma plane.
     pub address: usize,
-    /// Bytes from one row to the next.
+    /// The bytes from one row to the next.
     pub pitch: usize,
-    /// From the start of one plane to the next.
+    /// The rows from the start of one plane to the start of the next.
     pub rows: usize,
 }
 
 /// How a picture becomes a frame of RGB or BGR bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RgbConversion {
+    /// The part of the coded picture to convert.
     pub crop: Region,
-    /// The frame's height and width, before it is turned.
+    /// The frame's height and width before rotation.
     pub size: [usize; 2],
-    /// Left and right change places before it is turned.
+    /// Whether left and right are swapped. That happens before rotation.
     pub is_mirrored: bool,
-    /// Clockwise.
+    /// The clockwise rotation.
     pub quarter_turns: u8,
-    /// The shares of red and blue in luma: 0.299 and 0.114 for BT.601.
+    /// The weights of red and blue in luma, such as 0.299 and 0.114 for BT.601.
     pub kr: f32,
     pub kb: f32,
+    /// Whether samples use their whole range. Otherwise 8-bit luma runs from 16 to 235, and chroma to 240.
     pub full_range: bool,
     pub bgr: bool,
 }
 
+/// The kernel's `Axis`.
 #[repr(C)]
 struct Axis {
     start: u32,
@@ -45,6 +54,7 @@ struct Axis {
     scale: f32,
 }
 
+/// The kernel's `Args`, where the fields are described.
 #[repr(C)]
 pub struct Args {
     planes: [usize; 3],
@@ -63,6 +73,7 @@ pub struct Args {
     pub threads: u32,
 }
 
+/// The kernel's source. It asserts that its `Args` has the size of the one here.
 pub fn source() -> Source {
     static FILES: SourceFiles = SourceFiles::new(&[("picture.cu", include_str!("picture.cu"))]);
     FILES.source("picture.cu").with("ARGS_BYTES", size_of::<Args>())
@@ -80,12 +91,14 @@ pub fn check_crop(crop: Region, coding: &Coding) -> Result<()> {
 }
 
 impl RgbConversion {
+    /// Checks what the kernel relies on: the frame's size, and that the crop lies in the picture.
     pub fn check(&self, coding: &Coding) -> Result<()> {
         let pixels = self.size[0].saturating_mul(self.size[1]);
         ensure!((1..=MAX_PIXELS).contains(&pixels), Input, "a frame cannot have {pixels} pixels");
         check_crop(self.crop, coding)
     }
 
+    /// The arguments that convert the picture at `planes` into the frame at the address `output`.
     pub fn arguments(&self, coding: &Coding, planes: Planes, output: usize) -> Args {
         let (Self { crop, kr, kb, .. }, Planes { address, pitch, .. }) = (*self, planes);
         let [rows, columns] = self.size.map(|side| side as i32);
@@ -105,7 +118,7 @@ impl RgbConversion {
             scale: source as f32 / size as f32,
         };
         let (plane, sample_bytes) = (pitch * planes.rows, coding.sample_bytes());
-        // One step of an 8-bit sample, and the highest value, as they are stored.
+        // `step` is the stored value of one 8-bit level, and `white` is the highest stored value.
         let step = (1 << (8 * sample_bytes - 8)) as f32;
         let white = (((1 << coding.bits) - 1) << (8 * sample_bytes - coding.bits)) as f32;
         let (black, luma_span, chroma_span) =

@@ -1,4 +1,12 @@
-//! Feeds on a GPU: NVDEC decodes, and a kernel converts.
+//! Feeds on an NVIDIA GPU. NVDEC decodes in the runtime's context and a kernel converts, so no pixel visits the host.
+//!
+//! ```text
+//! access unit --> NVIDIA's parser --> decoder's surface --picture.cu, or a copy--> frame in the ring
+//! ```
+//!
+//! This file implements the feed's [`Hardware`], [`Decoder`] and [`Picture`] traits. Below it, in reading order:
+//! `memory` allocates frames, `coding` sizes and creates a decoder, `convert` makes the kernel's arguments, `picture`
+//! gets a picture out of a surface, and `parser` drives it all from NVIDIA's parser.
 
 mod coding;
 mod convert;
@@ -29,7 +37,8 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// What stays in a context once it has decoded: NVDEC's code, and pages that the driver keeps for small buffers.
+    /// The GPU memory that stays in a context once it has decoded anything: NVDEC's code, and the pages that the driver
+    /// retains for small buffers.
     pub const SHARED_BYTES: usize = 16 << 20;
 
     /// A decoder charges `ledger` for any surfaces that the driver wants beyond those that its feed has charged.
@@ -50,7 +59,7 @@ impl Hardware for Gpu {
     fn decoder_bytes(&self, setup: &DecoderSetup) -> Result<usize> {
         let coding = coding(&setup.format);
         coding.check(Cuvid::get()?, &*self.device.stream.context.enter()?).map_err(|error| match error.kind() {
-            // As any other stream that cannot be played.
+            // To the user this is a stream that cannot be played, and those are errors of kind `Feed`.
             ErrorKind::Unsupported => Error::new(ErrorKind::Feed, error.message()),
             _ => error,
         })?;
@@ -88,7 +97,7 @@ impl Hardware for Gpu {
 fn coding(format: &Format) -> Coding {
     let (codec, chroma) = (format.codec, format.chroma);
     let (width, height) = (format.coded_width, format.coded_height);
-    Coding { codec, chroma, bits: format.bit_depth.into(), width, height, kept_pictures: format.dpb_frames }
+    Coding { codec, chroma, bits: format.bit_depth.into(), width, height, dpb_frames: format.dpb_frames }
 }
 
 struct GpuDecoder {
@@ -98,14 +107,15 @@ struct GpuDecoder {
 
 impl Decoder for GpuDecoder {
     fn decode(&mut self, unit: &[u8], ticket: i64, sink: &mut Sink) -> Result<()> {
-        let is_sound =
+        let is_intact =
             self.nvdec.decode(unit, ticket, &mut |picture| sink(&mut GpuPicture::new(picture, &self.setup)))?;
-        ensure!(is_sound, Feed, "NVDEC rejected a picture");
+        ensure!(is_intact, Feed, "NVDEC rejected a picture");
         Ok(())
     }
 
     fn has_concealed_damage(&self) -> bool {
-        // It is still decoding. The next picture to be shown tells.
+        // NVDEC decodes asynchronously, so the answer is not known yet. `is_damaged` gives it for the next picture to
+        // be displayed.
         false
     }
 
@@ -117,6 +127,7 @@ impl Decoder for GpuDecoder {
 struct GpuPicture<'a> {
     picture: DecodedPicture<'a>,
     setup: &'a DecoderSetup,
+    /// Whether it has been written to a frame, which also waited for its decoding to end.
     is_written: bool,
 }
 
@@ -154,7 +165,7 @@ impl Picture for GpuPicture<'_> {
             bgr: pixels == Pixels::Bgr,
         };
         self.is_written = true;
-        // SAFETY: the caller vouches for the slot's device and size.
+        // SAFETY: the caller of `Picture::write` guarantees that `slot` is on this device and has `Conversion::bytes`.
         unsafe {
             if pixels == Pixels::Nv12 {
                 self.picture.copy_nv12(crop, slot)

@@ -1,7 +1,16 @@
-// A decoded picture to packed RGB or BGR bytes: crop, colour matrix, resize and turn. A thread makes one pixel.
+// Converts a decoded YUV picture to packed RGB or BGR bytes, cropping, resizing and rotating it in the same pass.
 //
-// Chroma is repeated over the pixels that it covers. Resizing is Pillow's bilinear filter, which widens to average over
-// all that shrinks into a pixel; at the same size it takes exactly one sample.
+// Layout: the input is an NVDEC surface, with 8-bit or 16-bit samples and `pitch` bytes in each row. It has a plane of
+// luma, followed by either one plane of interleaved chroma at half the resolution or two planes at the full one. The
+// output is `[height, width, 3]` bytes with no gaps.
+//
+// Threads: one for each output pixel, numbered row by row as the frame is before rotation.
+//
+// Loops: over the source rows and then the source columns that the pixel's filter covers. Each sample is converted to
+// RGB bytes before it is weighted, as it is on the CPU.
+//
+// Chroma is repeated over the pixels that it covers. Resizing uses Pillow's bilinear filter, which widens when it
+// shrinks a picture so that every source pixel contributes. At the same size it takes exactly one sample.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -11,7 +20,8 @@ typedef long long i64;
 #define UNROLL _Pragma("unroll")
 
 struct Axis {
-    // `step` counts pixels of the output, which may be turned.
+    // The crop starts at `start` and has `source` samples, which are resized to `size` pixels. `scale` is their ratio.
+    // `step` is the distance in the output, in pixels, between neighbours along this axis, which encodes the rotation.
     int start, source, size, step;
     float scale;
 };
@@ -20,15 +30,18 @@ struct Args {
     const u8 *luma, *blue, *red;
     u8* output;
     Axis rows, columns;
-    // `chroma_step` counts samples from one chroma value to the next, and `chroma_shift` is 1 where it is halved.
+    // `is_wide` means 16-bit samples. `chroma_step` counts the samples from one chroma value to the next, and
+    // `chroma_shift` is 1 if chroma has half the resolution.
     int pitch, is_wide, chroma_step, chroma_shift;
+    // The stored values of black and of neutral chroma, and the factor that takes luma to the range 0 to 255.
     float black, grey, gain;
     // What the two colour differences add to each channel of the output.
     float from_blue[3], from_red[3];
+    // The output index of the first pixel before rotation, and the number of pixels.
     int origin, threads;
 };
 
-// The samples of one axis that reach a pixel.
+// The source samples along one axis that contribute to a pixel, with their triangular weights.
 struct Taps {
     int first, end;
     float centre, slope;

@@ -24,7 +24,7 @@ fn open() -> Result<OpenDevice> {
 /// 24 pictures with B-frames, each in one slice. The stream declares a buffer of five.
 const STREAM: &[u8] = include_bytes!("../../../lowtide/tests/fixtures/feeds/reordered.h265");
 
-/// Cuts the stream after each slice.
+/// Splits the stream into access units, each of which ends with its slice.
 fn access_units() -> Vec<&'static [u8]> {
     let starts: Vec<_> = (0..STREAM.len()).filter(|&at| STREAM[at..].starts_with(&[0, 0, 1])).collect();
     let ends = starts.windows(2).filter(|pair| STREAM[pair[0] + 3] >> 1 < 32).map(|pair| pair[1]);
@@ -32,9 +32,9 @@ fn access_units() -> Vec<&'static [u8]> {
     cuts.windows(2).map(|pair| &STREAM[pair[0]..pair[1]]).collect()
 }
 
-fn decode(ledger: &Ledger, kept_pictures: usize) -> Result<Vec<Vec<u8>>> {
+fn decode(ledger: &Ledger, dpb_frames: usize) -> Result<Vec<Vec<u8>>> {
     let (device, crop) = (open()?, Region { left: 0, top: 0, width: 170, height: 146 });
-    let coding = Coding { codec: Codec::H265, chroma: Chroma::Yuv420, bits: 8, width: 176, height: 152, kept_pictures };
+    let coding = Coding { codec: Codec::H265, chroma: Chroma::Yuv420, bits: 8, width: 176, height: 152, dpb_frames };
     let (mut nvdec, mut pictures, bytes) = (Nvdec::new(&device, ledger, coding)?, Vec::new(), 170 * 146 * 3 / 2);
     let mut frame = GpuFrame(Allocation::new(&device.stream, bytes)?);
     let mut collect = |picture: DecodedPicture| {

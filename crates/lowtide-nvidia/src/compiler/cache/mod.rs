@@ -1,7 +1,8 @@
-//! Compiled kernels on disk, one file each: a checksum, then the code.
+//! Compiled kernels on disk. Each has one file, named after its key, with a 16-byte checksum and then the machine code.
 //!
 //! The cache only saves time. A file that is missing, damaged or under the wrong name is a miss, and a failure to write
-//! is ignored. No lock is needed: a file appears by a rename and goes by an unlink, and a reader keeps what it opened.
+//! is ignored. Processes share the cache without a lock: a file appears by a rename and disappears by an unlink, and a
+//! reader that has opened it is affected by neither.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Metadata};
@@ -15,17 +16,19 @@ use lowtide_os::{effective_user, open_nonblocking};
 
 use super::fingerprint::fingerprint;
 
-/// Far above any kernel's size.
+/// No more than this is read from one file. It is far above any kernel's size.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A model adds a few MiB, so this holds the kernels of dozens.
 const MAX_FOLDER_BYTES: u64 = 128 << 20;
 
-/// A file's modification time stands for its last use. It is kept this exact, so that most reads write nothing.
+/// Eviction takes a file's modification time for its last use. A read updates that time only if it is older than this,
+/// so that most reads write nothing.
 const USE_RESOLUTION: Duration = Duration::from_secs(3600);
 
+/// The folders of the cache, for one user.
 pub struct Cache {
-    /// All are read, and the first that can be is written.
+    /// Reads try each of these in order. Writes go to the first that can be written.
     folders: Vec<Folder>,
     max_bytes: u64,
     user: u32,
@@ -33,7 +36,7 @@ pub struct Cache {
 
 struct Folder {
     path: PathBuf,
-    /// It lies in a place where anyone may have made it first.
+    /// Whether it is in the shared temporary folder, where another user may have created it first.
     is_temporary: bool,
 }
 
@@ -42,6 +45,7 @@ impl Cache {
         Self::new(&|name| std::env::var_os(name), effective_user())
     }
 
+    /// `variable` reads the environment, and `user` is the effective user id.
     pub fn new(variable: &dyn Fn(&str) -> Option<OsString>, user: u32) -> Self {
         let path = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let own = |root: PathBuf| Folder { path: root.join("kernels"), is_temporary: false };
@@ -58,12 +62,13 @@ impl Cache {
         Self { folders, max_bytes: MAX_FOLDER_BYTES, user }
     }
 
+    /// Gives the code that is stored under `key`, if a trusted and undamaged file has it.
     pub fn read(&self, key: u128) -> Option<Vec<u8>> {
         self.folders.iter().find_map(|folder| self.read_in(folder, key))
     }
 
     fn read_in(&self, folder: &Folder, key: u128) -> Option<Vec<u8>> {
-        // Opening a named pipe would otherwise wait for ever.
+        // Someone may have put a named pipe in the file's place, and an ordinary open would wait on that for ever.
         let opened = open_nonblocking(&file(&folder.path, key)).ok()?;
         let about = opened.metadata().ok().filter(|about| self.trusts(folder, about))?;
         let mut contents = Vec::new();
@@ -75,13 +80,14 @@ impl Cache {
         (*stored == checksum(key, code)).then(|| code.to_vec())
     }
 
-    /// The file is code that will run on the GPU, so another user's counts only in a folder that not everyone can write.
+    /// Whether a file may be run on the GPU. The user's own always may. Outside the temporary folder so may root's, and
+    /// anyone's if the folder is not world-writable.
     fn trusts(&self, folder: &Folder, file: &Metadata) -> bool {
         let is_guarded = || fs::metadata(&folder.path).is_ok_and(|folder| folder.mode() & 0o002 == 0);
         file.uid() == self.user || (!folder.is_temporary && (file.uid() == 0 || is_guarded()))
     }
 
-    /// Readers, in any process, see the whole file or none of it.
+    /// Stores `code` under `key`. It is written as a draft and then renamed, so readers see the whole file or none.
     pub fn write(&self, key: u128, code: &[u8]) {
         let contents = [&checksum(key, code), code].concat();
         self.folders.iter().any(|folder| self.write_in(folder, key, &contents).is_ok());
@@ -93,7 +99,7 @@ impl Cache {
         if !self.may_change(folder) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        // Containers that share a cache may also share process ids.
+        // The time is part of the draft's name because containers that share a cache may have equal process ids.
         let unique = (std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed), SystemTime::now());
         let draft = file(&folder.path, fingerprint(&unique)).with_extension("draft");
         let write = || {
@@ -103,14 +109,15 @@ impl Cache {
         write().inspect_err(|_| drop(fs::remove_file(&draft)))
     }
 
-    /// A temporary folder must be this user's alone, and no link to another.
+    /// Whether files may be written and deleted there. A temporary folder must be private to this user, and must not be
+    /// a symbolic link.
     fn may_change(&self, folder: &Folder) -> bool {
         let is_private = |about: Metadata| about.is_dir() && about.uid() == self.user && about.mode() & 0o077 == 0;
         !folder.is_temporary || fs::symlink_metadata(&folder.path).is_ok_and(is_private)
     }
 
-    /// Deletes the least recently used files until each folder is within the bound. Drafts that a killed process left
-    /// go in their turn.
+    /// Deletes the least recently used files until each folder is within its limit. Drafts that a killed process left
+    /// behind are deleted by the same rule.
     pub fn evict(&self) {
         for folder in self.folders.iter().filter(|folder| self.may_change(folder)) {
             let paths = fs::read_dir(&folder.path).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -136,7 +143,7 @@ fn file(folder: &Path, key: u128) -> PathBuf {
     folder.join(format!("{key:032x}.kernel"))
 }
 
-/// The user may have chosen a folder that holds other things too.
+/// Whether lowtide made this file. The user may have chosen a folder that holds other things too.
 fn is_cache_file(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str()?.split_once('.'));
     name.is_some_and(|(key, kind)| {
@@ -144,6 +151,7 @@ fn is_cache_file(path: &Path) -> bool {
     })
 }
 
+/// The checksum covers the key too, so that a file under the wrong name is a miss.
 fn checksum(key: u128, code: &[u8]) -> [u8; 16] {
     fingerprint(&(key, code)).to_le_bytes()
 }

@@ -1,8 +1,10 @@
+//! Tests the kernel cache against damaged files, concurrent writers, eviction and other users' folders.
+
 use std::os::unix::fs::PermissionsExt;
 
 use super::*;
 
-/// Each variable names a path below `root`.
+/// Opens a cache in an environment whose variables are the given paths below `root`.
 fn cache_in(root: &Path, variables: &[(&str, &str)]) -> Cache {
     let variable = |name: &str| Some(root.join(variables.iter().find(|pair| pair.0 == name)?.1).into());
     Cache::new(&variable, fs::metadata(root).unwrap().uid())
