@@ -1,5 +1,21 @@
-// Attention that never stores its scores. A block makes TILE columns of the output for TILE queries, 16 to a warp. It
-// meets the keys TILE at a time, and rescales what it has summed whenever a row's largest score grows.
+// Attention, softmax(scale * Q * transpose(K) + bias) * V, for any element types, strides and head sizes. As in
+// FlashAttention (Dao et al., 2022), the scores are never stored in global memory.
+//
+// Layout: Q, K, V and the output are `[batch, heads, rows, columns]` with contiguous columns. Shared memory holds four
+// tiles of TILE x TILE factors, each made of panels (see panel.cuh): queries, keys, transposed values and softmax
+// weights.
+//
+// Threads: a block of four warps computes TILE columns of the output for TILE queries of one head. Each warp has 16 of
+// the queries. Blocks are numbered by column tile first, then by query tile, head and batch.
+//
+// Loops:
+//   for each tile of keys, up to the diagonal if the mask is causal
+//       for each TILE of the depth: load queries and keys, and add their product to the scores
+//       online softmax: if a row's largest score has grown, rescale its outputs and its total
+//       outputs += weights * values
+//   divide the outputs by their totals, and store them
+//
+// With ALIGNED, every quad of the inputs is whole and aligned.
 #include "attention.cuh"
 #include "panel.cuh"
 
@@ -8,16 +24,18 @@ constexpr int PANEL_BYTES = TILE * ROW_BYTES, TILE_BYTES = TILE * TILE * sizeof(
 
 typedef float WarpTile[1][TILE / 8][4];
 
+// The address of an element in a tile.
 INLINE Factor* element(char* tile, int row, int column) {
     char* panel = tile + column / PANEL_DEPTH * PANEL_BYTES;
     return (Factor*)(panel + chunk_offset(row, column % PANEL_DEPTH / CHUNK)) + column % CHUNK;
 }
 
-// Fills a tile from the corner of a matrix with so many rows and columns left, and with zeros beyond them.
+// Loads a tile from a matrix, starting at `corner`. The matrix has `rows` and `columns` left from there, and the rest
+// of the tile is filled with zeros.
 template <bool TRANSPOSE, class T>
 INLINE void load_tile(char* tile, const T* corner, i64 pitch, int rows, int columns) {
     constexpr int QUADS = TILE * TILE / 4 / THREADS;
-    // Transposing, a warp spreads over rows, so that its stores spread over the banks.
+    // When transposing, a warp's lanes take different rows, so that their stores go to different banks.
     const int t = threadIdx.x, first_row = TRANSPOSE ? t / 2 : t / 16, first_column = 4 * (TRANSPOSE ? t % 2 : t % 16);
     constexpr int ROW_STEP = TRANSPOSE ? 0 : 8, COLUMN_STEP = TRANSPOSE ? 8 : 0;
     Quad<T> quads[QUADS];
@@ -34,7 +52,7 @@ INLINE void load_tile(char* tile, const T* corner, i64 pitch, int rows, int colu
     }
 }
 
-// Adds the warp's rows of `a` times the transpose of `b`, both of which are zero from `depth` on.
+// Adds the warp's 16 rows of `a * transpose(b)` to `sums`. Both tiles are zero from column `depth` on.
 INLINE void multiply_tiles(WarpTile& sums, const char* a, const char* b, int depth) {
     const LaneOffsets lane(threadIdx.x / 32 * 16, 0, 0);
 #pragma unroll(PRECISION == F32 ? 1 : 8)
@@ -47,14 +65,16 @@ INLINE void multiply_tiles(WarpTile& sums, const char* a, const char* b, int dep
 KERNEL(WITHOUT_SPILLS(THREADS)) {
     await_earlier_steps();
     u32 batch = blockIdx.x;
-    const int first_column = args.column_tiles.take(batch) * TILE, first_query = args.query_tiles.take(batch) * TILE;
-    const int head = args.heads.take(batch);
+    const int first_column = args.column_tiles.divmod(batch) * TILE;
+    const int first_query = args.query_tiles.divmod(batch) * TILE;
+    const int head = args.heads.divmod(batch);
     char *const queries = shared_memory(), *const keys = queries + TILE_BYTES;
     char *const values = keys + TILE_BYTES, *const weights = values + TILE_BYTES;
-    // A thread has two rows, eight apart, and in each two neighbours of every eight columns.
+    // As in every tensor-core result, a thread has two rows, eight apart, and two neighbouring columns out of every
+    // eight.
     const int own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, own_column = threadIdx.x % 4 * 2;
 
-    WarpTile mixed = {};
+    WarpTile outputs = {};
     float largest[2] = {-INFINITE, -INFINITE}, totals[2] = {};
     const int end = args.causal ? min(args.keys, first_query + TILE) : args.keys;
     for (int first_key = 0; first_key < end; first_key += TILE) {
@@ -66,7 +86,8 @@ KERNEL(WITHOUT_SPILLS(THREADS)) {
                 const Query* corner = args.query.row(batch, head, first_query) + d;
                 load_tile<false>(queries, corner, args.query.pitch(), args.queries - first_query, args.depth - d);
             }
-            load_tile<false>(keys, args.key.row(batch, head, first_key) + d, args.key.pitch(), keys_left, args.depth - d);
+            load_tile<false>(keys, args.key.row(batch, head, first_key) + d, args.key.pitch(), keys_left,
+                             args.depth - d);
             if (d == 0) {
                 const Value* corner = args.value.row(batch, head, first_key) + first_column;
                 load_tile<true>(values, corner, args.value.pitch(), keys_left, args.width - first_column);
@@ -89,18 +110,18 @@ KERNEL(WITHOUT_SPILLS(THREADS)) {
             }
             UNROLL for (int lane = 1; lane < 4; lane *= 2) peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, lane));
             // While a row has only masked scores, its weights must be 0 and not NaN.
-            const float base = peak == -INFINITE ? 0 : peak, shrink = expf(largest[r] - base);
+            const float base = peak == -INFINITE ? 0 : peak, rescale = expf(largest[r] - base);
             largest[r] = peak;
-            totals[r] *= shrink;
+            totals[r] *= rescale;
             UNROLL for (int n = 0; n < TILE / 4; n++) {
                 const float weight = expf(scores[0][n / 2][2 * r + n % 2] - base);
                 totals[r] += weight;
-                mixed[0][n / 2][2 * r + n % 2] *= shrink;
+                outputs[0][n / 2][2 * r + n % 2] *= rescale;
                 *element(weights, own_row + 8 * r, n / 2 * 8 + own_column + n % 2) = to_factor(weight);
             }
         }
         __syncwarp();
-        multiply_tiles(mixed, weights, values, keys_left);
+        multiply_tiles(outputs, weights, values, keys_left);
     }
 
     UNROLL for (int r = 0; r < 2; r++) {
@@ -111,7 +132,7 @@ KERNEL(WITHOUT_SPILLS(THREADS)) {
         Output* output = args.output.row(batch, head, query);
         UNROLL for (int n = 0; n < TILE / 4; n++) {
             const int column = first_column + n / 2 * 8 + own_column + n % 2;
-            const float value = is_zero ? 0 : mixed[0][n / 2][2 * r + n % 2] * factor;
+            const float value = is_zero ? 0 : outputs[0][n / 2][2 * r + n % 2] * factor;
             if (query < args.queries && column < args.width) output[column] = cast<Output>(value);
         }
     }

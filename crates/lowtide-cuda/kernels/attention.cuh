@@ -1,8 +1,12 @@
-// The arguments of both attention kernels.
+// The arguments that attention.cu and half_attention.cu share.
+//
+// The host defines the element types Query, Key, Value, Bias and Output. `depth` is the number of columns in the
+// queries and keys, and `width` the number in the values and the output. The bias is `[batch, heads, queries, keys]`,
+// and its `data` is null if there is none.
 #pragma once
 #include "common.cuh"
 
-// `[B, H, rows, columns]`.
+// A tensor `[batch, heads, rows, columns]` whose columns are contiguous.
 template <class T>
 struct Heads {
     T* data;

@@ -1,15 +1,21 @@
-// Element types, index arithmetic and memory access, for every kernel.
+// Element types, index arithmetic and memory access, which every kernel uses.
 //
-// Counts of threads and sizes of axes fit in 31 bits, which the host checks. Offsets into memory have 64.
+// The host compiles each kernel with macros that choose its variant, such as its element types. Sizes and strides are
+// arguments. Counts of threads and sizes of axes fit in 31 bits, which the host checks, and offsets into memory have
+// 64.
+//
+// A quad is four neighbouring elements. Most kernels give each thread one quad, so that it can use one vector load.
 #pragma once
 #include "ptx.cuh"
 
-// Each kernel takes one `Args`, which the host fills field by field. The macro takes its launch bounds.
+// Declares a file's kernel, which is always named `run` and takes one `Args`. The macro's arguments are the launch
+// bounds. The host fills `Args` field by field, and passes the size that it arrived at as ARGS_BYTES.
 #define KERNEL(...)                                                                 \
     static_assert(sizeof(Args) == ARGS_BYTES, "the host fills in other arguments"); \
     extern "C" __global__ __launch_bounds__(__VA_ARGS__) void run(const __grid_constant__ Args args)
 
-// Launch bounds for a kernel whose registers the assembler would spill before sm_90, to fit in one more block.
+// Launch bounds that ask for only one resident block before sm_90. Without that, the assembler spills these kernels'
+// registers in order to fit one more block.
 #if __CUDA_ARCH__ < 900
 #define WITHOUT_SPILLS(threads) threads, 1
 #else
@@ -20,6 +26,7 @@
 #define INFINITE __uint_as_float(0x7f800000)
 constexpr u32 WHOLE_WARP = 0xffffffff;
 
+// These types only hold bits. `number` and `cast` convert them.
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 struct boolean { u8 byte; };
@@ -28,20 +35,21 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool is_float = same<T, f16> || same<T, bf16> || same<T, f32> || same<T, f64>;
 
-// An element as a number of C++.
+// Converts an element to a built-in type of C++.
 template <class T> INLINE T number(T x) { return x; }
 INLINE float number(f16 x) { return from_half_bits(x.bits); }
 INLINE float number(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 INLINE u8 number(boolean x) { return x.byte != 0; }
 
-// An element in the type that arithmetic on it uses: f32, f64 or i64.
+// Converts an element to the type that arithmetic on it uses: f32, f64 or i64.
 template <class T>
 INLINE auto wide(T x) {
     if constexpr (is_float<T>) return number(x);
     else return (i64)number(x);
 }
 
-// Floats round to nearest. They reach integers by way of i64, where they saturate, and then wrap.
+// Converts between element types. Floats round to nearest. A float becomes an integer by way of i64, where it saturates
+// and NaN becomes 0, and then wraps to the narrower type.
 template <class To, class From>
 INLINE To cast(From element) {
     const auto x = number(element);
@@ -63,12 +71,13 @@ INLINE To cast(From element) {
     }
 }
 
-// Divides numbers below 2^31 with one multiplication.
+// Divides numbers below 2^31 by `size` with a multiplication and a shift, since the GPU has no integer division.
 struct Divisor {
     u32 size, magic, shift;
 
-    // Returns `index % size`, and leaves `index / size`.
-    INLINE u32 take(u32& index) const {
+    // Returns `index % size`, and replaces `index` by `index / size`. Repeated calls split a flat index into
+    // coordinates, the innermost first.
+    INLINE u32 divmod(u32& index) const {
         const u32 quotient = (__umulhi(index, magic) + index) >> shift, remainder = index - quotient * size;
         index = quotient;
         return remainder;
@@ -77,19 +86,20 @@ struct Divisor {
 
 INLINE u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-// Four neighbouring elements: what one thread handles in most kernels.
+// Four neighbouring elements, aligned for a vector load.
 template <class T>
 struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
     T at[4];
 };
 
+// Whether the next four elements exist, are contiguous, and are aligned for a vector access.
 template <class T>
 INLINE bool holds_quad(const T* address, int count, i64 stride) {
     return stride == 1 && count >= 4 && (u64)address % alignof(Quad<T>) == 0;
 }
 
-// Reads at most `count` elements; the rest are zero. With WHOLE the host has made sure that every quad is whole and
-// aligned, or absent, which saves a branch and so lets several loads be in flight at once.
+// Reads the first `count` elements of a quad, and makes the rest zero. With WHOLE, the host guarantees that every quad
+// is either whole and aligned, or absent. That saves a branch, and so lets several loads be in flight at once.
 template <bool WHOLE = false, class T>
 INLINE Quad<T> load_quad(const T* from, int count, i64 stride = 1) {
     Quad<T> quad = {};
@@ -113,6 +123,7 @@ INLINE Quad<f32> load_floats(const T* from, int count) {
     return cast_quad<f32>(load_quad<WHOLE>(from, count));
 }
 
+// Converts the values, and writes the first `count` of them.
 template <class T, class From>
 INLINE void store_quad(T* to, Quad<From> values, int count, i64 stride = 1) {
     const Quad<T> quad = cast_quad<T>(values);
@@ -123,14 +134,15 @@ INLINE void store_quad(T* to, Quad<From> values, int count, i64 stride = 1) {
     }
 }
 
-// The strides of `[N, H, W, C]`, whose channels are neighbours.
+// The strides, in elements, of a tensor `[N, H, W, C]` whose channels are contiguous.
 struct PixelStrides {
     i64 image, row, column;
 
     INLINE i64 offset(int n, int y, int x) const { return n * image + y * row + x * column; }
 };
 
-// One axis of a window, and of the input that it moves over.
+// One axis of a sliding window. `extent` is the input's size, `size` is the number of taps (positions in the window),
+// and `before` and `after` are the padding.
 struct WindowAxis {
     int extent, size, stride, dilation, before, after;
 
@@ -138,7 +150,8 @@ struct WindowAxis {
     INLINE bool contains(int index) const { return (u32)index < (u32)extent; }
 };
 
-// A word of host memory, where the first step that fails on its values leaves its code.
+// Reports a bad value, such as an index out of range, by writing `code` to a word of host memory. An earlier step's
+// code is not overwritten.
 struct Fault {
     volatile u64* word;
     u64 code;

@@ -1,5 +1,12 @@
-// Running sums along the middle axis of `[outer, count, inner]`, a warp for each line. Floats are summed in f64, so
-// that errors do not pile up along a long line.
+// Cumulative sums along one axis.
+//
+// Layout: the input and the output are contiguous `[outer, count, inner]`, and the sums run along the middle axis.
+//
+// Threads: one warp for each of the `outer * inner` lines.
+//
+// Loop: along the line, 32 elements at a time. The warp scans them with shuffles, and adds the total so far.
+//
+// Floats are summed in f64, so that rounding errors do not build up along a long line.
 #include "operators.cuh"
 
 struct Args {
@@ -19,7 +26,7 @@ KERNEL(256) {
     await_earlier_steps();
     u32 outer = thread_index() / 32;
     if (outer >= args.lines) return;
-    const u32 column = args.inner.take(outer), lane = threadIdx.x % 32;
+    const u32 column = args.inner.divmod(outer), lane = threadIdx.x % 32;
     auto carried = term(Input{});
     for (u32 first = 0; first < args.count; first += 32) {
         const bool exists = first + lane < args.count;

@@ -1,8 +1,16 @@
-// Convolution whose groups have one input channel. A thread makes four channels of PIXELS pixels in a row.
+// Depthwise convolution, in which each group has one input channel. The arithmetic is plain f32.
 //
-// WIDTH and STRIDE are the window's along a row, whose pixels then share what they read. They are 0 if the window is
-// too large to unroll, or dilated, and HEIGHT too is 0 unless it is unrolled. With MULTIPLIED, a group has several
-// output channels.
+// Layout: the input and the output are `[N, H, W, C]`. The filter is f32 `[channels / 32, taps, 32]`.
+//
+// Threads: each computes four neighbouring channels of PIXELS neighbouring pixels in a row. Threads are numbered by
+// channel quad first, then by run of pixels, row and image.
+//
+// Loops: over the window's rows, then its columns, then the thread's pixels.
+//
+// WIDTH and STRIDE are the window's size and stride along a row. With them, a thread loads each row's span once and its
+// pixels share it. They are 0 if the window is dilated or too large to unroll. HEIGHT is the window's height if its
+// rows are unrolled too, and otherwise 0. MULTIPLIED means that a group has several output channels, and ALIGNED that
+// every quad of the input is whole and aligned.
 #include "epilogue.cuh"
 
 constexpr int BLOCK = 32;  // The filter is `[channels / BLOCK, taps, BLOCK]`.
@@ -17,24 +25,25 @@ struct Args {
     u32 threads;
 };
 
+// Reads the inputs of the four output channels from `first` on, at one pixel.
 INLINE Quad<Input> read_channels(const Args& args, const Input* pixel, int first, int count) {
     if constexpr (!MULTIPLIED) return load_quad<ALIGNED>(pixel + first, count);
     Quad<Input> quad = {};
     UNROLL for (int i = 0; i < 4; i++) {
         u32 group = first + i;
-        args.multiplier.take(group);
+        args.multiplier.divmod(group);
         if (i < count) quad.at[i] = pixel[group];
     }
     return quad;
 }
 
-// Left to choose its own occupancy, the assembler spills registers.
+// Without the second bound, the assembler spills registers to fit more blocks.
 KERNEL(128, 2) {
     const Epilogue& epilogue = args.epilogue;
     u32 image = min(thread_index(), args.threads - 1);
-    const int first = 4 * args.channel_quads.take(image), left = PIXELS * args.runs.take(image);
+    const int first = 4 * args.channel_quads.divmod(image), left = PIXELS * args.runs.divmod(image);
     const u32 first_pixel = image * epilogue.width.size + left;
-    const int row = epilogue.height.take(image), width = WIDTH ? WIDTH : args.horizontal.size;
+    const int row = epilogue.height.divmod(image), width = WIDTH ? WIDTH : args.horizontal.size;
     const Channels channels = epilogue.channels(0, first);
     const float* weights = args.filter + (i64)(first / BLOCK) * args.vertical.size * width * BLOCK + first % BLOCK;
     await_earlier_steps();

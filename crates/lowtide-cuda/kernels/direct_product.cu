@@ -1,13 +1,25 @@
-// The convolutions of product.cu that have many pixels and short sums, such as a network's first and a segmenter's
+// Direct convolution, for layers with many pixels and short sums, such as a network's first layer or a segmenter's
 // last. There is one group, and the arithmetic is plain f32.
 //
-// A thread makes CHANNELS channels of one pixel, and reads its window where it lies. With ALIGNED, every four terms are
-// an aligned quad.
+// Layout: the input and the output are `[N, H, W, C]`, and the filter is `[channels, taps, inputs]`. A term of the sum
+// is one input channel at one tap. Shared memory holds each thread's sums, and a table with each term's offset and
+// weights.
+//
+// Threads: each computes CHANNELS channels of one pixel, reading its window straight from global memory. `blockIdx.y`
+// selects the channels.
+//
+// Loops:
+//   fill the table of terms
+//   for each run of THREADS pixels that belongs to this block
+//       for each four terms: load their inputs, and multiply them into every channel's sum
+//       transpose the sums through shared memory, apply the epilogue and store
+//
+// With ALIGNED, every four terms are one aligned quad of the input.
 #include "epilogue.cuh"
 
 constexpr int THREADS = 128, QUADS = CHANNELS / 4;
 
-// An extra quad in each row spreads the rows over the banks.
+// The quads in a row of sums. An odd number puts the rows in different banks of shared memory.
 constexpr int PITCH = QUADS | 1;
 
 struct Args {
@@ -20,7 +32,7 @@ struct Args {
     u32 depth, filter_pitch;
 };
 
-// From a window's corner.
+// A term's position relative to its window's top left corner: in elements, and in rows and columns.
 struct alignas(16) Place {
     i64 offset;
     int down, across;
@@ -31,13 +43,13 @@ struct Term {
     Quad<f32> weights[QUADS];
 };
 
-// Shared memory has each thread's sums, and then the terms, up to a multiple of four.
+// The start of shared memory. The table of terms follows, padded to a multiple of four.
 typedef Quad<f32> Results[THREADS][PITCH];
 
 INLINE void load_terms(const Args& args, Term* terms, u32 count) {
     for (u32 k = threadIdx.x; k < count; k += THREADS) {
         u32 tap = k;
-        const int channel = args.inputs.take(tap), across = args.window_width.take(tap) * args.horizontal.dilation;
+        const int channel = args.inputs.divmod(tap), across = args.window_width.divmod(tap) * args.horizontal.dilation;
         const int down = tap * args.vertical.dilation;
         terms[k].place = {args.input_strides.offset(0, down, across) + channel, down, across};
     }
@@ -49,8 +61,8 @@ INLINE void load_terms(const Args& args, Term* terms, u32 count) {
 }
 
 INLINE void multiply(const Args& args, const Term* terms, u32 pixel, Quad<f32> (&sums)[QUADS]) {
-    const int left = args.horizontal.source(args.epilogue.width.take(pixel), 0);
-    const int top = args.vertical.source(args.epilogue.height.take(pixel), 0);
+    const int left = args.horizontal.source(args.epilogue.width.divmod(pixel), 0);
+    const int top = args.vertical.source(args.epilogue.height.divmod(pixel), 0);
     const Input* corner = args.input + args.input_strides.offset(pixel, top, left);
     const auto is_inside = [&](Place place) {
         return args.vertical.contains(top + place.down) & args.horizontal.contains(left + place.across);
@@ -70,7 +82,8 @@ INLINE void multiply(const Args& args, const Term* terms, u32 pixel, Quad<f32> (
         UNROLL for (int i = 0; i < 4; i++) {
             UNROLL for (int q = 0; q < QUADS; q++) {
                 const Quad<f32> weights = terms[first + i].weights[q];
-                UNROLL for (int e = 0; e < 4; e++) sums[q].at[e] = fmaf(number(quad.at[i]), weights.at[e], sums[q].at[e]);
+                UNROLL for (int e = 0; e < 4; e++)
+                    sums[q].at[e] = fmaf(number(quad.at[i]), weights.at[e], sums[q].at[e]);
             }
         }
     }
@@ -89,7 +102,7 @@ KERNEL(THREADS, 4) {
     for (u32 start = blockIdx.x * THREADS; start < epilogue.pixels; start += gridDim.x * THREADS) {
         Quad<f32> sums[QUADS] = {};
         multiply(args, terms, min(start + threadIdx.x, epilogue.pixels - 1), sums);
-        // By way of shared memory, so that whole lines are written.
+        // The sums pass through shared memory, so that neighbouring lanes write neighbouring addresses.
         __syncwarp();
         UNROLL for (int q = 0; q < QUADS; q++) results[threadIdx.x][q] = sums[q];
         __syncwarp();

@@ -1,18 +1,23 @@
-// What follows a convolution's sums: bias, residual, activation and the store. It is all chosen at run time, since a
-// few uniform branches cost less than compiling each combination.
+// The epilogue of a convolution, which is what follows its sums: bias, residual, activation and the store.
+//
+// It works on a quad of channels at one pixel, where pixels are numbered through `[N, H, W]`. The residual is added
+// before the activation, or after it with `activate_first`. All of this is selected at run time, because a few uniform
+// branches cost less than compiling each combination.
 #pragma once
 #include "operators.cuh"
 
+// The host passes these by number: see `activation` in launch/product.rs.
 enum Activation { NONE, CLAMP, PRELU, SIGMOID, TANH, SILU, GELU, GELU_TANH, HARD_SIGMOID, HARD_SWISH };
 
-// `[N, H, W, groups, channels]` of f32 or f16.
+// A tensor `[N, H, W, groups, channels]` of f32 or f16.
 struct FloatTensor {
     void* data;
     PixelStrides strides;
     i64 group_stride, is_half;
 };
 
-// Up to four channels of one group, with their parameters.
+// A quad of channels of one group, with their biases and PReLU slopes. `count` is the number of the group's channels
+// from `first` on, so the quad is partial if that is below four.
 struct Channels {
     int group, first, count;
     Quad<f32> bias, slopes;
@@ -61,11 +66,11 @@ struct Epilogue {
     }
 
     INLINE i64 offset(const FloatTensor& tensor, u32 pixel, const Channels& channels) const {
-        const int x = width.take(pixel), y = height.take(pixel);
+        const int x = width.divmod(pixel), y = height.divmod(pixel);
         return tensor.strides.offset(pixel, y, x) + channels.group * tensor.group_stride + channels.first;
     }
 
-    // Apart from `finish`, so that callers can have it in flight beside their own loads.
+    // This is separate from `finish` so that a kernel can start the load early, and hide its latency.
     INLINE Quad<f32> load_residual(u32 pixel, const Channels& channels) const {
         if (!residual.data || pixel >= pixels) return {};
         const i64 at = offset(residual, pixel, channels);
@@ -73,6 +78,7 @@ struct Epilogue {
                                 : load_floats((const f32*)residual.data + at, channels.count);
     }
 
+    // Applies the whole epilogue to a quad of sums, and stores the results.
     INLINE void finish(u32 pixel, const Channels& channels, Quad<f32> sums, Quad<f32> residuals) const {
         UNROLL for (int i = 0; i < 4; i++) sums.at[i] += channels.bias.at[i];
         UNROLL for (int i = 0; i < 4; i++) if (!activate_first) sums.at[i] += residuals.at[i];

@@ -1,4 +1,11 @@
-// Looks rows up by index. A thread moves four elements of the inner axis.
+// Gathers slices along one axis by index, as an embedding lookup does.
+//
+// Layout: `data` is `[outer, size, inner]`, `indices` is `[count]` and the output is `[outer, count, inner]`, all
+// contiguous. Element is an unsigned type of the elements' size, since they are only moved.
+//
+// Threads: each copies one quad of the inner axis, so there is no loop.
+//
+// With `from_end`, a negative index counts from the end. An index out of range raises a fault, and nothing is read.
 #include "common.cuh"
 
 struct Args {
@@ -15,9 +22,9 @@ KERNEL(256) {
     await_earlier_steps();
     u32 outer = thread_index();
     if (outer >= args.threads) return;
-    const int first = 4 * args.inner_quads.take(outer), count = args.inner - first;
+    const int first = 4 * args.inner_quads.divmod(outer), count = args.inner - first;
     Element* output = args.output + (i64)outer * args.inner + first;
-    i64 index = args.indices[args.count.take(outer)];
+    i64 index = args.indices[args.count.divmod(outer)];
     if (args.from_end && index < 0) index += args.size;
     if (index < 0 || index >= args.size) return args.fault.raise();
     store_quad(output, load_quad(args.data + (outer * args.size + index) * args.inner + first, count), count);

@@ -1,20 +1,37 @@
-// attention.cu for aligned f16 heads of at most HEAD columns, a multiple of 16. A warp keeps 16 queries, their scores
-// and their results in registers. The block's warps share the keys and values, of which STAGES tiles are on their way.
+// Attention for aligned f16 tensors on `mma.sync`, with the scores kept in registers as in FlashAttention-2 (Dao,
+// 2023).
+//
+// Layout: as in attention.cu, with heads of at most HEAD columns, a multiple of 16. Shared memory is a ring of STAGES
+// stages, each with a tile of keys and a tile of values, in rows of PITCH bytes.
+//
+// Threads: a block of four warps takes TILE queries of one head. Each warp holds 16 queries, their scores and their
+// outputs in registers. The warps share the keys and values.
+//
+// Loops:
+//   start copying the first STAGES - 1 tiles of keys and values
+//   for each tile, up to the diagonal if the mask is causal
+//       wait for it, and start copying a later one into the stage that has just become free
+//       scores = queries * transpose(keys), then the online softmax, then outputs += weights * values
+//   divide the outputs by their totals, and store them
+//
+// BIASED means that there is a bias.
 #include "attention.cuh"
 
 constexpr int THREADS = 128, TILE = 64, STAGES = 3;
-// The extra chunk puts the same chunk of eight neighbouring rows in eight different groups of banks.
+// A row has 16 bytes of padding, so that the same chunk of eight neighbouring rows lies in different banks.
 constexpr int PITCH = 2 * HEAD + 16, ROW_CHUNKS = HEAD / 8, TILE_BYTES = TILE * PITCH;
 
-// Without a bias, scores are kept as powers of two. With one they could then overflow.
+// Exponentials are computed in base 2, so scores are multiplied by log2(e). Without a bias that is folded into the
+// scale. A bias may be near the largest float, so with one it is done after the row's peak has been subtracted.
 constexpr float BEFORE_PEAK = BIASED ? 1 : LOG2_E, AFTER_PEAK = BIASED ? LOG2_E : 1;
 
-// A lane has two rows, eight apart, and in each two neighbours of every eight columns.
+// One warp's queries and their running results. A lane has two rows, eight apart, and two neighbouring columns out of
+// every eight.
 struct Queries {
     int first, lane;
     const Bias* biases[2];
     u32 words[HEAD / 16][4];
-    float mixed[HEAD / 8][4] = {}, largest[2] = {-INFINITE, -INFINITE}, totals[2] = {};
+    float outputs[HEAD / 8][4] = {}, largest[2] = {-INFINITE, -INFINITE}, totals[2] = {};
 
     INLINE int row(int r) const { return first + lane / 4 + 8 * r; }
 
@@ -29,9 +46,9 @@ struct Queries {
         }
     }
 
-    // Only at an EDGE are some keys absent or hidden.
+    // Processes one tile of keys and values. EDGE means that some of its keys are past the end or masked causally.
     template <bool EDGE>
-    INLINE void meet(const Args& args, const char* keys, int first_key) {
+    INLINE void attend(const Args& args, const char* keys, int first_key) {
         const int keys_left = args.keys - first_key;
         float scores[TILE / 8][4] = {};
         const char* own = keys + (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2 * 16;
@@ -58,10 +75,10 @@ struct Queries {
             }
             UNROLL for (int by = 1; by < 4; by *= 2) peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, by));
             // While a row has only masked scores, its weights must be 0 and not NaN.
-            const float base = peak == -INFINITE ? 0 : peak, shrink = quick_exp2((largest[r] - base) * AFTER_PEAK);
+            const float base = peak == -INFINITE ? 0 : peak, rescale = quick_exp2((largest[r] - base) * AFTER_PEAK);
             largest[r] = peak;
-            totals[r] *= shrink;
-            UNROLL for (int n = 0; n < HEAD / 4; n++) mixed[n / 2][2 * r + n % 2] *= shrink;
+            totals[r] *= rescale;
+            UNROLL for (int n = 0; n < HEAD / 4; n++) outputs[n / 2][2 * r + n % 2] *= rescale;
             UNROLL for (int n = 0; n < TILE / 4; n++) {
                 float& score = scores[n / 2][2 * r + n % 2];
                 score = quick_exp2((score - base) * AFTER_PEAK);
@@ -79,13 +96,13 @@ struct Queries {
             UNROLL for (int d = 0; d < HEAD / 16; d++) {
                 u32 b[4];
                 load_transposed_matrices(b, own + 16 * k * PITCH + 32 * d);
-                mma_f16(mixed[2 * d], weights, b[0], b[1]);
-                mma_f16(mixed[2 * d + 1], weights, b[2], b[3]);
+                mma_f16(outputs[2 * d], weights, b[0], b[1]);
+                mma_f16(outputs[2 * d + 1], weights, b[2], b[3]);
             }
         }
     }
 
-    // By way of 16 rows of shared memory, so that whole lines are written.
+    // The outputs pass through 16 rows of shared memory, so that neighbouring lanes write neighbouring addresses.
     INLINE void store(const Args& args, int batch, int head, char* rows) {
         UNROLL for (int r = 0; r < 2; r++) {
             UNROLL for (int by = 1; by < 4; by *= 2) totals[r] += __shfl_xor_sync(WHOLE_WARP, totals[r], by);
@@ -93,7 +110,7 @@ struct Queries {
             const float factor = 1 / totals[r];
             u32* own = (u32*)(rows + (lane / 4 + 8 * r) * PITCH) + lane % 4;
             UNROLL for (int c = 0; c < ROW_CHUNKS; c++) {
-                own[4 * c] = is_zero ? 0 : to_half_pair(mixed[c][2 * r] * factor, mixed[c][2 * r + 1] * factor);
+                own[4 * c] = is_zero ? 0 : to_half_pair(outputs[c][2 * r] * factor, outputs[c][2 * r + 1] * factor);
             }
         }
         __syncwarp();
@@ -108,8 +125,8 @@ struct Queries {
 
 KERNEL(THREADS, 1) {
     u32 batch = blockIdx.x;
-    const int first_query = args.query_tiles.take(batch) * TILE;
-    const int head = args.heads.take(batch), warp = threadIdx.x / 32;
+    const int first_query = args.query_tiles.divmod(batch) * TILE;
+    const int head = args.heads.divmod(batch), warp = threadIdx.x / 32;
     const int end = args.causal ? min(args.keys, first_query + TILE) : args.keys;
     const auto fetch = [&](int first_key, int stage) {
         const f16 *keys = args.key.row(batch, head, first_key), *values = args.value.row(batch, head, first_key);
@@ -139,8 +156,8 @@ KERNEL(THREADS, 1) {
         const int seen_by_all = args.causal ? min(args.keys, queries.first + 1) : args.keys;
         stage = stage == STAGES - 1 ? 0 : stage + 1;
         if (queries.first >= args.queries) continue;
-        if (first_key + TILE <= seen_by_all) queries.meet<false>(args, keys, first_key);
-        else queries.meet<true>(args, keys, first_key);
+        if (first_key + TILE <= seen_by_all) queries.attend<false>(args, keys, first_key);
+        else queries.attend<true>(args, keys, first_key);
     }
     __syncthreads();
     queries.store(args, batch, head, shared_memory() + 16 * warp * PITCH);

@@ -1,8 +1,18 @@
-// Fused elementwise code. The host defines RANK, INPUTS, LITERALS and Output, and writes two macros: LOADS, which
-// reads a quad of each input, and COMPUTE, which sets element `i` of `result`.
+// A fused chain of elementwise operators, whose code the host generates.
+//
+// Layout: the INPUTS inputs and the output have one shape, of at most RANK axes, and each has its own strides. A stride
+// of 0 broadcasts, and other strides make this kernel a copy or a transpose too.
+//
+// Threads: each computes one quad along the innermost axis, and finds its offsets by splitting its index into
+// coordinates.
+//
+// Loop: over the quad's four elements, after all the inputs have been loaded.
+//
+// The host defines the type Output, the count LITERALS, and two macros of code: LOADS reads a quad of each input, and
+// COMPUTE sets element `i` of `result`.
 #include "operators.cuh"
 
-// Axes run from the innermost, which is counted in quads, to the outermost.
+// Strides count elements. They start with the innermost axis, as do `axes` below, whose first size counts quads.
 struct Operand {
     void* data;
     i64 strides[RANK];
@@ -30,13 +40,13 @@ KERNEL(256) {
     await_earlier_steps();
     u32 index = thread_index();
     if (index >= args.quads) return;
-    const u32 first = 4 * args.axes[0].take(index);
+    const u32 first = 4 * args.axes[0].divmod(index);
     const int count = args.row_length - first;
     i64 offsets[INPUTS + 1];
     UNROLL for (int n = 0; n <= INPUTS; n++) offsets[n] = first * args.operands[n].strides[0];
     UNROLL for (int axis = 1; axis < RANK; axis++) {
         if (axis >= args.rank) break;
-        const u32 position = args.axes[axis].take(index);
+        const u32 position = args.axes[axis].divmod(index);
         UNROLL for (int n = 0; n <= INPUTS; n++) offsets[n] += position * args.operands[n].strides[axis];
     }
     LOADS

@@ -1,4 +1,6 @@
-// The elementwise operators, on f32, f64 and i64, named as in the IR. NaN passes through them.
+// The elementwise operators, as functions of one element in f32, f64 or i64.
+//
+// They are named as in the IR, so that the host can generate a call from an operator's name. They all propagate NaN.
 #pragma once
 #include "common.cuh"
 
@@ -33,13 +35,13 @@ UNARY(Erf, erf(x))
 UNARY(Erfc, erfc(x))
 UNARY(Sigmoid, 1 / (1 + exp(-x)))
 UNARY(Silu, x * Sigmoid(x))
-// The usual forms, with `1 + erf` and `1 + tanh`, cancel to nothing for negative numbers.
+// The usual formulas have `1 + erf` and `1 + tanh`, which lose all their precision for large negative numbers.
 UNARY(Gelu, T(0.5) * x * erfc(x * T(-0.7071067811865476)))
 UNARY(GeluTanh, x * Sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)))
 UNARY(HardSigmoid, clamp<T>(x * T(1.0 / 6) + T(0.5), 0, 1))
 UNARY(HardSwish, x * HardSigmoid(x))
 
-// Quicker than `erfcf`. The polynomial is the CPU's fit to `log2` of the normal distribution's tail.
+// This is faster than `erfcf`. The polynomial is the CPU back end's fit to log2 of the normal distribution's tail.
 INLINE float Gelu(float x) {
     constexpr float END = 12.9f;
     constexpr float LOG2_TAIL[] = {-1.0f,         -1.1511103f,     -0.4591544f,    -0.05267432f,
@@ -69,7 +71,8 @@ BINARY(And, a & b)
 BINARY(Or, a | b)
 BINARY(Xor, a ^ b)
 
-// Integers wrap, which C++ promises for unsigned ones only. Callers report a zero divisor.
+// Integer arithmetic wraps, which C++ guarantees only for unsigned types. Division by zero gives an arbitrary value
+// here, and the generated code reports it as a fault.
 INLINE i64 Neg(i64 x) { return 0 - (u64)x; }
 INLINE i64 Abs(i64 x) { return x < 0 ? Neg(x) : x; }
 INLINE i64 Add(i64 a, i64 b) { return (u64)a + (u64)b; }

@@ -1,7 +1,17 @@
-// Products of panels in shared memory, at the precision that the host defines as PRECISION.
+// Panels, which are the tiles of a product's factors in shared memory, and one warp's product of two of them.
 //
-// A panel has rows of 128 bytes along the summed axis, in eight chunks of 16. The chunks of each row are permuted so
-// that the same chunk of eight neighbouring rows lies in eight different groups of banks.
+// A panel's rows are pixels or channels. Each row has 128 bytes of the summed axis (the depth), in eight chunks of 16
+// bytes. The chunks are swizzled: chunk `c` of row `r` is stored at position `c ^ (r % 8)`.
+//
+//   row 0:  0 1 2 3 4 5 6 7
+//   row 1:  1 0 3 2 5 4 7 6
+//   row 2:  2 3 0 1 6 7 4 5
+//
+// So the same chunk of eight neighbouring rows lies in different banks, and a warp reads them without conflicts. This
+// is also the 128-byte swizzle of the TMA and of `wgmma`. A slice is two chunks, which is the depth of one tensor-core
+// instruction.
+//
+// The host defines PRECISION as F32, TF32 or F16.
 #pragma once
 #include "common.cuh"
 
@@ -19,8 +29,10 @@ constexpr int ROW_BYTES = 128;
 constexpr int CHUNK = 16 / sizeof(Factor), PANEL_DEPTH = 8 * CHUNK;
 constexpr int SLICES = 4;  // Of two chunks each: the depth of one tensor-core instruction.
 
+// The offset in bytes of a row's chunk from the start of its panel.
 INLINE int chunk_offset(int row, int chunk) { return row * ROW_BYTES + ((chunk ^ (row & 7)) << 4); }
 
+// Converts an element to a factor, rounding it to tf32 at that precision.
 template <class T>
 INLINE Factor to_factor(T x) {
 #if PRECISION == TF32
@@ -30,25 +42,26 @@ INLINE Factor to_factor(T x) {
 #endif
 }
 
-// Where a lane reads two panels, for a warp whose rows start at multiples of 16. Flipping bits 4 to 6 of an offset
-// leads to the row's other chunks.
+// The offsets at which a lane reads two panels, for a warp whose rows start at multiples of 16. An exclusive or on bits
+// 4 to 6 of an offset leads to the row's other chunks.
 struct LaneOffsets {
     int a, b;
 
     INLINE LaneOffsets(int a_row, int b_row, int slice) {
         const int lane = threadIdx.x % 32;
 #if PRECISION == F32
-        a = pinned(chunk_offset(a_row + lane / 4, 2 * slice));
-        b = pinned(chunk_offset(b_row + lane % 4 * 2, 2 * slice));
+        a = in_register(chunk_offset(a_row + lane / 4, 2 * slice));
+        b = in_register(chunk_offset(b_row + lane % 4 * 2, 2 * slice));
 #else
-        a = pinned(chunk_offset(a_row + lane % 16, 2 * slice + lane / 16));
-        b = pinned(chunk_offset(b_row + lane / 16 * 8 + lane % 8, 2 * slice + lane / 8 % 2));
+        a = in_register(chunk_offset(a_row + lane % 16, 2 * slice + lane / 16));
+        b = in_register(chunk_offset(b_row + lane / 16 * 8 + lane % 8, 2 * slice + lane / 8 % 2));
 #endif
     }
 };
 
-// One warp adds one slice of `a * transpose(b)` to its M x N tiles of 16 x 8 sums. Element `e` of a tile is in row
-// `lane / 4 + e / 2 * 8` and column `lane % 4 * 2 + e % 2`. A RAW panel was copied without `to_factor`.
+// One warp adds one slice of `a * transpose(b)` to its M x N tiles of 16 x 8 sums. A lane's element `e` of a tile is in
+// row `lane / 4 + e / 2 * 8` and column `lane % 4 * 2 + e % 2`. RAW means that a panel was copied without `to_factor`,
+// so it is rounded here.
 template <bool RAW_A, bool RAW_B, int M, int N>
 INLINE void multiply_slice(float (&sums)[M][N][4], const char* a, const char* b, LaneOffsets lane, int slice) {
 #if PRECISION == F32

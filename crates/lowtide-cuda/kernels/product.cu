@@ -1,11 +1,25 @@
-// Convolutions and matrix products, as one implicit product for each group: `[pixels, depth] * [channels, depth]`,
-// where the depth runs over the window's taps and, within each, over the input's channels.
+// The general kernel for convolutions and matrix products: an implicit GEMM, on `mma.sync` or in plain f32.
 //
-// A block makes TILE_M pixels by TILE_N channels with WARPS_M x WARPS_N x WARPS_K warps, while STAGES panels of each
-// side are on their way in. A side is copied in whole chunks where the host says so (COPY_INPUT, COPY_FILTER), and is
-// otherwise gathered and converted element by element. A PACKED filter is a weight, already padded.
-// Blocks that differ in `blockIdx.y` share the depth. They either form a cluster and add up their sums themselves, or
-// leave them in `partial_sums` for product_finish.cu.
+// Layout: for each group, `output[pixels, channels] = input[pixels, depth] * transpose(filter[channels, depth])`. The
+// depth runs over the window's taps and, within each tap, over the input's channels. That input matrix (im2col) is
+// never stored: its rows are read from `[N, H, W, C]` as they are needed. Shared memory is a ring of STAGES stages,
+// each with a panel of TILE_M pixels and a panel of TILE_N channels (see panel.cuh).
+//
+// Threads: a block computes one tile of TILE_M pixels by TILE_N channels. Its warps divide the tile WARPS_M x WARPS_N
+// ways, and the slices of each panel WARPS_K ways. `blockIdx.x` numbers channel tiles first, then pixel tiles and
+// groups. Blocks that differ in `blockIdx.y` split the depth (split-K). They either form a cluster and add up their
+// sums themselves, or leave them in `partial_sums` for product_finish.cu.
+//
+// Loops:
+//   start loading the first STAGES - 1 steps' panels
+//   for each step, which is one panel's depth
+//       wait for its panels
+//       for each of the warp's slices: multiply, and after the first, start loading a later step
+//   add up the sums through shared memory, apply the epilogue and store
+//
+// With COPY_INPUT or COPY_FILTER, that factor is copied asynchronously in 16-byte chunks. Otherwise it is gathered and
+// converted element by element. PACKED means that the filter is a weight, which is padded and can be read before the
+// previous step has ended.
 #include "epilogue.cuh"
 #include "panel.cuh"
 
@@ -31,11 +45,12 @@ struct alignas(16) Chunk {
     Factor at[CHUNK];
 };
 
-// Each thread fills the same chunk of every ROWS_AT_ONCE-th row of a panel.
+// A panel's row is filled by eight threads. Each thread fills the same chunk of every ROWS_AT_ONCE-th row.
 INLINE int own_row(int i) { return threadIdx.x / 8 + i * ROWS_AT_ONCE; }
 INLINE char* own_chunk(char* first, int i) { return first + i * ROWS_AT_ONCE * ROW_BYTES; }
 INLINE u32 own_depth(int step) { return step * PANEL_DEPTH + threadIdx.x % 8 * CHUNK; }
 
+// Loads this thread's chunks of the input's panels. It remembers where each of its pixels' windows starts.
 struct InputReader {
     static constexpr int ROWS = TILE_M / ROWS_AT_ONCE;
     const Input* corners[ROWS];
@@ -45,9 +60,9 @@ struct InputReader {
         UNROLL for (int i = 0; i < ROWS; i++) {
             u32 pixel = first_pixel + own_row(i);
             const bool exists = pixel < args.epilogue.pixels;
-            left[i] = args.horizontal.source(args.epilogue.width.take(pixel), 0);
-            top[i] = args.vertical.source(args.epilogue.height.take(pixel), 0);
-            corners[i] = pinned(input + args.input_strides.offset(pixel, top[i], left[i]));
+            left[i] = args.horizontal.source(args.epilogue.width.divmod(pixel), 0);
+            top[i] = args.vertical.source(args.epilogue.height.divmod(pixel), 0);
+            corners[i] = in_register(input + args.input_strides.offset(pixel, top[i], left[i]));
             if (!exists) top[i] = args.vertical.extent;
         }
     }
@@ -57,8 +72,8 @@ struct InputReader {
         UNROLL for (int e = 0; e < (COPY_INPUT ? 1 : CHUNK); e++) {
             u32 tap = own_depth(step) + e;
             const bool exists = tap < args.depth;
-            const u32 channel = args.input_channels.take(tap);
-            const u32 x = args.window_width.take(tap) * args.horizontal.dilation, y = tap * args.vertical.dilation;
+            const u32 channel = args.input_channels.divmod(tap);
+            const u32 x = args.window_width.divmod(tap) * args.horizontal.dilation, y = tap * args.vertical.dilation;
             const i64 offset = y * args.input_strides.row + x * args.input_strides.column +
                                channel * (COPY_INPUT ? 1 : args.input_channel_stride);
             UNROLL for (int i = 0; i < ROWS; i++) {
@@ -71,15 +86,16 @@ struct InputReader {
     }
 };
 
+// Loads this thread's chunks of the filter's panels.
 struct FilterReader {
     static constexpr int ROWS = TILE_N / ROWS_AT_ONCE;
     const Filter* rows[ROWS];
 
-    // Rows past the last repeat it, and their sums are dropped.
+    // Rows past the last channel repeat that channel, and their sums are discarded.
     INLINE FilterReader(const Args& args, const Filter* filter, int first_channel) {
         UNROLL for (int i = 0; i < ROWS; i++) {
             const int channel = min(first_channel + own_row(i), args.epilogue.group_channels - 1);
-            rows[i] = pinned(filter + channel * args.filter_row_stride);
+            rows[i] = in_register(filter + channel * args.filter_row_stride);
         }
     }
 
@@ -91,7 +107,8 @@ struct FilterReader {
             } else {
                 Chunk chunk;
                 UNROLL for (int e = 0; e < CHUNK; e++) {
-                    chunk.at[e] = to_factor(k + e < args.depth ? rows[i][(k + e) * args.filter_depth_stride] : Filter{});
+                    chunk.at[e] =
+                        to_factor(k + e < args.depth ? rows[i][(k + e) * args.filter_depth_stride] : Filter{});
                 }
                 *(Chunk*)own_chunk(first_chunk, i) = chunk;
             }
@@ -108,14 +125,16 @@ INLINE int warp_slice() { return WARPS_K == 1 ? 0 : threadIdx.x / (32 * WARPS_N 
 constexpr int TILE_QUADS = TILE_N / 4;
 INLINE int own_column() { return threadIdx.x % TILE_QUADS * 4; }
 
+// The floats in a row of sums in shared memory. The padding avoids bank conflicts.
 constexpr int PITCH = TILE_N + 8;
 
-// Adds what the warps along the depth left in one block's shared memory.
+// Adds the WARPS_K partial sums of one quad from one block's shared memory.
 INLINE void add_slices(Quad<f32>& total, const float* first) {
     UNROLL for (int k = 0; k < WARPS_K; k++) accumulate(total, *(const Quad<f32>*)(first + k * TILE_M * PITCH));
 }
 
-// The sums pass through shared memory, so that they can be added up along the depth and stored in whole lines.
+// The sums pass through shared memory, so that the warps' and the cluster's parts can be added up, and so that
+// neighbouring lanes write neighbouring addresses.
 INLINE void store_tile(const Args& args, const WarpSums& sums, u32 group, u32 first_pixel, int first_channel) {
     const Epilogue& epilogue = args.epilogue;
     const Channels channels = epilogue.channels(group, first_channel + own_column());
@@ -168,10 +187,10 @@ KERNEL(WITHOUT_SPILLS(THREADS)) {
 KERNEL(THREADS) {
 #endif
     u32 group = blockIdx.x;
-    const int first_channel = args.channel_tiles.take(group) * TILE_N;
-    const u32 first_pixel = args.pixel_tiles.take(group) * TILE_M;
+    const int first_channel = args.channel_tiles.divmod(group) * TILE_N;
+    const u32 first_pixel = args.pixel_tiles.divmod(group) * TILE_M;
     u32 outer = group;
-    const u32 inner = args.inner_groups.take(outer);
+    const u32 inner = args.inner_groups.divmod(outer);
     const InputReader input(
         args, args.input + outer * args.input_group_strides[0] + inner * args.input_group_strides[1], first_pixel);
     const FilterReader filter(
@@ -179,11 +198,12 @@ KERNEL(THREADS) {
     const int begin = blockIdx.y * args.steps_per_block;
     const int end = min(begin + args.steps_per_block, (args.depth + PANEL_DEPTH - 1) / PANEL_DEPTH);
     char* const stages = shared_memory();
-    char* const chunks = stages + pinned(chunk_offset(own_row(0), threadIdx.x % 8));
+    char* const chunks = stages + in_register(chunk_offset(own_row(0), threadIdx.x % 8));
     const LaneOffsets lane(warp_row(), TILE_M + warp_column(), warp_slice());
     constexpr int FILTER_PANEL = TILE_M * ROW_BYTES;
 
-    // Weights come from far away, but need not wait for the step before.
+    // Weights are slow to load, since they are rarely cached, but they do not depend on the previous step. So their
+    // loads start before the wait for it.
     if (!PACKED) await_earlier_steps();
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1 && begin + stage < end; stage++) {
@@ -207,7 +227,7 @@ KERNEL(THREADS) {
         __syncthreads();
         UNROLL for (int slice = 0; slice < SLICES; slice += WARPS_K) {
             multiply_slice<COPY_INPUT, COPY_FILTER>(sums, stages + ready, stages + ready, lane, slice);
-            // The tensor cores are busy with the first slice while the addresses are worked out.
+            // The loads' addresses are computed while the tensor cores work on the first slice.
             if (slice == 0 && step + STAGES - 1 < end) {
                 input.fetch(args, chunks + spent, step + STAGES - 1);
                 filter.fetch(args, chunks + spent + FILTER_PANEL, step + STAGES - 1);

@@ -1,4 +1,11 @@
-// Adds up the parts of a product whose depth was shared among blocks. Their order is fixed, and so is the result.
+// The second launch of a product whose depth product.cu has split over blocks. It adds up their partial sums and
+// applies the epilogue.
+//
+// Layout: the partial sums are f32 `[parts, groups, pixels, channel quads]`.
+//
+// Threads: each finishes one quad of channels of one pixel.
+//
+// Loop: over the parts, with eight loads in flight. They are added in a fixed order, so the result is reproducible.
 #include "epilogue.cuh"
 
 struct Args {
@@ -11,8 +18,8 @@ struct Args {
 KERNEL(128) {
     const u32 quad = min(thread_index(), args.quads - 1);
     u32 group = quad;
-    const int first = 4 * args.channel_quads.take(group);
-    const u32 pixel = args.pixels.take(group);
+    const int first = 4 * args.channel_quads.divmod(group);
+    const u32 pixel = args.pixels.divmod(group);
     const Channels channels = args.epilogue.channels(group, first);
     await_earlier_steps();
     if (thread_index() >= args.quads) return;

@@ -1,4 +1,6 @@
-// The instructions that C++ cannot spell, with stand-ins for the cards that lack them.
+// Wrappers for the PTX instructions that CUDA C++ has no syntax for, with substitutes on the cards that lack them.
+//
+// NVRTC comes without CUDA's headers, so the basic types are defined here too.
 #pragma once
 
 typedef unsigned char u8;
@@ -19,14 +21,16 @@ INLINE char* shared_memory() {
     return bytes;
 }
 
+// Signals that the next kernel in the graph may start (programmatic dependent launch).
 INLINE void let_next_step_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// A kernel may start while the step before it still runs. Until it has called this, it may only read weights. Every
-// kernel must call it, so that a step never ends before the earlier ones. Then the next step may start in its turn.
+// Waits for the earlier steps to end, and then lets the next one start. A kernel may start while the previous step
+// still runs, so until it has called this it may only read weights. Every kernel must call it, so that no step ends
+// before the earlier ones.
 INLINE void await_earlier_steps() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -34,14 +38,14 @@ INLINE void await_earlier_steps() {
     let_next_step_start();
 }
 
-// Hides where a value came from, so that the compiler keeps it in a register and does not work it out again in a loop.
-INLINE int pinned(int value) {
+// Hides a value's origin from the compiler, which then keeps it in a register and does not recompute it in a loop.
+INLINE int in_register(int value) {
     asm volatile("" : "+r"(value));
     return value;
 }
 
 template <class T>
-INLINE const T* pinned(const T* pointer) {
+INLINE const T* in_register(const T* pointer) {
     asm volatile("" : "+l"(pointer));
     return pointer;
 }
@@ -50,7 +54,7 @@ INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
 
 constexpr float LOG2_E = 1.44269504f;
 
-// Within two units in the last place, and 0 below 2^-126.
+// 2 to the power `x`, within two units in the last place. Results below 2^-126 are flushed to zero.
 INLINE float quick_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -80,7 +84,7 @@ INLINE u32 to_half_pair(float first, float second) {
 #endif
 }
 
-// Tensor cores would cut the extra bits off, which biases every product towards zero.
+// Rounds to the nearest tf32. Tensor cores would otherwise truncate, which biases every product towards zero.
 INLINE u32 round_to_tf32(u32 bits) {
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
     return bits;
@@ -88,7 +92,7 @@ INLINE u32 round_to_tf32(u32 bits) {
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Starts copying 16 bytes to shared memory, or writes zeros without reading if they are not `present`.
+// Starts copying 16 bytes to shared memory. If they are not `present`, it writes zeros and reads nothing.
 INLINE void start_copy(char* to, const void* from, bool present) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
@@ -98,6 +102,7 @@ INLINE void start_copy(char* to, const void* from, bool present) {
 #endif
 }
 
+// Copies are committed in groups, and awaited until at most UNFINISHED groups are left.
 INLINE void close_copy_group() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -132,7 +137,8 @@ INLINE const float* in_block(const float* own, u32 rank) {
     return own;
 }
 
-// Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Each lane gets word `lane % 4` of row `lane / 4` of each.
+// Loads four 8 x 8 matrices of 16-bit elements (`ldmatrix`). Lanes 8i to 8i + 7 pass the addresses of matrix i's rows.
+// Each lane receives word `lane % 4` of row `lane / 4` of each matrix.
 INLINE void load_matrices(u32 (&words)[4], const char* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -148,6 +154,7 @@ INLINE void load_transposed_matrices(u32 (&words)[4], const char* row) {
                  : "memory");
 }
 
+// One warp adds a product to a tile of 16 x 8 sums, on tensor cores. Turing does f16 in two halves of the depth.
 #define MMA(shape_and_types)                                                                                  \
     asm volatile("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                  : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \

@@ -1,5 +1,7 @@
-// Activations for sums of tensor cores. Those are only good to about 1e-4, so forms that are good to 1e-6 lose nothing,
-// and take a third of the instructions. NaN passes through them.
+// Fast approximations of the activations, for the epilogues of the tensor-core kernels.
+//
+// Sums from tensor cores are accurate only to about 1e-4, so approximations that are accurate to 1e-6 lose nothing, and
+// they take a third of the instructions. They all propagate NaN.
 #pragma once
 #include "epilogue.cuh"
 
@@ -20,8 +22,8 @@ INLINE float smaller(float a, float b) { return Min(a, b); }
 
 INLINE float quick_sigmoid(float x) { return __fdividef(1, 1 + quick_exp2(-LOG2_E * x)); }
 
-// The polynomial is a minimax fit to the logarithm of the normal distribution's tail. The result is within 6e-7.
-// It goes on falling past the fitted range, so at 16 the tail is exactly zero.
+// The polynomial is a minimax fit to the logarithm of the normal distribution's tail, and the result is within 6e-7. It
+// keeps falling beyond the fitted range, so at a distance of 16 the tail is exactly zero.
 INLINE float quick_gelu(float x) {
     const float distance = fminf(fabsf(x), 16);
     float exponent = fmaf(-0.000487530371f, distance, 0.00719375722f);

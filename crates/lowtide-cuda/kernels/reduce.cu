@@ -1,15 +1,23 @@
-// Reduces the middle axis of `[outer, count, inner]` by OP.
+// Reduces one axis by OP: a sum, mean, product, maximum or minimum, or the index of one of the last two.
 //
-// A team of `columns` x `lanes` threads takes neighbouring columns of the inner axis, with `lanes` threads sharing
-// each. Where there are few teams, a first launch leaves a state for each of `gridDim.y` parts, and a second one
-// reduces those.
+// Layout: the input is contiguous `[outer, count, inner]`, and the output is `[outer, inner]`.
+//
+// Threads: a team of `columns * lanes` threads takes `columns` neighbouring positions of the inner axis, so that its
+// loads are coalesced, and `lanes` threads share each of these columns.
+//
+// Loops: each thread strides along the middle axis, and then a column's lanes combine their states in a tree through
+// shared memory.
+//
+// If there are too few teams to fill the card, `gridDim.y` blocks share each column and leave their states in `parts`.
+// A second launch of this kernel then reduces those.
 #include "operators.cuh"
 
 enum class Op { Sum, Mean, Product, Max, Min, ArgMax, ArgMin };
 constexpr Op op = Op::OP;
 constexpr int THREADS = 256;
 
-// Floats are summed in f64. The mean of equal values is then that value, as a normalisation that is spelled out needs.
+// Floats are summed in f64, so that the mean of equal values is exactly that value. A normalisation that a model builds
+// from separate operators depends on that.
 template <class T>
 INLINE auto term(T x) {
     if constexpr (is_float<T> && (op == Op::Sum || op == Op::Mean)) return (f64)number(x);
@@ -32,6 +40,7 @@ struct Args {
     u32 outer, count, inner, whole_count;
 };
 
+// For ArgMax and ArgMin, the earlier index wins a tie, and NaN beats any number.
 INLINE State combine(State a, State b) {
     if (a.index < 0) return b;
     if (b.index < 0) return a;
@@ -47,9 +56,9 @@ INLINE State combine(State a, State b) {
 KERNEL(THREADS) {
     await_earlier_steps();
     u32 row = thread_index();
-    u32 column = args.columns.take(row);
-    const u32 lane = args.lanes.take(row);
-    column += args.teams_per_row.take(row) * args.columns.size;
+    u32 column = args.columns.divmod(row);
+    const u32 lane = args.lanes.divmod(row);
+    column += args.teams_per_row.divmod(row) * args.columns.size;
     const bool exists = row < args.outer && column < args.inner;
 
     State state = {0, -1};

@@ -1,4 +1,11 @@
-// Weighted sums of a few positions along one axis. A thread makes four elements of the inner axis.
+// Resamples one axis by weighted sums of a few positions, which is how images are resized.
+//
+// Layout: the input is a strided `[outer, middle, size, inner]`, and the output is a contiguous
+// `[outer, middle, positions, inner]`. `indices` and `weights` are tables `[positions, taps]`.
+//
+// Threads: each computes one quad of the inner axis at one output position.
+//
+// Loop: over the taps. An input whose weight is zero is not read, so an infinity there does not become NaN.
 #include "common.cuh"
 
 struct Args {
@@ -15,10 +22,10 @@ KERNEL(256) {
     await_earlier_steps();
     u32 index = thread_index();
     if (index >= args.threads) return;
-    const int first = 4 * args.inner_quads.take(index), count = args.inner - first;
+    const int first = 4 * args.inner_quads.divmod(index), count = args.inner - first;
     Output* output = args.output + (i64)index * args.inner + first;
-    const i64 table = (i64)args.positions.take(index) * args.taps;
-    const int middle = args.middle.take(index);
+    const i64 table = (i64)args.positions.divmod(index) * args.taps;
+    const int middle = args.middle.divmod(index);
     Quad<f32> sums = {};
     for (u32 tap = 0; tap < args.taps; tap++) {
         const float weight = args.weights[table + tap];

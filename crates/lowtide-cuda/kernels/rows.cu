@@ -1,10 +1,18 @@
-// SOFTMAX or normalisation of rows. A power of two of `lanes` share a row: part of a warp, or else the whole block.
-// The row is read three times, the later two from the cache.
+// Softmax if SOFTMAX is set, and otherwise normalisation, along the rows of a matrix.
+//
+// Layout: the input and the output are contiguous `[rows, length]`. The scale and the bias have one f32 for each
+// column.
+//
+// Threads: `lanes` threads, a power of two, share a row and take its quads in turn. They are part of a warp, or else
+// the whole block.
+//
+// Loops: three passes over the row, of which the later two read from the cache. The first finds the maximum or the
+// mean, the second sums exponentials or squares, and the third writes the results.
 //
 // Normalisation uses the corrected two-pass algorithm (Chan, Golub and LeVeque, 1983). A small epsilon magnifies any
-// error in the mean of a nearly flat row, so the first pass only estimates it, as a center. The second sums the
-// deviations from that as well as their squares, which gives the rest of the mean. The first pass measures from the
-// row's first element, so that a flat row's center is exact and its sum cannot overflow.
+// error in the mean of a nearly constant row, so the first pass only estimates the mean, as `center`. The second sums
+// the deviations from that as well as their squares, which corrects the estimate. The first pass sums differences from
+// the row's first element, so that a constant row's center is exact and its sum cannot overflow.
 #include "common.cuh"
 
 struct Args {
@@ -16,9 +24,9 @@ struct Args {
     float epsilon;
 };
 
-// Gives all of a row's lanes their largest value, or their sum.
+// Gives each of a row's lanes the largest of their values, or else the sum.
 template <bool LARGEST>
-INLINE float share(float value, u32 lanes) {
+INLINE float all_reduce(float value, u32 lanes) {
     const auto combine = [](float a, float b) { return LARGEST ? fmaxf(a, b) : a + b; };
     for (u32 distance = min(lanes, 32u) / 2; distance > 0; distance /= 2) {
         value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
@@ -37,7 +45,7 @@ KERNEL(1024) {
     await_earlier_steps();
     u32 row = thread_index();
     const u32 lanes = args.lanes.size;
-    const int first = 4 * args.lanes.take(row), length = row < args.rows ? args.length : 0;
+    const int first = 4 * args.lanes.divmod(row), length = row < args.rows ? args.length : 0;
     const Input* input = args.input + (i64)row * args.length;
     const auto each = [&](auto visit) {
         for (int at = first; at < length; at += 4 * lanes) {
@@ -50,9 +58,10 @@ KERNEL(1024) {
     if (SOFTMAX || args.centered) {
         const float origin = SOFTMAX || length == 0 ? 0 : number(*input);
         each([&](float x) { center = SOFTMAX ? fmaxf(center, x) : center + (x - origin); });
-        center = SOFTMAX ? share<true>(center, lanes) : origin + share<false>(center, lanes) / args.length;
+        center = SOFTMAX ? all_reduce<true>(center, lanes) : origin + all_reduce<false>(center, lanes) / args.length;
     }
-    // The largest elements, whose terms are 1, are counted apart, so that the logarithm keeps terms far below that.
+    // In softmax, the largest elements have terms of exactly 1. They are counted separately, so that `log1pf` keeps the
+    // precision of much smaller terms.
     float peaks = 0, rest = 0;
     each([&](float x) {
         x -= center;
@@ -60,9 +69,9 @@ KERNEL(1024) {
         else total += SOFTMAX ? expf(x) : x * x;
         rest += x;
     });
-    total = share<false>(total, lanes);
-    if (SOFTMAX) peaks = share<false>(peaks, lanes);
-    rest = !SOFTMAX && args.centered ? share<false>(rest, lanes) / args.length : 0;
+    total = all_reduce<false>(total, lanes);
+    if (SOFTMAX) peaks = all_reduce<false>(peaks, lanes);
+    rest = !SOFTMAX && args.centered ? all_reduce<false>(rest, lanes) / args.length : 0;
     const float factor = 1 / (SOFTMAX ? peaks + total : sqrtf(fmaf(-rest, rest, total / args.length) + args.epsilon));
     const float shift = SOFTMAX ? log1pf(peaks - 1 + total) : rest * factor;
 

@@ -1,5 +1,11 @@
-// The normalisation of rows.cu, for aligned rows of at most QUADS quads for each lane of a warp. A warp takes one row
-// after another, and keeps the scales and biases in registers: they are more bytes than a row.
+// The normalisation of rows.cu, for rows that fit in one warp's registers. It reads each row only once.
+//
+// Layout: the input and the output are contiguous and aligned `[rows, length]`, with at most `128 * QUADS` columns.
+//
+// Threads: a warp takes a whole row, of which each lane holds QUADS quads, 128 elements apart. The warp also keeps the
+// scales and biases in registers, since they are more bytes than a row.
+//
+// Loop: over the warp's rows. It loads the next row while it computes the current one.
 #include "common.cuh"
 
 struct Args {
@@ -26,7 +32,7 @@ KERNEL(32 * WARPS, 1) {
         scales[n] = args.scale ? load_quad<true>(args.scale + first + 128 * n, exists(n)) : Quad<f32>{1, 1, 1, 1};
         biases[n] = load_quad<true>(args.bias + first + 128 * n, args.bias && exists(n));
     }
-    const float share = 1.0f / args.length;
+    const float inverse_length = 1.0f / args.length;
     Quad<Input> next[QUADS];
     const auto fetch = [&](u32 row) {
         const Input* input = args.input + (i64)row * args.length + first;
@@ -44,17 +50,18 @@ KERNEL(32 * WARPS, 1) {
         UNROLL for (int e = 0; e < 4 * QUADS; e++) {
             sums.at[e % 4] += exists(e / 4) ? values[e / 4].at[e % 4] - origin : 0;
         }
-        const float center = args.centered ? fmaf(sum_over_warp(sums), share, origin) : 0;
+        const float center = args.centered ? fmaf(sum_over_warp(sums), inverse_length, origin) : 0;
         UNROLL for (int e = 0; e < 4 * QUADS; e++) {
             float& x = values[e / 4].at[e % 4];
             x = exists(e / 4) ? x - center : 0;
             rests.at[e % 4] += x;
             squares.at[e % 4] = fmaf(x, x, squares.at[e % 4]);
         }
-        // With no branch between them, the two sums' shuffles overlap.
+        // There is no branch between the two sums, so their shuffles overlap.
         const float rest_total = sum_over_warp(rests), square_total = sum_over_warp(squares);
-        const float rest = args.centered ? rest_total * share : 0;
-        const float factor = rsqrtf(fmaf(-rest, rest, square_total * share) + args.epsilon), shift = rest * factor;
+        const float rest = args.centered ? rest_total * inverse_length : 0;
+        const float factor = rsqrtf(fmaf(-rest, rest, square_total * inverse_length) + args.epsilon);
+        const float shift = rest * factor;
         Output* output = args.output + (i64)row * args.length + first;
         UNROLL for (int n = 0; n < QUADS; n++) {
             UNROLL for (int i = 0; i < 4; i++) {

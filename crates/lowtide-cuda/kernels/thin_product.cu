@@ -1,7 +1,19 @@
-// The convolutions of product.cu in f16, for inputs with too few channels to be copied in chunks, such as pictures.
+// Convolution in f16 on `mma.sync`, for inputs such as images, whose pixels have too few channels to be copied in
+// 16-byte chunks. There is one group.
 //
-// A block makes CHANNELS channels of one tile of pixels after another. It reads the region under a tile once, and lanes
-// pick their factors from it by a table. Each warp makes two of the tile's rows.
+// Layout: the input is `[N, H, W, C]` with no gaps between a row's pixels, and the filter is
+// `[channels, taps, inputs]`. Shared memory holds the filter, the results, a table of each term's offset in a window,
+// and the region of the input that one tile's windows cover.
+//
+// Threads: a block computes CHANNELS channels, selected by `blockIdx.y`, of tiles of 8 x 16 pixels. Each of its four
+// warps has two of a tile's rows.
+//
+// Loops:
+//   load the filter, and fill the table of offsets
+//   for each tile that belongs to this block
+//       load its region, once
+//       for each of the SLICES slices of 16 terms: pick the factors from the region by the table, and multiply
+//       apply the bias and ACTIVATION, and store
 #include "quick_activation.cuh"
 
 struct Args {
@@ -19,13 +31,14 @@ struct Args {
 
 constexpr int THREADS = 128, TILE_WIDTH = 16, TILE_HEIGHT = 8;
 
-// An extra chunk in each row spreads the rows over the banks.
+// Rows have 16 bytes of padding, which puts them in different banks of shared memory.
 constexpr int ROW_CHUNKS = CHANNELS / 8, RESULT_PITCH = 16 * (ROW_CHUNKS + 1), FILTER_PITCH = 32 * SLICES + 16;
 
 struct Shared {
     char filter[CHANNELS * FILTER_PITCH], results[TILE_HEIGHT][TILE_WIDTH * RESULT_PITCH];
     float bias[CHANNELS], slopes[CHANNELS];
-    // For each slice of the depth and each lane of four, how far its four factors lie from their window's corner.
+    // For each slice of the depth and each value of `lane % 4`, the offsets of that lane's four factors from their
+    // window's corner.
     ushort4 offsets[SLICES][4];
     u16 region[1];  // It has `region_size` elements.
 };
@@ -45,14 +58,14 @@ INLINE void load_constants(const Args& args, Shared& shared, u32 first_channel) 
     }
     for (u32 at = threadIdx.x; at < 16 * SLICES; at += THREADS) {
         u32 tap = min(at / 16 * 16 + at / 4 % 4 * 2 + at / 2 % 2 * 8 + at % 2, args.depth - 1);
-        const u32 channel = args.inputs.take(tap), x = args.window_width.take(tap) * args.horizontal.dilation;
+        const u32 channel = args.inputs.divmod(tap), x = args.window_width.divmod(tap) * args.horizontal.dilation;
         ((u16*)shared.offsets)[at] =
             tap * args.vertical.dilation * args.region_pitch.size + x * args.inputs.size + channel;
     }
     await_copy_groups<0>();
 }
 
-// The input's pixels are neighbours, so each of the region's rows is one run of elements.
+// There are no gaps between the input's pixels, so each row of the region is one contiguous run of elements.
 INLINE void load_region(const Args& args, Shared& shared, u32 image, int top, int left) {
     constexpr int IN_FLIGHT = SLICES <= 2 ? 5 : 10;
     const u16* corner = (const u16*)args.input + args.input_strides.offset(image, top, left);
@@ -62,7 +75,7 @@ INLINE void load_region(const Args& args, Shared& shared, u32 image, int top, in
         u16 values[IN_FLIGHT];
         UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
             u32 row = min(start + i * THREADS, args.region_size - 1);
-            const u32 along = args.region_pitch.take(row);
+            const u32 along = args.region_pitch.divmod(row);
             const bool inside = args.vertical.contains(top + row) & (first + along < row_length);
             values[i] = inside ? corner[row * args.input_strides.row + along] : 0;
         }
@@ -87,7 +100,8 @@ INLINE void multiply(const Args& args, const Shared& shared, Sums& sums) {
             const u16* window = own + i / 4 * down + i % 2 * 8 * across;
             const bool is_late = i % 4 >= 2;
             u32 word = window[is_late ? offsets.z : offsets.x] | window[is_late ? offsets.w : offsets.y] << 16;
-            // Past the depth the filter is zero, but an infinite factor would still spoil the sum.
+            // Past the depth the filter is zero, but zero times an infinite input would be NaN, so the input is masked
+            // too.
             const int left = args.depth - (16 * slice + 8 * is_late + lane % 4 * 2);
             if (left < 2) word &= left == 1 ? 0xffff : 0;
             a[i / 4][i % 4] = word;
@@ -102,7 +116,7 @@ INLINE void multiply(const Args& args, const Shared& shared, Sums& sums) {
     }
 }
 
-// By way of shared memory, so that whole lines are written.
+// The results pass through shared memory, so that neighbouring lanes write neighbouring addresses.
 INLINE void store(const Args& args, Shared& shared, const Sums& sums, u32 image, u32 top, u32 left, u32 first_channel) {
     const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 2;
     UNROLL for (int j = 0; j < CHANNELS / 8; j++) {
@@ -134,7 +148,8 @@ KERNEL(THREADS, 3) {
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < args.tiles; tile += gridDim.x) {
         u32 image = tile;
-        const int left = args.tiles_across.take(image) * TILE_WIDTH, top = args.tiles_down.take(image) * TILE_HEIGHT;
+        const int left = args.tiles_across.divmod(image) * TILE_WIDTH;
+        const int top = args.tiles_down.divmod(image) * TILE_HEIGHT;
         load_region(args, shared, image, args.vertical.source(top, 0), args.horizontal.source(left, 0));
         __syncthreads();
         Sums sums = {};

@@ -1,9 +1,28 @@
-// The convolutions of product.cu on sm_90, where one thread has the copy engine fetch panels, and warpgroups multiply
-// them straight from shared memory. The filter is a weight, there is one group, and all tensors are of `Factor`.
+// Convolution on sm_90 as an implicit GEMM, with TMA copies and `wgmma`. The filter is a weight, there is one group,
+// and every tensor's element type is `Factor`.
 //
-// A step is one panel's depth of one tap. GROUPS warpgroups make a tile of TILE_M pixels by TILE_N channels. A block
-// makes every `gridDim.x`-th tile, and fetches for the next while it stores one. Blocks that differ in `blockIdx.y`
-// form a cluster, and share the steps of a single tile.
+// Layout: the product is that of product.cu, and all tensors are given as tensor maps. The input is loaded in the
+// im2col mode if `has_windows`, and otherwise as a matrix. A step is one panel's depth of one tap. Shared memory has,
+// in order:
+//
+//   barriers | each warp's patches | `stages` x (input panel, filter panel) | sums from the cluster's other blocks
+//
+// A patch is 16 rows of a panel, through which a warp loads its residuals and stores its results.
+//
+// Threads: the warps are specialised. One producer thread starts all the panels' loads, and GROUPS consumer warpgroups
+// multiply, dividing the TILE_M pixels of a tile of TILE_M x TILE_N among them. The kernel is persistent: a block
+// computes every `gridDim.x`-th tile. Blocks that differ in `blockIdx.y` form a cluster, and split the steps of a
+// single tile.
+//
+// Loops:
+//   producer: for each tile, for each step: wait until the stage is empty, and start its two loads
+//   consumer: for each tile
+//                 start the sums from the bias, and start loading the residuals
+//                 for each step: wait until the stage is full, multiply, and release the previous stage
+//                 add up the cluster's sums, apply the residual and ACTIVATION, and store
+//
+// So the producer loads the next tile while the consumers store the current one. SPLITS compiles the code for clusters,
+// and RESIDENT is the number of blocks that a multiprocessor must have registers for.
 #include "hopper.cuh"
 #include "quick_activation.cuh"
 
@@ -22,13 +41,14 @@ constexpr int BANDS = TILE_M / GROUPS / 64;  // Of 64 rows, for each warpgroup.
 constexpr int FILTER_PANEL = TILE_M * ROW_BYTES, STAGE_BYTES = (TILE_M + TILE_N) * ROW_BYTES;
 constexpr int MAX_STAGES = 16;
 
-// Each warp loads its residuals and stores its results by itself, in patches of 16 panel rows.
+// A warp has PATCHES patches across the tile's channels for each of its bands.
 constexpr int PATCH_BYTES = 16 * ROW_BYTES, PATCHES = TILE_N / PANEL_DEPTH;
 constexpr int WARP_PATCH_BYTES = BANDS * PATCHES * PATCH_BYTES;
 
 typedef float Sums[BANDS][TILE_N / 2];
 
-// Shared memory has the barriers, the patches, the stages, and last the sums that other blocks send.
+// Offsets in shared memory. The barriers are MAX_STAGES for full stages, MAX_STAGES for empty ones, and two for each
+// warp.
 constexpr int FIRST_PATCH = 1024, FIRST_STAGE = FIRST_PATCH + WARPS * WARP_PATCH_BYTES;
 
 INLINE Barrier residuals_of(int warp) { return barrier(2 * MAX_STAGES + warp); }
@@ -43,8 +63,8 @@ INLINE void create_barriers() {
     else __syncthreads();
 }
 
-// A place in the ring of stages, each of which has a barrier for being filled and one for being emptied. This and
-// `Step` count instead of multiplying and dividing, since a small tile's step leaves time for few instructions.
+// A position in the ring of stages. Each stage has one barrier for being filled and one for being emptied. This and
+// `Step` advance by counting and not by dividing, since a small tile's step leaves time for only a few instructions.
 struct Cursor {
     u32 stage = 0, parity = 0, panels = shared_at(FIRST_STAGE);
     Barrier filled = barrier(0);
@@ -58,13 +78,14 @@ struct Cursor {
     }
 };
 
+// A step's first input channel (`depth`), its tap, and that tap's offset in the window.
 struct Step {
     u32 depth, tap, right, down;
 
     INLINE Step(const Args& args, u32 index) {
-        depth = args.steps_per_tap.take(index) * PANEL_DEPTH;
+        depth = args.steps_per_tap.divmod(index) * PANEL_DEPTH;
         tap = index;
-        right = args.window_width.take(index) * args.horizontal.dilation;
+        right = args.window_width.divmod(index) * args.horizontal.dilation;
         down = index * args.vertical.dilation;
     }
 
@@ -76,25 +97,29 @@ struct Step {
     }
 };
 
+// A tile's first channel and first pixel.
 struct Corner {
     u32 channel, pixel;
 
-    INLINE Corner(const Args& args, u32 tile) : channel(args.channel_tiles.take(tile) * TILE_N), pixel(tile * TILE_M) {}
+    INLINE Corner(const Args& args, u32 tile)
+        : channel(args.channel_tiles.divmod(tile) * TILE_N), pixel(tile * TILE_M) {}
 };
 
-// An independent step shares no memory with those that may still be running, so it starts at once.
+// An independent step has no conflict in memory with those that may still be running, so it does not wait for them.
 INLINE void await_inputs(const Args& args) {
     if (args.is_independent) let_next_step_start();
     else await_earlier_steps();
 }
 
+// The producer's loop, over this block's `steps` steps from `begin` on.
 INLINE void fetch_panels(const Args& args, u32 begin, u32 steps) {
     const Step first_step(args, begin);
     const auto fetch_filter = [&](Cursor cursor, Corner corner, Step step) {
-        cursor.filled.announce(STAGE_BYTES);
+        cursor.filled.arrive_expecting(STAGE_BYTES);
         load_box(cursor.panels + FILTER_PANEL, args.filter, cursor.filled, step.depth, step.tap, corner.channel);
     };
-    // Weights come from far away, but need not wait for the step before.
+    // Weights are slow to load, since they are rarely cached, but they do not depend on the previous kernel. So the
+    // first stages' weights are requested before the wait for it.
     u32 ahead = min(args.stages, steps);
     Corner corner(args, blockIdx.x);
     Cursor cursor;
@@ -107,8 +132,8 @@ INLINE void fetch_panels(const Args& args, u32 begin, u32 steps) {
     for (u32 tile = blockIdx.x; tile < args.tiles; tile += gridDim.x, ahead = 0) {
         corner = Corner(args, tile), step = first_step;
         u32 image = corner.pixel;
-        const int left = args.horizontal.source(args.width.take(image), 0);
-        const int top = args.vertical.source(args.height.take(image), 0);
+        const int left = args.horizontal.source(args.width.divmod(image), 0);
+        const int top = args.vertical.source(args.height.divmod(image), 0);
         const auto fetch_input = [&] {
             if (args.has_windows) {
                 load_taps(cursor.panels, args.input, cursor.filled, step.depth, left, top, image, step.right,
@@ -128,17 +153,18 @@ INLINE void fetch_panels(const Args& args, u32 begin, u32 steps) {
             fetch_input();
         }
     }
-    // A step must never end before the earlier ones.
+    // Even an independent kernel must not end before the earlier ones, since later kernels wait only for it.
     if (args.is_independent && blockIdx.x == gridDim.x - 1) await_earlier_steps();
 }
 
+// `has_gaps` means that the output's pixels are not evenly spaced, so that it is mapped with four axes.
 INLINE void store_patch(const Args& args, u32 patch, u32 channel, u32 pixel) {
     if (!args.has_gaps) return store_box(args.output, patch, channel, pixel);
-    const int x = args.width.take(pixel), y = args.height.take(pixel);
+    const int x = args.width.divmod(pixel), y = args.height.divmod(pixel);
     store_pixels(args.output, patch, channel, x, y, pixel);
 }
 
-// One of the warps that multiply.
+// One consumer warp. It has 16 rows of each of its warpgroup's bands.
 struct Warp {
     int index;
     int lane = threadIdx.x % 32;
@@ -151,7 +177,7 @@ struct Warp {
         return FIRST_PATCH + index * WARP_PATCH_BYTES + (band * PATCHES + column) * PATCH_BYTES;
     }
 
-    // A vector is padded to whole multiples of 64.
+    // Reads two neighbouring biases or slopes. These vectors are padded to a multiple of 64 elements.
     INLINE float2 pair_of(const float* vector, const Args& args, Corner corner, int column, int pair) const {
         const bool exists = vector && corner.channel + column / 64 * 64 < args.channels;
         return exists ? __ldg((const float2*)(vector + corner.channel) + column / 2 + pair) : float2{};
@@ -164,7 +190,8 @@ struct Warp {
         }
     }
 
-    // A lane holds the slopes of one pair of channels in every 64, and hands them to those who need them.
+    // To save registers, a lane holds the slopes of only one pair of channels in every 64. `slopes_at` shuffles them to
+    // the lanes that need them.
     INLINE void load_slopes(const Args& args, Corner corner) {
         UNROLL for (int i = 0; 64 * i < TILE_N; i++) slopes[i] = pair_of(args.slopes, args, corner, 64 * i, lane);
     }
@@ -179,7 +206,7 @@ struct Warp {
         await_stores();
         __syncwarp();
         if (!is_elected()) return;
-        residuals_of(index).announce(WARP_PATCH_BYTES);
+        residuals_of(index).arrive_expecting(WARP_PATCH_BYTES);
         UNROLL for (int p = 0; p < BANDS * PATCHES; p++) {
             load_box(shared_at(patch(p / PATCHES, p % PATCHES)), args.residual, residuals_of(index),
                      corner.channel + p % PATCHES * PANEL_DEPTH, corner.pixel + row(p / PATCHES));
@@ -188,7 +215,7 @@ struct Warp {
 
     INLINE void multiply(const Args& args, Sums& sums, Cursor& cursor, u32 steps) const {
         Barrier spent = {};
-        settle(sums);
+        fence_accumulators(sums);
 #pragma unroll 1
         for (u32 left = steps; left > 0; left--, cursor.advance(args)) {
             const u64 a = describe_panel(cursor.panels + group_row() * ROW_BYTES);
@@ -206,20 +233,21 @@ struct Warp {
             spent = cursor.emptied();
         }
         await_product_groups<0>();
-        settle(sums);
+        fence_accumulators(sums);
         if (lane == 0) spent.arrive();
     }
 
-    // The blocks of a cluster finish the warps' rows in turn. The others send that one their sums.
+    // The block of the cluster that finishes this warp's rows. The blocks take the warps in turn.
     INLINE u32 finisher(const Args& args) const {
         u32 turn = index;
-        return SPLITS ? args.parts.take(turn) : 0;
+        return SPLITS ? args.parts.divmod(turn) : 0;
     }
 
+    // Sends this warp's sums to the block that finishes them, or in that block, adds up what the others have sent.
     INLINE void gather(const Args& args, Sums& sums) const {
         constexpr int QUADS = sizeof(Sums) / 16, MESSAGE_BYTES = 32 * sizeof(Sums);
         u32 turn = index;
-        const u32 to = args.parts.take(turn), senders = args.parts.size - 1;
+        const u32 to = args.parts.divmod(turn), senders = args.parts.size - 1;
         u32 inbox = FIRST_STAGE + args.stages * STAGE_BYTES + turn * senders * MESSAGE_BYTES + 16 * lane;
         if (to != blockIdx.y) {
             inbox = in_block(shared_at(inbox + (blockIdx.y - (blockIdx.y > to)) * MESSAGE_BYTES), to);
@@ -227,7 +255,7 @@ struct Warp {
             UNROLL for (int q = 0; q < QUADS; q++) send(inbox + 512 * q, &sums[0][0] + 4 * q, done);
             return;
         }
-        if (lane == 0) sums_for(index).announce(senders * MESSAGE_BYTES);
+        if (lane == 0) sums_for(index).arrive_expecting(senders * MESSAGE_BYTES);
         sums_for(index).await<true>(0);
 #pragma unroll 1
         for (u32 sender = 0; sender < senders; sender++, inbox += MESSAGE_BYTES) {
@@ -238,13 +266,14 @@ struct Warp {
         }
     }
 
-    // The place in a patch of this lane's part of 16 columns: all of it in f16, or else its pair `i`.
+    // The address in a patch of this lane's part of 16 columns: all of that part in f16, and otherwise its pair number
+    // `i`.
     INLINE char* place(char* patch, int column, int i) const {
         if (PRECISION == F16) return patch + chunk_offset(lane % 16, column / 8 + lane / 16);
         return patch + chunk_offset(lane / 4 + i % 2 * 8, column / 4 + i / 2 * 2 + lane % 4 / 2) + lane % 2 * 8;
     }
 
-    // Takes two tiles of 16 x 8 sums to their place in a patch, where their residuals are.
+    // Applies the epilogue to two tiles of 16 x 8 sums, and writes the results to the patch, over their residuals.
     template <bool RESIDUAL>
     INLINE void finish(const Args& args, const float* sums, char* patch, int column) const {
         float2 slopes_here[2] = {};
@@ -275,7 +304,7 @@ struct Warp {
             UNROLL for (int column = first; column < first + PANEL_DEPTH; column += 16) {
                 finish<RESIDUAL>(args, sums[band] + column / 2, shared_memory() + offset, column);
             }
-            show_to_copies();
+            fence_async_proxy();
             __syncwarp();
             if (is_elected()) store_patch(args, shared_at(offset), corner.channel + first, corner.pixel + row(band));
         }
@@ -291,7 +320,8 @@ struct Warp {
             Sums sums;
             start_from_bias(args, sums, corner);
             if (ACTIVATION == PRELU) load_slopes(args, corner);
-            // Results need no such wait: they follow from panels that were fetched after one.
+            // Residuals may come from the previous kernel, so this waits for it. Storing needs no wait of its own,
+            // since the results depend on panels that the producer loaded after its wait.
             if (args.has_residual && round == 0) await_inputs(args);
             if (args.has_residual && finishes) fetch_residuals(args, corner);
             multiply(args, sums, cursor, steps);
@@ -310,8 +340,9 @@ struct Warp {
     }
 };
 
-// Where sums take most of the registers, a whole warpgroup is launched to fetch, and gives its own to the others.
-constexpr int THREADS = 32 * WARPS + (LENDS_REGISTERS ? 128 : 32);
+// With REALLOCATES_REGISTERS the sums need most of the registers. The producer is then launched as a whole warpgroup,
+// which gives its registers to the consumers.
+constexpr int THREADS = 32 * WARPS + (REALLOCATES_REGISTERS ? 128 : 32);
 constexpr int FETCHING_REGISTERS = WARPS == 8 ? 40 : 32, MULTIPLYING_REGISTERS = WARPS == 8 ? 232 : 160;
 
 KERNEL(THREADS, RESIDENT) {
@@ -324,10 +355,10 @@ KERNEL(THREADS, RESIDENT) {
     const u32 begin = blockIdx.y * args.steps_per_block;
     const u32 steps = min(args.steps_per_block, args.steps - begin);
     if (warp < WARPS) {
-        if constexpr (LENDS_REGISTERS) take_registers<MULTIPLYING_REGISTERS>();
+        if constexpr (REALLOCATES_REGISTERS) increase_registers<MULTIPLYING_REGISTERS>();
         Warp{warp}.make_tiles(args, steps);
     } else {
-        if constexpr (LENDS_REGISTERS) give_registers<FETCHING_REGISTERS>();
+        if constexpr (REALLOCATES_REGISTERS) decrease_registers<FETCHING_REGISTERS>();
         if (warp == WARPS && is_elected()) fetch_panels(args, begin, steps);
     }
 }

@@ -1,4 +1,7 @@
-//! An open GPU.
+//! Opens a GPU, and implements [`Backend`] for it.
+//!
+//! The order of opening matters to the memory limit: the card is queried first, then the cost of its context is
+//! charged, and only then is the context created.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,43 +21,48 @@ use crate::tenancy::{Tenancy, Terms};
 /// The ledger's name for a context that a runtime holds without having created it.
 const INHERITED: &str = "inherited context";
 
+/// Which GPU and context to use, and how.
 #[derive(Clone, Debug, Default)]
 pub struct CudaOptions {
-    /// Which GPU, as CUDA numbers them. An adopted context has its own.
+    /// The GPU's number, as CUDA counts them. It is ignored if a context is adopted.
     pub ordinal: usize,
-    /// The caller's `CUcontext`, to use in place of the primary one. It must outlive the back end and all that came
-    /// from it.
+    /// The caller's `CUcontext`, to adopt in place of the primary one. It must outlive the back end and everything that
+    /// came from it.
     pub context: Option<usize>,
-    /// Lowers the stack limit of a context that lowtide creates to zero while the back end lives, which saves 1 KiB for
-    /// each thread that the GPU can hold. Other code's kernels with recursion or indirect calls then crash.
+    /// If lowtide creates the context, sets its stack limit to zero for as long as the back end lives. That saves 1 KiB
+    /// for each thread that the GPU can hold, but crashes other code's kernels if they recurse or call indirectly.
     pub lowers_stack_limit: bool,
-    /// Whether the primary context is part of [`Target::device_bytes`]. By default it is if it has to be created.
+    /// Whether the primary context counts in [`Target::device_bytes`]. With `None`, it counts if it has to be created.
     pub pays_for_context: Option<bool>,
-    /// Searched for NVRTC before anywhere else.
+    /// Folders to search for NVRTC before the usual places.
     pub nvrtc_folders: Vec<PathBuf>,
 }
 
+/// An open GPU.
 pub struct CudaBackend {
     name: String,
     card: Card,
     context_cost: ContextCost,
     device: OpenDevice,
-    /// It comes last, so that it ends when the fields above have let go of the context.
+    /// It is declared last so that it is dropped after the fields above have released the context.
     _tenancy: Option<Tenancy>,
 }
 
 impl CudaBackend {
-    /// Needs a driver. NVRTC is looked for only when a kernel is missing from the cache.
+    /// Opens a GPU with no memory limit. This needs a driver, but NVRTC is needed only once a kernel is missing from
+    /// the cache.
     pub fn open(options: CudaOptions) -> Result<Self> {
         Self::open_in(&Ledger::default(), options, |_| Ok(()))
     }
 
-    /// `admit` charges what the device will hold, or refuses it, before there is a context. Should the back end inherit
-    /// the context from another, `ledger` lists it outside its limit.
+    /// Opens a GPU under a limit. `charge_device` is called before any context is created, and should charge the
+    /// target's [`Target::device_bytes`] or fail.
+    ///
+    /// If this back end later inherits the context from one that closes, `ledger` lists it outside its limit.
     pub fn open_in(
         ledger: &Ledger,
         options: CudaOptions,
-        admit: impl FnOnce(&dyn Target) -> Result<()>,
+        charge_device: impl FnOnce(&dyn Target) -> Result<()>,
     ) -> Result<Self> {
         let driver = Driver::get()?;
         let version = driver.version()?;
@@ -63,14 +71,14 @@ impl CudaBackend {
             adopted.as_ref().map_or_else(|| Device::new(driver, options.ordinal), |context| Ok(context.device))?;
         let (properties, name) = (device.properties()?, device.name()?);
         let card = Card::from(properties);
-        let admit = |context| admit(&CudaTarget { card, precision: card.precision(None)?, context });
+        let charge_device = |context| charge_device(&CudaTarget { card, precision: card.precision(None)?, context });
         let (tenancy, context, context_cost) = match adopted {
-            Some(context) => admit(ContextCost::Shared).map(|()| (None, context, ContextCost::Shared))?,
+            Some(context) => charge_device(ContextCost::Shared).map(|()| (None, context, ContextCost::Shared))?,
             None => {
                 let inherited = ledger.open_outside_limit(&INHERITED.into(), Purpose::Device);
                 let terms =
                     Terms { lowers_stack_limit: options.lowers_stack_limit, pays: options.pays_for_context, inherited };
-                let (tenancy, context, cost) = Tenancy::begin(device, card, terms, admit)?;
+                let (tenancy, context, cost) = Tenancy::begin(device, card, terms, charge_device)?;
                 (Some(tenancy), context, cost)
             }
         };
@@ -83,28 +91,31 @@ impl CudaBackend {
         })
     }
 
+    /// Whether the context counts against this back end's limit.
     pub fn pays_for_context(&self) -> bool {
         self.context_cost != ContextCost::Shared
     }
 
-    /// For tests: chooses kernels as if the card were from before sm_90.
+    /// For tests: chooses kernels as if the card were older than sm_90.
     pub fn without_hopper_kernels(mut self) -> Self {
         self.card.architecture = self.card.architecture.min(89);
         self
     }
 
-    /// For tests: chooses kernels as if the card were this small, so that small tensors meet what large ones would.
+    /// For tests: chooses kernels as if the card had `count` multiprocessors. With few, small tensors get the large
+    /// tiles that only large tensors otherwise would.
     pub fn with_multiprocessors(mut self, count: usize) -> Self {
         self.card.multiprocessors = count;
         self
     }
 
-    /// For tests: chooses kernels as if the driver allowed only clusters of so many blocks.
+    /// For tests: chooses kernels as if the driver allowed at most `count` blocks in a cluster.
     pub fn with_cluster_blocks(mut self, count: usize) -> Self {
         self.card.cluster_blocks = count;
         self
     }
 
+    /// The GPU's number, as CUDA counts them.
     pub fn ordinal(&self) -> usize {
         self.device.stream.context.device.id as usize
     }

@@ -1,23 +1,27 @@
-//! What planning and kernel selection know about a GPU.
+//! The facts about a GPU that planning and the choice of kernels depend on.
+//!
+//! They come from the driver when a GPU is open, and from a table of known cards when a plan is made without one.
 
 use lowtide_compile::Precision;
 use lowtide_error::{Result, ensure, error};
 use lowtide_nvidia::Properties;
 
+/// A model of GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Card {
     /// The compute capability, such as 90 for sm_90.
     pub architecture: usize,
     pub multiprocessors: usize,
     pub threads_per_multiprocessor: usize,
-    /// The most that one block may have.
+    /// The most shared memory that one block may have.
     pub shared_bytes: usize,
     pub page_bytes: usize,
-    /// The most blocks in one cluster. The driver may allow fewer, but tells only when it is shown a kernel.
+    /// The most blocks in one thread block cluster. The driver may allow fewer, but says so only when it is asked about
+    /// a loaded kernel.
     pub cluster_blocks: usize,
 }
 
-/// The cards that can be planned for by name, with their architecture and multiprocessors.
+/// The cards that can be planned for by name: the name, the compute capability and the number of multiprocessors.
 const KNOWN: [(&str, usize, usize); 15] = [
     ("T4", 75, 40),
     ("A30", 80, 56),
@@ -55,7 +59,8 @@ impl Card {
         cluster_blocks: 8,
     };
 
-    /// From the tables of compute capabilities in CUDA's programming guide. `None` for one that is not there yet.
+    /// Fills in an architecture's limits from the tables in CUDA's programming guide. Gives `None` for an architecture
+    /// that is not listed here.
     pub fn of(architecture: usize, multiprocessors: usize) -> Option<Self> {
         let (threads_per_multiprocessor, shared_kib) = match architecture {
             75 => (1024, 64),
@@ -79,7 +84,7 @@ impl Card {
         KNOWN.into_iter().filter_map(|(name, architecture, count)| Some((name, Self::of(architecture, count)?)))
     }
 
-    /// Case, spaces and hyphens do not matter.
+    /// Finds a known card, ignoring case, spaces, hyphens and underscores.
     pub fn named(name: &str) -> Result<(&'static str, Self)> {
         let plain = |name: &str| name.replace([' ', '-', '_'], "").to_ascii_uppercase();
         Self::known().find(|(known, _)| plain(known) == plain(name)).ok_or_else(|| {
@@ -88,26 +93,27 @@ impl Card {
         })
     }
 
+    /// The cluster size that CUDA guarantees on a whole card. There are no clusters before sm_90.
     fn portable_cluster_blocks(architecture: usize) -> usize {
         if architecture >= 90 { Self::H100.cluster_blocks } else { 1 }
     }
 
-    /// The driver sets a stack aside for each of these.
+    /// The most threads that the card can hold at once. The driver reserves a stack for each of them.
     pub fn resident_threads(&self) -> usize {
         self.multiprocessors * self.threads_per_multiprocessor
     }
 
-    /// Whether a kernel can start while the one before it still runs.
+    /// Whether it has programmatic dependent launch, which lets a kernel start while the previous one still runs.
     pub fn overlaps_kernels(&self) -> bool {
         self.architecture >= 90
     }
 
-    /// Whether it has `wgmma`, which later cards lack again.
+    /// Whether it has the warpgroup product `wgmma`. Only sm_90 does: later architectures dropped it.
     pub fn has_warpgroups(&self) -> bool {
         self.architecture == 90
     }
 
-    /// The precision asked for, or else the card's default.
+    /// Gives the wanted precision, or the card's default if none is wanted. Fails if the card lacks it.
     pub fn precision(&self, wanted: Option<Precision>) -> Result<Precision> {
         let has_tf32 = self.architecture >= 80;
         ensure!(

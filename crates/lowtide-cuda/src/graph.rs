@@ -1,7 +1,10 @@
-//! A plan as a CUDA graph: a chain of kernel nodes with every address filled in.
+//! A plan as a CUDA graph: a chain of kernel nodes, recorded once and replayed for each call.
 //!
-//! A graph that has been launched cannot be stopped. So a very long plan is cut into segments, each a graph of its own,
-//! and an interrupt is noticed between them. Most plans have one segment.
+//! Addresses in the arena and among the weights never change, so they are written into the nodes' arguments once.
+//! Addresses in the caller's memory are patched before a call, and only in the nodes where they have changed.
+//!
+//! A graph cannot be stopped once it is launched. So a very long plan is cut into segments, each a graph of its own,
+//! and interrupts are checked between them. Most plans have one segment.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -16,34 +19,39 @@ use lowtide_os::interrupt;
 use crate::card::Card;
 use crate::launch::{self, Grid, Pointer};
 
-/// The arithmetic in a segment, for each of the card's multiprocessors: under a tenth of a second in plain f32.
+/// The most work in a segment, in floating-point operations for each multiprocessor. That takes under a tenth of a
+/// second in plain f32.
 const SEGMENT_FLOPS: u64 = 15_000_000_000;
 
-/// The arithmetic that takes as long as one launch, on the whole card, and as moving one element.
+/// The overhead of one launch, as the number of operations that the whole card does in the same time.
 const LAUNCH_FLOPS: u64 = 100_000_000;
+/// The cost of reading or writing one element, in the same unit.
 const ELEMENT_FLOPS: u64 = 100;
 
-/// Where the memory lies that does not move between calls.
+/// The GPU addresses that stay the same from call to call.
 pub struct Addresses<'a> {
     pub arena: usize,
     pub weights: &'a [usize],
     pub fault_word: usize,
 }
 
+/// A plan that one lane has prepared.
 pub struct Graph {
     pub plan: Arc<Plan>,
     segments: Vec<Segment>,
     nodes: Vec<Node>,
 }
 
+/// A run of consecutive nodes, as an instantiated graph.
 struct Segment {
     instance: Owned,
-    /// Updates to the instance name its nodes.
+    /// The graph that the instance was made from. It must stay alive, because updates identify nodes by its handles.
     _template: Owned,
 }
 
 impl Executable for Graph {}
 
+/// One kernel launch in the graph.
 struct Node {
     handle: Handle,
     segment: usize,
@@ -52,11 +60,12 @@ struct Node {
     grid: Grid,
     arguments: Vec<u8>,
     ports: Vec<PortArgument>,
-    /// The instance has older arguments than these.
+    /// Whether `arguments` has changed since the instance was last updated. It stays set if an update fails.
     is_stale: bool,
 }
 
-/// An argument that points into the caller's memory.
+/// An argument that points into one of the caller's inputs or outputs, at `offset` bytes. `position` is its place in
+/// the node's arguments.
 struct PortArgument {
     position: usize,
     is_output: bool,
@@ -65,6 +74,7 @@ struct PortArgument {
 }
 
 impl Graph {
+    /// Lowers the plan, loads or compiles its kernels, and records and instantiates the graph.
     pub fn new(
         context: &Arc<Context>,
         card: &Card,
@@ -80,7 +90,8 @@ impl Graph {
                 .iter()
                 .map(|(step, launch)| Node::new(&driver, *step, launch, &modules[&launch.source], plan, at))
                 .collect::<Result<Vec<_>>>()?;
-            // A small slice of a card has no room for the portable size. Smaller clusters need no other scratch.
+            // A small MIG slice has no room for clusters of the portable size, so the plan is lowered again with the
+            // size that the driver allows. That needs no more scratch than was planned.
             match nodes.iter().filter_map(|node| node.smaller_cluster(&driver)).min() {
                 Some(blocks) if blocks < card.cluster_blocks => card.cluster_blocks = blocks,
                 _ => break nodes,
@@ -97,7 +108,7 @@ impl Graph {
         Ok(Self { plan: Arc::clone(plan), segments, nodes })
     }
 
-    /// Points the kernels that touch the caller's memory at this call's.
+    /// Updates the nodes that use the caller's memory with this call's addresses.
     pub fn bind(&mut self, driver: &Driver, call: &Call) -> Result<()> {
         for node in &mut self.nodes {
             for argument in &node.ports {
@@ -106,20 +117,22 @@ impl Graph {
             }
             if node.is_stale {
                 let instance = self.segments[node.segment].instance.raw();
-                // SAFETY: the node is the template's, and keeps its function.
-                node.describe(|kernel| unsafe { driver.update_kernel_node(instance, node.handle, kernel) })?;
+                // SAFETY: the node belongs to this instance's template, and the update keeps its function.
+                node.with_parameters(|kernel| unsafe { driver.update_kernel_node(instance, node.handle, kernel) })?;
                 node.is_stale = false;
             }
         }
         Ok(())
     }
 
+    /// Launches the graph on `stream`. It waits between segments, but not after the last.
+    ///
     /// # Safety
-    /// All the memory that it was made with and bound to stays valid until the stream has finished.
+    /// The memory that the graph was made with and bound to must stay valid until the stream has finished.
     pub unsafe fn start(&self, driver: &Driver, stream: Handle) -> Result<()> {
         for (index, segment) in self.segments.iter().enumerate() {
             if index > 0 {
-                // SAFETY: the stream is the caller's, and is alive.
+                // SAFETY: the lane that calls this owns the stream.
                 unsafe { driver.synchronize_stream(stream) }?;
                 interrupt::check()?;
             }
@@ -129,21 +142,22 @@ impl Graph {
         Ok(())
     }
 
-    /// Launches the kernels one by one between events, and waits. Steps do not overlap as they do in the graph, so
-    /// their times add up to more than a call's.
+    /// Launches the kernels one by one between timed events, waits, and writes each step's time to `timings`. The steps
+    /// do not overlap as they do in the graph, so their times add up to more than a call takes.
     ///
     /// # Safety
-    /// As for [`Graph::start`].
+    /// The memory that the graph was made with and bound to must stay valid until the stream has finished.
     pub unsafe fn measure(&self, driver: &Driver, stream: Handle, timings: &mut [Duration]) -> Result<()> {
         timings.fill(Duration::ZERO);
         let Some(Segment { instance, .. }) = self.segments.first() else { return Ok(()) };
         let events = (0..=self.nodes.len()).map(|_| Owned::event(&instance.context, true));
         let events = events.collect::<Result<Vec<_>>>()?;
-        // SAFETY: the caller vouches for the memory, and the events have happened when they are read.
+        // SAFETY: this function's caller keeps the memory valid, and the stream is synchronised before the events'
+        // times are read.
         unsafe {
             driver.record_event(events[0].raw(), stream)?;
             for (node, end) in self.nodes.iter().zip(&events[1..]) {
-                node.describe(|&KernelNode { function, grid, block, shared_bytes, parameters, .. }| {
+                node.with_parameters(|&KernelNode { function, grid, block, shared_bytes, parameters, .. }| {
                     let cluster = node.cluster();
                     let (attributes, attribute_count) = (cluster.as_ref(), cluster.is_some().into());
                     let config = LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
@@ -164,7 +178,7 @@ impl Graph {
     }
 }
 
-/// How many of the first `nodes` make one segment.
+/// How many of `nodes`, counted from the first, fit in one segment. It is at least one.
 fn segment_len(nodes: &[Node], plan: &Plan, card: &Card) -> usize {
     let mut work = 0u64;
     let is_past_the_end = |node: &Node| {
@@ -177,10 +191,12 @@ fn segment_len(nodes: &[Node], plan: &Plan, card: &Card) -> usize {
 }
 
 impl Segment {
+    /// Records the nodes as a chain, and gives each its handle. Where the card and the driver allow it, the edges are
+    /// programmatic, so that each kernel starts while the previous one finishes.
     fn new(context: &Arc<Context>, driver: &Driver, card: &Card, nodes: &mut [Node]) -> Result<Self> {
         let overlaps = card.overlaps_kernels() && driver.has_programmatic_edges();
-        // SAFETY: each object is destroyed by its own function. Nodes join a live graph, and with overlapping edges
-        // they are still right, since each of these kernels calls `await_earlier_steps`.
+        // SAFETY: the graph and the instance are each paired with their own destructor, and nodes are added to a live
+        // graph. Programmatic edges keep the results right, because every kernel calls `await_earlier_steps`.
         unsafe {
             let template = Owned::new(context, |d, graph| d.create_graph(graph, 0), Driver::destroy_graph)?;
             let mut previous = None;
@@ -188,7 +204,7 @@ impl Segment {
                 let (mut handle, graph) = (Handle::NULL, template.raw());
                 let after = if overlaps { &[] } else { previous.as_slice() };
                 let first = after.first().map_or(std::ptr::null(), std::ptr::from_ref);
-                node.describe(|kernel| driver.add_kernel_node(&mut handle, graph, first, after.len(), kernel))?;
+                node.with_parameters(|kernel| driver.add_kernel_node(&mut handle, graph, first, after.len(), kernel))?;
                 if let Some(cluster) = node.cluster() {
                     driver.set_node_attribute(handle, cluster.name, &cluster.value)?;
                 }
@@ -205,6 +221,7 @@ impl Segment {
 }
 
 impl Node {
+    /// Fills in the launch's fixed addresses and tensor maps, and notes the arguments that must wait for a call.
     fn new(
         driver: &Driver,
         step: usize,
@@ -255,11 +272,11 @@ impl Node {
         self.grid.is_clustered.then(|| LaunchAttribute::cluster(self.grid.parts as u32))
     }
 
-    /// The largest cluster that the driver allows this launch, if that is less than it has. Where the driver does not
-    /// say, the launch stands, and fails if it must.
+    /// The largest cluster that the driver allows for this launch, if the launch has a larger one. If the driver does
+    /// not answer, the launch is left as it is, and any problem shows when it is added to the graph.
     fn smaller_cluster(&self, driver: &Driver) -> Option<usize> {
         let (cluster, mut blocks) = (self.cluster()?, 0);
-        let asked = self.describe(|&KernelNode { function, grid, block, shared_bytes, .. }| {
+        let asked = self.with_parameters(|&KernelNode { function, grid, block, shared_bytes, .. }| {
             let (stream, attributes) = (Handle::NULL, Some(&cluster));
             let config = LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count: 1 };
             // SAFETY: the function is loaded in the current context, and the call only writes the result.
@@ -268,8 +285,9 @@ impl Node {
         asked.ok().map(|()| blocks.max(1) as usize).filter(|&blocks| blocks < self.grid.parts)
     }
 
-    /// Lends the launch in the driver's terms. The driver copies what it needs.
-    fn describe<T>(&self, use_it: impl FnOnce(&KernelNode) -> T) -> T {
+    /// Calls `use_it` with the launch as the driver's structure. That points into `self`, and the driver copies what it
+    /// needs before it returns.
+    fn with_parameters<T>(&self, use_it: impl FnOnce(&KernelNode) -> T) -> T {
         let parameters = [self.arguments.as_ptr().cast::<c_void>()];
         use_it(&KernelNode {
             function: self.module.function,
@@ -282,7 +300,7 @@ impl Node {
     }
 }
 
-/// Tells whether that changed anything.
+/// Writes `base + offset` into the arguments at `position`, and tells whether that changed them.
 fn set_address(arguments: &mut [u8], position: usize, base: usize, offset: isize) -> bool {
     let address = (base.wrapping_add_signed(offset) as u64).to_le_bytes();
     let place = &mut arguments[position..][..address.len()];

@@ -1,4 +1,5 @@
-//! Compiles the kernels with the real NVRTC, which needs no GPU.
+//! Tests, without a GPU, the kernels that the operator suite would launch: that the suite reaches every file and tile,
+//! and that they compile with the real NVRTC.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -7,12 +8,12 @@ use lowtide_nvidia::{Compiler, Source};
 
 use crate::card::Card;
 use crate::kernels::KERNELS;
-use crate::launch::{self, TILES, WARPGROUP_TILES};
+use crate::launch::{self, Launch, TILES, WARPGROUP_TILES};
 use crate::target::{ContextCost, CudaTarget};
 
 const AMPERE: Card = Card { architecture: 80, multiprocessors: 108, shared_bytes: 163 << 10, ..Card::H100 };
 const TURING: Card = Card { architecture: 75, multiprocessors: 40, shared_bytes: 64 << 10, ..Card::H100 };
-/// As the GPU's tests pretend that an H100 is.
+/// `SMALL` and `OLDER` are the cards that `tests/operators.rs` makes an H100 imitate.
 const SMALL: Card = Card { multiprocessors: 2, ..Card::H100 };
 const OLDER: Card = Card { architecture: 89, ..Card::H100 };
 const PRECISIONS: [Precision; 3] = [Precision::Tf32, Precision::F16, Precision::F32];
@@ -44,7 +45,7 @@ fn definition<'a>(source: &'a Source, name: &str) -> &'a str {
     source.definitions().lines().find_map(|line| line.strip_prefix(&format!("#define {name} "))).unwrap_or_default()
 }
 
-/// What a source exercises: each switch of its file at its precision, and each operator and type of generated code.
+/// Lists what a source exercises: each of its macros at its precision, or for generated code each operator and type.
 fn features(source: &Source) -> Vec<String> {
     let tile = ["TILE_M", "TILE_N"].map(|name| definition(source, name)).join("x");
     let parts: Vec<&str> = match source.file {
@@ -58,7 +59,7 @@ fn is_name(word: &str) -> bool {
     word.starts_with(char::is_alphabetic) && !word.starts_with('v') && !word.starts_with("input")
 }
 
-/// A few of the sources that between them have every feature.
+/// Greedily picks a few sources that between them have every feature, so that the test stays quick.
 fn covering(sources: Vec<(Source, bool)>, features: impl Fn(&Source) -> Vec<String>) -> Vec<(Source, bool)> {
     let mut left: Vec<_> = sources.into_iter().map(|entry| (BTreeSet::from_iter(features(&entry.0)), entry)).collect();
     let mut chosen = Vec::new();
@@ -71,7 +72,7 @@ fn covering(sources: Vec<(Source, bool)>, features: impl Fn(&Source) -> Vec<Stri
     chosen
 }
 
-/// No warning is allowed. A stack is one, since the driver would take memory for it that no plan has counted.
+/// Asserts that the sources compile without a warning.
 fn compile_cleanly(card: Card, sources: &[(Source, bool)]) {
     let compiler = Compiler::new(card.architecture, 13, Vec::new());
     let complaints = compiler.diagnostics(sources).unwrap_or_else(|error| panic!("{error}"));
@@ -120,6 +121,29 @@ fn the_suite_reaches_every_file_and_tile() {
     }));
     let missing: Vec<String> = wanted.filter(|feature| !reached.contains(feature)).collect();
     assert!(missing.is_empty(), "no case runs {missing:?}");
+}
+
+#[test]
+fn a_method_names_the_kernel_and_the_tile_that_are_launched() {
+    let target = CudaTarget { card: Card::H100, precision: Precision::F16, context: ContextCost::Bare };
+    let mut files = HashSet::new();
+    for case in lowtide_conformance::cases().iter().filter(|case| case.name().starts_with("tiles/")) {
+        let plan = lowtide_compile::compile(&case.graph().unwrap(), &target, &Options::default()).unwrap();
+        for (step, Launch { source, grid, .. }) in launch::lower(&Card::H100, &plan).unwrap() {
+            let kind = match source.file {
+                "product.cu" => "tiled",
+                "warpgroup_product.cu" => "wgmma",
+                _ => continue,
+            };
+            let tile = ["TILE_M", "TILE_N"].map(|name| definition(&source, name)).join("x");
+            let split = if grid.parts > 1 { format!(" split {}", grid.parts) } else { String::new() };
+            let name = plan.steps[step].method.name();
+            let mut choices = name.trim_end_matches(" on the caller's memory").split(", or ");
+            assert!(choices.any(|choice| choice == format!("{kind} {tile}{split}")), "{}: {name}", case.name());
+            files.insert(source.file);
+        }
+    }
+    assert_eq!(files.len(), 2);
 }
 
 #[test]

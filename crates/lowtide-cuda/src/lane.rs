@@ -1,4 +1,8 @@
-//! One call at a time: a stream, an arena, and a word in which kernels report faults.
+//! A lane on the GPU, which runs one call at a time with its own stream and arena.
+//!
+//! A call waits for the caller's streams, copies host inputs into the arena, replays the plan's graph, copies host
+//! outputs back, and waits for its stream. Finally it checks the fault word, in which kernels report bad values such as
+//! an index out of range.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -14,17 +18,18 @@ use crate::graph::{Addresses, Graph};
 use crate::launch::decode_fault;
 use crate::memory::ArenaMemory;
 
+/// The GPU's implementation of [`Lane`].
 pub struct CudaLane {
     card: Card,
     modules: Arc<Modules>,
     arena: ArenaMemory,
     stream: Arc<Owned>,
-    /// Marks how far a caller's stream has come.
+    /// It is recorded on each of the caller's streams, so that the lane's stream can wait for their work.
     event: Owned,
     fault: FaultWord,
 }
 
-/// It is host memory that the GPU can write, so that checking it costs a call no copy.
+/// The word in which kernels report faults. It is host memory that is mapped for the GPU, so reading it needs no copy.
 struct FaultWord {
     host: Owned<usize>,
     device_address: usize,
@@ -33,7 +38,8 @@ struct FaultWord {
 impl FaultWord {
     fn new(context: &Arc<Context>) -> Result<Self> {
         let mut device_address = 0;
-        // SAFETY: the two functions are a pair, and the memory was allocated to be mapped.
+        // SAFETY: `cuMemFreeHost` is the destructor of what `cuMemHostAlloc` makes. The allocation is mappable, and is
+        // large and aligned enough for the word that is written to it.
         unsafe {
             let allocate =
                 |d: &Driver, at: &mut usize| d.allocate_host(at, size_of::<u64>(), driver::HOST_ALLOC_DEVICE_MAP);
@@ -44,10 +50,10 @@ impl FaultWord {
         }
     }
 
-    /// Reads and clears it, once the stream is idle.
+    /// Reads the word and clears it. The lane's stream must be idle.
     fn take(&mut self) -> u64 {
         let word = self.host.raw() as *mut u64;
-        // SAFETY: the word is allocated and aligned, and nothing else uses it now.
+        // SAFETY: `host` owns the aligned word, and no kernel is running since `run` has waited for the stream.
         unsafe {
             let code = word.read_volatile();
             word.write_volatile(0);
@@ -69,7 +75,8 @@ impl CudaLane {
         })
     }
 
-    /// For each staged port: its address in the arena, its address on the host, and its size.
+    /// Lists the staged ports, whose data is copied between the host and the arena. Each item is the address in the
+    /// arena, the address on the host, and the size.
     fn staged<'a>(
         &self,
         plan: &'a Plan,
@@ -85,8 +92,10 @@ impl CudaLane {
         })
     }
 
+    /// Queues all of a call's work on the lane's stream.
+    ///
     /// # Safety
-    /// As for [`Lane::run`], until the stream has finished.
+    /// The contract of [`Lane::run`] must hold until the stream has finished.
     unsafe fn enqueue(
         &self,
         driver: &Current,
@@ -95,7 +104,8 @@ impl CudaLane {
         timings: Option<&mut [Duration]>,
     ) -> Result<()> {
         let (plan, stream) = (&graph.plan, self.stream.raw());
-        // SAFETY: the caller vouches for the call's streams and buffers, and the arena holds the plan's.
+        // SAFETY: the caller of `Lane::run` guarantees the call's streams and buffers, and `run` has checked that the
+        // arena is large enough for the plan.
         unsafe {
             for &producer in call.streams {
                 if self.stream.context.can_follow(driver, Handle(producer))? {
@@ -143,7 +153,7 @@ impl Lane for CudaLane {
         let Some(graph) = (executable as &mut dyn Any).downcast_mut::<Graph>() else {
             bail!(Internal, "the GPU was given another back end's executable");
         };
-        // A stray access would poison the context for everyone who shares it, so these cheap checks are worth making.
+        // A stray access would ruin the context for everyone who shares it, so these cheap checks are worth making.
         let plan = &graph.plan;
         ensure!(
             plan.arena_bytes <= self.arena.0.region.bytes
@@ -154,7 +164,8 @@ impl Lane for CudaLane {
         );
         let current = self.stream.context.enter()?;
         graph.bind(&current, &call)?;
-        // SAFETY: the caller keeps this function's contract, and even after a failure nothing is left running.
+        // SAFETY: this function's caller upholds its contract until it returns, and the stream is waited for even after
+        // a failure, so no work outlives the call.
         let outcome =
             unsafe { self.enqueue(&current, graph, &call, timings).and(current.synchronize_stream(self.stream.raw())) };
         let fault = decode_fault(self.fault.take());

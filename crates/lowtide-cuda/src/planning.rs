@@ -1,4 +1,7 @@
-//! Chooses the cards that a plan is made for, without creating a context or starting the driver.
+//! Finds the cards that a plan is made for when no GPU is open.
+//!
+//! Planning must not create a context, which takes memory, nor initialise the driver, after which the process could not
+//! fork workers that use a GPU. So the driver is asked only if it is already running, and otherwise NVML is.
 
 use std::sync::Arc;
 
@@ -11,23 +14,23 @@ use crate::backend::CudaOptions;
 use crate::card::Card;
 use crate::target::{ContextCost, CudaTarget};
 
-/// A plan must be enough for each of the targets.
+/// The targets that a plan must be enough for.
 pub struct PlanningTargets {
-    /// The card's name, or what stands for several.
+    /// The card's name, or a phrase such as `any known card` if there are several.
     pub card: String,
-    /// At least one. The largest context comes first.
+    /// One target for each kind of card, and never none. The one with the largest context comes first.
     pub targets: Vec<Arc<dyn Target>>,
 }
 
 impl CudaOptions {
-    /// For the card that is named, or else the one that is present, or else all known cards.
+    /// Gives the targets for the card that is named, or else for the one that is present, or else for all known cards.
     pub fn planning_targets(&self, named: Option<&str>, precision: Option<Precision>) -> Result<PlanningTargets> {
         let named = named.map(Card::named).transpose()?.map(|(name, card)| (name.to_owned(), vec![card]));
         let (card, mut cards) = (named.or_else(|| self.card_by_driver()).or_else(cards_by_nvml))
             .unwrap_or_else(|| ("any known card".to_owned(), Card::known().map(|(_, card)| card).collect()));
         cards.sort_by_key(|card| std::cmp::Reverse((card.resident_threads(), card.architecture)));
         cards.dedup();
-        // A card that lacks the precision needs no room, and is a reason to refuse only if it is the only kind.
+        // Cards that lack the precision are left out. If all of them lack it they stay, and give the error below.
         if cards.iter().any(|card| card.precision(precision).is_ok()) {
             cards.retain(|card| card.precision(precision).is_ok());
         }
@@ -48,7 +51,7 @@ impl CudaOptions {
     }
 }
 
-/// NVML leaves a process free to fork, but does not number the cards as CUDA will. So this gives all of the machine's.
+/// Gives all of the machine's cards, because NVML does not number them as CUDA will.
 fn cards_by_nvml() -> Option<(String, Vec<Card>)> {
     let nvml = Nvml::start()?;
     let gpus = nvml.gpus()?;

@@ -1,4 +1,6 @@
-//! The sizes of everything that the back end holds, known without a GPU.
+//! The GPU's [`Target`], which tells the planner the size of everything that the back end will hold. It needs no GPU.
+//!
+//! The driver does not say beforehand what a context, code or a graph will take, so those are fixed upper estimates.
 
 use std::sync::Arc;
 
@@ -6,27 +8,32 @@ use lowtide_compile::{FilterShape, Kernel, Method, Plan, Precision, ReadRows, Ta
 use lowtide_error::Result;
 
 use crate::card::Card;
-use crate::{launch, pack};
+use crate::launch::{self, CudaMethod};
+use crate::pack;
 
-// The driver does not say beforehand what it will take. On an H100 with release 580 it counted 258 MiB against the
-// process for these three together, with any of six models. Smaller cards take less.
+// On an H100 with driver release 580, the context, the code and one lane together counted as 258 MiB against the
+// process, with any of six models. Smaller cards take less.
 const CONTEXT_BYTES: usize = 254 << 20;
 const CODE_BYTES: usize = 8 << 20;
 const LANE_BYTES: usize = 2 << 20;
+/// The estimate for one step's nodes in a graph.
 const BYTES_PER_STEP: usize = 8 << 10;
+/// The stack that a new context gives to each thread that the card can hold.
 const DEFAULT_STACK_BYTES: usize = 1 << 10;
 
 /// How much of the context counts against a runtime's limit.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ContextCost {
-    /// It was there before the runtime.
+    /// None of it, because it existed before the runtime.
     Shared,
-    /// With its stack limit at zero.
+    /// The context alone, because its stack limit is lowered to zero.
     Bare,
+    /// The context and its default stacks.
     WithStacks,
 }
 
 impl ContextCost {
+    /// The cost of a context that the runtime pays for.
     pub fn of(lowers_stack_limit: bool) -> Self {
         if lowers_stack_limit { Self::Bare } else { Self::WithStacks }
     }
@@ -40,23 +47,11 @@ impl ContextCost {
     }
 }
 
+/// One kind of card at one precision.
 pub struct CudaTarget {
     pub card: Card,
     pub precision: Precision,
     pub context: ContextCost,
-}
-
-/// The scratch bytes of a step. Its launches are chosen when a lane prepares the plan.
-struct Scratch(usize);
-
-impl Method for Scratch {
-    fn name(&self) -> String {
-        "cuda".to_owned()
-    }
-
-    fn scratch_bytes(&self) -> usize {
-        self.0
-    }
 }
 
 impl Target for CudaTarget {
@@ -77,12 +72,12 @@ impl Target for CudaTarget {
     }
 
     fn choose(&self, kernel: &Kernel) -> Arc<dyn Method> {
-        Arc::new(Scratch(launch::scratch_bytes(&self.card, self.precision, kernel)))
+        Arc::new(CudaMethod::choose(&self.card, self.precision, kernel))
     }
 
     fn executable_bytes(&self, plan: &Plan) -> usize {
         let stack_bytes = plan.steps.iter().map(|step| launch::stack_bytes(&step.kernel)).max().unwrap_or(0);
-        // The driver raises the limit for a kernel that declares a need, unless the default already meets it.
+        // The driver enlarges every thread's stack for a kernel that needs more than the context's limit.
         let paid_bytes = if self.context == ContextCost::WithStacks { DEFAULT_STACK_BYTES } else { 0 };
         plan.steps.len() * BYTES_PER_STEP + stack_bytes.saturating_sub(paid_bytes) * self.card.resident_threads()
     }

@@ -1,8 +1,9 @@
-//! The back ends that share a primary context: whose ledger lists it, and who has lowered its stack limit.
+//! Keeps track of the back ends (tenants) that share a primary context: whose ledger lists the context, and who has
+//! lowered its stack limit.
 //!
-//! A runtime that creates the context pays for it under its limit. One that finds it there does not, since it makes the
-//! process no larger. When nobody who pays is left, the oldest of the others inherits the context: its ledger lists it,
-//! outside its limit.
+//! A runtime that creates the context pays for it under its limit. A runtime that finds it already there does not,
+//! since it makes the process no larger. When no runtime that pays is left, the oldest of the others inherits the
+//! context, which its ledger then lists outside its limit.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -15,52 +16,54 @@ use lowtide_os::{fork, lock};
 use crate::card::Card;
 use crate::target::ContextCost;
 
-/// The oldest first. The lock is held while a context is made, so that only one tenant finds it missing.
+/// All tenants in the process, the oldest first. The lock is held while a context is created, so that only one tenant
+/// can find it missing.
 static TENANTS: Mutex<Vec<Tenant>> = Mutex::new(Vec::new());
 
 struct Tenant {
     id: usize,
     device: Device,
     card: Card,
-    /// Its limit has this much room for the context.
+    /// The part of the context that this tenant's limit pays for.
     cost: ContextCost,
-    /// The context is one that lowtide created.
+    /// Whether lowtide created the context. If other code did, no ledger lists it.
     is_ours: bool,
-    /// It wants the stack limit low, and this is the limit to go back to.
+    /// If this tenant wants the stack limit at zero, the limit to restore afterwards.
     lowered_from: Option<usize>,
+    /// Its charge for the part of the context that nobody pays for.
     inherited: Charge,
 }
 
 /// What a back end asks of its context.
 pub struct Terms {
     pub lowers_stack_limit: bool,
-    /// `None` to pay if the context has to be created.
+    /// Whether it pays for the context. With `None`, it does if the context has to be created.
     pub pays: Option<bool>,
-    /// Stands for what it inherits.
+    /// An empty charge outside the limit, which grows if the back end inherits the context.
     pub inherited: Charge,
 }
 
-/// One back end's place among the tenants.
+/// A back end's entry in the list of tenants, which is removed on drop.
 pub struct Tenancy {
     id: usize,
     device: Device,
 }
 
 impl Tenancy {
-    /// `admit` sees the cost, and may refuse it, before the context is created. The context must be dropped before the
-    /// tenancy.
+    /// Joins the device's primary context, creating it if necessary. `charge_cost` is called before that, and may
+    /// refuse. The context must be dropped before the tenancy.
     pub fn begin(
         device: Device,
         card: Card,
         Terms { lowers_stack_limit, pays, inherited }: Terms,
-        admit: impl FnOnce(ContextCost) -> Result<()>,
+        charge_cost: impl FnOnce(ContextCost) -> Result<()>,
     ) -> Result<(Self, Arc<Context>, ContextCost)> {
         static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
         let _inside = fork::enter();
         let mut tenants = lock(&TENANTS);
         let is_new = !device.has_primary_context()?;
         let cost = if pays.unwrap_or(is_new) { ContextCost::of(lowers_stack_limit) } else { ContextCost::Shared };
-        admit(cost)?;
+        charge_cost(cost)?;
         let context = Context::primary(device)?;
         let lowered_from = match (lowers_stack_limit, is_new && context.is_ours) {
             (false, _) => None,
@@ -69,7 +72,7 @@ impl Tenancy {
         };
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         tenants.push(Tenant { id, device, card, cost, is_ours: context.is_ours, lowered_from, inherited });
-        bequeath(&mut tenants, device);
+        charge_unpaid_cost(&mut tenants, device);
         Ok((Self { id, device }, context, cost))
     }
 }
@@ -81,18 +84,20 @@ impl Drop for Tenancy {
         let earlier_limit = lowered_from(&tenants, self.device);
         tenants.retain(|tenant| tenant.id != self.id);
         if let (Some(limit), None) = (earlier_limit, lowered_from(&tenants, self.device)) {
-            // Only a full card or a ruined context refuses, and closing has nobody to tell.
+            // This fails only if the card is full or the context is broken, and a drop has no way to report that.
             restore_stack_limit(self.device, limit).ok();
         }
-        bequeath(&mut tenants, self.device);
+        charge_unpaid_cost(&mut tenants, self.device);
     }
 }
 
+/// The stack limit to restore, if any tenant of this device wants it lowered.
 fn lowered_from(tenants: &[Tenant], device: Device) -> Option<usize> {
     tenants.iter().filter(|tenant| tenant.device.id == device.id).find_map(|tenant| tenant.lowered_from)
 }
 
-/// A context that went with its last tenant is not brought back, and a limit that other code has raised stays.
+/// Raises the stack limit back to `limit`. It does nothing if the context is gone, or if other code has already set a
+/// higher limit.
 fn restore_stack_limit(device: Device, limit: usize) -> Result<()> {
     if !device.has_primary_context()? {
         return Ok(());
@@ -101,13 +106,13 @@ fn restore_stack_limit(device: Device, limit: usize) -> Result<()> {
     if context.stack_limit()? < limit { context.set_stack_limit(limit) } else { Ok(()) }
 }
 
-/// Gives the oldest tenant the part of the context that nobody pays for.
-fn bequeath(tenants: &mut [Tenant], device: Device) {
+/// Charges the device's oldest tenant for the part of the context that no tenant pays for.
+fn charge_unpaid_cost(tenants: &mut [Tenant], device: Device) {
     let whole = ContextCost::of(lowered_from(tenants, device).is_some());
     let here = || tenants.iter().filter(|tenant| tenant.device.id == device.id);
     let paid = here().map(|tenant| tenant.cost.bytes(&tenant.card)).max().unwrap_or(0);
-    if let Some(heir) = tenants.iter_mut().find(|tenant| tenant.device.id == device.id) {
-        let unpaid = if heir.is_ours { whole.bytes(&heir.card).saturating_sub(paid) } else { 0 };
-        heir.inherited.resize(unpaid).expect("a charge outside the limit always fits");
+    if let Some(oldest) = tenants.iter_mut().find(|tenant| tenant.device.id == device.id) {
+        let unpaid = if oldest.is_ours { whole.bytes(&oldest.card).saturating_sub(paid) } else { 0 };
+        oldest.inherited.resize(unpaid).expect("a charge outside the limit always fits");
     }
 }

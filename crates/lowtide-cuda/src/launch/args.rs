@@ -1,4 +1,7 @@
-//! Fills a kernel's `Args`, field by field and with C's alignment. The kernel checks the total size when it compiles.
+//! Builds the bytes of a kernel's `Args` structure, field by field and with C's alignment.
+//!
+//! The calls must follow the order of the fields in the kernel's file. As a guard, the total size is passed to the
+//! kernel as `ARGS_BYTES`, and the kernel fails to compile if its structure has another.
 
 use lowtide_compile::{BufferId, Fault, Operand};
 use lowtide_error::{Result, ensure};
@@ -9,15 +12,17 @@ use lowtide_nvidia::driver::EncodedTensorMap;
 use super::{Grid, Launch};
 use crate::tensor_map::TensorMap;
 
-/// Counts are 32-bit and signed on the GPU, and need some room above for the overhang of a last block or window.
+/// The largest count that a kernel takes. Counts are signed 32-bit numbers on the GPU, and the last block or window may
+/// reach somewhat past one, so this leaves a margin.
 const MAX_COUNT: usize = (1 << 31) - (1 << 26);
 
-/// As in `hopper.cuh`.
+/// The alignment of `TensorMap` in `hopper.cuh`.
 const TENSOR_MAP_ALIGNMENT: usize = 64;
 
+/// A fault's code is `1 + step * FAULTS.len() + index`, with the index from this list. Zero means no fault.
 const FAULTS: [Fault; 3] = [Fault::IndexOutOfRange, Fault::DivisionByZero, Fault::FailedCheck];
 
-/// The step and the fault that a kernel left in the lane's word, if any.
+/// Decodes the lane's fault word into a step and a fault, if a kernel wrote one.
 pub fn decode_fault(code: u64) -> Option<(usize, Fault)> {
     let code = code.checked_sub(1)? as usize;
     Some((code / FAULTS.len(), FAULTS[code % FAULTS.len()]))
@@ -26,14 +31,13 @@ pub fn decode_fault(code: u64) -> Option<(usize, Fault)> {
 /// An address that is not known until a lane prepares the plan.
 #[derive(Clone, Copy, Debug)]
 pub enum Pointer {
-    /// `offset` counts bytes.
-    Buffer {
-        id: BufferId,
-        offset: isize,
-    },
+    /// The address `offset` bytes into one of the plan's buffers.
+    Buffer { id: BufferId, offset: isize },
+    /// The address of the lane's fault word.
     FaultWord,
 }
 
+/// A kernel's arguments while they are being built.
 #[derive(Default)]
 pub struct Args {
     bytes: Vec<u8>,
@@ -55,25 +59,26 @@ impl Args {
         self
     }
 
-    /// The start of a buffer, or null.
+    /// Adds a pointer to the start of a buffer, or null.
     pub fn buffer(&mut self, id: impl Into<Option<BufferId>>) -> &mut Self {
         self.pointer(id.into().map(|id| Pointer::Buffer { id, offset: 0 }))
     }
 
-    /// An operand's first element, or null.
+    /// Adds a pointer to an operand's first element, or null.
     pub fn operand<'a>(&mut self, operand: impl Into<Option<&'a Operand>>) -> &mut Self {
         let first =
             |it: &Operand| Pointer::Buffer { id: it.buffer, offset: it.layout.offset * it.dtype.size() as isize };
         self.pointer(operand.into().map(first))
     }
 
-    /// An operand of four axes or null, and `PixelStrides`.
+    /// Adds a pointer to an operand of four axes, or null, and then its `PixelStrides`.
     pub fn strided<'a>(&mut self, operand: impl Into<Option<&'a Operand>>) -> &mut Self {
         let operand = operand.into();
         self.operand(operand).longs([0, 1, 2].map(|axis| operand.map_or(0, |operand| operand.layout.strides[axis])))
     }
 
-    /// A map of an operand that does not move between calls, or room for one. Maps come first, to be aligned.
+    /// Adds a tensor map of an operand whose address never changes, or else an unused one. Maps must be the first
+    /// fields, so that they are aligned.
     pub fn tensor_map(&mut self, described: Option<(&Operand, TensorMap)>) -> &mut Self {
         let (position, (operand, map)) = (self.bytes.len(), described.unzip());
         self.operand(operand).bytes.resize(position + size_of::<EncodedTensorMap>(), 0);
@@ -81,21 +86,23 @@ impl Args {
         self
     }
 
+    /// Adds a `Fault`, with which the kernel can report `fault` in this step.
     pub fn fault(&mut self, step: usize, fault: Fault) -> &mut Self {
         let kind = FAULTS.iter().take_while(|&&other| other != fault).count();
         self.pointer(Some(Pointer::FaultWord)).longs([(1 + step * FAULTS.len() + kind) as isize])
     }
 
+    /// Adds fields of type `i64`.
     pub fn longs(&mut self, values: impl IntoIterator<Item = isize>) -> &mut Self {
         values.into_iter().fold(self, |args, value| args.push((value as i64).to_le_bytes()))
     }
 
-    /// Fields of `int` or `u32`.
+    /// Adds fields of type `int` or `u32`. [`Args::launch`] fails if one is too large.
     pub fn counts(&mut self, values: impl IntoIterator<Item = usize>) -> &mut Self {
         values.into_iter().fold(self, |args, value| args.indexing(value).push((value as u32).to_le_bytes()))
     }
 
-    /// Notes a count that is no field, but that the kernel reaches in 32 bits.
+    /// Notes a count that is not a field, but that the kernel computes in 32 bits, so that it is checked too.
     pub fn indexing(&mut self, count: usize) -> &mut Self {
         self.largest_count = self.largest_count.max(count);
         self
@@ -105,6 +112,7 @@ impl Args {
         self.push(value.to_le_bytes())
     }
 
+    /// Adds a `Divisor` for each size.
     pub fn divisors(&mut self, sizes: impl IntoIterator<Item = usize>) -> &mut Self {
         sizes.into_iter().fold(self, |args, size| {
             let (magic, shift) = reciprocal(size.clamp(1, MAX_COUNT) as u32);
@@ -112,7 +120,7 @@ impl Args {
         })
     }
 
-    /// Two of `WindowAxis`, over an input `[N, H, W, C]`.
+    /// Adds two `WindowAxis` structures, vertical and horizontal, for a window over an input `[N, H, W, C]`.
     pub fn window(&mut self, window: &[WindowAxis; 2], input: &Operand) -> &mut Self {
         window.iter().zip(&input.layout.shape[1..]).fold(self, |args, (axis, &extent)| {
             args.indexing(extent + axis.padding[0] + axis.padding[1] + axis.reach());
@@ -120,6 +128,7 @@ impl Args {
         })
     }
 
+    /// Finishes the arguments. Fails if any count is too large for the GPU's 32-bit indices.
     pub fn launch(&mut self, source: Source, grid: Grid) -> Result<Launch> {
         let Self { mut bytes, pointers, tensor_maps, largest_count } = std::mem::take(self);
         let largest = largest_count.max(grid.blocks);
@@ -140,7 +149,8 @@ impl Args {
     }
 }
 
-/// For `n` below 2^31, `n / divisor` is `((n * magic >> 32) + n) >> shift` (Granlund and Montgomery, 1994).
+/// Gives `magic` and `shift` such that `n / divisor` is `((n * magic >> 32) + n) >> shift` for every `n` below 2^31
+/// (Granlund and Montgomery, 1994).
 fn reciprocal(divisor: u32) -> (u32, u32) {
     let (shift, divisor) = (divisor.next_power_of_two().ilog2(), u64::from(divisor));
     (((((1 << shift) - divisor) << 32) / divisor + 1) as u32, shift)

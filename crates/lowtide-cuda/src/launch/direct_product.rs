@@ -1,4 +1,5 @@
-//! Launches `direct_product.cu`.
+//! Launches `direct_product.cu`, the convolution with a thread for each pixel, for layers with many pixels and short
+//! sums.
 
 use lowtide_compile::{Conv, Precision};
 use lowtide_error::Result;
@@ -18,10 +19,11 @@ const MAX_DEPTH: usize = 64;
 const MAX_OUTPUTS: usize = 128;
 const MIN_PIXELS_PER_MULTIPROCESSOR: usize = 64;
 
-/// Tensor cores would be nearly idle on so few channels.
+/// With at most this many output channels tensor cores would be nearly idle, so this kernel wins at any precision.
 const FEW_OUTPUTS: usize = 4;
 
-pub fn suits(card: &Card, precision: Precision, conv @ Conv { filter, output, .. }: &Conv) -> bool {
+/// Whether this kernel is the best general one for the convolution.
+pub fn supports(card: &Card, precision: Precision, conv @ Conv { filter, output, .. }: &Conv) -> bool {
     let is_plain = arithmetic(conv, precision) == Precision::F32;
     let pixels: usize = shape::<3>(output).iter().product();
     filter.groups == 1

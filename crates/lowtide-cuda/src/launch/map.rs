@@ -1,4 +1,6 @@
-//! Writes the code of a fused elementwise kernel, for `map.cu`.
+//! Launches `map.cu`, for which it translates a fused elementwise step's instructions into CUDA C++.
+//!
+//! Instruction `n` becomes a constant named `v{n}`, and operators are calls of the functions in `operators.cuh`.
 
 use lowtide_compile::{Action, Fault, Instruction, Kernel, Map};
 use lowtide_error::Result;
@@ -7,10 +9,11 @@ use lowtide_ir::{Array, BinaryOp, DType, MAX_RANK, UnaryOp};
 use super::{Args, Grid, Launch, Site, quads, type_name};
 use crate::kernels::KERNELS;
 
-/// Up to this rank, all shapes share one kernel.
+/// Shapes of up to this rank are padded to it, so that they share one compiled kernel.
 const COMMON_RANK: usize = 5;
 
-/// The stack that each thread of a kernel needs. Only sine and cosine have one, to reduce large arguments.
+/// The stack that each thread of a kernel needs. Only sine and cosine need one, for the range reduction of large
+/// arguments.
 pub fn stack_bytes(kernel: &Kernel) -> usize {
     let is_periodic = |it: &Instruction| matches!(it.action, Action::Unary(UnaryOp::Sin | UnaryOp::Cos, _));
     if matches!(kernel, Kernel::Map(map) if map.code.iter().any(is_periodic)) { 96 } else { 0 }
@@ -44,7 +47,8 @@ pub fn lower(site: &Site, map: &Map) -> Result<Launch> {
     args.launch(source, Grid::flat(threads, 256))
 }
 
-/// The code for one element, and the bits of its literals. Those are arguments, since many come from shapes.
+/// Gives the code that computes one element, and the bits of its literals. Literals are passed as arguments because
+/// many depend on shapes, and compiling them in would need a new kernel for each shape.
 fn statements(map: &Map) -> (String, Vec<isize>) {
     let (mut code, mut literals) = (String::new(), Vec::new());
     for (index, &Instruction { dtype, action }) in map.code.iter().enumerate() {

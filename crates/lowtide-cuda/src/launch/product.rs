@@ -1,42 +1,49 @@
-//! Convolutions and matrix products, which `product.cu` treats alike. It takes those that no faster kernel does.
+//! Describes convolutions and matrix products as one kind of problem, an implicit GEMM, and launches `product.cu`.
+//!
+//! A matrix product is treated as a convolution with a window of one pixel, whose rows are the pixels. `product.cu` is
+//! the general kernel for both. The arguments of the epilogue, which the other convolution kernels share, are built
+//! here too.
 
 use lowtide_compile::{Activation, BufferId, Conv, Epilogue, MatMul, Operand, Precision};
 use lowtide_error::Result;
 use lowtide_ir::{DType, Layout, Window, WindowAxis};
 
 use super::tiling::{Problem, ROW_BYTES, Tiling};
-use super::warpgroup_tiling::WarpgroupTiling;
-use super::warpgroups::WarpgroupProduct;
 use super::{Args, Grid, Launch, Site, at_precision, quads, shape, type_name};
-use crate::card::Card;
 use crate::kernels::KERNELS;
 use crate::pack::{CHUNK_BYTES, factor_type, row_pitch};
 
-/// For each of `outer x inner` groups, the input's windows times the rows of a filter.
+/// A batch of `outer x inner` products, each of which multiplies the input's windows by the rows of a filter. The batch
+/// runs over a convolution's groups, or over a matrix product's leading axes.
 pub struct Product {
     /// `[N, H, W, channels of one group, outer, inner]`.
     pub input: Operand,
     /// `[channels of one group, depth, outer, inner]`.
     pub filter: Operand,
+    /// Whether the filter is a packed weight. In a matrix product it is the result of an earlier step.
     pub is_packed: bool,
     pub precision: Precision,
     pub window: Window,
     pub epilogue: Epilogue,
-    /// `[N, H, W, ..]`, from the first group's first channel.
+    /// `[N, H, W, channels]`, starting at the first group's first channel.
     pub output: Operand,
+    /// The elements of the output from one group's first channel to the next group's.
     output_group_stride: usize,
 }
 
-/// The precision that a filter is applied in.
+/// The precision that a convolution is computed in. Under tf32, three kinds of layer use plain f32 because it costs
+/// them little.
 ///
-/// A layer that reads a picture is a network's first, whose rounding errors all the others inherit. It costs little in
-/// plain f32, as do very short sums and single rows, which wait for memory. cuBLAS too keeps a single row exact.
+/// A layer with at most four input channels reads an image, so it is a network's first, and all the others would
+/// inherit its rounding errors. Very short sums and single rows are limited by memory and not by arithmetic. cuBLAS
+/// also computes a single row in f32.
 pub fn arithmetic(Conv { filter, output, .. }: &Conv, precision: Precision) -> Precision {
-    let reads_picture = filter.groups == 1 && filter.inputs <= 4;
-    let is_cheap = reads_picture || filter.row_len() <= 32 || shape(output) == [1; 3];
+    let reads_image = filter.groups == 1 && filter.inputs <= 4;
+    let is_cheap = reads_image || filter.row_len() <= 32 || shape(output) == [1; 3];
     if precision == Precision::Tf32 && is_cheap { Precision::F32 } else { precision }
 }
 
+/// The same memory with another shape and strides.
 fn viewed<const RANK: usize>(operand: &Operand, shape: [usize; RANK], strides: [isize; RANK]) -> Operand {
     let layout = Layout { shape: shape.into(), strides: strides.into(), offset: operand.layout.offset };
     Operand { layout, ..*operand }
@@ -64,8 +71,9 @@ impl Product {
         .with_rows_as_channels()
     }
 
-    /// Where windows lie side by side, as a picture's patches do, each of their rows is one long pixel. That can be
-    /// copied in chunks even if there are only three channels.
+    /// If the windows tile each row without gaps or overlap, as a vision transformer's patches do, this treats each
+    /// window's row as one pixel with more channels. That can be copied in 16-byte chunks even if the image has only
+    /// three channels.
     fn with_rows_as_channels(mut self) -> Self {
         let (WindowAxis { size, stride, dilation, padding }, layout) = (self.window[1], &mut self.input.layout);
         let (count, channels) = (self.output.layout.shape[2], layout.shape[3]);
@@ -97,6 +105,7 @@ impl Product {
         }
     }
 
+    /// The sizes that the choice of a tile depends on.
     pub fn problem(&self) -> Problem {
         let [channels, _, outer, inner] = shape(&self.filter);
         Problem {
@@ -108,21 +117,10 @@ impl Product {
         }
     }
 
-    pub fn scratch_bytes(&self, card: &Card) -> usize {
-        let problem = self.problem();
-        let tiling = Tiling::choose(card, self.precision, &problem);
-        if tiling.needs_finishing() { tiling.parts * problem.output_quads() * size_of::<[f32; 4]>() } else { 0 }
-    }
-
-    pub fn lower(&self, site: &Site) -> Result<Vec<Launch>> {
-        if let Some(product) = WarpgroupProduct::new(site, self)
-            && let Some(tiling) = WarpgroupTiling::choose(site.card, &product.work())
-        {
-            return Ok(vec![product.lower(site, tiling)?]);
-        }
+    /// Launches `product.cu`, and after it `product_finish.cu` if partial sums pass through scratch.
+    pub fn lower(&self, site: &Site, tiling: Tiling) -> Result<Vec<Launch>> {
         let (problem, precision) = (self.problem(), self.precision);
-        let tiling @ Tiling { tile, parts, steps_per_part, is_clustered } =
-            Tiling::choose(site.card, precision, &problem);
+        let Tiling { tile, parts, steps_per_part, is_clustered } = tiling;
         let factor = factor_type(precision);
         let can_copy = |operand: &Operand, axis| {
             operand.dtype == factor && site.has_vectors(operand, axis, CHUNK_BYTES / factor.size())
@@ -174,7 +172,8 @@ impl Product {
     }
 }
 
-/// Arguments that begin with an `Epilogue`. Each group has `channels`, and starts `group_stride` after the last.
+/// Starts arguments whose first field is the `Epilogue` of `epilogue.cuh`. Each group has `channels` channels, and
+/// starts `group_stride` elements after the previous one.
 pub fn epilogue(epilogue: &Epilogue, output: &Operand, channels: usize, group_stride: usize) -> Args {
     let ([images, height, width], (activation, [low, high], slopes)) = (shape(output), activation(epilogue));
     let mut args = Args::default();
@@ -188,7 +187,7 @@ pub fn epilogue(epilogue: &Epilogue, output: &Operand, channels: usize, group_st
     args
 }
 
-/// Its number in `Activation` of `epilogue.cuh`, its bounds and its slopes.
+/// Gives the activation's value in the enum `Activation` of `epilogue.cuh`, its bounds and its slopes.
 pub fn activation(epilogue: &Epilogue) -> (usize, [f32; 2], Option<BufferId>) {
     let (number, bounds, slopes) = match epilogue.activation {
         None => (0, None, None),

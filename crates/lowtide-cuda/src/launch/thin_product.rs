@@ -1,34 +1,35 @@
-//! Launches `thin_product.cu`.
+//! Launches `thin_product.cu`, the f16 convolution for inputs with fewer than eight channels, such as images.
 
 use lowtide_compile::{Conv, Precision};
 use lowtide_error::Result;
 use lowtide_ir::{DType, WindowAxis};
 
 use super::product::activation;
-use super::{Args, Grid, Launch, Site, shape};
+use super::{Args, Grid, Launch, Site, is_vectorizable, shape};
 use crate::kernels::KERNELS;
 
-/// Rows and columns.
+/// The rows and columns of output pixels in a tile.
 const TILE: [usize; 2] = [8, 16];
 const THREADS: usize = 128;
 const MAX_TILE_CHANNELS: usize = 64;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 
-// These keep shared memory within what every card has, and the grid's second axis short.
+// These limits keep the shared memory within what every card has, and the grid's second axis short.
 const MAX_DEPTH: usize = 256;
 const MAX_REGION: usize = 8 << 10;
 const MAX_OUTPUTS: usize = 256;
 
-/// The rows of the input that a tile covers, and the elements in each.
+/// The part of the input that a tile's windows cover: its number of rows, and the elements in each row.
 fn region(conv: &Conv) -> [usize; 2] {
     let covered =
         |axis: WindowAxis, pixels: usize| (pixels - 1).saturating_mul(axis.stride).saturating_add(axis.reach());
     [covered(conv.window[0], TILE[0]), covered(conv.window[1], TILE[1]).saturating_mul(conv.filter.inputs)]
 }
 
-pub fn suits(site: &Site, conv @ Conv { input, filter, epilogue, output, .. }: &Conv) -> bool {
+/// Whether this kernel can run the convolution, provided that its output is not in the caller's memory.
+pub fn supports(precision: Precision, conv @ Conv { input, filter, epilogue, output, .. }: &Conv) -> bool {
     let [rows, pitch] = region(conv);
-    site.plan.precision == Precision::F16
+    precision == Precision::F16
         && [input.dtype, output.dtype] == [DType::F16; 2]
         && filter.groups == 1
         && filter.inputs < 8
@@ -39,7 +40,7 @@ pub fn suits(site: &Site, conv @ Conv { input, filter, epilogue, output, .. }: &
         && epilogue.residual.is_none()
         // A single row would leave most of each tile empty.
         && output.layout.shape[1] > 1
-        && site.has_vectors(output, 3, 8)
+        && is_vectorizable(output, 3, 8)
 }
 
 pub fn lower(
@@ -50,7 +51,7 @@ pub fn lower(
     let (tile_channels, slices) = (channels.next_multiple_of(16).min(MAX_TILE_CHANNELS), filter.row_len().div_ceil(16));
     let (down, across) = (height.div_ceil(TILE[0]), width.div_ceil(TILE[1]));
     let (tiles, (activation, [low, high], slopes)) = (images * down * across, activation(epilogue));
-    // The fields of `Shared`, the last of which only begins the region.
+    // This adds up the fields of the kernel's `Shared`. The input's region follows them.
     let fixed_bytes = tile_channels * (32 * slices + 16)
         + TILE[0] * TILE[1] * (2 * tile_channels + 16)
         + 8 * tile_channels

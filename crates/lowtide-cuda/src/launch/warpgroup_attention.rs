@@ -1,37 +1,41 @@
-//! Launches `warpgroup_attention.cu`.
+//! Launches `warpgroup_attention.cu`, the f16 attention for sm_90, which uses tensor maps and `wgmma`.
 
 use lowtide_compile::{AttentionKernel, Operand, Precision};
 use lowtide_error::Result;
 use lowtide_ir::DType;
 
 use super::tiling::ROW_BYTES;
-use super::warpgroups::PATCH_ROWS;
-use super::{Args, Grid, Launch, Site, at_precision, shape, type_name};
-use crate::tensor_map::{Cut, TensorMap};
+use super::warpgroup_product::PATCH_ROWS;
+use super::{Args, Grid, Launch, Site, at_precision, is_vectorizable, shape, type_name};
+use crate::card::Card;
+use crate::tensor_map::{CopyMode, TensorMap};
 
-/// Of queries, of keys, and of a panel's columns.
+/// The queries of one warpgroup, the keys that it takes at a time, and the f16 columns in a panel.
 const TILE: usize = 64;
 const MAX_PANELS: usize = 2;
 const STAGES: usize = 4;
 const BARRIER_BYTES: usize = 1024;
 
+/// The number of panels side by side that hold a head.
 fn panels(kernel: &AttentionKernel) -> usize {
     kernel.key.layout.shape[3].max(kernel.value.layout.shape[3]).div_ceil(TILE)
 }
 
-pub fn suits(site: &Site, kernel: &AttentionKernel) -> bool {
+/// Whether this kernel can run the step, provided that its operands are not in the caller's memory.
+pub fn supports(card: &Card, kernel: &AttentionKernel) -> bool {
     let can_map = |operand: &Operand| {
         let mut axes = operand.layout.shape.iter().zip(&operand.layout.strides);
         operand.dtype == DType::F16
-            && site.has_vectors(operand, 3, 8)
+            && is_vectorizable(operand, 3, 8)
             && axes.all(|(&size, &stride)| size == 1 || stride > 0)
     };
-    site.card.has_warpgroups()
+    card.has_warpgroups()
         && panels(kernel) <= MAX_PANELS
         && kernel.options.scale.0 > 0.0
         && [&kernel.query, &kernel.key, &kernel.value, &kernel.output].into_iter().all(can_map)
 }
 
+/// Pairs an operand `[batch, heads, rows, columns]` with a tensor map whose box is one panel of `rows` rows.
 fn mapped(operand: &Operand, rows: u32) -> Option<(&Operand, TensorMap)> {
     let (shape, strides) = (&operand.layout.shape, &operand.layout.strides);
     let stride = |axis: usize| if shape[axis] == 1 { shape[3] } else { strides[axis] as usize } * operand.dtype.size();
@@ -39,7 +43,7 @@ fn mapped(operand: &Operand, rows: u32) -> Option<(&Operand, TensorMap)> {
         element: Precision::F16,
         sizes: shape.iter().rev().map(|&size| size as u64).collect(),
         strides: [2, 1, 0].map(|axis| stride(axis) as u64).into(),
-        cut: Cut::Block(vec![TILE as u32, rows, 1, 1]),
+        mode: CopyMode::Tiled(vec![TILE as u32, rows, 1, 1]),
     };
     Some((operand, map))
 }
@@ -47,8 +51,9 @@ fn mapped(operand: &Operand, rows: u32) -> Option<(&Operand, TensorMap)> {
 pub fn lower(site: &Site, kernel: &AttentionKernel) -> Result<Launch> {
     let AttentionKernel { query, key, value, bias, options, output } = kernel;
     let ([batch, heads, queries], panels) = (shape(output), panels(kernel));
-    // Two warpgroups read the keys half as often, which pays if there are enough to fill the card. Biases take the
-    // registers that a second such block would need.
+    // With two warpgroups in a block the keys are read half as often, which pays off if there are still enough blocks
+    // to fill the card. With a bias and one panel it does not, since the bias takes the registers that a second
+    // resident block would need.
     let fills_card = batch * heads * queries.div_ceil(TILE) >= 2 * site.card.multiprocessors;
     let groups = if fills_card && queries > TILE && (bias.is_none() || panels > 1) { 2 } else { 1 };
     let source = at_precision("warpgroup_attention.cu", Precision::F16)

@@ -1,4 +1,5 @@
-//! Kernels in which a thread reads a small window for four neighbouring channels.
+//! Launches the kernels in which a thread reads a small window for four neighbouring channels: depthwise convolution,
+//! pooling and resampling.
 
 use lowtide_compile::{Conv, Pool, Resample};
 use lowtide_error::Result;
@@ -11,10 +12,12 @@ use crate::kernels::KERNELS;
 const MAX_UNROLLED_WIDTH: usize = 7;
 const MAX_UNROLLED_STRIDE: usize = 2;
 
+/// Launches `depthwise.cu`.
 pub fn depthwise(site: &Site, conv: &Conv) -> Result<Launch> {
     let [images, height, width, channels] = shape(&conv.output);
     let [vertical, horizontal] = conv.window;
-    // Neighbours in a row share what they load, but a small layer is quicker with more threads.
+    // A thread with more pixels reuses more of what it loads, but a layer too small to fill the card is faster with
+    // more threads.
     let is_small = images * height * width * quads(channels) < site.card.resident_threads();
     let pixels = if is_small { 2 } else { 4 };
     let unrolls =
@@ -40,6 +43,7 @@ pub fn depthwise(site: &Site, conv: &Conv) -> Result<Launch> {
         .launch(source, Grid::flat(threads, 128))
 }
 
+/// Launches `pool.cu`.
 pub fn pool(site: &Site, Pool { input, kind, window, output }: &Pool) -> Result<Launch> {
     let [images, height, width, channels] = shape(output);
     let threads = images * height * width * quads(channels);
@@ -55,6 +59,7 @@ pub fn pool(site: &Site, Pool { input, kind, window, output }: &Pool) -> Result<
         .launch(source, Grid::flat(threads, 256))
 }
 
+/// Launches `resample.cu`.
 pub fn resample(Resample { input, indices, weights, output }: &Resample) -> Result<Launch> {
     let [outer, middle, positions, inner] = shape(output);
     let threads = outer * middle * positions * quads(inner);

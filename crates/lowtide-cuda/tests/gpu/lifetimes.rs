@@ -1,4 +1,5 @@
-//! The memory promise, as the driver counts it.
+//! Checks the memory promise against the driver's own count: memory stays within the plan, calls allocate nothing, and
+//! everything is returned.
 
 use lowtide_compile::Backend;
 use lowtide_cuda::{CudaBackend, CudaOptions};
@@ -8,8 +9,8 @@ use lowtide_ir::Array;
 use crate::support::{ALLOCATIONS, MIB, Network, open, used_bytes};
 
 #[test]
-#[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
-fn gpu_memory_is_within_the_plan_and_all_comes_back() {
+#[ignore = "needs a GPU"]
+fn memory_is_within_the_plan_and_all_comes_back() {
     let before = used_bytes();
     for lowers_stack_limit in [true, false, true] {
         let options = CudaOptions { lowers_stack_limit, ..CudaOptions::default() };
@@ -24,7 +25,8 @@ fn gpu_memory_is_within_the_plan_and_all_comes_back() {
             network.planned_bytes / MIB,
             reported.map(|n| n / MIB)
         );
-        // The card's figure has some MiB that the driver counts against no process, and no plan does.
+        // The whole card's figure includes a few MiB that the driver attributes to no process, which no plan counts
+        // either.
         assert!(reported.unwrap_or(held - 10 * MIB) <= network.planned_bytes);
         assert!(reported.is_none_or(|reported| reported.abs_diff(held) <= 16 * MIB));
         assert_eq!(backend.target(None).unwrap().device_bytes(), planned);
@@ -37,8 +39,8 @@ fn gpu_memory_is_within_the_plan_and_all_comes_back() {
 }
 
 #[test]
-#[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
-fn gpu_calls_allocate_nothing_and_repeat_their_bits() {
+#[ignore = "needs a GPU"]
+fn calls_allocate_nothing_and_repeat_their_bits() {
     let backend = open();
     let mut network = Network::load(&backend, false);
     let bytes = network.input.bytes().len();
@@ -46,7 +48,7 @@ fn gpu_calls_allocate_nothing_and_repeat_their_bits() {
     (0..2).for_each(|slot| ports.write(slot * bytes, network.input.bytes()).unwrap());
     let call = |network: &mut Network, slot: usize, output: &mut Array| {
         let input = ports.address() + slot * bytes;
-        // SAFETY: these are two of the four quarters of `ports`.
+        // SAFETY: the input and the output are different quarters of `ports`, each of the input's size.
         unsafe { network.run(input, input + 2 * bytes, &[]) }.unwrap();
         ports.read((slot + 2) * bytes, output.bytes_mut()).unwrap();
     };
@@ -63,8 +65,8 @@ fn gpu_calls_allocate_nothing_and_repeat_their_bits() {
 }
 
 #[test]
-#[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
-fn gpu_arena_grows_and_shrinks_in_place() {
+#[ignore = "needs a GPU"]
+fn the_arena_grows_and_shrinks_in_place() {
     let backend = open();
     let mut network = Network::load(&backend, true);
     network.assert_works();
@@ -82,8 +84,8 @@ fn gpu_arena_grows_and_shrinks_in_place() {
 }
 
 #[test]
-#[ignore = "needs a GPU to itself: scripts/gpu-suite.sh"]
-fn gpu_memory_outlives_the_backend() {
+#[ignore = "needs a GPU"]
+fn memory_outlives_the_backend() {
     let before = used_bytes();
     let mut memory = open().allocate(4).unwrap();
     let mut read = [0; 4];
@@ -95,8 +97,8 @@ fn gpu_memory_outlives_the_backend() {
 }
 
 #[test]
-#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
-fn gpu_in_a_forked_child_gives_an_error() {
+#[ignore = "needs a GPU"]
+fn a_forked_child_gets_an_error() {
     let backend = open();
     let mut network = Network::load(&backend, true);
     network.assert_works();
@@ -109,7 +111,7 @@ fn gpu_in_a_forked_child_gives_an_error() {
             error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Device && error.message().contains("forked"))
         };
         drop((network, backend));
-        // SAFETY: it has no preconditions.
+        // SAFETY: `_exit` has no preconditions, and skips the exit handlers that belong to the parent.
         unsafe { libc::_exit(i32::from(!errors.iter().all(is_clear))) };
     }
     let mut status = -1;
@@ -120,17 +122,17 @@ fn gpu_in_a_forked_child_gives_an_error() {
 }
 
 #[test]
-#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
-fn gpu_objects_may_be_dropped_after_the_driver_has_shut_down() {
-    static KEPT: std::sync::Mutex<Option<(Network, CudaBackend)>> = std::sync::Mutex::new(None);
-    extern "C" fn drop_kept() {
-        drop(KEPT.lock().unwrap().take());
+#[ignore = "needs a GPU"]
+fn objects_may_be_dropped_after_the_driver_has_shut_down() {
+    static OPEN: std::sync::Mutex<Option<(Network, CudaBackend)>> = std::sync::Mutex::new(None);
+    extern "C" fn close() {
+        drop(OPEN.lock().unwrap().take());
     }
-    // Handlers run in reverse order, so this one follows the driver's. A crash there fails the process.
-    // SAFETY: the handler lives as long as the process.
-    assert_eq!(unsafe { libc::atexit(drop_kept) }, 0);
+    // Exit handlers run in reverse order of registration, so this one runs after the driver's. A crash in it fails the
+    // process.
+    assert_eq!(unsafe { libc::atexit(close) }, 0);
     let backend = open();
     let mut network = Network::load(&backend, true);
     network.assert_works();
-    *KEPT.lock().unwrap() = Some((network, backend));
+    *OPEN.lock().unwrap() = Some((network, backend));
 }

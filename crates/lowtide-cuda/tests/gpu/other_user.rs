@@ -1,4 +1,4 @@
-//! lowtide beside other code that uses the driver in the same process.
+//! Tests that lowtide and other code which uses the driver in the same process leave each other undisturbed.
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
@@ -38,7 +38,8 @@ macro_rules! cuda_get {
     }};
 }
 
-/// Starts as the CUDA runtime does, and puts a word on the device.
+/// Makes the primary context current as the CUDA runtime does, and writes four bytes to the GPU. Gives the context and
+/// their address.
 fn join_primary_context() -> (usize, usize) {
     cuda!(cuInit(0));
     let context = cuda_get!(cuDevicePrimaryCtxRetain(0));
@@ -56,8 +57,8 @@ fn assert_undisturbed((context, address): (usize, usize)) {
 }
 
 #[test]
-#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
-fn gpu_context_made_before_is_shared_and_left_as_it_was() {
+#[ignore = "needs a GPU"]
+fn a_context_made_before_is_shared_and_left_as_it_was() {
     let other = join_primary_context();
     let stack_limit = cuda_get!(cuCtxGetLimit(0));
     let backend = open();
@@ -69,8 +70,8 @@ fn gpu_context_made_before_is_shared_and_left_as_it_was() {
 }
 
 #[test]
-#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
-fn gpu_context_joined_later_survives_our_close() {
+#[ignore = "needs a GPU"]
+fn a_context_joined_later_survives_our_close() {
     let mut network = Network::load(&open(), true);
     network.assert_works();
     assert_eq!(cuda_get!(cuCtxGetCurrent()), 0);
@@ -81,8 +82,8 @@ fn gpu_context_joined_later_survives_our_close() {
 }
 
 #[test]
-#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
-fn gpu_context_can_be_adopted() {
+#[ignore = "needs a GPU"]
+fn a_context_can_be_adopted() {
     cuda!(cuInit(0));
     let context = cuda_get!(cuCtxCreate_v2(0, 0));
     let backend = CudaBackend::open(CudaOptions { context: Some(context), ..CudaOptions::default() }).unwrap();
@@ -97,9 +98,9 @@ fn gpu_context_can_be_adopted() {
 }
 
 #[test]
-#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
-fn gpu_calls_wait_for_a_busy_producer() {
-    extern "C" fn dawdle(_: *mut c_void) {
+#[ignore = "needs a GPU"]
+fn calls_wait_for_a_busy_producer() {
+    extern "C" fn sleep_briefly(_: *mut c_void) {
         std::thread::sleep(Duration::from_millis(200));
     }
     join_primary_context();
@@ -110,9 +111,9 @@ fn gpu_calls_wait_for_a_busy_producer() {
     let [source, input, output] = [0, 1, 2].map(|third| memory.address() + third * bytes);
     for stream in [cuda_get!(cuStreamCreate(1)), 0] {
         memory.write(0, &[network.input.bytes(), &vec![0; 2 * bytes]].concat()).unwrap();
-        cuda!(cuLaunchHostFunc(stream, dawdle as extern "C" fn(_), 0));
+        cuda!(cuLaunchHostFunc(stream, sleep_briefly as extern "C" fn(_), 0));
         cuda!(cuMemcpyDtoDAsync_v2(input, source, bytes, stream));
-        // SAFETY: these are two thirds of `memory`.
+        // SAFETY: the input and the output are different thirds of `memory`, each of the input's size.
         unsafe { network.run(input, output, &[stream]) }.unwrap();
         let mut result = Array::zeros(network.input.ty().clone());
         copy_to_host(0, output, Some(stream), result.bytes_mut()).unwrap();
@@ -121,14 +122,14 @@ fn gpu_calls_wait_for_a_busy_producer() {
 }
 
 #[test]
-#[ignore = "needs a GPU: scripts/gpu-suite.sh"]
-fn gpu_pointers_are_told_from_others() {
+#[ignore = "needs a GPU"]
+fn device_pointers_are_told_from_others() {
     let host = [0u8; 16];
     let refusal = |address, bytes| device_of_pointer(address, bytes).unwrap_err().kind();
     assert_eq!(refusal(host.as_ptr() as usize, 16), ErrorKind::Input);
     join_primary_context();
     let address = cuda_get!(cuMemAlloc_v2(4 * MIB));
-    // On a thread with no current context.
+    // A new thread has no current context, and the query must not need one.
     std::thread::spawn(move || {
         assert_eq!(device_of_pointer(address + MIB, 3 * MIB), Ok(0));
         assert_eq!(refusal(address + MIB, 3 * MIB + 1), ErrorKind::Input);

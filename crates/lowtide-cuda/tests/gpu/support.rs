@@ -1,4 +1,4 @@
-//! A small network on a lane, and a count of what the driver and the heap hold.
+//! What the GPU tests share: a small network that is loaded on a lane, and counts of GPU memory and heap allocations.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -16,7 +16,8 @@ pub fn open() -> CudaBackend {
     CudaBackend::open(CudaOptions::default()).unwrap_or_else(|error| panic!("{error}"))
 }
 
-/// For the whole card, since containers hide the figure for one process. Nothing else may be using it.
+/// The memory in use on the whole card, since containers hide the figure for one process. Nothing else may be using the
+/// card.
 pub fn used_bytes() -> usize {
     let query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"];
     let output = Command::new("nvidia-smi").args(query).output().expect("nvidia-smi runs");
@@ -24,6 +25,7 @@ pub fn used_bytes() -> usize {
 }
 
 thread_local! {
+    /// The number of heap allocations that this thread has made.
     pub static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -36,17 +38,17 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the contract is the same.
+        // SAFETY: the caller upholds the contract of `GlobalAlloc::alloc`, which is also the system allocator's.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the contract is the same.
+        // SAFETY: `alloc` above got this pointer from the system allocator, with the same layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
 
-fn wavy(shape: &[usize], scale: f64) -> Array {
+fn pseudorandom(shape: &[usize], scale: f64) -> Array {
     Array::from_fn(TensorType::new(DType::F32, shape).unwrap(), |at| (((at * at % 1009) as f64).sin() * scale).into())
 }
 
@@ -54,7 +56,7 @@ fn layers(input: &TensorType) -> Result<Graph> {
     let mut builder = Builder::new();
     let mut x = builder.input(input.clone());
     for _ in 0..8 {
-        let weights = builder.constant(Constant::literal(wavy(&[64, 64, 3, 3], 0.05)));
+        let weights = builder.constant(Constant::literal(pseudorandom(&[64, 64, 3, 3], 0.05)));
         let sums = builder.conv(x, weights, &[WindowAxis { size: 3, padding: [1, 1], ..WindowAxis::POINT }; 2], 1)?;
         let sums = builder.add(sums, x)?;
         x = builder.unary(UnaryOp::Tanh, sums)?;
@@ -62,13 +64,14 @@ fn layers(input: &TensorType) -> Result<Graph> {
     Ok(builder.finish(vec![x]))
 }
 
-/// Its input and output have one size. Fields drop in order.
+/// Eight residual convolutions, ready to run. The input and the output have the same size. The executable is declared
+/// first so that it is dropped before the lane and the weights.
 pub struct Network {
     executable: Box<dyn Executable>,
     pub lane: Box<dyn Lane>,
     _weights: Box<dyn Memory>,
     pub plan: Arc<Plan>,
-    /// All that the target says this takes, with the device.
+    /// The GPU memory that the target predicts for this network, including the context.
     pub planned_bytes: usize,
     pub input: Array,
     expected: Array,
@@ -76,7 +79,7 @@ pub struct Network {
 
 impl Network {
     pub fn load(backend: &CudaBackend, staged: bool) -> Self {
-        let (input, target) = (wavy(&[1, 64, 9, 9], 1.0), backend.target(None).unwrap());
+        let (input, target) = (pseudorandom(&[1, 64, 9, 9], 1.0), backend.target(None).unwrap());
         let graph = layers(input.ty()).unwrap();
         let options = Options {
             inputs: vec![InputLayout { strides: None, staged }],
@@ -113,14 +116,17 @@ impl Network {
         }
     }
 
+    /// Runs one call.
+    ///
     /// # Safety
-    /// Both addresses have the input's size, on the host if it was loaded as staged and otherwise on the device.
+    /// Both addresses must have the input's size. They are on the host if the network was loaded as staged, and
+    /// otherwise on the GPU.
     pub unsafe fn run(&mut self, input: usize, output: usize, streams: &[usize]) -> Result<()> {
         // SAFETY: `load` prepared the executable and sized the arena, and the caller vouches for the addresses.
         unsafe { self.lane.run(self.executable.as_mut(), Call { inputs: &[input], outputs: &[output], streams }, None) }
     }
 
-    /// It must have been loaded as staged.
+    /// Runs one call on the host's memory. The network must have been loaded as staged.
     pub fn run_staged(&mut self) -> Result<Array> {
         let mut output = Array::zeros(self.input.ty().clone());
         // SAFETY: both arrays have the right size.

@@ -112,7 +112,8 @@ impl Coding {
             Unsupported,
             "this GPU cannot decode {self}. {REMEDY}"
         );
-        let (Capabilities { min_width, min_height, max_width, max_height, .. }, [width, height]) = (&capabilities, self.size());
+        let (Capabilities { min_width, min_height, max_width, max_height, .. }, [width, height]) =
+            (&capabilities, self.size());
         ensure!(
             (usize::from(*min_width)..=*max_width as usize).contains(&width)
                 && (usize::from(*min_height)..=*max_height as usize).contains(&height)
@@ -171,8 +172,7 @@ mod tests {
     #[test]
     fn a_decoder_has_the_surfaces_that_the_parser_of_release_580_asked_for() {
         use Codec::*;
-        for (codec, dpb_frames, asked) in [(H264, 1, 2), (H264, 16, 17), (H265, 3, 6), (H265, 5, 8), (H265, 15, 18)]
-        {
+        for (codec, dpb_frames, asked) in [(H264, 1, 2), (H264, 16, 17), (H265, 3, 6), (H265, 5, 8), (H265, 15, 18)] {
             let coding = Coding { codec, chroma: Chroma::Yuv420, bits: 8, width: 1920, height: 1088, dpb_frames };
             assert_eq!(coding.surfaces(), asked);
         }

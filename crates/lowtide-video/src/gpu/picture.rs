@@ -47,7 +47,18 @@ impl Surfaces {
         let decoder =
             Some(coding.create_decoder(cuvid, green.as_ref().map_or(context, |green| &green.context), count)?);
         let (stream, done) = (Owned::stream(context)?, Owned::sleeping_event(context)?);
-        Ok(Self { cuvid, coding, decoder, green, count, extra_surfaces, page_bytes: device.page_bytes, stream, kernel, done })
+        Ok(Self {
+            cuvid,
+            coding,
+            decoder,
+            green,
+            count,
+            extra_surfaces,
+            page_bytes: device.page_bytes,
+            stream,
+            kernel,
+            done,
+        })
     }
 
     pub fn decoder(&self) -> Result<Handle> {
