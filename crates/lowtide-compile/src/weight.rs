@@ -100,7 +100,7 @@ impl Weight {
         let Recipe { source, filter } = self.recipe()?;
         let _buffers = workspace.reserve(self.recipe()?.buffer_bytes(target))?;
         let factors = filter.iter().flat_map(|(_, scale)| scale).map(|scale| &scale.factors);
-        factors.chain([source]).try_for_each(|constant| Stream::rehearse(constant, workspace).map(drop))
+        factors.chain([source]).try_for_each(|constant| Stream::dry_run(constant, workspace).map(drop))
     }
 
     /// The most by which the weight and the file's copy together grow while the weight is made.

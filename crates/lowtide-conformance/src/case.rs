@@ -1,4 +1,6 @@
-//! A case: a named graph with seeded inputs and weights, and the answers that it must give.
+//! Defines a test case, which is a named graph with seeded inputs and weights.
+//!
+//! The expected outputs are not stored. The reference evaluator computes them the first time that the case runs.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
@@ -12,13 +14,15 @@ use crate::random::Random;
 
 type Build = dyn Fn(&mut Net) -> Result<Vec<NodeId>> + Send + Sync;
 
+/// A named function that builds a graph together with its inputs.
 pub struct Case {
     name: String,
     build: Box<Build>,
-    /// Kept, because the reference is slow and a process may test several back ends.
+    /// The fixture is cached, because the reference evaluator is slow and one process may test several back ends.
     fixture: OnceLock<Result<Fixture>>,
 }
 
+/// A built case, with the outputs that the reference evaluator gives for it.
 pub(crate) struct Fixture {
     pub graph: Graph,
     pub inputs: Vec<Input>,
@@ -26,11 +30,12 @@ pub(crate) struct Fixture {
     pub bound: Bound,
 }
 
+/// One input of a case, as the caller holds it in memory.
 pub(crate) struct Input {
-    /// The caller's buffer, from its lowest address.
+    /// The contents of the caller's buffer, from its lowest address.
     pub stored: Array,
     pub layout: Layout,
-    /// Other contents, on which the call must fail.
+    /// Alternative contents, on which the call must fail.
     pub faulty: Option<Array>,
 }
 
@@ -41,7 +46,7 @@ impl Input {
 }
 
 impl Case {
-    /// `build` gives the graph's outputs. The name seeds its random numbers.
+    /// Creates a case. `build` returns the graph's outputs, and the name seeds the random numbers that it uses.
     pub fn new(
         name: impl Into<String>,
         build: impl Fn(&mut Net) -> Result<Vec<NodeId>> + Send + Sync + 'static,
@@ -49,11 +54,12 @@ impl Case {
         Self { name: name.into(), build: Box::new(build), fixture: OnceLock::new() }
     }
 
+    /// Returns the case's name, which starts with its family.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The graph, for tools that compile the suite's kernels without running them.
+    /// Builds only the graph, for tests that compile the suite's cases without running them.
     pub fn graph(&self) -> Result<Graph> {
         self.built().map(|(net, outputs)| net.builder.finish(outputs))
     }
@@ -83,7 +89,7 @@ impl Case {
     }
 }
 
-/// A [`Builder`] that also makes up the values of inputs and weights. Floats have a magnitude of about 1.
+/// A [`Builder`] that also generates the values of inputs and weights. Generated floats have a magnitude of about 1.
 pub struct Net {
     builder: Builder,
     inputs: Vec<Input>,
@@ -92,17 +98,17 @@ pub struct Net {
 }
 
 impl Net {
-    /// An input of random f32.
+    /// Adds an input of random f32.
     pub fn floats(&mut self, shape: &[usize]) -> NodeId {
         self.typed(DType::F32, shape)
     }
 
-    /// An input of random elements.
+    /// Adds an input of random elements of `dtype`.
     pub fn typed(&mut self, dtype: DType, shape: &[usize]) -> NodeId {
         self.laid_out(dtype, Layout::contiguous(shape))
     }
 
-    /// An input of random elements that the caller holds with these strides.
+    /// Adds an input of random elements that the caller holds with the strides of `layout`.
     pub fn laid_out(&mut self, dtype: DType, mut layout: Layout) -> NodeId {
         let extent = layout.extent();
         layout.offset -= extent.start;
@@ -116,17 +122,17 @@ impl Net {
         self.add_input(Input { stored, layout, faulty: None })
     }
 
-    /// An input with these contents.
+    /// Adds an input with these contents.
     pub fn given(&mut self, stored: Array) -> NodeId {
         self.add_input(Input { layout: Layout::contiguous(stored.shape()), stored, faulty: None })
     }
 
-    /// An input that first holds `faulty`, which must fail the call, and then `sound`, which must work again.
+    /// Adds an input that is run twice. With `faulty` the call must fail, and with `sound` the next call must succeed.
     pub fn faulty(&mut self, faulty: Array, sound: Array) -> NodeId {
         self.add_input(Input { layout: Layout::contiguous(sound.shape()), stored: sound, faulty: Some(faulty) })
     }
 
-    /// Random elements from `low` up to `high`.
+    /// Generates an array of random elements from `low` up to `high`.
     pub fn uniform(&mut self, dtype: DType, shape: &[usize], low: f64, high: f64) -> Array {
         Array::from_fn(TensorType { dtype, shape: shape.to_vec() }, |_| {
             let value = self.random.uniform(low, high);
@@ -134,19 +140,19 @@ impl Net {
         })
     }
 
-    /// Random f32 weights, scaled so that a sum of `terms` products keeps the magnitude of its input.
+    /// Adds random f32 weights, scaled so that a sum of `terms` products has the same magnitude as its input.
     pub fn weights(&mut self, shape: &[usize], terms: usize) -> Result<NodeId> {
         let limit = (3.0 / terms as f64).sqrt();
         self.parameters(shape, -limit, limit)
     }
 
-    /// Random f32 constants from `low` up to `high`.
+    /// Adds a constant of random f32 from `low` up to `high`.
     pub fn parameters(&mut self, shape: &[usize], low: f64, high: f64) -> Result<NodeId> {
         let values = self.uniform(DType::F32, shape, low, high);
         self.stored(&values)
     }
 
-    /// A constant that is streamed as a model file's would be.
+    /// Adds a constant that is read lazily from storage, as a model file's tensors are.
     pub fn stored(&mut self, values: &Array) -> Result<NodeId> {
         let layout = Layout::contiguous(values.shape());
         let constant = Constant::stored(values.bytes().to_vec().into(), values.dtype(), layout)?;

@@ -1,24 +1,29 @@
-//! How close a result must be to the reference's.
+//! Decides whether a back end's result is close enough to the reference evaluator's.
+//!
+//! Each float may differ by `tolerance * (|expected| + floor)`. The tolerance follows from the element type and the
+//! plan's precision, and the floor from the case's [`Bound`]. For sums, the L2 error of the whole tensor is limited
+//! too. NaN and infinities must match exactly.
 
 use lowtide_compile::Precision;
 use lowtide_error::{Result, bail, ensure};
 use lowtide_ir::{Array, DType};
 
-/// What a float's error is measured against, beside the float itself. Integers and bools are always exact.
+/// Chooses the floor of the error bound for floats. Integers and bools must always be exact.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Bound {
-    /// Each element is computed alone: this absolute floor.
+    /// Each element is computed independently, and the floor is this constant.
     Pointwise(f64),
-    /// Elements are sums, whose terms may cancel: the tensor's root mean square.
+    /// The elements are sums whose terms may cancel, so the floor is the tensor's root mean square.
     Summed,
-    /// Many layers of values near 1, in which errors build up and whole tensors may cancel.
+    /// The graph has many layers of values near 1. Errors accumulate and whole tensors may cancel, so the floor is at
+    /// least 1 and the tolerance is wider.
     Deep,
 }
 
-/// With fewer elements, a root mean square says little about the size of the terms.
+/// In a tensor with fewer elements than this, the root mean square says little about the size of the terms.
 const FEW_ELEMENTS: usize = 16;
 
-/// How far one element of a sum may stray, as a multiple of the bound on the whole tensor.
+/// A single element of a sum may have this many times the error that the tensor may have on average.
 const ELEMENT_SLACK: f64 = 8.0;
 
 pub(crate) fn compare(actual: &Array, expected: &Array, bound: Bound, precision: Precision) -> Result<()> {

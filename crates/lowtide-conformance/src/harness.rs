@@ -1,4 +1,8 @@
 //! Runs one case on a back end, in every arrangement of memory that a caller could bring about.
+//!
+//! The case runs with guard bytes between the arena's buffers and with a packed arena, with aligned and misaligned
+//! ports, and after the arena has been reallocated. Memory is poisoned before each call, so that reading an unwritten
+//! byte spoils the result, and is compared afterwards to find stray writes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,12 +13,14 @@ use lowtide_ir::Array;
 
 use crate::case::Fixture;
 use crate::compare::compare;
-use crate::fenced::{Fenced, GUARD_BYTES, HostMemory};
+use crate::guards::{GUARD_BYTES, GuardedMemory};
+use crate::host_memory::HostMemory;
 
-/// NaN in every float type, so that reading it spoils a result.
+/// Repeated, this byte is NaN in every float type, so reading it spoils a result.
 const NAN: u8 = 0xff;
 
-/// A huge number in every float type, for kernels that would ignore a NaN or copy it onto itself.
+/// Repeated, this byte is a huge number in every float type. It catches kernels that would ignore a NaN, or copy it
+/// onto itself.
 const HUGE: u8 = 0x7b;
 
 pub(crate) struct Harness<'a> {
@@ -24,11 +30,12 @@ pub(crate) struct Harness<'a> {
     pub fixture: &'a Fixture,
 }
 
-/// A plan that is ready to run. Fields drop in order, so the executable goes before its weights.
+/// A plan that is ready to run. Fields are dropped in order, so the executable is dropped before the weights that it
+/// refers to.
 struct Loaded {
     executable: Box<dyn Executable>,
     plan: Arc<Plan>,
-    weights: (Fenced, Box<dyn Memory>),
+    weights: (GuardedMemory, Box<dyn Memory>),
     ports: Box<dyn Memory>,
 }
 
@@ -36,7 +43,7 @@ struct Loaded {
 #[derive(Clone, Copy)]
 struct Trial {
     poison: u8,
-    /// Ports are at other addresses, aligned to their elements only.
+    /// If true, the ports are at different addresses, which are aligned only to their element size.
     moved: bool,
     timed: bool,
     faulty: bool,
@@ -81,7 +88,7 @@ impl Harness<'_> {
         let plan = Arc::new(lowtide_compile::compile(graph, self.target, &options).map_err(|e| e.at("compiling"))?);
         lowtide_compile::check(&plan).map_err(|error| error.at("checking the plan"))?;
 
-        let (mut weights, mut offsets) = (Fenced::new(GUARD_BYTES, NAN), Vec::new());
+        let (mut weights, mut offsets) = (GuardedMemory::new(GUARD_BYTES, NAN), Vec::new());
         for (index, weight) in plan.weights.iter().enumerate() {
             let mut next = weights.append(format!("weight {index}"), weight.bytes, 0, false).start;
             offsets.push(next);
@@ -117,7 +124,7 @@ impl Harness<'_> {
 
     fn call(&mut self, loaded: &mut Loaded, trial: Trial) -> Result<()> {
         let Loaded { executable, plan, weights, ports: memory } = loaded;
-        let mut ports = Fenced::new(GUARD_BYTES, trial.poison);
+        let mut ports = GuardedMemory::new(GUARD_BYTES, trial.poison);
         let shift = |array: &Array| if trial.moved { ALIGNMENT + array.dtype().size() } else { 0 };
         let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
         for (index, (input, port)) in self.fixture.inputs.iter().zip(&plan.inputs).enumerate() {
@@ -133,14 +140,15 @@ impl Harness<'_> {
             outputs.push(ports.append(format!("output {index}"), port.ty.bytes(), shift(expected), true));
         }
         memory.write(0, &ports.bytes)?;
-        let arena = fence_arena(plan, trial.poison);
+        let arena = guard_arena(plan, trial.poison);
         self.lane.arena().write(0, &arena.bytes)?;
 
         let addresses: Vec<usize> = outputs.iter().map(|range| memory.address() + range.start).collect();
         let call = Call { inputs: &inputs, outputs: &addresses, streams: &[] };
         let mut timings = vec![Duration::MAX; plan.steps.len()];
-        // SAFETY: `load` prepared the executable on this lane and sized the arena, and the ports are separate parts of
-        // `memory` with the sizes that the plan gives.
+        // SAFETY: `load` prepared the executable on this lane, `loaded` keeps its weights allocated, and `fit_arena`
+        // sized the arena for this plan. The ports are disjoint parts of `memory`, with the plan's sizes and aligned to
+        // their elements, and nothing else uses `memory` during the call.
         let outcome = unsafe { self.lane.run(executable.as_mut(), call, trial.timed.then_some(&mut timings)) };
 
         let after = ports.read_back(memory.as_ref())?;
@@ -163,8 +171,8 @@ impl Harness<'_> {
     }
 }
 
-fn fence_arena(plan: &Plan, poison: u8) -> Fenced {
-    let mut arena = Fenced::new(plan.arena_bytes + GUARD_BYTES, poison);
+fn guard_arena(plan: &Plan, poison: u8) -> GuardedMemory {
+    let mut arena = GuardedMemory::new(plan.arena_bytes + GUARD_BYTES, poison);
     for (index, buffer) in plan.buffers.iter().enumerate() {
         if let Place::Arena { offset, .. } = buffer.place {
             arena.mark(format!("arena buffer {index}"), offset..offset + buffer.bytes, true);
@@ -173,7 +181,7 @@ fn fence_arena(plan: &Plan, poison: u8) -> Fenced {
     arena
 }
 
-/// The plan's kernels, such as `copy, conv x2, pool`.
+/// Lists the plan's kernels briefly, as in `[copy, conv x2, pool]`.
 fn summarise(plan: &Plan) -> String {
     let runs = plan.steps.chunk_by(|a, b| a.kernel.name() == b.kernel.name()).map(|run| match run.len() {
         1 => run[0].kernel.name().to_owned(),

@@ -1,4 +1,5 @@
-//! Seeded numbers that are the same on every machine and in every release, so that a case's name reproduces it.
+//! Pseudo-random numbers that are the same on every machine and in every release, so that a case can be reproduced from
+//! its name.
 
 use std::ops::RangeInclusive;
 

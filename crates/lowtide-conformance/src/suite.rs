@@ -1,4 +1,4 @@
-//! Runs many cases, and reports every failure.
+//! Runs the selected cases on a back end, and collects every failure in a report.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,22 +7,26 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use lowtide_compile::{Backend, Lane, Precision};
 use lowtide_error::{Result, error};
 
+use crate::case::Case;
+use crate::cases::cases;
 use crate::harness::Harness;
-use crate::{Case, cases};
 
+/// Which cases to run, and how.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// `None` is the back end's default.
+    /// The precision to run at. `None` selects the back end's default.
     pub precision: Option<Precision>,
-    /// Also run with ports on the host, as a back end with memory of its own must.
+    /// Whether to also run each case with its ports in host memory, which a back end with memory of its own must
+    /// support.
     pub staged: bool,
-    /// Cases run at once, each on a lane of its own.
+    /// The number of cases that run concurrently, each on a lane of its own.
     pub threads: usize,
-    /// Words between commas: a case runs if its name has one of them, and none of those that start with `-`.
+    /// A comma-separated list of words. A case runs if its name contains one of them, and none of those that start with
+    /// `-`. An empty list selects every case.
     pub filter: String,
 }
 
-/// One thread, and the cases that `LOWTIDE_CASES` selects.
+/// The default runs the cases that `LOWTIDE_CASES` selects, on one thread.
 impl Default for Settings {
     fn default() -> Self {
         Self { precision: None, staged: false, threads: 1, filter: std::env::var("LOWTIDE_CASES").unwrap_or_default() }
@@ -38,28 +42,33 @@ impl Settings {
     }
 }
 
+/// A case that failed, and why.
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub case: String,
     pub message: String,
 }
 
+/// The outcome of running cases on one back end.
 #[derive(Clone, Debug)]
 pub struct Report {
     pub backend: String,
     pub passed: usize,
-    /// Left out by the filter.
+    /// The number of cases that the filter left out.
     pub skipped: usize,
     pub failures: Vec<Failure>,
 }
 
 impl Report {
+    /// Returns whether at least one case ran, and none failed.
     pub fn is_success(&self) -> bool {
         self.failures.is_empty() && self.passed > 0
     }
 
+    /// Prints the report.
+    ///
     /// # Panics
-    /// With the whole report, if a case failed or none ran.
+    /// Panics with the whole report if a case failed or none ran.
     #[track_caller]
     pub fn assert_passed(&self) {
         assert!(self.is_success(), "{self}");
@@ -75,12 +84,13 @@ impl fmt::Display for Report {
     }
 }
 
-/// Runs the whole suite. It goes on after a failure or a panic.
+/// Runs the whole suite, continuing after a case fails or panics.
 pub fn run_suite(backend: &dyn Backend, settings: &Settings) -> Report {
     run_cases(backend, settings, cases())
 }
 
-/// As [`run_suite`], on other cases. With `LOWTIDE_TRACE_CASES` set it names each first, to find one that crashes.
+/// Like [`run_suite`], but runs the given cases. If `LOWTIDE_TRACE_CASES` is set, it prints each name before running
+/// the case, which identifies one that crashes the process.
 pub fn run_cases(backend: &dyn Backend, settings: &Settings, cases: &[Case]) -> Report {
     let selected: Vec<&Case> = cases.iter().filter(|case| settings.selects(case.name())).collect();
     let (next, trace) = (AtomicUsize::new(0), std::env::var_os("LOWTIDE_TRACE_CASES").is_some());
@@ -115,12 +125,18 @@ pub fn run_cases(backend: &dyn Backend, settings: &Settings, cases: &[Case]) -> 
     }
 }
 
-/// A lane is kept for the next case only if this one passes, since a failure may have left it broken.
-fn run_case(backend: &dyn Backend, settings: &Settings, case: &Case, kept: &mut Option<Box<dyn Lane>>) -> Result<()> {
+/// Runs one case. Its lane is reused for the next case only if this one passes, because a failure may have left the
+/// lane broken.
+fn run_case(
+    backend: &dyn Backend,
+    settings: &Settings,
+    case: &Case,
+    reusable: &mut Option<Box<dyn Lane>>,
+) -> Result<()> {
     let fixture = case.fixture().map_err(|error| error.at("building the case"))?;
     let target = backend.target(settings.precision)?;
-    let mut lane = kept.take().map_or_else(|| backend.open_lane(), Ok)?;
+    let mut lane = reusable.take().map_or_else(|| backend.open_lane(), Ok)?;
     Harness { backend, target: target.as_ref(), lane: lane.as_mut(), fixture }.run(settings.staged)?;
-    *kept = Some(lane);
+    *reusable = Some(lane);
     Ok(())
 }

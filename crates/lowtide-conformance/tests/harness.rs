@@ -1,4 +1,4 @@
-//! The harness must pass a sound back end, and catch each way in which one can be wrong.
+//! Tests the harness itself, which must pass a correct back end and catch each way in which one can be wrong.
 
 use std::any::Any;
 use std::collections::HashSet;
@@ -11,7 +11,7 @@ use lowtide_conformance::{Case, HostMemory, Report, Settings, cases, run_cases};
 use lowtide_error::Result;
 use lowtide_ir::{UnaryOp, evaluate};
 
-/// A back end for unary operators and copies of f32, with one flaw.
+/// A minimal back end that runs one unary operator on f32. Each variant except `Sound` has one deliberate flaw.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Toy {
     Sound,
@@ -113,7 +113,9 @@ impl Lane for ToyLane {
         let (input, output) = (base(&map.inputs[0]), base(&map.output));
         let positions = map.inputs[0].layout.positions().zip(map.output.layout.positions());
         let factor = if toy == Toy::Inaccurate { 1.00003 } else { 1.0 };
-        // SAFETY: the caller vouches for the ports, and the flaws stay inside the harness's guard bytes.
+        // SAFETY: the caller of `run` guarantees that the ports have the plan's sizes, and the plan's checker has kept
+        // the layouts inside them. The deliberate stray writes land in an input or in guard bytes, which the harness
+        // allocated.
         unsafe {
             for (from, to) in positions.skip(usize::from(toy == Toy::SkipsAnElement)) {
                 *output.add(to) = (evaluate::unary(op, f64::from(*input.add(from)).into()).to_f64() * factor) as f32;

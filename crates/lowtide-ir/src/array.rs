@@ -1,4 +1,7 @@
-//! A small dense tensor on the heap: literals, folded constants and the reference evaluator's values.
+//! A dense tensor in host memory.
+//!
+//! Arrays hold literals, folded constants and the values of the reference evaluator. The element type is known only at
+//! run time, so elements are read either as a typed slice or one at a time as a [`Scalar`].
 
 use std::fmt;
 
@@ -6,12 +9,14 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use lowtide_error::{Result, ensure};
 
-use crate::{DType, Layout, Scalar, TensorType, coalesce};
+use crate::layout::{Layout, coalesce};
+use crate::types::{DType, Scalar, TensorType};
 
 const _: () = assert!(cfg!(target_endian = "little"), "model files are read as little-endian");
 
-/// A Rust type that an element type is stored as.
+/// A Rust type that stores the elements of one [`DType`].
 pub trait Element: bytemuck::Pod {
+    /// The element type that this Rust type stores.
     const DTYPE: DType;
 }
 
@@ -21,32 +26,35 @@ macro_rules! elements {
 elements!(u8 => U8, i8 => I8, u16 => U16, i16 => I16, u32 => U32, i32 => I32, i64 => I64);
 elements!(f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
 
-/// Row-major elements with their type.
+/// A tensor that owns its elements and stores them in row-major order.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Array {
     ty: TensorType,
-    /// Words, so that every element type is aligned.
+    /// The elements' bytes. They are allocated as `u64` so that they are aligned for every element type.
     words: Vec<u64>,
 }
 
 impl Array {
-    /// The caller bounds the size.
+    /// Creates an array of zeros. The caller must have limited the size, because the allocation is not charged to
+    /// anything.
     pub fn zeros(ty: TensorType) -> Self {
         Self { words: vec![0; ty.bytes().div_ceil(8)], ty }
     }
 
-    /// Element `i` is `element(i)`, cast to the element type.
+    /// Creates an array whose row-major element `i` is `element(i)`, cast to the element type.
     pub fn from_fn(ty: TensorType, mut element: impl FnMut(usize) -> Scalar) -> Self {
         let mut array = Self::zeros(ty);
         (0..array.ty.elements()).for_each(|index| array.set(index, element(index)));
         array
     }
 
+    /// Creates an array of rank 0 that holds `value`, cast to `dtype`.
     pub fn scalar(dtype: DType, value: impl Into<Scalar>) -> Self {
         let value = value.into();
         Self::from_fn(TensorType { dtype, shape: Vec::new() }, |_| value)
     }
 
+    /// Copies little-endian elements into a new array. It fails unless `bytes` has exactly the size of `ty`.
     pub fn from_bytes(ty: TensorType, bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() == ty.bytes(), Model, "a tensor of type {ty} is given {} bytes of data", bytes.len());
         let mut array = Self::zeros(ty);
@@ -54,45 +62,55 @@ impl Array {
         Ok(array)
     }
 
+    /// Copies row-major elements into a new array. It fails unless their number matches `shape`.
     pub fn from_slice<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self> {
         Self::from_bytes(TensorType::new(T::DTYPE, shape)?, bytemuck::cast_slice(elements))
     }
 
+    /// Returns the shape and the element type.
     pub fn ty(&self) -> &TensorType {
         &self.ty
     }
 
+    /// Returns the element type.
     pub fn dtype(&self) -> DType {
         self.ty.dtype
     }
 
+    /// Returns the size of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.ty.shape
     }
 
+    /// Returns the elements as little-endian bytes.
     pub fn bytes(&self) -> &[u8] {
         &bytemuck::cast_slice(&self.words)[..self.ty.bytes()]
     }
 
+    /// Returns the elements as little-endian bytes that can be changed.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         &mut bytemuck::cast_slice_mut(&mut self.words)[..self.ty.bytes()]
     }
 
+    /// Returns the elements in row-major order.
+    ///
     /// # Panics
-    /// If `T` is not the element type.
+    /// Panics if `T` is not the array's element type.
     pub fn as_slice<T: Element>(&self) -> &[T] {
         assert_eq!(T::DTYPE, self.dtype());
         bytemuck::cast_slice(self.bytes())
     }
 
+    /// Returns the elements in row-major order, to be changed.
+    ///
     /// # Panics
-    /// If `T` is not the element type.
+    /// Panics if `T` is not the array's element type.
     pub fn as_slice_mut<T: Element>(&mut self) -> &mut [T] {
         assert_eq!(T::DTYPE, self.dtype());
         bytemuck::cast_slice_mut(self.bytes_mut())
     }
 
-    /// The element at a row-major position.
+    /// Returns the element at a row-major position.
     pub fn get(&self, index: usize) -> Scalar {
         match self.dtype() {
             DType::Bool => Scalar::Bool(self.raw::<u8>(index) != 0),
@@ -110,7 +128,7 @@ impl Array {
         }
     }
 
-    /// Stores `value`, cast to the element type.
+    /// Stores `value`, cast to the element type, at a row-major position.
     pub fn set(&mut self, index: usize, value: Scalar) {
         match self.dtype() {
             DType::Bool => self.set_raw(index, u8::from(value.to_bool())),
@@ -125,24 +143,28 @@ impl Array {
         }
     }
 
+    /// Iterates over the elements in row-major order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Scalar> {
         (0..self.ty.elements()).map(|index| self.get(index))
     }
 
+    /// Converts every element with [`Scalar::to_i64`].
     pub fn to_i64s(&self) -> Vec<i64> {
         self.iter().map(Scalar::to_i64).collect()
     }
 
+    /// Converts every element with [`Scalar::to_f64`].
     pub fn to_f64s(&self) -> Vec<f64> {
         self.iter().map(Scalar::to_f64).collect()
     }
 
+    /// Converts every element to `dtype`, by the rules of [`Scalar::cast`].
     pub fn cast(self, dtype: DType) -> Self {
         if dtype == self.dtype() {
             return self;
         }
         let mut result = Self::zeros(TensorType { dtype, shape: self.ty.shape.clone() });
-        // Whole weight files go through the first two.
+        // Whole weight files are converted between f32 and the 16-bit floats, so those conversions are vectorised.
         match (self.dtype(), dtype) {
             (DType::F16 | DType::BF16, DType::F32) => {
                 widen(self.dtype(), bytemuck::cast_slice(self.bytes()), result.as_slice_mut())
@@ -153,14 +175,15 @@ impl Array {
         result
     }
 
-    /// A dense copy of the elements that `view` selects.
+    /// Copies the elements that `view` selects into a new dense array.
     pub fn select(&self, view: &Layout) -> Self {
         let mut result = Self::zeros(TensorType { dtype: self.dtype(), shape: view.shape.clone() });
         result.copy_from(&Layout::contiguous(&view.shape), self, view);
         result
     }
 
-    /// Copies the elements that `from` selects in `source` to those that `to`, of the same shape, selects here.
+    /// Copies the elements that `from` selects in `source` to the positions that `to` selects in this array. The two
+    /// layouts must have the same shape.
     pub fn copy_from(&mut self, to: &Layout, source: &Self, from: &Layout) {
         match self.dtype().size() {
             1 => copy_strided::<u8>(&mut self.words, to, &source.words, from),
@@ -184,7 +207,8 @@ fn copy_strided<T: bytemuck::Pod>(target: &mut [u64], to: &Layout, source: &[u64
     update_strided(target, to, source, from, |target, value| *target = value);
 }
 
-/// Calls `update` with each element that `to` selects, and the one in the same place of `from`, which has its shape.
+/// Calls `update` with each element that `to` selects in `target` and the corresponding element that `from` selects in
+/// `source`. The two layouts must have the same shape.
 pub(crate) fn update_strided<T, S: Copy>(
     target: &mut [T],
     to: &Layout,
@@ -197,7 +221,8 @@ pub(crate) fn update_strided<T, S: Copy>(
     }
     let (mut to, mut from) = (to.clone(), from.clone());
     coalesce(&mut [&mut to, &mut from]);
-    // A short last axis, such as a filter's width, would spend the time on stepping from row to row.
+    // The inner loop runs along the last axis that is reasonably long. With a short one, such as a filter's width, most
+    // of the time would go to stepping from row to row.
     let last = (0..to.rank()).rfind(|&axis| to.shape[axis] >= 8).unwrap_or(to.rank() - 1);
     let (len, to_step, from_step) = (to.shape[last], to.strides[last], from.strides[last]);
     (to.shape[last], from.shape[last]) = (1, 1);
@@ -227,7 +252,7 @@ impl fmt::Debug for Array {
     }
 }
 
-/// The values of some f16 or else bf16, from their bits.
+/// Converts 16-bit floats to f32. `bits` holds f16 if `dtype` is [`DType::F16`], and bf16 otherwise.
 #[inline]
 pub fn widen(dtype: DType, bits: &[u16], values: &mut [f32]) {
     match dtype {

@@ -1,8 +1,8 @@
-//! One bound on the time and the memory that a model file can make lowtide spend on it.
+//! Limits the time and the memory that a model file can make lowtide spend on it.
 //!
-//! Parsing, interpreting and building all draw on the same budget, before they do the work. Separate limits would add
-//! up, and a file could come close to each in turn. Costs are counted and never measured, so a file that loads on one
-//! machine loads on all.
+//! Parsing, interpreting and graph building all charge the same budget before they do their work. Separate limits would
+//! add up, because a hostile file could come close to each of them in turn. Costs are counted rather than timed, so a
+//! file that loads on one machine loads on every machine.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -11,64 +11,71 @@ use lowtide_error::{Result, ensure};
 use lowtide_memory::{Reservation, Workspace};
 use lowtide_os::interrupt;
 
-/// In units of about 8 ns.
+/// The limit on work. One unit of work stands for about 8 ns.
 const MAX_WORK: usize = 1 << 27;
+/// The limit on the memory of the parsed program, the graph and its tables. Weights are not included.
 const MAX_BYTES: usize = 208 << 20;
 
-/// The distance between checkpoints: a fraction of a millisecond, and a few dozen nodes.
+/// How much may be spent between two checkpoints. This is a fraction of a millisecond of work, or the memory of a few
+/// dozen nodes.
 const STRIDE: Spent = Spent { work: 1 << 14, bytes: 32 << 10 };
 
-/// What has been drawn from a [`Budget`].
+/// The work and the memory that have been charged to a [`Budget`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Spent {
     pub work: usize,
     pub bytes: usize,
 }
 
-/// Clones draw on the same budget. Once it is overdrawn, every further request fails.
+/// A running total of work and memory, which fails every request once a limit has been passed.
 ///
-/// Its memory is also reserved in a [`Workspace`], which is how a runtime's limit covers parsing and tracing.
+/// Clones share one total. The memory is also reserved in a [`Workspace`], which is how a runtime's memory limit covers
+/// parsing and tracing.
 #[derive(Clone, Debug, Default)]
 pub struct Budget(Rc<State>);
 
 #[derive(Debug, Default)]
 struct State {
     spent: Cell<Spent>,
-    /// Requests that stay within this need no look at the limits, the workspace or an interrupt.
+    /// While the total stays within this checkpoint, a request succeeds without checking the limits, growing the
+    /// reservation or polling for an interrupt.
     checkpoint: Cell<Spent>,
-    /// The bytes of `spent` that are charged elsewhere.
+    /// The part of `spent.bytes` that an earlier budget has already reserved, and that must not be reserved again.
     inherited: Cell<usize>,
     reservation: RefCell<Reservation>,
 }
 
-/// Memory that goes back to its budget when this is dropped.
+/// Temporary memory that is charged to a [`Budget`], and returned to it when the lease is dropped.
 #[derive(Debug)]
 #[must_use]
 pub struct Lease(Budget, usize);
 
 impl Budget {
+    /// Creates a budget that reserves its memory in `workspace`.
     pub fn within(workspace: &Workspace) -> Self {
         Self(Rc::new(State { reservation: workspace.reserve_nothing().into(), ..State::default() }))
     }
 
+    /// Returns the totals so far.
     pub fn spent(&self) -> Spent {
         self.0.spent.get()
     }
 
-    /// Counts what an earlier budget spent against this one's limits. Its memory has been charged already.
+    /// Counts what an earlier budget spent against this one's limits, without reserving its memory a second time.
     pub fn inherit(&self, earlier: Spent) -> Result<()> {
         self.0.inherited.update(|bytes| bytes + earlier.bytes);
         self.charge(earlier.work, earlier.bytes)
     }
 
-    /// Counts what has already happened. If that was too much, the next request fails.
+    /// Adds work and memory that have already been spent. If they pass a limit, the next request fails.
     #[inline]
     pub fn record(&self, work: usize, bytes: usize) {
         let before = self.spent();
         self.0.spent.set(Spent { work: before.work.saturating_add(work), bytes: before.bytes.saturating_add(bytes) });
     }
 
-    /// Asks for time, and for memory that stays in use.
+    /// Charges work, and memory that will stay in use. It fails if a limit is passed or the thread has been
+    /// interrupted.
     #[inline]
     pub fn charge(&self, work: usize, bytes: usize) -> Result<()> {
         self.record(work, bytes);
@@ -76,30 +83,36 @@ impl Budget {
         if spent.work <= checkpoint.work && spent.bytes <= checkpoint.bytes { Ok(()) } else { self.pass_checkpoint() }
     }
 
+    /// Charges work only.
     #[inline]
     pub fn spend(&self, work: usize) -> Result<()> {
         self.charge(work, 0)
     }
 
+    /// Charges memory only. It stays charged until [`Budget::release`] returns it.
     pub fn hold(&self, bytes: usize) -> Result<()> {
         self.charge(0, bytes)
     }
 
+    /// Returns memory that was charged earlier.
     pub fn release(&self, bytes: usize) {
         self.0.spent.update(|spent| Spent { bytes: spent.bytes.saturating_sub(bytes), ..spent });
     }
 
+    /// Charges memory until the returned lease is dropped.
     pub fn lease(&self, bytes: usize) -> Result<Lease> {
         self.hold(bytes).map(|()| Lease(self.clone(), bytes))
     }
 
-    /// Hands the memory that is still held to whatever outlives the budget.
+    /// Transfers the reservation for the memory that is still charged to an object that outlives the budget, such as
+    /// the graph.
     pub(crate) fn take_reservation(&self) -> Reservation {
         let mut reservation = self.0.reservation.take();
         reservation.shrink(self.spent().bytes.saturating_sub(self.0.inherited.get()));
         reservation
     }
 
+    /// Checks the limits and the interrupt, reserves the memory up to the next checkpoint, and sets that checkpoint.
     #[cold]
     fn pass_checkpoint(&self) -> Result<()> {
         const REMEDY: &str = "It may never end, or be damaged. If it is sound, shorten its loops or split it";
@@ -126,6 +139,7 @@ impl Budget {
 }
 
 impl Lease {
+    /// Charges more memory, which is returned with the rest of the lease.
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
         self.1 = self.1.saturating_add(bytes);
         self.0.hold(bytes)

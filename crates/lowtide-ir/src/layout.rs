@@ -1,10 +1,13 @@
-//! Where the elements of a tensor lie in a buffer. Views change the layout and move nothing.
+//! Strided layouts, which say where the elements of a tensor lie in a buffer.
+//!
+//! Reshaping, permuting, slicing and broadcasting only compute a new layout, and move no data.
 
 use std::ops::Range;
 
-use crate::{Op, Span};
+use crate::op::{Op, Span};
 
-/// Element `index` lies at `offset + Σ index[axis] * strides[axis]`, all counted in elements.
+/// A strided view of a buffer. The element at `index` lies at position `offset + Σ index[axis] * strides[axis]`.
+/// Strides and positions are counted in elements, and a stride may be zero or negative.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub shape: Vec<usize>,
@@ -13,12 +16,12 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Row-major, with no gaps.
+    /// Returns the row-major layout with no gaps.
     pub fn contiguous(shape: &[usize]) -> Self {
         Self::ordered(shape, &(0..shape.len()).collect::<Vec<_>>())
     }
 
-    /// With no gaps, and the axes laid out from outermost to innermost as `order` lists them.
+    /// Returns a layout with no gaps, whose axes are stored from outermost to innermost as `order` lists them.
     pub fn ordered(shape: &[usize], order: &[usize]) -> Self {
         let mut strides = vec![0; shape.len()];
         let mut stride = 1;
@@ -29,15 +32,18 @@ impl Layout {
         Self { shape: shape.to_vec(), strides, offset: 0 }
     }
 
+    /// Returns the number of axes.
     pub fn rank(&self) -> usize {
         self.shape.len()
     }
 
+    /// Returns the number of elements in the view.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
 
-    /// Row-major with no gaps, from any offset. The strides of axes of size 1 do not matter.
+    /// Returns whether the layout is row-major with no gaps. The offset, and the strides of axes of size 1, do not
+    /// matter.
     pub fn is_contiguous(&self) -> bool {
         let mut expected = 1;
         self.shape.iter().zip(&self.strides).rev().all(|(&size, &stride)| {
@@ -47,7 +53,8 @@ impl Layout {
         })
     }
 
-    /// From the lowest position to one past the highest. Empty when there are no elements.
+    /// Returns the range from the lowest position that the view touches to one past the highest. It is empty if there
+    /// are no elements.
     pub fn extent(&self) -> Range<isize> {
         if self.elements() == 0 {
             return self.offset..self.offset;
@@ -56,7 +63,8 @@ impl Layout {
         reaches.fold(self.offset..self.offset + 1, |range, reach| range.start + reach.min(0)..range.end + reach.max(0))
     }
 
-    /// The axes from the longest stride to the shortest. Axes that do not move keep their place.
+    /// Returns the axes sorted from the longest stride to the shortest. Axes of size 1 or stride 0 stay in their
+    /// places.
     pub fn order(&self) -> Vec<usize> {
         let moves = |axis: &usize| self.shape[*axis] > 1 && self.strides[*axis] != 0;
         let mut moving: Vec<usize> = (0..self.rank()).filter(moves).collect();
@@ -65,7 +73,7 @@ impl Layout {
         (0..self.rank()).map(|axis| if moves(&axis) { moving.next().unwrap_or(axis) } else { axis }).collect()
     }
 
-    /// Axis `i` of the result is axis `axes[i]` of this layout.
+    /// Reorders the axes, so that axis `i` of the result is axis `axes[i]` of this layout.
     pub fn permuted(&self, axes: &[usize]) -> Self {
         Self {
             shape: axes.iter().map(|&axis| self.shape[axis]).collect(),
@@ -74,6 +82,7 @@ impl Layout {
         }
     }
 
+    /// Selects the indices of `span` along `axis`.
     pub fn sliced(&self, axis: usize, span: Span) -> Self {
         let mut layout = self.clone();
         if span.len > 0 {
@@ -86,19 +95,21 @@ impl Layout {
         layout
     }
 
-    /// Slices every axis, by one span each.
+    /// Slices every axis, with one span for each.
     pub fn region(&self, spans: impl IntoIterator<Item = Span>) -> Self {
         spans.into_iter().enumerate().fold(self.clone(), |layout, (axis, span)| layout.sliced(axis, span))
     }
 
-    /// Repeats axes of size 1, and adds leading ones, to reach a shape that this one broadcasts to.
+    /// Broadcasts to `shape`, by giving a stride of zero to new leading axes and to axes of size 1. The shapes must be
+    /// compatible.
     pub fn broadcast(&self, shape: &[usize]) -> Self {
         let mut strides = vec![0; shape.len() - self.rank()];
         strides.extend(self.shape.iter().zip(&self.strides).map(|(&size, &stride)| if size == 1 { 0 } else { stride }));
         Self { shape: shape.to_vec(), strides, offset: self.offset }
     }
 
-    /// The same elements in the same row-major order under another shape, if strides can express that.
+    /// Returns a view of the same elements in the same row-major order with another shape, or `None` if strides cannot
+    /// express it.
     pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
         let mut result = Self { offset: self.offset, ..Self::contiguous(shape) };
         if self.is_contiguous() || self.elements() == 0 {
@@ -122,7 +133,7 @@ impl Layout {
         Some(result)
     }
 
-    /// The layout of `op`'s result, if `op` is a view that this layout can express.
+    /// Returns the layout of `op`'s result, or `None` if `op` is not a view or this layout cannot express it.
     pub fn view(&self, op: &Op, result_shape: &[usize]) -> Option<Self> {
         match op {
             Op::Reshape => self.reshaped(result_shape),
@@ -133,7 +144,7 @@ impl Layout {
         }
     }
 
-    /// The position of every element, in row-major order.
+    /// Iterates over the position of every element, in row-major order.
     pub fn positions(&self) -> impl Iterator<Item = usize> + use<> {
         let Self { shape, strides, offset } = self.clone();
         let mut index = vec![0; shape.len()];
@@ -154,8 +165,8 @@ impl Layout {
     }
 }
 
-/// Drops axes of size 1 and merges neighbouring axes wherever all of the layouts, which share a shape, allow it.
-/// At least one axis remains.
+/// Simplifies layouts that share a shape, so that a loop over them needs fewer levels. It drops axes of size 1, and
+/// merges neighbouring axes wherever every layout allows it. At least one axis remains.
 pub fn coalesce(layouts: &mut [&mut Layout]) {
     let shape = layouts[0].shape.clone();
     let mut kept: Vec<(usize, usize)> = Vec::new();
@@ -178,7 +189,7 @@ pub fn coalesce(layouts: &mut [&mut Layout]) {
     }
 }
 
-/// The permutation that undoes `axes`.
+/// Returns the permutation that undoes `axes`.
 pub fn inverse_permutation(axes: &[usize]) -> Vec<usize> {
     let mut inverse = vec![0; axes.len()];
     for (position, &axis) in axes.iter().enumerate() {

@@ -1,7 +1,19 @@
-//! lowtide's intermediate representation: static graphs over a small closed set of operators.
+//! lowtide's intermediate representation (IR): static graphs over a small, closed set of operators.
 //!
-//! Importers add nodes through a [`Builder`], which infers their types and folds constants. [`evaluate`] defines what
-//! each operator means.
+//! Importers add nodes through a [`Builder`], which checks operands, infers types and folds constants. The compiler
+//! turns the resulting [`Graph`] into a plan. [`evaluate`] computes a graph directly, and so defines what each operator
+//! means.
+//!
+//! Each module depends only on those before it in this list, which is also a good order to read them in:
+//!
+//! 1. `types`, `op`, `layout` and `array` define element types, operators, strided layouts and in-memory tensors.
+//! 2. `tree` describes how a model nests its arguments and results.
+//! 3. `reference` implements every operator on arrays.
+//! 4. `fingerprint`, `storage` and `stored` identify and read the bytes of a model file.
+//! 5. `budget` limits the time and memory that a model file can make lowtide spend.
+//! 6. `constant` represents weights as recipes over those bytes.
+//! 7. `graph` holds the nodes, and `builder` creates them.
+//! 8. `evaluate` runs a graph, and `display` prints one.
 
 #![forbid(unsafe_code)]
 
@@ -9,11 +21,14 @@ mod array;
 mod budget;
 mod builder;
 mod constant;
+mod display;
 pub mod evaluate;
+mod fingerprint;
 mod graph;
 mod layout;
 mod op;
 mod pixels;
+mod reference;
 mod storage;
 mod stored;
 mod tree;
@@ -25,7 +40,9 @@ pub use builder::{Activate, Activated, Cell, Recurrence, RecurrentState};
 pub use builder::{
     Builder, ChannelOrder, Coordinates, Image, ImageLayout, Interpolation, MAX_NODES, Operand, PadMode, Rounding,
 };
-pub use constant::{Constant, Stream, fingerprint};
+pub use constant::{Constant, Stream};
+pub use display::WindowText;
+pub use fingerprint::fingerprint;
 pub use graph::{Graph, Node, NodeId};
 pub use half::{bf16, f16};
 pub use layout::{Layout, coalesce, inverse_permutation};

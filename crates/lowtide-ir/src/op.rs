@@ -1,148 +1,130 @@
-//! The closed operator set. Every operator has one result, whose type is kept beside it in the graph.
+//! The closed set of operators that graphs are made of.
 //!
-//! Operands must already agree in element type: promotion belongs to the importers, since frameworks differ in it.
+//! Every operator has one result, whose type is stored in its node. Operands must already agree in element type. Type
+//! promotion is left to the importers, because each framework has its own rules for it.
 
 use std::sync::Arc;
 
-use crate::Scalar;
+use lowtide_error::{Result, ensure};
 
+use crate::types::{DType, Scalar};
+
+/// An operator with its attributes. Where there are several operands, the description lists them in order.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Op {
     /// The graph's input with this index.
     Input(usize),
-    /// The node's [`Constant`](crate::Constant).
+    /// A tensor whose value is the node's [`Constant`](crate::Constant).
     Constant,
 
-    // Elementwise. Operands broadcast by NumPy's rule, and every result is rounded or wrapped to its element type.
+    // Elementwise operators. Their operands broadcast by NumPy's rule, and each result is rounded or wrapped to its
+    // element type.
+    /// Applies a function to each element.
     Unary(UnaryOp),
+    /// Applies a function to each pair of elements.
     Binary(BinaryOp),
-    /// `(condition, if true, if false)`.
+    /// Takes `(condition, if true, if false)`, and chooses each element.
     Select,
-    /// To the result's element type, as [`Scalar::cast`].
+    /// Converts to the result's element type, by the rules of [`Scalar::cast`].
     Cast,
-    /// Gives its operand, which is bool, and fails the call with `message` if any element is false. It runs although
-    /// nothing reads it.
-    Check {
-        message: Arc<str>,
-    },
+    /// Returns its bool operand unchanged, and fails the call with `message` if any element is false. It runs even if
+    /// nothing reads its result.
+    Check { message: Arc<str> },
 
-    // Views.
-    /// To the result's shape, in row-major order.
+    // Views, which only change how elements are indexed.
+    /// Gives the operand the result's shape, preserving the row-major order.
     Reshape,
-    /// To the result's shape.
+    /// Broadcasts the operand to the result's shape.
     Broadcast,
-    /// Axis `i` of the result is axis `axes[i]` of the operand.
+    /// Reorders the axes, so that axis `i` of the result is axis `axes[i]` of the operand.
     Permute(Vec<usize>),
-    Slice {
-        axis: usize,
-        span: Span,
-    },
+    /// Selects the indices of `span` along `axis`.
+    Slice { axis: usize, span: Span },
 
-    // Movement.
-    Concat {
-        axis: usize,
-    },
-    /// Surrounds the operand with `value`: so many elements before and after, on each axis.
-    Pad {
-        amounts: Vec<[usize; 2]>,
-        value: Scalar,
-    },
-    /// `(base, patch)`: `base` with the elements that `spans` select, one span for each axis, replaced by `patch`.
-    Update {
-        spans: Vec<Span>,
-    },
-    /// `(data, indices)`: the shape of `indices` takes the place of `axis`. An index out of range fails the call;
-    /// negative ones count from the end only with `from_end`.
-    Gather {
-        axis: usize,
-        from_end: bool,
-    },
+    // Operators that copy elements.
+    /// Joins any number of operands along `axis`.
+    Concat { axis: usize },
+    /// Surrounds the operand with `value`. `amounts` gives the number of elements before and after, for each axis.
+    Pad { amounts: Vec<[usize; 2]>, value: Scalar },
+    /// Takes `(base, patch)`, and returns `base` with the region that `spans` select, one span for each axis, replaced
+    /// by `patch`.
+    Update { spans: Vec<Span> },
+    /// Takes `(data, indices)`, and looks up the indices along `axis`, whose place in the result is taken by the shape
+    /// of `indices`. An index out of range fails the call. Negative indices count from the end only with `from_end`.
+    Gather { axis: usize, from_end: bool },
 
-    /// Over ascending `axes`, which remain with size 1.
-    Reduce {
-        op: ReduceOp,
-        axes: Vec<usize>,
-    },
-    /// Inclusive running sum.
-    CumSum {
-        axis: usize,
-    },
+    /// Reduces over `axes`, which are in ascending order and remain with size 1.
+    Reduce { op: ReduceOp, axes: Vec<usize> },
+    /// Computes the inclusive running sum along `axis`.
+    CumSum { axis: usize },
 
-    // Kept whole, and f32 only.
-    /// `(input [N, C, H, W], weights [O, C / groups, KH, KW])`, with zero padding.
-    Conv {
-        window: Window,
-        groups: usize,
-        summation: Summation,
-    },
-    /// `(input [N, C, H, W], weights [O, C / groups, KH, KW])`: input pixel `i` adds to output pixel
-    /// `i * stride + tap * dilation - padding before`. The result's shape says where the output ends.
-    ConvTranspose {
-        window: Window,
-        groups: usize,
-    },
-    /// `([.., M, K], [.., K, N])`, with leading axes broadcast.
+    // Layers that have kernels of their own. They compute in f32 only.
+    /// Takes `(input [N, C, H, W], weights [O, C / groups, KH, KW])`, and computes a convolution with zero padding.
+    Conv { window: Window, groups: usize, summation: Summation },
+    /// Takes `(input [N, C, H, W], weights [O, C / groups, KH, KW])`, and computes a transposed convolution. Input
+    /// pixel `i` contributes to output pixel `i * stride + tap * dilation - padding before`. The result's shape
+    /// determines where the output ends.
+    ConvTranspose { window: Window, groups: usize },
+    /// Takes `([.., M, K], [.., K, N])`, and multiplies the matrices. Leading axes broadcast.
     MatMul(Summation),
-    /// Over the last two axes of `[N, C, H, W]`. The result's shape gives the number of windows, so the last may
-    /// reach past the padding.
-    Pool {
-        window: Window,
-        kind: PoolKind,
-    },
-    /// `(input, indices [L, taps] of i32, weights [L, taps])`: along `axis`, element `i` is
-    /// `Σ input[indices[i, t]] * weights[i, t]`, skipping zero weights. Indices are constant and in range. The input
-    /// may also be u8 or u16. Every kind of resizing and adaptive pooling is one of these for each axis.
-    Resample {
-        axis: usize,
-    },
-    Softmax {
-        axis: usize,
-        log: bool,
-    },
-    /// Along `axis`: `(x - mean) / sqrt(variance + epsilon)`, or `x / sqrt(mean(x²) + epsilon)` unless `centered`.
-    Normalize {
-        axis: usize,
-        epsilon: Real,
-        centered: bool,
-    },
-    /// `(query [B, H, Q, D], key [B, H, K, D], value [B, H, K, E])`, and optionally a bias that broadcasts to
-    /// `[B, H, Q, K]`: `softmax(query · keyᵀ * scale + bias) · value`.
+    /// Pools over the last two axes of `[N, C, H, W]`. The result's shape gives the number of windows, so the last
+    /// window may extend past the padding.
+    Pool { window: Window, kind: PoolKind },
+    /// Takes `(input, indices [L, taps] of i32, weights [L, taps])`. Along `axis`, element `i` of the result is
+    /// `Σ input[indices[i, t]] * weights[i, t]`, where terms with a zero weight are skipped.
+    ///
+    /// The indices are constant and in range, and the input may also be u8 or u16. Linear and cubic resizing and
+    /// adaptive average pooling use one of these for each axis.
+    Resample { axis: usize },
+    /// Computes the softmax along `axis`, or its logarithm if `log` is set.
+    Softmax { axis: usize, log: bool },
+    /// Computes `(x - mean) / sqrt(variance + epsilon)` along `axis` if `centered`, and `x / sqrt(mean(x²) + epsilon)`
+    /// otherwise.
+    Normalize { axis: usize, epsilon: Real, centered: bool },
+    /// Takes `(query [B, H, Q, D], key [B, H, K, D], value [B, H, K, E])` and an optional bias that broadcasts to
+    /// `[B, H, Q, K]`. It computes `softmax(query · keyᵀ * scale + bias) · value`.
     Attention(Attention),
 }
 
 impl Op {
+    /// Returns whether each element of the result depends only on the corresponding elements of the operands.
     pub fn is_elementwise(&self) -> bool {
         matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast | Self::Check { .. })
     }
 
+    /// Returns whether this is an [`Op::Check`].
     pub fn is_check(&self) -> bool {
         matches!(self, Self::Check { .. })
     }
 
+    /// Returns whether this is a convolution or matrix product with [`Summation::Exact`].
     pub fn has_exact_sums(&self) -> bool {
         matches!(self, Self::Conv { summation: Summation::Exact, .. } | Self::MatMul(Summation::Exact))
     }
 
+    /// Returns whether the operator only changes how its operand's elements are indexed.
     pub fn is_view(&self) -> bool {
         matches!(self, Self::Reshape | Self::Broadcast | Self::Permute(_) | Self::Slice { .. })
     }
 }
 
-/// What a convolution or a matrix product promises about its sums.
+/// The accuracy that a convolution or a matrix product must give its sums.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Summation {
-    /// They are as accurate as the plan's precision, by any method.
+    /// The sums are as accurate as the plan's precision, and a back end may compute them by any method.
     Rounded,
-    /// They are exact at every precision, given at most [`Summation::EXACT_TERMS`] products of integers from -255 to 255.
+    /// The sums are exact at every precision, provided that each has at most [`Summation::EXACT_TERMS`] products of
+    /// integers from -255 to 255. Quantised operators need this.
     Exact,
 }
 
 impl Summation {
-    /// So many such products stay below 2^24, up to which f32 holds every integer. Their factors fit tf32 and f16.
+    /// The largest number of terms in an exact sum. The total then stays below 2^24, up to which f32 represents every
+    /// integer, and the factors are exact in tf32 and f16.
     pub const EXACT_TERMS: usize = 256;
 }
 
-/// An `f32` attribute that can be hashed.
+/// An `f32` attribute that can be hashed, by its bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Real(pub f32);
 
@@ -152,7 +134,7 @@ impl std::hash::Hash for Real {
     }
 }
 
-/// `len` indices along an axis: `start`, `start + step` and so on.
+/// A selection of `len` indices along an axis: `start`, `start + step` and so on. The step may be negative.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
     pub start: usize,
@@ -161,13 +143,15 @@ pub struct Span {
 }
 
 impl Span {
+    /// Selects `len` consecutive indices from `start`.
     pub fn new(start: usize, len: usize) -> Self {
         Self { start, len, step: 1 }
     }
 
-    /// Python's `start:end:step` on an axis of `size`: negative bounds count from the end, and all are clamped.
-    pub fn python(size: usize, start: Option<i64>, end: Option<i64>, step: i64) -> lowtide_error::Result<Self> {
-        lowtide_error::ensure!(step != 0, Input, "a slice has step 0");
+    /// Resolves Python's `start:end:step` on an axis of `size`. Negative bounds count from the end, and all bounds are
+    /// clamped to the axis.
+    pub fn python(size: usize, start: Option<i64>, end: Option<i64>, step: i64) -> Result<Self> {
+        ensure!(step != 0, Input, "a slice has step 0");
         let size = size as i64;
         let (low, high) = if step > 0 { (0, size) } else { (-1, size - 1) };
         let clamp = |bound: i64| (if bound < 0 { bound + size } else { bound }).clamp(low, high);
@@ -187,13 +171,13 @@ impl Span {
     }
 }
 
-/// How a window moves along one axis.
+/// The geometry of a convolution's or pooling's window along one axis. Each element of the window is called a *tap*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WindowAxis {
     pub size: usize,
     pub stride: usize,
     pub dilation: usize,
-    /// Before and after.
+    /// The number of padding elements before and after the input.
     pub padding: [usize; 2],
 }
 
@@ -201,67 +185,76 @@ impl WindowAxis {
     /// A window of one element that visits every element.
     pub const POINT: Self = Self { size: 1, stride: 1, dilation: 1, padding: [0, 0] };
 
-    /// From the first tap to the last, inclusive.
+    /// Returns the number of input elements from the first tap to the last, inclusive.
     pub fn reach(&self) -> usize {
         (self.size - 1) * self.dilation + 1
     }
 
-    /// The input index that `tap` of window number `position` reads, which may lie in the padding.
+    /// Returns the input index that `tap` reads in the window at output `position`. It is out of range if it lies in
+    /// the padding.
     pub fn source(&self, position: usize, tap: usize) -> isize {
         (position * self.stride + tap * self.dilation) as isize - self.padding[0] as isize
     }
 }
 
-/// Height, then width.
+/// A 2-D window, with the height first and the width second.
 pub type Window = [WindowAxis; 2];
 
+/// How pooling combines the elements of a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PoolKind {
-    /// Ignores the padding. NaN wins; a window with no element gives negative infinity.
+    /// Takes the maximum, ignoring the padding. NaN propagates, and a window with no input element gives negative
+    /// infinity.
     Max,
-    /// Divides by the number of taps inside the input, or with `count_padding` inside the padded input.
+    /// Takes the mean. The divisor is the number of taps inside the input, or inside the padded input with
+    /// `count_padding`.
     Average { count_padding: bool },
 }
 
+/// The attributes of [`Op::Attention`].
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub struct Attention {
+    /// The factor that the products of queries and keys are multiplied by.
     pub scale: Real,
-    /// Query `i` sees keys `0..=i` only.
+    /// If true, query `i` attends only to keys `0..=i`.
     pub causal: bool,
-    /// A query whose scores are all negative infinity gives zeros, not NaN.
+    /// If true, a query whose scores are all negative infinity gives zeros instead of NaN.
     pub zero_masked_rows: bool,
 }
 
+/// How a reduction combines elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ReduceOp {
     Sum,
     Mean,
     Product,
-    /// NaN wins. On bool, "any".
+    /// The maximum. NaN propagates, and on bool it means "any".
     Max,
-    /// NaN wins. On bool, "all".
+    /// The minimum. NaN propagates, and on bool it means "all".
     Min,
-    /// The first such index, as i64, along one axis. NaN wins.
+    /// The index of the first maximum along one axis, as i64. NaN counts as the maximum.
     ArgMax,
+    /// The index of the first minimum along one axis, as i64. NaN counts as the minimum.
     ArgMin,
 }
 
-/// NaN passes through all of these, `Relu` and the hard activations included.
+/// An elementwise function of one operand. NaN propagates through all of them, including `Relu` and the hard
+/// activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum UnaryOp {
-    // Floats and integers.
+    // These are defined on floats and integers.
     Neg,
     Abs,
-    /// -1, 0 or 1.
+    /// Gives -1, 0 or 1.
     Sign,
     Relu,
-    /// Bool and integers: logical or bitwise.
+    /// Logical negation of bool, or bitwise negation of integers.
     Not,
-    // Floats only.
+    // The rest are defined on floats only.
     Floor,
     Ceil,
     Trunc,
-    /// Halves go to the even neighbour.
+    /// Rounds to the nearest integer, with ties to even.
     Round,
     Sqrt,
     Rsqrt,
@@ -273,20 +266,21 @@ pub enum UnaryOp {
     Cos,
     Tanh,
     Erf,
-    /// `1 - erf(x)`, which does not cancel for large `x`.
+    /// Computes `1 - erf(x)` without losing precision for large `x`.
     Erfc,
     Sigmoid,
-    /// `x * sigmoid(x)`.
+    /// Computes `x * sigmoid(x)`.
     Silu,
     Gelu,
     GeluTanh,
-    /// `clamp(x / 6 + 1 / 2, 0, 1)`.
+    /// Computes `clamp(x / 6 + 1 / 2, 0, 1)`.
     HardSigmoid,
-    /// `x * hard_sigmoid(x)`.
+    /// Computes `x * hard_sigmoid(x)`.
     HardSwish,
 }
 
 impl UnaryOp {
+    /// Every unary operator.
     pub const ALL: [Self; 26] = {
         use UnaryOp::*;
         [
@@ -319,58 +313,63 @@ impl UnaryOp {
         ]
     };
 
-    pub fn accepts(self, dtype: crate::DType) -> bool {
+    /// Returns whether the operator is defined on `dtype`.
+    pub fn accepts(self, dtype: DType) -> bool {
         match self {
-            Self::Neg | Self::Abs | Self::Sign | Self::Relu => dtype != crate::DType::Bool,
+            Self::Neg | Self::Abs | Self::Sign | Self::Relu => dtype != DType::Bool,
             Self::Not => !dtype.is_float(),
             _ => dtype.is_float(),
         }
     }
 }
 
+/// An elementwise function of two operands, `a` and `b`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum BinaryOp {
-    // Floats and integers. Integers wrap.
+    // These are defined on floats and integers. Integers wrap on overflow.
     Add,
     Sub,
     Mul,
-    /// Integers are cut towards zero, and a zero divisor fails the call.
+    /// An integer quotient is truncated towards zero, and an integer divisor of zero fails the call.
     Div,
-    /// With the sign of the dividend, as C's `fmod`. A zero integer divisor fails the call.
+    /// The remainder has the sign of the dividend, like C's `fmod`. An integer divisor of zero fails the call.
     Rem,
     /// A negative integer exponent gives 0, unless the base is 1 or -1.
     Pow,
-    // Floats only.
+    // These are defined on floats only.
     Atan2,
-    /// `a` where it is positive, and `a * b` elsewhere.
+    /// Gives `a` where it is positive, and `a * b` elsewhere.
     PRelu,
-    // Any element type. NaN wins in `Min` and `Max`. Comparisons give bool.
+    // These are defined on every element type. NaN propagates through `Min` and `Max`, and comparisons give bool.
     Min,
     Max,
     Equal,
     Less,
     LessEqual,
-    // Bool and integers: logical or bitwise.
+    // These are logical on bool and bitwise on integers.
     And,
     Or,
     Xor,
 }
 
 impl BinaryOp {
+    /// Every binary operator.
     pub const ALL: [Self; 16] = {
         use BinaryOp::*;
         [Add, Sub, Mul, Div, Rem, Pow, Atan2, PRelu, Min, Max, Equal, Less, LessEqual, And, Or, Xor]
     };
 
-    pub fn accepts(self, dtype: crate::DType) -> bool {
+    /// Returns whether the operator is defined on `dtype`.
+    pub fn accepts(self, dtype: DType) -> bool {
         match self {
-            Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Rem | Self::Pow => dtype != crate::DType::Bool,
+            Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Rem | Self::Pow => dtype != DType::Bool,
             Self::Atan2 | Self::PRelu => dtype.is_float(),
             Self::Min | Self::Max | Self::Equal | Self::Less | Self::LessEqual => true,
             Self::And | Self::Or | Self::Xor => !dtype.is_float(),
         }
     }
 
+    /// Returns whether the result is bool whatever the operands are.
     pub fn is_comparison(self) -> bool {
         matches!(self, Self::Equal | Self::Less | Self::LessEqual)
     }

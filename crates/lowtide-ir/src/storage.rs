@@ -1,4 +1,7 @@
-//! Bytes that stay in a model file until they are needed.
+//! Lazy access to the bytes of a model file.
+//!
+//! Importers describe where each tensor lies, and nothing is read until a weight is needed. The runtime implements
+//! [`ByteSource`] for its files, and importers pass around [`Storage`] windows on them.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,48 +10,55 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use lowtide_error::{Result, ensure};
 
-use crate::fingerprint;
+use crate::fingerprint::fingerprint;
 
-/// Random access to bytes that never change: a read gives what the first read gave, or fails.
+/// Random access to bytes that never change. Reading a range again returns the same bytes as before, or fails.
 pub trait ByteSource: Send + Sync {
+    /// Returns the number of bytes.
     fn size(&self) -> u64;
 
-    /// Fills `buffer` from `offset`. [`Storage`] has checked that the range lies inside the source.
+    /// Fills `buffer` with the bytes from `offset`. [`Storage`] has already checked that the range lies inside the
+    /// source.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
-    /// Calls `borrower` with `range`, if all of it is in memory. It must not use this source meanwhile.
+    /// Calls `borrower` with the bytes of `range` if all of them are in memory, and otherwise does nothing. The
+    /// borrower must not use this source during the call.
     fn lend(&self, _range: Range<u64>, _borrower: &mut dyn FnMut(&[u8])) {}
 
-    /// A hint that `range` now lives elsewhere, so a copy in memory may go. It stays readable.
+    /// Hints that `range` has been copied elsewhere, so the source may free its own copy. The range must remain
+    /// readable.
     fn release(&self, _range: Range<u64>) {}
 
-    /// Says that `range`, which the user knows as `name`, should have this checksum. The runtime's files verify it.
+    /// Records that `range` should have this checksum, so that the source can verify it. `name` identifies the range in
+    /// an error.
     fn expect(&self, _range: Range<u64>, _checksum: Checksum, _name: String) -> Result<()> {
         Ok(())
     }
 
-    /// The `size` bytes that `decoder` makes of `range`, if this source can put off decoding them until they are read.
+    /// Returns a source of the `size` bytes that `decoder` produces from `range`, if this source can defer decoding
+    /// until they are read.
     fn decode_later(&self, _range: Range<u64>, _size: u64, _decoder: &dyn Decoder) -> Option<Arc<dyn ByteSource>> {
         None
     }
 }
 
-/// What a file says that some of its bytes add up to.
+/// A checksum that a model file states for some of its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Checksum {
-    /// As in ZIP archives.
+    /// The CRC-32 of ZIP archives.
     Crc32(u32),
-    /// Castagnoli's, as in TensorFlow's checkpoints.
+    /// The Castagnoli CRC of TensorFlow's checkpoints.
     Crc32c(u32),
     Sha1([u8; 20]),
 }
 
-/// Makes a tensor's little-endian bytes, from the first to the last, of what a file holds in another form.
+/// Converts a tensor that a file holds in some other encoding to little-endian elements, sequentially from first to
+/// last.
 pub trait Decoder: Send + Sync {
-    /// Fills `output` with the next bytes, which are whole elements. `input` is the same in every call.
+    /// Fills `output`, which holds a whole number of elements, with the next bytes. `input` is the same in every call.
     fn decode(&mut self, input: &Storage, output: &mut [u8]) -> Result<()>;
 
-    /// A decoder that goes on from the same place.
+    /// Returns an independent decoder that continues from the same position.
     fn fork(&self) -> Box<dyn Decoder>;
 }
 
@@ -69,8 +79,8 @@ impl ByteSource for Vec<u8> {
 
 /// A bounds-checked window on a [`ByteSource`]. Cloning is cheap.
 ///
-/// Weights are shared between plans by the identity of their storage, which is the same each time that a runtime parses
-/// a model's files.
+/// A storage has an identity, which is part of the fingerprint by which plans share weights. It stays the same each
+/// time that a runtime parses the same model's files.
 #[derive(Clone)]
 pub struct Storage {
     source: Arc<dyn ByteSource>,
@@ -80,26 +90,30 @@ pub struct Storage {
 }
 
 impl Storage {
+    /// Covers the whole of `source`, with a new identity.
     pub fn new(source: Arc<dyn ByteSource>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self::with_identity(source, NEXT_ID.fetch_add(1, Ordering::Relaxed).into())
     }
 
-    /// Within one model, sources that are given the same `identity` hold the same bytes.
+    /// Covers the whole of `source`, with a given identity. Within one model, sources with the same identity must hold
+    /// the same bytes.
     pub fn with_identity(source: Arc<dyn ByteSource>, identity: u128) -> Self {
         Self { size: source.size(), source, source_id: identity, start: 0 }
     }
 
+    /// Returns the number of bytes in the window.
     pub fn size(&self) -> u64 {
         self.size
     }
 
-    /// The `size` bytes from `offset`.
+    /// Returns the window of `size` bytes from `offset`, or an error if it reaches outside this one.
     pub fn window(&self, offset: u64, size: u64) -> Result<Self> {
         self.check(offset, size)?;
         Ok(Self { start: self.start + offset, size, ..self.clone() })
     }
 
+    /// Fills `buffer` with the bytes from `offset`, or fails if they reach outside the window.
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.check(offset, buffer.len() as u64)?;
         self.source.read_at(self.start + offset, buffer)
@@ -113,19 +127,20 @@ impl Storage {
         result
     }
 
-    /// Reads the whole window. The caller bounds its size.
+    /// Reads the whole window into memory. The caller must have limited its size.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.size as usize];
         self.read_at(0, &mut bytes)?;
         Ok(bytes)
     }
 
-    /// Has the window verified against `checksum` before a model runs. `name` is what the user knows it as.
+    /// Asks for the window to be verified against `checksum` before the model runs. `name` identifies it in an error.
     pub fn expect(&self, checksum: Checksum, name: String) -> Result<()> {
         self.source.expect(self.start..self.start + self.size, checksum, name)
     }
 
-    /// The `size` bytes that `decoder` makes of the window. The runtime's files decode them only when they are read.
+    /// Returns the `size` bytes that `decoder` produces from the window. The runtime's files defer the decoding until
+    /// the bytes are read.
     pub fn decoded(&self, size: u64, decoder: &mut dyn Decoder) -> Result<Self> {
         match self.source.decode_later(self.start..self.start + self.size, size, decoder) {
             Some(source) => Ok(Self::with_identity(source, fingerprint(&(self.identity(), self.size, size)))),
@@ -133,7 +148,7 @@ impl Storage {
         }
     }
 
-    /// The same bytes, in memory. The caller bounds `size`.
+    /// Decodes the window into memory immediately. The caller must have limited `size`.
     pub fn decode_now(&self, size: u64, decoder: &mut dyn Decoder) -> Result<Vec<u8>> {
         const PIECE_BYTES: usize = 256 << 10;
         let mut bytes = vec![0; size as usize];

@@ -1,6 +1,6 @@
-//! The nesting of a model's arguments and results.
+//! The nested structure of a model's arguments and results, like a pytree in PyTorch or JAX.
 
-/// Tensors of type `T` and plain values, nested as the source program nests them.
+/// Tensors of type `T` and plain values, nested in tuples, lists and dicts as the source program nests them.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Tree<T> {
     Tensor(T),
@@ -11,12 +11,13 @@ pub enum Tree<T> {
     Str(String),
     Tuple(Vec<Tree<T>>),
     List(Vec<Tree<T>>),
-    /// Keys and values in insertion order. Keys are plain values, never tensors.
+    /// Key and value pairs in insertion order. Keys are plain values, never tensors.
     Dict(Vec<(Tree<T>, Tree<T>)>),
 }
 
 impl<T> Tree<T> {
-    /// The same nesting around other tensors. Tensors are visited in the order of [`Tree::tensors`].
+    /// Converts each tensor and preserves the nesting, stopping at the first error. Tensors are visited in the order of
+    /// [`Tree::tensors`].
     pub fn try_map<'a, U, E>(&'a self, convert: &mut impl FnMut(&'a T) -> Result<U, E>) -> Result<Tree<U>, E> {
         Ok(match self {
             Self::Tensor(tensor) => Tree::Tensor(convert(tensor)?),
@@ -38,6 +39,7 @@ impl<T> Tree<T> {
         })
     }
 
+    /// Converts each tensor and preserves the nesting.
     pub fn map<'a, U>(&'a self, mut convert: impl FnMut(&'a T) -> U) -> Tree<U> {
         let Ok(tree) = self.try_map(&mut |tensor| Ok::<_, std::convert::Infallible>(convert(tensor)));
         tree
@@ -56,14 +58,14 @@ impl<T> Tree<T> {
         }
     }
 
-    /// Every tensor, depth first.
+    /// Returns every tensor, depth first.
     pub fn tensors(&self) -> Vec<&T> {
         let mut found = Vec::new();
         self.for_each(&mut |tensor| found.push(tensor));
         found
     }
 
-    /// The tensor, if this is a bare one.
+    /// Returns the tensor if the tree is a single tensor.
     pub fn tensor(&self) -> Option<&T> {
         match self {
             Self::Tensor(tensor) => Some(tensor),
@@ -71,7 +73,7 @@ impl<T> Tree<T> {
         }
     }
 
-    /// The entry of a dict under a string key.
+    /// Looks up a string key, if the tree is a dict.
     pub fn get(&self, name: &str) -> Option<&Self> {
         let Self::Dict(entries) = self else { return None };
         entries.iter().find(|(key, _)| matches!(key, Self::Str(key) if key == name)).map(|(_, value)| value)

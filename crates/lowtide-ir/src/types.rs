@@ -1,4 +1,4 @@
-//! Element types, single elements, and the type of a tensor.
+//! Element types, scalar values, tensor types and the rules for shapes.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -8,10 +8,13 @@ use lowtide_error::{Result, ensure};
 /// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 12;
 
-/// The most elements that a tensor may have. Far beyond any memory, it keeps all index arithmetic from overflowing.
+/// The most elements that a tensor may have. The limit is far beyond any real memory, and keeps all index arithmetic
+/// from overflowing.
 pub const MAX_ELEMENTS: usize = 1 << 44;
 
-/// An element type. `Bool` is one byte: zero is false and anything else is true; results hold 0 or 1.
+/// The type of a tensor's elements.
+///
+/// A `Bool` takes one byte. In inputs, any value other than zero is true. Results hold only 0 and 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
     Bool,
@@ -29,12 +32,13 @@ pub enum DType {
 }
 
 impl DType {
+    /// Every element type.
     pub const ALL: [Self; 12] = {
         use DType::*;
         [Bool, U8, I8, U16, I16, U32, I32, I64, F16, BF16, F32, F64]
     };
 
-    /// Bytes in one element.
+    /// Returns the size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
             Self::Bool | Self::U8 | Self::I8 => 1,
@@ -44,14 +48,17 @@ impl DType {
         }
     }
 
+    /// Returns whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
+    /// Returns whether this is an integer type, which `Bool` is not.
     pub const fn is_integer(self) -> bool {
         !self.is_float() && !matches!(self, Self::Bool)
     }
 
+    /// Returns the name that users see, such as `f32`.
     pub const fn name(self) -> &'static str {
         ["bool", "u8", "i8", "u16", "i16", "u32", "i32", "i64", "f16", "bf16", "f32", "f64"][self as usize]
     }
@@ -63,7 +70,7 @@ impl fmt::Display for DType {
     }
 }
 
-/// One element, in the widest type of its class.
+/// The value of one element, widened to the largest type of its class.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scalar {
     Bool(bool),
@@ -72,6 +79,7 @@ pub enum Scalar {
 }
 
 impl Scalar {
+    /// Converts to the nearest `f64`. True becomes 1.
     pub fn to_f64(self) -> f64 {
         match self {
             Self::Bool(value) => f64::from(u8::from(value)),
@@ -80,7 +88,7 @@ impl Scalar {
         }
     }
 
-    /// Floats are cut towards zero and saturate; NaN becomes 0.
+    /// Converts to `i64`. Floats are truncated towards zero and saturate, and NaN becomes 0.
     pub fn to_i64(self) -> i64 {
         match self {
             Self::Bool(value) => i64::from(value),
@@ -89,11 +97,13 @@ impl Scalar {
         }
     }
 
+    /// Returns whether the value is not zero.
     pub fn to_bool(self) -> bool {
         self.to_f64() != 0.0
     }
 
-    /// The value that `dtype` holds for this one. Floats round to nearest; integers go through `i64` and wrap.
+    /// Returns this value as an element of `dtype` would hold it. Float types round to nearest. Integer types convert
+    /// through `i64` and then wrap.
     pub fn cast(self, dtype: DType) -> Self {
         match dtype {
             DType::Bool => Self::Bool(self.to_bool()),
@@ -112,7 +122,7 @@ impl Scalar {
     }
 }
 
-/// Hashes the bits, so that structurally equal operators share a fingerprint.
+/// Hashes the value's bits, so that operators with identical attributes have the same fingerprint.
 impl Hash for Scalar {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match *self {
@@ -150,7 +160,7 @@ pub struct TensorType {
 }
 
 impl TensorType {
-    /// Refuses shapes beyond [`MAX_RANK`] and [`MAX_ELEMENTS`].
+    /// Creates a type, or fails if the shape exceeds [`MAX_RANK`] or [`MAX_ELEMENTS`].
     pub fn new(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Self> {
         let shape = shape.into();
         ensure!(shape.len() <= MAX_RANK, Unsupported, "a tensor has {} axes; the limit is {MAX_RANK}", shape.len());
@@ -164,14 +174,17 @@ impl TensorType {
         Ok(Self { dtype, shape })
     }
 
+    /// Returns the number of axes.
     pub fn rank(&self) -> usize {
         self.shape.len()
     }
 
+    /// Returns the number of elements.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
 
+    /// Returns the size of a dense tensor of this type.
     pub fn bytes(&self) -> usize {
         self.elements() * self.dtype.size()
     }
@@ -183,7 +196,7 @@ impl fmt::Display for TensorType {
     }
 }
 
-/// Prints a shape as users type it: `1x3x112x112`.
+/// Prints a shape the way users type it, such as `1x3x112x112`.
 pub struct ShapeText<'a>(pub &'a [usize]);
 
 impl fmt::Display for ShapeText<'_> {
@@ -194,7 +207,7 @@ impl fmt::Display for ShapeText<'_> {
     }
 }
 
-/// The shape that two shapes broadcast to, by NumPy's rule.
+/// Returns the shape that two shapes broadcast to by NumPy's rule, or an error if they are incompatible.
 pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = long.to_vec();
@@ -213,7 +226,7 @@ pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     Ok(shape)
 }
 
-/// Resolves an axis that may count from the end.
+/// Converts an axis that may be negative, counting from the end, to an index below `rank`.
 pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
     let resolved = if axis < 0 { axis + rank as i64 } else { axis };
     ensure!((0..rank as i64).contains(&resolved), Input, "axis {axis} does not exist in a tensor with {rank} axes");

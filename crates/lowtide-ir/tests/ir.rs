@@ -1,14 +1,14 @@
-//! Layouts, constants and the builder's limits. What operators compute is tested against the frameworks, through the
-//! importers.
+//! Tests layouts, constants, the builder's limits and the text form of a graph. What operators compute is tested
+//! against the frameworks, through the importers.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use lowtide_error::{ErrorKind, Result};
-use lowtide_ir::{Builder, ByteSource, Constant, DType, Layout, ReduceOp, Scalar, Span, Storage};
+use lowtide_ir::{Builder, ByteSource, Constant, DType, Layout, ReduceOp, Scalar, Span, Storage, TensorType};
 use proptest::prelude::*;
 
-/// A permuted, strided and possibly reversed view of a buffer of 4 axes.
+/// Generates a permuted, strided and possibly reversed view of a buffer with four axes.
 fn views(longest: usize) -> impl Strategy<Value = Layout> {
     let axis = (1..=longest, prop_oneof![Just(1), Just(1), -2..=2i64].prop_filter("a step moves", |step| *step != 0));
     (prop::array::uniform4(axis), Just(vec![0, 1, 2, 3]).prop_shuffle()).prop_map(|(axes, order)| {
@@ -51,9 +51,10 @@ fn a_view_outside_its_storage_is_refused() {
     }
 }
 
-struct Watched(Vec<u8>, AtomicUsize);
+/// A source that counts the bytes that are read from it.
+struct CountingSource(Vec<u8>, AtomicUsize);
 
-impl ByteSource for Watched {
+impl ByteSource for CountingSource {
     fn size(&self) -> u64 {
         self.0.size()
     }
@@ -66,7 +67,7 @@ impl ByteSource for Watched {
 
 #[test]
 fn folding_reads_nothing_until_asked_and_shared_parts_once() -> Result<()> {
-    let file = Arc::new(Watched(counting(100), AtomicUsize::new(0)));
+    let file = Arc::new(CountingSource(counting(100), AtomicUsize::new(0)));
     let mut builder = Builder::new();
     let mut x = builder.constant(Constant::stored(Storage::new(file.clone()), DType::I32, Layout::contiguous(&[100]))?);
     for _ in 0..20 {
@@ -124,5 +125,22 @@ fn statistics_are_right_where_the_mean_is_rounded_and_squares_leave_f32() -> Res
     assert_eq!(statistics(f32::MAX, f32::MAX)?, [0.0, 0.0]);
     assert_eq!(statistics(-1e30, 1e30)?, [f64::INFINITY, 1e30f32.into()]);
     assert_eq!(statistics(-1e-30, 1e-30)?, [0.0, 1e-30f32.into()]);
+    Ok(())
+}
+
+#[test]
+fn names_from_a_file_are_printed_as_inert_text() -> Result<()> {
+    let mut builder = Builder::new();
+    builder.set_origin("a\n%9: \"b\"\x1b[2J\u{202e}");
+    let condition = builder.input(TensorType::new(DType::Bool, [2])?);
+    builder.set_origin("");
+    builder.check(condition, "one\rtwo")?;
+    let text = builder.finish(vec![condition]).to_string();
+    let expected = [
+        r#"%0: 2:bool = Input(0) from "a\n%9: \"b\"\u{1b}[2J\u{202e}""#,
+        r#"%1: 2:bool = Check(%0) message="one\rtwo""#,
+        "return %0",
+    ];
+    assert_eq!(text, expected.join("\n"));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A constant that is read as a stream equals the same constant computed whole, and takes little memory.
+//! Tests that streaming a constant gives the same value as computing it whole, and takes little memory.
 
 use lowtide_error::Result;
 use lowtide_ir::{Builder, Constant, DType, Layout, NodeId, PadMode, ReduceOp, Scalar, Span, Stream, UnaryOp};
@@ -24,7 +24,7 @@ fn flattened_and_transposed(b: &mut Builder, x: NodeId) -> Result<NodeId> {
     b.transpose(matrix, 0, 1)
 }
 
-/// Each with the most MiB that it may reserve. The constant itself has 4.7.
+/// Each recipe has a name and the most MiB that streaming it may reserve. The constant itself takes 4.7 MiB.
 const RECIPES: [(&str, usize, Recipe); 14] = [
     ("as stored", 1, |_, x| Ok(x)),
     ("transposed", 2, |b, x| b.transpose(x, 0, 1)),
@@ -61,7 +61,7 @@ const RECIPES: [(&str, usize, Recipe); 14] = [
         let indices = b.cast(x, DType::I32)?;
         b.gather(table, indices, 0, true)
     }),
-    // Every slab of rows depends on all that come before it, so there are few slabs, and they are large.
+    // Every slab of rows depends on all the rows before it, so the stream uses a few large slabs.
     ("summed down its columns", 7, |b, x| b.cumsum(x, 0)),
 ];
 
@@ -70,7 +70,7 @@ fn workspace() -> Workspace {
 }
 
 #[test]
-fn a_stream_gives_the_whole_value_within_what_its_rehearsal_reserved() {
+fn a_stream_gives_the_whole_value_within_what_its_dry_run_reserved() {
     let elements = (0..ROWS * COLUMNS).map(|at| (at * 37 % 101) as f32 / 4.0 - 12.0);
     let file: Vec<u8> = elements.flat_map(f32::to_le_bytes).collect();
     let stored = Constant::stored(file.into(), DType::F32, Layout::contiguous(&[ROWS, COLUMNS])).unwrap();
@@ -79,15 +79,15 @@ fn a_stream_gives_the_whole_value_within_what_its_rehearsal_reserved() {
         let x = builder.constant(stored.clone());
         let result = recipe(&mut builder, x).unwrap();
         let constant = builder.node(result).constant.clone().unwrap();
-        let (expected, rehearsed, used) = (constant.read().unwrap(), workspace(), workspace());
+        let (expected, predicted, used) = (constant.read().unwrap(), workspace(), workspace());
 
-        drop(Stream::rehearse(&constant, &rehearsed).unwrap());
+        drop(Stream::dry_run(&constant, &predicted).unwrap());
         let (mut stream, mut got) = (Stream::new(&constant, &used).unwrap(), vec![0f32; expected.ty().elements()]);
         got.chunks_mut(70_001).for_each(|part| stream.read(bytemuck::cast_slice_mut(part)).unwrap());
 
         let is_close = |(got, expected): (&f32, &f32)| (got - expected).abs() <= 3e-7 * expected.abs();
         assert!(got.iter().zip(expected.as_slice()).all(is_close), "{name}");
-        assert_eq!(used.peak(), rehearsed.peak(), "{name}");
+        assert_eq!(used.peak(), predicted.peak(), "{name}");
         assert!(used.peak() <= most * MIB, "{name} took {} bytes", used.peak());
     }
 }

@@ -1,12 +1,12 @@
-//! Attention, whole and spelled out.
+//! Cases for attention, both as one operator and written out as products and a softmax.
 
 use lowtide_error::Result;
 use lowtide_ir::{Attention, DType, NodeId, Real, ShapeText, Span, UnaryOp};
 
 use super::{Cases, cycled};
-use crate::Net;
+use crate::case::Net;
 
-/// Batch, heads, queries, keys, the width of a query, and the width of a value.
+/// The batch size, the numbers of heads, queries and keys, the width of a query, and the width of a value.
 type Sizes = [usize; 6];
 
 const SIZES: [Sizes; 13] = [
@@ -47,7 +47,8 @@ pub fn add(cases: &mut Cases) {
             ])
         });
     }
-    // Between other steps, a GPU keeps the result in its own type and alignment.
+    // A GPU stores an intermediate result with its own element type and alignment, unlike an output. These cases
+    // therefore put another operator after the attention.
     for sizes @ [_, heads, queries, keys, depth, _] in INNER_SIZES {
         cases.many(format!("attention/inner_{}", ShapeText(&sizes)), move |net| {
             let operands = operands(net, sizes);
@@ -81,7 +82,7 @@ fn add_masks(cases: &mut Cases) {
     const MASKED: f64 = f64::NEG_INFINITY;
     for (name, hidden) in [("infinity", MASKED), ("the_lowest_float", f32::MIN.into())] {
         cases.one(format!("attention/padding_masked_by_{name}"), move |net| {
-            // Whole leading blocks of keys are hidden, which a running maximum must survive.
+            // Whole leading blocks of keys are masked, which the running maximum of an online softmax must survive.
             let mask: Vec<f64> = (0..600).map(|at| if (270..500).contains(&at) { 0.0 } else { hidden }).collect();
             let (operands, bias) = (operands(net, [2, 2, 19, 300, 32, 32]), cycled(DType::F32, &[2, 1, 1, 300], &mask));
             let bias = net.given(bias);
@@ -110,7 +111,8 @@ fn add_masks(cases: &mut Cases) {
     });
 }
 
-/// Heads cut from one projection, attended, joined and projected again.
+/// Builds a transformer's attention block, in which the heads are sliced from one projection, and are joined and
+/// projected again afterwards.
 fn block(net: &mut Net, spelled_out: bool) -> Result<NodeId> {
     let x = net.floats(&[2, 23, 96]);
     let normed = net.normalize(x, 2, 1e-5, true)?;

@@ -1,12 +1,12 @@
-//! Checks, which must fail the call although no output reads them.
+//! Cases for run-time checks, which must fail the call even though no output reads them.
 
 use lowtide_error::Result;
 use lowtide_ir::{BinaryOp, DType, NodeId, Span, UnaryOp};
 
 use super::{Cases, cycled};
-use crate::Net;
+use crate::case::Net;
 
-/// An input of floats near 1, whose faulty contents have `value` at one row-major position.
+/// Adds an input of random floats, whose faulty version has `value` at the row-major position `at`.
 fn with_fault(net: &mut Net, shape: &[usize], at: usize, value: f64) -> NodeId {
     let sound = net.uniform(DType::F32, shape, -2.0, 2.0);
     let mut faulty = sound.clone();

@@ -1,10 +1,11 @@
-//! Convolutions of every geometry.
+//! Cases for ordinary and transposed convolutions, over many combinations of size, stride, dilation, padding and
+//! groups.
 
 use lowtide_error::Result;
 use lowtide_ir::{DType, NodeId, WindowAxis};
 
 use super::{Cases, window};
-use crate::Net;
+use crate::case::Net;
 
 const fn dilated(size: usize, stride: usize, padding: usize, dilation: usize) -> WindowAxis {
     WindowAxis { dilation, ..window(size, stride, padding) }
@@ -14,7 +15,7 @@ const fn uneven(size: usize, stride: usize, before: usize, after: usize) -> Wind
     WindowAxis { padding: [before, after], ..window(size, stride, 0) }
 }
 
-/// Name, input shape, output channels, window and groups.
+/// A layer's name, input shape, number of output channels, window and number of groups.
 type Layer = (&'static str, &'static [usize], usize, &'static [WindowAxis], usize);
 
 const LAYERS: &[Layer] = &[
@@ -72,7 +73,7 @@ const LAYERS: &[Layer] = &[
     ("layer_expand", &[4, 64, 24, 24], 256, &[window(1, 1, 0); 2], 1),
 ];
 
-/// Each with its output padding.
+/// The transposed convolutions, each with its output padding.
 const TRANSPOSED: &[(Layer, usize)] = &[
     (("2x2", &[1, 32, 6, 7], 16, &[window(2, 2, 0); 2], 1), 0),
     (("aligned", &[3, 16, 5, 6], 72, &[window(3, 2, 1); 2], 1), 0),

@@ -1,13 +1,14 @@
-//! Unary and binary operators, casts and broadcasts.
+//! Cases for unary and binary operators, casts and broadcasts, with special values such as NaN, infinity and the
+//! integer limits.
 
 use lowtide_error::Result;
 use lowtide_ir::{Array, BinaryOp, DType, NodeId, Scalar, ShapeText, UnaryOp};
 
 use super::{Cases, cycled};
-use crate::Net;
+use crate::case::Net;
 use crate::compare::Bound;
 
-/// Functions that cross zero by cancelling, such as GELU, are only accurate in absolute terms there.
+/// Functions such as GELU approach zero by cancellation, so near zero only their absolute error is bounded.
 const POINTWISE: Bound = Bound::Pointwise(0.1);
 
 const MAGNITUDES: [f64; 16] =
@@ -15,7 +16,8 @@ const MAGNITUDES: [f64; 16] =
 
 const INTEGERS: [i64; 13] = [0, 1, 2, 3, 7, 127, 128, 255, 32768, 65535, 1 << 31, (1 << 53) + 1, i64::MAX];
 
-/// Types that get every operator. The rest share code with one of these, and get the operators that differ.
+/// These types are tested with every operator. Each other type shares its code with one of them, and is tested only
+/// with the operators that could differ.
 const CLASSES: [DType; 7] = [DType::F32, DType::F16, DType::F64, DType::I64, DType::I32, DType::U8, DType::Bool];
 
 fn special_values(dtype: DType) -> Vec<Scalar> {
@@ -26,7 +28,8 @@ fn special_values(dtype: DType) -> Vec<Scalar> {
     }
 }
 
-/// Special values, and then enough ordinary ones to reach both the body and the tail of a vector loop.
+/// Adds an input that starts with the special values, followed by enough ordinary ones to reach both the body and the
+/// tail of a vector loop.
 fn special_input(net: &mut Net, dtype: DType) -> NodeId {
     let mut values = net.uniform(dtype, &[203], -8.0, 8.0);
     special_values(dtype).into_iter().enumerate().for_each(|(at, value)| values.set(at, value));
@@ -77,9 +80,11 @@ pub fn add(cases: &mut Cases) {
     add_chains(cases);
 }
 
-/// Errors are relative here, however small the result, so that nothing may overflow or vanish on the way to it.
+/// Adds cases at the ends of f32's range. Their errors are relative however small the result is, so no intermediate
+/// value may overflow or underflow.
 fn add_extremes(cases: &mut Cases) {
-    // A hundred steps among the subnormal numbers, once it is multiplied by the tolerance.
+    // Multiplied by the tolerance, this floor allows about a hundred units in the last place among the subnormal
+    // numbers.
     const RELATIVE: Bound = Bound::Pointwise(1.5e-38);
     fn extremes(magnitudes: &[f64]) -> Vec<f64> {
         let ends = [0.0, 1e-45, 3e-39, f32::MIN_POSITIVE.into(), 1e-30, 1e20, f32::MAX.into(), f64::INFINITY];
@@ -92,7 +97,8 @@ fn add_extremes(cases: &mut Cases) {
         let is_wanted = |op: &UnaryOp| op.accepts(DType::F32) && !matches!(op, UnaryOp::Gelu | UnaryOp::GeluTanh);
         UnaryOp::ALL.into_iter().filter(is_wanted).map(|op| net.unary(op, x)).collect()
     });
-    // Far out, GELU is good to 4e-4 of its own size, so its logarithm is compared, and with the tolerance of f16.
+    // In its negative tail, GELU has a relative error of up to 4e-4. Its logarithm is therefore compared, with the
+    // tolerance of f16.
     cases.many("extremes/gelu", |net| {
         net.bound = Bound::Pointwise(1e-3);
         let values = extremes(&[1e-10, 0.5, 4.0, 5.5, 7.0, 9.0, 10.0, 20.0, 1e10]);
@@ -115,7 +121,7 @@ fn add_extremes(cases: &mut Cases) {
     });
 }
 
-/// Every pair of special values.
+/// Applies binary operators to every pair of special values.
 fn binary_table(net: &mut Net, dtype: DType, every_op: bool) -> Result<Vec<NodeId>> {
     net.bound = Bound::Pointwise(1e-3);
     let values = special_values(dtype);
@@ -162,7 +168,7 @@ fn add_broadcasts(cases: &mut Cases) {
     });
 }
 
-/// Programs of several operators, which are fused or split.
+/// Adds chains of several operators, which the compiler fuses into one kernel or splits among several.
 fn add_chains(cases: &mut Cases) {
     cases.one("chain/longer_than_one_kernel", |net| {
         net.bound = Bound::Deep;

@@ -1,12 +1,13 @@
-//! What follows a convolution or a linear layer, and may be fused into it.
+//! Cases for epilogues: the bias, batch norm, residual and activation that follow a convolution or a linear layer, and
+//! that the compiler may fuse into it.
 
 use lowtide_error::Result;
 use lowtide_ir::{BinaryOp, NodeId, PoolKind, ReduceOp, Span, UnaryOp};
 
 use super::{Cases, window};
-use crate::Net;
+use crate::case::Net;
 
-/// Takes a tensor and its channel axis.
+/// Adds an activation to a tensor, given the tensor's channel axis.
 type Activation = fn(&mut Net, NodeId, usize) -> Result<NodeId>;
 
 pub const ACTIVATIONS: [(&str, Activation); 12] = [
@@ -27,7 +28,8 @@ pub const ACTIVATIONS: [(&str, Activation); 12] = [
     ("hard_swish", |net, x, _| net.unary(UnaryOp::HardSwish, x)),
 ];
 
-/// Back ends have separate code for each of these. It gives a new layer on a new input, and the channel axis.
+/// Adds a layer on a new input, and returns its result and its channel axis. Back ends have separate epilogue code for
+/// each kind of layer below.
 type Layer = fn(&mut Net) -> Result<(NodeId, usize)>;
 
 const LAYERS: [(&str, Layer); 4] = [
@@ -67,12 +69,12 @@ pub fn add(cases: &mut Cases) {
             activate(net, y, 1)
         });
     }
-    add_traps(cases);
+    add_near_misses(cases);
     add_blocks(cases);
 }
 
-/// Patterns that look like an epilogue, and need care.
-fn add_traps(cases: &mut Cases) {
+/// Adds patterns that resemble an epilogue, but would give wrong results if they were fused naively.
+fn add_near_misses(cases: &mut Cases) {
     cases.many("epilogue/residual_from_an_input", |net| {
         let (x, other) = (net.floats(&[2, 16, 6, 6]), net.floats(&[2, 6, 6, 16]));
         let (first, second) = (net.same_conv(x, 16, 3)?, net.same_conv(x, 16, 1)?);
@@ -120,7 +122,7 @@ fn add_traps(cases: &mut Cases) {
     });
 }
 
-/// The blocks of well-known networks.
+/// Adds the building blocks of well-known networks.
 fn add_blocks(cases: &mut Cases) {
     cases.one("block/dense", |net| {
         let x = net.floats(&[1, 8, 6, 6]);

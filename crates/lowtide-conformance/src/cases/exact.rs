@@ -1,12 +1,14 @@
-//! Products of bytes, whose sums must be exact at every precision. Each reaches nearly 2^24, or has terms of both signs.
+//! Cases for products of 8-bit integers, whose sums must be exact at every precision.
+//!
+//! Each sum either comes close to 2^24, where f32 stops being exact, or has terms of both signs that cancel.
 
 use lowtide_error::Result;
 use lowtide_ir::{DType, NodeId, PadMode, Scalar, Summation, WindowAxis};
 
 use super::{Cases, window};
-use crate::Net;
+use crate::case::Net;
 
-/// Name, input shape, filter shape and groups.
+/// Each layer's name, input shape, filter shape and number of groups.
 const LAYERS: [(&str, &[usize], &[usize], usize); 6] = [
     ("3x3", &[1, 28, 28, 28], &[32, 28, 3, 3], 1),
     ("pointwise", &[2, 256, 9, 9], &[64, 256, 1, 1], 1),
@@ -48,7 +50,7 @@ fn convolve(net: &mut Net, x: NodeId, filter: NodeId, axes: &[WindowAxis], group
     net.cast(sums, DType::I32)
 }
 
-/// Integers from `low` to 255, as f32.
+/// Adds an input of integers from `low` to 255, cast to f32.
 fn variable(net: &mut Net, shape: &[usize], low: f64) -> Result<NodeId> {
     let values = net.uniform(DType::I16, shape, low, 256.0);
     let x = net.given(values);

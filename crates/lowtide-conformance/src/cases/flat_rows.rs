@@ -1,13 +1,17 @@
-//! Normalisation and statistics where the mean is all or nearly all of a row, and where one element is.
+//! Cases for normalisation and statistics on ill-conditioned rows.
+//!
+//! In a constant or nearly constant row, the rounding error of the mean is as large as the deviations. In a row with
+//! one outlier, that element dominates the variance.
 
 use lowtide_error::Result;
 use lowtide_ir::{Array, DType, NodeId, ReduceOp, Scalar, TensorType, UnaryOp};
 
 use super::Cases;
-use crate::Net;
+use crate::case::Net;
 use crate::compare::Bound;
 
-/// Rows and their length: many short ones, each length of register and team, and more than is summed at once.
+/// The number of rows and their length. They cover many short rows, the lengths at which a back end changes how many
+/// registers or threads share a row, and rows too long to be summed in one block.
 const SHAPES: [[usize; 2]; 7] = [[70, 3], [70, 12], [14, 49], [14, 200], [14, 768], [7, 1027], [7, 20_012]];
 
 const LEVELS: [f32; 7] = [3.3, 114.3, -1234.567, 0.1, 7.7e-12, 16_777_215.0, -9.87e11];
@@ -19,7 +23,8 @@ pub fn add(cases: &mut Cases) {
             let x = rows(net, shape, |row, _| if row == 6 { f32::MAX } else { LEVELS[row % 7] })?;
             statistics(net, x)
         });
-        // Rows differ in how many elements are one step from the rest, from a single one to half of them.
+        // Some elements are one unit in the last place above the rest. Depending on the row, that is a single element,
+        // a seventh of them or half of them.
         cases.many(format!("flat/one_step_apart_{len}"), move |net| {
             net.bound = Bound::Pointwise(0.1);
             let level =
@@ -62,14 +67,15 @@ pub fn add(cases: &mut Cases) {
     });
 }
 
-/// A matrix in the arena, where a back end may count on its alignment.
+/// Adds a matrix that is computed by a negation, so that it lies in the arena, where a back end may rely on its
+/// alignment.
 fn rows(net: &mut Net, shape: [usize; 2], element: impl Fn(usize, usize) -> f32) -> Result<NodeId> {
     let negated = |at: usize| Scalar::Float((-element(at / shape[1], at % shape[1])).into());
     let x = net.given(Array::from_fn(TensorType::new(DType::F32, shape)?, negated));
     net.unary(UnaryOp::Neg, x)
 }
 
-/// Along the rows, and along the columns of a transposed copy.
+/// Adds the statistics along the rows of `x`, and along the columns of a transposed copy.
 fn statistics(net: &mut Net, x: NodeId) -> Result<Vec<NodeId>> {
     let (normal, [count, len]) = (net.normalize(x, 1, 1e-12, true)?, [net.shape(x)[0], net.shape(x)[1]]);
     let columns = net.transpose(x, 0, 1)?;

@@ -1,15 +1,16 @@
-//! A convolution's output depends on its own window only, whatever lies beside it.
+//! Cases that check that each output of a convolution depends only on its own window.
 //!
-//! The layers are large enough for Winograd's method, which mixes neighbouring windows.
+//! Winograd's method mixes neighbouring windows, so a huge value or a NaN could spoil outputs that do not cover it. The
+//! layers are large enough for a back end to choose that method.
 
 use lowtide_error::Result;
 use lowtide_ir::{DType, NodeId, Scalar, UnaryOp, WindowAxis};
 
 use super::{Cases, window};
-use crate::Net;
+use crate::case::Net;
 use crate::compare::Bound;
 
-/// Name, input shape, output channels, dilation and groups.
+/// A layer's name, input shape, number of output channels, dilation and number of groups.
 type Layer = (&'static str, [usize; 4], usize, usize, usize);
 
 const LAYERS: [Layer; 5] = [
@@ -22,7 +23,7 @@ const LAYERS: [Layer; 5] = [
 
 pub fn add(cases: &mut Cases) {
     for layer @ (name, ..) in LAYERS {
-        // The marks fall on every place in a patch, in one channel or in all.
+        // The outliers (marks) fall on every position within a Winograd tile, in one channel or in all of them.
         cases.one(format!("locality/beside_marks_{name}"), move |net| {
             let marks = [-9999.0, 1e6, 1e20, f64::INFINITY, 3000.0, f64::NAN, 1e12];
             let is_marked = |pixel: usize| pixel % 53 == 5;
@@ -70,7 +71,7 @@ pub fn add(cases: &mut Cases) {
     });
 }
 
-/// An input whose elements `change` makes from their pixel's number, their channel and a random value.
+/// Adds an input whose elements `change` computes from the pixel's index, the channel and a random value.
 fn picture(net: &mut Net, (_, shape, ..): Layer, change: impl Fn(usize, usize, f64) -> f64) -> NodeId {
     let (mut values, plane) = (net.uniform(DType::F32, &shape, -2.0, 2.0), shape[2] * shape[3]);
     for at in 0..values.ty().elements() {
@@ -84,14 +85,14 @@ fn convolve(net: &mut Net, x: NodeId, (_, _, outputs, dilation, groups): Layer) 
     net.conv_layer(x, outputs, &[WindowAxis { dilation, ..window(3, 1, dilation) }; 2], groups)
 }
 
-/// `y` with zeros for the outputs whose window holds one of some pixels, so that only the others are judged.
-fn away_from(net: &mut Net, y: NodeId, layer: Layer, is_shunned: impl Fn(usize) -> bool) -> Result<NodeId> {
+/// Zeroes the outputs of `y` whose window contains an excluded pixel, so that only the other outputs are compared.
+fn away_from(net: &mut Net, y: NodeId, layer: Layer, is_excluded: impl Fn(usize) -> bool) -> Result<NodeId> {
     let (_, [images, _, height, width], _, dilation, _) = layer;
     let taps =
         |at: usize, len: usize| [at.wrapping_sub(dilation), at, at + dilation].into_iter().filter(move |&at| at < len);
     let sees_one = net.tabulate(DType::Bool, &[images, 1, height, width], |at| {
         let is_in_row =
-            |y: usize| taps(at % width, width).any(|x| is_shunned((at / (height * width) * height + y) * width + x));
+            |y: usize| taps(at % width, width).any(|x| is_excluded((at / (height * width) * height + y) * width + x));
         Scalar::Bool(taps(at / width % height, height).any(is_in_row))
     })?;
     let zero = net.scalar(DType::F32, 0.0);

@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Cases for matrix products, with constant and variable operands, broadcast batches and strided views.
 
 use lowtide_ir::{DType, ShapeText, Span};
 

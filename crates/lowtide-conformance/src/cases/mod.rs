@@ -1,4 +1,6 @@
-//! The cases, a module for each family. A name starts with its family, as in `conv/depthwise`.
+//! The suite's cases, with one module for each family, and helpers that the families share.
+//!
+//! A case's name starts with its family, as in `conv/depthwise_3`.
 
 mod attention;
 mod checks;
@@ -22,9 +24,9 @@ use std::sync::LazyLock;
 use lowtide_error::Result;
 use lowtide_ir::{Array, DType, NodeId, Scalar, TensorType, WindowAxis};
 
-use crate::{Case, Net};
+use crate::case::{Case, Net};
 
-/// Every case of the suite.
+/// Returns every case of the suite.
 pub fn cases() -> &'static [Case] {
     static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| {
         let families = [
@@ -55,11 +57,12 @@ pub fn cases() -> &'static [Case] {
 struct Cases(Vec<Case>);
 
 impl Cases {
-    /// A case with one output.
+    /// Adds a case with one output.
     fn one(&mut self, name: impl Into<String>, build: impl Fn(&mut Net) -> Result<NodeId> + Send + Sync + 'static) {
         self.many(name, move |net| Ok(vec![build(net)?]));
     }
 
+    /// Adds a case with any number of outputs.
     fn many(
         &mut self,
         name: impl Into<String>,
@@ -73,14 +76,14 @@ const fn window(size: usize, stride: usize, padding: usize) -> WindowAxis {
     WindowAxis { size, stride, dilation: 1, padding: [padding; 2] }
 }
 
-/// `values`, repeated as often as it takes to fill the shape.
+/// Creates an array by repeating `values` until the shape is full.
 fn cycled<T: Copy + Into<Scalar>>(dtype: DType, shape: &[usize], values: &[T]) -> Array {
     Array::from_fn(TensorType { dtype, shape: shape.to_vec() }, |at| values[at % values.len()].into())
 }
 
-/// The layers that several families build on.
+/// Layers with random weights, which several families use.
 impl Net {
-    /// An input of random f32, with some row-major positions replaced.
+    /// Adds an input of random f32, in which `planted` replaces the values at some row-major positions.
     fn floats_with(&mut self, shape: &[usize], planted: impl IntoIterator<Item = (usize, f64)>) -> NodeId {
         let mut values = self.uniform(DType::F32, shape, -2.0, 2.0);
         planted.into_iter().for_each(|(at, value)| values.set(at, value.into()));
@@ -94,12 +97,12 @@ impl Net {
         self.conv(x, weights, axes, groups)
     }
 
-    /// A square convolution that keeps the size of its input.
+    /// Adds a convolution with a square window, padded so that an odd `size` preserves the size of the input.
     fn same_conv(&mut self, x: NodeId, outputs: usize, size: usize) -> Result<NodeId> {
         self.conv_layer(x, outputs, &[window(size, 1, size / 2); 2], 1)
     }
 
-    /// A product with weights stored `[outputs, inputs]`, as PyTorch's linear layer has them.
+    /// Adds a product with weights that are stored as `[outputs, inputs]`, like those of PyTorch's linear layer.
     fn linear(&mut self, x: NodeId, outputs: usize) -> Result<NodeId> {
         let inputs = self.shape(x)[self.rank(x) - 1];
         let weights = self.weights(&[outputs, inputs], inputs)?;
@@ -107,7 +110,7 @@ impl Net {
         self.matmul(x, weights)
     }
 
-    /// Random constants, one for each index of an axis, that broadcast against `x`.
+    /// Adds one random constant for each index of `axis`, shaped to broadcast against `x`.
     fn per_channel(&mut self, x: NodeId, axis: usize, low: f64, high: f64) -> Result<NodeId> {
         let vector = self.parameters(&[self.shape(x)[axis]], low, high)?;
         self.along_axis(vector, x, axis)

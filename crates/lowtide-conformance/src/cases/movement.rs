@@ -1,10 +1,10 @@
-//! Views, and operators that move elements.
+//! Cases for views, concatenation, padding, updates and gathers.
 
 use lowtide_ir::{DType, NodeId, PadMode, Scalar, ShapeText, Span, UnaryOp};
 
 use super::{Cases, cycled};
 
-/// One type of each size.
+/// One element type of each size, since copying depends only on the size.
 const SIZES: [DType; 4] = [DType::U8, DType::I16, DType::F32, DType::I64];
 
 pub fn add(cases: &mut Cases) {

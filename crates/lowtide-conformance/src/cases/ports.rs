@@ -1,4 +1,5 @@
-//! Inputs as callers hold them, and outputs that no kernel of their own computes.
+//! Cases for a plan's inputs and outputs: strided inputs, empty tensors, and outputs that are only inputs, constants or
+//! views.
 
 use lowtide_ir::{DType, Layout, PadMode, PoolKind, ReduceOp, Scalar, Span, UnaryOp};
 

@@ -1,6 +1,8 @@
-//! Seeded graphs that mix all the families, to find what fusion, layouts and the planner get wrong together.
+//! Seeded random graphs that mix all families of operators, to find faults in how fusion, layouts and memory planning
+//! interact.
 //!
-//! Every tensor has four axes, and every step is continuous and keeps values near 1, so that one bound suits them all.
+//! Every tensor has four axes. Every step is a continuous function that keeps values near 1, so that one error bound
+//! suits all the graphs.
 
 use lowtide_error::Result;
 use lowtide_ir::{Attention, BinaryOp, Coordinates, DType, Interpolation, Layout, NodeId, PadMode, PoolKind, Real};
@@ -8,23 +10,24 @@ use lowtide_ir::{ReduceOp, Scalar, Span, WindowAxis};
 
 use super::epilogue::ACTIVATIONS;
 use super::{Cases, window};
-use crate::Net;
+use crate::case::Net;
 use crate::compare::Bound;
 
-/// `LOWTIDE_RANDOM_GRAPHS` sets another number, for a longer search.
+/// The number of graphs of each kind. Set `LOWTIDE_RANDOM_GRAPHS` to a larger number for a longer search.
 const GRAPHS: usize = 80;
 
-/// Larger tensors are not built upon.
+/// A result with more elements than this is discarded, which keeps the reference evaluator fast.
 const MAX_ELEMENTS: usize = 6000;
 
-/// Makes a tensor from `x`, and perhaps from earlier ones.
+/// Adds a random operation on the given tensor, which may also use the earlier tensors.
 type Step = fn(&mut Net, NodeId, &[NodeId]) -> Result<NodeId>;
 
-const STEPS: [Step; 14] =
-    [convolve, convolve, convolve, linear, finish, finish, combine, combine, view, view, join, resize, rows, attend];
+const STEPS: [Step; 14] = [
+    convolve, convolve, convolve, linear, activate, activate, combine, combine, view, view, join, resize, rows, attend,
+];
 
-/// Those through which a slice of a result can reach back to a product.
-const ROW_STEPS: [Step; 11] = [linear, linear, linear, finish, combine, combine, view, regroup, join, rows, attend];
+/// The steps that exercise narrowing, because a slice of their result can be pushed back to a matrix product.
+const ROW_STEPS: [Step; 11] = [linear, linear, linear, activate, combine, combine, view, regroup, join, rows, attend];
 
 pub fn add(cases: &mut Cases) {
     let graphs = std::env::var("LOWTIDE_RANDOM_GRAPHS").map_or(GRAPHS, |count| count.parse().expect("a number"));
@@ -43,7 +46,7 @@ fn few_rows(net: &mut Net, x: NodeId) -> Result<NodeId> {
     net.slice(x, axis, Span::new(start, len.min(size)))
 }
 
-/// A linear layer on rows that are merged with the axes before them.
+/// Adds a linear layer whose rows are merged with the leading axes by a reshape.
 fn regroup(net: &mut Net, x: NodeId, _: &[NodeId]) -> Result<NodeId> {
     let shape = net.shape(x).to_vec();
     let rows = net.reshape(x, &[1, 1, shape[..3].iter().product(), shape[3]])?;
@@ -77,13 +80,14 @@ fn any_axis(net: &mut Net, x: NodeId) -> (usize, usize) {
     (axis, net.shape(x)[axis])
 }
 
-/// A window that fits an axis of any size.
+/// Picks a window that is padded enough to fit an axis of any size.
 fn any_window(net: &mut Net) -> WindowAxis {
     let size = net.random.pick(&[1, 2, 3, 3, 3, 5]);
     WindowAxis { padding: [(size - 1) / 2, size / 2], ..window(size, net.random.pick(&[1, 1, 1, 2]), 0) }
 }
 
-/// An earlier tensor that `fits`, or else a new input of `x`'s shape.
+/// Picks an earlier tensor for which `fits(axis, size of x, its own size)` holds on every axis. If there is none, it
+/// adds an input of `x`'s shape.
 fn partner(net: &mut Net, x: NodeId, earlier: &[NodeId], fits: impl Fn(usize, usize, usize) -> bool) -> NodeId {
     let shape = net.shape(x).to_vec();
     let suits = |id: &NodeId| *id != x && (0..4).all(|axis| fits(axis, shape[axis], net.shape(*id)[axis]));
@@ -110,7 +114,7 @@ fn linear(net: &mut Net, x: NodeId, _: &[NodeId]) -> Result<NodeId> {
     net.biased(y, 3)
 }
 
-fn finish(net: &mut Net, mut x: NodeId, _: &[NodeId]) -> Result<NodeId> {
+fn activate(net: &mut Net, mut x: NodeId, _: &[NodeId]) -> Result<NodeId> {
     let axis = net.random.pick(&[1, 1, 1, 3]);
     if net.random.coin() {
         x = net.batch_normed(x, axis)?;

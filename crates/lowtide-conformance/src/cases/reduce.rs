@@ -1,4 +1,4 @@
-//! Reductions, running sums, softmax and normalisation.
+//! Cases for reductions, running sums, softmax and normalisation.
 
 use lowtide_ir::{DType, ReduceOp, Scalar, ShapeText};
 
@@ -19,7 +19,7 @@ pub fn add(cases: &mut Cases) {
 }
 
 fn add_reductions(cases: &mut Cases) {
-    // As `[outer, count, inner]`.
+    // Each shape is `[outer, count, inner]`, and its middle axis is reduced.
     for shape in [[1, 1, 1], [1, 20_011, 1], [37, 5, 1], [19, 1000, 1], [2, 49, 67], [1, 777, 16], [300, 2, 3]] {
         cases.many(format!("reduce/{}", ShapeText(&shape)), move |net| {
             let x = net.floats(&shape);

@@ -1,5 +1,8 @@
-//! Layers as exporters spell them out. The reference evaluates them as written, so these check the compiler's rewrites,
-//! with near misses that it must leave alone.
+//! Cases for the compiler's rewrites, made of layers that are written out in primitive operators, as exporters write
+//! them.
+//!
+//! The reference evaluator computes them as written, so a wrong rewrite shows as a wrong result. Some cases are near
+//! misses, which the compiler must leave alone.
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI, SQRT_2};
 
@@ -9,7 +12,7 @@ use lowtide_ir::UnaryOp::{Erf, Erfc, Gelu, Neg, Not, Relu, Rsqrt, Sigmoid, Sqrt,
 use lowtide_ir::{Attention, DType, NodeId, PadMode, PoolKind, Real, ReduceOp, Scalar, Span};
 
 use super::{Cases, cycled, window};
-use crate::Net;
+use crate::case::Net;
 use crate::compare::Bound;
 
 type Layer = fn(&mut Net, NodeId) -> Result<NodeId>;
@@ -85,7 +88,7 @@ const NORMS: [(&str, Layer); 7] = [
     }),
 ];
 
-/// From scores `[4, 3, 9, 9]` to the weights of the values.
+/// Each function turns scores of shape `[4, 3, 9, 9]` into attention weights.
 const ATTENTIONS: [(&str, Layer); 5] = [
     ("attention_filled_then_scaled", |net, scores| {
         let scores = filled(net, scores, -1e4)?;
@@ -158,7 +161,7 @@ pub fn add(cases: &mut Cases) {
     cases.one("rewrite/padded_maximum_of_negatives", |net| stem(net, false));
 }
 
-/// On two texts of twelve tokens, which its linear layers see as one matrix.
+/// Builds a transformer layer over two sequences of twelve tokens, which its linear layers see as one matrix.
 fn encoder_layer(net: &mut Net, causal: bool) -> Result<NodeId> {
     net.bound = Bound::Deep;
     let (x, mask) = (net.floats(&[24, 32]), net.floats(&[2, 1, 12, 12]));
@@ -196,7 +199,7 @@ fn mean_square(net: &mut Net, x: NodeId, axis: usize) -> Result<NodeId> {
     net.add(mean, 1e-5)
 }
 
-/// The mean, the deviation from it, and the variance with its epsilon.
+/// Returns the mean, the deviation from it, and the variance plus epsilon.
 fn moments(net: &mut Net, x: NodeId, axis: usize) -> Result<(NodeId, NodeId, NodeId)> {
     let mean = net.reduce(ReduceOp::Mean, x, &[axis], true)?;
     let deviation = net.sub(x, mean)?;
@@ -210,14 +213,14 @@ fn divided_by_variance(net: &mut Net, x: NodeId, correction: f64) -> Result<Node
     net.div(deviation, spread)
 }
 
-/// Masks some keys of each query, and all keys of one.
+/// Replaces by `filler` some of the scores of every query, and all the scores of one query.
 fn filled(net: &mut Net, scores: NodeId, filler: f64) -> Result<NodeId> {
     let hidden: Vec<bool> = (0..81).map(|at| at % 4 == 0 || at / 9 == 2).collect();
     let (hidden, filler) = (net.given(cycled(DType::Bool, &[9, 9], &hidden)), net.scalar(DType::F32, filler));
     net.select(hidden, filler, scores)
 }
 
-/// The start of a ResNet as Keras exports it: channels last, with the padding apart from the windows.
+/// Builds the start of a ResNet as Keras exports it, with channels last and with padding as a separate operator.
 fn stem(net: &mut Net, rectified: bool) -> Result<NodeId> {
     let padded_channels_first = |net: &mut Net, x: NodeId, by: i64| {
         let x = net.pad(x, &[[0, 0], [by, by], [by, by], [0, 0]], PadMode::Constant(Scalar::Float(0.0)))?;

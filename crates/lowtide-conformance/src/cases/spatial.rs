@@ -1,4 +1,4 @@
-//! Pooling, resizing and pictures.
+//! Cases for pooling, resizing and image preprocessing.
 
 use lowtide_ir::{ChannelOrder, Coordinates, DType, Image, ImageLayout, Interpolation, Layout, PoolKind, Rounding};
 use lowtide_ir::{PadMode, ShapeText, UnaryOp, WindowAxis};
@@ -8,7 +8,7 @@ use super::{Cases, window};
 const KINDS: [PoolKind; 3] =
     [PoolKind::Max, PoolKind::Average { count_padding: true }, PoolKind::Average { count_padding: false }];
 
-/// Name, input shape, window, and whether the last window may overhang.
+/// Each case's name, input shape and window, and whether the last window may extend past the padding.
 const POOLS: &[(&str, &[usize], &[WindowAxis], bool)] = &[
     ("2x2", &[2, 16, 8, 10], &[window(2, 2, 0); 2], false),
     ("3x3_stride_2", &[1, 64, 23, 22], &[window(3, 2, 1); 2], false),

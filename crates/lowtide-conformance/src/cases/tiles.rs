@@ -1,4 +1,5 @@
-//! Sizes at which a GPU changes its method: each tile of a product, and sums that are split among blocks.
+//! Cases at the sizes where a GPU changes its method, so that every tile size of a product runs, as do sums that are
+//! split among thread blocks.
 
 use lowtide_ir::{DType, ReduceOp};
 
@@ -6,12 +7,12 @@ use super::epilogue::ACTIVATIONS;
 use super::{Cases, window};
 
 pub fn add(cases: &mut Cases) {
-    // Rows, depth and columns, none of them a whole number of tiles.
+    // The rows, depth and columns of each product. None of them is a whole number of tiles.
     let sizes =
         [[3, 9000, 1020], [50, 2312, 100], [4100, 264, 30], [1000, 392, 508], [8200, 264, 124], [4100, 264, 508]];
     for [rows, depth, columns] in sizes {
         cases.one(format!("tiles/linear_{rows}x{depth}x{columns}"), move |net| {
-            // Made from few inputs, and in the arena, where it is aligned.
+            // The matrix is computed from two small inputs, so that it lies in the arena, where it is aligned.
             let (row, column) = (net.floats(&[depth]), net.floats(&[rows, 1]));
             let x = net.add(row, column)?;
             let y = net.linear(x, columns)?;
@@ -73,7 +74,8 @@ pub fn add(cases: &mut Cases) {
         });
     }
     cases.one("tiles/infinity_in_a_picture", |net| {
-        // The picture's last element is the last term of a sum, beside which a kernel may pad.
+        // The picture's last element is the last term of a sum. A kernel that pads the sum with zero weights could
+        // multiply it by zero, and get NaN.
         let picture = net.floats_with(&[1, 3, 5, 5], [(74, f64::INFINITY)]);
         net.same_conv(picture, 16, 3)
     });

@@ -1,14 +1,19 @@
-//! Conditions on values that fail a call.
+//! Run-time assertions: nodes that fail a call when a condition on tensor values is false.
 
 use lowtide_error::{Result, ensure};
 
-use crate::{BinaryOp, Builder, DType, NodeId, Op, Scalar};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::op::{BinaryOp, Op};
+use crate::types::{DType, Scalar};
 
 impl Builder {
-    /// Fails the call with `message` unless every element of `holds` is true, whether or not any output depends on it.
+    /// Makes the call fail with `message` unless every element of `holds` is true. The check runs even if no output
+    /// depends on it.
     pub fn check(&mut self, holds: NodeId, message: &str) -> Result<()> {
         ensure!(self.dtype(holds) == DType::Bool, Input, "a condition must be bool, not {}", self.dtype(holds));
-        // Tracing reads no weights, so a condition on them waits for the call.
+        // A constant condition is checked now, unless it depends on weights. Tracing never reads weights, so such a
+        // condition is checked when the model is called.
         if self.node(holds).constant.as_ref().is_some_and(|constant| !constant.reads_storage()) {
             let is_met = self.value(holds)?.is_some_and(|values| values.iter().all(Scalar::to_bool));
             ensure!(is_met, Input, "{message}");
@@ -18,12 +23,15 @@ impl Builder {
         self.push(Op::Check { message: message.into() }, &[holds], DType::Bool, self.shape(holds).to_vec()).map(drop)
     }
 
+    /// Returns the number of nodes that have been added so far.
     pub fn node_count(&self) -> usize {
         self.graph.node_count()
     }
 
-    /// Whether any node after the first `count` can fail a call. Such nodes must not run in a branch that may not be
-    /// taken, since its condition may be there to guard them.
+    /// Returns whether any node after the first `count` can fail a call.
+    ///
+    /// An importer that computes both sides of a branch must not include such a node, because the branch's condition
+    /// may exist precisely to keep it from running.
     pub fn may_fail_after(&self, count: usize) -> Result<bool> {
         for node in &self.graph.nodes[count..] {
             self.budget().spend(8)?;

@@ -1,11 +1,18 @@
-//! Convolutions over one, two or three axes, channels first. All become the 2-D operators.
+//! Convolutions and transposed convolutions over one, two or three spatial axes, with channels first.
+//!
+//! The IR has only 2-D operators. A 1-D convolution gains an axis of size 1, and a 3-D convolution becomes a sum of 2-D
+//! ones.
 
 use lowtide_error::{Result, bail, ensure};
 
-use crate::{Builder, DType, NodeId, Op, PadMode, Scalar, ShapeText, Span, Summation, WindowAxis};
+use super::Builder;
+use super::movement::PadMode;
+use crate::graph::NodeId;
+use crate::op::{Op, Span, Summation, WindowAxis};
+use crate::types::{DType, Scalar, ShapeText};
 
 impl WindowAxis {
-    /// Refuses windows that no framework accepts, and those large enough to overflow arithmetic.
+    /// Refuses windows that no framework accepts, and windows so large that index arithmetic could overflow.
     pub(super) fn check(&self) -> Result<()> {
         const LIMIT: usize = 1 << 24;
         let Self { size, stride, dilation, padding } = *self;
@@ -17,8 +24,10 @@ impl WindowAxis {
         Ok(())
     }
 
-    /// How many windows fit on an axis of `size`. With `ceil`, a last one may overhang if it starts before the
-    /// trailing padding.
+    /// Returns how many window positions fit on an axis of `size`.
+    ///
+    /// With `ceil` (PyTorch's `ceil_mode`), the last window may extend past the padded input, provided that it starts
+    /// before the trailing padding.
     pub fn count(&self, size: usize, ceil: bool) -> Result<usize> {
         self.check()?;
         let overhang = if ceil { self.stride - 1 } else { 0 };
@@ -29,7 +38,8 @@ impl WindowAxis {
         Ok(if ceil && (count - 1) * self.stride >= size + self.padding[0] { count - 1 } else { count })
     }
 
-    /// With the padding that gives `ceil(size / stride)` windows. An odd element goes after if `extra_after`.
+    /// Returns this window with "same" padding, which gives `ceil(size / stride)` positions. If the total padding is
+    /// odd, `extra_after` puts the extra element at the end instead of the start.
     pub fn with_same_padding(self, size: usize, extra_after: bool) -> Result<Self> {
         self.check()?;
         let total = (size.div_ceil(self.stride).saturating_sub(1) * self.stride + self.reach()).saturating_sub(size);
@@ -38,7 +48,7 @@ impl WindowAxis {
     }
 }
 
-/// Which of the two operators a convolution becomes.
+/// Selects between [`Op::Conv`] and [`Op::ConvTranspose`].
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Ordinary(Summation),
@@ -46,11 +56,13 @@ enum Kind {
 }
 
 impl Builder {
-    /// `x` is `[N, C, ..]` and `weights` is `[O, C / groups, ..]`, with one entry of `window` for each further axis.
+    /// Adds a convolution of `x [N, C, ..]` with `weights [O, C / groups, ..]`. `window` has one entry for each spatial
+    /// axis.
     pub fn conv(&mut self, x: NodeId, weights: NodeId, window: &[WindowAxis], groups: usize) -> Result<NodeId> {
         self.conv_with(x, weights, window, groups, Summation::Rounded)
     }
 
+    /// Like [`Builder::conv`], but lets the caller require exact sums.
     pub fn conv_with(
         &mut self,
         x: NodeId,
@@ -67,8 +79,10 @@ impl Builder {
         })
     }
 
-    /// `x` is `[N, C, ..]` and `weights` is `[C, O / groups, ..]`. The padding is cropped from the full result, whose
-    /// end is first extended by `output_padding`.
+    /// Adds a transposed convolution of `x [N, C, ..]` with `weights [C, O / groups, ..]`.
+    ///
+    /// The full result is first extended at its end by `output_padding`, and the window's padding is then cropped from
+    /// it.
     pub fn conv_transpose(
         &mut self,
         x: NodeId,
@@ -166,7 +180,8 @@ impl Builder {
         }
     }
 
-    /// A 3-D convolution is a sum of 2-D ones, one for each depth tap, with the depth folded into the batch.
+    /// Builds a 3-D convolution as a sum of 2-D ones, one for each tap along the depth. The depth axis is folded into
+    /// the batch.
     fn convolve_by_depth(
         &mut self,
         x: NodeId,
@@ -178,7 +193,8 @@ impl Builder {
     ) -> Result<NodeId> {
         let (depth, input, transposed) = (window[0], self.shape(x).to_vec(), kind == Kind::Transposed);
         let frames = self.permute(x, &[0, 2, 1, 3, 4])?;
-        // Transposed, it is an ordinary convolution along a depth with zeros between the frames, taps reversed.
+        // Along the depth, a transposed convolution equals an ordinary one with its taps reversed, over an input that
+        // has zeros inserted between its frames.
         let (frames, stride, before) = if transposed {
             let spread = self.reshape(frames, &[input[0], input[2], 1, input[1], input[3], input[4]])?;
             let spread = self.pad_axis(spread, 2, [0, depth.stride as i64 - 1])?;
@@ -191,12 +207,12 @@ impl Builder {
         let frames = self.pad_axis(frames, 1, [before, needed - before - self.shape(frames)[1] as i64])?;
         let mut sum = None;
         for tap in 0..depth.size {
-            let seen =
+            let tap_frames =
                 self.slice(frames, 1, Span { start: tap * depth.dilation, len: shape[2], step: stride as isize })?;
-            let seen = self.reshape(seen, &[input[0] * shape[2], input[1], input[3], input[4]])?;
+            let tap_frames = self.reshape(tap_frames, &[input[0] * shape[2], input[1], input[3], input[4]])?;
             let plane = self.slice(weights, 2, Span::new(if transposed { depth.size - 1 - tap } else { tap }, 1))?;
             let plane = self.squeeze(plane, &[2])?;
-            let term = self.convolve(seen, plane, &window[1..], groups, &shape[3..], kind)?;
+            let term = self.convolve(tap_frames, plane, &window[1..], groups, &shape[3..], kind)?;
             sum = Some(sum.map_or(Ok(term), |sum| self.add(term, sum))?);
         }
         let Some(sum) = sum else { bail!(Internal, "a window has no taps") };

@@ -1,20 +1,24 @@
-//! Einstein summation, as permutes and matrix products.
+//! Einstein summation (`einsum`), expressed as permutes, reductions and batched matrix products.
 
 use lowtide_error::{Result, bail, ensure};
 
-use crate::{Builder, MAX_RANK, NodeId, ReduceOp, Span};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::op::{ReduceOp, Span};
+use crate::types::MAX_RANK;
 
-/// A letter's code, or a number below [`MAX_RANK`] for an axis under the ellipsis, counted from its end.
+/// The name of an axis. It is a letter's ASCII code, or, for an axis that the ellipsis covers, its position counted
+/// from the ellipsis's end. Positions are below [`MAX_RANK`], so they cannot collide with letters.
 type Label = u8;
 
-/// A tensor with a different label on each axis.
+/// A tensor and the labels of its axes, which are all different.
 struct Term {
     tensor: NodeId,
     labels: Vec<Label>,
 }
 
 impl Builder {
-    /// NumPy's `einsum`. Operands are contracted from left to right, and axes of size 1 broadcast.
+    /// Adds NumPy's `einsum`. Operands are contracted from left to right, and axes of size 1 broadcast.
     pub fn einsum(&mut self, equation: &str, operands: &[NodeId]) -> Result<NodeId> {
         const MAX_OPERANDS: usize = 64;
         ensure!((1..=MAX_OPERANDS).contains(&operands.len()), Input, "einsum takes 1 to {MAX_OPERANDS} operands");
@@ -31,7 +35,7 @@ impl Builder {
         self.arrange(&result, &output)
     }
 
-    /// Takes the diagonal wherever two axes share a label.
+    /// Takes the diagonal wherever two axes share a label, so that every label appears once.
     fn diagonals(&mut self, tensor: NodeId, labels: &[Label]) -> Result<Term> {
         let mut pairs = (0..labels.len()).flat_map(|second| (0..second).map(move |first| (first, second)));
         let Some((first, second)) = pairs.find(|&(first, second)| labels[first] == labels[second]) else {
@@ -48,7 +52,7 @@ impl Builder {
         self.diagonals(diagonal, &labels)
     }
 
-    /// Multiplies two terms, and sums over the labels that are not `kept`.
+    /// Multiplies two terms, and sums over every label that is not in `kept`.
     fn contract(&mut self, left: Term, right: Term, kept: &[Label]) -> Result<Term> {
         let (left, right) = (self.without_broadcast_axes(&left, &right)?, self.without_broadcast_axes(&right, &left)?);
         let left = self.sum_except(left, &[kept, &right.labels].concat())?;
@@ -69,7 +73,7 @@ impl Builder {
         Ok(Term { tensor: self.reshape(product, &shape)?, labels: [batch, rows, columns].concat() })
     }
 
-    /// Drops the axes of size 1 that `other` has in another size.
+    /// Drops each axis of size 1 whose label has a different size in `other`, since such an axis only broadcasts.
     fn without_broadcast_axes(&mut self, term: &Term, other: &Term) -> Result<Term> {
         let stretches = |&axis: &usize| {
             self.shape(term.tensor)[axis] == 1 && self.sizes(other, &[term.labels[axis]]).iter().any(|&size| size != 1)
@@ -107,7 +111,7 @@ impl Term {
     }
 }
 
-/// The labels of each operand, and of the result.
+/// Parses an equation into the labels of each operand and the labels of the result.
 fn parse(equation: &str, ranks: &[usize]) -> Result<(Vec<Vec<Label>>, Vec<Label>)> {
     let equation: String = equation.split_whitespace().collect();
     let (terms, result) = equation.split_once("->").map_or((&equation[..], None), |(terms, rest)| (terms, Some(rest)));

@@ -1,10 +1,15 @@
 //! Elementwise operators and reductions.
+//!
+//! Operands must have the same element type, and their shapes broadcast by NumPy's rule.
 
 use lowtide_error::{Result, bail, ensure};
 
-use crate::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, Scalar, UnaryOp, broadcast_shapes};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::op::{BinaryOp, Op, ReduceOp, UnaryOp};
+use crate::types::{DType, Scalar, broadcast_shapes};
 
-/// The second operand of an arithmetic method: a node, or a number that takes the first operand's element type.
+/// The second operand of an arithmetic method. A number is converted to the first operand's element type.
 #[derive(Clone, Copy, Debug)]
 pub enum Operand {
     Node(NodeId),
@@ -24,12 +29,15 @@ impl<T: Into<Scalar>> From<T> for Operand {
 }
 
 impl Builder {
+    /// Applies `op` to every element of `x`.
     pub fn unary(&mut self, op: UnaryOp, x: NodeId) -> Result<NodeId> {
         let dtype = self.dtype(x);
         ensure!(op.accepts(dtype), Input, "{op:?} is not defined on {dtype}");
         self.push(Op::Unary(op), &[x], dtype, self.shape(x).to_vec())
     }
 
+    /// Applies `op` to `a` and `b`. Multiplying by, dividing by or raising to 1 adds no arithmetic, and a square
+    /// becomes a product.
     pub fn binary(&mut self, op: BinaryOp, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
         let b = match b.into() {
             Operand::Node(id) => id,
@@ -46,36 +54,40 @@ impl Builder {
         }
     }
 
+    /// Computes `a + b`.
     pub fn add(&mut self, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
         self.binary(BinaryOp::Add, a, b)
     }
 
+    /// Computes `a - b`.
     pub fn sub(&mut self, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
         self.binary(BinaryOp::Sub, a, b)
     }
 
+    /// Computes `a * b`.
     pub fn mul(&mut self, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
         self.binary(BinaryOp::Mul, a, b)
     }
 
+    /// Computes `a / b`. An integer quotient is truncated towards zero.
     pub fn div(&mut self, a: NodeId, b: impl Into<Operand>) -> Result<NodeId> {
         self.binary(BinaryOp::Div, a, b)
     }
 
-    /// `min(max(x, low), high)`.
+    /// Computes `min(max(x, low), high)`.
     pub fn clamp(&mut self, x: NodeId, low: impl Into<Operand>, high: impl Into<Operand>) -> Result<NodeId> {
         let raised = self.binary(BinaryOp::Max, x, low)?;
         self.binary(BinaryOp::Min, raised, high)
     }
 
-    /// The remainder with the sign of the divisor, as Python's `%`.
+    /// Computes the remainder that has the sign of the divisor, like Python's `%`.
     pub fn floor_rem(&mut self, a: NodeId, b: NodeId) -> Result<NodeId> {
         let (remainder, off_by_one) = self.truncated_remainder(a, b)?;
         let corrected = self.add(remainder, b)?;
         self.select(off_by_one, corrected, remainder)
     }
 
-    /// The quotient rounded down, as Python's `//`.
+    /// Computes the quotient rounded towards negative infinity, like Python's `//`.
     pub fn floor_div(&mut self, a: NodeId, b: NodeId) -> Result<NodeId> {
         let (remainder, off_by_one) = self.truncated_remainder(a, b)?;
         let multiple = self.sub(a, remainder)?;
@@ -86,14 +98,15 @@ impl Builder {
             return Ok(quotient);
         }
         let rounded = self.unary(UnaryOp::Round, quotient)?;
-        // The plain quotient gives the infinity for a divisor of zero, and the sign of a result of zero.
+        // Two special cases come from the plain quotient: the infinity when the divisor is zero, and the sign when the
+        // result is zero.
         let (plain, is_zero) = (self.div(a, b)?, self.binary(BinaryOp::Equal, rounded, 0.0)?);
         let (signed_zero, by_zero) = (self.mul(plain, 0.0)?, self.binary(BinaryOp::Equal, b, 0.0)?);
         let rounded = self.select(is_zero, signed_zero, rounded)?;
         self.select(by_zero, plain, rounded)
     }
 
-    /// C's remainder, and where its sign differs from the divisor's.
+    /// Returns C's remainder, and a mask of the elements where it is not zero and its sign differs from the divisor's.
     fn truncated_remainder(&mut self, a: NodeId, b: NodeId) -> Result<(NodeId, NodeId)> {
         let remainder = self.binary(BinaryOp::Rem, a, b)?;
         let (negative, divisor_negative) =
@@ -103,6 +116,7 @@ impl Builder {
         Ok((remainder, self.binary(BinaryOp::And, signs_differ, inexact)?))
     }
 
+    /// Takes each element from `if_true` or `if_false`, according to `condition`.
     pub fn select(&mut self, condition: NodeId, if_true: NodeId, if_false: NodeId) -> Result<NodeId> {
         let dtype = self.common_dtype("Select", &[if_true, if_false])?;
         ensure!(self.dtype(condition) == DType::Bool, Input, "a condition must be bool, not {}", self.dtype(condition));
@@ -111,12 +125,15 @@ impl Builder {
         self.push(Op::Select, &[condition, if_true, if_false], dtype, shape)
     }
 
+    /// Converts `x` to `dtype`, by the rules of [`Scalar::cast`].
     pub fn cast(&mut self, x: NodeId, dtype: DType) -> Result<NodeId> {
         if self.dtype(x) == dtype { Ok(x) } else { self.push(Op::Cast, &[x], dtype, self.shape(x).to_vec()) }
     }
 
-    /// Reduces over `axes`, in any order. They remain with size 1 if `keep_axes`. `Mean` needs floats, `Sum` and
-    /// `Product` refuse bool, and `ArgMax` and `ArgMin` take one axis.
+    /// Reduces `x` over `axes`, which may be given in any order. With `keep_axes` they remain in the result, with size
+    /// 1.
+    ///
+    /// `Mean` needs floats, `Sum` and `Product` refuse bool, and `ArgMax` and `ArgMin` take exactly one axis.
     pub fn reduce(&mut self, op: ReduceOp, x: NodeId, axes: &[usize], keep_axes: bool) -> Result<NodeId> {
         let (mut shape, mut count, dtype) = (self.shape(x).to_vec(), 1, self.dtype(x));
         let mut axes = axes.to_vec();
@@ -151,6 +168,7 @@ impl Builder {
         if keep_axes { Ok(reduced) } else { self.squeeze(reduced, &axes) }
     }
 
+    /// Computes the inclusive running sum along `axis`.
     pub fn cumsum(&mut self, x: NodeId, axis: usize) -> Result<NodeId> {
         self.check_axis(x, axis)?;
         ensure!(self.dtype(x) != DType::Bool, Input, "CumSum is not defined on bool");

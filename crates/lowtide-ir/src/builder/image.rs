@@ -1,21 +1,32 @@
-//! Turns decoded pictures into a model's input, inside the graph.
+//! Image preprocessing: resizes, crops and normalises decoded pictures inside the graph.
+//!
+//! It runs as part of the model, so its memory is planned with the model's and it runs on the same device. The
+//! arithmetic follows Pillow or OpenCV, whichever the model was trained with.
 
 use lowtide_error::{Result, bail, ensure};
 
-use crate::{Builder, Coordinates, DType, Interpolation, NodeId, Rounding, Scalar, ShapeText, Span};
+use super::Builder;
+use super::resize::{Coordinates, Interpolation, Rounding};
+use crate::graph::NodeId;
+use crate::op::Span;
+use crate::types::{DType, Scalar, ShapeText};
 
-/// The shares of red, green and blue in grey, from ITU-R BT.601.
+/// The weights of red, green and blue in a grey value, from ITU-R BT.601.
 const LUMA: [f64; 3] = [0.299, 0.587, 0.114];
 
+/// The colour channels of a picture, and their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ChannelOrder {
+    /// Red, green and blue.
     #[default]
     Rgb,
+    /// Blue, green and red, as in OpenCV.
     Bgr,
-    /// One channel: 0.299 R + 0.587 G + 0.114 B.
+    /// One grey channel, computed as 0.299 R + 0.587 G + 0.114 B.
     Gray,
 }
 
+/// The order of axes in which a model takes its pictures.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ImageLayout {
     /// Batch, channels, height, width, as PyTorch models take it.
@@ -25,29 +36,33 @@ pub enum ImageLayout {
     Nhwc,
 }
 
-/// How a picture of `[H, W, C]` or `[N, H, W, C]` pixels becomes a model's input. It is RGB or grey, or BGR if its
-/// tensor says so, as the frames of a BGR feed do.
+/// Describes how a picture of shape `[H, W, C]` or `[N, H, W, C]` becomes a model's input.
 ///
-/// It is resized, cropped, and normalised to `(pixel * scale - mean) / std` in f32. Pixels are u8, or f32 on the same
-/// scale of 0 to 255; u16 is brought to that scale.
+/// The picture is RGB or grey, unless its tensor is marked as BGR, as the frames of a BGR feed are. It is resized,
+/// cropped, and then normalised to `(pixel * scale - mean) / std` in f32. Pixels are u8, or f32 on the same scale of 0
+/// to 255. Pixels of u16 are first brought to that scale.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Image {
-    /// Height and width of the result. `None` keeps the picture's.
+    /// The height and width of the result. `None` leaves the picture at its own size.
     pub size: Option<(usize, usize)>,
-    /// Resize the shorter side to this, keeping the proportions, and crop `size` from the centre. With `None` the
-    /// picture is stretched to `size`.
+    /// If set, the picture is resized so that its shorter side has this length and its proportions stay, and `size` is
+    /// then cropped from the centre. With `None`, the picture is stretched to `size`.
     pub shorter_side: Option<usize>,
-    /// Pillow has `Nearest(Rounding::HalfUp)`, `Linear` and `Cubic(-0.5)`. OpenCV differs in having `Cubic(-0.75)`.
+    /// The resampling filter. Pillow's filters are `Nearest(Rounding::HalfUp)`, `Linear` and `Cubic(-0.5)`. OpenCV's
+    /// cubic filter is `Cubic(-0.75)`.
     pub interpolation: Interpolation,
-    /// Resize as Pillow and torchvision do, which average all the pixels that shrink into one. Otherwise resize as
-    /// OpenCV does.
+    /// If true, resizing follows Pillow and torchvision, which average all the pixels that shrink into one. Otherwise
+    /// it follows OpenCV.
     pub antialias: bool,
+    /// The factor that pixel values are multiplied by first.
     pub scale: f32,
-    /// For each of the model's channels, in its order.
+    /// The mean to subtract from each channel, in the model's channel order.
     pub mean: [f32; 3],
+    /// The standard deviation to divide each channel by, in the model's channel order.
     pub std: [f32; 3],
-    /// What the model takes, whatever the picture holds.
+    /// The channels that the model takes. The picture is converted if its own are different.
     pub channels: ChannelOrder,
+    /// The order of axes that the model takes.
     pub layout: ImageLayout,
 }
 
@@ -83,7 +98,8 @@ impl Image {
 }
 
 impl Builder {
-    /// `order` is that of the picture's own channels, if it has three.
+    /// Adds the preprocessing that `image` describes. `order` is the order of the picture's own channels, if it has
+    /// three.
     pub fn prepare_image(&mut self, pixels: NodeId, order: ChannelOrder, image: &Image) -> Result<NodeId> {
         image.check()?;
         let (batch, height, width, channels) = match *self.shape(pixels) {
@@ -119,28 +135,33 @@ impl Builder {
         if image.layout == ImageLayout::Nchw { self.permute(x, &[0, 3, 1, 2]) } else { Ok(x) }
     }
 
-    /// Sizes and offsets are rounded as in torchvision's `Resize` and `CenterCrop`. `white` is the largest value of
-    /// integer pixels.
+    /// Resizes and crops `x [N, H, W, C]`, rounding sizes and offsets as torchvision's `Resize` and `CenterCrop` do.
+    /// `white` is the largest pixel value, if the pixels are integers.
     fn resize_and_crop(&mut self, mut x: NodeId, image: &Image, white: Option<f64>) -> Result<NodeId> {
         let (height, width) = (self.shape(x)[1], self.shape(x)[2]);
         let resized = match image.shorter_side {
             Some(side) => [height, width].map(|length| length * side / height.min(width)),
             None => image.size.map_or([height, width], Into::into),
         };
-        let kept = image.size.map_or(resized, Into::into);
+        let cropped = image.size.map_or(resized, Into::into);
         // A cubic filter overshoots at edges. OpenCV clamps integer pixels once, at the end. Pillow clamps after each
-        // pass, so the order of its passes shows in the result. Pillow 13 resizes the width first, unless the height
-        // loses over twice as many pixels. Otherwise the height goes first, since that pass reads whole rows.
+        // pass, so the order of its passes affects the result: Pillow 13 resizes the width first, unless the height
+        // loses more than twice as many pixels. Where the order does not matter, the height goes first, because that
+        // pass reads whole rows.
         let ceiling = white.filter(|_| matches!(image.interpolation, Interpolation::Cubic(_)));
         let clamps_each_pass = ceiling.is_some() && image.antialias;
         let [lost_rows, lost_columns] = [height as i64 - resized[0] as i64, width as i64 - resized[1] as i64];
         let is_width_first = clamps_each_pass && lost_rows <= (2 * lost_columns).max(0);
         for axis in if is_width_first { [2, 1] } else { [1, 2] } {
-            let (resized, kept) = (resized[axis - 1], kept[axis - 1]);
-            ensure!(kept <= resized, Input, "the crop of {kept} pixels is larger than the resized side of {resized}");
+            let (resized, cropped) = (resized[axis - 1], cropped[axis - 1]);
+            ensure!(
+                cropped <= resized,
+                Input,
+                "the crop of {cropped} pixels is larger than the resized side of {resized}"
+            );
             x = self.resize_side(x, axis, resized, image)?;
-            let start = ((resized - kept) as f64 / 2.0).round_ties_even() as usize;
-            x = self.slice(x, axis, Span::new(start, kept))?;
+            let start = ((resized - cropped) as f64 / 2.0).round_ties_even() as usize;
+            x = self.slice(x, axis, Span::new(start, cropped))?;
             if let Some(ceiling) = ceiling.filter(|_| (clamps_each_pass || axis == 2) && self.dtype(x).is_float()) {
                 x = self.clamp(x, 0.0, ceiling)?;
             }
@@ -155,14 +176,15 @@ impl Builder {
             let coordinates = Coordinates::HalfPixel { scale };
             return self.resize_axis(x, axis, size, coordinates, image.interpolation, image.antialias, image.antialias);
         }
-        // Many positions fall exactly between two pixels, where the last bit of the arithmetic chooses one. So each
-        // library's position is computed as that library computes it.
-        let (is_deep, mut running_centre) = (self.dtype(x) == DType::U16, scale / 2.0);
+        // Many positions fall exactly between two pixels, and then the last bit of the arithmetic decides which one is
+        // taken. Each library's position is therefore computed exactly as that library computes it.
+        let (is_16_bit, mut running_centre) = (self.dtype(x) == DType::U16, scale / 2.0);
         let indices = self.tabulate(DType::I32, &[size], |index| {
-            let position = match (image.antialias, is_deep) {
-                // OpenCV takes the pixel under the corner, by the reciprocal of the zoom.
+            let position = match (image.antialias, is_16_bit) {
+                // OpenCV takes the pixel under the output's corner, and multiplies by the reciprocal of the zoom.
                 (false, _) => index as f64 * (1.0 / (size as f64 / length as f64)),
-                // Pillow takes the pixel under the centre, by a running sum unless the picture has 16 bits.
+                // Pillow takes the pixel under the output's centre. It finds the centre by a running sum, except in
+                // 16-bit pictures.
                 (true, false) => running_centre,
                 (true, true) => (index as f64 + 0.5) * scale,
             };

@@ -1,16 +1,23 @@
 //! Matrix products, softmax and attention.
+//!
+//! These methods accept the general shapes that frameworks allow, and reshape the operands to the forms that the
+//! operators take.
 
-use lowtide_error::{Result, ensure};
+use lowtide_error::{Result, bail, ensure};
 
-use crate::broadcast_shapes;
-use crate::{Attention, Builder, DType, NodeId, Op, ReduceOp, ShapeText, Summation};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::op::{Attention, Op, ReduceOp, Summation};
+use crate::types::{DType, ShapeText, broadcast_shapes};
 
 impl Builder {
-    /// NumPy's `matmul`: leading axes broadcast, and a vector gains an axis that the result loses again.
+    /// Adds NumPy's `matmul`. Leading axes broadcast, and a vector operand is treated as a matrix whose extra axis is
+    /// removed from the result.
     pub fn matmul(&mut self, a: NodeId, b: NodeId) -> Result<NodeId> {
         self.matmul_with(a, b, Summation::Rounded)
     }
 
+    /// Like [`Builder::matmul`], but lets the caller require exact sums.
     pub fn matmul_with(&mut self, a: NodeId, b: NodeId, summation: Summation) -> Result<NodeId> {
         let (left, right) = (self.shape(a).to_vec(), self.shape(b).to_vec());
         let depth = right.len().checked_sub(1).map(|last| right[last.saturating_sub(1)]);
@@ -38,7 +45,8 @@ impl Builder {
             DType::F32 | DType::F16 | DType::BF16 => self.in_f32("MatMul", [a, b], |builder, operands| {
                 builder.push(Op::MatMul(summation), &operands, DType::F32, shape)
             }),
-            // Rare in models, so exact and slow will do.
+            // Products of f64 and integers are rare in models, so they use a multiplication and a reduction, which is
+            // exact but slow.
             _ => {
                 let (a, b) = (self.unsqueeze(a, left.len())?, self.unsqueeze(b, right.len() - 2)?);
                 let products = self.mul(a, b)?;
@@ -47,11 +55,12 @@ impl Builder {
         }
     }
 
+    /// Computes the softmax along `axis`, or its logarithm if `log` is set.
     pub fn softmax(&mut self, x: NodeId, axis: usize, log: bool) -> Result<NodeId> {
         self.along_rows("softmax", x, axis, Op::Softmax { axis, log })
     }
 
-    /// Shapes `vector`, with one element for each index of `axis` of `x`, so that it broadcasts against `x`.
+    /// Reshapes `vector`, which has one element for each index of `axis` of `x`, so that it broadcasts against `x`.
     pub fn along_axis(&mut self, vector: NodeId, x: NodeId, axis: usize) -> Result<NodeId> {
         let (size, expected) = (self.check_axis(x, axis)?, self.ty(vector).elements());
         ensure!(
@@ -65,14 +74,14 @@ impl Builder {
         self.reshape(vector, &shape)
     }
 
-    /// `softmax(query · keyᵀ * scale + bias) · value` over the last two axes. Leading axes broadcast.
+    /// Computes `softmax(query · keyᵀ * scale + bias) · value` over the last two axes. Leading axes broadcast.
     pub fn attention(&mut self, operands: [NodeId; 3], bias: Option<NodeId>, options: Attention) -> Result<NodeId> {
         let [query, key, value] = operands.map(|id| self.shape(id).to_vec());
         let shapes = format!("{}, {} and {}", ShapeText(&query), ShapeText(&key), ShapeText(&value));
         let ([query_batch @ .., queries, depth], [key_batch @ .., keys, key_depth], [value_batch @ .., values, width]) =
             (&query[..], &key[..], &value[..])
         else {
-            lowtide_error::bail!(Input, "attention needs matrices, but was given shapes {shapes}");
+            bail!(Input, "attention needs matrices, but was given shapes {shapes}");
         };
         ensure!(depth == key_depth && keys == values && *depth > 0, Input, "attention cannot combine shapes {shapes}");
         let mut batch = broadcast_shapes(&broadcast_shapes(query_batch, key_batch)?, value_batch)?;
@@ -102,6 +111,7 @@ impl Builder {
         })
     }
 
+    /// Adds an f32 operator that works along `axis` and preserves the shape. `what` names it in errors.
     pub(super) fn along_rows(&mut self, what: &str, x: NodeId, axis: usize, op: Op) -> Result<NodeId> {
         self.check_axis(x, axis)?;
         self.in_f32(what, [x], |builder, [x]| builder.push(op, &[x], DType::F32, builder.shape(x).to_vec()))

@@ -1,9 +1,12 @@
-//! Builds graphs: checks operands, infers types, and folds constants as it goes.
+//! Builds graphs, checking operands, inferring types and folding constants as each node is added.
 //!
-//! This module adds nodes. Its children give a method for each operator, and spell common layers in those operators so
-//! that every importer gets the same graph. Operands that do not fit give an `Input` error that says what was expected.
+//! This module appends nodes and merges identical ones (common subexpression elimination). Its children provide a
+//! method for each operator. They also express common layers in terms of those operators, so that every importer
+//! produces the same graph for the same layer. Operands that do not fit give an `Input` error that says what was
+//! expected.
 //!
-//! Operators that are f32 only also take f16 and bf16 here: those are widened, and the result is rounded back.
+//! Methods for operators that compute only in f32 also accept f16 and bf16. They widen the operands, and round the
+//! result back.
 
 mod checks;
 mod convolution;
@@ -14,95 +17,110 @@ mod layers;
 mod movement;
 mod normalization;
 mod pooling;
+mod rebuild;
 mod recurrent;
 mod resize;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-pub use elementwise::Operand;
-pub use image::{ChannelOrder, Image, ImageLayout};
 use lowtide_error::{Result, ensure};
 use lowtide_memory::Workspace;
-pub use movement::PadMode;
-pub use recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
-pub use resize::{Coordinates, Interpolation, Rounding};
 
-use crate::constant::FREELY_FOLDED_BYTES;
-use crate::constant::{CONSTANT_BYTES, MAX_FOLDED_BYTES};
-use crate::{Array, Budget, Constant, DType, Graph, Node, NodeId, Op, Scalar, TensorType, fingerprint};
+pub use self::elementwise::Operand;
+pub use self::image::{ChannelOrder, Image, ImageLayout};
+pub use self::movement::PadMode;
+pub use self::recurrent::{Activate, Activated, Cell, Recurrence, RecurrentState};
+pub use self::resize::{Coordinates, Interpolation, Rounding};
+use crate::array::Array;
+use crate::budget::Budget;
+use crate::constant::{CONSTANT_BYTES, Constant, FREELY_FOLDED_BYTES, MAX_FOLDED_BYTES};
+use crate::fingerprint::fingerprint;
+use crate::graph::{Graph, Node, NodeId};
+use crate::op::Op;
+use crate::types::{DType, Scalar, TensorType};
 
-/// The most nodes in a graph.
+/// The largest number of nodes that a graph may have.
 pub const MAX_NODES: usize = 1 << 19;
 
-/// A node, with its entry in `seen` and the allocator's share of its two lists.
+/// An estimate of one node's memory, including its entry in `by_fingerprint` and the allocator's overhead for its
+/// operand list and its shape.
 const NODE_BYTES: usize = size_of::<Node>() + 128;
 
+/// Creates a [`Graph`], one node at a time.
 #[derive(Default)]
 pub struct Builder {
     graph: Graph,
     origin: Arc<str>,
-    /// Nodes by fingerprint, so that a computation that the source repeats is done once.
-    seen: HashMap<u128, NodeId>,
+    /// Every node by its fingerprint, so that a computation that the source repeats is added only once.
+    by_fingerprint: HashMap<u128, NodeId>,
     budget: Budget,
-    /// Of the constants that were given, as opposed to computed.
+    /// The total size of the constants that the importer supplied, not counting those computed from them.
     given_bytes: usize,
-    /// Nodes that depend on no input, and have no value only because one would be too large.
+    /// The nodes that depend on no input, but were not folded because their value would be too large.
     too_large: HashSet<NodeId>,
 }
 
 impl Builder {
+    /// Creates a builder whose memory is not counted against any runtime's limit.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// A builder whose memory is reserved in `workspace` before it is taken.
+    /// Creates a builder that reserves its memory in `workspace` before allocating it.
     pub fn within(workspace: &Workspace) -> Self {
         Self { budget: Budget::within(workspace), ..Self::default() }
     }
 
+    /// Returns the graph, with `outputs` as its results.
     pub fn finish(mut self, outputs: Vec<NodeId>) -> Graph {
         self.graph.memory = Arc::new(self.budget.take_reservation());
         self.graph.outputs = outputs;
         self.graph
     }
 
-    /// Importers draw on it too, for what they do between requests for nodes.
+    /// Returns the builder's budget. Importers also charge it for the work that they do between adding nodes.
     pub fn budget(&self) -> &Budget {
         &self.budget
     }
 
-    /// Names the source layer that the following nodes come from.
+    /// Sets the name of the source model's layer that the following nodes come from.
     pub fn set_origin(&mut self, origin: impl Into<Arc<str>>) {
         self.origin = origin.into();
     }
 
+    /// Returns a node that has been added.
     pub fn node(&self, id: NodeId) -> &Node {
         &self.graph[id]
     }
 
-    /// As [`Graph::behind_views`].
+    /// See [`Graph::behind_views`].
     pub fn behind_views(&self, id: NodeId) -> &Node {
         self.graph.behind_views(id)
     }
 
+    /// Returns a node's shape and element type.
     pub fn ty(&self, id: NodeId) -> &TensorType {
         &self.graph[id].ty
     }
 
+    /// Returns a node's shape.
     pub fn shape(&self, id: NodeId) -> &[usize] {
         &self.ty(id).shape
     }
 
+    /// Returns a node's number of axes.
     pub fn rank(&self, id: NodeId) -> usize {
         self.ty(id).rank()
     }
 
+    /// Returns a node's element type.
     pub fn dtype(&self, id: NodeId) -> DType {
         self.ty(id).dtype
     }
 
-    /// The node's elements, if they depend on no input. This computes them, so use it for shapes and conditions.
+    /// Computes a node's elements, or returns `None` if they depend on an input. It does the work immediately, so it is
+    /// meant for small values such as shapes and conditions.
     pub fn value(&self, id: NodeId) -> Result<Option<Array>> {
         ensure!(
             !self.too_large.contains(&id),
@@ -112,7 +130,7 @@ impl Builder {
         );
         let Some(constant) = &self.graph[id].constant else { return Ok(None) };
         let (cost, ty) = (constant.cost(), constant.ty());
-        // Callers make lists of what they read.
+        // Callers usually convert the elements to a list, so room for 16 bytes each is charged too.
         let bytes = cost.bytes.saturating_add(16 * ty.elements());
         let lease = self.budget.spend(cost.work.saturating_add(ty.elements())).and_then(|()| self.budget.lease(bytes));
         let _lease = lease.map_err(|error| error.at(format_args!("a constant of type {ty}")))?;
@@ -126,17 +144,19 @@ impl Builder {
         id
     }
 
+    /// Adds a constant, or returns the existing node that has the same fingerprint.
     pub fn constant(&mut self, constant: Constant) -> NodeId {
         let key = constant.fingerprint();
-        if let Some(&id) = self.seen.get(&key) {
+        if let Some(&id) = self.by_fingerprint.get(&key) {
             return id;
         }
         self.given_bytes = self.given_bytes.saturating_add(constant.ty().bytes());
         let id = self.append(Op::Constant, Vec::new(), constant.ty().clone(), Some(constant));
-        self.seen.insert(key, id);
+        self.by_fingerprint.insert(key, id);
         id
     }
 
+    /// Adds a constant whose elements are already in memory.
     pub fn literal(&mut self, array: Array) -> NodeId {
         let (bytes, nodes_before) = (array.ty().bytes(), self.graph.nodes.len());
         let id = self.constant(Constant::literal(array));
@@ -145,17 +165,18 @@ impl Builder {
         id
     }
 
+    /// Adds a constant of rank 0.
     pub fn scalar(&mut self, dtype: DType, value: impl Into<Scalar>) -> NodeId {
         self.literal(Array::scalar(dtype, value))
     }
 
-    /// A tensor whose elements are all `value`. It takes no memory.
+    /// Adds a tensor whose elements are all `value`. It is a broadcast scalar, so it takes no memory.
     pub fn full(&mut self, dtype: DType, shape: &[usize], value: impl Into<Scalar>) -> Result<NodeId> {
         let scalar = self.scalar(dtype, value);
         self.broadcast(scalar, shape)
     }
 
-    /// A constant whose row-major element `i` is `element(i)`: ranges, masks and index tables.
+    /// Adds a constant whose row-major element `i` is `element(i)`. It serves for ranges, masks and index tables.
     pub fn tabulate(&mut self, dtype: DType, shape: &[usize], element: impl FnMut(usize) -> Scalar) -> Result<NodeId> {
         let ty = TensorType::new(dtype, shape)?;
         let affordable = self.budget.spend(2 * ty.elements()).and_then(|()| self.budget.lease(ty.bytes()).map(drop));
@@ -163,7 +184,7 @@ impl Builder {
         Ok(self.literal(Array::from_fn(ty, element)))
     }
 
-    /// Adds a copy of another graph's node, on operands of the types that its own had.
+    /// Adds a copy of another graph's node. `operands` must have the same types as the node's original operands.
     pub fn copy_node(&mut self, node: &Node, operands: &[NodeId]) -> Result<NodeId> {
         self.origin = node.origin.clone();
         match (&node.op, &node.constant) {
@@ -175,7 +196,8 @@ impl Builder {
         }
     }
 
-    /// Adds a node whose operands the caller has checked.
+    /// Adds a node whose operands the caller has checked. It reuses an identical node, and folds the result if all
+    /// operands are constant.
     fn push(&mut self, op: Op, operands: &[NodeId], dtype: DType, shape: Vec<usize>) -> Result<NodeId> {
         self.budget.spend(32 + 2 * operands.len())?;
         let ty = TensorType::new(dtype, shape)?;
@@ -183,7 +205,7 @@ impl Builder {
             return Ok(self.literal(Array::zeros(ty)));
         }
         let key = fingerprint(&(operands, &op, &ty));
-        if let Some(&id) = self.seen.get(&key) {
+        if let Some(&id) = self.by_fingerprint.get(&key) {
             return Ok(id);
         }
         ensure!(
@@ -204,11 +226,12 @@ impl Builder {
             && (ty.bytes() > max_bytes || operands.iter().any(lacks_value));
         let id = self.append(op, operands.to_vec(), ty, constant);
         self.too_large.extend(is_too_large.then_some(id));
-        self.seen.insert(key, id);
+        self.by_fingerprint.insert(key, id);
         Ok(id)
     }
 
-    /// Eight times the graph's constants, since 4-bit weights become f32. A larger result is left to the plan, where its
+    /// Returns the size of the largest constant that may be folded. It grows by eight times the size of the supplied
+    /// constants, because 4-bit weights expand that much as f32. A larger result is computed by the plan, where its
     /// memory is counted.
     fn max_folded_bytes(&self) -> usize {
         self.given_bytes.saturating_mul(8).saturating_add(FREELY_FOLDED_BYTES).min(MAX_FOLDED_BYTES)
@@ -225,7 +248,7 @@ impl Builder {
         Ok(self.shape(x)[axis])
     }
 
-    /// The element type that all of `operands` share.
+    /// Returns the element type that all of `operands` share, or an error that names `what`.
     fn common_dtype(&self, what: impl std::fmt::Display, operands: &[NodeId]) -> Result<DType> {
         let dtype = self.dtype(operands[0]);
         for &operand in operands {
@@ -235,7 +258,7 @@ impl Builder {
         Ok(dtype)
     }
 
-    /// Runs `build` on the operands as f32, and gives its result in their element type.
+    /// Casts the operands to f32, calls `build` on them, and casts its result back to their element type.
     fn in_f32<const N: usize>(
         &mut self,
         what: &str,
@@ -256,11 +279,11 @@ impl Builder {
     }
 }
 
-/// For the operators that become many steps of a plan, the memory of those steps.
+/// Estimates the memory of the plan's steps for an operator that is lowered to many of them.
 fn steps_bytes(op: &Op, operands: usize, ty: &TensorType) -> usize {
     match op {
         Op::Concat { .. } => 256 * operands,
-        // Each phase of the stride has a step and a filter.
+        // Each phase of the stride becomes a step with a filter of its own.
         Op::ConvTranspose { window, .. } => {
             (window[0].stride.min(ty.shape[2]) * window[1].stride.min(ty.shape[3])).saturating_mul(4096)
         }

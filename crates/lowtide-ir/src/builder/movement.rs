@@ -1,22 +1,34 @@
-//! Views, and operators that move elements without arithmetic.
+//! Views, and operators that move elements without doing arithmetic on them.
+//!
+//! A view (reshape, broadcast, permute or slice) only changes how elements are indexed, and normally costs nothing at
+//! run time. Repetition and the padding modes that copy from the input are expressed as broadcasts and gathers.
 
 use lowtide_error::{Result, ensure};
 
-use crate::broadcast_shapes;
-use crate::{BinaryOp, Builder, DType, Layout, NodeId, Op, Scalar, ShapeText, Span, TensorType};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::layout::Layout;
+use crate::op::{BinaryOp, Op, Span};
+use crate::reference::resolve_index;
+use crate::types::{DType, Scalar, ShapeText, TensorType, broadcast_shapes};
 
+/// The values that [`Builder::pad`] adds around a tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PadMode {
+    /// Fills with one value.
     Constant(Scalar),
     /// Mirrors about the edge element: `c b | a b c | b a`.
     Reflect,
     /// Mirrors about the edge itself: `b a | a b c | c b`.
     Symmetric,
+    /// Repeats the edge element: `a a | a b c | c c`.
     Edge,
+    /// Continues from the opposite edge: `b c | a b c | a b`.
     Wrap,
 }
 
 impl Builder {
+    /// Gives `x` another shape with the same elements in row-major order. Consecutive reshapes are merged.
     pub fn reshape(&mut self, mut x: NodeId, shape: &[usize]) -> Result<NodeId> {
         self.budget().spend(8)?;
         let ty = TensorType::new(self.dtype(x), shape)?;
@@ -33,7 +45,7 @@ impl Builder {
         if self.shape(x) == shape { Ok(x) } else { self.push(Op::Reshape, &[x], ty.dtype, ty.shape) }
     }
 
-    /// As [`Builder::reshape`], where one size may be -1 for "the rest".
+    /// Like [`Builder::reshape`], but one size may be -1, and is then inferred from the number of elements.
     pub fn reshape_inferring(&mut self, x: NodeId, sizes: &[i64]) -> Result<NodeId> {
         let known = sizes.iter().filter(|&&size| size != -1);
         let known = known.clone().try_fold(1usize, |product, &size| product.checked_mul(usize::try_from(size).ok()?));
@@ -57,7 +69,7 @@ impl Builder {
         self.reshape(x, &shape)
     }
 
-    /// Removes `axes`, which have size 1.
+    /// Removes `axes`, each of which must have size 1.
     pub fn squeeze(&mut self, x: NodeId, axes: &[usize]) -> Result<NodeId> {
         for &axis in axes {
             ensure!(self.check_axis(x, axis)? == 1, Input, "axis {axis} of {} does not have size 1", self.ty(x));
@@ -66,6 +78,7 @@ impl Builder {
         self.reshape(x, &kept.map(|(_, &size)| size).collect::<Vec<_>>())
     }
 
+    /// Broadcasts `x` to `shape` by NumPy's rule.
     pub fn broadcast(&mut self, x: NodeId, shape: &[usize]) -> Result<NodeId> {
         ensure!(
             broadcast_shapes(self.shape(x), shape)? == shape,
@@ -80,7 +93,7 @@ impl Builder {
         self.push(Op::Broadcast, &[x], self.dtype(x), shape.to_vec())
     }
 
-    /// Axis `i` of the result is axis `axes[i]` of `x`.
+    /// Reorders the axes, so that axis `i` of the result is axis `axes[i]` of `x`. Consecutive permutes are merged.
     pub fn permute(&mut self, mut x: NodeId, axes: &[usize]) -> Result<NodeId> {
         ensure!(
             axes.len() == self.rank(x) && (0..axes.len()).all(|axis| axes.contains(&axis)),
@@ -108,6 +121,7 @@ impl Builder {
         self.permute(x, &axes)
     }
 
+    /// Selects the indices of `span` along `axis`.
     pub fn slice(&mut self, x: NodeId, axis: usize, span: Span) -> Result<NodeId> {
         let size = self.check_axis(x, axis)?;
         ensure!(span.fits(size), Input, "{span:?} reaches outside axis {axis} of {}", self.ty(x));
@@ -134,7 +148,7 @@ impl Builder {
         Ok(x)
     }
 
-    /// Repeats each element `count` times in a row along `axis`.
+    /// Repeats each element `count` times consecutively along `axis`.
     pub fn repeat_elements(&mut self, x: NodeId, axis: usize, count: usize) -> Result<NodeId> {
         self.check_axis(x, axis)?;
         self.repeat_along(x, axis, axis + 1, count)
@@ -149,6 +163,7 @@ impl Builder {
         self.reshape(x, &merged)
     }
 
+    /// Joins tensors along an existing axis.
     pub fn concat(&mut self, parts: &[NodeId], axis: usize) -> Result<NodeId> {
         ensure!(!parts.is_empty(), Input, "Concat needs at least one tensor");
         self.budget().spend(4 * parts.len())?;
@@ -179,7 +194,7 @@ impl Builder {
         self.concat(&parts, axis)
     }
 
-    /// Adds so many elements before and after, on each axis. Negative amounts crop what the padding gives.
+    /// Pads each axis by `[before, after]` elements. A negative amount crops instead, and is applied after the padding.
     pub fn pad(&mut self, x: NodeId, amounts: &[[i64; 2]], mode: PadMode) -> Result<NodeId> {
         ensure!(amounts.len() == self.rank(x), Input, "{amounts:?} is not a padding for each axis of {}", self.ty(x));
         let added: Vec<[usize; 2]> = amounts.iter().map(|sides| sides.map(|side| side.max(0) as usize)).collect();
@@ -222,7 +237,8 @@ impl Builder {
         self.gather(x, indices, axis, false)
     }
 
-    /// `base` with the elements that `spans` select, one span for each axis, replaced by `patch`, which broadcasts.
+    /// Returns `base` with the region that `spans` select, one span for each axis, replaced by `patch`. The patch
+    /// broadcasts to that region.
     pub fn update(&mut self, base: NodeId, spans: &[Span], patch: NodeId) -> Result<NodeId> {
         let (dtype, shape) = (self.common_dtype("Update", &[base, patch])?, self.shape(base).to_vec());
         ensure!(
@@ -241,7 +257,8 @@ impl Builder {
         self.push(Op::Update { spans: spans.to_vec() }, &[base, patch], dtype, shape)
     }
 
-    /// The shape of `indices` takes the place of `axis`. Negative indices count from the end only with `from_end`.
+    /// Looks up `indices` along `axis` of `data`. In the result, the shape of `indices` takes the place of that axis.
+    /// Negative indices count from the end with `from_end`, and otherwise fail the call.
     pub fn gather(&mut self, data: NodeId, indices: NodeId, axis: usize, from_end: bool) -> Result<NodeId> {
         let size = self.check_axis(data, axis)?;
         ensure!(self.dtype(indices).is_integer(), Input, "indices must be integers, not {}", self.dtype(indices));
@@ -249,7 +266,7 @@ impl Builder {
         ensure!(size > 0 || self.ty(indices).elements() == 0, Input, "axis {axis} of {} is empty", self.ty(data));
         let single = self.node(indices).constant.as_ref().filter(|constant| constant.ty().elements() == 1);
         if let Some(index) = single.and_then(|constant| constant.splat()) {
-            let index = crate::evaluate::resolve_index(index.to_i64(), size, from_end)?;
+            let index = resolve_index(index.to_i64(), size, from_end)?;
             let row = self.slice(data, axis, Span::new(index, 1))?;
             return self.reshape(row, &shape);
         }
@@ -257,8 +274,8 @@ impl Builder {
         self.push(Op::Gather { axis, from_end }, &[data, indices], self.dtype(data), shape)
     }
 
-    /// Indexes the leading axes of `data` together, one tensor of `indices` for each, as NumPy's `data[i, j]`.
-    /// The indices broadcast, and their shape takes the place of those axes.
+    /// Indexes the leading axes of `data` together, like NumPy's `data[i, j]`, with one tensor of `indices` for each
+    /// axis. The indices broadcast against each other, and their shape takes the place of those axes.
     pub fn gather_points(&mut self, data: NodeId, indices: &[NodeId], from_end: bool) -> Result<NodeId> {
         if let [only] = indices {
             return self.gather(data, *only, 0, from_end);
@@ -281,7 +298,8 @@ impl Builder {
                 let (negative, wrapped) = (self.binary(BinaryOp::Less, index, 0i64)?, self.add(index, size)?);
                 index = self.select(negative, wrapped, index)?;
             }
-            // An index past its own axis would otherwise land on a neighbour's element.
+            // Each index is checked against its own axis. After flattening, an index that is out of range could
+            // otherwise select a valid element of a neighbouring row.
             let nearest = self.clamp(index, 0i64, size - 1)?;
             let inside = self.binary(BinaryOp::Equal, nearest, index)?;
             valid = self.binary(BinaryOp::And, inside, valid)?;
@@ -293,7 +311,7 @@ impl Builder {
         self.gather(rows, flat, 0, false)
     }
 
-    /// `result[i, j] = data[indices[i, j], j]` for `axis` 0, and likewise for others.
+    /// Adds ONNX's `GatherElements`: `result[i, j] = data[indices[i, j], j]` for `axis` 0, and likewise for other axes.
     pub fn gather_elements(&mut self, data: NodeId, indices: NodeId, axis: usize, from_end: bool) -> Result<NodeId> {
         self.check_axis(data, axis)?;
         let shape = self.shape(indices).to_vec();

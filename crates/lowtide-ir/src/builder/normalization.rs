@@ -1,12 +1,15 @@
-//! Normalisation layers, and the statistics that they are made of.
+//! Normalisation layers (layer, RMS, group and batch norm), and numerically stable variance.
 
 use lowtide_error::{Result, ensure};
 
-use crate::{BinaryOp, Builder, DType, NodeId, Op, Real, ReduceOp, UnaryOp};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::op::{BinaryOp, Op, Real, ReduceOp, UnaryOp};
+use crate::types::DType;
 
 impl Builder {
-    /// Normalises over the axes from `first_axis` on: to zero mean and unit variance if `centered` (layer norm), and
-    /// otherwise to a unit mean square (RMS norm). The caller applies any scale and bias.
+    /// Normalises over all axes from `first_axis` on. With `centered` the result has zero mean and unit variance (layer
+    /// norm), and otherwise it has a unit mean square (RMS norm). The caller applies any scale and bias.
     pub fn normalize(&mut self, x: NodeId, first_axis: usize, epsilon: f64, centered: bool) -> Result<NodeId> {
         self.check_axis(x, first_axis)?;
         let shape = self.shape(x).to_vec();
@@ -15,12 +18,13 @@ impl Builder {
         self.reshape(rows, &shape)
     }
 
-    /// As [`Builder::normalize`], along one axis.
+    /// Like [`Builder::normalize`], but along a single axis.
     pub fn normalize_axis(&mut self, x: NodeId, axis: usize, epsilon: f64, centered: bool) -> Result<NodeId> {
         self.along_rows("normalisation", x, axis, Op::Normalize { axis, epsilon: Real(epsilon as f32), centered })
     }
 
-    /// Normalises each of `groups` groups of channels of `[N, C, ..]`. Instance norm has a group for each channel.
+    /// Splits the channels of `x [N, C, ..]` into `groups` groups, and normalises each. Instance norm is the case with
+    /// one group for each channel.
     pub fn group_norm(&mut self, x: NodeId, groups: usize, epsilon: f64) -> Result<NodeId> {
         let (channels, shape) = (self.check_axis(x, 1)?, self.shape(x).to_vec());
         ensure!(groups > 0 && channels % groups == 0, Input, "{channels} channels do not make {groups} groups");
@@ -29,7 +33,8 @@ impl Builder {
         self.reshape(rows, &shape)
     }
 
-    /// Batch norm with fixed `[mean, variance]` and optional `[scale, bias]`, all vectors along `axis`.
+    /// Adds batch norm for inference, with fixed `[mean, variance]` and optional `[scale, bias]`, which are all vectors
+    /// along `axis`. It becomes one multiplication and one addition, which the compiler can fold into a convolution.
     pub fn batch_norm(
         &mut self,
         x: NodeId,
@@ -58,29 +63,32 @@ impl Builder {
         self.cast(shifted, dtype)
     }
 
-    /// `x` less its mean over `axes`.
+    /// Subtracts from `x` its mean over `axes`.
     ///
-    /// The mean is rounded to a float, which in a nearly flat row is an error as large as the deviations themselves. So
-    /// the mean of what remains is taken out too.
+    /// The mean is rounded to a float. In a nearly constant row, that rounding error is as large as the deviations
+    /// themselves, so the mean of the remainder is subtracted too.
     pub fn deviation(&mut self, x: NodeId, axes: &[usize]) -> Result<NodeId> {
         (0..2).try_fold(x, |x, _| self.reduce(ReduceOp::Mean, x, axes, true).and_then(|mean| self.sub(x, mean)))
     }
 
-    /// The sum of squared deviations over `axes`, which remain with size 1, divided by their count less `correction`.
+    /// Computes the sum of squared deviations over `axes`, divided by their count minus `correction`. The axes remain,
+    /// with size 1.
     pub fn variance(&mut self, x: NodeId, axes: &[usize], correction: f64) -> Result<NodeId> {
         let [variance, unit] = self.scaled_variance(x, axes, correction)?;
         let halfway = self.mul(variance, unit)?;
         self.mul(halfway, unit)
     }
 
-    /// The root of [`Builder::variance`], which is right even where the variance is beyond the element type.
+    /// Computes the square root of [`Builder::variance`]. It is correct even where the variance itself would overflow
+    /// or underflow.
     pub fn standard_deviation(&mut self, x: NodeId, axes: &[usize], correction: f64) -> Result<NodeId> {
         let [variance, unit] = self.scaled_variance(x, axes, correction)?;
         let root = self.unary(UnaryOp::Sqrt, variance)?;
         self.mul(root, unit)
     }
 
-    /// The variance in units of the largest deviation, so that no square overflows or vanishes, and that unit.
+    /// Returns the variance in units of the largest deviation, and that unit. The scaling keeps the squares from
+    /// overflowing or underflowing.
     fn scaled_variance(&mut self, x: NodeId, axes: &[usize], correction: f64) -> Result<[NodeId; 2]> {
         let deviation = self.deviation(x, axes)?;
         let count: f64 = axes.iter().map(|&axis| self.shape(x)[axis] as f64).product();

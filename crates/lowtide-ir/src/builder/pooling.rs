@@ -1,11 +1,17 @@
-//! Pooling over the trailing axes of `[N, C, ..]`.
+//! Pooling over the spatial axes of `[N, C, ..]`, and local response normalisation, which pools over channels.
+//!
+//! The IR has only 2-D pooling, so other ranks are reshaped to it.
 
 use lowtide_error::{Result, ensure};
 
-use crate::{BinaryOp, Builder, DType, NodeId, Op, PoolKind, ReduceOp, Scalar, WindowAxis};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::op::{BinaryOp, Op, PoolKind, ReduceOp, WindowAxis};
+use crate::types::{DType, Scalar, TensorType};
 
 impl Builder {
-    /// One entry of `window` for each axis after the first two. `ceil` is as in [`WindowAxis::count`].
+    /// Adds max or average pooling. `window` has one entry for each axis after the first two, and `ceil` is explained
+    /// at [`WindowAxis::count`].
     pub fn pool(&mut self, x: NodeId, kind: PoolKind, window: &[WindowAxis], ceil: bool) -> Result<NodeId> {
         self.check_pooling(x, window.len())?;
         let dtype = self.dtype(x);
@@ -31,7 +37,7 @@ impl Builder {
             }
             [WindowAxis::POINT, WindowAxis::POINT] => Ok(x),
             [height, width] => self.push(Op::Pool { window: [height, width], kind }, &[x], DType::F32, shape),
-            // Both kinds are separable: pool the later axes, then the first.
+            // Max and average pooling are both separable, so the later axes are pooled first, and then the first axis.
             _ => {
                 let planes = self.reshape(x, &[&[input[0], input[1] * input[2]], &input[3..]].concat())?;
                 let planes = self.pool_f32(planes, kind, &window[1..], ceil)?;
@@ -42,12 +48,12 @@ impl Builder {
         }
     }
 
-    /// Pools the axes after the first two to `sizes`. Cell `i` of `n` covers `floor(i * size / n)` up to
-    /// `ceil((i + 1) * size / n)`.
+    /// Adds adaptive pooling, which reduces the axes after the first two to `sizes`. Along an axis of `size`, output
+    /// `i` of `n` covers the inputs from `floor(i * size / n)` up to `ceil((i + 1) * size / n)`.
     pub fn adaptive_pool(&mut self, x: NodeId, kind: PoolKind, sizes: &[usize]) -> Result<NodeId> {
         self.check_pooling(x, sizes.len())?;
         let input = self.shape(x)[2..].to_vec();
-        crate::TensorType::new(self.dtype(x), sizes)?;
+        TensorType::new(self.dtype(x), sizes)?;
         if sizes.iter().all(|&size| size == 1) {
             let op = if kind == PoolKind::Max { ReduceOp::Max } else { ReduceOp::Mean };
             return self.reduce(op, x, &(2..self.rank(x)).collect::<Vec<_>>(), true);
@@ -74,11 +80,12 @@ impl Builder {
             let cell = cell(n / taps);
             Scalar::Int((cell.start + n % taps).min(cell.end - 1) as i64)
         })?;
-        let seen = self.gather(x, indices, axis, false)?;
-        self.reduce(ReduceOp::Max, seen, &[axis + 1], false)
+        let windows = self.gather(x, indices, axis, false)?;
+        self.reduce(ReduceOp::Max, windows, &[axis + 1], false)
     }
 
-    /// `x / (bias + alpha * Σ x²) ^ beta`, summing over `before` earlier and `after` later channels of `[N, C, ..]`.
+    /// Computes `x / (bias + alpha * Σ x²) ^ beta`, where the sum covers `before` earlier and `after` later channels of
+    /// `x [N, C, ..]`.
     pub fn local_response_norm(
         &mut self,
         x: NodeId,

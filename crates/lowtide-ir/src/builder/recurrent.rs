@@ -1,33 +1,34 @@
-//! Recurrent layers, unrolled. One matrix product projects the inputs of all steps.
+//! Recurrent layers (RNN, GRU and LSTM), unrolled into one set of nodes for each time step.
+//!
+//! The input projection does not depend on the state, so one matrix product computes it for all steps.
 
 use lowtide_error::{Result, bail, ensure};
 
-use crate::{BinaryOp, Builder, DType, NodeId, Span, UnaryOp};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::op::{BinaryOp, Span, UnaryOp};
+use crate::types::DType;
 
-/// A kind of cell, and where each gate lies among the stacked rows of its weights.
+/// A kind of recurrent cell. The numbers give each gate's position among the stacked blocks of weight rows, on which
+/// frameworks differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cell {
+    /// An Elman cell, which has no gates.
     Plain,
-    /// With `reset_after`, the reset gate scales the projected state, and otherwise the state itself.
-    Gru {
-        reset: usize,
-        update: usize,
-        reset_after: bool,
-    },
-    /// With `coupled`, the forget gate is one minus the input gate.
-    Lstm {
-        input: usize,
-        forget: usize,
-        candidate: usize,
-        output: usize,
-        coupled: bool,
-    },
+    /// A gated recurrent unit. With `reset_after`, the reset gate scales the state after its projection, and otherwise
+    /// before.
+    Gru { reset: usize, update: usize, reset_after: bool },
+    /// A long short-term memory cell. With `coupled`, the forget gate is one minus the input gate.
+    Lstm { input: usize, forget: usize, candidate: usize, output: usize, coupled: bool },
 }
 
 impl Cell {
+    /// A GRU with PyTorch's order of gates.
     pub const TORCH_GRU: Self = Self::Gru { reset: 0, update: 1, reset_after: true };
+    /// An LSTM with PyTorch's order of gates.
     pub const TORCH_LSTM: Self = Self::Lstm { input: 0, forget: 1, candidate: 2, output: 3, coupled: false };
 
+    /// Returns the number of blocks of rows in the cell's weights.
     pub fn gates(self) -> usize {
         match self {
             Self::Plain => 1,
@@ -37,7 +38,8 @@ impl Cell {
     }
 }
 
-/// The places where a cell applies a function. A plain cell has only `Candidate`, and only an LSTM has `Memory`.
+/// The places where a cell applies an activation function. A plain cell has only `Candidate`, and only an LSTM has
+/// `Memory`, which is its cell state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activated {
     Gate,
@@ -45,30 +47,34 @@ pub enum Activated {
     Memory,
 }
 
+/// Adds the activation function for one place in a cell.
 pub type Activate<'a> = &'a dyn Fn(&mut Builder, Activated, NodeId) -> Result<NodeId>;
 
-/// One direction of one layer.
+/// The weights and options of one direction of one recurrent layer. In the shapes below, `size` is the number of hidden
+/// units.
 #[derive(Clone, Copy)]
 pub struct Recurrence<'a> {
     pub cell: Cell,
-    /// `[gates * size, input features]`.
+    /// The input projection, of shape `[gates * size, input features]`.
     pub input_weights: NodeId,
-    /// `[gates * size, state features]`.
+    /// The recurrent projection, of shape `[gates * size, state features]`.
     pub state_weights: NodeId,
-    /// `[gates * size]` each, for the input and for the state.
+    /// The biases of the input projection and the recurrent projection, each of shape `[gates * size]`.
     pub biases: Option<[NodeId; 2]>,
-    /// An LSTM's `[size]` each, for the input, forget and output gates.
+    /// An LSTM's peephole weights for the input, forget and output gates, each of shape `[size]`.
     pub peepholes: Option<[NodeId; 3]>,
-    /// An LSTM's `[state features, size]`.
+    /// An LSTM's projection of its hidden state, of shape `[state features, size]`.
     pub projection: Option<NodeId>,
-    /// `[batch]` integers. Past its length, a sequence keeps its state and gives zeros.
+    /// The length of each sequence, as integers of shape `[batch]`. Past its length, a sequence's state stays unchanged
+    /// and its outputs are zero.
     pub lengths: Option<NodeId>,
+    /// Whether the layer runs from the last step to the first.
     pub reverse: bool,
     pub activate: Activate<'a>,
 }
 
 impl Recurrence<'_> {
-    /// Forwards, with sigmoid gates, tanh elsewhere, and nothing optional.
+    /// Describes a forward layer with sigmoid gates, tanh elsewhere, and none of the optional parts.
     pub fn new(cell: Cell, input_weights: NodeId, state_weights: NodeId) -> Self {
         Self {
             cell,
@@ -86,7 +92,8 @@ impl Recurrence<'_> {
     }
 }
 
-/// `[batch, features]` each. Only an LSTM has a memory, which starts as zeros if it is not given.
+/// The state between two steps. Each tensor has shape `[batch, features]`. Only an LSTM has `memory` (its cell state),
+/// which starts as zeros if it is not given.
 #[derive(Clone, Copy, Debug)]
 pub struct RecurrentState {
     pub hidden: NodeId,
@@ -94,7 +101,8 @@ pub struct RecurrentState {
 }
 
 impl Builder {
-    /// Runs `layer` over `x [steps, batch, features]`. Gives every step's hidden state, stacked, and the last state.
+    /// Runs `layer` over `x [steps, batch, features]`. It returns the hidden states of all steps, stacked, and the
+    /// final state.
     pub fn recurrent(
         &mut self,
         layer: &Recurrence,
@@ -129,10 +137,10 @@ impl Builder {
             let step = if layer.reverse { steps - 1 - count } else { count };
             let input = self.slice(projected, 0, Span::new(step, 1))?;
             let input = self.reshape(input, &[batch, rows])?;
-            let next = self.recur(layer, input, state, size)?;
+            let next = self.time_step(layer, input, state, size)?;
             let output;
             (output, state) = match layer.lengths {
-                Some(lengths) => self.unless_ended(lengths, step, state, next)?,
+                Some(lengths) => self.mask_ended_sequences(lengths, step, state, next)?,
                 None => (next.hidden, next),
             };
             outputs.push(output);
@@ -145,7 +153,8 @@ impl Builder {
         Ok((all?, state))
     }
 
-    /// The state's bias is added here too, once for all steps, unless a reset gate scales it.
+    /// Projects the inputs of all steps. The recurrent bias is added here too, once for all steps, unless a reset gate
+    /// has to scale it.
     fn project_inputs(&mut self, layer: &Recurrence, x: NodeId) -> Result<NodeId> {
         let projected = self.times_transposed(x, layer.input_weights)?;
         let bias = match (layer.biases, layer.cell) {
@@ -156,7 +165,8 @@ impl Builder {
         self.add(projected, bias)
     }
 
-    fn recur(
+    /// Computes one time step from its projected input and the previous state.
+    fn time_step(
         &mut self,
         layer: &Recurrence,
         input: NodeId,
@@ -166,43 +176,45 @@ impl Builder {
         let gate = |builder: &mut Self, all: NodeId, index: usize| builder.slice(all, 1, Span::new(index * size, size));
         let activate = layer.activate;
         let Cell::Gru { reset, update, reset_after } = layer.cell else {
-            let recurred = self.times_transposed(state.hidden, layer.state_weights)?;
-            let sums = self.add(recurred, input)?;
+            let from_hidden = self.times_transposed(state.hidden, layer.state_weights)?;
+            let sums = self.add(from_hidden, input)?;
             let (Cell::Lstm { input, forget, candidate, output, coupled }, Some(memory)) = (layer.cell, state.memory)
             else {
                 return Ok(RecurrentState { hidden: activate(self, Activated::Candidate, sums)?, memory: None });
             };
-            let open = |builder: &mut Self, index: usize, peephole: usize, memory: NodeId| {
+            let compute_gate = |builder: &mut Self, index: usize, peephole: usize, memory: NodeId| {
                 let mut sum = gate(builder, sums, index)?;
                 if let Some(peepholes) = layer.peepholes {
-                    let seen = builder.mul(memory, peepholes[peephole])?;
-                    sum = builder.add(sum, seen)?;
+                    let peephole_term = builder.mul(memory, peepholes[peephole])?;
+                    sum = builder.add(sum, peephole_term)?;
                 }
                 activate(builder, Activated::Gate, sum)
             };
-            let admit = open(self, input, 0, memory)?;
-            let keep = if coupled { self.complement(admit)? } else { open(self, forget, 1, memory)? };
+            let input_gate = compute_gate(self, input, 0, memory)?;
+            let forget_gate =
+                if coupled { self.complement(input_gate)? } else { compute_gate(self, forget, 1, memory)? };
             let candidate = gate(self, sums, candidate)?;
             let candidate = activate(self, Activated::Candidate, candidate)?;
-            let memory = self.blend([keep, memory], [admit, candidate])?;
-            let (show, shown) = (open(self, output, 2, memory)?, activate(self, Activated::Memory, memory)?);
-            let hidden = self.mul(show, shown)?;
+            let memory = self.blend([forget_gate, memory], [input_gate, candidate])?;
+            let (output_gate, activated_memory) =
+                (compute_gate(self, output, 2, memory)?, activate(self, Activated::Memory, memory)?);
+            let hidden = self.mul(output_gate, activated_memory)?;
             let hidden = layer.projection.map_or(Ok(hidden), |weights| self.times_transposed(hidden, weights))?;
             return Ok(RecurrentState { hidden, memory: Some(memory) });
         };
         let early = self.slice(layer.state_weights, 0, Span::new(0, if reset_after { 3 * size } else { 2 * size }))?;
-        let mut recurred = self.times_transposed(state.hidden, early)?;
+        let mut from_hidden = self.times_transposed(state.hidden, early)?;
         if let (Some([_, bias]), true) = (layer.biases, reset_after) {
-            recurred = self.add(recurred, bias)?;
+            from_hidden = self.add(from_hidden, bias)?;
         }
-        let mut open = |index: usize| {
-            let (from_input, from_state) = (gate(self, input, index)?, gate(self, recurred, index)?);
+        let mut compute_gate = |index: usize| {
+            let (from_input, from_state) = (gate(self, input, index)?, gate(self, from_hidden, index)?);
             let sum = self.add(from_input, from_state)?;
             activate(self, Activated::Gate, sum)
         };
-        let (reset, keep) = (open(reset)?, open(update)?);
+        let (reset, update_gate) = (compute_gate(reset)?, compute_gate(update)?);
         let from_state = if reset_after {
-            let projected = gate(self, recurred, 2)?;
+            let projected = gate(self, from_hidden, 2)?;
             self.mul(reset, projected)?
         } else {
             let late = self.slice(layer.state_weights, 0, Span::new(2 * size, size))?;
@@ -211,12 +223,12 @@ impl Builder {
         };
         let from_input = gate(self, input, 2)?;
         let candidate = self.add(from_input, from_state)?;
-        let (candidate, admit) = (activate(self, Activated::Candidate, candidate)?, self.complement(keep)?);
-        Ok(RecurrentState { hidden: self.blend([keep, state.hidden], [admit, candidate])?, memory: None })
+        let (candidate, input_gate) = (activate(self, Activated::Candidate, candidate)?, self.complement(update_gate)?);
+        Ok(RecurrentState { hidden: self.blend([update_gate, state.hidden], [input_gate, candidate])?, memory: None })
     }
 
-    /// A step's output and state, given that some sequences may have ended before it.
-    fn unless_ended(
+    /// Returns a step's output and state, leaving alone the sequences that ended before this step.
+    fn mask_ended_sequences(
         &mut self,
         lengths: NodeId,
         step: usize,
@@ -242,7 +254,7 @@ impl Builder {
         self.sub(one, gate)
     }
 
-    /// `a * b + c * d`.
+    /// Computes `a * b + c * d`.
     fn blend(&mut self, [a, b]: [NodeId; 2], [c, d]: [NodeId; 2]) -> Result<NodeId> {
         let (first, second) = (self.mul(a, b)?, self.mul(c, d)?);
         self.add(first, second)

@@ -1,20 +1,27 @@
-//! Resizing, as a table of source indices and weights for each axis.
+//! Resizes tensors one axis at a time.
+//!
+//! The source indices and filter weights are computed here into tables, so back ends need only a weighted gather and
+//! know nothing about interpolation modes.
 
 use lowtide_error::{Result, ensure};
 
-use crate::{Builder, DType, NodeId, Op, Scalar};
+use super::Builder;
+use crate::graph::NodeId;
+use crate::op::Op;
+use crate::types::{DType, Scalar};
 
-/// Where output element `i` lies on the input's axis. `scale` is input elements for each output element.
+/// Maps output index `i` to a position on the input's axis. `scale` is the number of input elements for each output
+/// element.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Coordinates {
-    /// `(i + 0.5) * scale - 0.5`.
+    /// The position is `(i + 0.5) * scale - 0.5`.
     HalfPixel { scale: f64 },
-    /// `i * scale + offset`. Aligned corners are `scale = (input - 1) / (output - 1)`.
+    /// The position is `i * scale + offset`. Aligned corners have `scale = (input - 1) / (output - 1)`.
     Affine { scale: f64, offset: f64 },
 }
 
 impl Coordinates {
-    /// The first and last elements of both axes coincide.
+    /// Returns the mapping in which the first and last elements of the input and the output coincide.
     pub fn align_corners(input: usize, output: usize) -> Self {
         let scale = if output > 1 { input.saturating_sub(1) as f64 / (output - 1) as f64 } else { 0.0 };
         Self::Affine { scale, offset: 0.0 }
@@ -25,7 +32,8 @@ impl Coordinates {
         scale
     }
 
-    /// In f32, as the frameworks compute it: that decides ties when the nearest element is taken.
+    /// Returns the input position of output `i`. It is computed in f32, as the frameworks do, because that rounding
+    /// decides ties in nearest-neighbour resizing.
     fn position(self, i: usize) -> f64 {
         match self {
             Self::HalfPixel { scale } => f64::from((i as f32 + 0.5) * scale as f32) - 0.5,
@@ -34,6 +42,7 @@ impl Coordinates {
     }
 }
 
+/// How nearest-neighbour resizing rounds a position to an index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rounding {
     Floor,
@@ -42,19 +51,22 @@ pub enum Rounding {
     HalfDown,
 }
 
+/// The filter that resizing uses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Interpolation {
+    /// Takes the nearest element.
     Nearest(Rounding),
+    /// Interpolates linearly between neighbours.
     Linear,
-    /// Keys' cubic with this coefficient: -0.75 in PyTorch, -0.5 in Pillow.
+    /// Uses Keys' cubic filter with this coefficient, which is -0.75 in PyTorch and -0.5 in Pillow.
     Cubic(f64),
 }
 
 impl Builder {
     /// Resizes one axis to `size`.
     ///
-    /// With `antialias`, the filter widens when shrinking. Taps outside the input repeat its edge, or with
-    /// `exclude_outside` are dropped and the rest reweighted, as Pillow and PyTorch's antialiasing do.
+    /// With `antialias`, the filter widens when the axis shrinks. Taps outside the input normally repeat its edge. With
+    /// `exclude_outside` they are dropped and the others are renormalised, as in Pillow and in PyTorch's antialiasing.
     #[expect(clippy::too_many_arguments, reason = "the frameworks vary each of these on its own")]
     pub fn resize_axis(
         &mut self,
@@ -99,8 +111,8 @@ impl Builder {
         })
     }
 
-    /// Element `i` of `size` along `axis` is the sum of the (index, weight) pairs of `row(i)`, at most `taps` of them.
-    /// An input of u8 or u16 gives f32.
+    /// Replaces `axis` by `size` weighted sums of its elements. `row(i)` gives the (index, weight) pairs of output `i`,
+    /// of which there are at most `taps`. An input of u8 or u16 gives a result of f32.
     pub fn resample(
         &mut self,
         x: NodeId,
@@ -134,7 +146,8 @@ impl Builder {
     }
 }
 
-/// Taps past an edge repeat its element. With weights of both signs they would turn an infinity there into NaN.
+/// Merges neighbouring taps that read the same element, as taps past an edge do. Left separate, weights of opposite
+/// signs would turn an infinite element into NaN.
 fn merge_repeats(mut taps: Vec<(usize, f64)>) -> Vec<(usize, f64)> {
     taps.dedup_by(|tap, earlier| {
         let repeats = tap.0 == earlier.0;
@@ -155,7 +168,7 @@ fn round(position: f64, rounding: Rounding) -> i64 {
     }) as i64
 }
 
-/// The triangle filter, or Keys' cubic with a coefficient.
+/// Evaluates Keys' cubic filter if a coefficient is given, and the triangle filter otherwise.
 fn filter(distance: f64, cubic: Option<f64>) -> f64 {
     match cubic {
         None => (1.0 - distance).max(0.0),

@@ -1,7 +1,11 @@
-//! Tensors that are known before any call.
+//! Tensors whose values are known before any call, such as weights.
 //!
-//! A constant is a recipe, not data: tracing a model reads no weights, and a recipe's fingerprint lets every plan of a
-//! model find the one copy that was already made from it.
+//! A constant holds a *recipe* rather than data: a view of a model file, a small array, or an operator applied to other
+//! constants. Tracing a model therefore reads no weights. Each recipe has a fingerprint, by which all plans of a model
+//! find the one copy that has already been made from it.
+//!
+//! [`Constant::read`] computes a small constant at once. `stream` reads a large one piece by piece, using the recipes
+//! that `region` derives for the pieces.
 
 mod region;
 mod stream;
@@ -13,33 +17,44 @@ use std::sync::Arc;
 
 use lowtide_error::{Result, ensure};
 use lowtide_os::interrupt;
-use xxhash_rust::xxh3::Xxh3Default;
 
 pub use self::stream::Stream;
+use crate::array::Array;
+use crate::budget::{Budget, Spent};
+use crate::fingerprint::fingerprint;
+use crate::layout::Layout;
+use crate::op::{BinaryOp, Op, Span};
+use crate::reference;
+use crate::storage::Storage;
 use crate::stored::{MIN_RUN, read_stored};
-use crate::{Array, BinaryOp, Budget, DType, Layout, Op, Scalar, Span, Spent, Storage, TensorType, evaluate};
+use crate::types::{DType, Scalar, TensorType};
 
-/// Results up to this many elements are computed at once when their operands are at hand: shape arithmetic, mostly.
+/// A result with at most this many elements is computed immediately if its operands are small literals. This mostly
+/// serves shape arithmetic.
 const EAGER_ELEMENTS: usize = 64;
 
-/// Stored tensors up to this size are read at once: they are shapes, axes and factors that passes want to see.
-const AT_HAND_ELEMENTS: usize = 16;
+/// A stored tensor with at most this many elements is read immediately. Such tensors are shapes, axes and factors,
+/// whose values the passes need to see.
+const EAGERLY_READ_ELEMENTS: usize = 16;
 
-/// The largest tensor that is computed when a model loads. A larger one is computed in each call.
+/// The size of the largest tensor that is computed once, when a model loads. A larger one is computed in each call.
 pub(crate) const MAX_FOLDED_BYTES: usize = 1 << 30;
 
-/// What any model may fold, however little it stores.
+/// Any model may fold tensors up to this size, however small its stored weights are.
 pub(crate) const FREELY_FOLDED_BYTES: usize = 64 << 20;
 
-/// What a constant takes beside its elements and its shape.
+/// An estimate of a constant's memory, not counting its elements and its shape.
 pub(crate) const CONSTANT_BYTES: usize = size_of::<Inner>() + size_of::<Array>() + 96;
 
-/// The most multiply-adds in one folded operator. A larger one runs in the plan, on the back end's kernels.
+/// The largest number of multiply-adds in one folded operator. A larger operator runs in the plan, where the back end's
+/// kernels are much faster.
 const MAX_FOLDED_TERMS: usize = 1 << 30;
 
-/// Recipes are evaluated, lowered and dropped recursively, so longer chains are left to run in the plan.
+/// The longest chain of operators in a recipe. Recipes are evaluated, lowered and dropped recursively, so a longer
+/// chain could overflow the stack, and runs in the plan instead.
 const MAX_DEPTH: u32 = 200;
 
+/// A tensor that depends on no input, held as a recipe for its elements. Cloning is cheap.
 #[derive(Clone)]
 pub struct Constant(Arc<Inner>);
 
@@ -54,26 +69,22 @@ struct Inner {
 enum Recipe {
     /// A view of an array in memory.
     Literal(Arc<Array>, Layout),
-    /// A view of a file's elements, cast to the constant's element type.
+    /// A view of elements of the given type in a file. They are cast to the constant's own element type when read.
     Stored(Storage, DType, Layout),
+    /// An operator applied to other constants.
     Computed(Op, Vec<Constant>),
 }
 
-/// A 128-bit hash, wide enough to stand for the value.
-pub fn fingerprint(value: &impl Hash) -> u128 {
-    let mut hasher = Xxh3Default::new();
-    value.hash(&mut hasher);
-    hasher.digest128()
-}
-
 impl Constant {
+    /// Creates a constant from elements that are already in memory.
     pub fn literal(array: Array) -> Self {
         let (ty, id) = (array.ty().clone(), fingerprint(&array));
         let layout = Layout::contiguous(&ty.shape);
         Self::new(ty, id, 0, Recipe::Literal(Arc::new(array), layout))
     }
 
-    /// A view of little-endian elements in `storage`, at any alignment. Refuses one that reaches outside it.
+    /// Creates a constant that is a view of little-endian elements in `storage`, at any alignment. It fails if the view
+    /// reaches outside the storage.
     pub fn stored(storage: Storage, dtype: DType, layout: Layout) -> Result<Self> {
         let ty = TensorType::new(dtype, layout.shape.clone())?;
         let available = i128::from(storage.size() / dtype.size() as u64);
@@ -91,17 +102,17 @@ impl Constant {
         if ty.elements() == 0 {
             return Ok(Self::literal(Array::zeros(ty)));
         }
-        // Also clears the strides of axes of size 1, which the check above does not bound.
+        // Broadcasting to the same shape zeroes the strides of axes of size 1, which the check above does not limit.
         let layout = layout.broadcast(&ty.shape);
-        if ty.elements() <= AT_HAND_ELEMENTS {
+        if ty.elements() <= EAGERLY_READ_ELEMENTS {
             return Ok(Self::literal(read_stored(&storage, dtype, &layout)?));
         }
         let id = fingerprint(&(storage.identity(), dtype, &layout));
         Ok(Self::new(ty, id, 0, Recipe::Stored(storage, dtype, layout)))
     }
 
-    /// The result of `op`, of type `ty`, on constant operands, unless it is better computed in the plan.
-    /// `max_bytes` bounds a result that has to be computed whole.
+    /// Folds `op` over constant operands into a constant of type `ty`. It returns `None` if the result is better
+    /// computed in the plan, for instance because it is not a view and is larger than `max_bytes`.
     pub(crate) fn apply(
         op: &Op,
         operands: Vec<Self>,
@@ -126,11 +137,12 @@ impl Constant {
             let (id, depth) = (fingerprint(&(op, ty, &operands)), operands[0].0.depth + 1);
             return Ok((depth <= MAX_DEPTH).then(|| Self::new(ty.clone(), id, depth, recipe)));
         }
-        let at_hand = |operand: &Self| {
+        let is_small_literal = |operand: &Self| {
             matches!(operand.0.recipe, Recipe::Literal(..)) && operand.ty().elements() <= 64 * EAGER_ELEMENTS
         };
         let terms = terms_per_element(op, &operands);
-        let eager = ty.elements() <= EAGER_ELEMENTS && terms <= 64 * EAGER_ELEMENTS && operands.iter().all(at_hand);
+        let eager =
+            ty.elements() <= EAGER_ELEMENTS && terms <= 64 * EAGER_ELEMENTS && operands.iter().all(is_small_literal);
         let constant = Self::computed(op.clone(), operands, ty.clone());
         if eager {
             budget.charge(constant.cost().work, ty.bytes())?;
@@ -155,67 +167,70 @@ impl Constant {
         Self(Arc::new(Inner { ty, fingerprint, depth, reads_storage, recipe }))
     }
 
+    /// Returns the shape and the element type.
     pub fn ty(&self) -> &TensorType {
         &self.0.ty
     }
 
-    /// Equal fingerprints mean equal values.
+    /// Returns a hash of the recipe. Constants with equal fingerprints have equal values.
     pub fn fingerprint(&self) -> u128 {
         self.0.fingerprint
     }
 
-    /// Whether any of it comes from a model file's tensors.
+    /// Returns whether computing this constant reads any of a model file's tensors.
     pub fn reads_storage(&self) -> bool {
         self.0.reads_storage
     }
 
-    /// Whether reading part of it costs only that part.
+    /// Returns whether this is a plain view of a file or an array, so that reading a part costs only that part.
     pub fn is_streamed(&self) -> bool {
         !matches!(self.0.recipe, Recipe::Computed(..))
     }
 
-    /// Whether it stays a constant through the few views that packing it as a filter takes.
+    /// Returns whether the recipe can grow by the two views that packing it as a filter adds, and still be a constant.
     pub fn is_packable(&self) -> bool {
         self.0.depth + 2 <= MAX_DEPTH
     }
 
-    /// The longest chain of operators that leads to it.
+    /// Returns the length of the longest chain of operators in the recipe.
     pub fn depth(&self) -> u32 {
         self.0.depth
     }
 
-    /// Whether it lies in a file row after row.
+    /// Returns whether this is a view of a file that stores its elements contiguously in row-major order.
     pub fn is_row_major(&self) -> bool {
         matches!(&self.0.recipe, Recipe::Stored(_, _, layout) if layout.is_contiguous())
     }
 
-    /// The value of every element, if that is one value and is known without reading a file.
+    /// Returns the value of the elements if they are all one broadcast value, and that is known without reading a file.
     pub fn splat(&self) -> Option<Scalar> {
         let Recipe::Literal(array, layout) = &self.0.recipe else { return None };
         (layout.extent().len() == 1).then(|| array.get(layout.offset as usize))
     }
 
-    /// Computes the whole tensor at once, with no count of the memory. A [`Stream`] is the way for a large one.
+    /// Computes the whole tensor at once, without charging its memory to anything. Use a [`Stream`] for a large tensor.
     pub fn read(&self) -> Result<Array> {
         let mut uses = HashMap::new();
         self.count_uses(&mut uses);
         self.compute(&mut uses).map(Arc::unwrap_or_clone)
     }
 
-    /// Its element type and strides in a file.
+    /// Returns the element type and the strides in the file, if this is a view of one.
     pub fn stored_as(&self) -> Option<(DType, &[isize])> {
         let Recipe::Stored(_, dtype, layout) = &self.0.recipe else { return None };
         Some((*dtype, &layout.strides))
     }
 
-    /// Shows `borrower` the bytes that these rows span in their file, if those are in memory.
+    /// Calls `borrower` with the file's bytes that these rows span, without copying them. It returns `None` unless this
+    /// is a view of a file and those bytes are in memory.
     pub fn lend_rows<R>(&self, rows: std::ops::Range<usize>, borrower: impl FnOnce(&[u8]) -> R) -> Option<R> {
         let Recipe::Stored(storage, dtype, layout) = &self.0.recipe else { return None };
         let (extent, size) = (layout.sliced(0, Span::new(rows.start, rows.len())).extent(), dtype.size() as u64);
         storage.lend(extent.start as u64 * size..extent.end as u64 * size, borrower)
     }
 
-    /// Tells the file that the bytes behind these rows have been copied, where no other element lies among them.
+    /// Tells the file that these rows have been copied, so that it can free their memory. It does nothing if other
+    /// elements are interleaved with them.
     pub fn release_rows(&self, rows: std::ops::Range<usize>) {
         let Recipe::Stored(storage, dtype, layout) = &self.0.recipe else { return };
         let part = layout.sliced(0, Span::new(rows.start, rows.len()));
@@ -225,13 +240,13 @@ impl Constant {
         }
     }
 
-    /// The same for all that it is computed from.
+    /// Tells the file that it can free every stored tensor in this recipe, as [`Constant::release_rows`] does.
     pub fn release(&self) {
         let stored = self.parts().filter(|part| part.is_streamed() && part.ty().rank() > 0);
         stored.for_each(|part| part.release_rows(0..part.ty().shape[0]));
     }
 
-    /// Itself and all that it is computed from, once each.
+    /// Iterates over this constant and every constant in its recipe, visiting each once.
     fn parts(&self) -> impl Iterator<Item = &Self> {
         let (mut seen, mut pending) = (HashSet::new(), vec![self]);
         std::iter::from_fn(move || {
@@ -243,14 +258,14 @@ impl Constant {
         })
     }
 
-    /// The most that [`Constant::read`] takes.
+    /// Returns an upper bound on the work and the memory of [`Constant::read`].
     pub(crate) fn cost(&self) -> Spent {
         let mut cost = Spent::default();
         for constant in self.parts() {
             let (elements, mut bytes) = (constant.ty().elements(), constant.ty().bytes());
             let work = match &constant.0.recipe {
                 Recipe::Literal(..) => elements,
-                // The gaps between the elements are read too, unless the elements lie in long runs.
+                // Unless the elements lie in long runs, the gaps between them are read too.
                 Recipe::Stored(_, stored, layout) => {
                     bytes += if *stored == constant.ty().dtype { 0 } else { elements * stored.size() };
                     let has_runs = layout
@@ -285,11 +300,12 @@ impl Constant {
         }
     }
 
-    /// Computes shared operands once, and holds them only until their last use.
+    /// Evaluates the recipe. An operand that is used several times is computed once, and cached only until its last
+    /// use.
     fn compute(&self, uses: &mut Uses) -> Result<Arc<Array>> {
-        let (count, held) = uses.remove(&self.fingerprint()).unwrap_or((1, None));
+        let (count, cached) = uses.remove(&self.fingerprint()).unwrap_or((1, None));
         let ty = self.ty();
-        let array = match (held, &self.0.recipe) {
+        let array = match (cached, &self.0.recipe) {
             (Some(array), _) => array,
             (None, Recipe::Literal(array, layout)) => Arc::new(array.select(layout)),
             (None, Recipe::Stored(storage, dtype, layout)) => {
@@ -298,7 +314,7 @@ impl Constant {
             (None, Recipe::Computed(op, operands)) => {
                 interrupt::check()?;
                 let arrays = operands.iter().map(|operand| operand.compute(uses)).collect::<Result<Vec<_>>>()?;
-                Arc::new(evaluate::apply(op, &arrays.iter().map(Arc::as_ref).collect::<Vec<_>>(), ty)?)
+                Arc::new(reference::apply(op, &arrays.iter().map(Arc::as_ref).collect::<Vec<_>>(), ty)?)
             }
         };
         if count > 1 {
@@ -308,6 +324,7 @@ impl Constant {
     }
 }
 
+/// Estimates the number of multiply-adds for each element of an operator's result.
 fn terms_per_element(op: &Op, operands: &[Constant]) -> usize {
     let shape = |index: usize| &operands[index].ty().shape;
     match op {
@@ -320,7 +337,7 @@ fn terms_per_element(op: &Op, operands: &[Constant]) -> usize {
     }
 }
 
-/// What the reference evaluator holds beside the operands and the result.
+/// Returns the temporary memory that the reference implementation of `op` needs beside its operands and its result.
 fn scratch_bytes(op: &Op, operands: &[Constant], ty: &TensorType) -> usize {
     let input = &operands[0].ty().shape;
     match op {
@@ -335,7 +352,7 @@ fn scratch_bytes(op: &Op, operands: &[Constant], ty: &TensorType) -> usize {
     }
 }
 
-/// For each fingerprint, the uses to come and the value if it has been computed.
+/// Maps each fingerprint to the number of its remaining uses, and to its value once that has been computed.
 type Uses = HashMap<u128, (usize, Option<Arc<Array>>)>;
 
 impl PartialEq for Constant {

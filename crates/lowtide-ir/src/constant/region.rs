@@ -1,26 +1,31 @@
-//! Makes the recipe for a rectangular region of a constant, which computes little more than that region.
+//! Derives the recipe for a rectangular region of a constant, so that the region can be computed without the rest.
 //!
-//! The region is pushed down through the recipe. Each operator says which part of each operand it needs, and at the
-//! bottom the stored tensors become narrower views of the file.
+//! This is slice pushdown. Each operator says which region of each operand it needs, and at the leaves of the recipe
+//! the stored tensors become narrower views of the file.
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{Constant, Recipe, fingerprint};
-use crate::{Array, Layout, Op, Span, TensorType, inverse_permutation};
+use super::{Constant, Recipe};
+use crate::array::Array;
+use crate::fingerprint::fingerprint;
+use crate::layout::{Layout, inverse_permutation};
+use crate::op::{Op, Span};
+use crate::types::TensorType;
 
 /// A range of indices for each axis.
 pub(super) type Region = Vec<Range<usize>>;
 
-/// A recipe that slices one value in many ways, level after level, could ask for exponentially many regions. Past this
-/// many, the remaining operands are computed whole and then sliced.
+/// The limit on the regions that are derived for one request. A recipe that slices one value in several ways, level
+/// after level, could need exponentially many. Past this limit, the remaining operands are computed whole and then
+/// sliced.
 const MAX_REGIONS: usize = 4096;
 
-/// How an operator computes a region of its result.
+/// An operator and the regions of its operands, which together compute a region of the original result.
 struct Cut {
     op: Op,
-    /// What it then gives, which contains the region that was asked for.
+    /// The region that `op` computes. It contains the requested region, and may be larger.
     covered: Region,
     operands: Vec<(Constant, Region)>,
 }
@@ -34,7 +39,7 @@ pub(super) fn spans(region: &Region) -> impl Iterator<Item = Span> {
 }
 
 impl Constant {
-    /// The constant that holds `region` of this one. The region is not empty.
+    /// Returns the constant that holds `region` of this one. The region must not be empty.
     pub(super) fn region(&self, region: Region) -> Self {
         self.region_sharing(region, &mut HashMap::new())
     }
@@ -68,22 +73,25 @@ impl Constant {
         result
     }
 
-    /// A reshape merges and splits runs of neighbouring axes, and each run keeps its row-major order. So both sides are
-    /// seen with one axis for each run, and along it the smallest rectangle of the source that covers the region is taken.
+    /// Pushes a region through a reshape.
+    ///
+    /// A reshape merges and splits runs of neighbouring axes, and preserves the row-major order within each run. Both
+    /// shapes are therefore viewed with one axis for each run. Along each such axis, the smallest rectangle of the
+    /// source that covers the region is computed, and the region is sliced out of that.
     fn region_of_reshape(&self, source: &Self, region: &Region, made: &mut HashMap<u128, Self>) -> Self {
         let (shape, source_shape) = (&self.ty().shape, &source.ty().shape);
         let (mut needed, mut covered) = (Region::new(), Region::new());
-        let (mut held_runs, mut covered_runs) = (Region::new(), Region::new());
+        let (mut available_runs, mut covered_runs) = (Region::new(), Region::new());
         for (own, theirs) in runs(shape, source_shape) {
             let (cover, flat) = covering(&shape[own.clone()], &flat_range(&shape[own.clone()], &region[own]));
             let (source_cover, source_flat) = covering(&source_shape[theirs], &flat);
             covered.extend(cover);
             covered_runs.push(flat);
             needed.extend(source_cover);
-            held_runs.push(source_flat);
+            available_runs.push(source_flat);
         }
-        let held = source.region_sharing(needed, made).reshaped(&held_runs);
-        held.sliced(&held_runs, &covered_runs).reshaped(&covered).sliced(&covered, region)
+        let available = source.region_sharing(needed, made).reshaped(&available_runs);
+        available.sliced(&available_runs, &covered_runs).reshaped(&covered).sliced(&covered, region)
     }
 
     fn reshaped(self, like: &Region) -> Self {
@@ -91,18 +99,19 @@ impl Constant {
         if ty == *self.ty() { self } else { Self::computed(Op::Reshape, vec![self], ty) }
     }
 
-    /// The constant for `region` of this one, given a recipe for it.
+    /// Wraps `recipe`, which computes `region` of this constant, as a constant of its own.
     fn part(&self, region: &Region, recipe: Recipe) -> Self {
         let ty = TensorType { dtype: self.ty().dtype, shape: region.iter().map(Range::len).collect() };
-        // A recipe for all of it would otherwise have two fingerprints, and be computed twice.
+        // A region that covers the whole constant reuses its fingerprint. With two fingerprints, the value would be
+        // computed twice.
         let id = if ty == *self.ty() { self.fingerprint() } else { fingerprint(&(self, region)) };
         Self::new(ty, id, self.depth(), recipe)
     }
 
-    /// Takes `wanted` out of this constant, which holds `held` of a larger one.
-    fn sliced(self, held: &Region, wanted: &Region) -> Self {
-        (0..held.len()).filter(|&axis| held[axis] != wanted[axis]).fold(self, |source, axis| {
-            let span = Span::new(wanted[axis].start - held[axis].start, wanted[axis].len());
+    /// Slices `wanted` out of this constant, which holds the region `available` of a larger one.
+    fn sliced(self, available: &Region, wanted: &Region) -> Self {
+        (0..available.len()).filter(|&axis| available[axis] != wanted[axis]).fold(self, |source, axis| {
+            let span = Span::new(wanted[axis].start - available[axis].start, wanted[axis].len());
             let mut ty = source.ty().clone();
             ty.shape[axis] = span.len;
             Self::computed(Op::Slice { axis, span }, vec![source], ty)
@@ -110,12 +119,13 @@ impl Constant {
     }
 }
 
-/// Whether a region of this operator's result can cost less than all of it.
+/// Returns whether a region of this operator's result can be computed for less than the whole result.
 pub(super) fn can_cut(op: &Op, operands: &[Constant], shape: &[usize]) -> bool {
     *op == Op::Reshape || cut(op, operands, shape, &whole(shape)).is_some()
 }
 
-/// `None` for an operator that is only ever computed whole.
+/// Works out what `op` needs of its operands to compute `region`. It returns `None` for an operator that can only be
+/// computed whole.
 fn cut(op: &Op, operands: &[Constant], shape: &[usize], region: &Region) -> Option<Cut> {
     let shape_of = |index: usize| &operands[index].ty().shape[..];
     let with = |axis: usize, range: Range<usize>| replaced(region.clone(), axis, range);
@@ -160,7 +170,8 @@ fn cut(op: &Op, operands: &[Constant], shape: &[usize], region: &Region) -> Opti
         Op::Update { spans } if spans.iter().all(|span| span.step > 0) => {
             match overlap(spans.iter().copied(), region) {
                 Some((part, spans)) => (Op::Update { spans }, region.clone(), vec![region.clone(), part]),
-                // Only the base is left, which a broadcast to its own shape passes on.
+                // The patch lies outside the region, so the result is the base. A broadcast to the same shape serves as
+                // the identity.
                 None => (Op::Broadcast, region.clone(), vec![region.clone()]),
             }
         }
@@ -188,8 +199,8 @@ fn cut(op: &Op, operands: &[Constant], shape: &[usize], region: &Region) -> Opti
     Some(Cut { op, covered, operands: operands.iter().cloned().zip(parts).collect() })
 }
 
-/// For a tensor whose elements are placed at ascending `spans`: its part that falls in `region`, and where in the region
-/// that part lies. `None` if there is none.
+/// Intersects `region` with a tensor whose elements are placed at ascending `spans`. It returns the part of the tensor
+/// that falls inside, and that part's position within the region, or `None` if they do not meet.
 fn overlap(spans: impl Iterator<Item = Span>, region: &Region) -> Option<(Region, Vec<Span>)> {
     let along_axis = |(span, range): (Span, &Range<usize>)| {
         let step = span.step as usize;
@@ -206,13 +217,13 @@ pub(super) fn replaced(mut region: Region, axis: usize, range: Range<usize>) -> 
     region
 }
 
-/// The part of an operand of `shape` that broadcasts to `region`.
+/// Returns the region of an operand of `shape` that broadcasts to `region`.
 fn aligned(region: &Region, shape: &[usize]) -> Region {
     let ranges = region[region.len() - shape.len()..].iter().zip(shape);
     ranges.map(|(range, &size)| if size == 1 { 0..1 } else { range.clone() }).collect()
 }
 
-/// Pairs the shortest runs of axes, one from each shape, that have the same number of elements.
+/// Splits two shapes into pairs of runs of axes, each as short as possible, that have the same number of elements.
 fn runs(left: &[usize], right: &[usize]) -> Vec<(Range<usize>, Range<usize>)> {
     let (mut runs, mut start) = (Vec::new(), (0, 0));
     while start.0 < left.len() || start.1 < right.len() {
@@ -230,14 +241,15 @@ fn runs(left: &[usize], right: &[usize]) -> Vec<(Range<usize>, Range<usize>)> {
     runs
 }
 
-/// The row-major positions from the first element of `region` to its last.
+/// Returns the row-major positions from the first element of `region` to its last.
 fn flat_range(shape: &[usize], region: &[Range<usize>]) -> Range<usize> {
     let axes = || shape.iter().zip(region);
     let first = axes().fold(0, |position, (size, range)| position * size + range.start);
     first..axes().fold(0, |position, (size, range)| position * size + range.end - 1) + 1
 }
 
-/// The smallest region that has no gaps in row-major order and contains the positions `flat`, and its own positions.
+/// Returns the smallest region that is contiguous in row-major order and contains the positions `flat`, together with
+/// the positions that it covers.
 fn covering(shape: &[usize], flat: &Range<usize>) -> (Region, Range<usize>) {
     let (mut region, mut stride) = (whole(shape), shape.iter().product::<usize>());
     for (range, &size) in region.iter_mut().zip(shape) {
@@ -256,9 +268,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{DType, Scalar, UnaryOp};
+    use crate::op::UnaryOp;
+    use crate::types::{DType, Scalar};
 
-    /// Multiplies the factors into axes, starting a new axis after each factor that is marked.
+    /// Multiplies the factors into the sizes of axes, starting a new axis after each factor that is marked.
     fn grouped(factors: &[(usize, bool)]) -> Vec<usize> {
         factors.split_inclusive(|(_, ends)| *ends).map(|axis| axis.iter().map(|(size, _)| size).product()).collect()
     }

@@ -1,8 +1,9 @@
-//! Reads a constant of any size from start to end, holding about a megabyte of it at a time.
+//! Reads a constant of any size from start to end, holding only about a megabyte of it at a time.
 //!
-//! The result is cut into *slabs*, which follow each other in row-major order. A slab whose recipe would take too much
-//! memory is halved again and again into *pieces*. What every slab would need in full, such as the norm in
-//! `g * v / norm(v)`, is *hoisted*: computed once beforehand, in pieces too. All of it is reserved in a workspace first.
+//! The result is cut into *slabs*, which follow each other in row-major order. If computing a slab would take too much
+//! memory, it is halved repeatedly into *pieces*. A value that every slab needs in full, such as the norm in
+//! `g * v / norm(v)`, is *hoisted*: it is computed once beforehand, also in pieces. All of this memory is reserved in a
+//! workspace before it is allocated.
 
 use std::collections::HashMap;
 
@@ -12,41 +13,48 @@ use lowtide_os::interrupt;
 
 use super::region::{Region, can_cut, replaced, spans, whole};
 use super::{Constant, Recipe};
-use crate::{Array, BinaryOp, Layout, Op, ReduceOp, TensorType};
+use crate::array::Array;
+use crate::layout::Layout;
+use crate::op::{BinaryOp, Op, ReduceOp};
+use crate::types::TensorType;
 
-/// Each slab of a transposed tensor crosses all of the file's rows, so slabs should not be small.
+/// The usual size of a slab. Each slab of a transposed tensor reads from every row in the file, so small slabs would be
+/// slow.
 const SLAB_BYTES: usize = 1 << 20;
 
-/// A tensor that lies in the file in order is read in slabs that stay in the cache.
+/// The size of a slab for a tensor that the file stores in row-major order. It is small enough to stay in the cache.
 const ROW_MAJOR_SLAB_BYTES: usize = 256 << 10;
 
-/// What computing one piece may take, unless its recipe cannot be cut further.
+/// The memory that computing one piece may take, unless its recipe cannot be divided further.
 const PIECE_BYTES: usize = 1 << 20;
 
-/// The buffers through which a strided view of a file is read.
+/// The size of the buffers through which a strided view of a file is read.
 const READING_BYTES: usize = 256 << 10;
 
-/// A reduction or product whose result is no larger than this is hoisted.
+/// A reduction or matrix product is hoisted if its result is no larger than this.
 const HOISTED_BYTES: usize = 256 << 10;
 
-/// A hoisted reduction of more elements than this to each value is done in halves, which are then combined.
+/// A hoisted reduction with more than this many terms for each result is computed in halves, which are then combined.
 const MAX_REDUCED: usize = 32 << 10;
 
-/// Slabs grow until computing them all is at most this many times the work of computing the constant whole.
+/// Slabs may repeat each other's work. They are enlarged until computing all of them takes at most this many times the
+/// work of computing the constant whole.
 const MAX_REPEATED_WORK: usize = 4;
 
-/// A constant's bytes in row-major order. It tells the file to give back what has been read for good.
+/// A reader of a constant's bytes in row-major order. As it advances, it lets the file free the parts that will not be
+/// read again.
 pub struct Stream {
-    /// With the hoisted values in place.
+    /// The constant's recipe, with the hoisted values substituted.
     recipe: Constant,
     grid: Grid,
     next_slab: usize,
-    /// The present slab, and how many of its bytes have been read.
+    /// The current slab, and the number of its bytes that have been read.
     slab: Option<(Array, usize)>,
     evaluator: Evaluator,
 }
 
-/// A slab has one index on each axis before `axis`, `step` of them on it, and all on the axes after it.
+/// The division of a tensor into slabs. A slab covers one index on each axis before `axis`, `step` indices on `axis`,
+/// and all indices on the axes after it.
 struct Grid {
     shape: Vec<usize>,
     axis: usize,
@@ -54,37 +62,39 @@ struct Grid {
 }
 
 struct Evaluator {
-    /// For the hoisted values and the slab.
-    held: Reservation,
+    /// The memory of the hoisted values and of one slab.
+    reservation: Reservation,
     hoisted: HashMap<u128, Constant>,
-    /// It makes every reservation, but reads and computes nothing.
-    is_rehearsal: bool,
+    /// In a dry run, every reservation is made, but nothing is read or computed.
+    is_dry_run: bool,
 }
 
 impl Stream {
+    /// Opens a stream, and computes the hoisted values. Its memory is reserved in `workspace`.
     pub fn new(constant: &Constant, workspace: &Workspace) -> Result<Self> {
         Self::open(constant, workspace, false)
     }
 
-    /// Reserves in `workspace` all that reading `constant` would, and reads nothing. What it returns stands for the stream.
-    pub fn rehearse(constant: &Constant, workspace: &Workspace) -> Result<Reservation> {
+    /// Makes every reservation in `workspace` that streaming `constant` would make, without reading anything. It
+    /// returns the reservation that an open stream would hold.
+    pub fn dry_run(constant: &Constant, workspace: &Workspace) -> Result<Reservation> {
         let Self { recipe, grid, evaluator, .. } = Self::open(constant, workspace, true)?;
-        // Every slab of a stored tensor costs the same.
+        // All slabs of a plain view cost the same, so the first is enough.
         let slabs = if recipe.is_streamed() { 1 } else { grid.count() };
         (0..slabs).try_for_each(|index| evaluator.compute(&recipe.region(grid.slab(index))).map(drop))?;
-        Ok(evaluator.held)
+        Ok(evaluator.reservation)
     }
 
-    fn open(constant: &Constant, workspace: &Workspace, is_rehearsal: bool) -> Result<Self> {
-        let mut evaluator = Evaluator { held: workspace.reserve_nothing(), hoisted: HashMap::new(), is_rehearsal };
+    fn open(constant: &Constant, workspace: &Workspace, is_dry_run: bool) -> Result<Self> {
+        let mut evaluator = Evaluator { reservation: workspace.reserve_nothing(), hoisted: HashMap::new(), is_dry_run };
         let is_small = constant.cost().bytes <= PIECE_BYTES;
         let recipe = if is_small { constant.clone() } else { evaluator.hoist(constant)? };
         let grid = Grid::for_recipe(&recipe);
-        evaluator.held.grow(recipe.region(grid.slab(0)).ty().bytes())?;
+        evaluator.reservation.grow(recipe.region(grid.slab(0)).ty().bytes())?;
         Ok(Self { recipe, grid, next_slab: 0, slab: None, evaluator })
     }
 
-    /// Fills `bytes` with the next ones.
+    /// Fills `bytes` with the next bytes of the constant.
     pub fn read(&mut self, mut bytes: &mut [u8]) -> Result<()> {
         while !bytes.is_empty() {
             let (slab, read) = match self.slab.take().filter(|(slab, read)| *read < slab.bytes().len()) {
@@ -99,7 +109,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Gives all of the bytes to `write`, a slab at a time. What needs no conversion is not copied on the way.
+    /// Passes all the bytes to `write`, one slab at a time. Bytes that need no conversion come straight from the file's
+    /// memory.
     pub fn write_all(mut self, write: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         while self.next_slab < self.grid.count() {
             let slab = self.next_recipe()?;
@@ -126,7 +137,8 @@ impl Stream {
         let index = self.next_slab;
         self.next_slab += 1;
         if self.next_slab < self.grid.count() {
-            // A stored tensor that the next slab reads in the same way is still needed.
+            // The stored tensors that have been read are released, except those that the next slab reads again, such as
+            // a broadcast operand.
             let (done, next) =
                 (self.recipe.region(self.grid.so_far(index)), self.recipe.region(self.grid.slab(index + 1)));
             let needed: Vec<_> = next.parts().filter(|part| part.is_streamed()).collect();
@@ -178,7 +190,7 @@ impl Grid {
         region
     }
 
-    /// A slab together with those before it along the axis.
+    /// Returns the region of a slab together with the slabs before it along the axis.
     fn so_far(&self, index: usize) -> Region {
         let mut region = self.slab(index);
         region[self.axis].start = 0;
@@ -187,7 +199,7 @@ impl Grid {
 }
 
 impl Evaluator {
-    /// A recipe for the same value, in which what is hoisted has been computed.
+    /// Returns an equivalent recipe in which the hoisted values have been computed.
     fn hoist(&mut self, constant: &Constant) -> Result<Constant> {
         let (Recipe::Computed(op, operands), ty) = (&constant.0.recipe, constant.ty()) else {
             return Ok(constant.clone());
@@ -201,16 +213,16 @@ impl Evaluator {
         let mut result =
             Constant::new(ty.clone(), constant.fingerprint(), constant.depth(), Recipe::Computed(op.clone(), operands));
         if is_hoisted {
-            self.held.grow(ty.bytes())?;
+            self.reservation.grow(ty.bytes())?;
             result = self.evaluate(&result)?;
         }
         self.hoisted.insert(constant.fingerprint(), result.clone());
         Ok(result)
     }
 
-    /// The same constant, with its elements in memory.
+    /// Computes `constant`, and returns it as a literal with the same fingerprint.
     fn evaluate(&self, constant: &Constant) -> Result<Constant> {
-        let (ty, mut halves) = (constant.ty(), self.held.workspace().reserve_nothing());
+        let (ty, mut halves) = (constant.ty(), self.reservation.workspace().reserve_nothing());
         let array = match split_reduction(constant) {
             Some((combine, parts, divisor)) => {
                 halves.grow(2 * ty.bytes())?;
@@ -227,15 +239,16 @@ impl Evaluator {
         Ok(Constant::new(ty.clone(), constant.fingerprint(), 0, Recipe::Literal(array.into(), layout)))
     }
 
-    /// The caller has reserved the result. A rehearsal gives one number in its place.
+    /// Computes `constant`, in pieces if necessary. The caller has reserved the result's memory. A dry run returns a
+    /// scalar as a placeholder.
     fn compute(&self, constant: &Constant) -> Result<Array> {
-        let (ty, workspace) = (constant.ty(), self.held.workspace());
-        let stand_in = || Array::scalar(ty.dtype, 0);
+        let (ty, workspace) = (constant.ty(), self.reservation.workspace());
+        let placeholder = || Array::scalar(ty.dtype, 0);
         if constant.is_streamed() || constant.cost().bytes <= PIECE_BYTES {
             let _piece = workspace.reserve(constant.cost().bytes - ty.bytes() + reading_bytes(constant))?;
-            return if self.is_rehearsal { Ok(stand_in()) } else { constant.read() };
+            return if self.is_dry_run { Ok(placeholder()) } else { constant.read() };
         }
-        let mut result = if self.is_rehearsal { stand_in() } else { Array::zeros(ty.clone()) };
+        let mut result = if self.is_dry_run { placeholder() } else { Array::zeros(ty.clone()) };
         let mut pending = vec![whole(&ty.shape)];
         while let Some(region) = pending.pop() {
             interrupt::check()?;
@@ -246,7 +259,7 @@ impl Evaluator {
                 continue;
             }
             let _piece = workspace.reserve(bytes + reading_bytes(constant))?;
-            if !self.is_rehearsal {
+            if !self.is_dry_run {
                 let place = Layout::contiguous(&ty.shape).region(spans(&region));
                 result.copy_from(&place, &piece.read()?, &Layout::contiguous(&place.shape));
             }
@@ -259,7 +272,8 @@ fn reading_bytes(constant: &Constant) -> usize {
     if constant.reads_storage() && !constant.is_row_major() { READING_BYTES } else { 0 }
 }
 
-/// The halves of a region that takes `bytes`, along the outermost axis where that saves a fifth of them.
+/// Halves a region whose computation takes `bytes`, along the outermost axis on which that saves at least a fifth of
+/// the memory.
 fn halve(constant: &Constant, region: &Region, bytes: usize) -> Option<[Region; 2]> {
     let halves = (0..region.len()).filter(|&axis| region[axis].len() > 1).map(|axis| {
         let (range, middle) = (&region[axis], region[axis].start.midpoint(region[axis].end));
@@ -268,13 +282,14 @@ fn halve(constant: &Constant, region: &Region, bytes: usize) -> Option<[Region; 
     halves.into_iter().find(|[first, _]| constant.region(first.clone()).cost().bytes <= bytes / 5 * 4)
 }
 
-/// For a long reduction: the operator that combines those of its halves, the two of them, and the divisor of a mean.
+/// Splits a long reduction in two. It returns the operator that combines the halves, the two partial reductions, and
+/// the divisor if the reduction is a mean.
 fn split_reduction(constant: &Constant) -> Option<(BinaryOp, [Constant; 2], Option<Constant>)> {
     let Recipe::Computed(Op::Reduce { op, axes }, operands) = &constant.0.recipe else { return None };
     let (source, ty) = (&operands[0], constant.ty());
     let count = Some(source.ty().elements() / ty.elements()).filter(|&count| count > MAX_REDUCED)?;
     let (combine, partial) = match op {
-        // Halves of a 16-bit sum would be rounded, and could overflow.
+        // Partial results in a 16-bit float would be rounded, and could overflow.
         ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Product if ty.dtype.is_float() && ty.dtype.size() < 4 => {
             return None;
         }

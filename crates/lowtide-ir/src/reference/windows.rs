@@ -1,9 +1,13 @@
-//! Reference convolution, pooling and resampling.
+//! Reference implementations of convolution, pooling and resampling.
+//!
+//! Images are row-major `[N, C, H, W]`. Each output element is computed directly from the taps of its window, and sums
+//! are accumulated in f64.
 
 use super::lines;
-use crate::{Array, PoolKind, Window, WindowAxis};
+use crate::array::Array;
+use crate::op::{PoolKind, Window, WindowAxis};
 
-/// For each output position on an axis, the (tap, input index) pairs that fall inside the input.
+/// Lists, for each output position on an axis, the (tap, input index) pairs that fall inside the input.
 fn taps(axis: &WindowAxis, input: usize, output: usize, transposed: bool) -> Vec<Vec<(usize, usize)>> {
     let mut taps = vec![Vec::new(); output];
     let (moving, fixed) = if transposed { (input, output) } else { (output, input) };
@@ -56,17 +60,19 @@ pub fn pool(x: &Array, window: &Window, kind: PoolKind, result: &mut Array) {
     for (plane, target) in planes.zip(result.as_slice_mut::<f32>().chunks_mut(out_height * out_width)) {
         for (pixel, target) in target.iter_mut().enumerate() {
             let (row, column) = (pixel / out_width, pixel % out_width);
-            let seen =
+            let values =
                 rows[row].iter().flat_map(|(_, y)| columns[column].iter().map(move |(_, x)| plane[y * width + x]));
             *target = match kind {
-                PoolKind::Max => seen.fold(f32::NEG_INFINITY, |best, x| if x > best || x.is_nan() { x } else { best }),
+                PoolKind::Max => {
+                    values.fold(f32::NEG_INFINITY, |best, x| if x > best || x.is_nan() { x } else { best })
+                }
                 PoolKind::Average { count_padding } => {
                     let count = if count_padding {
                         within_padding(&window[0], height, row) * within_padding(&window[1], width, column)
                     } else {
                         rows[row].len() * columns[column].len()
                     };
-                    (seen.map(f64::from).sum::<f64>() / count as f64) as f32
+                    (values.map(f64::from).sum::<f64>() / count as f64) as f32
                 }
             };
         }

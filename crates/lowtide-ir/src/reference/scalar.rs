@@ -1,11 +1,15 @@
-//! Elementwise operators on one element, in the widest type of its class. The caller casts the result.
+//! Reference implementations of the elementwise operators, on single elements.
+//!
+//! Floats are computed in f64 and integers in i64. The caller rounds or wraps the result to the tensor's element type.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use lowtide_error::{Result, bail, ensure};
 
-use crate::{BinaryOp, Scalar, UnaryOp};
+use crate::op::{BinaryOp, UnaryOp};
+use crate::types::Scalar;
 
+/// Applies `op` to one element.
 pub fn unary(op: UnaryOp, value: Scalar) -> Scalar {
     match (op, value) {
         (UnaryOp::Not, Scalar::Bool(x)) => Scalar::Bool(!x),
@@ -45,7 +49,8 @@ fn unary_float(op: UnaryOp, x: f64) -> f64 {
         UnaryOp::Erfc => libm::erfc(x),
         UnaryOp::Sigmoid => sigmoid(x),
         UnaryOp::Silu => x * sigmoid(x),
-        // The usual forms, with `1 + erf` and `1 + tanh`, cancel to nothing for negative numbers.
+        // The textbook forms use `1 + erf` and `1 + tanh`, which lose all precision by cancellation for negative
+        // arguments.
         UnaryOp::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
         UnaryOp::GeluTanh => x * sigmoid(2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x * x * x)),
         UnaryOp::HardSigmoid => hard_sigmoid(x),
@@ -53,7 +58,7 @@ fn unary_float(op: UnaryOp, x: f64) -> f64 {
     }
 }
 
-/// Fails on an integer division by zero.
+/// Applies `op` to two elements of the same class. It fails on an integer division by zero.
 pub fn binary(op: BinaryOp, a: Scalar, b: Scalar) -> Result<Scalar> {
     if matches!(a, Scalar::Float(_)) {
         binary_float(op, a.to_f64(), b.to_f64())

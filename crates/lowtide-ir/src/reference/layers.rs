@@ -1,7 +1,11 @@
-//! Reference matrix product, softmax, normalisation and attention.
+//! Reference implementations of the matrix product, softmax, normalisation and attention.
+//!
+//! Operands are row-major f32. Sums are accumulated in f64 and rounded once.
 
 use super::{layout_of, lines};
-use crate::{Array, Attention, Layout};
+use crate::array::Array;
+use crate::layout::Layout;
+use crate::op::Attention;
 
 pub fn matmul(a: &Array, b: &Array, result: &mut Array) {
     let shape = result.shape().to_vec();
@@ -18,7 +22,7 @@ pub fn matmul(a: &Array, b: &Array, result: &mut Array) {
     }
 }
 
-/// `target = Σ factors[k] * rows[k]`.
+/// Computes `target = Σ factors[k] * rows[k]`, where each row has the length of `target`.
 fn mix_rows(factors: impl Iterator<Item = f64>, rows: &[f32], target: &mut [f32]) {
     let mut sums = vec![0.0; target.len()];
     for (factor, row) in factors.zip(rows.chunks(target.len())) {
@@ -27,6 +31,7 @@ fn mix_rows(factors: impl Iterator<Item = f64>, rows: &[f32], target: &mut [f32]
     target.iter_mut().zip(sums).for_each(|(target, sum)| *target = sum as f32);
 }
 
+/// Applies `transform` to each line of `x` along `axis`, in f64.
 pub fn map_lines(x: &Array, axis: usize, result: &mut Array, transform: impl Fn(&mut [f64])) {
     let (source, target, mut line) = (x.as_slice::<f32>(), result.as_slice_mut::<f32>(), vec![0.0; x.shape()[axis]]);
     for positions in lines(x.shape(), axis) {

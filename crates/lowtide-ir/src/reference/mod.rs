@@ -1,6 +1,7 @@
-//! The reference evaluator: the meaning of every operator, written plainly and summed in f64.
+//! The reference implementation of every operator, on dense arrays.
 //!
-//! It folds constants, and it is what the back ends are tested against.
+//! This code defines what the operators mean, so it is written for clarity and accuracy rather than speed, and
+//! accumulates in f64. Constant folding uses it, and back ends are tested against it.
 
 mod layers;
 mod scalar;
@@ -10,36 +11,12 @@ pub use scalar::{binary, unary};
 
 use lowtide_error::{Result, bail, ensure};
 
-use crate::array::update_strided;
-use crate::{Array, BinaryOp, DType, Graph, Layout, Op, ReduceOp, Scalar, Span, TensorType};
+use crate::array::{Array, update_strided};
+use crate::layout::Layout;
+use crate::op::{BinaryOp, Op, ReduceOp, Span};
+use crate::types::{DType, Scalar, TensorType};
 
-/// Computes a graph's outputs.
-pub fn run(graph: &Graph, inputs: &[Array]) -> Result<Vec<Array>> {
-    let declared = graph.inputs().iter().map(|&id| &graph[id].ty);
-    ensure!(declared.eq(inputs.iter().map(Array::ty)), Input, "the inputs do not have the graph's types");
-    let needed = graph.needed(|_| false);
-    let mut last_use = vec![0; graph.node_count()];
-    for id in graph.ids().filter(|id| needed[id.index()]) {
-        graph[id].operands.iter().for_each(|operand| last_use[operand.index()] = id.index());
-    }
-    graph.outputs().iter().for_each(|output| last_use[output.index()] = usize::MAX);
-    let mut values: Vec<Option<Array>> = vec![None; graph.node_count()];
-    for id in graph.ids().filter(|id| needed[id.index()]) {
-        let node = &graph[id];
-        let operands: Vec<&Array> = node.operands.iter().flat_map(|operand| &values[operand.index()]).collect();
-        values[id.index()] = Some(match (&node.op, &node.constant) {
-            (Op::Input(index), _) => inputs[*index].clone(),
-            (Op::Constant, Some(constant)) => constant.read()?,
-            (op, _) => apply(op, &operands, &node.ty).map_err(|error| error.at(&node.origin))?,
-        });
-        for operand in node.operands.iter().filter(|operand| last_use[operand.index()] == id.index()) {
-            values[operand.index()] = None;
-        }
-    }
-    Ok(graph.outputs().iter().flat_map(|output| values[output.index()].clone()).collect())
-}
-
-/// Computes one operator, on operands that the builder has checked.
+/// Computes one operator, whose result has type `ty`. The builder has already checked the operands.
 pub(crate) fn apply(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Array> {
     let (x, whole) = (operands[0], Layout::contiguous(&ty.shape));
     let mut result = Array::zeros(ty.clone());
@@ -123,7 +100,7 @@ pub(crate) fn apply(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Arr
     Ok(result)
 }
 
-/// The position that a gather's index selects on an axis of `size`.
+/// Returns the position that a gather's index selects on an axis of `size`, or an error if it is out of range.
 pub(crate) fn resolve_index(index: i64, size: usize, from_end: bool) -> Result<usize> {
     let resolved = if from_end && index < 0 { index + size as i64 } else { index };
     ensure!((0..size as i64).contains(&resolved), Input, "index {index} is out of range for an axis of {size}");
@@ -134,7 +111,8 @@ fn layout_of(array: &Array) -> Layout {
     Layout::contiguous(array.shape())
 }
 
-/// Most of what folds batch norms and weights. In f32 these four give the same bits as in f64 and rounded.
+/// A fast path for the four arithmetic operators in f32, which do most of the work of folding batch norms and weights.
+/// For these four, computing in f32 gives the same bits as computing in f64 and rounding.
 fn combine(operands: &[&Array], result: &mut Array, op: impl Fn(f32, f32) -> f32) {
     let (a, b, whole) = (operands[0], operands[1], layout_of(result));
     let spread = |operand: &Array| layout_of(operand).broadcast(&whole.shape);
@@ -142,7 +120,7 @@ fn combine(operands: &[&Array], result: &mut Array, op: impl Fn(f32, f32) -> f32
     update_strided(result.as_slice_mut(), &whole, b.as_slice(), &spread(b), |a, b| *a = op(*a, b));
 }
 
-/// The sums that normalise weights, in one pass over `x` in its own order.
+/// A fast path for sums and means of f32, which weight normalisation uses. It reads `x` once, in memory order.
 fn sum(x: &Array, is_mean: bool, result: &mut Array) {
     let (mut totals, spread) = (vec![-0.0; result.ty().elements()], layout_of(result).broadcast(x.shape()));
     update_strided(&mut totals, &spread, x.as_slice::<f32>(), &layout_of(x), |total, value| *total += f64::from(value));
@@ -154,7 +132,7 @@ fn fill(result: &mut Array, values: impl Iterator<Item = Scalar>) {
     values.enumerate().for_each(|(index, value)| result.set(index, value));
 }
 
-/// The row-major positions of each line along `axis`.
+/// Iterates over the lines along `axis`, giving the row-major positions of each line's elements.
 fn lines(shape: &[usize], axis: usize) -> impl Iterator<Item = impl Iterator<Item = usize> + Clone + use<>> + use<> {
     let layout = Layout::contiguous(shape);
     let (len, stride) = (shape[axis], layout.strides[axis] as usize);
@@ -174,7 +152,7 @@ fn gather(data: &Array, indices: &Array, axis: usize, from_end: bool, result: &m
 }
 
 fn reduce(op: ReduceOp, mut values: impl Iterator<Item = Scalar>) -> Result<Scalar> {
-    use crate::BinaryOp::{Add, Less, Max, Min, Mul};
+    use BinaryOp::{Add, Less, Max, Min, Mul};
     let Some(mut total) = values.next() else { bail!(Internal, "a reduction is empty") };
     let (mut count, mut best_index) = (1, 0);
     for value in values {
