@@ -1,15 +1,20 @@
-//! The memory planner: gives each buffer an offset, so that buffers alive at the same time never share a byte.
+//! The memory planner, which gives each buffer an offset in the arena so that buffers that are live at the same time
+//! never overlap.
+//!
+//! This is offline dynamic storage allocation: the size and the live range of every buffer are known beforehand, and
+//! the aim is the smallest arena.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-use crate::ALIGNMENT;
+use crate::buffer::ALIGNMENT;
 
+/// A buffer that needs a place in the arena.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub bytes: usize,
-    /// The steps during which the buffer is in use.
+    /// The buffer's live range, from the first step that uses it to the last.
     pub alive: RangeInclusive<usize>,
 }
 
@@ -23,13 +28,14 @@ impl Request {
     }
 }
 
-/// Beyond the widest of real networks.
+/// First fit is used while the average buffer is live together with at most this many earlier ones. Real networks stay
+/// below that.
 const MAX_MEAN_OVERLAPS: usize = 128;
 
-/// Requests with a higher one are placed first.
+/// A sort key for first fit. Requests with a higher key are placed first.
 type Priority = fn(&Request) -> (usize, usize);
 
-/// The most bytes alive at once. No placement needs fewer.
+/// Returns the largest number of bytes that are live at once. No placement can make the arena smaller than this.
 pub fn lower_bound(requests: &[Request]) -> usize {
     let starts = requests.iter().map(|request| (*request.alive.start(), request.padded() as i128));
     let ends = requests.iter().map(|request| (request.alive.end() + 1, -(request.padded() as i128)));
@@ -42,11 +48,11 @@ pub fn lower_bound(requests: &[Request]) -> usize {
     totals.max().unwrap_or(0).try_into().unwrap_or(usize::MAX)
 }
 
-/// An offset for each request, and the size of the arena.
+/// Returns an offset for each request, and the size of the arena.
 ///
-/// The best placement is NP-hard to find. First fit is close to it in one of a few orders, so those are tried until one
-/// meets the lower bound. That takes time for each pair of buffers that are alive together, so a graph with very many
-/// pairs is placed in one pass instead.
+/// Finding the best placement is NP-hard. First fit usually comes close to it in at least one of a few orders, so those
+/// are tried until one reaches the lower bound. First fit takes time for each pair of buffers that are live together,
+/// so a graph with very many such pairs is placed in a single pass instead.
 pub fn place(requests: &[Request]) -> (Vec<usize>, usize) {
     if overlaps(requests) > MAX_MEAN_OVERLAPS * requests.len() {
         return in_order_of_time(requests);
@@ -67,7 +73,8 @@ pub fn place(requests: &[Request]) -> (Vec<usize>, usize) {
     best
 }
 
-/// Each request's first step and the step after its last, in order of time, with ends before starts.
+/// Lists the start and the end of every live range as (step, is a start, request), sorted by step with ends before
+/// starts. A range ends at the step after its last use.
 fn events(requests: &[Request]) -> Vec<(usize, bool, usize)> {
     let both = |(index, Request { alive, .. }): (usize, &Request)| {
         [(*alive.start(), true, index), (alive.end() + 1, false, index)]
@@ -77,7 +84,7 @@ fn events(requests: &[Request]) -> Vec<(usize, bool, usize)> {
     events
 }
 
-/// How many pairs of requests are alive together.
+/// Counts the pairs of requests that are live at the same time.
 fn overlaps(requests: &[Request]) -> usize {
     let step = |(alive, pairs): (usize, usize), (_, starts, _)| {
         if starts { (alive + 1, pairs + alive) } else { (alive - 1, pairs) }
@@ -85,9 +92,11 @@ fn overlaps(requests: &[Request]) -> usize {
     events(requests).into_iter().fold((0, 0), step).1
 }
 
-/// Gives each request the smallest gap that holds it when its life starts, as an allocator would.
+/// Places the requests as a best-fit allocator would: each takes the smallest gap that is large enough when its live
+/// range starts.
 fn in_order_of_time(requests: &[Request]) -> (Vec<usize>, usize) {
-    // Gaps as start to end, and as (length, start). The last one has no end. Offsets are wide, so no sum overflows.
+    // Free gaps are indexed both from start to end and by (length, start). The last gap is unbounded. Offsets are
+    // `u128` so that no sum can overflow.
     let (mut gaps, mut by_length) = (BTreeMap::from([(0, u128::MAX)]), BTreeSet::from([(u128::MAX, 0)]));
     let (mut offsets, mut size) = (vec![0u128; requests.len()], 0);
     for (_, starts, index) in events(requests).into_iter().filter(|&(.., index)| requests[index].bytes > 0) {
@@ -117,12 +126,14 @@ fn in_order_of_time(requests: &[Request]) -> (Vec<usize>, usize) {
     (offsets.into_iter().map(narrow).collect(), narrow(size))
 }
 
+/// Places the requests in order of `priority`, each at the lowest offset that is free for its whole live range.
 fn first_fit(requests: &[Request], priority: Priority) -> (Vec<usize>, usize) {
     let mut order: Vec<usize> = (0..requests.len()).collect();
     order.sort_by_key(|&index| Reverse(priority(&requests[index])));
     let (mut offsets, mut size) = (vec![0usize; requests.len()], 0);
-    // Class `k` holds (first step, index) of placed buffers that live at most 2^k steps. That bounds how far back a
-    // search must look, so long graphs are planned in about linear time.
+    // Placed buffers are grouped by the length of their live range: class `k` holds (first step, index) of those that
+    // live for at most 2^k steps. That limits how far back a search for conflicts must look, so long graphs are planned
+    // in about linear time.
     let mut placed: Vec<BTreeSet<(usize, usize)>> = Vec::new();
     let mut taken = Vec::new();
     for index in order {
@@ -153,7 +164,8 @@ fn first_fit(requests: &[Request], priority: Priority) -> (Vec<usize>, usize) {
     (offsets, size)
 }
 
-/// Gives every buffer bytes of its own, with `gap` bytes or more on both sides, so that tests can see stray writes.
+/// Places every buffer separately, with at least `gap` unused bytes on both sides, so that tests can detect stray
+/// writes.
 pub fn place_apart(requests: &[Request], gap: usize) -> (Vec<usize>, usize) {
     let gap = gap.next_multiple_of(ALIGNMENT);
     let mut end = gap;

@@ -1,10 +1,10 @@
-//! What a back end provides.
+//! The traits that a back end implements.
 //!
-//! Back ends never decide how much memory to take. A [`Target`] states sizes beforehand, without a device; the runtime
-//! charges them to its ledger, and only then asks the [`Backend`] to allocate.
+//! A back end never decides by itself how much memory to take. Its [`Target`] states every size beforehand, without a
+//! device. The runtime charges those sizes to its ledger, and only then asks the [`Backend`] to allocate. A [`Lane`]
+//! then prepares plans and runs them.
 
 use std::any::Any;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,45 +12,42 @@ use std::time::Duration;
 use lowtide_error::Result;
 use lowtide_ir::Array;
 
+use crate::kernel::{Conv, FilterShape, Kernel};
 use crate::method::Method;
-use crate::{Conv, FilterPart, FilterShape, Kernel, Plan};
+use crate::plan::Plan;
+use crate::precision::Precision;
+use crate::weight::FilterPart;
 
-/// The arithmetic of convolutions and matrix products. Sums are always kept in f32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Precision {
-    F32,
-    /// Factors are rounded to 10 bits of mantissa, for tensor cores.
-    Tf32,
-    /// Weights and intermediate tensors are stored as f16.
-    F16,
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["f32", "tf32", "f16"][*self as usize])
-    }
-}
-
-/// Gives some rows of a filter as f32 `[rows, inputs, height, width]`.
+/// A callback that reads a range of a filter's rows, as f32 of shape `[rows, inputs, height, width]`.
 pub type ReadRows<'a> = dyn FnMut(Range<usize>) -> Result<Array> + 'a;
 
-/// Appends bytes to a weight.
+/// A callback that appends bytes to a weight.
 pub type WriteBytes<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
-/// All that planning needs to know about a device, at one precision.
+/// Everything that planning needs to know about a device at one precision.
 pub trait Target: Send + Sync {
+    /// Returns the precision that plans for this target compute in.
     fn precision(&self) -> Precision;
 
-    /// Arenas and weights take memory in multiples of this.
+    /// Returns the granularity in which the device allocates arenas and weights.
     fn page_bytes(&self) -> usize;
 
+    /// Returns whether the packed weights live in host memory, as the copy of the model file does. Both then count
+    /// against the same limit while the weights are made, and the compiler keeps small what is held twice. True is the
+    /// default, because it is the answer that never takes more memory.
+    fn keeps_weights_on_host(&self) -> bool {
+        true
+    }
+
+    /// Returns the size of a filter in the layout that this target's kernels read.
     fn packed_filter_bytes(&self, shape: &FilterShape) -> usize;
 
-    /// Writes exactly [`Target::packed_filter_bytes`]. It reads each row once, in ascending order and about 256 KiB at
-    /// a time, so that loading has no peak of its own.
+    /// Packs a filter, writing exactly [`Target::packed_filter_bytes`] bytes. It must read each row once, in ascending
+    /// order and about 256 KiB at a time, so that loading needs little temporary memory.
     fn pack_filter(&self, shape: &FilterShape, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()>;
 
-    /// The most host memory that [`Target::pack_filter`] holds at once: by default, some rows as read and as packed.
+    /// Returns the most host memory that [`Target::pack_filter`] uses at once. The default allows for one batch of rows
+    /// as read, and one as packed.
     fn packing_bytes(&self, shape: &FilterShape) -> usize {
         let row_bytes = shape.row_len() * size_of::<f32>();
         2 * row_bytes.max(256 << 10).min(shape.rows().next_multiple_of(32) * row_bytes)
@@ -59,110 +56,126 @@ pub trait Target: Send + Sync {
     /// Decides how to run a kernel. The plan stores the answer as [`Step::method`](crate::Step::method).
     fn choose(&self, kernel: &Kernel) -> Arc<dyn Method>;
 
-    /// Whether it would rather run this convolution with its [`Expansion`](crate::Expansion) than as two steps.
+    /// Returns whether the target prefers to run this convolution and its [`Expansion`](crate::Expansion) as one step
+    /// rather than two.
     fn takes_expansion(&self, _: &Conv) -> bool {
         false
     }
 
-    /// The same device and packing, with kernels that are slower but take less memory.
+    /// Returns a target for the same device and the same packed weights whose methods are slower but need less memory,
+    /// if there is one.
     fn frugal(&self) -> Option<Arc<dyn Target>> {
         None
     }
 
-    /// What one [`Executable`] of this plan holds on the device, beside the plan and its methods.
+    /// Returns the device memory of one [`Executable`] for `plan`, not counting the plan and its methods.
     fn executable_bytes(&self, plan: &Plan) -> usize;
 
-    /// What the open device holds before it has any lane or model: a GPU's context and code.
+    /// Returns the memory that the open device takes before it has any lane or model, such as a GPU's context and code.
     fn device_bytes(&self) -> usize;
 
-    /// What one [`Lane`] holds beside its arena, such as the stacks of its threads.
+    /// Returns the memory that one [`Lane`] takes beside its arena, such as the stacks of its threads.
     fn lane_bytes(&self) -> usize;
 }
 
-/// An open device. It goes back to the system when it, its lanes and its memory have all been dropped.
+/// An open device. Its resources return to the system once it, its lanes and its memory have all been dropped.
 pub trait Backend: Any + Send + Sync {
-    /// Such as `CPU (AVX-512, 2 threads)`.
+    /// Returns a description for people, such as `CPU (AVX-512, 2 threads)`.
     fn name(&self) -> String;
 
-    /// Refuses a precision that the device lacks. `None` is its default.
+    /// Returns the target for a precision, or an error if the device does not support it. `None` selects the device's
+    /// default.
     fn target(&self, precision: Option<Precision>) -> Result<Arc<dyn Target>>;
 
-    /// Memory for weights and results, aligned to [`ALIGNMENT`](crate::ALIGNMENT). It may outlive the back end, and
-    /// then keeps no more of it than it must.
+    /// Allocates memory for weights or results, aligned to [`ALIGNMENT`](crate::ALIGNMENT). The memory may outlive the
+    /// back end, and then keeps alive only the parts of it that it needs.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
+    /// Creates a lane with an empty arena.
     fn open_lane(&self) -> Result<Box<dyn Lane>>;
 
-    /// What the driver says that this process holds on the device, if it is not the host and the driver can tell.
+    /// Returns the device memory that the driver attributes to this process, if the device is not the host and the
+    /// driver can tell.
     fn reported_bytes(&self) -> Option<usize> {
         None
     }
 
-    /// Likewise, for all the programs on the device together.
+    /// Returns the device memory that all programs use together, under the same conditions as
+    /// [`Backend::reported_bytes`].
     fn card_bytes(&self) -> Option<usize> {
         None
     }
 }
 
-/// Bytes on a device. Reads and writes are complete when they return, and fail if they reach outside it.
+/// A block of memory on a device. Reads and writes are complete when they return, and fail if they reach outside the
+/// block.
 pub trait Memory: Send + Sync {
+    /// Returns the address of the first byte, in the device's address space.
     fn address(&self) -> usize;
+    /// Copies from the block, starting at `offset`, into `bytes`.
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
+    /// Copies `bytes` into the block, starting at `offset`.
     fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
 
-    /// All of it, if the host can write it directly.
+    /// Returns the whole block as a slice, if the host can write to it directly.
     fn on_host(&mut self) -> Option<&mut [u8]> {
         None
     }
 
-    /// Notes that the work which anyone has queued on the device so far may still use it. A framework lets go of a
-    /// tensor as soon as that work is queued.
+    /// Records that any work queued on the device so far may still read this block. A framework drops its reference to
+    /// a tensor as soon as it has queued the work that reads it, which may not have run yet.
     fn note_readers(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Waits for that work, so that it can be filled again.
+    /// Waits for the work that [`Memory::note_readers`] recorded, after which the block can be overwritten.
     fn await_readers(&self) -> Result<()> {
         Ok(())
     }
 }
 
-/// A plan made ready for one lane.
+/// A plan that has been prepared to run on one particular lane.
 pub trait Executable: Any + Send {}
 
-/// Where one call's tensors are.
+/// The addresses of one call's tensors.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Call<'a> {
-    /// The address of each port's buffer: on the host where the port is staged, and otherwise on the device.
+    /// The address of each input's buffer. It is a host address if the port is staged, and a device address otherwise.
     pub inputs: &'a [usize],
+    /// The address of each output's buffer, in the same way.
     pub outputs: &'a [usize],
-    /// Device streams whose work so far must finish first. 0 is the default stream.
+    /// The device streams whose queued work must finish before the call starts. The default stream is 0.
     pub streams: &'a [usize],
 }
 
-/// Runs one call at a time, for any of a runtime's models, in its own arena. Any thread may use it.
+/// Runs one call at a time in its own arena, for any of a runtime's models. It may be used from any thread.
 pub trait Lane: Send {
-    /// Grows or shrinks the arena, which starts empty, to a multiple of [`Target::page_bytes`]. Its contents are lost,
-    /// and executables stay valid. After a failure the arena keeps its size.
+    /// Grows or shrinks the arena to `bytes`, which is a multiple of [`Target::page_bytes`]. The contents are lost, but
+    /// executables stay valid. If it fails, the arena keeps its size.
     fn resize_arena(&mut self, bytes: usize) -> Result<()>;
 
+    /// Returns the arena's memory.
     fn arena(&mut self) -> &mut dyn Memory;
 
-    /// Writes a part's share of what [`Target::pack_filter`] would, into the whole filter's bytes. A lane that cannot
-    /// says so, and leaves the filter to that.
+    /// Packs one part of a filter into `packed`, which holds the whole filter, with the same result as
+    /// [`Target::pack_filter`]. A lane that cannot do this returns false, and the caller then uses that method instead.
     fn pack(&mut self, _part: &FilterPart, _packed: &mut [u8]) -> Result<bool> {
         Ok(false)
     }
 
-    /// `weights` has the address of each of the plan's weights.
+    /// Prepares `plan` to run on this lane. `weights` holds the address of each of the plan's weights.
     fn prepare(&mut self, plan: &Arc<Plan>, weights: &[usize]) -> Result<Box<dyn Executable>>;
 
-    /// Runs the plan to its end, allocating nothing. With `timings`, it also measures each step.
+    /// Runs a plan to completion without allocating. If `timings` is given, it receives the duration of each step.
     ///
     /// # Safety
-    /// This lane prepared `executable`, whose weights are still allocated, and the arena has the plan's size at least.
-    /// The call's addresses are those of buffers of the sizes that the plan gives, aligned to their elements, that
-    /// nothing else writes until it returns. Nothing else reads the outputs, and they overlap no other buffer.
+    /// The caller must ensure all of the following.
+    ///
+    /// - This lane prepared `executable`, its weights are still allocated, and the arena is at least as large as its
+    ///   plan requires.
+    /// - Each address in `call` points to a buffer of the size that the plan gives, aligned to its element type.
+    /// - Nothing else writes to any of those buffers, or reads the outputs, until this method returns.
+    /// - The outputs overlap no other buffer.
     unsafe fn run(
         &mut self,
         executable: &mut dyn Executable,

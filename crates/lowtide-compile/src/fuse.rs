@@ -1,8 +1,10 @@
-//! Decides which nodes run as one kernel.
+//! Operator fusion, which decides which nodes run as one kernel.
 //!
-//! A *chain* is a convolution, a product with a constant matrix or a normalisation, with the elementwise nodes after it
-//! that its kernel can do on the way out. Batch norm folds here: it is a factor and a bias for each channel.
-//! The elementwise nodes that remain form *groups*, each of which becomes one piece of fused code.
+//! A *chain* is a convolution, a product with a constant matrix or a normalisation (its *head*), together with the
+//! elementwise nodes after it that the kernel can apply in its epilogue. This is also where batch norm is folded, since
+//! it is a factor and a bias for each channel.
+//!
+//! The remaining elementwise nodes form *groups*, and each group becomes one fused elementwise kernel.
 
 use std::collections::HashMap;
 
@@ -10,19 +12,21 @@ use lowtide_error::Result;
 use lowtide_ir::inverse_permutation;
 use lowtide_ir::{BinaryOp, Builder, Constant, DType, Graph, Layout, NodeId, Op, Scalar, UnaryOp};
 
+use crate::kernel::{Activation, Map};
 use crate::usage::Usage;
-use crate::{Activation, Map};
 
-/// The order of axes in which convolution and pooling keep `[N, C, H, W]`.
+/// The order, from outermost to innermost, in which convolution and pooling store the axes of `[N, C, H, W]`.
 pub const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
+/// The fusion decisions for one graph.
 pub struct Fusion {
-    /// By their last node.
+    /// The chains, keyed by their last node.
     pub chains: HashMap<NodeId, Chain>,
-    /// Whether a node is computed inside a later node's kernel.
+    /// For each node, whether it is computed inside a later node's kernel and so needs no step of its own.
     pub absorbed: Vec<bool>,
 }
 
+/// A head node, and the epilogue that has been fused into it.
 #[derive(Clone)]
 pub struct Chain {
     pub head: NodeId,
@@ -31,30 +35,33 @@ pub struct Chain {
     pub views: Vec<NodeId>,
     pub scale: Option<Constant>,
     pub bias: Option<Constant>,
-    /// With the number of views that come before it.
+    /// A tensor that is added to the result, and the number of `views` that come before that addition.
     pub residual: Option<(NodeId, usize)>,
     pub nonlinearity: Option<Nonlinearity>,
     pub activate_first: bool,
 }
 
+/// A chain's activation. The slopes of a PReLU are still a constant here, and get their buffer during lowering.
 #[derive(Clone)]
 pub enum Nonlinearity {
     Fixed(Activation),
     Slopes(Constant),
 }
 
+/// Returns the node's value if it is a constant whose elements are all one known value.
 pub fn splat(graph: &Graph, id: NodeId) -> Option<Scalar> {
     graph[id].constant.as_ref()?.splat()
 }
 
-/// Whether a product's right side is one constant matrix, which can be packed like a filter.
+/// Returns whether a product's right operand is a single constant matrix, which can be packed like a filter.
 pub fn has_constant_matrix(graph: &Graph, product: NodeId) -> bool {
     let right = &graph[graph[product].operands[1]];
     right.constant.as_ref().is_some_and(Constant::is_packable)
         && right.ty.shape.iter().rev().skip(2).all(|&size| size == 1)
 }
 
-/// The layout that the operand of `views`, which are reshapes and permutes, must have for their result to have `layout`.
+/// Maps a layout backwards through `views`, which are reshapes and permutes. It returns the layout that their operand
+/// must have for their result to have `layout`.
 pub fn pull_back(graph: &Graph, views: &[NodeId], layout: Layout) -> Option<Layout> {
     views.iter().rev().try_fold(layout, |layout, &view| match &graph[view].op {
         Op::Permute(axes) => Some(layout.permuted(&inverse_permutation(axes))),
@@ -62,14 +69,17 @@ pub fn pull_back(graph: &Graph, views: &[NodeId], layout: Layout) -> Option<Layo
     })
 }
 
+/// Maps a layout forwards through `views`. It returns `None` if one of them would need a copy.
 pub fn push_forward(graph: &Graph, views: &[NodeId], layout: Layout) -> Option<Layout> {
     views.iter().try_fold(layout, |layout, &view| layout.view(&graph[view].op, &graph[view].ty.shape))
 }
 
 impl Fusion {
+    /// Finds the chains, and then groups the elementwise nodes that no chain took.
     pub fn of(graph: &Graph, usage: &Usage) -> Result<Self> {
         let mut fusion = Self { chains: HashMap::new(), absorbed: vec![false; graph.node_count()] };
-        // Backwards, so that a sum of two convolutions goes to the later one and the earlier one's input can die.
+        // Heads are visited from last to first. The sum of two convolutions then fuses into the later one, so the
+        // earlier one runs first and its input can be freed.
         for head in graph.ids().rev().filter(|&id| usage.is_needed(id) && !usage.is_folded(id)) {
             let channel_axis = match graph[head].op {
                 Op::Conv { .. } | Op::ConvTranspose { .. } => 1,
@@ -87,6 +97,7 @@ impl Fusion {
         self.absorbed[id.index()] || self.chains.contains_key(&id)
     }
 
+    /// Extends a chain for as long as its result has a single user that the epilogue can compute.
     fn grow_chain(&mut self, graph: &Graph, usage: &Usage, mut chain: Chain) -> Result<()> {
         const MAX_LINKS: usize = 32;
         let (mut links, mut fused_links, mut fused_views) = (vec![chain.head], 1, 0);
@@ -111,9 +122,11 @@ impl Fusion {
         Ok(())
     }
 
+    /// Merges each elementwise node into the group of its users, if they all belong to one group and it has room. The
+    /// last node of a group is its root.
     fn group_elementwise(&mut self, graph: &Graph, usage: &Usage) {
         let mut roots: Vec<Option<NodeId>> = vec![None; graph.node_count()];
-        // For each root, upper bounds on its loads and instructions.
+        // For each root, this holds upper bounds on the group's loads and instructions.
         let mut costs = vec![(1, 1); graph.node_count()];
         for id in graph.ids().rev() {
             let node = &graph[id];
@@ -144,14 +157,15 @@ impl Chain {
         Self { head, channel_axis, views, scale, bias, residual: None, nonlinearity: None, activate_first: false }
     }
 
-    /// The head's result with no gaps and its channels innermost.
+    /// Returns the layout of the head's result with no gaps and with its channels innermost.
     pub fn dense_layout(&self, graph: &Graph) -> Layout {
         let shape = &graph[self.head].ty.shape;
         let order = (0..shape.len()).filter(|&axis| axis != self.channel_axis).chain([self.channel_axis]);
         Layout::ordered(shape, &order.collect::<Vec<_>>())
     }
 
-    /// Takes `user` of the chain's `current` value into the chain, if the kernel can do it.
+    /// Tries to add `user`, which reads the chain's `current` result, to the epilogue. It returns whether that
+    /// succeeded.
     fn absorb(&mut self, graph: &Graph, current: NodeId, user: NodeId) -> Result<bool> {
         let affine_only = matches!(graph[self.head].op, Op::Normalize { .. });
         let (op, other) = match (&graph[user].op, &graph[user].operands[..]) {
@@ -166,9 +180,11 @@ impl Chain {
         };
         let vector = self.channel_vector(graph, other, &graph[user].ty.shape)?;
         let is_linear = self.residual.is_none() && self.nonlinearity.is_none();
-        // A lone number may come from the input's shape, and would give each shape its own copy of the filter.
+        // A single number is not folded into a filter. It may derive from the input's shape, and then each shape would
+        // get its own copy of the filter.
         let scales_filter = affine_only || graph[other].ty.elements() == graph[self.head].ty.shape[self.channel_axis];
-        // Folded in, an infinite factor would sum infinities of both signs to NaN, where the model gives infinity.
+        // An infinite factor must not be folded either. The weights would become infinities of both signs that sum to
+        // NaN, where the model gives infinity.
         let is_root = graph.behind_views(other).op == Op::Unary(UnaryOp::Sqrt);
         let is_finite = || match op {
             BinaryOp::Div => (is_root || splat(graph, other).is_some()) && !may_be_zero(graph, other),
@@ -222,7 +238,8 @@ impl Chain {
         !bound.is_nan()
     }
 
-    /// `id` as one value for each of the head's channels, if it is constant and varies in no other way.
+    /// Returns `id` as a vector with one value for each of the head's channels, if it is constant and varies along no
+    /// other axis.
     fn channel_vector(&self, graph: &Graph, id: NodeId, shape: &[usize]) -> Result<Option<Constant>> {
         let (Some(constant), channels) = (&graph[id].constant, graph[self.head].ty.shape[self.channel_axis]) else {
             return Ok(None);
@@ -243,9 +260,9 @@ impl Chain {
     }
 }
 
-/// Whether a factor comes from a division by what may be zero, as that of a batch norm with no epsilon does.
+/// Returns whether a factor comes from a division by something that may be zero, as in a batch norm with no epsilon.
 ///
-/// Planning reads no weights, so this goes by the last few operators, and takes stored values to be finite.
+/// Planning reads no weights, so this inspects only the last few operators, and assumes that stored values are finite.
 fn may_be_infinite(graph: &Graph, factor: NodeId) -> bool {
     const MAX_VISITS: usize = 16;
     let mut pending = vec![factor];
@@ -272,7 +289,8 @@ fn may_be_infinite(graph: &Graph, factor: NodeId) -> bool {
     !pending.is_empty()
 }
 
-/// False for a number other than zero, and for a variance with its epsilon or the root of one.
+/// Returns true unless the divisor is a known non-zero number, a variance plus a positive epsilon, or the square root
+/// of such a sum.
 fn may_be_zero(graph: &Graph, divisor: NodeId) -> bool {
     let mut node = graph.behind_views(divisor);
     if node.op == Op::Unary(UnaryOp::Sqrt) {
@@ -283,7 +301,8 @@ fn may_be_zero(graph: &Graph, divisor: NodeId) -> bool {
     splat(graph, divisor).map_or(!has_epsilon, |it| it.to_f64() == 0.0)
 }
 
-/// The constant that `build` makes of `source`, unless its recipe has grown too deep.
+/// Derives a new constant by applying `build` to `source`. It returns `None` if the result cannot be folded, as when
+/// its recipe would be too deep.
 pub fn derive(
     source: &Constant,
     build: impl FnOnce(&mut Builder, NodeId) -> Result<NodeId>,
@@ -294,7 +313,7 @@ pub fn derive(
     Ok(builder.node(result).constant.clone())
 }
 
-/// `left op right`, where a missing `left` stands for `neutral`.
+/// Computes the constant `left op right`. A missing `left` is taken to be `neutral`.
 fn combine(op: BinaryOp, left: &Option<Constant>, neutral: f64, right: &Constant) -> Result<Option<Constant>> {
     derive(right, |builder, right| {
         let left = match left {

@@ -1,24 +1,28 @@
-//! The work that a back end is asked to do. Each kernel computes what the reference evaluator computes for the
-//! operators that it came from.
+//! The kernels, which are the units of work that a back end implements.
 //!
-//! Every operand has at least one element, and no element of a kernel's output is also an input, though the two may
-//! interleave in one buffer. Strides may be anything (zero
-//! and negative too, in inputs) unless a field says otherwise. "Float" operands are f32, or f16 where the plan's
-//! precision is `F16`, in any mix; arithmetic on them is f32 or that precision.
+//! Each kernel must compute what the reference evaluator computes for the operators that it came from. A back end may
+//! rely on the following rules, and on what each field's description adds to them:
+//!
+//! - Every operand has at least one element.
+//! - No element of the output is also an input, although the two may be interleaved in one buffer.
+//! - Strides are arbitrary unless a field says otherwise. In inputs they may also be zero or negative.
+//! - "Floats" are f32. If the plan's precision is `F16`, they may be any mix of f32 and f16. Arithmetic on them is in
+//!   f32 or in the plan's precision.
 
 use lowtide_ir::{Attention, BinaryOp, DType, Layout, PoolKind, ReduceOp, Scalar, Summation, UnaryOp, Window};
 
-use crate::BufferId;
+use crate::buffer::BufferId;
 
 /// A strided view of a buffer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Operand {
     pub buffer: BufferId,
-    /// How elements are stored.
+    /// The type in which the elements are stored, which may be f16 for a tensor that is f32 in the graph.
     pub dtype: DType,
     pub layout: Layout,
 }
 
+/// The work of one step.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
     Map(Map),
@@ -33,69 +37,81 @@ pub enum Kernel {
     Attention(AttentionKernel),
 }
 
-/// Fused elementwise code. It also serves as copy, transpose and fill.
+/// A fused elementwise kernel. It also serves to copy, transpose and fill.
 ///
-/// All operands have one shape. Its axes are merged where possible and sorted so that the last has the output's
-/// shortest stride.
+/// All operands have the same shape. Its axes have been merged where possible, and sorted so that the output's shortest
+/// stride comes last.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Map {
-    /// At most [`Map::MAX_INPUTS`], and possibly none.
+    /// The operands that the code loads. There may be none, and there are at most [`Map::MAX_INPUTS`].
     pub inputs: Vec<Operand>,
-    /// At most [`Map::MAX_INSTRUCTIONS`]. Each makes one value, which later ones name by its index. The last value is
-    /// stored. A value is f32 where its operand stores floats as f16; otherwise their element types are equal.
+    /// The instructions to run for each element, of which there are at most [`Map::MAX_INSTRUCTIONS`].
+    ///
+    /// Each produces one value, which later instructions refer to by its index, and the last value is stored to the
+    /// output. A value has the same element type as the operand that it is loaded from or stored to, except that an f32
+    /// value may be stored as f16.
     pub code: Vec<Instruction>,
     pub output: Operand,
 }
 
 impl Map {
+    /// The most operands that one kernel loads.
     pub const MAX_INPUTS: usize = 12;
+    /// The most instructions in one kernel.
     pub const MAX_INSTRUCTIONS: usize = 40;
 }
 
+/// One operation in the code of a [`Map`].
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub struct Instruction {
-    /// The value is rounded or wrapped to this type.
+    /// The type that the result is rounded or wrapped to.
     pub dtype: DType,
     pub action: Action,
 }
 
+/// What an instruction computes. Except in `Load`, each `usize` is the index of an earlier instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Action {
-    /// From the input with this index.
+    /// Loads an element of the input with this index.
     Load(usize),
     Literal(Scalar),
     Unary(UnaryOp, usize),
     Binary(BinaryOp, usize, usize),
-    /// Condition, if true, if false.
+    /// Takes a condition, the value if it is true, and the value if it is false.
     Select(usize, usize, usize),
     Cast(usize),
-    /// Gives this value, which is bool, and fails the call where it is false.
+    /// Passes on a bool value, and fails the call if it is false.
     Check(usize),
 }
 
-/// Convolution with constant weights, on floats. A product with a constant matrix is one too, with a 1x1 window and
-/// its rows along `W`. A transposed convolution is several, each writing a strided part of the output.
+/// A convolution of floats with constant weights.
+///
+/// A product with a constant matrix is also expressed as one, with a 1x1 window and its rows along `W`. A transposed
+/// convolution is expressed as several, each of which writes a strided part of the output.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conv {
-    /// `[N, H, W, groups * filter.inputs]`. The channel stride is 1 (unless there is one channel); the others are not
-    /// negative.
+    /// The input, of shape `[N, H, W, groups * filter.inputs]`. The channel stride is 1 unless there is only one
+    /// channel, and no other stride is negative.
     pub input: Operand,
     pub filter: FilterShape,
-    /// As [`Target::pack_filter`](crate::Target::pack_filter) wrote it.
+    /// The weight that holds the filter, as [`Target::pack_filter`](crate::Target::pack_filter) wrote it.
     pub packed: BufferId,
-    /// Taps outside the input are zero. Only the padding before matters: the output's shape gives the extent.
+    /// The window's geometry. Taps outside the input read zero. Only the leading padding matters, because the output's
+    /// shape says where the windows end.
     pub window: Window,
-    /// Exact sums are stored as f32, and rule out methods that transform the factors, such as Winograd's.
+    /// The required accuracy. Exact sums are stored as f32, and rule out methods that transform the factors, such as
+    /// Winograd's.
     pub summation: Summation,
     pub epilogue: Epilogue,
-    /// `[N, OH, OW, groups * filter.outputs]`, with strides as the input's.
+    /// The output, of shape `[N, OH, OW, groups * filter.outputs]`. Its strides follow the same rules as the input's.
     pub output: Operand,
-    /// Only for a target that [takes it](crate::Target::takes_expansion). The input then has its channels.
+    /// A convolution that is applied to the input first. It is set only if the target [asks for
+    /// it](crate::Target::takes_expansion), and `input` then has the expansion's input channels.
     pub expansion: Option<Expansion>,
 }
 
-/// A 1x1 convolution of one group that the input goes through first, as in a MobileNet's blocks. Its result is the
-/// largest tensor there, and is never held whole.
+/// An ungrouped 1x1 convolution that is fused into the convolution after it, as in MobileNet's inverted residual
+/// blocks. Its result is the largest tensor in such a block, and fusing it means that it is never stored whole.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Expansion {
     pub filter: FilterShape,
@@ -104,47 +120,51 @@ pub struct Expansion {
     pub activation: Option<Activation>,
 }
 
-/// All that a filter's packing may depend on: it is shared by the plans for every input shape.
+/// The shape of a filter. Packing may depend on nothing else, because the plans for all input shapes share one packed
+/// copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FilterShape {
     pub groups: usize,
-    /// Output channels in each group.
+    /// The number of output channels in each group.
     pub outputs: usize,
-    /// Input channels in each group.
+    /// The number of input channels in each group.
     pub inputs: usize,
     pub height: usize,
     pub width: usize,
 }
 
 impl FilterShape {
-    /// One row for each output channel of each group.
+    /// Returns the number of rows in the filter, which has one for each output channel of each group.
     pub fn rows(&self) -> usize {
         self.groups * self.outputs
     }
 
+    /// Returns the number of weights in one row.
     pub fn row_len(&self) -> usize {
         self.inputs * self.height * self.width
     }
 }
 
-/// `activation(sum + bias + residual)`, or `activation(sum + bias) + residual` if `activate_first`.
+/// What a convolution does to each sum before storing it: `activation(sum + bias + residual)`, or
+/// `activation(sum + bias) + residual` if `activate_first` is set.
 ///
-/// Vectors are buffers of f32 with one element for each output channel, followed by zeros up to a multiple of 64.
+/// The bias and a PReLU's slopes are *vectors*. A vector is a weight of f32 with one element for each output channel,
+/// followed by zeros up to a multiple of 64 elements, so that kernels can load whole registers.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Epilogue {
     pub bias: Option<BufferId>,
-    /// Floats of the output's shape, with strides as the input's.
+    /// Floats with the output's shape. Their strides follow the same rules as those of [`Conv::input`].
     pub residual: Option<Operand>,
     pub activation: Option<Activation>,
     pub activate_first: bool,
 }
 
-/// As the operators of the same names. NaN passes through.
+/// An activation in an epilogue. Each computes the same as the IR's operator of that name, and propagates NaN.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
-    /// Either bound may be infinite. ReLU is `Clamp(0, ∞)`.
+    /// Clamps to a lower and an upper bound, either of which may be infinite. ReLU is `Clamp(0, ∞)`.
     Clamp(f32, f32),
-    /// With a vector of slopes.
+    /// Multiplies values that are not positive by their channel's slope, from this vector.
     PRelu(BufferId),
     Sigmoid,
     Tanh,
@@ -155,18 +175,19 @@ pub enum Activation {
     HardSwish,
 }
 
-/// A batched product of floats, neither of them constant.
+/// A batched matrix product of floats, for operands that cannot be packed ahead of time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MatMul {
-    /// `[B1, B2, M, K]`.
+    /// The left matrices, of shape `[B1, B2, M, K]`.
     pub left: Operand,
-    /// `[B1, B2, K, N]`.
+    /// The right matrices, of shape `[B1, B2, K, N]`.
     pub right: Operand,
-    /// `[B1, B2, M, N]`, contiguous.
+    /// The contiguous output, of shape `[B1, B2, M, N]`.
     pub output: Operand,
 }
 
-/// Pooling of floats. Operands are `[N, H, W, C]` with strides as [`Conv::input`].
+/// Pooling of floats. Both operands have shape `[N, H, W, C]`, and their strides follow the same rules as those of
+/// [`Conv::input`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     pub input: Operand,
@@ -175,25 +196,26 @@ pub struct Pool {
     pub output: Operand,
 }
 
-/// Reduces the middle axis of `[outer, count, inner]`, of any element type. Floats are summed in f64, so that the
-/// mean of equal values is that value.
+/// A reduction over the middle axis of `[outer, count, inner]`, for any element type. Floats are summed in f64, so that
+/// the mean of equal values is exactly that value.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reduce {
     pub op: ReduceOp,
-    /// Contiguous.
+    /// The contiguous input.
     pub input: Operand,
-    /// `[outer, 1, inner]`, contiguous.
+    /// The contiguous output, of shape `[outer, 1, inner]`.
     pub output: Operand,
 }
 
-/// A running sum along the middle axis of `[outer, count, inner]`, of any type but bool. Operands are contiguous.
+/// A running sum along the middle axis of `[outer, count, inner]`, for any element type except bool. Both operands are
+/// contiguous.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CumSum {
     pub input: Operand,
     pub output: Operand,
 }
 
-/// Transforms each row of `[rows, len]` floats. Operands are contiguous.
+/// A softmax or normalisation of each row of `[rows, len]` floats. Both operands are contiguous.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rows {
     pub op: RowOp,
@@ -201,70 +223,69 @@ pub struct Rows {
     pub output: Operand,
 }
 
+/// What a [`Rows`] kernel computes for each row.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RowOp {
-    Softmax {
-        log: bool,
-    },
-    /// Then `* scale + bias`, which are vectors of `len` elements as in [`Epilogue`].
-    Normalize {
-        epsilon: f32,
-        centered: bool,
-        scale: Option<BufferId>,
-        bias: Option<BufferId>,
-    },
+    /// Computes the softmax, or its logarithm if `log` is set.
+    Softmax { log: bool },
+    /// Normalises the row, then multiplies by `scale` and adds `bias`. Those are vectors of `len` elements, padded as
+    /// [`Epilogue`] describes.
+    Normalize { epsilon: f32, centered: bool, scale: Option<BufferId>, bias: Option<BufferId> },
 }
 
-/// `output[o, i, n] = data[o, indices[i], n]`. Operands are contiguous. An index out of range reads nothing, and fails
-/// the call.
+/// A table lookup: `output[o, i, n] = data[o, indices[i], n]`. All operands are contiguous. An index that is out of
+/// range must read nothing, and fails the call.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gather {
-    /// `[outer, size, inner]`, of any element type.
+    /// The table, of shape `[outer, size, inner]` and any element type.
     pub data: Operand,
-    /// `[count]` of i32 or i64.
+    /// The indices, of shape `[count]` and type i32 or i64.
     pub indices: Operand,
-    /// Indices from `-size` to -1 count from the end.
+    /// If true, indices from `-size` to -1 are valid, and count from the end.
     pub from_end: bool,
-    /// `[outer, count, inner]`, of the data's element type.
+    /// The output, of shape `[outer, count, inner]` and the data's element type.
     pub output: Operand,
 }
 
-/// `output[a, b, i, n] = Σ input[a, b, indices[i, t], n] * weights[i, t]`, skipping zero weights.
+/// A weighted gather, for resizing: `output[a, b, i, n] = Σ input[a, b, indices[i, t], n] * weights[i, t]`. Terms with
+/// a zero weight are skipped.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Resample {
-    /// `[A, B, size, inner]`, floats, u8 or u16. The last stride is 1 unless `inner` is 1.
+    /// Floats, u8 or u16 of shape `[A, B, size, inner]`. The last stride is 1 unless `inner` is 1.
     pub input: Operand,
-    /// `[len, taps]` of i32, contiguous and in range.
+    /// Contiguous i32 of shape `[len, taps]`, all of which are in range.
     pub indices: Operand,
-    /// `[len, taps]` of f32, contiguous.
+    /// Contiguous f32 of shape `[len, taps]`.
     pub weights: Operand,
-    /// `[A, B, len, inner]` floats, contiguous.
+    /// Contiguous floats of shape `[A, B, len, inner]`.
     pub output: Operand,
 }
 
-/// Attention on floats, which never stores its whole score matrix. All but the bias have a last stride of 1 (unless
-/// that axis has size 1) and no negative stride.
+/// Fused attention on floats, which never stores the whole score matrix. In every operand except the bias, the last
+/// stride is 1 unless that axis has size 1, and no stride is negative.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttentionKernel {
-    /// `[B, H, Q, D]`.
+    /// The queries, of shape `[B, H, Q, D]`.
     pub query: Operand,
-    /// `[B, H, K, D]`.
+    /// The keys, of shape `[B, H, K, D]`.
     pub key: Operand,
-    /// `[B, H, K, E]`.
+    /// The values, of shape `[B, H, K, E]`.
     pub value: Operand,
-    /// `[B, H, Q, K]`, often with zero strides. It may hold negative infinity.
+    /// A term of shape `[B, H, Q, K]` that is added to the scores. It often has zero strides, and may hold negative
+    /// infinity.
     pub bias: Option<Operand>,
     pub options: Attention,
-    /// `[B, H, Q, E]`.
+    /// The output, of shape `[B, H, Q, E]`.
     pub output: Operand,
 }
 
 impl AttentionKernel {
-    /// The most that `D` and `E` can be.
+    /// The largest `D` and `E` that a back end must support. Wider heads are rewritten as separate products.
     pub const MAX_WIDTH: usize = 256;
 }
 
 impl Kernel {
+    /// Returns the kernel's name in profiles and printed plans.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Map(map) if matches!(map.code[..], [Instruction { action: Action::Load(_), .. }]) => "copy",
@@ -282,6 +303,7 @@ impl Kernel {
         }
     }
 
+    /// Returns the operand that the kernel writes.
     pub fn output(&self) -> &Operand {
         match self {
             Self::Map(Map { output, .. })
@@ -297,7 +319,8 @@ impl Kernel {
         }
     }
 
-    /// The strided operands that it reads. Packed filters and vectors are weights, and are not among them.
+    /// Returns the strided operands that the kernel reads. Packed filters and vectors have no layout, and are not
+    /// included.
     pub fn inputs(&self) -> Vec<&Operand> {
         match self {
             Self::Map(map) => map.inputs.iter().collect(),
@@ -315,7 +338,7 @@ impl Kernel {
         }
     }
 
-    /// The arithmetic in products, at two operations for each multiply-add.
+    /// Returns the number of floating-point operations in the kernel's products, counting two for each multiply-add.
     pub fn flops(&self) -> u64 {
         let terms = match self {
             Self::Conv(conv) => conv.filter.row_len(),

@@ -1,18 +1,21 @@
-//! Leaves out the rows of products that nothing reads.
+//! Removes the rows of matrix products that nothing reads.
 //!
-//! A classifier reads one token of its last layer, and a generator the scores of one. Going backwards from such a slice,
-//! each operator that treats rows separately asks its operands for those rows alone. Only products and what follows
-//! them are then made smaller, since cutting elsewhere would save little and undo fusions. Filters are never cut.
+//! A classifier reads only one token of its last layer, and a text generator reads the scores of only one. This pass
+//! pushes such a slice backwards: each operator that treats rows independently demands only those rows of its operands.
+//!
+//! Only products, and the nodes after them, are then made smaller, because slicing elsewhere would save little and
+//! would prevent fusions. Filters are never sliced, so all input shapes still share them.
 
 use std::ops::Range;
 
 use lowtide_error::Result;
 use lowtide_ir::{Builder, Graph, MAX_RANK, Node, NodeId, Op, Span};
 
-/// What the pass holds for each node, beside the graph that it makes.
+/// The memory that this pass needs for each node, not counting the graph that it builds.
 pub const BYTES_PER_NODE: usize = size_of::<Demand>() + size_of::<Option<Shortcut>>() + 64;
 
-/// With a tensor seen as `[.., size, inner]`, a range of the middle axis. Unlike an axis's number, it survives reshapes.
+/// A range of the middle axis of a tensor that is viewed as `[.., size, inner]`. Unlike an axis number, this
+/// description stays valid across reshapes.
 #[derive(Clone)]
 struct Part {
     size: usize,
@@ -20,7 +23,7 @@ struct Part {
     range: Range<usize>,
 }
 
-/// What its users read of a node.
+/// How much of a node its users read.
 #[derive(Clone)]
 enum Demand {
     Nothing,
@@ -28,15 +31,17 @@ enum Demand {
     Whole,
 }
 
-/// How a node can be made from parts of its operands.
+/// A way to compute a node from only parts of its operands.
 struct Shortcut {
-    /// What it then holds. A slice that needs no more than a part is still whole.
+    /// The part of the node that is computed. It is `None` for a slice, whose whole result is exactly the part that it
+    /// takes of its operand.
     result: Option<Part>,
-    /// `None` where it takes all.
+    /// The part that is needed of each operand, or `None` where the whole operand is needed.
     operands: Vec<Option<Part>>,
 }
 
-/// A graph with the same outputs and less work, if there is one within the limits on graphs.
+/// Returns a graph with the same outputs and less work. It returns `None` if nothing can be removed, or if the new
+/// graph would pass a limit.
 pub fn narrow(graph: &Graph) -> Option<Graph> {
     let mut shortcuts = shortcuts(graph);
     let mut is_cut = vec![false; graph.node_count()];
@@ -49,7 +54,8 @@ pub fn narrow(graph: &Graph) -> Option<Graph> {
     is_cut.contains(&true).then(|| rebuild(graph, &shortcuts).ok())?
 }
 
-/// For each node, a shortcut that would serve all its users.
+/// Propagates demands from the outputs backwards, and returns for each node a shortcut that serves all its users, if
+/// there is one.
 fn shortcuts(graph: &Graph) -> Vec<Option<Shortcut>> {
     let mut demands = vec![Demand::Nothing; graph.node_count()];
     let mut shortcuts: Vec<_> = graph.ids().map(|_| None).collect();
@@ -58,7 +64,8 @@ fn shortcuts(graph: &Graph) -> Vec<Option<Shortcut>> {
         let node = &graph[id];
         let shortcut = match &demands[id.index()] {
             Demand::Nothing => continue,
-            // However little is left out, or a shorter input could need more memory than a longer one.
+            // Even a small saving is taken. With a threshold, a shorter input could miss it, and need more memory than
+            // a longer one.
             Demand::Part(part) if part.range.len() < part.size => through(graph, node, part),
             _ => None,
         };
@@ -78,7 +85,8 @@ fn of_slice(graph: &Graph, node: &Node) -> Option<Shortcut> {
     (step == 1 || len == 1).then(|| Shortcut { result: None, operands: vec![Some(part)] })
 }
 
-/// The way to `part` of a node, if the operator keeps those rows apart from the others.
+/// Returns the shortcut that computes only `part` of a node, if its operator treats those rows independently of the
+/// others.
 fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
     let shape = &node.ty.shape;
     let axis = part.axis_in(shape).filter(|_| node.constant.is_none())?;
@@ -86,7 +94,7 @@ fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
         let inner = part.inner / stride(shape, axis) * stride(operand, its_axis);
         (operand[its_axis] > 1).then(|| Part { inner, ..part.clone() })
     };
-    // Operands broadcast from the last axis.
+    // Operands broadcast, so their axes are aligned from the last.
     let aligned = |operand: &[usize]| along(operand, (axis + operand.len()).checked_sub(shape.len())?);
     let shapes = node.operands.iter().map(|&operand| &graph[operand].ty.shape[..]);
     let except = |whole: &[usize]| {
@@ -107,7 +115,8 @@ fn through(graph: &Graph, node: &Node, part: &Part) -> Option<Shortcut> {
         {
             except(&[])
         }
-        // One row of a table would pass for a bias or a factor, and give each input shape weights of its own.
+        // A constant table is not sliced. One row of it would look like a bias or a factor, and would be fused, giving
+        // each input shape weights of its own.
         op if op.is_elementwise() && !node.operands.iter().any(is_table) => except(&[]),
         _ => return None,
     };
@@ -122,9 +131,9 @@ fn rebuild(graph: &Graph, shortcuts: &[Option<Shortcut>]) -> Result<Graph> {
         };
         builder.set_origin(node.origin.clone());
         for ((copy, &operand), wanted) in operands.iter_mut().zip(&node.operands).zip(wanted) {
-            let held = shortcuts[operand.index()].as_ref().and_then(|shortcut| shortcut.result.as_ref());
+            let available = shortcuts[operand.index()].as_ref().and_then(|shortcut| shortcut.result.as_ref());
             if let Some(wanted) = wanted {
-                *copy = wanted.cut(builder, *copy, &graph[operand].ty.shape, held)?;
+                *copy = wanted.cut(builder, *copy, &graph[operand].ty.shape, available)?;
             }
         }
         let Some(part) = result else { return Ok(operands[0]) };
@@ -135,7 +144,7 @@ fn rebuild(graph: &Graph, shortcuts: &[Option<Shortcut>]) -> Result<Graph> {
 }
 
 impl Demand {
-    /// One more user reads `part`, or else all.
+    /// Adds a user that reads `part`, or the whole node if that is `None`.
     fn add(&mut self, part: Option<&Part>) {
         *self = match (&*self, part) {
             (Self::Nothing, Some(part)) => Self::Part(part.clone()),
@@ -149,7 +158,8 @@ impl Demand {
 }
 
 impl Part {
-    /// The axis of which the middle one is a factor, if there is room to split it in three.
+    /// Finds the axis of `shape` that contains the middle axis as a factor. The rank must leave room to split that axis
+    /// in three.
     fn axis_in(&self, shape: &[usize]) -> Option<usize> {
         (0..shape.len()).filter(|_| shape.len() + 2 <= MAX_RANK).find(|&axis| {
             let stride = stride(shape, axis);
@@ -157,30 +167,30 @@ impl Part {
         })
     }
 
-    /// Its own shape, as a part of a tensor of shape `whole`.
+    /// Returns the shape of this part of a tensor of shape `whole`.
     fn shape_in(&self, whole: &[usize]) -> Vec<usize> {
         let cut = self.axis_in(whole);
         let size = |(axis, &size)| if Some(axis) == cut { size / self.size * self.range.len() } else { size };
         whole.iter().enumerate().map(size).collect()
     }
 
-    /// Takes it from `x`, which is a tensor of shape `whole`, or the larger part `held` of one.
-    fn cut(&self, builder: &mut Builder, x: NodeId, whole: &[usize], held: Option<&Self>) -> Result<NodeId> {
-        let held = held.map_or(0..self.size, |held| held.range.clone());
-        let Some(axis) = self.axis_in(whole).filter(|_| held != self.range) else { return Ok(x) };
-        let span = Span::new(self.range.start - held.start, self.range.len());
+    /// Slices this part out of `x`. That is either the whole tensor, of shape `whole`, or its larger part `available`.
+    fn cut(&self, builder: &mut Builder, x: NodeId, whole: &[usize], available: Option<&Self>) -> Result<NodeId> {
+        let available = available.map_or(0..self.size, |available| available.range.clone());
+        let Some(axis) = self.axis_in(whole).filter(|_| available != self.range) else { return Ok(x) };
+        let span = Span::new(self.range.start - available.start, self.range.len());
         if whole[axis] == self.size {
             return builder.slice(x, axis, span);
         }
         let within = self.inner / stride(whole, axis);
-        let factors = [whole[axis] / self.size / within, held.len(), within];
+        let factors = [whole[axis] / self.size / within, available.len(), within];
         let split = builder.reshape(x, &[&whole[..axis], &factors, &whole[axis + 1..]].concat())?;
         let part = builder.slice(split, axis + 1, span)?;
         builder.reshape(part, &self.shape_in(whole))
     }
 }
 
-/// In row-major order.
+/// Returns the stride of `axis` in a row-major tensor of `shape`.
 fn stride(shape: &[usize], axis: usize) -> usize {
     shape[axis + 1..].iter().product()
 }

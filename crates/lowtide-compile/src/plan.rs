@@ -1,29 +1,31 @@
-//! A compiled graph: steps to run in order, and a place for every buffer.
+//! The result of compiling a graph: the steps to run, and a place for every buffer.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use lowtide_error::{Error, error};
 use lowtide_ir::TensorType;
 
+use crate::buffer::{Buffer, BufferId};
+use crate::kernel::Kernel;
 use crate::method::Method;
-use crate::{Kernel, Precision, Weight};
+use crate::precision::Precision;
+use crate::weight::Weight;
 
-/// Every buffer in the arena, and every weight, starts at a multiple of this. The caller's inputs and outputs are
-/// aligned to their elements only.
-pub const ALIGNMENT: usize = 256;
-
+/// Everything that a back end needs to run a graph at one set of input shapes.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub precision: Precision,
+    /// The steps, in the order in which they run.
     pub steps: Vec<Step>,
     pub buffers: Vec<Buffer>,
     pub weights: Vec<Weight>,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    /// The size of the arena that one call needs.
     pub arena_bytes: usize,
 }
 
+/// One run of a kernel.
 #[derive(Clone, Debug)]
 pub struct Step {
     pub kernel: Kernel,
@@ -31,49 +33,22 @@ pub struct Step {
     pub method: Arc<dyn Method>,
     /// A buffer of [`Method::scratch_bytes`], unless that is 0. Its contents are arbitrary when the step starts.
     pub scratch: Option<BufferId>,
-    /// The source's layer.
+    /// The source model's layer that the step came from.
     pub origin: Arc<str>,
-    /// What to tell the caller if the step ends in a check, and that fails.
+    /// The message for the caller, if the step ends in a check and that check fails.
     pub check_message: Option<Arc<str>>,
 }
 
-/// An index into [`Plan::buffers`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BufferId(pub usize);
-
-/// Kernels touch no byte outside a buffer.
-#[derive(Clone, Debug)]
-pub struct Buffer {
-    pub place: Place,
-    pub bytes: usize,
-    /// The source's layer that makes it.
-    pub origin: Arc<str>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
-    Arena {
-        offset: usize,
-        /// The steps during which it must be left alone.
-        alive: RangeInclusive<usize>,
-    },
-    /// An index into [`Plan::weights`].
-    Weight(usize),
-    /// The caller's memory, which may be elsewhere in each call.
-    Input(usize),
-    Output(usize),
-}
-
-/// An input or output of the plan. Outputs are contiguous.
+/// An input or output of the plan. Outputs are always contiguous.
 #[derive(Clone, Debug)]
 pub struct Port {
     pub ty: TensorType,
-    /// A buffer in the arena is *staged*: the caller's memory is on the host, and the back end copies the whole buffer
-    /// from it before the first step, or to it after the last.
+    /// The port's buffer. If it is in the arena, the port is *staged*: the caller's tensor is on the host, and the back
+    /// end copies the whole buffer from it before the first step, or to it after the last.
     pub buffer: BufferId,
 }
 
-/// Why a step can fail on the values that it is given.
+/// A reason for a step to fail on the values that it is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     IndexOutOfRange,
@@ -87,11 +62,12 @@ impl Plan {
         Self { precision, steps: Vec::new(), buffers: Vec::new(), weights: Vec::new(), inputs, outputs, arena_bytes: 0 }
     }
 
+    /// Returns the buffer that `id` refers to.
     pub fn buffer(&self, id: BufferId) -> &Buffer {
         &self.buffers[id.0]
     }
 
-    /// The error for a fault in a step.
+    /// Converts a fault that a back end detected in `step` to an error for the caller.
     pub fn fault(&self, step: usize, fault: Fault) -> Error {
         let Some(step) = self.steps.get(step) else {
             return error!(Internal, "{fault:?} in a step that does not exist");

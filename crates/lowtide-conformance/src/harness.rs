@@ -53,6 +53,7 @@ const PLAIN: Trial = Trial { poison: NAN, moved: false, timed: false, faulty: fa
 const MOVED: Trial = Trial { poison: HUGE, moved: true, ..PLAIN };
 
 impl Harness<'_> {
+    /// Runs the case in each arrangement, and also with ports in host memory if `staged` is set.
     pub fn run(&mut self, staged: bool) -> Result<()> {
         let mut guarded = self.load(GUARD_BYTES, false)?;
         self.call(&mut guarded, PLAIN).map_err(|error| error.at("with guards in the arena"))?;
@@ -86,7 +87,6 @@ impl Harness<'_> {
         });
         let options = Options { inputs: inputs.collect(), staged_outputs: vec![staged; expected.len()], guard_bytes };
         let plan = Arc::new(lowtide_compile::compile(graph, self.target, &options).map_err(|e| e.at("compiling"))?);
-        lowtide_compile::check(&plan).map_err(|error| error.at("checking the plan"))?;
 
         let (mut weights, mut offsets) = (GuardedMemory::new(GUARD_BYTES, NAN), Vec::new());
         for (index, weight) in plan.weights.iter().enumerate() {

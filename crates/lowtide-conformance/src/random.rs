@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 pub struct Random(u64);
 
 impl Random {
+    /// Creates a generator whose seed is a hash of `name`.
     pub fn named(name: &str) -> Self {
         Self(name.bytes().fold(0, |seed, byte| Self(seed ^ u64::from(byte)).bits()))
     }

@@ -63,6 +63,10 @@ impl Target for CudaTarget {
         self.card.page_bytes
     }
 
+    fn keeps_weights_on_host(&self) -> bool {
+        false
+    }
+
     fn packed_filter_bytes(&self, shape: &FilterShape) -> usize {
         pack::packed_bytes(shape, self.precision)
     }

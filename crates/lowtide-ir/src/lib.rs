@@ -7,7 +7,7 @@
 //! Each module depends only on those before it in this list, which is also a good order to read them in:
 //!
 //! 1. `types`, `op`, `layout` and `array` define element types, operators, strided layouts and in-memory tensors.
-//! 2. `tree` describes how a model nests its arguments and results.
+//! 2. `tree` describes how a model nests its arguments and results, and `pixels` how a video frame arranges its bytes.
 //! 3. `reference` implements every operator on arrays.
 //! 4. `fingerprint`, `storage` and `stored` identify and read the bytes of a model file.
 //! 5. `budget` limits the time and memory that a model file can make lowtide spend.

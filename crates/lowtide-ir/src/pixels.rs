@@ -4,12 +4,12 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pixels {
-    /// `[H, W, 3]`.
+    /// Red, green and blue, with shape `[H, W, 3]`.
     #[default]
     Rgb,
-    /// `[H, W, 3]`, as OpenCV has it.
+    /// Blue, green and red as in OpenCV, with shape `[H, W, 3]`.
     Bgr,
-    /// `[H * 3 / 2, W]`: the decoder's own samples, luma and then interleaved chroma. It is for 8-bit 4:2:0 streams,
-    /// and is never cropped, scaled or turned.
+    /// The decoder's own samples, with shape `[H * 3 / 2, W]`: the luma plane, and then interleaved chroma. It is for
+    /// 8-bit 4:2:0 streams, and is never cropped, scaled or rotated.
     Nv12,
 }

@@ -1,4 +1,5 @@
-//! Makes the plan's buffers: ports, weights and the arena's.
+//! Creates the plan's buffers for inputs, outputs, weights and intermediate tensors, and finally places those that live
+//! in the arena.
 
 use std::sync::Arc;
 
@@ -7,9 +8,13 @@ use lowtide_ir::{Constant, DType, Layout, NodeId};
 
 use super::Lowering;
 use crate::arena::{self, Request};
-use crate::{Buffer, BufferId, Operand, Options, Place, Port, Weight};
+use crate::buffer::{Buffer, BufferId, Place};
+use crate::kernel::Operand;
+use crate::options::Options;
+use crate::plan::Port;
+use crate::weight::Weight;
 
-/// Until [`Lowering::place_arena`] has seen all the steps.
+/// The place of an arena buffer until [`Lowering::place_arena`] assigns its offset, which needs all the steps.
 const UNPLACED: Place = Place::Arena { offset: 0, alive: 0..=0 };
 
 impl Lowering<'_> {
@@ -31,6 +36,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    /// Creates the output ports, and registers each as the preferred destination of its node.
     pub(super) fn bind_outputs(&mut self, options: &Options) -> Vec<Operand> {
         let graph = self.graph;
         let bind = |(index, &id): (usize, &NodeId)| {
@@ -49,7 +55,7 @@ impl Lowering<'_> {
         self.add_buffer(Buffer { place: UNPLACED, bytes, origin })
     }
 
-    /// A new buffer for a layout with no gaps.
+    /// Creates an arena buffer for `layout`, which must have no gaps.
     pub(super) fn temporary(&mut self, id: NodeId, dtype: DType, layout: Layout) -> Operand {
         Operand { buffer: self.buffer(id, UNPLACED, layout.elements() * dtype.size()), dtype, layout }
     }
@@ -58,6 +64,7 @@ impl Lowering<'_> {
         self.weight(Weight::plain(constant.clone()))
     }
 
+    /// Returns the buffer of `weight`, adding it to the plan unless an equal weight is already there.
     pub(super) fn weight(&mut self, weight: Weight) -> BufferId {
         *self.weights.entry(weight.key).or_insert_with(|| {
             let place = Place::Weight(self.plan.weights.len());
@@ -76,6 +83,7 @@ impl Lowering<'_> {
         BufferId(self.plan.buffers.len() - 1)
     }
 
+    /// Finds each arena buffer's live range, and has the memory planner assign the offsets.
     pub(super) fn place_arena(&mut self, guard_bytes: usize) {
         let plan = &mut self.plan;
         let mut lives: Vec<Option<(usize, usize)>> = vec![None; plan.buffers.len()];

@@ -1,4 +1,5 @@
-//! Fused elementwise code, and the operators that are copies and fills.
+//! Lowers groups of elementwise nodes to [`Map`] kernels. Concatenation, padding and updates also become maps, which
+//! copy or fill parts of the result.
 
 use std::collections::HashMap;
 
@@ -8,9 +9,9 @@ use lowtide_ir::{DType, Layout, NodeId, Op, Scalar, Span, coalesce};
 use super::Lowering;
 use super::placement::LOOKAHEAD;
 use crate::fuse::splat;
-use crate::{Action, Instruction, Kernel, Map, Operand};
+use crate::kernel::{Action, Instruction, Kernel, Map, Operand};
 
-/// A [`Map`] that has no output yet.
+/// A [`Map`] under construction, whose output has not been chosen yet.
 #[derive(Default)]
 struct Code {
     inputs: Vec<Operand>,
@@ -22,7 +23,8 @@ impl Lowering<'_> {
     pub(super) fn elementwise(&mut self, id: NodeId) -> Result<Operand> {
         let (mut code, shape) = (Code::default(), &self.graph[id].ty.shape);
         self.emit(id, true, &mut code)?;
-        // The result follows the layout of its largest input, so channels stay last from one convolution to the next.
+        // The result follows the layout of its largest input, so that channels stay last from one convolution to the
+        // next.
         let moved = |input: &&Operand| {
             let axes = input.layout.shape.iter().zip(&input.layout.strides);
             axes.filter(|(_, stride)| **stride != 0).map(|(size, _)| size).product::<usize>()
@@ -36,7 +38,8 @@ impl Lowering<'_> {
         Ok(output)
     }
 
-    /// Adds the instructions for `id`: its own operator if `compute`, and otherwise a load of its value.
+    /// Appends the instructions for `id`, and returns the index of its value. With `compute` they apply the node's
+    /// operator, and otherwise they load its result.
     fn emit(&mut self, id: NodeId, compute: bool, code: &mut Code) -> Result<usize> {
         if let Some(&register) = code.registers.get(&id) {
             return Ok(register);
@@ -72,7 +75,7 @@ impl Lowering<'_> {
         self.push(id, Kernel::Map(Map { inputs, code: code.instructions, output }))
     }
 
-    /// Puts `id`'s value, broadcast if need be, at `target`, unless it is already there.
+    /// Copies `id`'s value to `target`, broadcasting it if necessary. It adds no step if the value is already there.
     pub(super) fn write(&mut self, id: NodeId, target: &Operand) -> Result<()> {
         if target.layout.elements() == 0 {
             return Ok(());
@@ -87,7 +90,7 @@ impl Lowering<'_> {
         if code.inputs.first().is_some_and(in_place) { Ok(()) } else { self.push_map(id, code, target) }
     }
 
-    /// The order of axes and the storage for a result that is mostly a copy of `source`.
+    /// Chooses the order of axes and the storage type for a result that is mostly a copy of `source`.
     fn like(&mut self, id: NodeId, source: NodeId) -> Result<(Vec<usize>, DType)> {
         let source = splat(self.graph, source).is_none().then(|| self.value(source)).transpose()?;
         let natural =
@@ -123,7 +126,8 @@ impl Lowering<'_> {
 
     pub(super) fn update(&mut self, id: NodeId, spans: &[Span]) -> Result<Operand> {
         let (base, patch) = (self.graph[id].operands[0], self.graph[id].operands[1]);
-        // A run of updates works in one buffer, or filling a tensor row by row would take quadratic time.
+        // Consecutive updates work in place in one buffer. Otherwise, filling a tensor row by row would take quadratic
+        // time.
         let continues_run = matches!(self.graph[base].op, Op::Update { .. })
             && !self.usage.is_folded(base)
             && self.usage.only_user(base) == Some(id)

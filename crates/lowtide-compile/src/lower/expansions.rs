@@ -1,9 +1,13 @@
-//! Joins a 1x1 convolution to the convolution after it, where the target can run both without the tensor between them.
+//! Fuses a 1x1 convolution into the convolution after it, if the target can run both without storing the tensor between
+//! them.
+//!
+//! This works on finished steps. The tensor must have exactly two uses: the step that writes it, and the next step,
+//! which reads it.
 
 use lowtide_ir::WindowAxis;
 
 use super::Lowering;
-use crate::{Conv, Expansion, Kernel};
+use crate::kernel::{Conv, Expansion, Kernel};
 
 impl Lowering<'_> {
     pub(super) fn join_expansions(&mut self) {

@@ -1,20 +1,25 @@
-//! Pooling, and the kernels that work along one axis. Those follow their input's order of axes, whatever it is.
+//! Lowers pooling, and the operators that work along an axis: reductions, running sums, gathers, resampling, softmax
+//! and normalisation.
+//!
+//! Their kernels see a tensor as `[outer, middle, inner]`, where the middle is the axis that they work along. The split
+//! follows the order in which the input is stored, so it usually needs no copy.
 
 use lowtide_error::{Result, bail};
 use lowtide_ir::{DType, Layout, NodeId, Op, PoolKind, ReduceOp, Window, coalesce};
 
 use super::{Lowering, is_innermost};
 use crate::fuse::{CHANNELS_LAST, Chain, pull_back, push_forward};
-use crate::{CumSum, Gather, Kernel, Operand, Pool, Reduce, Resample, RowOp, Rows};
+use crate::kernel::{CumSum, Gather, Kernel, Operand, Pool, Reduce, Resample, RowOp, Rows};
 
-/// An order of axes in three parts: outside the axes that a kernel works along, those axes, and inside them.
+/// An order of axes, divided into those outside the axes that a kernel works along, those axes themselves (`middle`),
+/// and those inside them.
 struct Split {
     order: Vec<usize>,
     middle: std::ops::Range<usize>,
 }
 
 impl Split {
-    /// `order`, with `axes` brought together at the last of them that moves.
+    /// Adapts `order` so that `axes` are adjacent, by gathering them at the innermost of them whose size is above 1.
     fn around(order: &[usize], axes: &[usize], shape: &[usize]) -> Self {
         let last =
             order.iter().rposition(|axis| axes.contains(axis) && shape[*axis] > 1).map_or(order.len(), |at| at + 1);
@@ -25,7 +30,7 @@ impl Split {
         Self { middle: parts[0].len()..parts[0].len() + axes.len(), order: parts.concat() }
     }
 
-    /// `order`, with `axis` moved to the end.
+    /// Adapts `order` so that `axis` is innermost.
     fn rows(order: &[usize], axis: usize) -> Self {
         let order: Vec<usize> = order.iter().copied().filter(|&other| other != axis).chain([axis]).collect();
         Self { middle: order.len() - 1..order.len(), order }
@@ -43,12 +48,12 @@ impl Split {
 }
 
 impl Lowering<'_> {
-    /// `id`'s value with no gaps in the order of `split`.
+    /// Returns `id`'s value with no gaps and in the order of `split`, copying it if necessary.
     fn dense(&mut self, id: NodeId, split: &Split) -> Result<Operand> {
         self.arranged(id, &split.order, |layout| layout.permuted(&split.order).is_contiguous())
     }
 
-    /// `id`'s value as `[outer, middle, inner]` around `axes`.
+    /// Returns `id`'s value as `[outer, middle, inner]` with `axes` in the middle, and the split that was used.
     fn split(&mut self, id: NodeId, axes: &[usize]) -> Result<(Operand, Split)> {
         let layout = self.value(id)?.layout;
         let split = Split::around(&layout.order(), axes, &layout.shape);
@@ -59,7 +64,8 @@ impl Lowering<'_> {
         let (input, split) = self.split(self.graph[id].operands[0], axes)?;
         let dtype = match op {
             ReduceOp::ArgMax | ReduceOp::ArgMin => DType::I64,
-            // Terms that are stored as f16 easily come to more than it holds.
+            // The total of terms that are stored as f16 can easily overflow f16, so it is stored in the node's own
+            // type.
             ReduceOp::Sum | ReduceOp::Product => self.graph[id].ty.dtype,
             ReduceOp::Mean | ReduceOp::Max | ReduceOp::Min => input.dtype,
         };
@@ -97,7 +103,7 @@ impl Lowering<'_> {
         let source = self.value(operands[0])?.layout;
         let split = Split::around(&source.order(), &[axis], &source.shape);
         let [outer, size, inner] = split.sizes(&source.shape);
-        // Two strides for the outer axes let a batch of pitched frames be read where it lies.
+        // The outer axes keep two strides, so that a batch of frames with padded rows can be read without a copy.
         let view = |layout: &Layout| {
             let layout = layout.permuted(&split.order);
             let before = ..split.middle.start;

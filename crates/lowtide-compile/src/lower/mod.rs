@@ -1,7 +1,11 @@
-//! Lowers a graph to steps.
+//! Lowers a graph to a list of steps.
 //!
-//! Each node's value is a strided view of a buffer, so reshapes, permutes, slices and broadcasts cost nothing. A kernel
-//! that needs another layout gets a copy, and results are laid out so that few do.
+//! Each node's value is a strided view of a buffer, so reshapes, permutes, slices and broadcasts need no step. When a
+//! kernel requires a different layout, a copy is inserted, and `placement` lays out results so that few copies are
+//! needed.
+//!
+//! `products`, `kernels` and `elementwise` make the steps for each family of operators. `expansions` then merges some
+//! pairs of steps, and `buffers` places the buffers.
 
 mod buffers;
 mod elementwise;
@@ -18,41 +22,50 @@ use lowtide_ir::{Graph, Layout, NodeId, Op};
 use lowtide_memory::Reservation;
 use lowtide_os::interrupt;
 
+use crate::backend::Target;
+use crate::buffer::BufferId;
 use crate::fuse::Fusion;
+use crate::kernel::{Kernel, Operand};
+use crate::options::Options;
+use crate::plan::{Plan, Step};
 use crate::usage::Usage;
-use crate::{BufferId, Kernel, Operand, Options, Plan, Step, Target};
 
 const MAX_STEPS: usize = 1 << 20;
 
-/// A node's entries in the tables of users, fusions and values, or the weight that it becomes.
+/// An estimate of the memory for one node's entries in the tables of users, fusions and values, or for the weight that
+/// it becomes.
 const BYTES_PER_NODE: usize = 256;
 
-/// A step with its operands' shapes, its buffer, and that buffer's entries in the arena planner and the checker. The
-/// steps are held twice while expansions are joined.
+/// An estimate of the memory for one step, including its operands' shapes, its buffer, and that buffer's entries in the
+/// memory planner and the checker. The step counts twice, because the list is rebuilt while expansions are fused.
 const BYTES_PER_STEP: usize = 2 * size_of::<Step>() + 640;
 
-/// A chain of constants that waited is lowered by recursion, at some KiB of stack for each link.
-const MAX_WAITING_DEPTH: u32 = 32;
+/// The deepest constant whose lowering is deferred until a kernel reads it. Deferred constants are lowered recursively,
+/// which takes a few KiB of stack for each level.
+const MAX_DEFERRED_DEPTH: u32 = 32;
 
+/// The state of lowering one graph.
 struct Lowering<'a> {
     graph: &'a Graph,
     usage: &'a Usage,
     fusion: &'a Fusion,
     target: &'a dyn Target,
     plan: Plan,
-    /// Where each node's value is, once it has been computed.
+    /// The location of each node's value, once its steps have been added.
     values: Vec<Option<Operand>>,
-    /// Where some nodes should go: the graph's outputs, and concatenations that a part has already been written to.
+    /// The preferred destination, or *home*, of some nodes. These are the graph's outputs, and the concatenations into
+    /// which a part has already been written.
     homes: HashMap<NodeId, Operand>,
-    /// The latest copy of a node in another layout, for the next kernel that needs the same.
+    /// The latest copy of each node in a different layout, which the next kernel that needs that layout can reuse.
     copies: HashMap<NodeId, Operand>,
-    /// For a concatenation, where each of its parts starts.
+    /// For each concatenation, the index at which each of its parts starts.
     part_starts: HashMap<NodeId, HashMap<NodeId, usize>>,
     weights: HashMap<u128, BufferId>,
-    /// For all of the above, and for the passes over the plan that follow.
+    /// The reservation for all of these tables, and for the passes over the plan that follow.
     memory: Reservation,
 }
 
+/// Lowers a graph that has been rewritten. The plan still has to be checked.
 pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Plan> {
     let memory = graph.workspace().reserve(graph.node_count() * BYTES_PER_NODE)?;
     let usage = Usage::of(graph);
@@ -72,12 +85,13 @@ pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Pl
     };
     lowering.bind_inputs(options)?;
     let outputs = lowering.bind_outputs(options);
-    // Constants wait until a kernel asks for them, since many are only ever used as filters and biases.
-    let waits = |id| {
+    // Constants are deferred until a kernel reads them as an operand. Many are used only as filters and biases, and
+    // then never need a plain copy.
+    let is_deferred = |id| {
         let constant = graph[id].constant.as_ref().filter(|_| !graph[id].op.is_check());
-        constant.is_some_and(|constant| usage.is_folded(id) || constant.depth() <= MAX_WAITING_DEPTH)
+        constant.is_some_and(|constant| usage.is_folded(id) || constant.depth() <= MAX_DEFERRED_DEPTH)
     };
-    for id in graph.ids().filter(|&id| usage.is_needed(id) && !fusion.absorbed[id.index()] && !waits(id)) {
+    for id in graph.ids().filter(|&id| usage.is_needed(id) && !fusion.absorbed[id.index()] && !is_deferred(id)) {
         lowering.value(id)?;
     }
     for (&id, output) in graph.outputs().iter().zip(&outputs) {
@@ -89,7 +103,7 @@ pub fn lower(graph: &Graph, target: &dyn Target, options: &Options) -> Result<Pl
 }
 
 impl Lowering<'_> {
-    /// Where a node's value is, after adding the steps that compute it if there are none yet.
+    /// Returns the location of a node's value, first adding the steps that compute it if that has not been done.
     fn value(&mut self, id: NodeId) -> Result<Operand> {
         if let Some(value) = &self.values[id.index()] {
             return Ok(value.clone());
@@ -135,7 +149,7 @@ impl Lowering<'_> {
         if let Some(layout) = source.layout.view(&node.op, &node.ty.shape) {
             return Ok(source.with(layout));
         }
-        // Only a reshape can fail to be a view.
+        // Only a reshape can fail to be expressed by strides, and it then needs a copy.
         let row_major: Vec<usize> = (0..node.ty.rank()).collect();
         let result = self.dense_result(id, &row_major, self.storage(id, &[&source]));
         self.write(node.operands[0], &result.reshaped(&source.layout.shape)?)?;
@@ -171,7 +185,7 @@ impl Operand {
         self.with(self.layout.permuted(axes))
     }
 
-    /// For a reshape that the caller knows to be a view.
+    /// Reshapes the operand. The caller must know that this needs no copy.
     fn reshaped(&self, shape: &[usize]) -> Result<Self> {
         match self.layout.reshaped(shape) {
             Some(layout) => Ok(self.with(layout)),
@@ -180,7 +194,7 @@ impl Operand {
     }
 }
 
-/// Whether `axis` has stride 1 and no axis runs backwards, as the kernels that vectorise along an axis require.
+/// Returns whether `axis` has stride 1 and no axis runs backwards, as the kernels that vectorise along an axis require.
 fn is_innermost(layout: &Layout, axis: usize) -> bool {
     (0..layout.rank())
         .all(|i| layout.shape[i] == 1 || if i == axis { layout.strides[i] == 1 } else { layout.strides[i] >= 0 })

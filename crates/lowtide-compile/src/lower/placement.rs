@@ -1,21 +1,26 @@
-//! Chooses where a result goes, in which order of axes, and how its floats are stored.
+//! Chooses where each result is written, in which order its axes are stored, and whether its floats are stored as f16.
+//!
+//! The choices look a few nodes ahead at the result's users. The aim is to write it directly where it is needed, in the
+//! layout in which it is needed, so that no copy follows.
 
 use lowtide_error::Result;
 use lowtide_ir::{DType, Layout, NodeId, Op, PoolKind, Span};
 
 use super::{Lowering, is_innermost};
 use crate::fuse::{has_constant_matrix, pull_back};
-use crate::{Operand, Precision};
+use crate::kernel::Operand;
+use crate::precision::Precision;
 
-/// How many views are looked through to find what a result is for.
+/// The number of views to look through when searching for a result's real users.
 pub(super) const LOOKAHEAD: usize = 4;
 
-/// How many of a node's users are asked, which keeps planning linear when a node has thousands.
+/// The number of a node's users that are considered. The limit keeps planning linear when a node has thousands of
+/// users.
 const USERS_ASKED: usize = 8;
 
 impl Lowering<'_> {
-    /// A place for `id`'s result: its [home](Lowering::home) if the kernel `accepts` that, or else a new buffer with its
-    /// axes in `order`.
+    /// Chooses the destination of `id`'s result. It is the node's [home](Lowering::home) if the kernel `accepts` that,
+    /// and otherwise a new buffer with its axes in `order`.
     pub(super) fn result(
         &mut self,
         id: NodeId,
@@ -29,13 +34,14 @@ impl Lowering<'_> {
         }
     }
 
-    /// A place for the result of a kernel that writes `dtype` with no gaps, in `order`.
+    /// Chooses the destination for a kernel that can only write `dtype` with no gaps and with its axes in `order`.
     pub(super) fn dense_result(&mut self, id: NodeId, order: &[usize], dtype: DType) -> Operand {
         self.result(id, order, dtype, |home| home.dtype == dtype && home.layout.permuted(order).is_contiguous())
     }
 
-    /// Where `id`'s value would otherwise be copied to: an output, or its part of a concatenation. A concatenation that
-    /// has no buffer yet gets one here, like its first part in `order` and `dtype`.
+    /// Returns the place that `id`'s value would otherwise have to be copied to, which is an output or its part of a
+    /// concatenation. A concatenation that has no buffer yet gets one here, with the `order` and `dtype` of this first
+    /// part.
     pub(super) fn home(&mut self, id: NodeId, order: &[usize], dtype: DType, lookahead: usize) -> Option<Operand> {
         if let Some(home) = self.homes.get(&id) {
             return Some(home.clone());
@@ -72,7 +78,7 @@ impl Lowering<'_> {
         home
     }
 
-    /// Where `part` first appears along a concatenation's axis.
+    /// Returns the index at which `part` first appears along a concatenation's axis.
     fn part_start(&mut self, concat: NodeId, axis: usize, part: NodeId) -> usize {
         let graph = self.graph;
         let starts = self.part_starts.entry(concat).or_insert_with(|| {
@@ -86,7 +92,8 @@ impl Lowering<'_> {
         starts[&part]
     }
 
-    /// `natural`, unless another order spares `id`'s users a copy. Only orders that end with `innermost` are tried.
+    /// Returns the `natural` order of axes, unless another order saves `id`'s users a copy. If `innermost` is given,
+    /// only orders that end with that axis are tried.
     pub(super) fn best_order(&self, id: NodeId, natural: Vec<usize>, innermost: Option<usize>) -> Vec<usize> {
         let shape = &self.graph[id].ty.shape;
         let suits = |order: &Vec<usize>| self.suits_users(id, &Layout::ordered(shape, order), LOOKAHEAD);
@@ -103,6 +110,7 @@ impl Lowering<'_> {
         allowed.find(suits).unwrap_or(natural)
     }
 
+    /// Returns whether the users of `id` could all read it in `layout` without a copy.
     fn suits_users(&self, id: NodeId, layout: &Layout, lookahead: usize) -> bool {
         self.usage.users(id).iter().take(USERS_ASKED).all(|&user| {
             let node = &self.graph[user];
@@ -111,7 +119,8 @@ impl Lowering<'_> {
                 Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } => is_innermost(layout, 1),
                 Op::Softmax { axis, .. } | Op::Normalize { axis, .. } => is_innermost(layout, axis),
                 Op::MatMul(_) if has_constant_matrix(self.graph, user) => layout.is_contiguous(),
-                // Resizing, and padding by reflection, keep the order that they are given.
+                // Resizing and reflection padding preserve their input's order of axes, so it is their users that
+                // matter.
                 Op::Gather { axis, .. } | Op::Resample { axis }
                     if axis >= 2 && node.ty.rank() == layout.rank() && lookahead > 0 =>
                 {
@@ -125,11 +134,12 @@ impl Lowering<'_> {
         })
     }
 
-    /// How to store `id`, which is computed from `sources`.
+    /// Chooses the element type in which to store `id`, which is computed from `sources`.
     ///
-    /// In f16, the tensors that products read and write are halved, and so is what flows between them. Everything else
-    /// stays f32, above all the terms of a sum, whose squares and totals overflow f16 easily, and scores on their way to
-    /// a softmax, which are masked with numbers beyond f16. Sums that must be exact stay f32 too.
+    /// In an f16 plan, the tensors that products read and write are stored as f16, and so are the tensors that flow
+    /// between products. Everything else stays f32. That matters most for the terms of a sum, whose squares and totals
+    /// easily overflow f16, and for the scores that go into a softmax, which are masked with numbers beyond f16's
+    /// range. Sums that must be exact stay f32 too.
     pub(super) fn storage(&self, id: NodeId, sources: &[&Operand]) -> DType {
         let ty = &self.graph[id].ty;
         if ty.dtype != DType::F32 || self.plan.precision != Precision::F16 || self.graph[id].op.has_exact_sums() {
@@ -152,22 +162,26 @@ impl Lowering<'_> {
         if halved { DType::F16 } else { DType::F32 }
     }
 
-    /// How products store floats.
+    /// Returns the element type in which products store their floats.
     pub(super) fn product_storage(&self) -> DType {
         if self.plan.precision == Precision::F16 { DType::F16 } else { DType::F32 }
     }
 
+    /// Returns whether `id` reaches an operator for which `is_wanted` is true, directly or through operators that only
+    /// move elements.
     fn feeds(&self, id: NodeId, is_wanted: &dyn Fn(&Op) -> bool, lookahead: usize) -> bool {
         self.usage.users(id).iter().take(USERS_ASKED).any(|&user| {
             let node = &self.graph[user];
-            // An attention's bias often holds numbers beyond f16.
+            // An attention's bias often holds numbers beyond f16's range, so it does not count as an operand of the
+            // product.
             let is_bias = matches!(node.op, Op::Attention(_)) && !node.operands[..3].contains(&id);
             let moves = node.op.is_view() || matches!(node.op, Op::Concat { .. } | Op::Pad { .. });
             (is_wanted(&node.op) && !is_bias) || (moves && lookahead > 0 && self.feeds(user, is_wanted, lookahead - 1))
         })
     }
 
-    /// `id`'s value if `accepts` it, or else a copy with no gaps and its axes in `order`.
+    /// Returns `id`'s value if `accepts` is true for its layout, and otherwise a copy with no gaps and with its axes in
+    /// `order`.
     pub(super) fn arranged(
         &mut self,
         id: NodeId,
@@ -178,7 +192,7 @@ impl Lowering<'_> {
         if accepts(&value.layout) { Ok(value) } else { self.copied(id, order, value.dtype) }
     }
 
-    /// As [`Lowering::arranged`], and stored as products store floats.
+    /// Like [`Lowering::arranged`], but also converts the value to the element type that products read.
     pub(super) fn factor(&mut self, id: NodeId, order: &[usize], accepts: impl Fn(&Layout) -> bool) -> Result<Operand> {
         let (value, dtype) = (self.value(id)?, self.product_storage());
         if value.dtype == dtype && accepts(&value.layout) { Ok(value) } else { self.copied(id, order, dtype) }

@@ -1,4 +1,7 @@
-//! Convolutions, matrix products and attention.
+//! Lowers convolutions, matrix products and attention.
+//!
+//! Everything with constant weights becomes a [`Conv`] kernel with channels last, so back ends need only one kernel for
+//! packed filters.
 
 use lowtide_error::{Result, bail};
 use lowtide_ir::{Attention, Constant, DType, Layout, NodeId, Op, Span, Summation, Window, WindowAxis, coalesce};
@@ -6,12 +9,12 @@ use lowtide_ir::{Attention, Constant, DType, Layout, NodeId, Op, Span, Summation
 use super::placement::LOOKAHEAD;
 use super::{Lowering, is_innermost};
 use crate::fuse::{CHANNELS_LAST, Chain, Nonlinearity, derive, pull_back, push_forward};
-use crate::weight::Scale;
-use crate::{Activation, AttentionKernel, Conv, Epilogue, FilterShape, Kernel, MatMul, Operand, Weight};
+use crate::kernel::{Activation, AttentionKernel, Conv, Epilogue, FilterShape, Kernel, MatMul, Operand};
+use crate::weight::{Scale, Weight};
 
-/// A [`Conv`] whose filter is still a constant `[rows, inputs, height, width]`.
+/// A [`Conv`] whose filter has not been packed yet, and is still a constant of shape `[rows, inputs, height, width]`.
 #[derive(Clone)]
-struct Filtering {
+struct UnpackedConv {
     input: Operand,
     weights: Constant,
     groups: usize,
@@ -21,12 +24,12 @@ struct Filtering {
 }
 
 impl Lowering<'_> {
-    /// Lowers a chain that starts with a convolution, or a product with a constant matrix, and ends at `tail`.
+    /// Lowers a chain that ends at `tail`, and whose head is a convolution or a product with a constant matrix.
     pub(super) fn filter(&mut self, tail: NodeId, chain: &Chain) -> Result<Operand> {
         let (graph, head) = (self.graph, &self.graph[chain.head]);
         let is_matrix = matches!(head.op, Op::MatMul(_));
         let storage = if head.op.has_exact_sums() { DType::F32 } else { self.product_storage() };
-        // Views a tensor as `[N, H, W, C]`.
+        // This views a tensor as `[N, H, W, C]`, if its layout allows that.
         let pixels = move |layout: &Layout| {
             let view = match layout.shape.last() {
                 Some(&channels) if is_matrix => layout.reshaped(&[1, 1, layout.elements() / channels, channels])?,
@@ -36,7 +39,7 @@ impl Lowering<'_> {
         };
         let order = if is_matrix { (0..graph[head.operands[0]].ty.rank()).collect() } else { CHANNELS_LAST.to_vec() };
         let input = self.factor(head.operands[0], &order, |layout| pixels(layout).is_some())?;
-        // The same for a value further down the chain.
+        // This does the same for a tensor further down the chain, by mapping it back through the chain's views.
         let fit = |operand: &Operand, views: &[NodeId]| {
             Some(operand.with(pixels(&pull_back(graph, views, operand.layout.clone())?)?))
         };
@@ -46,8 +49,8 @@ impl Lowering<'_> {
         };
 
         let mut epilogue = self.epilogue(chain);
-        if let Some((residual, seen)) = chain.residual {
-            let (value, views) = (self.value(residual)?, &chain.views[..seen]);
+        if let Some((residual, view_count)) = chain.residual {
+            let (value, views) = (self.value(residual)?, &chain.views[..view_count]);
             let shape = &graph[views.last().copied().unwrap_or(chain.head)].ty.shape;
             epilogue.residual = fit(&value.with(value.layout.broadcast(shape)), views);
             if epilogue.residual.is_none() {
@@ -62,10 +65,10 @@ impl Lowering<'_> {
         let (input, output) = (expected(fit(&input, &[]))?, expected(fit(&result, &chain.views))?);
 
         let weights = expected(graph[head.operands[1]].constant.clone())?;
-        let mut job = Filtering { input, weights, groups: 1, window: [WindowAxis::POINT; 2], epilogue, output };
+        let mut job = UnpackedConv { input, weights, groups: 1, window: [WindowAxis::POINT; 2], epilogue, output };
         match head.op {
-            Op::Conv { window, groups, .. } => self.push_conv(chain, Filtering { window, groups, ..job })?,
-            Op::ConvTranspose { window, groups } => self.push_phases(chain, &Filtering { window, groups, ..job })?,
+            Op::Conv { window, groups, .. } => self.push_conv(chain, UnpackedConv { window, groups, ..job })?,
+            Op::ConvTranspose { window, groups } => self.push_phases(chain, &UnpackedConv { window, groups, ..job })?,
             _ => {
                 let (depth, columns) = (job.input.layout.shape[3], job.output.layout.shape[3]);
                 job.weights = expected(derive(&job.weights, |builder, matrix| {
@@ -87,20 +90,23 @@ impl Lowering<'_> {
         Epilogue { bias, residual: None, activation, activate_first: chain.activate_first }
     }
 
-    fn push_conv(&mut self, chain: &Chain, job: Filtering) -> Result<()> {
-        let Filtering { input, weights, groups, window, epilogue, output } = job;
+    fn push_conv(&mut self, chain: &Chain, job: UnpackedConv) -> Result<()> {
+        let UnpackedConv { input, weights, groups, window, epilogue, output } = job;
         let &[rows, inputs, height, width] = &weights.ty().shape[..] else { bail!(Internal, "a filter is not 4-D") };
         let filter = FilterShape { groups, outputs: rows / groups, inputs, height, width };
         let scale = chain.scale.clone().map(|factors| Scale { factors, origin: self.graph[chain.head].origin.clone() });
-        let packed = self.weight(Weight::filter(weights, filter, scale, self.target));
+        let packed = self.weight(Weight::filter(weights, filter, scale, self.target.packed_filter_bytes(&filter)));
         let summation = if self.graph[chain.head].op.has_exact_sums() { Summation::Exact } else { Summation::Rounded };
         let conv = Conv { input, filter, packed, window, summation, epilogue, output, expansion: None };
         self.push(chain.head, Kernel::Conv(conv))
     }
 
-    /// Outputs of a transposed convolution that are a stride apart use the same taps. Each such phase is an ordinary
-    /// convolution, so no back end needs another kernel and no work is spent on zeros.
-    fn push_phases(&mut self, chain: &Chain, whole: &Filtering) -> Result<()> {
+    /// Lowers a transposed convolution by polyphase decomposition.
+    ///
+    /// Outputs that are one stride apart use the same taps, and each such set of outputs (a *phase*) is an ordinary
+    /// convolution of the input. Back ends therefore need no further kernel, and no work is spent multiplying inserted
+    /// zeros.
+    fn push_phases(&mut self, chain: &Chain, whole: &UnpackedConv) -> Result<()> {
         let phases = |axis: usize| {
             let (input, output) = (whole.input.layout.shape[axis + 1], whole.output.layout.shape[axis + 1]);
             let window = whole.window[axis];
@@ -169,17 +175,17 @@ impl Lowering<'_> {
     }
 }
 
-/// For what the passes before have ensured.
+/// Unwraps a value that the earlier passes guarantee, returning an internal error instead of panicking.
 fn expected<T>(value: Option<T>) -> Result<T> {
     value.ok_or_else(|| lowtide_error::error!(Internal, "a convolution or product cannot be laid out as it was fused"))
 }
 
-/// Along one axis, the ordinary convolution that gives every `stride`-th output of a transposed one.
+/// Along one axis, the ordinary convolution that computes every `stride`-th output of a transposed convolution.
 #[derive(Clone, Copy)]
 struct Phase {
     input: Span,
     output: Span,
-    /// `None` if no input reaches these outputs.
+    /// The filter's taps that this phase uses, or `None` if no input reaches its outputs.
     taps: Option<Span>,
     window: WindowAxis,
 }
@@ -188,11 +194,13 @@ impl Phase {
     fn new(window: &WindowAxis, first: usize, input: usize, output: usize) -> Self {
         let stride = window.stride as isize;
         let output = Span { start: first, len: (output - first).div_ceil(window.stride), step: stride };
-        // Output `first + j * stride` takes input `j + shift` through each of these (tap, shift), by rising shift.
+        // This lists the (tap, shift) pairs, by ascending shift, through which output `first + j * stride` reads input
+        // `j + shift`.
         let distances = (0..window.size).rev().map(|tap| (tap, first as isize - window.source(0, tap)));
         let taps: Vec<_> = distances.filter(|(_, by)| by % stride == 0).map(|(tap, by)| (tap, by / stride)).collect();
         let Some(&(start, shift)) = taps.first().filter(|(_, shift)| *shift < input as isize) else {
-            // The window stays in the padding, since a filter of zeros would turn an infinite input into NaN.
+            // No input reaches these outputs. The window is kept entirely in the padding, because multiplying an
+            // infinite input by a filter of zeros would give NaN.
             let window = WindowAxis { padding: [output.len, 0], ..WindowAxis::POINT };
             return Self { input: Span::new(0, input), output, taps: None, window };
         };

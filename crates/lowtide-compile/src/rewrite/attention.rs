@@ -1,40 +1,46 @@
-//! Recognises attention that a framework spelled out, so that its score matrix is never stored.
+//! Recognises attention that an exporter wrote as two products and a softmax, so that its score matrix is never stored.
+//!
+//! Matching starts at the second product and works backwards. Any scaling, added terms and masks between the first
+//! product and the softmax are collected into one scale and one bias. This file also has the opposite rule, for heads
+//! that are too wide for the kernels.
 
 use lowtide_error::Result;
 use lowtide_ir::{Attention, BinaryOp, Builder, DType, NodeId, Op, Real, ReduceOp, Scalar, Summation, UnaryOp};
 
 use super::{binary, either_way, number, operand_of};
-use crate::AttentionKernel;
+use crate::kernel::AttentionKernel;
 
-/// How many operators may lie between the two products.
+/// The most operators that may lie between the first product and the softmax.
 const MAX_DEPTH: usize = 8;
 
-/// Added to a score, this or less leaves no trace of it after the softmax.
+/// A mask value that is at most this gives its key a weight of zero after the softmax.
 const MASKING: f64 = -1e4;
 
-/// This or less also rounds the score itself away, so adding it is the same as replacing the score.
-const SWALLOWING: f64 = -1e30;
+/// A mask value that is at most this also absorbs any score in rounding, so adding it is the same as replacing the
+/// score by it.
+const ABSORBING: f64 = -1e30;
 
-/// `scale * query · keys + bias`.
+/// A match for scores of the form `scale * query · keys + bias`.
 struct Scores {
     query: NodeId,
-    /// Transposed: `[.., D, K]`.
+    /// The transposed keys, of shape `[.., D, K]`.
     keys: NodeId,
     scale: f64,
-    /// It broadcasts to the scores' present shape.
+    /// The bias, which broadcasts to the shape that the scores have at the node being matched.
     bias: Option<NodeId>,
     /// The shape of the product, before any reshape of its leading axes.
     shape: Vec<usize>,
 }
 
+/// Replaces `id` by [`Op::Attention`], if it is the product of a softmax of scores with some values.
 pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let node = builder.node(id);
     let (Op::MatMul(Summation::Rounded), &[weights, values], None) = (&node.op, &node.operands[..], &node.constant)
     else {
         return Ok(None);
     };
-    let unguarded = without_nan_guard(builder, keeping_matrices(builder, weights));
-    let softmax = keeping_matrices(builder, unguarded.unwrap_or(keeping_matrices(builder, weights)));
+    let unguarded = without_nan_guard(builder, skip_batch_reshape(builder, weights));
+    let softmax = skip_batch_reshape(builder, unguarded.unwrap_or(skip_batch_reshape(builder, weights)));
     let last_axis = Op::Softmax { axis: builder.rank(softmax) - 1, log: false };
     let Some(raw) = operand_of(builder, softmax, &last_axis) else { return Ok(None) };
     let Some(Scores { query, keys, scale, bias, shape }) = scores(builder, raw, MAX_DEPTH)? else { return Ok(None) };
@@ -57,26 +63,26 @@ pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     builder.reshape(mixed, &result).map(Some)
 }
 
-/// Looks through a reshape of the leading axes alone.
-fn keeping_matrices(builder: &Builder, id: NodeId) -> NodeId {
+/// Returns the operand of `id` if `id` reshapes only its leading axes, and otherwise `id` itself.
+fn skip_batch_reshape(builder: &Builder, id: NodeId) -> NodeId {
     let matrix = |id| builder.shape(id).last_chunk::<2>();
     operand_of(builder, id, &Op::Reshape).filter(|&source| matrix(source) == matrix(id)).unwrap_or(id)
 }
 
-/// `x`, if `id` is `where(isnan(x), 0, x)`: how exporters give zeros for rows that are masked whole.
+/// Returns `x` if `id` is `where(isnan(x), 0, x)`, which is how exporters produce zeros for fully masked rows.
 fn without_nan_guard(builder: &Builder, id: NodeId) -> Option<NodeId> {
     let (Op::Select, &[is_nan, zero, x]) = (&builder.node(id).op, &builder.node(id).operands[..]) else { return None };
     let compared = binary(builder, operand_of(builder, is_nan, &Op::Unary(UnaryOp::Not))?, BinaryOp::Equal)?;
     (compared == [x, x] && number(builder, zero) == Some(0.0) && builder.shape(id) == builder.shape(x)).then_some(x)
 }
 
-/// Spreads `bias` over the shape of `scores`, and regroups its leading axes as `shape` has them.
+/// Broadcasts `bias` over the leading axes of `scores`, and reshapes those axes to match `shape`.
 fn regroup(builder: &mut Builder, bias: NodeId, scores: NodeId, shape: &[usize]) -> Result<NodeId> {
     let mut spread = builder.shape(scores).to_vec();
     if spread == shape {
         return Ok(bias);
     }
-    // The last two axes stay as narrow as they are: a mask of keys does not grow to a row for each query.
+    // The last two axes are not broadcast, so that a mask of keys does not grow to one row for each query.
     let (mut shape, own) = (shape.to_vec(), [&[1, 1], builder.shape(bias)].concat());
     for sizes in [&mut spread, &mut shape] {
         sizes.splice(sizes.len() - 2.., own[own.len() - 2..].iter().copied());
@@ -85,13 +91,14 @@ fn regroup(builder: &mut Builder, bias: NodeId, scores: NodeId, shape: &[usize])
     builder.reshape(bias, &shape)
 }
 
-/// `(x, factor)`, if `id` is `x` times or over a number.
+/// Returns `(x, factor)` if `id` is `x` multiplied or divided by a number.
 fn scaled(builder: &Builder, id: NodeId) -> Option<(NodeId, f64)> {
     let divided = binary(builder, id, BinaryOp::Div).and_then(|[x, by]| Some((x, 1.0 / number(builder, by)?)));
     let multiplied = either_way(builder, id, BinaryOp::Mul).find_map(|[x, by]| Some((x, number(builder, by)?)));
     divided.or(multiplied).filter(|(x, _)| builder.shape(*x) == builder.shape(id))
 }
 
+/// Matches `id` as scores, looking through at most `depth` operators.
 fn scores(builder: &mut Builder, id: NodeId, depth: usize) -> Result<Option<Scores>> {
     let (node, Some(depth)) = (builder.node(id).clone(), depth.checked_sub(1)) else { return Ok(None) };
     let within = |builder: &mut Builder, source: NodeId| {
@@ -108,7 +115,7 @@ fn scores(builder: &mut Builder, id: NodeId, depth: usize) -> Result<Option<Scor
                 [query, keys].map(|side| scaled(builder, side).unwrap_or((side, 1.0)));
             Ok(Some(Scores { query, keys, scale: first * second, bias: None, shape: node.ty.shape }))
         }
-        (Op::Reshape, &[source]) if keeping_matrices(builder, id) == source => {
+        (Op::Reshape, &[source]) if skip_batch_reshape(builder, id) == source => {
             let Some(found) = scores(builder, source, depth)? else { return Ok(None) };
             let bias = found.bias.map(|bias| regroup(builder, bias, source, &node.ty.shape)).transpose()?;
             Ok(Some(Scores { bias, ..found }))
@@ -126,9 +133,10 @@ fn scores(builder: &mut Builder, id: NodeId, depth: usize) -> Result<Option<Scor
             for (source, fill, kept_if_true) in [(a, b, true), (b, a, false)] {
                 let filler = builder.node(fill).constant.as_ref().and_then(|constant| constant.splat());
                 let Some(filler) = filler.map(Scalar::to_f64).filter(|&filler| filler <= MASKING) else { continue };
-                // Under a smaller filler, another mask or a later factor could bring the hidden scores back.
+                // A mask of moderate magnitude is turned into a bias only if it is the sole operator on the scores.
+                // Otherwise another mask or a later factor could make the masked scores count again.
                 let is_alone = |found: &Scores| depth + 1 == MAX_DEPTH && found.bias.is_none();
-                let fits = |found: &Scores| found.shape == node.ty.shape && (filler <= SWALLOWING || is_alone(found));
+                let fits = |found: &Scores| found.shape == node.ty.shape && (filler <= ABSORBING || is_alone(found));
                 if let Some(found) = within(builder, source)?.filter(fits) {
                     let kept = if kept_if_true { condition } else { builder.unary(UnaryOp::Not, condition)? };
                     return masked(builder, found, kept, filler).map(Some);
@@ -140,22 +148,27 @@ fn scores(builder: &mut Builder, id: NodeId, depth: usize) -> Result<Option<Scor
     }
 }
 
-/// Scores that are replaced by `filler` except where `kept`.
+/// Expresses as a bias the replacement of scores by `filler` wherever `kept` is false.
 fn masked(builder: &mut Builder, found: Scores, kept: NodeId, filler: f64) -> Result<Scores> {
     let (zero, fill) = (builder.scalar(DType::F32, 0.0), builder.scalar(DType::F32, filler));
     let bias = builder.select(kept, found.bias.unwrap_or(zero), fill)?;
-    // Queries and keys that are hidden whole become zero. Their scores are then equal, and free of the NaN that padding
-    // often holds, as if they had been replaced.
-    let mut unless_hidden = |side: NodeId, from_end: usize| {
+    // Queries and keys that are fully masked are set to zero. Their scores are then all equal, as if they had been
+    // replaced, and are free of the NaN that padding often contains.
+    let mut zero_if_masked = |side: NodeId, from_end: usize| {
         let across = Vec::from_iter(builder.rank(kept).checked_sub(from_end));
-        let is_seen = builder.reduce(ReduceOp::Max, kept, &across, true)?;
-        builder.select(is_seen, side, zero)
+        let is_attended = builder.reduce(ReduceOp::Max, kept, &across, true)?;
+        builder.select(is_attended, side, zero)
     };
-    Ok(Scores { query: unless_hidden(found.query, 1)?, keys: unless_hidden(found.keys, 2)?, bias: Some(bias), ..found })
+    Ok(Scores {
+        query: zero_if_masked(found.query, 1)?,
+        keys: zero_if_masked(found.keys, 2)?,
+        bias: Some(bias),
+        ..found
+    })
 }
 
-/// Heads too wide for the attention kernels become two products and a softmax.
-pub fn spell_out_wide(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
+/// Replaces attention whose heads are too wide for the kernels by two products and a softmax.
+pub fn decompose_wide(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let node = builder.node(id).clone();
     let (Op::Attention(options), &[query, key, value, ref bias @ ..]) = (&node.op, &node.operands[..]) else {
         return Ok(None);
@@ -167,17 +180,17 @@ pub fn spell_out_wide(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId
     let product = builder.matmul(query, keys)?;
     let scaled = builder.mul(product, f64::from(options.scale.0))?;
     let mut scores = bias.iter().try_fold(scaled, |scores, &bias| builder.add(scores, bias))?;
-    let [zero, nothing] = [0.0, f64::NEG_INFINITY].map(|value| builder.scalar(DType::F32, value));
+    let [zero, negative_infinity] = [0.0, f64::NEG_INFINITY].map(|value| builder.scalar(DType::F32, value));
     if options.causal {
         let rows = builder.tabulate(DType::I64, &[node.ty.shape[2], 1], |row| Scalar::Int(row as i64))?;
         let columns = builder.tabulate(DType::I64, &[builder.shape(key)[2]], |column| Scalar::Int(column as i64))?;
-        let seen = builder.binary(BinaryOp::LessEqual, columns, rows)?;
-        scores = builder.select(seen, scores, nothing)?;
+        let attended = builder.binary(BinaryOp::LessEqual, columns, rows)?;
+        scores = builder.select(attended, scores, negative_infinity)?;
     }
     let mut weights = builder.softmax(scores, 3, false)?;
     if options.zero_masked_rows {
         let largest = builder.reduce(ReduceOp::Max, scores, &[3], true)?;
-        let is_masked = builder.binary(BinaryOp::Equal, largest, nothing)?;
+        let is_masked = builder.binary(BinaryOp::Equal, largest, negative_infinity)?;
         weights = builder.select(is_masked, zero, weights)?;
     }
     builder.matmul(weights, value).map(Some)

@@ -1,18 +1,21 @@
-//! Recognises the layer, group, instance and RMS norms that a framework spelled out in reductions.
+//! Recognises layer, group, instance and RMS norms that an exporter wrote out in reductions, and replaces each by
+//! [`Op::Normalize`].
+//!
+//! Each helper matches one part of the formula, from the division inwards to the mean of squares.
 
 use lowtide_error::Result;
 use lowtide_ir::{BinaryOp, Builder, DType, NodeId, Op, ReduceOp, UnaryOp, inverse_permutation};
 
 use super::{binary, either_way, number, operand_of};
 
-/// `sqrt(mean(deviation²) + epsilon)` over `axes`.
+/// A match for `sqrt(mean(deviation²) + epsilon)`, with the mean taken over `axes`.
 struct Spread {
     deviation: NodeId,
     axes: Vec<usize>,
     epsilon: f64,
 }
 
-/// `deviation / spread`, or `deviation * (scale / spread)`.
+/// Replaces a norm that is written as `deviation / spread` or `deviation * (scale / spread)`.
 pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let divided =
         binary(builder, id, BinaryOp::Div).and_then(|[x, divisor]| Some((x, (spread(builder, divisor)?, None))));
@@ -24,7 +27,8 @@ pub fn recognise(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     }
 }
 
-/// `x * factor + (bias - mean * factor)` with `factor = scale / spread`, as TensorFlow writes it.
+/// Replaces a norm that is written as `x * factor + (bias - mean * factor)` with `factor = scale / spread`, as
+/// TensorFlow does.
 pub fn recognise_distributed(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let candidates = either_way(builder, id, BinaryOp::Add).flat_map(|[product, shift]| {
         either_way(builder, product, BinaryOp::Mul).map(move |[x, factor]| (x, factor, shift))
@@ -73,13 +77,13 @@ fn normalize(
     Ok(Some(result))
 }
 
-/// `scale / spread`, with or without the scale.
+/// Matches `scale / spread` or `1 / spread`, and returns the spread and any scale.
 fn over_spread(builder: &Builder, id: NodeId) -> Option<(Spread, Option<NodeId>)> {
     let scaled = either_way(builder, id, BinaryOp::Mul).map(|[inverse, scale]| (inverse, Some(scale)));
     scaled.chain([(id, None)]).find_map(|(inverse, scale)| Some((inverse_spread(builder, inverse)?, scale)))
 }
 
-/// `(x, mean)`, if `deviation` is `x - mean(x)` over `axes`.
+/// Returns `(x, mean)` if `deviation` is `x - mean(x)` over `axes`.
 fn centring(builder: &Builder, deviation: NodeId, axes: &[usize]) -> Option<(NodeId, NodeId)> {
     let [x, mean] = binary(builder, deviation, BinaryOp::Sub)?;
     (operand_of(builder, mean, &Op::Reduce { op: ReduceOp::Mean, axes: axes.to_vec() })? == x).then_some((x, mean))
@@ -105,7 +109,7 @@ fn base_of_power(builder: &Builder, id: NodeId, exponent: f64) -> Option<NodeId>
         .map(|[base, _]| base)
 }
 
-/// `mean(deviation²) + epsilon`.
+/// Matches `mean(deviation²) + epsilon`.
 fn under_root(builder: &Builder, id: NodeId) -> Option<Spread> {
     either_way(builder, id, BinaryOp::Add).find_map(|[variance, epsilon]| {
         let (deviation, axes) = mean_square(builder, variance).or_else(|| scaled_variance(builder, variance))?;
@@ -114,14 +118,15 @@ fn under_root(builder: &Builder, id: NodeId) -> Option<Spread> {
     })
 }
 
-/// `(x, axes)`, if `id` is `mean(x²)` over those axes.
+/// Returns `(x, axes)` if `id` is `mean(x²)` over those axes.
 fn mean_square(builder: &Builder, id: NodeId) -> Option<(NodeId, &[usize])> {
     let Op::Reduce { op: ReduceOp::Mean, axes } = &builder.node(id).op else { return None };
     let [x, again] = binary(builder, builder.node(id).operands[0], BinaryOp::Mul)?;
     (x == again).then_some((x, axes))
 }
 
-/// The same for [`Builder::variance`], which is `mean(((x - mean(x)) / unit)²) * unit * unit` of a deviation `x`.
+/// Like [`mean_square`], but matches what [`Builder::variance`] builds for a deviation `x`, which is
+/// `mean(((x - mean(x)) / unit)²) * unit * unit`.
 fn scaled_variance(builder: &Builder, id: NodeId) -> Option<(NodeId, &[usize])> {
     let [halfway, unit] = binary(builder, id, BinaryOp::Mul)?;
     let [variance, again] = binary(builder, halfway, BinaryOp::Mul)?;

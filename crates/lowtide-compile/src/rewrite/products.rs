@@ -1,9 +1,9 @@
-//! Brings products into the forms that the kernels take.
+//! Rewrites matrix products and convolutions into the forms that the kernels take.
 
 use lowtide_error::Result;
 use lowtide_ir::{Builder, Constant, DType, NodeId, Op, PadMode, Scalar, Span, Summation, WindowAxis};
 
-/// `W · x` is `(xᵀ · Wᵀ)ᵀ`, in which the constant can be packed ahead of time.
+/// Rewrites `W · x` as `(xᵀ · Wᵀ)ᵀ`, because only a constant on the right can be packed ahead of time.
 pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let node = builder.node(id);
     let (&Op::MatMul(summation), &[left, right]) = (&node.op, &node.operands[..]) else { return Ok(None) };
@@ -18,8 +18,10 @@ pub fn put_constant_on_the_right(builder: &mut Builder, id: NodeId) -> Result<Op
     flip(builder, product).map(Some)
 }
 
-/// A matrix that is stored `[K, N]` is packed by columns, so none of its bytes can be given back until all are packed. A
-/// huge one becomes a sum of products with blocks of its rows, and only one block at a time is held twice.
+/// Splits a product with a huge matrix that is stored as `[K, N]` into a sum of products with blocks of its rows.
+///
+/// Such a matrix is packed by columns, so none of the file's copy can be freed until all of it has been packed. After
+/// the split, only one block at a time is held twice.
 pub fn split_huge_transposed_matrix(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     const BLOCK_BYTES: usize = 12 << 20;
     let node = builder.node(id);
@@ -41,7 +43,8 @@ pub fn split_huge_transposed_matrix(builder: &mut Builder, id: NodeId) -> Result
     Ok(sum)
 }
 
-/// A filter that depends on the input cannot be packed, so its convolution becomes a product with gathered windows.
+/// Rewrites a convolution whose filter cannot be packed, usually because it depends on an input, as im2col followed by
+/// a matrix product.
 pub fn unfold_variable_filter(builder: &mut Builder, id: NodeId) -> Result<Option<NodeId>> {
     let node = builder.node(id);
     let (window, groups, summation) = match node.op {
@@ -54,7 +57,7 @@ pub fn unfold_variable_filter(builder: &mut Builder, id: NodeId) -> Result<Optio
         return Ok(None);
     }
     let (input, shape) = (builder.shape(x).to_vec(), node.ty.shape.clone());
-    // Taps that meet no input read one extra row or column of zeros.
+    // Taps that fall outside the input read one extra row or column of zeros.
     let mut windows = builder.pad(x, &[[0, 0], [0, 0], [0, 1], [0, 1]], PadMode::Constant(Scalar::Float(0.0)))?;
     for axis in [1, 0] {
         let (size, count) = (input[axis + 2], shape[axis + 2]);
@@ -72,7 +75,7 @@ pub fn unfold_variable_filter(builder: &mut Builder, id: NodeId) -> Result<Optio
     builder.reshape(product, &shape).map(Some)
 }
 
-/// The input index that reaches output `position` through `tap`.
+/// Returns the input index that contributes to output `position` through `tap`, if there is one.
 fn source(window: &WindowAxis, position: usize, tap: usize, transposed: bool) -> Option<usize> {
     if !transposed {
         return usize::try_from(window.source(position, tap)).ok();

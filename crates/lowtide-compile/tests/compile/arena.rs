@@ -1,3 +1,5 @@
+//! Tests the memory planner on its own, with generated live ranges.
+
 use lowtide_compile::ALIGNMENT;
 use lowtide_compile::arena::{Request, lower_bound, place};
 use proptest::prelude::*;
@@ -43,7 +45,7 @@ fn a_long_chain_needs_two_buffers() {
     assert_eq!(place(&chain).1, 2 * 4096);
 }
 
-/// Placing these pair by pair would take hours.
+/// First fit would take hours on this many overlapping buffers, so this exercises the single-pass placement.
 #[test]
 fn a_very_wide_graph_reuses_what_its_first_half_gave_back() {
     const WIDTH: usize = 50_000;

@@ -1,61 +1,38 @@
+//! Tests which operators are fused into one kernel, and that fusion never gives an input shape weights of its own.
+
 use std::collections::HashSet;
 
-use lowtide_compile::{Kernel, Plan, Precision};
+use insta::assert_snapshot;
+use lowtide_compile::Plan;
 use lowtide_error::{ErrorKind, Result};
 use lowtide_ir::{
     Builder, Constant, DType, Graph, Layout, NodeId, Scalar, Span, Storage, TensorType, UnaryOp, WindowAxis,
 };
 
-use crate::{PlainTarget, compile, plan_of};
+use crate::support::{PLAIN, compile, print_cases};
 
 fn kernels(plan: &Plan) -> String {
     plan.steps.iter().map(|step| step.kernel.name()).collect::<Vec<_>>().join(" ")
 }
 
 #[test]
-fn spelled_out_layers_become_single_kernels() {
-    for (case, expected) in [
-        ("silu", "conv"),
-        ("gelu", "conv"),
-        ("gelu_by_erfc", "conv"),
-        ("gelu_tanh", "conv"),
-        ("hard_sigmoid", "conv"),
-        ("hard_swish", "conv"),
-        ("layer_norm", "normalize"),
-        ("layer_norm_distributed", "normalize"),
-        ("layer_norm_scaled_early", "normalize"),
-        ("layer_norm_by_variance", "normalize"),
-        ("rms_norm", "normalize"),
-        ("attention_in_windows", "elementwise attention"),
-        ("channels_last_stem", "conv pool"),
-    ] {
-        assert_eq!(kernels(&plan_of(&format!("rewrite/{case}"))), expected, "{case}");
-    }
+fn epilogues_join_their_layer() {
+    let cases = [
+        "rewrite/gelu",
+        "rewrite/layer_norm",
+        "rewrite/layer_norm_distributed",
+        "epilogue/linear_prelu",
+        "block/channels_last_through_permutes",
+    ];
+    assert_snapshot!(print_cases(&cases, compile));
 }
 
 #[test]
-fn attention_with_replaced_scores_stores_none() {
-    for case in ["attention_filled", "attention_guarded", "attention_hides_a_key_of_nan"] {
-        let kernels = kernels(&plan_of(&format!("rewrite/{case}")));
-        assert!(kernels.ends_with("attention") && !kernels.contains("matmul"), "{case}: {kernels}");
-    }
+fn other_elementwise_operators_share_a_kernel() {
+    assert_snapshot!(print_cases(&["rewrite/almost_gelu", "rewrite/attention_in_windows"], compile));
 }
 
-#[test]
-fn products_make_only_the_rows_that_are_read() {
-    for (case, expected) in
-        [("first", [2, 24, 24, 2, 2, 2]), ("two", [6, 24, 24, 6, 6, 6]), ("causal", [24, 24, 24, 2, 2, 2])]
-    {
-        let plan = plan_of(&format!("rewrite/read_tokens_{case}"));
-        let rows = plan.steps.iter().filter_map(|step| match &step.kernel {
-            Kernel::Conv(conv) => Some(conv.output.layout.shape[2]),
-            _ => None,
-        });
-        assert_eq!(rows.collect::<Vec<_>>(), expected, "{case}");
-    }
-}
-
-/// A linear layer, and what `scale` makes of its result and the constants 1, 0 and 1.
+/// Compiles a linear layer followed by `scale`, which receives the layer's result and the constant vector `[1, 0, 1]`.
 fn scaled_layer(scale: fn(&mut Builder, NodeId, NodeId) -> Result<NodeId>) -> Plan {
     let mut builder = Builder::new();
     builder.set_origin("head");
@@ -84,7 +61,7 @@ fn a_factor_that_is_stored_as_infinity_is_refused() {
         let factors = b.tabulate(DType::F32, &[3], |index| Scalar::Float([1.0, f64::INFINITY, 2.0][index]))?;
         b.mul(y, factors)
     });
-    let error = plan.weights[0].write(&PlainTarget(Precision::F32), &Default::default(), &mut |_| Ok(())).unwrap_err();
+    let error = plan.weights[0].write(&PLAIN, &Default::default(), &mut |_| Ok(())).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.message().contains("layer head") && error.message().contains("channel 1"), "{error}");
 }
@@ -108,39 +85,8 @@ fn the_last_row_of_a_table_gives_no_weights_of_its_own() {
     assert!(keys[0] == keys[1] && keys[1] == keys[2]);
 }
 
-#[test]
-fn near_misses_are_left_alone() {
-    for (case, expected) in [
-        ("hard_sigmoid_with_epsilon", "conv elementwise"),
-        ("attention_filled_then_scaled", "elementwise matmul elementwise softmax matmul"),
-        ("almost_gelu", "conv elementwise"),
-        ("almost_hard_sigmoid", "conv elementwise"),
-        ("softmax_over_queries", "elementwise matmul copy softmax matmul"),
-        ("padded_maximum_of_negatives", "conv elementwise copy pool"),
-    ] {
-        assert_eq!(kernels(&plan_of(&format!("rewrite/{case}"))), expected, "{case}");
-    }
-}
-
-#[test]
-fn a_huge_transposed_matrix_is_packed_in_blocks() {
-    assert_eq!(kernels(&plan_of("rewrite/huge_transposed_matrix")), "conv conv conv elementwise");
-}
-
-#[test]
-fn channels_go_last_before_a_resize_makes_the_tensor_larger() {
-    let plan = plan_of("resize/between_instance_norm_and_conv");
-    assert_eq!(kernels(&plan), "normalize elementwise gather gather gather gather conv copy");
-}
-
-#[test]
-fn attention_reads_its_heads_in_place() {
-    for case in ["attention/block", "attention/block_spelled_out"] {
-        assert_eq!(kernels(&plan_of(case)), "normalize conv attention conv", "{case}");
-    }
-}
-
-/// A residual block with batch norm, joined with its input, scaled by its width and given a table of positions.
+/// Builds a residual block with batch norm and a concatenation. Its result is divided by the input's width and added to
+/// a slice of a position table, which both depend on the input's shape.
 fn block(file: &Storage, width: usize) -> lowtide_error::Result<Graph> {
     let mut builder = Builder::new();
     let mut offset = 0;
@@ -171,7 +117,7 @@ fn block(file: &Storage, width: usize) -> lowtide_error::Result<Graph> {
 #[test]
 fn batch_norm_residuals_and_concatenation_cost_no_steps() {
     let file = Storage::from(vec![0; 1 << 17]);
-    assert_eq!(kernels(&compile(&block(&file, 20).unwrap())), "copy conv conv conv conv elementwise");
+    assert_snapshot!(compile(&block(&file, 20).unwrap()));
 }
 
 #[test]

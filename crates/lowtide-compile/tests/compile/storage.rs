@@ -1,15 +1,15 @@
-//! What a plan in f16 must not store as f16.
+//! Tests that a plan in f16 keeps in f32 the tensors that f16 cannot represent.
 
 use std::collections::HashSet;
 
-use lowtide_compile::{Kernel, Options, Plan, Precision, compile};
+use lowtide_compile::{Kernel, Plan, Precision};
 use lowtide_ir::DType;
 
-use crate::PlainTarget;
+use crate::support::{PLAIN, PlainTarget, compile_for};
 
 fn plans_in_f16(prefix: &str) -> Vec<(&'static str, Plan)> {
     let cases = lowtide_conformance::cases().iter().filter(|case| case.name().starts_with(prefix));
-    let plan = |graph| compile(&graph, &PlainTarget(Precision::F16), &Options::default()).unwrap();
+    let plan = |graph| compile_for(&graph, PlainTarget { precision: Precision::F16, ..PLAIN });
     let plans = Vec::from_iter(cases.map(|case| (case.name(), plan(case.graph().unwrap()))));
     assert!(!plans.is_empty(), "no case starts with {prefix}");
     plans

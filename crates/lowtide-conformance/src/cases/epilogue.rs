@@ -10,6 +10,7 @@ use crate::case::Net;
 /// Adds an activation to a tensor, given the tensor's channel axis.
 type Activation = fn(&mut Net, NodeId, usize) -> Result<NodeId>;
 
+/// Every activation that an epilogue can apply, with its name.
 pub const ACTIVATIONS: [(&str, Activation); 12] = [
     ("none", |_, x, _| Ok(x)),
     ("relu", |net, x, _| net.unary(UnaryOp::Relu, x)),
