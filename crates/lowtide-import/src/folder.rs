@@ -27,7 +27,7 @@ pub(crate) struct ModelFolder<'a> {
 }
 
 impl<'a> ModelFolder<'a> {
-    /// The folder that holds the file `model`.
+    /// Starts from the folder that holds the file `model`.
     pub fn new(model: &'a Path, files: &'a dyn Files) -> Self {
         Self { model, files, by_name: HashMap::new(), by_real_path: HashMap::new() }
     }

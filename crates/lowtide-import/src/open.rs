@@ -12,12 +12,13 @@ use crate::heap_size::HeapSize;
 use crate::program::{Description, Files, ImportOptions, MeasuredProgram, OperatorUse, Program};
 use crate::recognise::{Format, recognise};
 
-/// Opens a model file, or a SavedModel folder. The format is told from the content, never from the name.
+/// Opens a model file, or a SavedModel folder. The format is recognised from the content, never from the name.
 pub fn open(path: &Path, files: &dyn Files, options: &ImportOptions) -> Result<Box<dyn Program>> {
     open_within(path, files, options, &Budget::default())
 }
 
-/// [`open`], drawing on `budget`. What the budget still holds afterwards is the memory of the parsed program.
+/// Like [`open`], but charges the work and memory of parsing to `budget`. The bytes that are still charged afterwards
+/// are the memory of the parsed program.
 pub fn open_within(
     path: &Path,
     files: &dyn Files,
@@ -25,8 +26,9 @@ pub fn open_within(
     budget: &Budget,
 ) -> Result<Box<dyn Program>> {
     let program = parse(path, files, options, budget)?;
+    // The parsers charged estimates. Replace those by the measured size of what they kept.
     let (estimate, counted) = (budget.spent(), program.heap_bytes());
-    // The margin is for the structures that hold the program, and for the gaps that freed blocks leave among its own.
+    // The margin covers the structures that hold the program, and the fragmentation that freed blocks leave.
     let kept = counted + counted / 8 + 1024;
     budget.release(estimate.bytes.saturating_sub(kept));
     budget.hold(kept.saturating_sub(estimate.bytes))?;
@@ -50,11 +52,12 @@ fn parse(path: &Path, files: &dyn Files, options: &ImportOptions, budget: &Budge
     }
 }
 
-/// Starts every trace with what parsing took, so that the two together stay within one budget.
+/// Wraps a program so that every trace starts with the cost of parsing already charged. The two then stay within one
+/// budget together.
 struct Parsed {
     program: Box<dyn Program>,
     spent: Spent,
-    /// For the tables that a trace makes of the program's names and nodes.
+    /// The estimated memory of the temporary tables in which a trace looks up the program's names and nodes.
     table_bytes: usize,
 }
 

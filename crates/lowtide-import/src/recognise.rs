@@ -123,7 +123,7 @@ fn first_word(head: &[u8]) -> &[u8] {
     line.split(|byte| !byte.is_ascii_lowercase() && *byte != b'_').next().unwrap_or_default()
 }
 
-/// ONNX and SavedModel files start alike, but only ONNX has a graph in field 7 or operator sets in field 8.
+/// ONNX and SavedModel files start with the same tag, but only ONNX has a graph (field 7) or opsets (field 8).
 fn has_onnx_fields(file: &Storage) -> bool {
     let mut offset = 0;
     for _ in 0..64 {

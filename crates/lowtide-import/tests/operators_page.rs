@@ -4,17 +4,22 @@ use lowtide_import::{supported_onnx_operators, supported_operators, supported_te
 
 const INTRODUCTION: &str = "# Supported operators
 
-This page is generated from the importers' tables. `lowtide inspect MODEL` lists the operators of a model that are not
-here. An operator that is here may still refuse an attribute or element type, and then says which.
+To check a model, run `lowtide inspect MODEL`, which lists any of its operators that are missing from this page. A listed
+operator may still refuse an attribute or an element type, and its error then says which.
+
+This page is generated from the importers' tables. [Adding an operator](../CONTRIBUTING.md#adding-an-operator) explains
+how to extend them.
 ";
 
 fn section(title: &str, page: &str, names: &[impl AsRef<str>]) -> String {
     let mut text = format!("\n## {title}\n\n{} operators. See [{page}]({page}) for the limits.\n\n", names.len());
-    let mut width = 0;
+    let (mut width, mut initial) = (0, None);
     for name in names.iter().map(AsRef::as_ref) {
         let word = format!("`{}`", name.strip_prefix("aten::").unwrap_or(name));
+        let previous = std::mem::replace(&mut initial, word.chars().nth(1));
         if width > 0 {
-            let fits = width + word.len() < 120;
+            // Each letter starts a new line, so that adding an operator changes only a few lines.
+            let fits = width + word.len() < 120 && previous == initial;
             text.push(if fits { ' ' } else { '\n' });
             width = if fits { width + 1 } else { 0 };
         }

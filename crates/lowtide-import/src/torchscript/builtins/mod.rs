@@ -200,7 +200,6 @@ fn find_mutation(name: &str) -> Option<Function> {
 
 /// Changes a container with `apply`, which adds at most one item and moves at most `cost` items.
 fn change<T>(heap: &mut Heap, container: usize, cost: usize, apply: impl FnOnce(&mut Vec<Value>) -> T) -> Result<T> {
-    // A quarter of a unit of work covers moving one item.
     heap.budget.charge(1 + cost / 4, size_of::<Value>())?;
     heap.items_mut(container).map(apply)
 }
