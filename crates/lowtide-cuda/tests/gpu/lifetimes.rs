@@ -130,6 +130,7 @@ fn objects_may_be_dropped_after_the_driver_has_shut_down() {
     }
     // Exit handlers run in reverse order of registration, so this one runs after the driver's. A crash in it fails the
     // process.
+    // SAFETY: the handler is a function of this program, so it is valid until the process exits.
     assert_eq!(unsafe { libc::atexit(close) }, 0);
     let backend = open();
     let mut network = Network::load(&backend, true);

@@ -21,26 +21,30 @@ impl SourceFiles {
     }
 
     /// The kernel in `file`, with no macros defined yet.
-    pub fn source(&'static self, file: &'static str) -> Source {
-        Source { files: self, file, definitions: String::new() }
-    }
-
-    fn fingerprint(&self) -> u128 {
-        *self.fingerprint.get_or_init(|| fingerprint(&self.texts))
+    pub fn source(&self, file: &'static str) -> Source {
+        let fingerprint = *self.fingerprint.get_or_init(|| fingerprint(&self.texts));
+        Source { files: Fingerprinted { texts: self.texts, fingerprint }, file, definitions: String::new() }
     }
 }
 
-impl PartialEq for SourceFiles {
+/// The files' texts, which are compared and hashed by their fingerprint alone.
+#[derive(Clone, Copy)]
+pub(super) struct Fingerprinted {
+    pub texts: &'static [(&'static str, &'static str)],
+    fingerprint: u128,
+}
+
+impl PartialEq for Fingerprinted {
     fn eq(&self, other: &Self) -> bool {
-        self.fingerprint() == other.fingerprint()
+        self.fingerprint == other.fingerprint
     }
 }
 
-impl Eq for SourceFiles {}
+impl Eq for Fingerprinted {}
 
-impl Hash for SourceFiles {
+impl Hash for Fingerprinted {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.fingerprint().hash(state);
+        self.fingerprint.hash(state);
     }
 }
 
@@ -49,7 +53,7 @@ impl Hash for SourceFiles {
 /// Macros are pasted into code that runs on the GPU, so their values must never be text from a user's file.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Source {
-    pub(super) files: &'static SourceFiles,
+    pub(super) files: Fingerprinted,
     /// The name of the `.cu` file.
     pub file: &'static str,
     definitions: String,

@@ -11,7 +11,7 @@ static EDITED_FILES: SourceFiles = SourceFiles::new(&[("kernel.cu", "another tex
 
 #[test]
 fn the_cache_key_covers_the_source_the_card_and_the_driver() {
-    let key = |architecture, major, files: &'static SourceFiles, op| {
+    let key = |architecture, major, files: &SourceFiles, op| {
         Compiler::new(architecture, major, Vec::new()).key(&files.source("kernel.cu").with("OP", op))
     };
     let keys = [

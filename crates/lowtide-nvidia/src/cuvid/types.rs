@@ -1,6 +1,8 @@
 //! NVDEC's structures and constants, laid out as `nvcuvid.h` and `cuviddec.h` declare them.
 //!
-//! Where the library allocates a structure and lowtide only reads its first fields, only those are declared.
+//! Each structure's comment gives its name in those headers, which describe the fields in the same order. Where the
+//! library allocates a structure and lowtide only reads its first fields, only those are declared. Fields named
+//! `reserved` or `unused` must be zero.
 
 use std::ffi::{c_int, c_short, c_uint, c_ulong, c_void};
 
