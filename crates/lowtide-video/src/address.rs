@@ -1,4 +1,6 @@
-//! Where a feed comes from, and how to speak of it without giving its password away.
+//! Parses a feed's source, which is a file's path or an RTSP URL, and hides the passwords in it.
+//!
+//! Every name, message and report shows a source only after it has passed through [`redact`].
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -8,25 +10,28 @@ use lowtide_error::{Result, bail, ensure, error, redact};
 
 const RTSP_PORT: u16 = 554;
 
-/// It prints without its password.
+/// The source of a feed. Its `Display` form has any password hidden.
 #[derive(Clone)]
 pub struct Address {
     pub(crate) place: Place,
     name: String,
 }
 
+/// The two kinds of source.
 #[derive(Clone)]
 pub(crate) enum Place {
     File(PathBuf),
     Camera(Camera),
 }
 
+/// The parts of an RTSP URL.
 #[derive(Clone)]
 pub(crate) struct Camera {
     pub host: String,
     pub port: u16,
-    /// As requests name it, with no user or password.
+    /// The URL that requests use, which has no user name or password.
     pub url: String,
+    /// The user name and password, percent-decoded.
     pub credentials: Option<(String, String)>,
 }
 
@@ -38,6 +43,7 @@ pub fn is_camera(source: &OsStr) -> bool {
 }
 
 impl Address {
+    /// Parses a path or an `rtsp://` URL. It neither opens the file nor looks up the host.
     pub fn parse(source: &OsStr) -> Result<Self> {
         let text = source.to_string_lossy();
         let name = redact(text.trim());
@@ -45,7 +51,8 @@ impl Address {
             let camera = Camera::parse(text.trim()).map_err(|error| error.at(&name))?;
             return Ok(Self { place: Place::Camera(camera), name });
         }
-        // What is not a file may be a mistyped address, whose last part could be a piece of its password.
+        // A path that does not exist may be a mistyped URL, whose last component could be part of a password. So only
+        // an existing file is named by its last component.
         let path = PathBuf::from(source);
         let file_name = path.file_name().filter(|_| path.exists()).map(|name| name.to_string_lossy().into_owned());
         Ok(Self { place: Place::File(path), name: file_name.unwrap_or(name) })
@@ -63,7 +70,8 @@ impl Camera {
         let (scheme, rest) = text.split_once("://").unwrap_or_default();
         ensure!(scheme.eq_ignore_ascii_case("rtsp"), Feed, "lowtide opens rtsp:// addresses and files, and no others");
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-        // Guessing wrongly here would send a piece of the password to a name server.
+        // An `@` after the first `/` may mean that the password contains a slash. A wrong guess would send part of the
+        // password to a name server, so such a URL is refused.
         let last_at = path.rfind('@').map(|at| authority.len() + at);
         ensure!(
             last_at.is_none_or(|at| !rest[..at].contains(':')),
@@ -92,13 +100,13 @@ impl Camera {
     }
 }
 
-/// Keeps spaces and line ends from breaking a request.
+/// Percent-encodes spaces, control characters and non-ASCII bytes, so that `text` cannot break a request's lines.
 pub(crate) fn escape(text: &str) -> String {
     let spell = |byte: u8| if byte.is_ascii_graphic() { char::from(byte).into() } else { format!("%{byte:02X}") };
     text.bytes().map(spell).collect()
 }
 
-/// A `%` that starts no escape stands for itself.
+/// Decodes percent escapes. A `%` that is not followed by two hexadecimal digits is kept as it is.
 fn unescape(text: &str) -> String {
     let (mut rest, mut bytes) = (text.as_bytes(), Vec::new());
     let digit = |byte: &u8| char::from(*byte).to_digit(16);

@@ -1,4 +1,7 @@
-//! What a feed's thread claims beside its ring: the decoder, and on the CPU the access units on their way to it.
+//! Charges the memory that a feed's thread uses apart from the ring's slots.
+//!
+//! That is the decoder and, on the CPU, the thread itself and the access units on their way to the decoder. The charge
+//! for access units follows the largest one so far, and is raised before a larger one is read.
 
 use std::cell::Cell;
 
@@ -6,14 +9,16 @@ use lowtide_error::Result;
 
 use crate::worker::Worker;
 
-/// The touched part of the thread's stack, and the buffers of a file or socket.
+/// An allowance for the resident part of the thread's stack, and for the buffers of its file or socket.
 const THREAD_BYTES: usize = 512 << 10;
-/// A unit is copied from its source to the parser and on to the decoder, which keeps a copy without escapes. Each step
-/// lets go of the one before.
+/// An access unit is copied from its source to the parser, and then to the decoder, which also keeps a copy without
+/// emulation prevention bytes. Each stage frees the copy before its own, so at most this many exist at once.
 const UNIT_COPIES: usize = 3;
-/// Such a unit waits for the decoder's claim, so that a feed that does not fit is refused with its whole need.
+/// An access unit up to this size may be read before anything is charged. It is charged together with the decoder, so
+/// that a feed that does not fit is refused with its whole need in the message.
 const SMALL_UNIT_BYTES: usize = 128 << 10;
 
+/// The amounts that the thread has charged. They are in cells because the source and the pipeline share them.
 pub(crate) struct Budget<'a> {
     worker: &'a Worker,
     decoder_bytes: Cell<usize>,
@@ -25,7 +30,7 @@ impl<'a> Budget<'a> {
         Self { worker, decoder_bytes: Cell::new(0), unit_bytes: Cell::new(SMALL_UNIT_BYTES) }
     }
 
-    /// Claims a new decoder, its ring and its units at once, in place of the old.
+    /// Charges a new decoder, its ring and its access units in one step, in place of the previous ones.
     pub fn reserve(&self, decoder_bytes: usize, frame_bytes: usize, unit_bytes: usize, what: &str) -> Result<()> {
         self.worker.ring.reserve(frame_bytes, decoder_bytes + self.host_bytes(unit_bytes), what)?;
         self.decoder_bytes.set(decoder_bytes);
@@ -33,7 +38,7 @@ impl<'a> Budget<'a> {
         Ok(())
     }
 
-    /// Called before a unit grows to `unit_bytes`.
+    /// Raises the charge to cover an access unit of `unit_bytes`. It must be called before a unit grows to that size.
     pub fn make_room(&self, unit_bytes: usize) -> Result<()> {
         if unit_bytes > self.unit_bytes.get() {
             let bytes = self.decoder_bytes.get() + self.host_bytes(unit_bytes);

@@ -1,4 +1,6 @@
-//! A charge that a feed's thread may change at any moment, even while another thread forks.
+//! A ledger charge that a feed's thread may change at any moment, even while another thread forks.
+//!
+//! Every change is made inside [`fork::enter`], so a child process never inherits the ledger in a locked state.
 
 use std::fmt::Display;
 
@@ -8,6 +10,7 @@ use lowtide_os::fork;
 
 use crate::Host;
 
+/// The charge is in an `Option` only so that `drop` can release it while it holds off forks.
 pub(crate) struct Claim(Option<Charge>);
 
 impl Claim {
@@ -19,7 +22,7 @@ impl Claim {
         self.0.as_ref().map_or(0, Charge::bytes)
     }
 
-    /// Changes nothing if `bytes` do not fit.
+    /// Sets the charge to `bytes`. If they do not fit, nothing changes, and the error says that `what` needed them.
     pub fn resize(&mut self, bytes: usize, what: impl Display) -> Result<()> {
         let _inside = fork::enter();
         self.0.iter_mut().try_for_each(|charge| charge.resize(bytes)).map_err(|over| {

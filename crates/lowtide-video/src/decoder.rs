@@ -1,6 +1,7 @@
-//! What a device provides to feeds: decoders, and memory for frames.
+//! The interface between feeds and a device, which provides decoders and the memory for frames.
 //!
-//! As with back ends, sizes are stated beforehand. The feed charges them to the ledger, and only then allocates.
+//! As with the compute back ends, a device states every size beforehand. The feed charges that size to the ledger, and
+//! only then asks the device to allocate.
 
 use std::any::Any;
 
@@ -9,78 +10,87 @@ use lowtide_error::Result;
 
 use crate::{Conversion, Format};
 
-/// The processor or a GPU.
+/// A device that decodes video, which is the CPU or a GPU.
 pub trait Hardware: Send + Sync {
-    /// Whether the ledger counts the host's memory, and so a feed's packets and thread.
+    /// Whether the device's memory is the host's. If so, a feed's packets and thread are charged too.
     fn is_host(&self) -> bool;
 
-    /// Whether its decoders always know when a slice of a picture is missing.
+    /// Whether its decoders always detect that a slice of a picture is missing.
     fn notices_missing_slices(&self) -> bool;
 
-    /// All that such a decoder will hold on the device. Refuses a format that the device cannot decode.
+    /// Returns all the device memory that such a decoder will hold. Fails if the device cannot decode the format.
     fn decoder_bytes(&self, setup: &DecoderSetup) -> Result<usize>;
 
-    /// A decoder serves one format. When the stream's changes, the feed drains it, drops it and opens another.
+    /// Opens a decoder for one format. When the stream's format changes, the feed drains and drops it, and opens
+    /// another.
     fn open_decoder(&self, setup: &DecoderSetup) -> Result<Box<dyn Decoder>>;
 
-    /// What [`Hardware::allocate`] really takes for `bytes`.
+    /// Returns the memory that [`Hardware::allocate`] really takes for `bytes`, after rounding up.
     fn allocation_bytes(&self, bytes: usize) -> usize;
 
-    /// For a frame or a batch. It may outlive everything else.
+    /// Allocates a frame or a batch. The memory stays valid even after the feed and this device are dropped.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn FrameMemory>>;
 
-    /// Copies the first `bytes` of each frame to `batch`, one after the other, and waits for the end.
+    /// Copies the first `bytes` of each frame to consecutive rows of `batch`, and waits until the copies are done.
     ///
     /// # Safety
-    /// All came from [`Hardware::allocate`], the frames with `bytes` at least and the batch with room for them all.
+    ///
+    /// The frames and the batch must come from this device's [`Hardware::allocate`]. Each frame must have at least
+    /// `bytes`, and the batch must have room for all of them.
     unsafe fn stack(&self, frames: &[&dyn FrameMemory], bytes: usize, batch: &mut dyn FrameMemory) -> Result<()>;
 }
 
-/// Memory whose own type its hardware can get back.
+/// Device memory that the [`Hardware`] which allocated it can downcast to its concrete type.
 pub trait FrameMemory: Memory + Any {}
 
 impl<T: Memory + Any> FrameMemory for T {}
 
+/// Everything that determines a decoder and its size.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DecoderSetup {
+    /// The format of the stream's pictures.
     pub format: Format,
-    /// That of the first picture. A later one may be turned otherwise, which leaves a frame's bytes the same.
+    /// The conversion of the first picture. Later pictures may have another orientation, but their frames take the same
+    /// number of bytes.
     pub conversion: Conversion,
-    /// Pictures are wanted as early as possible.
+    /// Whether the decoder should output pictures as early as possible, because the source is a camera.
     pub is_live: bool,
 }
 
-/// Takes each picture, in the order of display. It may wait for the consumer. Its error is passed on unchanged.
+/// A callback that receives each decoded picture in display order. It may block until the reader frees a slot. The
+/// decoder must return its errors unchanged.
 pub type Sink<'a> = dyn FnMut(&mut dyn Picture) -> Result<()> + 'a;
 
-/// It is opened, used and dropped on its feed's thread.
+/// A decoder for one stream. It is opened, used and dropped on its feed's thread.
 pub trait Decoder {
-    /// Decodes one whole access unit (a frame or a field) in Annex B form, whose `ticket` comes back with its picture.
-    /// The first, and the first after a drain, is a key frame with its parameter sets.
+    /// Decodes one whole access unit (a frame or a field) in Annex B form. The `ticket` identifies the unit, and comes
+    /// back with its picture. The first unit, and the first after a drain, is a key frame with its parameter sets.
     ///
-    /// An error of kind `Feed` means that the unit is damaged: the feed counts it, drains, and goes on from the next
-    /// key frame. Any other kind is a failure.
+    /// An error of kind `Feed` means that the unit is damaged. The feed then counts it, drains the decoder, and resumes
+    /// at the next key frame. An error of any other kind ends the feed.
     fn decode(&mut self, unit: &[u8], ticket: i64, sink: &mut Sink) -> Result<()>;
 
-    /// Whether part of the unit that was just decoded is known to be made up. Its picture would tell too late, since
-    /// B-frames that depend on it come out first.
+    /// Whether the decoder is known to have concealed an error in the unit that it has just decoded. Asking the picture
+    /// would be too late, because the B-frames that depend on it are output first.
     fn has_concealed_damage(&self) -> bool;
 
-    /// Gives out the pictures that are still waiting, and gets ready for a new stream of the same format.
+    /// Outputs the pictures that are still buffered, and resets the decoder for a new stream of the same format.
     fn drain(&mut self, sink: &mut Sink) -> Result<()>;
 }
 
-/// A decoded picture. One that is dropped or hidden is never converted.
+/// A decoded picture that has not been converted yet. A picture that is dropped or hidden never pays for conversion.
 pub trait Picture {
+    /// Returns the ticket that was passed to [`Decoder::decode`] with this picture's access unit.
     fn ticket(&self) -> i64;
 
-    /// Whether the decoder had to make up part of it, or of a picture that it may depend on. It waits for the answer,
-    /// which costs least once the picture has been written.
+    /// Whether the decoder concealed an error in this picture, or in one that it may depend on. This waits for decoding
+    /// to finish, so it is cheapest after [`Picture::write`].
     fn is_damaged(&mut self) -> Result<bool>;
 
-    /// Writes the frame that `conversion` describes, with no gaps, and waits for the end.
+    /// Writes the frame that `conversion` describes, with no padding between rows, and waits until it is done.
     ///
     /// # Safety
-    /// `slot` came from the same hardware's [`Hardware::allocate`], with [`Conversion::bytes`] at least.
+    ///
+    /// `slot` must come from the same device's [`Hardware::allocate`], and have at least [`Conversion::bytes`].
     unsafe fn write(&mut self, conversion: &Conversion, slot: &mut dyn FrameMemory) -> Result<()>;
 }

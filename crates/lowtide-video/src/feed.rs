@@ -1,4 +1,6 @@
-//! A feed as its readers see it.
+//! The handle through which a feed is started, read and closed.
+//!
+//! A [`Feed`] owns the thread that decodes, and shares a [`Ring`] with it. Reading takes frames out of that ring.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,31 +15,39 @@ use crate::stop::{Stop, closed};
 use crate::worker::Worker;
 use crate::{Address, Deadline, FeedOptions, FeedState, FeedStats, Frame, Hardware, lock};
 
-/// Where a feed's memory is, and whose it is.
+/// What a runtime gives to a feed: a device, and the account that its memory is charged to.
 #[derive(Clone)]
 pub struct Host {
+    /// The device that decodes, and that holds the frames.
     pub hardware: Arc<dyn Hardware>,
+    /// The runtime's ledger.
     pub ledger: Ledger,
+    /// The feed's name in the ledger and in error messages.
     pub name: Arc<str>,
 }
 
-/// No method but `start` may be called [inside](fork::enter): the feed's thread may be waiting to get there.
+/// An open camera or video file.
+///
+/// Only `start` may be called inside [`fork::enter`]. The other methods may wait for the feed's thread, which could
+/// itself be waiting to enter, and that would deadlock.
 pub struct Feed {
     name: Arc<str>,
     pub(crate) ring: Arc<Ring>,
+    /// It is `None` once the feed is closed.
     running: Mutex<Option<Running>>,
+    /// The fork generation in which the feed was started. A different one means that this is a child process.
     generation: usize,
 }
 
 struct Running {
-    /// Joined on drop.
+    /// Dropping this joins the thread.
     _thread: Thread,
     stop: Arc<Stop>,
     host: Host,
 }
 
 impl Feed {
-    /// Starts the thread, and waits for nothing.
+    /// Starts the feed's thread, and returns without waiting for the source to open.
     pub fn start(address: Address, options: &FeedOptions, host: Host) -> Result<Self> {
         options.check()?;
         let is_live = options.realtime || matches!(address.place, Place::Camera(_));
@@ -55,15 +65,17 @@ impl Feed {
         Ok(Self { name, ring, running: Mutex::new(Some(running)), generation: fork::generation() })
     }
 
+    /// Returns the feed's name, which has no password in it.
     pub fn name(&self) -> &Arc<str> {
         &self.name
     }
 
+    /// Whether the feed drops the frames that are not read in time, as a camera does.
     pub fn is_live(&self) -> bool {
         self.ring.is_live
     }
 
-    /// Waits until the stream's format is known and its memory claimed, or an attempt has failed.
+    /// Waits until the stream's format is known and its memory is charged, or until an attempt to open it has failed.
     pub fn wait_until_open(&self, timeout: Option<Duration>) -> Result<()> {
         self.check_process()?;
         let outcome = self.ring.watch(Deadline::after(timeout), |stats| match stats {
@@ -74,7 +86,7 @@ impl Feed {
         outcome.unwrap_or_else(|| Err(error!(Timeout, "{}: it is not open yet", self.name)))
     }
 
-    /// `None` at the end of a file.
+    /// Waits for the next frame. Returns `None` at the end of a file.
     pub fn read(&self, timeout: Option<Duration>) -> Result<Option<Frame>> {
         self.check_process()?;
         match self.ring.take(Deadline::after(timeout), |_| true) {
@@ -91,6 +103,7 @@ impl Feed {
         }
     }
 
+    /// Returns a snapshot of the feed's state and counters.
     pub fn stats(&self) -> FeedStats {
         if self.is_inherited() {
             FeedStats { state: FeedState::Closed, ..FeedStats::default() }
@@ -99,7 +112,7 @@ impl Feed {
         }
     }
 
-    /// Ends reads in progress, joins the thread, and gives back all but the frames that are held.
+    /// Interrupts any reads, joins the thread, and frees everything except the frames that the caller still holds.
     pub fn close(&self) {
         if self.is_inherited() {
             return;
@@ -113,6 +126,7 @@ impl Feed {
         trim_heap();
     }
 
+    /// Whether the feed has been closed, or belongs to the parent of this process.
     pub fn is_closed(&self) -> bool {
         self.stats().state == FeedState::Closed
     }
@@ -121,11 +135,12 @@ impl Feed {
         lock(&self.running).as_ref().map(|running| running.host.clone())
     }
 
-    /// Errors from the thread are named already.
+    /// Prefixes an error with the feed's name, unless the feed's thread has already done so.
     pub(crate) fn named(&self, error: Error) -> Error {
         if error.message().starts_with(&format!("{}: ", self.name)) { error } else { error.at(&self.name) }
     }
 
+    /// Fails in a forked child, where the feed's thread does not exist.
     pub(crate) fn check_process(&self) -> Result<()> {
         ensure!(
             !self.is_inherited(),
@@ -136,7 +151,8 @@ impl Feed {
         Ok(())
     }
 
-    /// Its locks may then belong to a thread that does not exist here, and its sockets are still the parent's.
+    /// Whether the feed was inherited through a fork. Its locks may then be held by a thread that does not exist in
+    /// this process, and its sockets still belong to the parent.
     pub(crate) fn is_inherited(&self) -> bool {
         self.generation != fork::generation()
     }
@@ -146,7 +162,8 @@ impl Drop for Feed {
     fn drop(&mut self) {
         self.close();
         if self.is_inherited() {
-            // The thread may have been changing any of it at the moment of the fork.
+            // The thread may have been changing this state at the moment of the fork, so it is leaked instead of
+            // dropped.
             std::mem::forget(std::mem::take(&mut self.running));
         }
     }

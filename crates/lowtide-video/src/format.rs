@@ -1,4 +1,4 @@
-//! What a stream's pictures are, and how they become frames.
+//! The types that describe a stream's pictures and a frame's pixels.
 
 use std::fmt;
 
@@ -7,9 +7,12 @@ pub use lowtide_ir::Pixels;
 
 use crate::{FeedOptions, Orientation};
 
+/// A video codec that lowtide decodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codec {
+    /// H.264, also called AVC.
     H264,
+    /// H.265, also called HEVC.
     H265,
 }
 
@@ -19,33 +22,41 @@ impl fmt::Display for Codec {
     }
 }
 
-/// In the order of `chroma_format_idc`.
+/// A chroma format. The variants are in the order of the standards' `chroma_format_idc`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Chroma {
+    /// There is only luma.
     Gray,
+    /// Chroma has half the width and half the height of luma.
     Yuv420,
+    /// Chroma has half the width of luma.
     Yuv422,
+    /// Chroma has the same size as luma.
     Yuv444,
 }
 
 impl Chroma {
-    /// How many pixels across and down share a sample of colour.
+    /// Returns how many pixels across and down share one chroma sample.
     pub fn subsampling(self) -> (usize, usize) {
         [(1, 1), (2, 2), (2, 1), (1, 1)][self as usize]
     }
 }
 
-/// A part of a picture, in pixels from its top left corner.
+/// A rectangle within a picture, measured in pixels from the picture's top left corner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Region {
+    /// The first column.
     pub left: usize,
+    /// The first row.
     pub top: usize,
+    /// The number of columns.
     pub width: usize,
+    /// The number of rows.
     pub height: usize,
 }
 
 impl Region {
-    /// What remains of a picture without its left, right, top and bottom margins, if anything does.
+    /// Returns what remains of a picture without its left, right, top and bottom margins, or `None` if nothing does.
     pub(crate) fn within(width: usize, height: usize, [left, right, top, bottom]: [usize; 4]) -> Option<Self> {
         let remainder = |side: usize, a: usize, b| side.checked_sub(a.checked_add(b)?).filter(|&rest| rest > 0);
         Some(Self { left, top, width: remainder(width, left, right)?, height: remainder(height, top, bottom)? })
@@ -55,8 +66,9 @@ impl Region {
 /// What a stream or its container says about colour.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ColourTags {
-    /// `MatrixCoefficients` of ITU-T H.273, unless it is unspecified.
+    /// The `MatrixCoefficients` code of ITU-T H.273, or `None` if it is unspecified.
     pub matrix: Option<u8>,
+    /// Whether the samples use their full range, as opposed to 16 to 235 for 8-bit luma.
     pub is_full_range: Option<bool>,
 }
 
@@ -67,59 +79,72 @@ impl ColourTags {
     }
 }
 
-/// From a sequence parameter set.
+/// The properties of a stream's pictures, as its sequence parameter set states them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Format {
+    /// The codec that the pictures are coded in.
     pub codec: Codec,
+    /// The width before cropping.
     pub coded_width: usize,
+    /// The height before cropping.
     pub coded_height: usize,
-    /// The side of a macroblock or coding tree block, which is what slices are made of.
+    /// The side in pixels of a macroblock or coding tree block, which are the units that slices consist of.
     pub block_side: usize,
     /// The part of the coded picture that is shown.
     pub visible: Region,
+    /// How the chroma is subsampled.
     pub chroma: Chroma,
+    /// The bits in a sample of luma or chroma, whichever has more.
     pub bit_depth: u8,
+    /// Whether pictures may be coded as fields.
     pub is_interlaced: bool,
     /// The most pictures that are kept for reference.
     pub reference_frames: usize,
-    /// The most pictures that wait for their turn to be shown.
+    /// The most pictures that can be decoded before a picture and yet be displayed after it.
     pub reordered_frames: usize,
-    /// The size of the picture buffer that the stream declares, or else that its level allows.
+    /// The size in frames of the decoded picture buffer, as the stream declares it or else as its level allows.
     pub dpb_frames: usize,
+    /// The stream's own colour tags, which take precedence over the container's.
     pub colour: ColourTags,
+    /// The frames per second, if the stream states them.
     pub frame_rate: Option<f64>,
 }
 
 /// From a picture to a frame, in this order:
 ///
 /// 1. Each pixel of `region` takes the chroma sample that covers it, and becomes RGB, rounded and clamped to bytes.
-/// 2. That is scaled to `width` by `height` with a triangle filter that widens when shrinking, as Pillow's bilinear
-///    one does. Taps outside the region are left out.
-/// 3. That is mirrored and turned.
+/// 2. The result is scaled to `width` by `height` with a triangle filter that widens when shrinking, as Pillow's
+///    bilinear filter does. Taps outside the region are left out.
+/// 3. The result is mirrored and then rotated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conversion {
-    /// Within the visible picture.
+    /// The part to convert, measured from the corner of the visible picture.
     pub region: Region,
-    /// Before turning.
+    /// The width after scaling and before rotation.
     pub width: usize,
+    /// The height after scaling and before rotation.
     pub height: usize,
+    /// The mirroring and rotation.
     pub orientation: Orientation,
+    /// The layout of the frame's bytes.
     pub pixels: Pixels,
-    /// The shares of red and blue in luma: Kr and Kb.
+    /// The weights of red and blue in luma, which the standards call Kr and Kb.
     pub luma_weights: (f32, f32),
+    /// Whether the picture's samples use their full range.
     pub is_full_range: bool,
 }
 
-/// What a container adds to its stream.
+/// What a container says about how to display its stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Presentation {
     pub colour: ColourTags,
-    /// The left, right, top and bottom margins that are cut off before the picture is turned.
+    /// The left, right, top and bottom margins that are cut off before the picture is rotated.
     pub margins: [usize; 4],
     pub orientation: Orientation,
 }
 
 impl Conversion {
+    /// Combines the stream's format, the container's presentation and the user's options.
     pub(crate) fn new(format: &Format, presentation: Presentation, options: &FeedOptions) -> Result<Self> {
         let is_nv12 = options.pixels == Pixels::Nv12;
         ensure!(
@@ -129,7 +154,7 @@ impl Conversion {
         );
         let Presentation { margins, orientation, .. } = if is_nv12 { Presentation::default() } else { presentation };
         let (Region { width, height, .. }, quarter_turns) = (format.visible, orientation.quarter_turns);
-        // Margins that leave nothing are ignored, as in FFmpeg.
+        // Margins that would leave no picture are ignored, as in FFmpeg.
         let aperture = Region::within(width, height, margins).unwrap_or(Region { left: 0, top: 0, width, height });
         let turned = |(a, b)| if quarter_turns % 2 == 1 { (b, a) } else { (a, b) };
         let (mut width, mut height) = turned((aperture.width, aperture.height));
@@ -143,7 +168,8 @@ impl Conversion {
             region.left,
             region.top
         );
-        // The crop is given upright, so it is turned back.
+        // The user gives the crop in the upright picture, so the rotation and mirroring are undone to find it in the
+        // source.
         for _ in 0..quarter_turns {
             let top = width - region.left - region.width;
             region = Region { left: region.top, top, width: region.height, height: region.width };
@@ -159,7 +185,8 @@ impl Conversion {
             Some(4) => (0.30, 0.11),
             Some(7) => (0.212, 0.087),
             Some(9) => (0.2627, 0.0593),
-            // 0 means planes of green, blue and red, but cameras that fill in nothing send it too.
+            // Code 0 means that the planes are green, blue and red. Cameras that leave the field blank send it too, so
+            // it is believed only for 4:4:4.
             Some(matrix @ (0 | 8 | 10..=17)) if !is_nv12 && (matrix != 0 || format.chroma == Chroma::Yuv444) => {
                 bail!(Feed, "its colour matrix (number {matrix}) is not BT.601, 709 or 2020. Encode it in one")
             }
@@ -169,11 +196,12 @@ impl Conversion {
         Ok(Self { region, width, height, orientation, pixels: options.pixels, luma_weights, is_full_range })
     }
 
-    /// The frame's height and width, once it is turned.
+    /// Returns the frame's height and width, after rotation.
     pub fn size(&self) -> (usize, usize) {
         if self.orientation.quarter_turns % 2 == 1 { (self.width, self.height) } else { (self.height, self.width) }
     }
 
+    /// Returns the frame's size in bytes.
     pub fn bytes(&self) -> usize {
         self.width * self.height * 3 / if self.pixels == Pixels::Nv12 { 2 } else { 1 }
     }

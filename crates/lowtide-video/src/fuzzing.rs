@@ -1,4 +1,4 @@
-//! Every parser of this crate, over bytes in memory and with no decoder, for fuzzers and the damage tests.
+//! Runs every parser of this crate over bytes in memory, without a decoder. The fuzzer and the damage tests use it.
 
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use crate::rtsp::sdp;
 use crate::source::{Event, Track};
 use crate::{Address, Conversion, FeedOptions, is_camera};
 
-/// An edit list can play a small file a thousand times over.
+/// The work must be bounded, because an edit list can play a small file a thousand times over.
 const MAX_EVENTS: usize = 10_000;
 
 impl Storage for &[u8] {
@@ -23,7 +23,8 @@ impl Storage for &[u8] {
     }
 }
 
-/// Reads `bytes` as what a camera sends, as a camera's address or as a file, by how they start, and counts the pictures.
+/// Parses `bytes` and counts the pictures in them. Their start decides whether they are taken as a camera's side of an
+/// RTSP conversation, a camera's address or a file.
 pub fn count_pictures(bytes: &[u8]) -> Result<usize> {
     if bytes.starts_with(b"RTSP/") {
         return count_in_conversation(bytes);

@@ -1,4 +1,7 @@
-//! Reading many feeds at once.
+//! Reads many feeds together, and stacks their frames into batches.
+//!
+//! A read has two phases. It first waits until the feeds have enough frames, on one [`Notifier`] that all their rings
+//! signal. It then takes the oldest frame of each feed, and copies those into one of the group's batch buffers.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -11,26 +14,28 @@ use crate::ring::{Bell, Label, Prospect};
 use crate::slots::{Home, Slot, Slots};
 use crate::{Deadline, Feed, FeedState, Frame, Hardware, Host, Lease, Pixels, lock};
 
-/// A loop holds its last batch while it asks for the next.
+/// There are two batch buffers, because a typical loop still holds its last batch while it asks for the next.
 const BATCHES: usize = 2;
-/// Another reader may have taken the bell's ring, so nobody relies on it for longer.
+/// A waiting reader looks at the feeds at least this often, because another reader may have consumed its notification.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
+/// Several feeds that are read together.
 pub struct Group {
     members: Vec<Member>,
     bell: Arc<Bell>,
     buffers: Arc<Buffers>,
-    /// It outlasts a read that times out, so that many short reads give the batch that one long read would.
+    /// When the wait for slower cameras ends. It is kept across a read that times out, so that many short reads give
+    /// the same batch as one long read.
     patience_end: Mutex<Option<Deadline>>,
 }
 
 struct Member {
     feed: Arc<Feed>,
-    /// Its failure has been reported.
+    /// Whether a read has already returned this feed's failure.
     has_failed: AtomicBool,
 }
 
-/// `None` once the group is closed.
+/// The group's batch buffers, or `None` once the group is closed.
 struct Buffers(Mutex<Option<Store>>);
 
 struct Store {
@@ -38,15 +43,20 @@ struct Store {
     slot_bytes: usize,
     claim: Claim,
     hardware: Arc<dyn Hardware>,
-    /// The feed whose size the next batch takes, if it has a frame. It goes round, so that no size starves.
+    /// The feed whose frame size the next batch takes, if that feed has a frame. It rotates, so that no size is
+    /// starved.
     turn: usize,
 }
 
+/// Frames of one size from several feeds, stacked in one buffer.
 pub struct Batch {
-    /// With room for a frame of every feed.
+    /// The buffer, which has room for a frame of every feed.
     pub lease: Lease,
+    /// The origin of each frame that is in the buffer.
     pub rows: Vec<BatchRow>,
+    /// The shape of one frame.
     pub frame_shape: Vec<usize>,
+    /// The layout of each frame's bytes.
     pub pixels: Pixels,
 }
 
@@ -56,7 +66,9 @@ pub struct Batch {
 pub struct BatchRow {
     /// The feed's index in its group.
     pub feed: usize,
+    /// The frame's number in its feed.
     pub number: u64,
+    /// The frame's time since its feed's first frame.
     pub time: Duration,
 }
 
@@ -67,7 +79,7 @@ impl BatchRow {
 }
 
 impl Group {
-    /// The feeds are on one device.
+    /// Makes a group of feeds, which must all be on the same device.
     pub fn new(feeds: Vec<Arc<Feed>>) -> Result<Self> {
         ensure!(!feeds.is_empty(), Input, "a group needs at least one feed");
         feeds.iter().try_for_each(|feed| feed.check_process())?;
@@ -83,7 +95,8 @@ impl Group {
         Ok(Self { members, bell, buffers: Arc::new(Buffers(Mutex::new(Some(store)))), patience_end: Mutex::default() })
     }
 
-    /// The oldest frame of each feed that has one. `None` once every feed has ended, failed or been closed.
+    /// Returns the oldest frame of each feed that has one, with the feed's index. Returns `None` once every feed has
+    /// ended, failed or been closed.
     pub fn read_frames(&self, timeout: Option<Duration>, patience: Duration) -> Result<Option<Vec<(usize, Frame)>>> {
         let deadline = Deadline::after(timeout);
         while self.gather(deadline, patience)? {
@@ -95,7 +108,7 @@ impl Group {
         Ok(None)
     }
 
-    /// The same for frames of one size, stacked.
+    /// Like [`Group::read_frames`], but takes only frames of one size and stacks them into a batch.
     pub fn read(&self, timeout: Option<Duration>, patience: Duration) -> Result<Option<Batch>> {
         let deadline = Deadline::after(timeout);
         while self.gather(deadline, patience)? {
@@ -106,15 +119,15 @@ impl Group {
         Ok(None)
     }
 
-    /// Gives back the buffers that are not held. The feeds stay open.
+    /// Frees the batch buffers that the caller does not hold. The feeds stay open.
     pub fn close(&self) {
         if !self.is_inherited() {
             *lock(&self.buffers.0) = None;
         }
     }
 
-    /// Waits for a frame, then for every file's, and for those of the other cameras as long as `patience` lasts. It
-    /// tells whether there are any.
+    /// Waits until some feed has a frame, then until every file has one, and then for the other cameras as long as
+    /// `patience` lasts. Returns `false` if no feed will ever have another frame.
     fn gather(&self, deadline: Deadline, patience: Duration) -> Result<bool> {
         self.members[0].feed.check_process()?;
         loop {
@@ -157,7 +170,8 @@ impl Group {
         }
     }
 
-    /// It tells why cameras are down, since a group of those would otherwise wait in silence.
+    /// Builds the timeout error. It says why each camera is down, since the user would otherwise get no sign of the
+    /// cause.
     fn timeout(&self) -> Error {
         let stats = self.members.iter().map(|member| member.feed.ring.stats());
         let reasons = stats.filter(|stats| stats.state == FeedState::Connecting).filter_map(|stats| stats.last_error);
@@ -171,7 +185,8 @@ impl Group {
         members.filter_map(|(index, member)| Some((index, member.feed.ring.take(now, &wanted).ok()?))).collect()
     }
 
-    /// No frame is taken until there is room for it, so a refusal loses none. A lone feed's frame is a batch as it is.
+    /// Takes frames of one size and copies them into a batch buffer. The buffer is acquired first, so that no frame is
+    /// lost if the memory limit refuses it. In a group of one feed, the frame itself serves as the batch.
     fn stack(&self) -> Result<Option<Batch>> {
         let mut store = lock(&self.buffers.0);
         let store = store.as_mut().ok_or_else(|| error!(Closed, "the group is closed. Make a new one"))?;
@@ -193,8 +208,8 @@ impl Group {
         let frames = self
             .take(|label| (label.height, label.width, label.pixels) == (leader.height, leader.width, leader.pixels));
         let memories: Vec<_> = frames.iter().map(|(_, frame)| frame.lease.memory()).collect();
-        // SAFETY: the feeds and the slot are on this hardware, every frame has this size, and the slot has room for one
-        // of each feed.
+        // SAFETY: `Group::new` requires all feeds to be on this device, which also allocated the slot. The filter above
+        // took only frames of `frame_bytes`, and the slot was sized for one frame of each feed.
         let stacked = unsafe { store.hardware.stack(&memories, frame_bytes, &mut *slot.memory) };
         if stacked.is_err() || frames.is_empty() {
             store.slots.put(slot);
@@ -216,6 +231,7 @@ impl Drop for Group {
 }
 
 impl Store {
+    /// Returns a free buffer of at least `bytes`, after charging and growing the buffers if that is needed.
     fn vacancy(&mut self, bytes: usize) -> Result<Slot> {
         if bytes > self.slot_bytes {
             self.claim.resize(self.slots.bytes_for(bytes), "the group's batches")?;

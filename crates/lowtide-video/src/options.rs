@@ -1,4 +1,4 @@
-//! Choices for a feed. Start from `default()` and set the fields that you need.
+//! The options of a feed, their defaults and their limits.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use lowtide_error::{Result, ensure};
 
 use crate::{Pixels, Region};
 
-/// The longest side of a picture or frame.
+/// The most pixels on either side of a picture or frame.
 pub(crate) const MAX_SIDE: usize = 16384;
 const MAX_FRAMES: usize = 1024;
 
@@ -15,26 +15,31 @@ const MAX_FRAMES: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
-    /// In the RTSP connection, which loses nothing and passes firewalls.
+    /// Packets are interleaved in the RTSP connection, which loses none and passes through firewalls.
     #[default]
     Tcp,
+    /// Packets are sent as datagrams, which may be lost or reordered.
     Udp,
 }
 
+/// The choices for a feed. Start from `default()`, and set the fields that you need.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct FeedOptions {
-    /// For reports and messages. The default is the file's name, or the camera's address without its password.
+    /// The feed's name in reports and messages. The default is the file's name, or the camera's address without its
+    /// password.
     pub name: Option<String>,
-    /// The height and width that frames are stretched to. `None` follows the stream.
+    /// The height and width that frames are stretched to. With `None`, frames have the stream's size.
     pub size: Option<(usize, usize)>,
     /// The part of the picture to keep, before it is scaled.
     pub crop: Option<Region>,
+    /// The layout of a frame's bytes.
     pub pixels: Pixels,
-    /// The size of the ring: the frames that wait to be read, and those that the caller holds.
+    /// The size of the ring. It counts both the frames that wait to be read and those that the caller holds.
     pub frames: usize,
+    /// How a camera sends its packets.
     pub transport: Transport,
-    /// A camera that is silent for so long counts as lost.
+    /// A camera that is silent for this long counts as lost.
     pub timeout: Duration,
     /// Whether a lost camera is tried again, for as long as the feed is open.
     pub reconnect: bool,
@@ -42,7 +47,7 @@ pub struct FeedOptions {
     pub reconnect_delay: Duration,
     /// Plays a file as a camera would: at its own rate, dropping the frames that are not read in time.
     pub realtime: bool,
-    /// Starts a file again at its end. Numbers and times go on rising.
+    /// Starts a file again at its end. The frames' numbers and times keep rising.
     pub repeat: bool,
     /// Folders in which to look for libavcodec before the system's.
     pub libavcodec_folders: Vec<PathBuf>,
@@ -68,26 +73,32 @@ impl Default for FeedOptions {
 }
 
 impl FeedOptions {
+    /// Sets [`size`](Self::size).
     pub fn with_size(self, height: usize, width: usize) -> Self {
         Self { size: Some((height, width)), ..self }
     }
 
+    /// Sets [`crop`](Self::crop).
     pub fn with_crop(self, crop: Region) -> Self {
         Self { crop: Some(crop), ..self }
     }
 
+    /// Sets [`pixels`](Self::pixels).
     pub fn with_pixels(self, pixels: Pixels) -> Self {
         Self { pixels, ..self }
     }
 
+    /// Sets [`frames`](Self::frames).
     pub fn with_frames(self, frames: usize) -> Self {
         Self { frames, ..self }
     }
 
+    /// Sets [`transport`](Self::transport).
     pub fn with_transport(self, transport: Transport) -> Self {
         Self { transport, ..self }
     }
 
+    /// Sets [`timeout`](Self::timeout).
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -1,4 +1,13 @@
-//! The frames between a feed's thread and its readers.
+//! The bounded queue of frames between a feed's thread and its readers.
+//!
+//! The ring has a fixed number of slots, and each goes round this cycle:
+//!
+//! ```text
+//! free --acquire_slot--> being written --publish--> ready --take--> held by the caller --drop--> free
+//! ```
+//!
+//! When no slot is free, a file waits, and a live feed reuses the slot of its oldest ready frame. One mutex guards the
+//! slots, the feed's charge and its statistics.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, Weak};
@@ -11,44 +20,57 @@ use crate::slots::{Home, Slot, Slots};
 use crate::stop::closed;
 use crate::{Deadline, FeedState, FeedStats, Host, Lease, Pixels, lock};
 
+/// A frame that the caller holds. Dropping it returns its slot to the ring.
 pub struct Frame {
+    /// The frame's memory.
     pub lease: Lease,
+    /// The frame's number, time and shape.
     pub label: Label,
 }
 
+/// The description of a frame.
 #[derive(Clone, Copy, Debug)]
 pub struct Label {
+    /// The frame's position in its feed, counted from 0. Dropped frames leave gaps.
     pub number: u64,
+    /// The time since the feed's first frame.
     pub time: Duration,
+    /// The height in pixels.
     pub height: usize,
+    /// The width in pixels.
     pub width: usize,
+    /// The layout of the bytes.
     pub pixels: Pixels,
 }
 
 impl Label {
+    /// Returns the shape of the frame as a tensor of bytes.
     pub fn shape(&self) -> Vec<usize> {
         let Self { height, width, .. } = *self;
         if self.pixels == Pixels::Nv12 { vec![height * 3 / 2, width] } else { vec![height, width, 3] }
     }
 }
 
-/// Lets one thread wait for many rings.
+/// A flag and a condition variable that several rings can signal, so that one thread can wait for all of them.
 #[derive(Default)]
 pub(crate) struct Bell {
     pub has_rung: Mutex<bool>,
     pub rung: Condvar,
 }
 
-/// What a read would find.
+/// What a read would find at this moment.
 pub(crate) enum Prospect {
+    /// A frame is ready.
     Frame(Label),
     /// A frame is on its way.
     Soon,
-    /// The camera is lost.
+    /// The camera is not connected.
     Offline,
-    /// The caller must let go of a frame first.
+    /// The caller holds every slot, and must drop a frame before another can come.
     AllHeld(Error),
+    /// The file has ended, and all its frames have been read.
     End,
+    /// The feed has failed or has been closed.
     Failure(Error),
 }
 
@@ -59,11 +81,12 @@ pub(crate) struct Ring {
 }
 
 struct State {
-    /// `None` once it is closed.
+    /// It is `None` once the ring is closed.
     store: Option<Store>,
     ready: VecDeque<(Slot, Label)>,
+    /// The number of slots that the caller holds.
     held: usize,
-    /// The thread has a frame, and no slot for it.
+    /// Whether the feed's thread is waiting for a free slot.
     is_starved: bool,
     stats: FeedStats,
     bells: Vec<Weak<Bell>>,
@@ -71,12 +94,14 @@ struct State {
 
 struct Store {
     slots: Slots,
-    /// All that the feed holds is in one claim, so that a refusal tells the whole need.
+    /// One charge covers everything that the feed holds, so that a refusal states its whole need.
     claim: Claim,
+    /// The part of the charge that is for the decoder, the packets and the thread.
     beside_slots: usize,
 }
 
 impl Store {
+    /// Makes the charge equal to what the slots and the rest take now.
     fn settle(&mut self) -> Result<()> {
         let bytes = self.slots.bytes() + self.beside_slots;
         if bytes == self.claim.bytes() { Ok(()) } else { self.claim.resize(bytes, "its packets") }
@@ -97,7 +122,7 @@ impl Ring {
         Self { state: Mutex::new(state), changed: Condvar::new(), is_live }
     }
 
-    /// Claims `beside_slots` for the decoder and packets, and gives the slots their size.
+    /// Charges slots of `frame_bytes`, plus `beside_slots` for the decoder and packets, and then allocates the slots.
     pub fn reserve(&self, frame_bytes: usize, beside_slots: usize, what: &str) -> Result<()> {
         let mut state = lock(&self.state);
         let store = state.store.as_mut().ok_or_else(closed)?;
@@ -107,6 +132,7 @@ impl Ring {
         store.settle()
     }
 
+    /// Changes the part of the charge that is not for the slots.
     pub fn claim_beside_slots(&self, bytes: usize) -> Result<()> {
         let mut state = lock(&self.state);
         let store = state.store.as_mut().ok_or_else(closed)?;
@@ -114,8 +140,8 @@ impl Ring {
         store.settle()
     }
 
-    /// A slot to write the next frame in. A file waits for one. A live feed takes that of its oldest frame, or has none
-    /// if the caller holds them all.
+    /// Returns a slot to write the next frame into. If none is free, a file waits for one. A live feed drops its oldest
+    /// ready frame instead, and gets `None` if the caller holds every slot.
     pub fn vacancy(&self) -> Result<Option<Slot>> {
         let mut guard = lock(&self.state);
         loop {
@@ -141,13 +167,14 @@ impl Ring {
         }
     }
 
-    /// Returns a slot that could not be written.
+    /// Puts back a slot whose frame will not be published.
     pub fn abandon(&self, slot: Slot) {
         if let Some(store) = &mut lock(&self.state).store {
             store.slots.put(slot);
         }
     }
 
+    /// Makes a written slot available to readers. `label` receives the frame's number.
     pub fn publish(&self, slot: Slot, label: impl FnOnce(u64) -> Label) {
         let mut state = lock(&self.state);
         if state.store.is_some() {
@@ -159,6 +186,7 @@ impl Ring {
         }
     }
 
+    /// Changes the statistics and wakes the waiters, unless the ring is closed.
     pub fn update(&self, change: impl FnOnce(&mut FeedStats)) {
         let mut state = lock(&self.state);
         if state.store.is_some() {
@@ -171,7 +199,7 @@ impl Ring {
         lock(&self.state).stats.clone()
     }
 
-    /// Waits until `answer` has one, or the deadline.
+    /// Waits until `answer` returns `Some` for the statistics, or until the deadline.
     pub fn watch<T>(&self, deadline: Deadline, answer: impl Fn(&FeedStats) -> Option<T>) -> Option<T> {
         let mut state = lock(&self.state);
         while answer(&state.stats).is_none() && !deadline.has_passed() {
@@ -191,7 +219,7 @@ impl Ring {
             (Some((_, label)), ..) => Prospect::Frame(*label),
             (_, FeedState::Ended, _) => Prospect::End,
             (_, FeedState::Failed, Some(error)) => Prospect::Failure(error.clone()),
-            // A file may turn out to have no further frame, which is no error.
+            // For a file this is an error only once its thread needs a slot, because there may be no further frame.
             _ if state.held == count && (self.is_live || state.is_starved) => Prospect::AllHeld(
                 error!(Feed, "all {count} of its frames are still held")
                     .with_remedy("Let go of one, copy those that you keep, or open the feed with more frames"),
@@ -201,7 +229,8 @@ impl Ring {
         }
     }
 
-    /// The oldest frame, or what stood in its way at the deadline.
+    /// Takes the oldest frame if `wanted` accepts it, waiting until the deadline. Otherwise returns the reason why
+    /// there is none.
     pub fn take(self: &Arc<Self>, deadline: Deadline, wanted: impl Fn(&Label) -> bool) -> Result<Frame, Prospect> {
         let mut state = lock(&self.state);
         loop {
@@ -218,13 +247,15 @@ impl Ring {
         }
     }
 
+    /// Registers a notifier, which is signalled whenever the ring changes.
     pub fn attach(&self, bell: &Arc<Bell>) {
         let bells = &mut lock(&self.state).bells;
         bells.retain(|bell| bell.strong_count() > 0);
         bells.push(Arc::downgrade(bell));
     }
 
-    /// Ends all waiting. It gives the memory, which the caller drops once the thread has let go of the decoder.
+    /// Closes the ring and wakes every waiter. Returns the slots and the charge, which the caller must drop only after
+    /// the feed's thread has freed its decoder.
     pub fn close(&self) -> impl Sized {
         let mut state = lock(&self.state);
         state.stats.state = FeedState::Closed;

@@ -1,4 +1,4 @@
-//! A fixed number of buffers on a device, and the lease under which a caller holds one.
+//! A fixed pool of buffers on a device, and the lease through which a caller holds one. Rings and groups both use it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,7 +8,7 @@ use lowtide_os::fork;
 
 use crate::{FrameMemory, Hardware};
 
-/// Each has an allocation of its own, so that a frame that outlives its feed holds only its own bytes.
+/// One buffer. Each is a separate allocation, so that a frame that outlives its feed keeps only its own bytes alive.
 pub(crate) struct Slot {
     index: usize,
     pub memory: Box<dyn FrameMemory>,
@@ -17,9 +17,9 @@ pub(crate) struct Slot {
 pub(crate) struct Slots {
     hardware: Arc<dyn Hardware>,
     free: Vec<Slot>,
-    /// Of every slot, wherever it is. One that is not allocated has 0.
+    /// The size of every slot, whether it is free or in use. It is 0 for a slot that is not allocated.
     sizes: Vec<usize>,
-    /// A slot that is in use when this changes keeps its size until it is next taken.
+    /// The size that slots should have. A slot that is in use when this changes is reallocated after it is put back.
     wanted: usize,
 }
 
@@ -32,7 +32,7 @@ impl Slots {
         self.sizes.len()
     }
 
-    /// The most that they will hold on their way to `wanted` bytes each.
+    /// Returns the most memory that the slots will take while they change to `wanted` bytes each.
     pub fn bytes_for(&self, wanted: usize) -> usize {
         self.sizes.iter().map(|&size| self.hardware.allocation_bytes(size.max(wanted))).sum()
     }
@@ -41,7 +41,7 @@ impl Slots {
         self.bytes_for(self.wanted)
     }
 
-    /// Gives that size to all that are not in use. The caller has claimed [`Slots::bytes_for`].
+    /// Reallocates every free slot at `wanted` bytes. The caller must already have charged [`Slots::bytes_for`].
     pub fn resize(&mut self, wanted: usize) -> Result<()> {
         self.wanted = wanted;
         for slot in self.free.extract_if(.., |slot| self.sizes[slot.index] != wanted).collect::<Vec<_>>() {
@@ -54,7 +54,7 @@ impl Slots {
         Ok(())
     }
 
-    /// A free slot, of the size that is wanted.
+    /// Takes a free slot of the wanted size, if there is one.
     pub fn take(&mut self) -> Result<Option<Slot>> {
         if self.sizes.iter().any(|&size| size != self.wanted) {
             self.resize(self.wanted)?;
@@ -67,12 +67,13 @@ impl Slots {
     }
 }
 
-/// Where a slot goes when its lease ends.
+/// The ring or group that a slot returns to when its lease is dropped.
 pub(crate) trait Home: Send + Sync {
     fn take_back(&self, slot: Slot);
 }
 
-/// The memory of a frame or batch. Nothing else touches it until this is dropped, whatever has been closed.
+/// Exclusive use of the memory of a frame or batch. The memory stays valid and unchanged until the lease is dropped,
+/// even if its feed, group or runtime is closed.
 pub struct Lease {
     slot: Option<Slot>,
     home: Arc<dyn Home>,
@@ -85,11 +86,13 @@ impl Lease {
         Self { slot: Some(slot), home, is_shared: AtomicBool::new(false), generation: fork::generation() }
     }
 
+    /// Returns the leased memory.
     pub fn memory(&self) -> &dyn FrameMemory {
         &*self.slot.as_ref().expect("a lease has its slot until it is dropped").memory
     }
 
-    /// Says that another library may have work queued on this memory when the lease ends.
+    /// Notes that another GPU library may still have work queued on this memory when the lease is dropped. The slot is
+    /// then not overwritten until that work has finished.
     pub fn mark_shared(&self) {
         self.is_shared.store(true, Ordering::Relaxed);
     }
@@ -97,10 +100,10 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // In a forked child, the home's lock may belong to a thread that stayed behind.
+        // A forked child does not return the slot, because a thread of the parent may have held the owner's lock.
         if let Some(slot) = self.slot.take().filter(|_| self.generation == fork::generation()) {
             if *self.is_shared.get_mut() {
-                // A device that fails here fails the next write too, and that is reported.
+                // The error is ignored here. A device that fails now also fails the next write, which is reported.
                 slot.memory.note_readers().ok();
             }
             self.home.take_back(slot);

@@ -1,20 +1,21 @@
-//! What cameras and files have in common.
+//! The interface that cameras and files have in common: a description of the video track, and a stream of events.
 
 use lowtide_error::Result;
 
 use crate::Codec;
 use crate::format::Presentation;
 
-/// Above the largest access unit that any level of either codec allows in practice.
+/// The limit on an access unit. It is above what any level of either codec produces in practice.
 pub(crate) const MAX_UNIT_BYTES: usize = 64 << 20;
 
 pub(crate) trait Source {
     fn track(&self) -> Track;
 
-    /// `None` at the end of a file.
+    /// Returns the next event, or `None` at the end of a file.
     fn next(&mut self) -> Result<Option<Event>>;
 }
 
+/// What a container or a session description says about its video.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Track {
     pub codec: Codec,
@@ -23,30 +24,33 @@ pub(crate) struct Track {
 }
 
 impl Track {
+    /// Returns a track of which only the codec is known.
     pub fn bare(codec: Codec) -> Self {
         Self { codec, presentation: Presentation::default(), frame_rate: None }
     }
 }
 
-/// Its bytes are in Annex B form.
+/// One item from a source. All bytes are in Annex B form.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Event {
-    /// Parameter sets that came beside the stream.
+    /// Parameter sets that came out of band, from a container's header or a session description.
     Parameters(Vec<u8>),
+    /// One access unit.
     Unit {
         bytes: Vec<u8>,
-        /// When it is shown, in microseconds from any origin. A raw stream has no times.
+        /// The presentation time, in microseconds from an arbitrary origin. A raw stream has none.
         time: Option<i64>,
-        /// An edit list may want it only for the frames that depend on it.
+        /// It is `false` if the picture is decoded only because others depend on it, as at the start of an MP4 edit.
         is_shown: bool,
     },
     /// Some of the stream is missing here.
     Damage,
-    /// What follows does not continue what came before.
+    /// What follows does not continue what came before, although nothing is missing.
     Cut,
 }
 
-/// `ticks` of which a second has `rate`, far enough from the ends of the range to add and subtract freely.
+/// Converts `ticks`, of which a second has `rate`, to microseconds. The result is clamped so that adding or subtracting
+/// two such times cannot overflow.
 pub(crate) fn microseconds(ticks: i128, rate: u64) -> i64 {
     (ticks.saturating_mul(1_000_000) / i128::from(rate.max(1))).clamp(-1 << 60, 1 << 60) as i64
 }

@@ -1,4 +1,7 @@
-//! Ends a feed's thread at once, wherever it is waiting.
+//! Lets `close` interrupt a feed's thread, whether that is sleeping or waiting for a socket.
+//!
+//! The thread checks a flag between pieces of work. Each of its waits also polls a pipe, to which a stop request
+//! writes.
 
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -9,7 +12,7 @@ use lowtide_error::{Error, Result, bail, error};
 
 pub(crate) struct Stop {
     is_requested: AtomicBool,
-    /// A byte in it wakes `poll`.
+    /// Writing a byte to this pipe wakes the thread from `poll`.
     pipe: (PipeReader, PipeWriter),
 }
 
@@ -25,11 +28,12 @@ impl Stop {
 
     pub fn request(&self) {
         if !self.is_requested.swap(true, Ordering::SeqCst) {
-            // An empty pipe whose other end is open always takes a byte.
+            // The write cannot fail or block, because the pipe is empty and its reading end is open.
             (&self.pipe.1).write_all(&[0]).ok();
         }
     }
 
+    /// Fails with a `Closed` error once a stop has been requested.
     pub fn check(&self) -> Result<()> {
         if self.is_requested.load(Ordering::SeqCst) { Err(closed()) } else { Ok(()) }
     }
@@ -38,7 +42,7 @@ impl Stop {
         self.wait(&[], 0, deadline).map(drop)
     }
 
-    /// Whether one of up to two sockets has something to read before the deadline.
+    /// Waits until one of the sockets has something to read. Returns `false` if the deadline comes first.
     pub fn readable(&self, sockets: &[BorrowedFd], deadline: Instant) -> Result<bool> {
         self.wait(sockets, libc::POLLIN, deadline)
     }

@@ -1,4 +1,7 @@
-//! A feed's thread: it plays its source, and plays it again if that is a lost camera or a repeating file.
+//! The main loop of a feed's thread.
+//!
+//! It passes its source's events to a [`Pipeline`], and opens the source again if that is a lost camera or a repeating
+//! file. How it ended is recorded in the ring, where readers find it.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,10 +19,12 @@ use crate::source::Source;
 use crate::stop::Stop;
 use crate::{FeedOptions, FeedState, Host, file, rtsp};
 
+/// The delay between attempts doubles up to this multiple of `reconnect_delay`.
 const LONGEST_BACK_OFF: u32 = 32;
-/// A camera that sends packets has this many timeouts in which to send a key frame.
+/// A camera that is sending packets must produce a frame within this multiple of the timeout.
 const KEY_FRAME_PATIENCE: u32 = 3;
 
+/// Everything that a feed's thread works with. It shares the ring and the stop signal with the feed's handle.
 pub(crate) struct Worker {
     pub place: Place,
     pub options: FeedOptions,
@@ -29,13 +34,14 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
+    /// Plays the source until it ends, fails or is stopped. A panic is turned into an error for the readers.
     pub fn run(&self) {
         let outcome = catch_unwind(AssertUnwindSafe(|| match &self.place {
             Place::File(path) => self.play_file(path),
             Place::Camera(camera) => self.watch_camera(camera),
         }));
         let outcome = outcome.unwrap_or_else(|_| Err(error!(Internal, "lowtide failed. Please report this")));
-        // The decoder is gone. If the feed is closed, so is its claim.
+        // The decoder has been dropped, so release its charge. That fails only if closing has already released it.
         self.ring.claim_beside_slots(0).ok();
         self.ring.update(|stats| match outcome {
             Ok(()) => stats.state = FeedState::Ended,
@@ -56,7 +62,8 @@ impl Worker {
         }
     }
 
-    /// The decoder outlasts each connection, so a camera that comes back finds its memory still there.
+    /// Plays a camera, and reconnects whenever it is lost. The decoder is kept between connections, so a camera that
+    /// comes back cannot find that its memory has been taken.
     fn watch_camera(&self, camera: &Camera) -> Result<()> {
         let budget = Budget::new(self);
         let (mut pipeline, mut back_off, is_refused) = (Pipeline::new(self, &budget), 1, Cell::new(false));
@@ -81,7 +88,8 @@ impl Worker {
         }
     }
 
-    /// Whatever ends it, the pictures that are still in the decoder come out.
+    /// Plays one connection or one pass over a file. The decoder is drained at the end, even if the source has failed.
+    /// With `patience`, it fails if no frame is produced for that long.
     fn play(&self, source: &mut dyn Source, pipeline: &mut Pipeline, patience: Option<Duration>) -> Result<()> {
         pipeline.begin(source.track());
         let mut progress = (pipeline.frames(), Instant::now());

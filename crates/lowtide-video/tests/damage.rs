@@ -1,11 +1,11 @@
-//! The parsers alone, with no decoder: on sound streams, and on the same ones cut off and damaged.
+//! Tests the parsers without a decoder, on intact streams and on truncated and corrupted copies of them.
 
 use std::path::Path;
 
 use lowtide_error::ErrorKind;
 use lowtide_video::fuzzing::count_pictures;
 
-/// With the pictures that go to the decoder. Edits take more than they show.
+/// Each stream, with the number of pictures that would go to the decoder. An edit list decodes more than it shows.
 const STREAMS: [(&str, usize); 15] = [
     ("h264.mp4", 24),
     ("h265.mp4", 24),
@@ -28,7 +28,8 @@ fn read(name: &str) -> Vec<u8> {
     std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../lowtide/tests/fixtures/feeds").join(name)).unwrap()
 }
 
-/// Damage may pass unnoticed, but is never a fault of lowtide's.
+/// Returns the number of pictures, or `None` if the stream is refused. Damage may go unnoticed, but it must never cause
+/// a panic or an internal error.
 fn outcome(name: &str, bytes: &[u8]) -> Option<usize> {
     count_pictures(bytes).inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Feed, "{name}: {error}")).ok()
 }
@@ -62,7 +63,7 @@ fn damage_is_refused_or_passed_over() {
         for _ in 0..600 {
             let mut bytes = whole.clone();
             for _ in 0..=random(4) {
-                // Headers and indexes are at either end.
+                // Favour both ends of the file, where the headers and indexes are.
                 let (near, last) = (random(1200), bytes.len() - 4);
                 let at = [near, last - near, random(last)][random(3)];
                 let word = [0, 1, u32::MAX, i32::MAX as u32, random(1 << 31) as u32][random(5)].to_be_bytes();

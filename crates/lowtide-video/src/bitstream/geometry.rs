@@ -1,19 +1,20 @@
-//! The limits on what a sequence parameter set of either codec may announce.
+//! Checks the picture size and frame rate that a sequence parameter set announces. Both codecs share these limits.
 
 use super::{Damaged, require};
 use crate::options::MAX_SIDE;
 use crate::{Chroma, Region};
 
-/// Nearly twice what the highest level allows.
+/// This is nearly twice what the highest level of either codec allows.
 const MAX_PIXELS: usize = 1 << 26;
-/// The most that a decoder's picture buffer holds.
+/// The most pictures that a decoded picture buffer (DPB) holds.
 pub(super) const MAX_PICTURES: usize = 16;
 
 pub(super) fn chroma(format_idc: usize) -> Result<Chroma, Damaged> {
     [Chroma::Gray, Chroma::Yuv420, Chroma::Yuv422, Chroma::Yuv444].get(format_idc).copied().ok_or(Damaged)
 }
 
-/// The offsets from the left, right, top and bottom count in `steps` across and down.
+/// Checks the coded size, and returns the part that cropping leaves. The offsets are from the left, right, top and
+/// bottom, in units of `steps.0` pixels across and `steps.1` pixels down.
 pub(super) fn visible(
     (width, height): (usize, usize),
     offsets: [usize; 4],
@@ -25,6 +26,7 @@ pub(super) fn visible(
     Region::within(width, height, margins).ok_or(Damaged)
 }
 
+/// Returns the frames per second, or `None` if the figure is implausible.
 pub(super) fn frame_rate(ticks_per_frame: f64, ticks_per_second: u32) -> Option<f64> {
     Some(f64::from(ticks_per_second) / ticks_per_frame).filter(|rate| (0.01..=1000.0).contains(rate))
 }

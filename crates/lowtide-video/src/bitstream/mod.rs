@@ -1,5 +1,11 @@
-//! As much of H.264 and H.265 as it takes to know a decoder's memory before opening it, where decoding can start, and
-//! which pictures each one needs.
+//! Parses the headers of H.264 and H.265 streams. The picture data itself is left to the decoder.
+//!
+//! The headers tell how much memory a decoder will need, where decoding can start, and which pictures each picture
+//! depends on. A stream is a sequence of NAL units, such as parameter sets, slices and supplemental enhancement
+//! information (SEI). The NAL units of one picture form an access unit, which this crate often calls just a unit. In
+//! Annex B form, each NAL unit follows the start code `00 00 01`.
+//!
+//! This file splits and classifies NAL units. [`Parser`] is the entry point for whole access units.
 
 mod bits;
 mod config;
@@ -17,7 +23,7 @@ use crate::Codec;
 
 pub(crate) const START_CODE: [u8; 4] = [0, 0, 0, 1];
 
-/// It breaks its syntax or a limit. Damage is counted, so nobody needs the reason.
+/// The data breaks the syntax or exceeds a limit. It carries no reason, because damage is only counted.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Damaged;
 
@@ -25,29 +31,30 @@ fn require(holds: bool) -> Result<(), Damaged> {
     if holds { Ok(()) } else { Err(Damaged) }
 }
 
-/// What a NAL unit is for.
+/// The purpose of a NAL unit, in terms that both codecs share. The parameter sets are in the order that decoders need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
     VideoSet,
     SequenceSet,
     PictureSet,
     Slice,
-    /// Supplemental information that comes before its picture.
+    /// SEI that comes before the slices of its picture.
     Supplement,
-    /// Supplemental information that comes after it.
+    /// SEI that comes after the slices of its picture.
     Suffix,
     Delimiter,
     EndOfSequence,
     Other,
 }
 
-/// A slice's NAL unit, and that of its picture parameter set.
+/// A slice's NAL unit, together with the picture parameter set that it uses.
 struct Slice<'a> {
     nal: &'a [u8],
     picture_set: &'a [u8],
 }
 
 impl Codec {
+    /// Returns the length of a NAL unit's header.
     pub(crate) fn header_bytes(self) -> usize {
         if self == Self::H264 { 1 } else { 2 }
     }
@@ -60,7 +67,7 @@ impl Codec {
         }
     }
 
-    /// Whether it starts a new access unit if it follows a slice (H.264 clause 7.4.1.2.3, H.265 clause 7.4.2.4.4).
+    /// Whether `nal` starts a new access unit when it follows a slice (H.264 clause 7.4.1.2.3, H.265 clause 7.4.2.4.4).
     pub(crate) fn starts_unit(self, nal: &[u8]) -> bool {
         match self.role(nal) {
             // In both codecs, the first bit of a slice says whether it is its picture's first.
@@ -70,13 +77,13 @@ impl Codec {
         }
     }
 
-    /// Whether it is a slice of an IDR picture, or of any random access point in H.265.
+    /// Whether `nal` is a slice of an IDR picture, or of any random access point in H.265.
     pub(crate) fn is_key_slice(self, nal: &[u8]) -> bool {
         self.role(nal) == Role::Slice && if self == Self::H264 { nal[0] & 0x1f == 5 } else { nal[0] >> 1 >= 16 }
     }
 }
 
-/// The position of the first `00 00 01`.
+/// Returns the position of the first `00 00 01`. After a byte that is not zero, the search can advance by three.
 pub(crate) fn find_start_code(bytes: &[u8]) -> Option<usize> {
     let mut at = 2;
     while let Some(&byte) = bytes.get(at) {
@@ -88,11 +95,11 @@ pub(crate) fn find_start_code(bytes: &[u8]) -> Option<usize> {
     None
 }
 
-/// The NAL unit that `bytes` start with, up to the next start code and without padding.
+/// Returns the NAL unit at the front of `bytes`, up to the next start code and without its trailing zeros.
 pub(crate) fn first_nal(codec: Codec, bytes: &[u8]) -> &[u8] {
     let padded = &bytes[..find_start_code(bytes).unwrap_or(bytes.len())];
     let nal = &padded[..padded.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
-    // Cameras forget to escape their private data, so a start code may stand in the middle of it.
+    // Some cameras do not escape their private SEI data, so what looks like a start code may be part of it.
     if matches!(codec.role(nal), Role::Supplement | Role::Suffix) && sei::Messages::default().read(codec, nal).is_err()
     {
         return &bytes[..sei::unescaped_len(codec, bytes).unwrap_or(0).max(nal.len())];
@@ -100,7 +107,7 @@ pub(crate) fn first_nal(codec: Codec, bytes: &[u8]) -> &[u8] {
     nal
 }
 
-/// The NAL units of Annex B bytes.
+/// Splits bytes in Annex B form into NAL units, without their start codes.
 pub(crate) fn nal_units(codec: Codec, mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     let units = std::iter::from_fn(move || {
         let bytes = &rest[find_start_code(rest)? + 3..];
@@ -111,7 +118,7 @@ pub(crate) fn nal_units(codec: Codec, mut rest: &[u8]) -> impl Iterator<Item = &
     units.filter(|nal| !nal.is_empty())
 }
 
-/// The picture order count with these low bits that is nearest to `previous`.
+/// Returns the picture order count that has these low bits and is nearest to `previous`.
 pub(crate) fn unwrap_order(previous: i64, low_bits: i64, period: i64) -> i64 {
     let ahead = (low_bits - previous).rem_euclid(period);
     previous + if ahead > period / 2 { ahead - period } else { ahead }

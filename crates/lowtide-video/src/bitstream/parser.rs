@@ -1,4 +1,7 @@
-//! Keeps a stream's parameter sets, and makes each access unit ready for a decoder that may have just been opened.
+//! Parses access units, and prepares each one for a decoder that may have only just been opened.
+//!
+//! The parser stores the stream's parameter sets, and sends them again with every key picture and whenever they change.
+//! It also removes the NAL units that decoding does not need, since cameras often get those wrong.
 
 use std::collections::BTreeMap;
 
@@ -8,24 +11,28 @@ use crate::{Codec, Format};
 
 const MAX_SET_BYTES: usize = 4 << 10;
 const FORBIDDEN_BIT: u8 = 0x80;
-/// It goes before a plain I picture. Without it libavcodec guesses which pictures are sound, and withholds the others.
+/// A recovery point SEI unit, which is inserted before a plain I picture. Without it, libavcodec guesses which of the
+/// following pictures are intact and withholds the others.
 const RECOVERY_POINT: [u8; 5] = [6, 6, 1, 0xc4, 0x80];
 
 pub(crate) struct Parser {
     codec: Codec,
-    /// By role and number, which is the order in which a decoder needs them.
+    /// The parameter sets, sorted by role and then by id. That is the order in which a decoder needs them.
     sets: BTreeMap<(Role, usize), Set>,
     has_new_sets: bool,
-    /// An end of sequence has come since the last picture.
+    /// Whether an end-of-sequence unit has arrived since the last picture.
     has_ended: bool,
-    /// It came without a picture. A recovery point is not kept so, since its own picture may have been lost.
+    /// An orientation message that arrived without a picture, and applies to the next one. A recovery point is never
+    /// carried over like this, because its own picture may have been lost.
     early_orientation: Option<DisplayOrientation>,
 }
 
+/// A stored parameter set.
 struct Set {
     nal: Vec<u8>,
-    /// The sequence parameter set that it is or belongs to.
+    /// The id of the sequence parameter set (SPS) that this set is or belongs to.
     sequence: Option<usize>,
+    /// The parsed contents, if this is an SPS.
     contents: Option<Box<(Format, Sequence)>>,
 }
 
@@ -34,50 +41,53 @@ enum Sequence {
     H265(h265::Sequence),
 }
 
-/// A picture, ready for a decoder.
+/// A coded picture that is ready for a decoder.
 pub(crate) struct Coded {
-    /// With the parameter sets that it needs, and nothing that decoding does not.
+    /// The access unit, with any parameter sets that the decoder may lack and without the NAL units that it does not
+    /// need.
     pub bytes: Vec<u8>,
     pub format: Format,
-    /// Decoding can start at it. In H.264, the pictures that follow may still need some that came before.
+    /// Whether decoding can start here. In H.264, later pictures may still depend on pictures before this one.
     pub is_key: bool,
-    /// It does not continue the pictures before it.
+    /// Whether it follows an end of sequence or a splice, and so does not continue the pictures before it.
     pub follows_cut: bool,
     pub headers: Headers,
     pub messages: Messages,
-    /// The number of its sequence parameter set.
+    /// The id of its SPS.
     sequence: Option<usize>,
 }
 
+/// What the slice headers of an access unit say.
 pub(crate) enum Headers {
     /// A frame, a field, or two fields.
     H264(Vec<h264::Picture>),
     H265(h265::Picture),
 }
 
+/// The result of parsing an access unit.
 pub(crate) enum Unit {
     Picture(Box<Coded>),
-    /// A picture whose parameter sets have not come.
+    /// A picture whose parameter sets have not arrived.
     Orphan,
     NoPicture,
 }
 
 impl Coded {
-    /// An H.264 key picture that is neither an IDR picture nor a recovery point.
+    /// Whether it is an H.264 I picture that is neither an IDR picture nor a recovery point.
     pub fn is_plain_intra(&self) -> bool {
         self.is_key
             && self.messages.recovery.is_none()
             && matches!(&self.headers, Headers::H264(fields) if !fields[0].is_idr)
     }
 
-    /// A key picture that needs earlier ones, as the first of a gradual refresh does.
+    /// Whether it is a key picture that refers to earlier pictures, as the first picture of a gradual refresh does.
     pub fn starts_refresh(&self) -> bool {
         self.is_key && matches!(&self.headers, Headers::H264(fields) if !fields[0].lists.is_empty())
     }
 }
 
 impl Headers {
-    /// The addresses of its slices, unless it is made of fields.
+    /// Returns the addresses of the slices, or `None` if the picture is coded as fields.
     pub fn frame_slices(&self) -> Option<&[u32]> {
         match self {
             Self::H264(pictures) => pictures[0].field.is_none().then_some(&pictures[0].slices),
@@ -91,12 +101,13 @@ impl Parser {
         Self { codec, sets: BTreeMap::new(), has_new_sets: false, has_ended: false, early_orientation: None }
     }
 
-    /// The stream's format, if there is just one to choose from.
+    /// Returns the stream's format, if exactly one SPS is stored.
     pub fn only_format(&self) -> Option<Format> {
         let mut formats = self.sets.values().filter_map(|set| Some(set.contents.as_ref()?.0));
         formats.next().filter(|_| formats.next().is_none())
     }
 
+    /// Parses one access unit in Annex B form, and stores the parameter sets in it.
     pub fn parse(&mut self, bytes: &[u8]) -> Result<Unit, Damaged> {
         let (codec, mut messages) =
             (self.codec, Messages { recovery: None, orientation: self.early_orientation.take() });
@@ -104,7 +115,8 @@ impl Parser {
         let (mut has_slice, mut is_damaged, mut follows_bad_sei) = (false, false, false);
         for nal in nal_units(codec, bytes) {
             let (role, is_forbidden) = (codec.role(nal), nal[0] & FORBIDDEN_BIT != 0);
-            // A start code in a malformed SEI unit makes the rest of it look like a unit of any kind.
+            // A start code inside a malformed SEI unit makes the rest of that unit look like a NAL unit of any type. So
+            // an error directly after malformed SEI does not count as damage.
             let may_be_debris = std::mem::take(&mut follows_bad_sei);
             match role {
                 _ if is_forbidden => is_damaged |= role == Role::Slice && !may_be_debris,
@@ -120,8 +132,8 @@ impl Parser {
                 Role::Supplement => {
                     let (had_recovery, start_code) = (messages.recovery.is_some(), find_start_code(nal));
                     follows_bad_sei = messages.read(codec, nal).is_err();
-                    // H.264's decoders act on recovery points, film grain and the encoder's version. H.265's is strict,
-                    // and needs none of it.
+                    // H.264 decoders act on recovery points, film grain and the encoder's version, so they get the SEI.
+                    // The H.265 decoder needs none of it, and runs in a strict mode in which bad SEI is an error.
                     let is_well_formed = !follows_bad_sei && start_code.is_none();
                     if codec == Codec::H264 && (is_well_formed || had_recovery != messages.recovery.is_some()) {
                         append_nal(&mut unit, &nal[..start_code.unwrap_or(nal.len())]);
@@ -140,7 +152,7 @@ impl Parser {
         self.describe(unit, messages, follows_cut)
     }
 
-    /// Reads the slices of a unit, and puts the parameter sets in front if a decoder may lack them.
+    /// Parses the slice headers of an access unit, and prepends the parameter sets if the decoder may lack them.
     fn describe(&mut self, mut bytes: Vec<u8>, mut messages: Messages, follows_cut: bool) -> Result<Unit, Damaged> {
         let mut nals = nal_units(self.codec, &bytes).filter(|nal| self.codec.role(nal) == Role::Slice).peekable();
         let id = self.picture_set_of(nals.peek().ok_or(Damaged)?)?.and_then(|set| set.sequence);
@@ -179,7 +191,7 @@ impl Parser {
         Ok(Unit::Picture(Box::new(Coded { bytes, format, is_key, follows_cut, headers, messages, sequence: id })))
     }
 
-    /// The access unit of the grey frame that stands in for the reference `distance` frames before the newest picture.
+    /// Builds the access unit of a grey frame, which replaces the missing reference `distance` frames before `newest`.
     pub fn stand_in(&self, newest: &Coded, distance: u32) -> Option<Vec<u8>> {
         let set = self.sets.get(&(Role::SequenceSet, newest.sequence?))?;
         let ((_, Sequence::H264(sequence)), Headers::H264(fields)) = (set.contents.as_deref()?, &newest.headers) else {
@@ -199,6 +211,7 @@ impl Parser {
         Ok(Slice { nal, picture_set: &self.picture_set_of(nal)?.ok_or(Damaged)?.nal })
     }
 
+    /// Parses a parameter set and stores it, in place of any earlier set with the same id.
     fn keep(&mut self, role: Role, nal: &[u8]) -> Result<(), Damaged> {
         require(nal.len() <= MAX_SET_BYTES)?;
         let is_h264 = self.codec == Codec::H264;
@@ -222,7 +235,7 @@ impl Parser {
             return Ok(());
         }
         if known.is_some() && role == Role::SequenceSet && !is_h264 {
-            // In H.265 they lapse with the set that they were written for.
+            // In H.265, replacing an SPS invalidates the picture parameter sets that refer to it.
             self.sets.retain(|_, set| set.sequence != sequence);
         }
         self.sets.insert((role, id), Set { nal: nal.to_vec(), sequence, contents: contents.map(Box::new) });
@@ -231,7 +244,7 @@ impl Parser {
     }
 }
 
-/// A picture has a slice at its start, and no two at one place.
+/// Checks that one slice starts at the picture's first block, and that no two slices have the same address.
 fn check_addresses(slices: &[u32]) -> Result<(), Damaged> {
     let mut sorted = slices.to_vec();
     sorted.sort_unstable();

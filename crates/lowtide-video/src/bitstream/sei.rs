@@ -1,7 +1,8 @@
-//! Supplemental enhancement information (annex D of either codec): recovery points and the display orientation.
+//! Reads two messages of the supplemental enhancement information (SEI, annex D of either codec): the recovery point
+//! and the display orientation.
 //!
-//! Cameras put private data here, often malformed, and no picture may be lost to it. h264-reader's reader of these
-//! messages is not used, since it cannot tell where a unit ends whose start codes were never escaped.
+//! Cameras put private data in SEI units. It is often malformed, and that must never cost a picture. h264-reader's SEI
+//! reader is not used, because it cannot find the end of a unit that has unescaped start codes in it.
 
 use super::Damaged;
 use super::bits::{Bits, unescape};
@@ -10,32 +11,34 @@ use crate::{Codec, Orientation};
 const RECOVERY_POINT: usize = 6;
 const DISPLAY_ORIENTATION: usize = 47;
 const TRAILING_BITS: u8 = 0x80;
-/// A longer unit is not read to its end.
+/// Only this much of an SEI unit is parsed.
 const MAX_BYTES: usize = 64 << 10;
-/// The search for the end of a unit without escapes goes no further, so that its cost stays linear.
+/// How far [`unescaped_len`] searches. The limit keeps the cost of splitting a stream linear in its length.
 pub(crate) const MAX_UNESCAPED_BYTES: usize = 8 << 10;
 const MAX_UNESCAPED_MESSAGES: usize = 16;
 
+/// The SEI messages of one access unit that lowtide acts on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Messages {
-    /// Only H.264's is read.
+    /// The recovery point. It is read only in H.264 streams.
     pub recovery: Option<RecoveryPoint>,
     pub orientation: Option<DisplayOrientation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct RecoveryPoint {
-    /// If decoding starts here, pictures are right from so many frame numbers on.
+    /// If decoding starts here, the pictures are correct once the frame number has advanced by this much.
     pub frame_numbers: u32,
-    /// Two streams were joined here, so the pictures before it are not those that the encoder had.
+    /// The `broken_link_flag`. Two streams were joined here, so the earlier pictures are not those that the encoder
+    /// used.
     pub is_splice: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct DisplayOrientation {
-    /// `None` for a slant.
+    /// It is `None` if the rotation is not a multiple of 90 degrees.
     pub orientation: Option<Orientation>,
-    /// It holds for later pictures too, until the next IDR picture or such message.
+    /// Whether it also applies to later pictures, until the next IDR picture or orientation message.
     pub persists: bool,
 }
 
@@ -44,7 +47,7 @@ impl DisplayOrientation {
 }
 
 impl Messages {
-    /// Takes in what a NAL unit says. If it is malformed, that is what its messages say up to the fault.
+    /// Adds the messages of an SEI unit. If the unit is malformed, the messages before the fault are still added.
     pub fn read(&mut self, codec: Codec, nal: &[u8]) -> Result<(), Damaged> {
         let mut rest = &unescape(&nal[codec.header_bytes()..], MAX_BYTES)[..];
         while rest != [TRAILING_BITS] {
@@ -60,8 +63,10 @@ impl Messages {
     }
 }
 
-/// The length of the unit that `bytes` start with, if its messages' sizes lead exactly to its trailing bits when escapes
-/// are not allowed for. Start codes within that length are then part of its data.
+/// Finds the length of an SEI unit that was written without emulation prevention bytes.
+///
+/// It follows the messages' sizes from the front of `bytes`, and succeeds if they lead exactly to the trailing bits.
+/// Any start codes within that length are then part of the unit's data.
 pub(super) fn unescaped_len(codec: Codec, bytes: &[u8]) -> Option<usize> {
     let searched = &bytes[..bytes.len().min(MAX_UNESCAPED_BYTES)];
     let mut rest = &searched[codec.header_bytes()..];
@@ -75,8 +80,9 @@ pub(super) fn unescaped_len(codec: Codec, bytes: &[u8]) -> Option<usize> {
     None
 }
 
+/// Splits off one message, and returns its type and payload.
 fn next_message<'a>(bytes: &mut &'a [u8]) -> Option<(usize, &'a [u8])> {
-    // Each of the two numbers is a sum of bytes, of which all but the last are 255.
+    // The type and the size are each coded as a sum of bytes, of which all but the last are 255.
     let mut number = || {
         let full = bytes.iter().position(|&byte| byte != u8::MAX)?;
         Some(255 * full + usize::from(bytes.split_off(..=full)?[full]))

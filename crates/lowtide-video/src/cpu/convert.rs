@@ -1,11 +1,20 @@
-//! Carries out a [`Conversion`], a row at a time, so that no whole picture is held between the decoder and the ring.
+//! Converts a decoded YCbCr picture to a frame, as a [`Conversion`] describes.
+//!
+//! The work is done one row at a time, so that no whole picture is held between the decoder and the ring:
+//!
+//! ```text
+//! Y, Cb, Cr planes --upsample chroma--> i32 samples --matrix--> RGB row --scale--> mirror, rotate --> frame
+//! ```
+//!
+//! The scaler asks for source rows as it needs them. The colour matrix is applied in fixed point.
 
 use super::scale::Scaler;
 use crate::{Chroma, Conversion, Format, Orientation, Pixels, Region};
 
-/// Bits after the point in the colour matrix.
+/// The number of fractional bits in the colour matrix's coefficients.
 const PRECISION: u32 = 20;
 
+/// One plane of a decoded picture. Its rows are `stride` bytes apart.
 pub(super) struct Plane<'a> {
     pub bytes: &'a [u8],
     pub stride: usize,
@@ -15,25 +24,27 @@ pub(super) struct Converter {
     pub conversion: Conversion,
     colours: Colours,
     scaler: Option<Scaler>,
-    /// A row of the frame, before it is turned.
+    /// One row of the frame, before rotation. It is used only if the frame is rotated.
     row: Vec<u8>,
 }
 
-/// Makes rows of RGB or BGR from a picture's region.
+/// Converts one row of the picture's region at a time to RGB or BGR.
 struct Colours {
     region: Region,
     chroma: Chroma,
+    /// Whether each sample takes two bytes.
     is_wide: bool,
     is_bgr: bool,
-    /// The samples of black and of no colour.
+    /// The luma value of black, and the chroma value of grey.
     zeros: [i32; 2],
-    /// Of luma; of Cr in red; of Cb and Cr in green; of Cb in blue.
+    /// The matrix's coefficients, in this order: luma, Cr in red, Cb in green, Cr in green, and Cb in blue.
     gains: [i32; 5],
-    /// Y, Cb and Cr for each pixel of a row.
+    /// The Y, Cb and Cr values of each pixel in the current row.
     samples: [Vec<i32>; 3],
 }
 
 impl Converter {
+    /// Returns the heap memory that a converter for `conversion` holds.
     pub fn bytes(conversion: &Conversion) -> usize {
         let scaler = if is_scaled(conversion) { Scaler::bytes(conversion) } else { 0 };
         3 * size_of::<i32>() * conversion.region.width + 3 * conversion.width + scaler
@@ -80,6 +91,7 @@ fn is_scaled(conversion: &Conversion) -> bool {
     (conversion.width, conversion.height) != (conversion.region.width, conversion.region.height)
 }
 
+/// Writes NV12, which is the luma plane followed by rows of alternating Cb and Cr samples.
 fn interleave([luma, blue, red]: &[Plane; 3], width: usize, height: usize, frame: &mut [u8]) {
     let mut rows = frame.chunks_exact_mut(width);
     for (source, row) in luma.bytes.chunks(luma.stride).zip(rows.by_ref().take(height)) {
@@ -121,12 +133,13 @@ impl Colours {
     fn row(&mut self, planes: &[Plane; 3], y: usize, row: &mut [u8]) {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
-            // SAFETY: the processor has AVX2.
+            // SAFETY: the function requires only AVX2, which was detected on the line above.
             return unsafe { self.row_with_avx2(planes, y, row) };
         }
         self.plain_row(planes, y, row);
     }
 
+    /// The same code as `plain_row`, which is inlined here so that the compiler vectorises it with AVX2.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
     fn row_with_avx2(&mut self, planes: &[Plane; 3], y: usize, row: &mut [u8]) {
@@ -156,7 +169,8 @@ impl Colours {
         for (pixel, (luma, (first, last))) in
             row.as_chunks_mut().0.iter_mut().zip(luma.iter().zip(first.iter().zip(last)))
         {
-            // Samples are within their bit depth, so nothing wraps. Saying so lets checked builds vectorise too.
+            // Samples are within their bit depth, so nothing overflows. Wrapping arithmetic lets builds with overflow
+            // checks vectorise this loop too.
             let luma = luma.wrapping_sub(black).wrapping_mul(luma_gain).wrapping_add(1 << (PRECISION - 1));
             let (first, last) = (first.wrapping_sub(grey), last.wrapping_sub(grey));
             let byte = |colour: i32| (luma.wrapping_add(colour) >> PRECISION).clamp(0, 255) as u8;
@@ -166,7 +180,8 @@ impl Colours {
     }
 }
 
-/// Gives each pixel from `left` on its sample, of which there is one for every `across` pixels.
+/// Fills `samples` with the value of each pixel from column `left` on. The source has one value for every `across`
+/// pixels, which is 1 or 2.
 #[inline(always)]
 fn spread<T: Copy>(source: &[T], left: usize, across: usize, samples: &mut [i32], widen: impl Fn(T) -> i32) {
     if across == 1 {

@@ -1,4 +1,7 @@
-//! One libavcodec decoder, on its feed's thread alone. Threads of its own would each hold a further picture.
+//! Implements [`Decoder`] with libavcodec.
+//!
+//! The decoder runs on its feed's thread alone, because each thread of its own would hold one more picture. A picture's
+//! ticket travels through libavcodec as its presentation timestamp.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 
@@ -15,14 +18,14 @@ const NEEDS_INPUT: c_int = -libc::EAGAIN;
 const OUT_OF_MEMORY: c_int = -libc::ENOMEM;
 const END: c_int = -i32::from_le_bytes(*b"EOF ");
 
-/// The most that libavcodec's heap holds for a stream. It cannot be asked, so this follows its data structures, and a
-/// test compares the sum with what the system counts.
+/// Returns an upper bound on the heap memory that libavcodec holds for a stream. The library cannot be asked, so this
+/// sum follows its data structures, and a test compares it with what the system counts.
 pub(super) fn bytes(format: &Format) -> usize {
     let pixels = (format.coded_width.next_multiple_of(64) + 64) * (format.coded_height.next_multiple_of(64) + 2);
     let (across, down) = format.chroma.subsampling();
     let chroma = if format.chroma == Chroma::Gray { pixels / 2 } else { 2 * pixels / (across * down) };
     let samples = (pixels + chroma) * usize::from(format.bit_depth).div_ceil(8);
-    // Beside the references, there are the picture that is being decoded and the one that is being converted.
+    // Besides the references, there is one picture that is being decoded and one that is being converted.
     let (pictures, motion, tables, context) = match format.codec {
         Codec::H264 => (format.reference_frames + format.reordered_frames + 2, pixels * 5 / 8, pixels / 2, 1 << 20),
         Codec::H265 => (format.reference_frames + 2, pixels * 7 / 8, pixels, 3 << 19),
@@ -30,6 +33,7 @@ pub(super) fn bytes(format: &Format) -> usize {
     pictures * (samples + motion) + tables + context
 }
 
+/// An open decoder. It owns its context, packet and frame, which are not null once `open` has succeeded.
 pub(super) struct Libavcodec {
     library: &'static Library,
     context: *mut c_void,
@@ -37,17 +41,19 @@ pub(super) struct Libavcodec {
     frame: *mut Frame,
     format: Format,
     converter: Converter,
+    /// It is `None` if the library's version is newer than lowtide knows.
     newest: Option<Box<NewestPicture>>,
-    /// That of the last unit, if it was damaged.
+    /// The ticket of the most recent access unit, if that unit was damaged.
     damaged_ticket: Option<i64>,
 }
 
 impl Libavcodec {
     pub fn open(library: &'static Library, setup: &DecoderSetup) -> Result<Self> {
         let DecoderSetup { format, conversion, is_live } = setup;
-        // libavcodec has a global lock for this.
+        // libavcodec takes a global lock while it opens a decoder, and a forked child must not inherit that lock held.
         let _inside = fork::enter();
-        // SAFETY: the name is a C string, and the rest have no preconditions.
+        // SAFETY: the decoder's name is a C string literal, and `codec` is checked for null before it is used. The
+        // allocation functions have no preconditions.
         let (codec, mut this) = unsafe {
             let codec = (library.avcodec_find_decoder_by_name)([c"h264", c"hevc"][format.codec as usize].as_ptr());
             ensure!(
@@ -76,44 +82,49 @@ impl Libavcodec {
             check(OUT_OF_MEMORY)?;
         }
         this.set(c"threads", "1")?;
-        // Its messages would go to the host program's standard error. Damage is counted instead.
+        // Silence the decoder's log, which would go to the host program's standard error. Damage is counted instead.
         this.set(c"log_level_offset", "128")?;
         this.set(c"max_pixels", &((format.coded_width + 64) * format.coded_height).to_string())?;
-        // Without this, it crops less from the left than the stream says, to keep its rows aligned.
+        // Without this flag, libavcodec crops less from the left than the stream says, to keep its rows aligned.
         this.set(c"flags", "+unaligned")?;
         match format.codec {
-            // It reports damage no other way. H.264's decoder marks the picture, and would refuse sound streams.
+            // The H.265 decoder reports damage only in this mode. The H.264 decoder flags damaged pictures anyway, and
+            // in this mode it would refuse some intact streams.
             Codec::H265 => this.set(c"err_detect", "+explode")?,
-            // Otherwise it guesses how far pictures are out of order, and loses one each time it guessed too low.
+            // Without strict compliance, the decoder guesses how far pictures are reordered, and loses a picture each
+            // time that its guess proves too low.
             Codec::H264 if !is_live && format.reordered_frames > 0 => this.set(c"strict", "1")?,
             Codec::H264 => {}
         }
         if library.is_known_version {
-            // SAFETY: the context has one thread and is not open, and the two are dropped together.
+            // SAFETY: the version is known, and the context was set to one thread above and is not open yet. `this`
+            // owns both, and its `drop` frees the context before the watcher.
             this.newest = Some(unsafe { NewestPicture::watch(library, this.context, format) }?);
         }
-        // SAFETY: the context was made for this codec.
+        // SAFETY: the context is not null, and was allocated for this codec above.
         check(unsafe { (library.avcodec_open2)(this.context, codec, std::ptr::null_mut()) })?;
         Ok(this)
     }
 
     fn set(&self, name: &CStr, value: &str) -> Result<()> {
         let value = CString::new(value).unwrap_or_default();
-        // SAFETY: a codec context has options, and both are C strings.
+        // SAFETY: `open` checked that the context is not null, and a codec context is an object with options. The name
+        // and the value are C strings that outlive the call.
         let code = unsafe { (self.library.av_opt_set)(self.context, name.as_ptr(), value.as_ptr(), 0) };
         ensure!(code >= 0, Feed, "this libavcodec lacks the option {name:?}. Install FFmpeg 4 to 8");
         Ok(())
     }
 
+    /// Passes every picture that the decoder has ready to `sink`.
     fn receive(&mut self, sink: &mut Sink) -> Result<()> {
         loop {
-            // SAFETY: the context is open, and the frame is the library's.
+            // SAFETY: `open` opened the context and allocated the frame, and both live until `self` is dropped.
             match unsafe { (self.library.avcodec_receive_frame)(self.context, self.frame) } {
                 NEEDS_INPUT | END => return Ok(()),
                 code => check(code)?,
             }
             let taken = sink(&mut Received(self));
-            // SAFETY: as above, and nothing borrows its planes any more.
+            // SAFETY: the frame is still allocated. The sink has returned, so nothing borrows its planes.
             unsafe { (self.library.av_frame_unref)(self.frame) };
             taken?;
         }
@@ -131,12 +142,13 @@ fn check(code: c_int) -> Result<()> {
 impl Decoder for Libavcodec {
     fn decode(&mut self, unit: &[u8], ticket: i64, sink: &mut Sink) -> Result<()> {
         let size = unit.len().try_into().map_err(|_| error!(Feed, "a picture is too large"))?;
-        // SAFETY: the packet is the library's. It has no buffer of its own, so the call makes a padded copy of the data.
+        // SAFETY: `open` allocated the packet, and `Library::load` checked its layout. `unit` outlives the call. The
+        // packet has no reference-counted buffer, so libavcodec makes its own padded copy of the data.
         let sent = check(unsafe {
             ((*self.packet).data, (*self.packet).size, (*self.packet).time) = (unit.as_ptr(), size, ticket);
             (self.library.avcodec_send_packet)(self.context, self.packet)
         });
-        // The decoder was empty, so that call has decoded the unit.
+        // No output was pending, so sending the packet has also decoded it.
         let is_damaged = self.newest.as_ref().is_some_and(|newest| newest.take_damage());
         self.damaged_ticket = is_damaged.then_some(ticket);
         sent.and_then(|()| self.receive(sink))
@@ -147,12 +159,13 @@ impl Decoder for Libavcodec {
     }
 
     fn drain(&mut self, sink: &mut Sink) -> Result<()> {
-        // After an error a picture may be waiting, and the end is not accepted until it has been taken.
+        // After an error a picture may still be pending, and the decoder refuses the end of the stream until it is
+        // taken.
         let waiting = self.receive(sink);
-        // SAFETY: the context is open, and no packet means the end.
+        // SAFETY: `open` opened the context. A null packet is how the API signals the end of the stream.
         let ended = check(unsafe { (self.library.avcodec_send_packet)(self.context, std::ptr::null()) });
         let drained = waiting.and(ended).and_then(|()| self.receive(sink));
-        // SAFETY: the context is open.
+        // SAFETY: `open` opened the context, and no picture is borrowed from it.
         unsafe { (self.library.avcodec_flush_buffers)(self.context) };
         drained
     }
@@ -160,7 +173,7 @@ impl Decoder for Libavcodec {
 
 impl Drop for Libavcodec {
     fn drop(&mut self) {
-        // SAFETY: each is the library's or null, and is freed only here.
+        // SAFETY: each pointer is null or came from the matching allocation function in `open`, and only this frees it.
         unsafe {
             (self.library.avcodec_free_context)(&mut self.context);
             (self.library.av_packet_free)(&mut self.packet);
@@ -171,19 +184,21 @@ impl Drop for Libavcodec {
     }
 }
 
-/// The decoder, while its frame holds a picture.
+/// A decoder whose frame currently holds a decoded picture.
 struct Received<'a>(&'a mut Libavcodec);
 
 impl Received<'_> {
     fn frame(&self) -> &Frame {
-        // SAFETY: the frame is allocated, and the library does not touch it while the decoder is borrowed.
+        // SAFETY: `open` allocated the frame. `self` borrows the decoder exclusively, so libavcodec cannot change the
+        // frame while this reference lives.
         unsafe { &*self.0.frame }
     }
 
-    /// Whether the library read the stream as lowtide did, which is what makes its planes safe to read.
+    /// Whether the picture has the size and pixel format that lowtide read from the parameter sets. Its planes are safe
+    /// to read only if it does.
     fn is_as_expected(&self) -> bool {
         let (frame, Format { visible, chroma, bit_depth, .. }) = (self.frame(), self.0.format);
-        // SAFETY: it gives a static C string, or null for a format that it does not know.
+        // SAFETY: the function accepts any integer. It returns a static C string, or null for an unknown format.
         let name =
             unsafe { (self.0.library.av_get_pix_fmt_name)(frame.format).as_ref().map(|name| CStr::from_ptr(name)) };
         let name = name.and_then(|name| name.to_str().ok()).unwrap_or_default();
@@ -209,7 +224,7 @@ impl Picture for Received<'_> {
     fn is_damaged(&mut self) -> Result<bool> {
         const CORRUPT: c_int = 1;
         let offsets = self.0.library.offsets;
-        // SAFETY: these are the offsets of two `int` fields in this version.
+        // SAFETY: the frame is allocated, and `Offsets::of` gives the positions of two `int` fields in this version.
         let field = |offset| unsafe { self.0.frame.byte_add(offset).cast::<c_int>().read() };
         let is_flagged = field(offsets.flags) & CORRUPT != 0 || field(offsets.decode_error_flags) != 0;
         Ok(is_flagged || self.0.damaged_ticket == Some(self.ticket()) || !self.is_as_expected())
@@ -229,7 +244,8 @@ impl Picture for Received<'_> {
             let (stride, row) =
                 (frame.strides[index] as usize, visible.width / across * usize::from(bit_depth).div_ceil(8));
             let len = (visible.height / down - 1) * stride + row;
-            // SAFETY: the picture has this size and layout, and lives until the sink returns.
+            // SAFETY: `is_as_expected` checked the picture's size, pixel format and strides, so the plane has `len`
+            // bytes. `receive` releases the picture only after the sink has returned.
             Plane { bytes: unsafe { std::slice::from_raw_parts(frame.planes[index], len) }, stride }
         });
         self.0.converter.convert(&planes, HostFrame::bytes_of(slot)?);

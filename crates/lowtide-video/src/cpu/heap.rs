@@ -1,16 +1,19 @@
-//! Returns a closed decoder's heap to the system.
+//! Returns to the system the heap memory that a thread other than the main one has freed.
 //!
-//! glibc gives a feed's thread an arena of its own. `malloc_trim` releases the free chunks inside such an arena, but
-//! not its top, which only `free` trims, and only above a threshold that rises to 64 MiB once large blocks have been
-//! freed. A decoder's pictures merge into that top, and would stay. So the top is first cut into blocks, of which the
-//! last is kept while the others are freed. That turns it into an ordinary free chunk, and changes no setting.
+//! glibc gives such a thread a malloc arena of its own. `malloc_trim` releases the free chunks inside that arena, but
+//! not its top chunk. Only `free` trims the top, and only above a threshold that rises to 64 MiB once large blocks have
+//! been freed. Large buffers, such as a video decoder's pictures, merge into the top when they are freed and would stay
+//! resident.
+//!
+//! So the top is first allocated as many small blocks. The last block is kept while the others are freed, which turns
+//! them into an ordinary free chunk that `malloc_trim` releases. No setting of the allocator changes.
 
 use lowtide_os::trim_heap;
 
-/// It is below the least size at which `malloc` maps a block apart. Only each block's header is touched.
+/// This is below the smallest size that `malloc` serves with a mapping of its own. Only each block's header is touched.
 const BLOCK_BYTES: usize = 120 << 10;
 
-/// Called on the thread that has just freed up to `freed_bytes`.
+/// Releases the calling thread's free heap memory. Call it on the thread that has just freed up to `freed_bytes`.
 pub(super) fn give_back(freed_bytes: usize) {
     let count = freed_bytes.div_ceil(BLOCK_BYTES);
     let mut blocks: Vec<Vec<u8>> = Vec::with_capacity(count);
@@ -40,15 +43,16 @@ mod tests {
 
     fn is_resident(address: usize) -> bool {
         let (page, mut state) = (std::ptr::without_provenance_mut(address / page_size() * page_size()), 0u8);
-        // SAFETY: the call writes one byte for the one page, and fails if that is not mapped.
+        // SAFETY: the range is one page, so `mincore` writes one byte, to `state`. It fails if the page is not mapped.
         unsafe { libc::mincore(page, 1, &mut state) == 0 && state & 1 == 1 }
     }
 
-    /// Whether a real decoder's pictures end up at the top depends on the order of its small allocations.
+    /// A real decoder's pictures reach the top only for some orders of its small allocations, so the test imitates one.
     #[test]
     fn the_top_of_a_thread_s_arena_is_released() {
         let on_its_own_arena = || {
-            // From then on, glibc takes blocks of a picture's size from its heaps, and trims those only above 60 MiB.
+            // After this block is freed, glibc serves picture-sized blocks from its heaps, and trims those only above
+            // 60 MiB.
             drop(black_box(Vec::<u8>::with_capacity(30 * MIB)));
             let pictures = [(); 40].map(|()| black_box(vec![1u8; MIB]));
             let middles = pictures.each_ref().map(|picture| picture.as_ptr().addr() + MIB / 2);

@@ -1,6 +1,8 @@
-//! libavcodec, found at run time. Everything goes through functions and named options, but for the few fields of a
-//! packet and a frame that are declared here, whose places are checked when the library is loaded, and
-//! the callback that [`super::newest`] sets.
+//! Finds and loads libavcodec at run time, so that one binary works with and without FFmpeg.
+//!
+//! FFmpeg's structures change between versions, so nearly everything goes through functions and named options. The
+//! exceptions are the few fields of a packet and a frame that are declared here, whose positions are checked when the
+//! library is loaded, and the callback that [`super::newest`] installs.
 
 use std::ffi::{OsStr, c_char, c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
@@ -11,14 +13,14 @@ use lowtide_error::{Result, bail, error};
 
 use crate::lock;
 
-/// Those of FFmpeg 4 to 8.
+/// The major versions of libavcodec in FFmpeg 4 to 8.
 const VERSIONS: std::ops::RangeInclusive<u32> = 58..=62;
 const VARIABLE: &str = "LOWTIDE_LIBAVCODEC";
 const REMEDY: &str = "Install FFmpeg 4 to 8 (apt install ffmpeg) or, for Python, lowtide[video]; or set \
                       LOWTIDE_LIBAVCODEC to the library or its folder";
 const NO_TIME: i64 = i64::MIN;
 
-/// The start of `AVPacket`.
+/// The first fields of `AVPacket`, which are the same in every supported version.
 #[repr(C)]
 pub(super) struct Packet {
     buffer: *mut c_void,
@@ -28,7 +30,7 @@ pub(super) struct Packet {
     pub size: c_int,
 }
 
-/// The start of `AVFrame`.
+/// The first fields of `AVFrame`, which are the same in every supported version.
 #[repr(C)]
 pub(super) struct Frame {
     pub planes: [*const u8; 8],
@@ -42,7 +44,7 @@ pub(super) struct Frame {
     pub time: i64,
 }
 
-/// Offsets in `AVFrame`, which differ between versions.
+/// The byte offsets of the `AVFrame` fields whose positions differ between versions.
 #[derive(Clone, Copy)]
 pub(super) struct Offsets {
     pub flags: usize,
@@ -62,6 +64,7 @@ impl Offsets {
     }
 }
 
+/// Declares `Library` with one function pointer for each signature, and the code that looks them all up.
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
         pub(super) struct Library {
@@ -71,9 +74,10 @@ macro_rules! functions {
         }
 
         impl Library {
-            /// Those of libavutil are found through libavcodec, which depends on it.
+            /// Looks up every function. Those of libavutil are found through libavcodec, which depends on it.
             fn bind(library: &libloading::Library) -> Result<Self, libloading::Error> {
-                // SAFETY: these are the functions' signatures in every version that is accepted.
+                // SAFETY: the signatures below match FFmpeg's headers in every accepted version. The library is never
+                // unloaded, so the pointers stay valid.
                 Ok(unsafe {
                     Self {
                         $($name: *library.get(stringify!($name).as_bytes())?,)+
@@ -107,6 +111,7 @@ functions! {
 }
 
 impl Library {
+    /// Loads the library that `LOWTIDE_LIBAVCODEC` names, or else one in `folders`, or else the system's newest.
     pub fn find(folders: &[PathBuf]) -> Result<&'static Self> {
         if let Some(named) = std::env::var_os(VARIABLE).filter(|named| !named.is_empty()).map(PathBuf::from) {
             let path = in_folder(&named).unwrap_or(named);
@@ -124,7 +129,8 @@ impl Library {
         bail!(Feed, "decoding on the CPU needs FFmpeg's libavcodec, which was not found{cause}. {REMEDY}")
     }
 
-    /// It stays loaded, since some of the libraries that it brings along cannot be unloaded safely.
+    /// Loads the library at `path` once. It is never unloaded, because some of its dependencies cannot be unloaded
+    /// safely.
     fn load(path: &Path) -> Result<&'static Self, String> {
         static LOADED: Mutex<Vec<(PathBuf, &Library)>> = Mutex::new(Vec::new());
         let mut loaded = lock(&LOADED);
@@ -133,7 +139,7 @@ impl Library {
         }
         let mut library =
             Self::bind(&*open_with_neighbours(path, &mut Vec::new())?).map_err(|cause| cause.to_string())?;
-        // SAFETY: it has no preconditions.
+        // SAFETY: `avcodec_version` takes no arguments and only returns a constant.
         let version = unsafe { (library.avcodec_version)() } >> 16;
         (library.offsets, library.is_known_version) = (Offsets::of(version), VERSIONS.contains(&version));
         if version < *VERSIONS.start() || !library.has_known_layout() {
@@ -144,10 +150,11 @@ impl Library {
         Ok(library)
     }
 
-    /// Whether the defaults of a new packet and frame stand where they are expected. A later version may pass too.
+    /// Checks the declared layouts by looking for the default values in a new packet and frame. A version that is newer
+    /// than lowtide knows may pass too.
     fn has_known_layout(&self) -> bool {
-        // SAFETY: both are allocated by the library, checked, read within the size that they have in every version, and
-        // freed by it.
+        // SAFETY: the library allocates and frees both structures. They are checked for null before they are read, and
+        // every offset is within the size that they have in any version.
         unsafe {
             let (mut packet, mut frame) = ((self.av_packet_alloc)(), (self.av_frame_alloc)());
             let is_known = packet.as_ref().is_some_and(|packet| [packet.time, packet.decode_time] == [NO_TIME; 2])
@@ -160,17 +167,20 @@ impl Library {
     }
 }
 
-/// The libraries of older wheels do not say that what they need lies beside them. So whichever the loader misses is
-/// loaded first.
+/// Opens a shared library whose dependencies may lie in the same folder.
+///
+/// The libraries in older wheels have no run path that says so. Whichever dependency the loader reports as missing is
+/// therefore loaded first, and then the library is tried again.
 fn open_with_neighbours(path: &Path, tried: &mut Vec<PathBuf>) -> Result<ManuallyDrop<libloading::Library>, String> {
     loop {
-        // SAFETY: loading FFmpeg and its dependencies runs no code with preconditions.
+        // SAFETY: loading runs the initialisers of FFmpeg and its dependencies, which have no preconditions.
+        // `ManuallyDrop` ensures that their finalisers are not run by unloading.
         let cause = match unsafe { libloading::Library::new(path) } {
             Ok(library) => return Ok(ManuallyDrop::new(library)),
             Err(cause) => cause.to_string(),
         };
         let missing = path.with_file_name(cause.split(':').next().unwrap_or_default());
-        // A bare name has no folder, and must not be looked for in the current one.
+        // A bare file name has no folder, and its dependencies must not be loaded from the working directory.
         if path.parent() == Some(Path::new("")) || missing == path || tried.contains(&missing) || !missing.is_file() {
             return Err(cause);
         }
@@ -179,7 +189,7 @@ fn open_with_neighbours(path: &Path, tried: &mut Vec<PathBuf>) -> Result<Manuall
     }
 }
 
-/// Wheels put a hash in the name, as in `libavcodec-1a2b3c4d.so.61.19.100`.
+/// Finds libavcodec in a folder. Wheels put a hash in its name, as in `libavcodec-1a2b3c4d.so.61.19.100`.
 fn in_folder(folder: &Path) -> Option<PathBuf> {
     let is_libavcodec =
         |name: &OsStr| name.to_str().is_some_and(|name| name.starts_with("libavcodec") && name.contains(".so"));

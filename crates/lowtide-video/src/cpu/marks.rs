@@ -1,11 +1,13 @@
 //! Finds the parts of an H.265 picture that were never decoded.
 //!
-//! A slice does not say where it ends, so only decoding can tell that one is missing, and libavcodec does not check.
-//! Each coding tree block therefore gets a mark of pseudo-random samples before decoding, which overwrites it.
+//! A slice header does not say where the slice ends, so only decoding can show that a slice is missing, and libavcodec
+//! does not check. So before decoding, a pattern of pseudo-random samples (the mark) is written into the top left
+//! corner of each coding tree block. Decoding overwrites it, and a mark that remains shows a block that was left out.
 
 use crate::Format;
 
-/// The least that a block at the picture's edge holds is 8 by 8. Deblocking a neighbour does not reach its top left.
+/// The mark is 8 by 4 samples. It fits a block at the picture's edge, which has at least 8 by 8, and it lies beyond the
+/// reach of the deblocking of the blocks that follow.
 const MARK_WIDTH: usize = 8;
 const MARK: [[u8; MARK_WIDTH]; 4] = [
     [201, 38, 150, 229, 77, 19, 183, 112],
@@ -13,10 +15,11 @@ const MARK: [[u8; MARK_WIDTH]; 4] = [
     [143, 23, 210, 104, 33, 158, 217, 62],
     [30, 176, 49, 194, 231, 84, 21, 205],
 ];
-/// The sample adaptive offsets of an earlier picture may still be applied to a block that was not decoded.
+/// A mark may change by this much, because an earlier picture's sample adaptive offsets (SAO) can still be applied to a
+/// block that was not decoded.
 const TOLERANCE: u8 = 8;
 
-/// The luma of a coded picture.
+/// The luma plane of a picture, at its coded size.
 pub(super) struct Luma<'a> {
     pub bytes: &'a mut [u8],
     pub stride: usize,
@@ -24,6 +27,7 @@ pub(super) struct Luma<'a> {
 }
 
 impl Luma<'_> {
+    /// Writes the mark into every block.
     pub fn mark(&mut self) {
         let (len, shift) = (self.sample_bytes(), self.format.bit_depth - 8);
         for corner in self.corners() {
@@ -33,6 +37,7 @@ impl Luma<'_> {
         }
     }
 
+    /// Whether any block still has its mark.
     pub fn has_mark(&self) -> bool {
         let sample = |at: usize| match self.sample_bytes() {
             1 => self.bytes[at],
@@ -45,7 +50,7 @@ impl Luma<'_> {
         usize::from(self.format.bit_depth).div_ceil(8)
     }
 
-    /// The offset of each block.
+    /// Returns the byte offset of each block's top left sample.
     fn corners(&self) -> impl Iterator<Item = usize> + use<> {
         let (Format { coded_width, coded_height, block_side, .. }, stride) = (*self.format, self.stride);
         let len = self.sample_bytes();
@@ -53,7 +58,7 @@ impl Luma<'_> {
         (0..coded_height).step_by(block_side).flat_map(row)
     }
 
-    /// The offset and value of each sample of a mark.
+    /// Returns the byte offset and the value of each sample of the mark at `corner`.
     fn samples(&self, corner: usize) -> impl Iterator<Item = (usize, u8)> + use<> {
         let (stride, len) = (self.stride, self.sample_bytes());
         let place = move |index| corner + index / MARK_WIDTH * stride + index % MARK_WIDTH * len;

@@ -1,4 +1,7 @@
-//! Feeds on the processor: libavcodec decodes, and lowtide converts straight into the ring.
+//! Decodes on the CPU: libavcodec decodes each picture, and lowtide converts it straight into the ring.
+//!
+//! [`library`] loads libavcodec and [`decoder`] drives it. [`newest`] and [`marks`] detect damage that it does not
+//! report in time. [`convert`] and [`scale`] make the frame.
 
 mod convert;
 mod decoder;
@@ -19,6 +22,7 @@ use lowtide_os::{Mapping, page_size};
 use self::library::Library;
 use crate::{Decoder, DecoderSetup, FrameMemory, Hardware};
 
+/// The [`Hardware`] that decodes with libavcodec and keeps frames in host memory.
 pub struct Cpu {
     library: &'static Library,
 }
@@ -62,6 +66,7 @@ impl Hardware for Cpu {
     }
 }
 
+/// A frame or batch in a mapping of its own, so that dropping it returns its pages to the system.
 struct HostFrame(Mapping);
 
 impl HostFrame {

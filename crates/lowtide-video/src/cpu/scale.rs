@@ -1,20 +1,26 @@
-//! Scales rows of three-byte pixels with a triangle filter that widens when shrinking.
+//! Resizes an image of three-byte pixels with a triangle filter that widens when shrinking, as Pillow's bilinear filter
+//! does.
+//!
+//! The filter is separable. For each output row, the vertical pass adds the weighted source rows into one row of `f32`,
+//! and the horizontal pass then filters that row. Only as many source rows are held as the vertical filter has taps.
 
 use crate::Conversion;
 
 pub(super) struct Scaler {
     down: Filter,
     across: Filter,
-    /// The last source rows, each at its number modulo the filter's taps.
+    /// A circular buffer of the latest source rows. Row `y` is at index `y % down.taps`.
     rows: Vec<u8>,
+    /// The number of the first source row that has not been produced yet.
     rows_made: usize,
-    /// One row, scaled down but not yet across, and a spare element so that each pixel can be read as four.
+    /// The result of the vertical pass. It has one spare element, so that every pixel can be read as a vector of four.
     sums: Vec<f32>,
 }
 
+/// The filter's weights along one axis.
 struct Filter {
     taps: usize,
-    /// For each output, its first source and `taps` weights.
+    /// For each output position, the first source position that it reads. Its `taps` weights are in `weights`.
     firsts: Vec<usize>,
     weights: Vec<f32>,
 }
@@ -45,6 +51,7 @@ impl Filter {
 }
 
 impl Scaler {
+    /// Returns the heap memory that a scaler for this conversion holds.
     pub fn bytes(&Conversion { region, width, height, .. }: &Conversion) -> usize {
         let (down, across) = (Filter::taps(region.height, height), Filter::taps(region.width, width));
         3 * region.width * (down + 4) + height * (8 + 4 * down) + width * (8 + 4 * across)
@@ -61,7 +68,8 @@ impl Scaler {
         }
     }
 
-    /// Writes row `y`. A picture's rows are asked for in order, and each of its source rows is made once.
+    /// Writes output row `y`, calling `source` for each source row that it newly needs. A picture's rows must be
+    /// requested in order, starting from 0.
     pub fn row(&mut self, y: usize, source: &mut dyn FnMut(usize, &mut [u8]), row: &mut [u8]) {
         let ((first, weights), len) = (self.down.of(y), self.sums.len() - 1);
         for at in if y == 0 { first } else { first.max(self.rows_made) }..first + weights.len() {

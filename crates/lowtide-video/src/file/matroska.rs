@@ -1,8 +1,11 @@
-//! Matroska (RFC 9559), read from front to back. Clusters are entered and never left, so their sizes may be unknown, as
-//! they are in a live recording.
+//! Reads Matroska files (RFC 9559) from front to back.
 //!
-//! This is lowtide's own because matroska-demuxer holds every cue point, so that its memory grows with the recording.
-//! It also cannot open a file whose end is cut off or go on after damage, and it does not read a track's projection.
+//! A file is a tree of EBML elements, each with an id, a size and its contents. The reader steps into segments,
+//! clusters and block groups without tracking where they end, so their sizes may be unknown, as in a live recording.
+//! After damage it searches for the next cluster.
+//!
+//! matroska-demuxer is not used because it holds every cue point, so its memory grows with the recording. It also
+//! cannot open a truncated file or continue after damage, and it does not read a track's projection.
 
 use lowtide_error::{ErrorKind, Result, ensure};
 
@@ -28,7 +31,7 @@ const CODEC_PRIVATE: u64 = 0x63a2;
 const DEFAULT_DURATION: u64 = 0x23_e383;
 const CONTENT_ENCODINGS: u64 = 0x6d80;
 const VIDEO: u64 = 0xe0;
-/// Left, right, top and bottom.
+/// The ids of the left, right, top and bottom crops.
 const PIXEL_CROPS: [u64; 4] = [0x54cc, 0x54dd, 0x54bb, 0x54aa];
 const COLOUR: u64 = 0x55b0;
 const MATRIX_COEFFICIENTS: u64 = 0x55b1;
@@ -43,7 +46,7 @@ const TIMESTAMP: u64 = 0xe7;
 const BLOCK_GROUP: u64 = 0xa0;
 const BLOCK: u64 = 0xa1;
 const SIMPLE_BLOCK: u64 = 0xa3;
-/// All else that may stand in a cluster or a block group.
+/// The other elements that may appear in a cluster or a block group. An id that is not known there means damage.
 const PASSED_OVER: [u64; 13] = [0xec, 0xbf, 0xa7, 0xab, 0x5854, 0xaf, 0x75a1, 0x9b, 0xfa, 0xfb, 0xfd, 0xa4, 0x75a2];
 
 const VIDEO_TRACK: u64 = 1;
@@ -52,11 +55,12 @@ const NANOSECONDS: u64 = 1_000_000_000;
 pub(super) struct Matroska<'a> {
     file: Reader<'a>,
     video: Video,
-    /// Nanoseconds in a tick.
+    /// The length of a timestamp tick, in nanoseconds.
     scale: u64,
     cluster_time: u64,
-    /// The segment says that it is longer than the file.
+    /// Whether the segment's stated size reaches past the end of the file.
     is_cut_short: bool,
+    /// The track's parameter sets, until they have been returned as the first event.
     parameter_sets: Option<Vec<u8>>,
 }
 
@@ -66,7 +70,8 @@ struct Video {
     track: Track,
 }
 
-/// A number whose leading zeros give its length, with the bit that ends them.
+/// Reads an EBML variable-length integer, whose leading zeros give its length. Returns the value with its marker bit
+/// still set, as ids are written, and that marker bit.
 fn variable(reader: &mut Reader) -> Result<(u64, u64)> {
     let first = reader.number(1)? as u8;
     let further = first.leading_zeros() as usize;
@@ -76,13 +81,13 @@ fn variable(reader: &mut Reader) -> Result<(u64, u64)> {
     Ok((u64::from(first) << (8 * further) | reader.number(further)?, 1 << (7 * (further + 1))))
 }
 
-/// An element's name, and its size if that is known.
+/// Reads an element's id, and its size if that is known.
 fn header(reader: &mut Reader) -> Result<(u64, Option<u64>)> {
     let ((id, _), (size, marker)) = (variable(reader)?, variable(reader)?);
     Ok((id, Some(size - marker).filter(|&size| size != marker - 1)))
 }
 
-/// The next child with this name.
+/// Advances to the next child whose id is `wanted`, and returns its contents.
 fn next_child<'a>(parent: &mut Reader<'a>, wanted: u64) -> Result<Option<Reader<'a>>> {
     while parent.left() > 0 {
         let (id, size) = header(parent)?;
@@ -94,6 +99,7 @@ fn next_child<'a>(parent: &mut Reader<'a>, wanted: u64) -> Result<Option<Reader<
     Ok(None)
 }
 
+/// Returns the contents of the descendant that a path of ids leads to.
 fn find<'a>(parent: &Reader<'a>, path: &[u64]) -> Result<Option<Reader<'a>>> {
     path.iter()
         .try_fold(Some(parent.clone()), |parent, &id| parent.map_or(Ok(None), |mut parent| next_child(&mut parent, id)))
@@ -108,6 +114,7 @@ fn find_unsigned(parent: &Reader, path: &[u64]) -> Result<Option<u64>> {
 }
 
 impl<'a> Matroska<'a> {
+    /// Reads the headers, up to the first cluster.
     pub fn open(mut file: Reader<'a>) -> Result<Self> {
         let (mut scale, mut is_cut_short, mut video) = (NANOSECONDS / 1000, false, None);
         loop {
@@ -129,6 +136,7 @@ impl<'a> Matroska<'a> {
         Ok(Self { file, video, scale, cluster_time: 0, is_cut_short, parameter_sets })
     }
 
+    /// Reads one element, and returns an event if it is a block of the video track.
     fn read_element(&mut self) -> Result<Option<Event>> {
         let (id, size) = header(&mut self.file)?;
         if matches!(id, SEGMENT | CLUSTER | BLOCK_GROUP) {
@@ -138,7 +146,7 @@ impl<'a> Matroska<'a> {
         match id {
             TIMESTAMP => self.cluster_time = unsigned(element)?,
             BLOCK | SIMPLE_BLOCK => return self.read_block(element),
-            // The names of a segment's own children have four bytes.
+            // Top-level elements, such as cues and tags, have four-byte ids.
             _ if id >> 28 == 1 || PASSED_OVER.contains(&id) => {}
             _ => return Err(cut_short()),
         }
@@ -161,7 +169,7 @@ impl<'a> Matroska<'a> {
         }))
     }
 
-    /// Goes to the first cluster after `damage`. With none, the damage is the file's end.
+    /// Seeks to the first cluster after the offset `damage`. If there is none, it fails as for a truncated file.
     fn find_cluster(&mut self, damage: u64) -> Result<()> {
         self.file.seek(damage + 1)?;
         let mut last_four = 0u32;
@@ -207,7 +215,7 @@ impl Video {
                 b"V_MPEGH/ISO/HEVC" => Self::read(&entry, Codec::H265),
                 name => Err(unsupported_codec(name)),
             };
-            // Both flags are set unless the track says otherwise.
+            // Both flags default to true when the track does not have them.
             let is_set = |flag| find_unsigned(&entry, &[flag]).map(|value| value != Some(0));
             if let Some(video) = choice.offer(video, is_set(FLAG_ENABLED)? && is_set(FLAG_DEFAULT)?) {
                 return Ok(video);
@@ -242,9 +250,10 @@ impl Video {
     }
 }
 
+/// Reads the orientation from the yaw, pitch and roll of a track's projection.
 fn read_pose(projection: &Reader) -> Result<Orientation> {
     const FLAT: u64 = 0;
-    // The pose of a panorama says where its viewer looks first, and leaves its pictures as they are.
+    // The pose of a panorama only gives the initial viewing direction, and does not transform the pictures.
     if find_unsigned(projection, &[PROJECTION_TYPE])?.unwrap_or(FLAT) != FLAT {
         return Ok(Orientation::UPRIGHT);
     }
@@ -253,7 +262,7 @@ fn read_pose(projection: &Reader) -> Result<Orientation> {
         let (is_double, bits) = (angle.left() == 8, unsigned(angle)?);
         Ok(if is_double { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() })
     };
-    // Half a turn about either axis of the screen flips the picture.
+    // A rotation of 180 degrees about the screen's vertical or horizontal axis flips the picture.
     let flip = |id| {
         degrees(id)
             .and_then(|angle| if [0.0, 180.0].contains(&angle.abs()) { Ok(angle != 0.0) } else { Err(slanted()) })

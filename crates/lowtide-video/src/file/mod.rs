@@ -1,4 +1,7 @@
-//! Video files. Their kind is told from their content, and none is ever read whole, nor is its index.
+//! Opens video files, and chooses a demuxer by their first bytes.
+//!
+//! No demuxer holds a whole file or even its whole index, so memory does not depend on a recording's length. All of
+//! them read through a [`Reader`].
 
 mod matroska;
 mod mp4;
@@ -17,7 +20,7 @@ use crate::budget::Budget;
 use crate::source::Source;
 use crate::stop::Stop;
 
-/// Enough to tell every kind.
+/// This many bytes are enough to recognise every kind of file.
 const SIGNATURE_BYTES: usize = 192;
 
 #[derive(Clone, Copy)]
@@ -25,6 +28,7 @@ enum Kind {
     Mp4,
     Matroska,
     Raw,
+    /// A container that is recognised only so that the refusal can name it.
     Foreign(&'static str),
 }
 
@@ -45,7 +49,7 @@ fn kind(start: &[u8]) -> Option<Kind> {
     })
 }
 
-/// Whether a file looks like a video, be it one that lowtide can play or not.
+/// Whether a file looks like a video, including the kinds that lowtide recognises but cannot play.
 pub fn is_video(path: &Path) -> bool {
     let signature = |(file, len)| Reader::new(&file, len).bytes(SIGNATURE_BYTES.min(len as usize));
     path.is_file() && open_file(path).and_then(signature).is_ok_and(|start| kind(&start).is_some())
@@ -53,14 +57,14 @@ pub fn is_video(path: &Path) -> bool {
 
 fn open_file(path: &Path) -> Result<(File, u64)> {
     let unreadable = |cause| error!(Feed, "it cannot be read: {cause}. Give a video's path or an rtsp:// address");
-    // Opening a pipe would otherwise wait for its writer.
+    // An ordinary open would block on a named pipe until it has a writer.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(unreadable)?;
     let metadata = file.metadata().map_err(unreadable)?;
     ensure!(metadata.is_file(), Feed, "it is a folder, pipe or device. Give a video's path or an rtsp:// address");
     Ok((file, metadata.len()))
 }
 
-/// Opens a file, and lends its video to `play`.
+/// Opens a feed's file, and calls `play` with its video track.
 pub(crate) fn play(
     path: &Path,
     stop: &Stop,
@@ -72,6 +76,7 @@ pub(crate) fn play(
     play(&mut *open(Reader::new(&storage, len))?)
 }
 
+/// Creates the demuxer that suits the file's content.
 pub(crate) fn open<'a>(file: Reader<'a>) -> Result<Box<dyn Source + 'a>> {
     ensure!(file.left() > 0, Feed, "the file is empty");
     Ok(match kind(&file.clone().bytes(SIGNATURE_BYTES.min(file.left() as usize))?) {
@@ -96,7 +101,7 @@ impl<T> TrackChoice<T> {
         Self { playable: None, refusal: None }
     }
 
-    /// Gives the track back if no later one can be preferred to it.
+    /// Considers the next track, and returns it if no later track can be preferred to it.
     fn offer(&mut self, track: Result<T>, is_default: bool) -> Option<T> {
         match track {
             Ok(track) if is_default => return Some(track),
@@ -106,6 +111,7 @@ impl<T> TrackChoice<T> {
         None
     }
 
+    /// Returns the first playable track, or else the reason why the first track was refused.
     fn fallback(self) -> Result<T> {
         self.playable.ok_or_else(|| self.refusal.unwrap_or_else(no_video))
     }
@@ -119,7 +125,7 @@ fn no_video() -> Error {
     error!(Feed, "the file has no video track")
 }
 
-/// `name` comes from the file or the camera.
+/// Returns the error for a codec that lowtide cannot decode. `name` is untrusted, so it is shortened and escaped.
 pub(crate) fn unsupported_codec(name: &[u8]) -> Error {
     let name = name[..name.len().min(32)].escape_ascii();
     error!(Feed, "its video codec is {name}, and lowtide decodes H.264 and H.265. Encode it as one of those")

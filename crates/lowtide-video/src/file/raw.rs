@@ -1,4 +1,6 @@
-//! A bare H.264 or H.265 stream, cut into access units.
+//! Reads a raw H.264 or H.265 stream in Annex B form, and splits it into access units.
+//!
+//! The file is read in chunks into a buffer, which is scanned for the NAL unit that starts the next picture.
 
 use lowtide_error::{Result, bail, ensure};
 
@@ -8,21 +10,23 @@ use crate::bitstream::{MAX_UNESCAPED_BYTES, Parser, Role, START_CODE, Unit, find
 use crate::source::{Event, MAX_UNIT_BYTES, Source, Track};
 
 const CHUNK_BYTES: u64 = 64 << 10;
-/// A recording that starts between key frames has its first parameter sets further on.
+/// How far to search for the first picture. A recording that starts between key frames has its first parameter sets
+/// some way into the file.
 const SEARCHED_BYTES: u64 = 32 << 20;
-/// Enough to tell whether a NAL unit starts a picture, and where one ends that has start codes in its data.
+/// The bytes that must be buffered after a start code. They are enough to tell whether the NAL unit starts a picture,
+/// and to find the end of an SEI unit that has unescaped start codes in it.
 const LOOK_AHEAD: usize = MAX_UNESCAPED_BYTES + 2 * START_CODE.len();
 
 pub(super) struct Raw<'a> {
     codec: Codec,
     file: Reader<'a>,
     buffer: Vec<u8>,
-    /// Where the next unit starts in the buffer.
+    /// The position in the buffer at which the next access unit starts.
     start: usize,
 }
 
 impl<'a> Raw<'a> {
-    /// The codec is the one in which a picture and its parameter sets make sense first.
+    /// Detects the codec by parsing the file as both, side by side. The first to yield a valid picture is chosen.
     pub fn open(file: Reader<'a>) -> Result<Self> {
         let start = |codec| Self { codec, file: file.clone(), buffer: Vec::new(), start: 0 };
         let mut trials = [Codec::H265, Codec::H264].map(|codec| (start(codec), Parser::new(codec)));
@@ -43,7 +47,7 @@ impl<'a> Raw<'a> {
         self.file.position() - (self.buffer.len() - self.start) as u64
     }
 
-    /// The length of the next unit.
+    /// Reads on until the next access unit is wholly in the buffer, and returns its length.
     fn find_end(&mut self) -> Result<usize> {
         let (mut scanned, mut has_slice) = (0, false);
         loop {
@@ -51,7 +55,8 @@ impl<'a> Raw<'a> {
             match find_start_code(&unit[scanned..]).map(|at| scanned + at) {
                 Some(at) if at + LOOK_AHEAD <= unit.len() || self.file.left() == 0 => {
                     let (nal, role) = (&unit[at + 3..], self.codec.role(&unit[at + 3..]));
-                    // What comes before any slice can go on its own, so a stream in the other codec piles nothing up.
+                    // A long run of NAL units with no slice is returned by itself. Otherwise a stream that is being
+                    // tried as the wrong codec would accumulate in the buffer.
                     if (has_slice && self.codec.starts_unit(nal)) || (!has_slice && at as u64 > CHUNK_BYTES) {
                         return Ok(at);
                     }
@@ -68,7 +73,7 @@ impl<'a> Raw<'a> {
             self.file.make_room(unit.len())?;
             self.buffer.drain(..std::mem::take(&mut self.start));
             self.buffer.extend(self.file.bytes(self.file.left().min(CHUNK_BYTES) as usize)?);
-            // A recorder may leave any amount of padding. A start code needs only its end.
+            // A recorder may leave any amount of zero padding. Only the last three zeros can be part of a start code.
             let zeros = self.buffer.iter().rev().take_while(|&&byte| byte == 0).count();
             self.buffer.truncate(self.buffer.len() - zeros.saturating_sub(START_CODE.len() - 1));
         }
@@ -85,7 +90,7 @@ impl Source for Raw<'_> {
         let bytes = self.buffer[self.start..][..len].to_vec();
         self.start += len;
         if len as u64 > CHUNK_BYTES {
-            // The buffer must not stay as a further copy of a large unit.
+            // Shrink the buffer, so that it does not remain as an extra copy of a large access unit.
             self.buffer = self.buffer[std::mem::take(&mut self.start)..].to_vec();
         }
         Ok((len > 0).then_some(Event::Unit { bytes, time: None, is_shown: true }))

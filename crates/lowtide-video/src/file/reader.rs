@@ -1,4 +1,7 @@
-//! A position in a range of a file. Many read one file at once, each through a small window of its own.
+//! A cursor over a range of a file, which the demuxers read through.
+//!
+//! Reads are positional, so many cursors can share one file, as MP4's sample tables do. Each cursor has a small buffer
+//! of its own, the window. A read past the end of the range gives the error for a truncated file.
 
 use std::fs::File;
 use std::io;
@@ -14,10 +17,12 @@ use crate::stop::Stop;
 
 const WINDOW_BYTES: usize = 512;
 
+/// The bytes behind a [`Reader`]: a file, or a slice in tests.
 pub(crate) trait Storage {
+    /// Fills `bytes` from the offset `at`.
     fn read(&self, bytes: &mut [u8], at: u64) -> Result<()>;
 
-    /// Claims the memory for an access unit, if anybody counts it.
+    /// Charges the memory for an access unit of this size. Storage that belongs to no feed charges nothing.
     fn make_room(&self, _unit_bytes: usize) -> Result<()> {
         Ok(())
     }
@@ -32,7 +37,7 @@ impl Storage for File {
     }
 }
 
-/// The file of a feed.
+/// The file of a running feed. Reading it honours the feed's stop signal and memory limit.
 pub(super) struct Playing<'a> {
     pub file: File,
     pub stop: &'a Stop,
@@ -40,7 +45,7 @@ pub(super) struct Playing<'a> {
 }
 
 impl Storage for Playing<'_> {
-    /// A long search through the file ends when its feed is closed.
+    /// Checks the stop signal first, so that closing the feed interrupts a long search through the file.
     fn read(&self, bytes: &mut [u8], at: u64) -> Result<()> {
         self.stop.check().and_then(|()| self.file.read(bytes, at))
     }
@@ -84,14 +89,14 @@ impl<'a> Reader<'a> {
         self.seek(self.at.saturating_add(len))
     }
 
-    /// Passes over `len` bytes, and gives a reader of them.
+    /// Splits off the next `len` bytes as a reader of their own.
     pub fn part(&mut self, len: u64) -> Result<Self> {
         let at = self.at;
         self.skip(len)?;
         Ok(Self { at, ..Self::new(self.storage, self.at) })
     }
 
-    /// The caller has put a limit on `len`.
+    /// Reads `len` bytes into a new vector. The caller must have bounded `len`.
     pub fn bytes(&mut self, len: usize) -> Result<Vec<u8>> {
         let at = self.at;
         self.skip(len as u64)?;
@@ -99,7 +104,7 @@ impl<'a> Reader<'a> {
         self.storage.read(&mut bytes, at).map(|()| bytes)
     }
 
-    /// All that is left, which is damage if it is more than `most`.
+    /// Reads all the remaining bytes. More than `most` of them count as damage.
     pub fn rest(&mut self, most: usize) -> Result<Vec<u8>> {
         if self.left() > most as u64 { Err(cut_short()) } else { self.bytes(self.left() as usize) }
     }
@@ -108,7 +113,7 @@ impl<'a> Reader<'a> {
         self.storage.make_room(unit_bytes)
     }
 
-    /// All that is left, which is one sample, in Annex B form. `None` if it is damaged.
+    /// Reads the remaining bytes as one sample, and converts it to Annex B form. Returns `None` if it is damaged.
     pub fn sample(&mut self, config: &Config) -> Result<Option<Vec<u8>>> {
         if self.left() > MAX_UNIT_BYTES as u64 {
             return Ok(None);
@@ -118,7 +123,7 @@ impl<'a> Reader<'a> {
         Ok(config.to_annex_b(&self.bytes(len)?).ok())
     }
 
-    /// Big-endian, of up to 8 bytes.
+    /// Reads a big-endian integer of `len` bytes, which may be up to 8.
     pub fn number(&mut self, len: usize) -> Result<u64> {
         let at = self.at;
         self.skip(len as u64)?;

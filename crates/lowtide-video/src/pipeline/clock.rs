@@ -1,30 +1,35 @@
-//! One line of time from a feed's first frame, through cuts, repeats and reconnections. It never runs backwards.
+//! Turns a source's timestamps into the times of a feed's frames.
+//!
+//! Those times count from the first frame and never run backwards, across edits, repeats and reconnections.
 
 use std::time::{Duration, Instant};
 
-/// What FFmpeg assumes of a stream that does not say.
+/// FFmpeg assumes this rate for a stream that states none.
 const DEFAULT_FRAME_RATE: f64 = 25.0;
-/// A damaged time stamp must not overflow an `Instant`.
+/// Waits are capped, so that a damaged timestamp cannot overflow an `Instant`.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 60 * 60);
-/// Stamps that were written in the order of decoding step back by fewer frames than this.
+/// Some files have timestamps in decoding order, which step back by fewer frames than this. A larger step back means
+/// that the source's clock was reset.
 const MAX_REORDERED: u32 = 20;
 
 #[derive(Clone, Default)]
 pub(super) struct Clock {
     first_frame: Option<Instant>,
     last: Option<Duration>,
-    /// A stamp of this connection or pass, and its time.
+    /// A timestamp of the current connection or pass over the file, and the feed's time that it corresponds to.
     origin: Option<(i64, Duration)>,
     follows_wall: bool,
 }
 
 impl Clock {
-    /// The stamps that follow have a new origin. With `follows_wall`, the time since the last frame counts.
+    /// Starts a new connection or pass, whose timestamps have a new origin. With `follows_wall`, the real time that has
+    /// passed since the last frame appears as a gap.
     pub fn begin(&mut self, follows_wall: bool) {
         (self.origin, self.follows_wall) = (None, follows_wall);
     }
 
-    /// Frames without stamps are spaced by the frame rate.
+    /// Returns the time of the next frame, given its timestamp in microseconds. Frames that have no timestamp are
+    /// spaced by the frame rate.
     pub fn time(&mut self, stamp: Option<i64>, frame_rate: Option<f64>) -> Duration {
         let interval = Duration::from_secs_f64(1.0 / frame_rate.unwrap_or(DEFAULT_FRAME_RATE).max(1e-3));
         let next = self.last.map_or(Duration::ZERO, |last| last.saturating_add(interval));
@@ -44,7 +49,7 @@ impl Clock {
         *self.last.insert(time.max(last))
     }
 
-    /// When a camera would have sent the frame of this time.
+    /// Returns the moment at which a camera would have sent the frame with this time.
     pub fn due(&self, time: Duration) -> Instant {
         let elapsed = self.first_frame.map_or(Duration::ZERO, |first| first.elapsed());
         Instant::now() + time.saturating_sub(elapsed).min(LONGEST_WAIT)

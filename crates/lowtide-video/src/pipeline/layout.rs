@@ -1,21 +1,22 @@
-//! Notices a missing slice for a decoder that cannot.
+//! Detects a missing slice from the headers, for a decoder that cannot detect it.
 //!
-//! A slice says where it starts, but not where it ends, so the headers of one picture cannot show that another is
-//! missing. Most encoders, however, cut every picture at the same places. Once a stream has done so twice in a row, a
-//! picture that lacks one of those slices is taken to be damaged.
+//! A slice header says where the slice starts but not where it ends, so one picture's headers cannot show that a slice
+//! is missing. Most encoders, however, divide every picture at the same places. Once a stream has done so twice in a
+//! row, a picture that lacks one of those slices is taken to be damaged.
 
 use crate::bitstream::Coded;
 use crate::format::Format;
 
 #[derive(Default)]
 pub(super) struct Layout {
-    /// What has been learnt holds for this format alone.
+    /// The format that the other fields were learnt for. They are reset when it changes.
     format: Option<Format>,
-    /// The addresses of the slices of the last picture, and of the last key picture.
+    /// The slice addresses of the previous picture. `last_key` has those of the previous key picture.
     last: Vec<u32>,
     last_key: Vec<u32>,
+    /// Whether the last two pictures were divided in the same regular way.
     is_settled: bool,
-    /// The stream has moved its cuts, as one does whose slices are limited in bytes.
+    /// Whether the stream has ever moved its slice boundaries, as encoders do that limit a slice's size in bytes.
     is_variable: bool,
 }
 
@@ -28,6 +29,7 @@ impl Layout {
         picture.headers.frame_slices().is_some_and(|slices| self.add(slices, picture.is_key, columns))
     }
 
+    /// Records a picture's slice addresses, and returns whether a slice is missing. A row has `columns` blocks.
     fn add(&mut self, slices: &[u32], is_key: bool, columns: u32) -> bool {
         let is_part = |part: &[u32], whole: &[u32]| {
             let mut rest = whole.iter();
@@ -35,7 +37,7 @@ impl Layout {
         };
         let last = std::mem::replace(&mut self.last, slices.to_vec());
         let is_lacking = self.is_settled && !self.is_variable && is_part(slices, &last)
-            // An encoder may cut its key pictures otherwise than the rest.
+            // An encoder may divide its key pictures differently from the others.
             && (!is_key || is_part(slices, &self.last_key));
         let is_regular = slices.iter().all(|address| address.is_multiple_of(columns))
             || (slices.len() > 2
@@ -53,7 +55,7 @@ impl Layout {
 mod tests {
     use super::*;
 
-    /// The pictures that are found lacking, in a stream whose rows have ten blocks and whose groups have five pictures.
+    /// Returns the pictures that are reported to lack a slice. A row has ten blocks, and every fifth picture is a key.
     fn lacking(pictures: &[&[u32]]) -> Vec<usize> {
         let mut layout = Layout::default();
         (0..pictures.len()).filter(|&index| layout.add(pictures[index], index % 5 == 0, 10)).collect()

@@ -1,4 +1,13 @@
-//! From access units to frames in the ring. It follows changes of format, and keeps damage away from the caller.
+//! Decodes a source's access units into frames in the ring, follows changes of format, and withholds damaged pictures.
+//!
+//! Each access unit passes through these stages:
+//!
+//! 1. The [`Parser`] reads its headers.
+//! 2. [`layout`], [`cadence`] and [`references`] check that nothing before it or in it was lost.
+//! 3. It gets a ticket, which numbers the pictures in decoding order, and is recorded in [`pending`].
+//! 4. The decoder outputs its picture some time later, and [`output`] converts that into the ring if it is intact.
+//!
+//! After any loss the decoder is drained, and access units are skipped until the next key picture.
 
 mod chain;
 mod clock;
@@ -28,11 +37,14 @@ pub(crate) struct Pipeline<'a> {
     layout: Layout,
     decoder: Option<Opened>,
     output: Output<'a>,
+    /// Whether the decoder is empty, so that it can only start at a key picture.
     awaits_key: bool,
-    /// Joining a camera between key frames is no fault, so what is passed over then is not counted.
+    /// Whether skipped pictures are counted. Joining a camera between key frames is not a fault, so the pictures before
+    /// its first key frame are not.
     counts_skips: bool,
-    /// That of the last picture that went to the decoder.
+    /// The ticket of the last picture that went to the decoder.
     ticket: i64,
+    /// Whether the current connection or pass has configured the decoder yet.
     is_playing: bool,
 }
 
@@ -67,6 +79,7 @@ impl<'a> Pipeline<'a> {
         }
     }
 
+    /// Returns the number of frames that have been produced so far.
     pub fn frames(&self) -> u64 {
         self.output.frames
     }
@@ -84,12 +97,13 @@ impl<'a> Pipeline<'a> {
         self.output.clock.begin(is_camera);
     }
 
+    /// Handles the source's next event.
     pub fn accept(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Parameters(bytes) => {
                 self.parser.parse(&bytes).ok();
-                // They let a camera open without waiting for its next key frame. But they may be left over from earlier
-                // settings, so only the format of that frame can be a reason to refuse it.
+                // Parameter sets from the SDP let a camera open without waiting for its next key frame. They may be
+                // left over from earlier settings, though, so an error is ignored until that key frame confirms it.
                 if let Some(format) = self.parser.only_format().filter(|_| self.is_camera() && self.decoder.is_none()) {
                     self.configure(&format, None, 0).ok();
                 }
@@ -109,12 +123,12 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    /// Lets go of the source's copy before the decoder makes its own.
+    /// Takes the bytes by value, so that the source's copy is freed before the decoder makes its own.
     fn parse(&mut self, bytes: Vec<u8>) -> Result<Unit, Damaged> {
         self.parser.parse(&bytes)
     }
 
-    /// Empties the decoder, which then needs a key frame.
+    /// Outputs the pictures that are still in the decoder. Decoding then resumes at the next key picture.
     pub fn drain(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.awaits_key, true) {
             return Ok(());
@@ -130,6 +144,7 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
+    /// Counts one damaged place and `skipped` frames, and drains the decoder.
     fn recover(&mut self, skipped: u64) -> Result<()> {
         self.count(1, skipped);
         self.drain()
@@ -173,10 +188,12 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    /// Adds a picture to the chain, or starts the decoder afresh at it. `None` if it can do neither.
+    /// Adds a picture to the reference tracker, or restarts decoding at it. Returns `None` if neither is possible, in
+    /// which case the picture must be skipped.
     fn link(&mut self, picture: &Coded) -> Result<Option<Link>> {
         let has_new_format = self.decoder.as_ref().is_none_or(|opened| opened.setup.format != picture.format);
-        // A plain I picture repairs nothing by itself, so the chain must start again to tell what is sound after it.
+        // A plain I picture does not repair damage by itself. Restarting the tracker there lets it work out which of
+        // the following pictures are intact.
         let is_unrepaired = self.output.screen.tainted_by().is_some_and(|ticket| !self.chain.repairs(ticket));
         if has_new_format || picture.follows_cut || (picture.is_plain_intra() && is_unrepaired) {
             self.drain()?;
@@ -187,7 +204,7 @@ impl<'a> Pipeline<'a> {
                 Err(Break::Picture) => self.recover(0)?,
                 Err(Break::Field) => self.reject_last()?,
             }
-            // Its recovery point may be all that is left of the picture that is missing.
+            // A recovery point directly after a loss cannot be trusted, because it may belong to the missing picture.
             if picture.starts_refresh() {
                 return Ok(None);
             }
@@ -206,7 +223,8 @@ impl<'a> Pipeline<'a> {
         Ok(self.chain.add(picture, self.ticket + 1).ok())
     }
 
-    /// The screen is not told of these pictures, so none of them is shown.
+    /// Decodes grey frames in place of the references that a gradual refresh lacks. They are not recorded as pending,
+    /// so none of them is shown.
     fn stand_in_for_references(&mut self, picture: &Coded) -> Result<()> {
         for distance in (1..=picture.format.reference_frames as u32).rev() {
             let Some(unit) = self.parser.stand_in(picture, distance) else { break };
@@ -221,11 +239,12 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    /// The others that are in the decoder went in before the damaged picture, so they do not depend on it.
+    /// Discards the picture that was decoded last. The other pictures in the decoder went in before it, so they do not
+    /// depend on it and are still delivered.
     fn reject_last(&mut self) -> Result<()> {
         match self.output.screen.withdraw(self.ticket) {
             Some(entry) => self.recover(entry.is_shown.into()),
-            // It has come out already, and was counted then.
+            // The picture has already been output, and its damage was counted then.
             None if self.output.screen.is_tainted() => self.drain(),
             None => self.recover(0),
         }
@@ -236,7 +255,8 @@ impl<'a> Pipeline<'a> {
         work(&mut **decoder, &mut |picture| self.output.show(picture, setup))
     }
 
-    /// Has a decoder and a ring for `format`. The old decoder goes first, so the two are never held together.
+    /// Ensures that the decoder and the ring suit `format`. An old decoder is dropped before the new one is opened, so
+    /// the two never take memory at the same time.
     fn configure(&mut self, format: &Format, orientation: Option<DisplayOrientation>, unit_bytes: usize) -> Result<()> {
         let Worker { options, host, ring, .. } = self.output.worker;
         let conversion = self.output.conversion(format, orientation)?;
@@ -244,7 +264,7 @@ impl<'a> Pipeline<'a> {
         if self.decoder.as_ref().is_none_or(|opened| opened.setup != setup) {
             self.decoder = None;
             let decoder_bytes = host.hardware.decoder_bytes(&setup)?;
-            // Few key frames take more than a bit for each pixel.
+            // Charge for a typical key frame in advance. Few take more than one bit for each pixel.
             let unit_bytes = unit_bytes.max(format.coded_width * format.coded_height / 8);
             let (codec, width, height) = (format.codec, format.visible.width, format.visible.height);
             let what = format!("a decoder of {width}x{height} {codec} and {} frames", options.frames);

@@ -1,4 +1,4 @@
-//! From the decoder's pictures to frames in the ring.
+//! Receives the decoder's pictures, and converts those that are intact into frames in the ring.
 
 use lowtide_error::Result;
 
@@ -15,13 +15,15 @@ pub(super) struct Output<'a> {
     pub track: Track,
     pub screen: Screen,
     pub clock: Clock,
+    /// The number of frames so far, including those that were dropped because the ring was full.
     pub frames: u64,
-    /// What the stream's last lasting message said.
+    /// The orientation from the stream's latest persistent SEI message.
     pub orientation: Orientation,
 }
 
 impl Output<'_> {
-    /// The stream's own orientation counts only where the container states none, as in FFmpeg.
+    /// Returns the conversion for a picture. As in FFmpeg, the stream's own orientation applies only if the container
+    /// states none.
     pub fn conversion(&self, format: &Format, message: Option<DisplayOrientation>) -> Result<Conversion> {
         let mut presentation = self.track.presentation;
         if presentation.orientation == Orientation::UPRIGHT {
@@ -30,6 +32,7 @@ impl Output<'_> {
         Conversion::new(format, presentation, &self.worker.options)
     }
 
+    /// Delivers or skips a picture that the decoder has output.
     pub fn show(&mut self, picture: &mut dyn Picture, setup: &DecoderSetup) -> Result<()> {
         let Some(entry) = self.screen.admit(picture.ticket()) else { return Ok(()) };
         if let Some(message) = entry.orientation {
@@ -44,7 +47,7 @@ impl Output<'_> {
             self.check(picture)?;
         }
         if entry.is_shown {
-            // It leaves a gap in time, but does not start the clock.
+            // A skipped picture leaves a gap in time, unless it comes before the first frame.
             if self.frames > 0 {
                 self.clock.time(entry.time, frame_rate);
             }
@@ -53,7 +56,7 @@ impl Output<'_> {
         Ok(())
     }
 
-    /// Makes a frame of the picture, unless that turns out to be damaged.
+    /// Converts the picture into a frame. Returns `false` if the picture turns out to be damaged.
     fn deliver(
         &mut self,
         picture: &mut dyn Picture,
@@ -69,8 +72,8 @@ impl Output<'_> {
             stop.sleep_until(clock.due(time))?;
         }
         if let Some(mut slot) = ring.vacancy()? {
-            // SAFETY: the ring allocates from the decoder's hardware, and was given the size of the setup's conversion,
-            // from which this one differs at most in its orientation.
+            // SAFETY: the ring allocates its slots from the decoder's device. `Pipeline::configure` sized them for the
+            // setup's conversion, and this conversion differs from that only in its orientation.
             let written = unsafe { picture.write(&conversion, &mut *slot.memory) }.and_then(|()| self.check(picture));
             if written.is_err() || self.screen.is_tainted() {
                 ring.abandon(slot);
@@ -79,14 +82,16 @@ impl Output<'_> {
             let (height, width) = conversion.size();
             ring.publish(slot, |number| Label { number, time, height, width, pixels: options.pixels });
         } else {
-            // The ring has counted it as dropped, but later pictures may depend on it.
+            // The ring has counted this frame as dropped. It must still be checked, because later pictures may depend
+            // on it.
             self.check(picture)?;
         }
         (self.clock, self.frames) = (clock, self.frames + 1);
         Ok(true)
     }
 
-    /// A run of damaged pictures counts as one place.
+    /// Asks the decoder whether the picture is damaged, and if so taints those that follow. A run of damaged pictures
+    /// counts as one damaged place.
     fn check(&mut self, picture: &mut dyn Picture) -> Result<()> {
         if picture.is_damaged()? {
             self.count((!self.screen.is_tainted()).into(), 0);

@@ -1,42 +1,48 @@
-//! Which pictures reach the caller. They come out of the decoder later than they went in, in another order, or not at
-//! all, and are known by their tickets, which count them in the order of decoding.
+//! Keeps a record of each picture that is inside the decoder.
+//!
+//! Pictures come out of the decoder later than they went in, in another order, or not at all. Each is recognised by its
+//! ticket, which numbers the pictures in decoding order. When one comes out damaged, the output is *tainted*: nothing
+//! is delivered until a picture comes out that is known not to depend on it.
 
 use std::collections::VecDeque;
 
 use crate::bitstream::DisplayOrientation;
 
-/// A picture that has not come out after so many others never will.
+/// A picture that has not come out after this many others have gone in is assumed lost.
 const LONGEST_WAIT: i64 = 256;
 
+/// What was known about a picture when it went into the decoder.
 #[derive(Clone, Copy)]
 pub(super) struct Entry {
     pub ticket: i64,
     pub time: Option<i64>,
     pub is_shown: bool,
-    /// The decoder had all that it needs, as far as its headers tell.
+    /// Whether the decoder had every reference that the picture needs, as far as the headers tell.
     pub is_sound: bool,
     pub orientation: Option<DisplayOrientation>,
-    /// It, and what is shown after it, needs no picture before the one with this ticket.
+    /// This picture, and all that are displayed after it, need no picture from before this ticket.
     pub sound_since: Option<i64>,
 }
 
 #[derive(Default)]
 pub(super) struct Screen {
-    /// Those that are in the decoder, by ticket.
+    /// The pictures that are in the decoder, sorted by ticket.
     waiting: VecDeque<Entry>,
-    /// The last picture that came out damaged, until one comes out that does not need it.
+    /// The ticket of the last picture that came out damaged, for as long as the output is tainted.
     taint: Option<i64>,
-    /// Pictures that were to be shown, and never came out.
+    /// The number of pictures that should have been shown but never came out.
     withheld: u64,
 }
 
 impl Screen {
+    /// Records a picture that is about to go into the decoder.
     pub fn expect(&mut self, entry: Entry) {
         self.give_up_before(entry.ticket - LONGEST_WAIT);
         self.waiting.push_back(entry);
     }
 
-    /// What is known of a picture that has come out. Nothing, if it has been given up.
+    /// Takes the record of a picture that has come out, and ends the taint if the picture is a clean start. Returns
+    /// `None` if the picture was withdrawn or given up.
     pub fn admit(&mut self, ticket: i64) -> Option<Entry> {
         let entry = self.withdraw(ticket)?;
         if self.taint.take_if(|damaged| Some(*damaged) < entry.sound_since).is_some() {
@@ -45,12 +51,12 @@ impl Screen {
         Some(entry)
     }
 
-    /// Keeps a picture from the caller, unless it has come out already.
+    /// Removes a picture's record, so that it is never delivered. Returns `None` if it has already come out.
     pub fn withdraw(&mut self, ticket: i64) -> Option<Entry> {
         self.waiting.remove(self.waiting.iter().position(|entry| entry.ticket == ticket)?)
     }
 
-    /// The picture's second field is not sound.
+    /// Marks a picture as broken because its second field is.
     pub fn spoil(&mut self, ticket: i64) {
         self.waiting.iter_mut().filter(|entry| entry.ticket == ticket).for_each(|entry| entry.is_sound = false);
     }
@@ -67,13 +73,13 @@ impl Screen {
         self.taint
     }
 
-    /// The decoder is empty.
+    /// Gives up every record, once the decoder has been drained.
     pub fn clear(&mut self) {
         self.give_up_before(i64::MAX);
         self.taint = None;
     }
 
-    /// How many were withheld since the last call.
+    /// Returns the number of pictures that were given up since the last call.
     pub fn take_withheld(&mut self) -> u64 {
         std::mem::take(&mut self.withheld)
     }
@@ -89,7 +95,7 @@ impl Screen {
 mod tests {
     use super::*;
 
-    /// As with NVDEC, which withholds nothing.
+    /// The decoder here outputs every picture, even a damaged one, as NVDEC does.
     #[test]
     fn pictures_are_tainted_until_a_later_refresh_is_done() {
         let mut screen = Screen::default();

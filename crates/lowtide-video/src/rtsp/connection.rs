@@ -1,4 +1,7 @@
-//! The TCP connection to a camera, on which requests go with their authentication.
+//! The TCP connection to a camera, which carries RTSP requests and responses and may carry the packets too.
+//!
+//! The socket is non-blocking, and every wait goes through the feed's [`StopSignal`], so closing the feed interrupts
+//! it.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
@@ -21,8 +24,9 @@ pub(super) struct Connection<'a> {
     stop: &'a Stop,
     timeout: Duration,
     received: Vec<u8>,
-    /// How much of it has been parsed.
+    /// The number of bytes at the front of `received` that have been parsed.
     parsed: usize,
+    /// The `CSeq` number of the last request.
     sequence: u32,
     pub session: Option<String>,
 }
@@ -57,7 +61,8 @@ impl<'a> Connection<'a> {
         bail!(Feed, "cannot connect: {cause}. Check the address and port, and that the camera is on")
     }
 
-    /// Sends a request and waits for its response, answering a challenge. Packets that come first go to `early`.
+    /// Sends a request and waits for its response, and repeats it if the camera asks for authentication. Packets that
+    /// arrive before the response are passed to `early`, with their channel.
     pub fn request(
         &mut self,
         method: &str,
@@ -96,12 +101,14 @@ impl<'a> Connection<'a> {
         }
     }
 
-    /// Whether the request must be sent again. It fails if the camera has refused the password.
+    /// Whether the response asks for authentication, so that the request must be sent again. Fails if the camera has
+    /// refused the password.
     pub fn is_challenged(&mut self, response: &Response) -> Result<bool> {
         self.login.is_challenged(response, self.sequence.wrapping_add(1))
     }
 
-    /// Never waits: a camera whose buffer has no room for a request has long stopped reading.
+    /// Sends a request without blocking. If the socket's buffer has no room for it, the camera stopped reading long
+    /// ago.
     pub fn send(&mut self, method: &str, url: &str, headers: &str) -> Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut text =
@@ -111,13 +118,14 @@ impl<'a> Connection<'a> {
         }
         text.extend(self.session.iter().flat_map(|session| ["Session: ", session, "\r\n"]));
         text.push_str("\r\n");
-        // A plain write to a closed connection would raise SIGPIPE in the host program.
+        // Without this flag, writing to a closed connection would raise SIGPIPE in the host program.
         let sent = SockRef::from(&self.socket).send_with_flags(text.as_bytes(), libc::MSG_NOSIGNAL).map_err(lost)?;
         ensure!(sent == text.len(), Feed, "the camera has stopped reading requests");
         Ok(())
     }
 
-    /// Reads what has come, without waiting. The caller has parsed all that it could, which bounds the buffer.
+    /// Reads the bytes that have arrived, without blocking. The caller must first have parsed every complete message,
+    /// which is what bounds the buffer.
     pub fn receive(&mut self) -> Result<()> {
         self.received.drain(..std::mem::take(&mut self.parsed));
         let mut bytes = [0; READ_BYTES];

@@ -1,8 +1,8 @@
-//! Basic and digest authentication, which ends for good at the first refusal.
+//! Answers a camera's basic or digest authentication, and gives up for good at the first refusal.
 //!
-//! Cameras lock an address out after a handful of failed logins, so a wrong password is never tried again. It is known to
-//! be wrong when the answer to a challenge that has just come is refused. A refusal of an answer to an older challenge,
-//! or one that is marked as stale, means only that the camera has changed its nonce.
+//! Cameras lock an address out after a handful of failed logins, so a wrong password is never tried again. A password
+//! is known to be wrong when the camera refuses the answer to its newest challenge. If it refuses an answer to an older
+//! challenge, or marks its refusal as stale, then it has only changed its nonce.
 
 use std::cell::Cell;
 
@@ -14,18 +14,18 @@ use crate::address::Camera;
 
 const UNAUTHORIZED: u16 = 401;
 const FORBIDDEN: u16 = 403;
-/// Of the nonces in a row that may be stale as soon as they are given.
+/// The most nonces in a row that a camera may declare stale as soon as it has issued them.
 const MAX_STALE: usize = 2;
 
-/// The state of one connection.
+/// The authentication state of one connection.
 pub(super) struct Login<'a> {
     camera: &'a Camera,
-    /// It outlasts the connection, so that the feed makes no other.
+    /// This is set when the password is refused. It outlives the connection, so that the feed does not reconnect.
     is_refused: &'a Cell<bool>,
     client: Option<PasswordClient>,
-    /// The number of the first request that answered the present challenge.
+    /// The `CSeq` number of the first request that answered the current challenge.
     first_answer: u32,
-    /// The challenges since a request last got through.
+    /// The number of challenges since a request last succeeded.
     challenges: usize,
 }
 
@@ -34,7 +34,7 @@ impl<'a> Login<'a> {
         Self { camera, is_refused, client: None, first_answer: 0, challenges: 0 }
     }
 
-    /// The value of a request's `Authorization` header, once the camera has asked for one.
+    /// Returns the value of a request's `Authorization` header, once the camera has asked for one.
     pub fn authorization(&mut self, method: &str, uri: &str) -> Result<Option<String>> {
         let (Some(client), Some((username, password))) = (&mut self.client, &self.camera.credentials) else {
             return Ok(None);
@@ -43,10 +43,11 @@ impl<'a> Login<'a> {
         answer.map(Some).map_err(|_| self.refuse("the user name has characters that the camera cannot take"))
     }
 
-    /// Takes each response, and tells whether it is a challenge, which the request with `next_number` must answer.
+    /// Examines a response, and returns whether it is a new challenge. If so, the request whose `CSeq` is `next_number`
+    /// will be the first to answer it.
     pub fn is_challenged(&mut self, response: &Response, next_number: u32) -> Result<bool> {
         const WRONG: &str = "the camera refused the user name or password";
-        // A request that was on its way when the last challenge came says nothing of the answer to it.
+        // A request that was sent before the latest challenge arrived says nothing about whether the password is right.
         if response
             .header("CSeq")
             .and_then(|number| number.parse().ok())

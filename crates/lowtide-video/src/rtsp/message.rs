@@ -1,7 +1,7 @@
-//! What a camera sends over its RTSP connection (RFC 2326): responses, and packets between them.
+//! Parses what a camera sends on its RTSP connection (RFC 2326): responses, and the packets interleaved with them.
 //!
-//! This is lowtide's own because rtsp-types refuses responses that FFmpeg takes: those with bare line feeds, with no
-//! reason phrase, or with a header that is not UTF-8. To tidy a response for it would take as much code as this.
+//! rtsp-types is not used because it refuses some responses that FFmpeg accepts: those with bare line feeds, with no
+//! reason phrase, or with a header that is not UTF-8. Cleaning up a response for it would take as much code as this.
 
 use lowtide_error::{Result, bail, ensure};
 
@@ -14,11 +14,11 @@ pub(crate) enum Message {
         channel: u8,
         bytes: Vec<u8>,
     },
-    /// A request of the camera's own, or a stray line end.
+    /// A request from the camera, or a stray line ending.
     Ignored,
 }
 
-/// Its text is the camera's, which may repeat a password, so none of it goes into a message.
+/// An RTSP response. The camera's text may repeat a password, so none of it may be put in an error message.
 pub(crate) struct Response {
     pub status: u16,
     head: String,
@@ -36,13 +36,13 @@ impl Response {
     }
 }
 
-/// The value of `name` in `a=1;b=2`.
+/// Returns the value of `name` in a list such as `a=1;b=2`.
 pub(crate) fn parameter<'a>(list: &'a str, name: &str) -> Option<&'a str> {
     let mut pairs = list.split(';').filter_map(|pair| pair.split_once('='));
     pairs.find(|(key, _)| key.trim().eq_ignore_ascii_case(name)).map(|(_, value)| value.trim())
 }
 
-/// The first message and its length, once all of it has come.
+/// Parses the first message in `bytes`, and returns it with its length. Returns `None` if it is not complete yet.
 pub(crate) fn parse(bytes: &[u8]) -> Result<Option<(Message, usize)>> {
     match bytes {
         [b'$', channel, high, low, rest @ ..] => {

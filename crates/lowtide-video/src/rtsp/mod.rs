@@ -1,4 +1,13 @@
 //! An RTSP client for one video stream. It runs on its feed's thread, and starts no other.
+//!
+//! A [`Session`] sends OPTIONS, DESCRIBE, SETUP and PLAY, and then receives packets and sends keep-alive requests:
+//!
+//! ```text
+//! connection (TCP) ---------+--RTP packets--> rtp --NAL units--> units --access units--> the pipeline
+//! udp --> reorder ----------+
+//! ```
+//!
+//! [`message`] parses the responses, [`sdp`] reads the stream's description, and [`login`] answers challenges.
 
 mod connection;
 mod login;
@@ -27,9 +36,9 @@ use crate::stop::Stop;
 use crate::{FeedOptions, Transport};
 
 const DEFAULT_SESSION_SECONDS: u64 = 60;
-/// Of the events that may pile up while the answer to PLAY is awaited.
+/// The most events that are queued while the response to PLAY is awaited. Later packets are discarded.
 const MAX_EARLY_EVENTS: usize = 16;
-/// After so long without a packet, a picture that seems whole no longer waits for the next to begin.
+/// After this long without a packet, a picture that seems complete is delivered without waiting for the next to begin.
 const PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct Session<'a> {
@@ -40,15 +49,16 @@ pub(crate) struct Session<'a> {
     track: Track,
     url: String,
     assembler: Assembler,
+    /// The UDP sockets, if the packets come by UDP.
     ports: Option<Ports>,
-    /// Where the packets are, if they come in the connection.
+    /// The interleaved channel of the video packets, if they come over TCP.
     channel: u8,
     keep_alive: KeepAlive,
-    /// When the wait for something to decode began.
+    /// When the current wait for an access unit began. The timeout counts from here.
     last_heard: Instant,
-    /// The end of a pause that began with the last packet.
+    /// When the silence since the last packet will have lasted for [`PAUSE`].
     pause_ends: Option<Instant>,
-    /// It is held back until the last picture has been given out.
+    /// The error that ended the session. It is returned only after the last queued picture.
     failure: Option<Error>,
 }
 
@@ -59,7 +69,8 @@ struct KeepAlive {
 }
 
 impl<'a> Session<'a> {
-    /// It sets `is_refused` if the camera does not take the password, now or later.
+    /// Connects to the camera and starts its stream. `is_refused` is set if the camera refuses the password, whether
+    /// now or later in the session.
     pub fn open(
         camera: &'a Camera,
         is_refused: &'a Cell<bool>,
@@ -137,7 +148,7 @@ impl<'a> Session<'a> {
         check("PLAY", &response)
     }
 
-    /// Handles one thing that has come already, if there is any.
+    /// Handles one packet or response that has already arrived. Returns `false` if there was none.
     fn step(&mut self) -> Result<bool> {
         if let Some(packet) = self.ports.as_mut().and_then(|ports| ports.reorder.pop(Instant::now())) {
             self.accept(&packet);
@@ -157,6 +168,8 @@ impl<'a> Session<'a> {
         self.pause_ends = Some(Instant::now() + PAUSE);
     }
 
+    /// Handles the response to a keep-alive request. The request is sent again after a challenge, or as OPTIONS if the
+    /// camera does not support GET_PARAMETER.
     fn hear_keep_alive(&mut self, response: &Response) -> Result<()> {
         let is_challenged = self.connection.is_challenged(response)?;
         match response.status {
@@ -168,14 +181,16 @@ impl<'a> Session<'a> {
         self.connection.send(self.keep_alive.method, &self.url, "")
     }
 
+    /// Receives packets until the assembler has an event.
     fn await_event(&mut self) -> Result<()> {
-        // The time that decoding took is not the camera's silence.
+        // The timeout restarts here, because the time spent on decoding is not the camera's silence.
         self.last_heard = Instant::now();
         self.pause_ends = Some(self.last_heard + PAUSE);
         while self.assembler.units.events.is_empty() {
             self.stop.check()?;
             self.keep_time()?;
-            // The next packet is among the buffers that the thread has claimed.
+            // Charge for what has been assembled. The next packet is covered by the fixed allowance for the thread's
+            // buffers.
             self.budget.make_room(self.assembler.held_bytes())?;
             if !self.step()? {
                 self.wait()?;
@@ -184,6 +199,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// Blocks until a socket is readable or the earliest timer is due.
     fn wait(&mut self) -> Result<()> {
         let deadline = self.keep_alive.due.min(self.last_heard + self.timeout);
         let (deadline, connection) =
@@ -201,6 +217,7 @@ impl<'a> Session<'a> {
         self.connection.receive()
     }
 
+    /// Fails if the camera has timed out, and sends a keep-alive request if one is due.
     fn keep_time(&mut self) -> Result<()> {
         let now = Instant::now();
         if now >= self.last_heard + self.timeout {
@@ -236,7 +253,7 @@ impl Source for Session<'_> {
 }
 
 impl Drop for Session<'_> {
-    /// Cameras allow few sessions, and would keep this one until it timed out.
+    /// Sends TEARDOWN, because cameras allow few sessions and would otherwise keep this one until it timed out.
     fn drop(&mut self) {
         if self.connection.session.is_some() {
             self.connection.send("TEARDOWN", &self.url, "").ok();

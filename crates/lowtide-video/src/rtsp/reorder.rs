@@ -1,4 +1,6 @@
-//! Puts datagrams back in order. It waits a moment for one that is missing, and then goes on without it.
+//! A jitter buffer, which puts UDP packets back in the order of their sequence numbers.
+//!
+//! If a packet is missing, it waits briefly and then continues without it. Duplicates and late packets are discarded.
 
 use std::time::{Duration, Instant};
 
@@ -6,13 +8,13 @@ use rtp_types::RtpPacket;
 
 const MAX_WAITING: usize = 64;
 const PATIENCE: Duration = Duration::from_millis(100);
-/// A packet that is further behind than this means that the camera has started counting again.
+/// A packet that is further behind than this is not late. It means that the camera has restarted its sequence numbers.
 const MAX_LATENESS: u16 = 1024;
 
 #[derive(Default)]
 pub(crate) struct Reorder {
     next: Option<u16>,
-    /// In order of arrival.
+    /// The sequence number, arrival time and bytes of each buffered packet, in order of arrival.
     waiting: Vec<(u16, Instant, Vec<u8>)>,
 }
 
@@ -25,11 +27,12 @@ impl Reorder {
         }
     }
 
-    /// When the wait for a missing packet ends.
+    /// Returns the moment at which the wait for a missing packet ends.
     pub fn deadline(&self) -> Option<Instant> {
         self.waiting.first().map(|(_, arrival, _)| *arrival + PATIENCE)
     }
 
+    /// Returns the next packet in sequence. It skips a gap only once the wait has ended or the buffer is full.
     pub fn pop(&mut self, now: Instant) -> Option<Vec<u8>> {
         let next = self.next?;
         let index = (0..self.waiting.len()).min_by_key(|&index| self.waiting[index].0.wrapping_sub(next))?;

@@ -1,6 +1,9 @@
-//! From RTP packets (RFC 3550) to NAL units of H.264 (RFC 6184) and H.265 (RFC 7798).
+//! Extracts the NAL units of H.264 (RFC 6184) and H.265 (RFC 7798) from RTP packets (RFC 3550).
 //!
-//! rtp-types reads a packet's header. The payload formats are lowtide's own, because the clients that have them, such as
+//! A packet holds one NAL unit, an aggregate of several, or a fragment of one. A gap in the sequence numbers is
+//! reported as damage.
+//!
+//! rtp-types parses the packet's header. lowtide parses the payloads itself, because the clients that can, such as
 //! retina, need an async runtime.
 
 use rtp_types::RtpPacket;
@@ -16,11 +19,12 @@ pub(crate) struct Assembler {
     payload_type: u8,
     clock_rate: u64,
     next_sequence: Option<u16>,
-    /// The last packet's stamp, and the same without wrapping.
+    /// The last packet's 32-bit timestamp, and the ticks from the first packet to it, which do not wrap.
     stamp: Option<(u32, i64)>,
-    /// The start code and the fragments so far of a NAL unit that is not yet whole.
+    /// The start code and the fragments so far of a NAL unit that is not complete yet.
     fragments: Vec<u8>,
-    /// Something has come whole since the start or the last loss. Until then, the tail of a NAL unit is no surprise.
+    /// Whether the start of a NAL unit has arrived since the session began or since the last loss. Until then,
+    /// fragments that have no start are expected and are ignored.
     is_in_step: bool,
     pub units: Units,
 }
@@ -39,7 +43,7 @@ impl Assembler {
         }
     }
 
-    /// Takes the next packet. One that cannot be read shows as a gap when its successor comes.
+    /// Handles the next packet. One that cannot be parsed is ignored, and shows as a gap when the next one arrives.
     pub fn accept(&mut self, bytes: &[u8]) {
         let Ok(packet) = RtpPacket::parse(bytes) else { return };
         let sequence = packet.sequence_number();
@@ -63,7 +67,7 @@ impl Assembler {
         }
     }
 
-    /// The unit that is growing, and those that wait.
+    /// Returns the bytes of the access unit that is being assembled and of those that are queued.
     pub fn held_bytes(&self) -> usize {
         let bytes = |event: &Event| if let Event::Unit { bytes, .. } = event { bytes.len() } else { 0 };
         self.fragments.len() + self.units.len() + self.units.events.iter().map(bytes).sum::<usize>()
@@ -74,6 +78,8 @@ impl Assembler {
         let kind = if self.codec == Codec::H264 { header[0] & 0x1f } else { header[0] >> 1 & 0x3f };
         let mut whole = Vec::new();
         match (self.codec, kind) {
+            // These are fragmentation units. Types 24 and 48 are aggregates, and the refused types are for interleaving
+            // or PACI.
             (Codec::H264, 28) | (Codec::H265, 49) => return self.add_fragment(header, body),
             _ if !self.fragments.is_empty() => return Err(Damaged),
             (Codec::H264, 24) | (Codec::H265, 48) => {
@@ -89,6 +95,7 @@ impl Assembler {
         Ok(())
     }
 
+    /// Appends a fragment. Its first byte has the start flag, the end flag and the type of the original NAL unit.
     fn add_fragment(&mut self, header: &[u8], body: &[u8]) -> Result<(), Damaged> {
         let (flags, data) = body.split_first().ok_or(Damaged)?;
         match (flags & 0x80 != 0, self.fragments.is_empty(), header) {
@@ -108,7 +115,7 @@ impl Assembler {
         Ok(())
     }
 
-    /// Gives out the unit that is growing if it seems whole, because no packet may follow for a long time.
+    /// Emits the current access unit if it seems complete. It is called when no packet may follow for a long time.
     pub fn flush(&mut self) {
         if self.fragments.is_empty() {
             self.units.flush();

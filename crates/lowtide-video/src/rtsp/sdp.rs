@@ -1,4 +1,4 @@
-//! The video stream in a camera's description of itself (RFC 8866), as sdp-types parses it.
+//! Finds the video stream in a camera's session description (SDP, RFC 8866), which sdp-types parses.
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
@@ -10,7 +10,7 @@ use crate::address::escape;
 use crate::bitstream::append_nal;
 use crate::file::unsupported_codec;
 
-/// Cameras are careless with padding.
+/// A Base64 decoder that accepts wrong padding, which cameras often send.
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
     GeneralPurposeConfig::new()
@@ -23,15 +23,16 @@ pub(crate) struct Stream {
     pub payload_type: u8,
     pub clock_rate: u64,
     pub frame_rate: Option<f64>,
-    /// In Annex B form.
+    /// The parameter sets that the description lists, in Annex B form.
     pub parameter_sets: Vec<u8>,
-    /// What SETUP names, and what PLAY does.
+    /// The URL that SETUP uses.
     pub stream_url: String,
+    /// The URL that PLAY and later requests use.
     pub session_url: String,
 }
 
-/// sdp-types refuses a description for a fault in any line, and cameras are careless with their origin, times and other
-/// streams. So it gets only what is needed: the attributes of the session and of its video.
+/// Reduces a description to the attributes of the session and of its video. sdp-types refuses a whole description for a
+/// fault in any line, and cameras often get their origin, times and other streams wrong.
 fn relevant_lines(description: &str) -> String {
     let (mut text, mut is_relevant) = (String::from("v=0\n"), true);
     for line in description.split(['\r', '\n', '\0']).map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
@@ -46,10 +47,10 @@ fn relevant_lines(description: &str) -> String {
     text
 }
 
-/// The first video stream in a codec that lowtide has.
+/// Returns the first video stream whose codec lowtide decodes. Relative URLs are resolved against `base`.
 pub(crate) fn parse(description: &str, base: &str) -> Result<Stream> {
     const JPEG: u8 = 26;
-    // The parser's own message could quote a password.
+    // The parser's own error is discarded, because it could quote a password.
     let session = Session::parse(relevant_lines(description).as_bytes())
         .map_err(|_| error!(Feed, "the camera's description of its video is damaged"))?;
     let mut refusal = None;
@@ -94,15 +95,15 @@ fn parameter_sets(media: &Media, payload_type: u8) -> Result<Vec<u8>> {
     );
     let lists = ["sprop-parameter-sets", "sprop-vps", "sprop-sps", "sprop-pps"].map(parameter);
     let mut sets = Vec::new();
-    // The stream usually repeats them, so one that is damaged here is no loss.
+    // A parameter set that cannot be decoded is ignored, because the stream usually repeats it.
     for nal in lists.iter().flatten().flat_map(|list| list.split(',')).filter_map(|text| BASE64.decode(text).ok()) {
         append_nal(&mut sets, &nal);
     }
     Ok(sets)
 }
 
-/// Cameras expect a relative name to be appended, even after a query. The result is only ever named in requests on the
-/// connection that is open.
+/// Resolves a `control` attribute. Cameras expect a relative one to be appended to the base, even after a query. The
+/// result is only written into requests on the open connection, so it cannot send the client to another host.
 fn resolve(base: &str, control: Option<&str>) -> String {
     escape(&match control {
         None | Some("" | "*") => base.to_owned(),

@@ -1,4 +1,4 @@
-//! The pair of ports on which a camera's packets come by UDP.
+//! The pair of UDP sockets on which a camera's RTP and RTCP packets arrive.
 
 use std::io;
 use std::net::{IpAddr, TcpStream, UdpSocket};
@@ -8,7 +8,8 @@ use socket2::SockRef;
 
 use super::reorder::Reorder;
 
-/// A key frame comes all at once, while the thread is decoding. The system may grant less.
+/// The receive buffer must hold a whole key frame, which may arrive in a burst while the thread is decoding. The system
+/// may grant less.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const ATTEMPTS: usize = 64;
 
@@ -16,14 +17,14 @@ pub(super) struct Ports {
     pub media: UdpSocket,
     control: UdpSocket,
     camera: IpAddr,
-    /// The camera's own pair, if it tells.
+    /// The camera's RTP port, if it has stated one. Its RTCP port is the next.
     pub camera_port: Option<u16>,
     pub reorder: Reorder,
     datagram: Vec<u8>,
 }
 
 impl Ports {
-    /// An even port and the next, on the interface that leads to the camera.
+    /// Binds an even port and the one after it, as RTP requires, on the interface that leads to the camera.
     pub fn bind(connection: &TcpStream) -> io::Result<Self> {
         let (mut local, camera) = (connection.local_addr()?, connection.peer_addr()?.ip());
         for _ in 0..ATTEMPTS {
@@ -42,18 +43,20 @@ impl Ports {
         Err(io::ErrorKind::AddrInUse.into())
     }
 
-    /// Opens the way back through a firewall, and tells the camera that someone is listening.
+    /// Sends an empty packet from each socket. That opens the return path through a firewall or NAT, and tells the
+    /// camera that the client is still listening.
     pub fn greet(&self) {
         const EMPTY_PACKET: [u8; 12] = [0x80, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         const EMPTY_REPORT: [u8; 8] = [0x80, 201, 0, 1, 0, 0, 0, 1];
         if let Some(port) = self.camera_port {
-            // If they are lost, the camera's silence will tell.
+            // Errors are ignored. If these packets were needed, the session's timeout will report the silence.
             self.media.send_to(&EMPTY_PACKET, (self.camera, port)).ok();
             self.control.send_to(&EMPTY_REPORT, (self.camera, port | 1)).ok();
         }
     }
 
-    /// Takes one datagram, if there is one. Those of other senders are ignored.
+    /// Receives one datagram, and returns whether there was one. Datagrams from hosts other than the camera are
+    /// discarded.
     pub fn receive(&mut self) -> bool {
         let Ok((len, sender)) = self.media.recv_from(&mut self.datagram) else { return false };
         if sender.ip() == self.camera {

@@ -1,8 +1,9 @@
-//! Gathers a camera's NAL units into access units.
+//! Groups a camera's NAL units into access units.
 //!
-//! A unit has certainly ended when the next one begins, but waiting for that costs a frame of latency. RTP's marker bit
-//! tells sooner, but RFC 6184 forbids relying on it, and some cameras set it on every slice or packet. So the marker is
-//! believed once it has proved right on a key picture, which has the most slices, and never again once it has been wrong.
+//! An access unit has certainly ended when the next one begins, but waiting for that adds a frame of latency. RTP's
+//! marker bit signals the end sooner. However, RFC 6184 forbids relying on it, and some cameras set it on every slice
+//! or packet. So the marker is trusted once it has been right on a key picture, which has the most slices, and never
+//! again once it has been wrong.
 
 use std::collections::VecDeque;
 
@@ -10,12 +11,13 @@ use crate::Codec;
 use crate::bitstream::{Role, append_nal, nal_units};
 use crate::source::Event;
 
-/// A camera that sends no IDR pictures proves its marker on so many others.
+/// If a camera sends no IDR pictures, its marker is trusted after being right on this many other pictures.
 const PICTURES_AS_PROOF: usize = 50;
 
+/// How far the camera's marker bit can be trusted.
 #[derive(Clone, Copy, PartialEq)]
 enum Marker {
-    /// It has been right on so many pictures.
+    /// It has been right on this many pictures, which is not enough yet.
     Unproved(usize),
     Proved,
     Wrong,
@@ -25,11 +27,11 @@ pub(crate) struct Units {
     codec: Codec,
     bytes: Vec<u8>,
     time: i64,
-    /// Those of the unit that is growing, and of the one before.
+    /// The number of slices in the current access unit. `last_slices` is the number in the previous one.
     slices: usize,
     last_slices: usize,
     is_key: bool,
-    /// A marker has come since the last slice.
+    /// Whether a marker bit has arrived since the last slice.
     is_marked: bool,
     marker: Marker,
     pub events: VecDeque<Event>,
@@ -50,12 +52,12 @@ impl Units {
         }
     }
 
-    /// The unit that is growing.
+    /// Returns the bytes in the current access unit.
     pub fn len(&self) -> usize {
         self.bytes.len()
     }
 
-    /// Called for each packet, before its contents.
+    /// Sets the timestamp of the packet whose contents come next. A new timestamp ends the current access unit.
     pub fn set_time(&mut self, time: i64) {
         if time != self.time {
             self.finish();
@@ -63,7 +65,7 @@ impl Units {
         }
     }
 
-    /// Takes whole NAL units with their start codes. Some cameras pack several into what they send as one.
+    /// Adds complete NAL units in Annex B form. They are split again here, because some cameras send several as one.
     pub fn add(&mut self, bytes: &[u8]) {
         for nal in nal_units(self.codec, bytes) {
             if self.slices > 0 && self.codec.starts_unit(nal) {
@@ -80,7 +82,7 @@ impl Units {
         }
     }
 
-    /// Called after a NAL unit whose last packet has the marker bit. Markers on parameter sets are common, and harmless.
+    /// Notes a marker bit on the last packet of a NAL unit. Markers on parameter sets are common, and are ignored.
     pub fn mark(&mut self) {
         if self.slices > 0 {
             self.is_marked = true;
@@ -90,24 +92,26 @@ impl Units {
         }
     }
 
-    /// Whether the unit that is growing would be taken as whole if nothing more came.
+    /// Whether the current access unit should be taken as complete if nothing more arrives.
     fn seems_whole(&self) -> bool {
         self.slices > 0 && self.is_marked && (self.marker != Marker::Wrong || self.slices == self.last_slices)
     }
 
-    /// The stream has paused or broken off, so the next unit cannot show where this one ends.
+    /// Emits the current access unit if it seems complete. It is called when the stream has paused or broken off, so
+    /// that no next unit can show where this one ends.
     pub fn flush(&mut self) {
         if self.seems_whole() {
             self.give();
         }
     }
 
-    /// Some of the stream is missing here.
+    /// Discards the current access unit, and reports that part of the stream is missing.
     pub fn lose(&mut self) {
         (self.bytes, self.slices, self.is_key, self.is_marked) = (Vec::new(), 0, false, false);
         self.events.push_back(Event::Damage);
     }
 
+    /// Emits the current access unit at its known end, and credits the marker if it predicted that end.
     fn finish(&mut self) {
         if let Marker::Unproved(pictures) = self.marker
             && self.seems_whole()
@@ -133,7 +137,7 @@ impl Units {
 mod tests {
     use super::*;
 
-    /// The units that are ready after each slice, in a stream of three pictures with two slices each.
+    /// Returns how many access units are ready after each slice, in a stream of three pictures with two slices each.
     fn ready(is_marked: fn(usize, usize) -> bool) -> Vec<usize> {
         let (mut units, mut counts) = (Units::new(Codec::H264, Event::Cut), Vec::new());
         for (picture, slice) in (0..3).flat_map(|picture| [(picture, 0), (picture, 1)]) {
@@ -156,7 +160,7 @@ mod tests {
     fn a_marker_that_is_wrong_is_ignored() {
         assert_eq!(ready(|_, _| true), [0, 0, 1, 1, 2, 2]);
         assert_eq!(ready(|_, _| false), [0, 0, 1, 1, 2, 2]);
-        // The picture on which it first fails is cut in two, and found damaged later.
+        // The picture on which the marker first fails is split in two. The parser later finds it damaged.
         assert_eq!(ready(|picture, slice| picture > 0 || slice == 1), [0, 0, 2, 2, 3, 3]);
     }
 }

@@ -1,4 +1,4 @@
-//! Cameras that lose packets, hang up, fall silent or are read too slowly.
+//! Tests cameras that lose packets, hang up, fall silent or are read too slowly.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -19,7 +19,7 @@ scenarios!(
     the_session_is_kept_alive_and_torn_down
 );
 
-/// Plays 24 frames, all of which fit the ring, and tells which of them came.
+/// Plays 24 frames into a ring that holds them all, and returns the indices of those that were delivered.
 fn receive(setup: &Setup, video: &'static str, transport: Transport, fault: Fault) -> (Feed, Vec<usize>) {
     let camera = Camera::start(Script { video, frames: 25, fault, wants_password: true, ..Script::default() });
     let options = options(|options| (options.frames, options.transport) = (32, transport));
@@ -59,7 +59,7 @@ fn lost_and_damaged_packets_are_counted_skips(setup: &Setup) {
     for (index, fault) in faults.into_iter().enumerate() {
         for (video, transport) in [("camera.h264", Transport::Udp), ("camera.h265", Transport::Tcp)] {
             let (feed, seen) = receive(setup, video, transport, fault);
-            // The next key frame is the twelfth.
+            // Frame 8 is damaged, and the next key frame is frame 12.
             assert_eq!(seen, (0..8).chain(12..24).collect::<Vec<_>>(), "{video} with fault {index}");
             assert!(feed.stats().damaged >= 1 && feed.stats().skipped >= 3, "{:?}", feed.stats());
         }

@@ -1,4 +1,6 @@
-//! The test streams of ChromeOS's cros-codecs, or any others that have the MD5 of each NV12 frame in `NAME.md5`.
+//! Compares decoded frames with the checksums of a corpus, such as the test streams of ChromeOS's cros-codecs.
+//!
+//! `LOWTIDE_VIDEO_CORPUS` names the folder. For each stream `NAME`, the file `NAME.md5` has the MD5 of each NV12 frame.
 
 use std::path::{Path, PathBuf};
 
@@ -29,7 +31,7 @@ fn checksums_match(setup: &Setup) {
     for list in lists {
         let options = FeedOptions::default().with_pixels(Pixels::Nv12);
         let feed = match runtime.open_feed(list.with_extension(""), &options) {
-            // NVDEC takes no H.265 below 144x144.
+            // NVDEC cannot decode H.265 pictures smaller than 144x144.
             Err(error)
                 if setup.device != Device::Cpu && error.message().contains("H.265 at 64x64: it takes sizes from") =>
             {

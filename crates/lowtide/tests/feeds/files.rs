@@ -1,4 +1,4 @@
-//! Files give FFmpeg's frames, in number, order, time and colour.
+//! Tests that files give the same frames as FFmpeg, in number, order, time and colour.
 
 use std::time::Duration;
 
@@ -20,10 +20,10 @@ scenarios!(
 fn frames_agree_with_ffmpeg(setup: &Setup) {
     let runtime = runtime(setup);
     for (name, answer) in &answers() {
-        // Its name must not be what tells its kind.
+        // The copy has no extension, so its kind must be recognised from its content.
         let copy = scratch(&std::fs::read(video(name)).unwrap());
         let opened = runtime.open_feed(copy.path(), &FeedOptions::default());
-        // Cards differ in these, and must refuse what they cannot do.
+        // Only some GPUs support these formats, and the others must refuse them.
         let may_be_refused = ["rare-422.mp4", "rare-444.mp4", "rare-gray.mp4"].contains(&name.as_str());
         if setup.device != Device::Cpu && may_be_refused && opened.is_err() {
             crate::setup::assert_fails(opened, lowtide::ErrorKind::Feed, &["this GPU cannot decode", "on the CPU"]);
@@ -65,7 +65,7 @@ fn crop_and_channel_order_only_move_bytes(setup: &Setup) {
     }
 }
 
-/// Pillow's bilinear filter, from its definition.
+/// A reference implementation of Pillow's bilinear filter, written from its definition.
 fn scaled(pixels: &[u8], from: (usize, usize), to: (usize, usize)) -> Vec<u8> {
     let taps = |source: usize, target: usize, index: usize| {
         let scale = source as f64 / target as f64;

@@ -1,4 +1,4 @@
-//! Memory, threads and descriptors, as the operating system or the driver counts them.
+//! Tests that feeds do not leak memory, threads or descriptors, as the operating system or the driver counts them.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::support::*;
 scenarios!(a_stalled_reader, many_reconnects, many_frames, closing_gives_everything_back);
 scenarios!(with_libavcodec, "needs libavcodec": the_claim_covers_the_decoder);
 
-/// Checks that `work` leaves the figures where they were.
+/// Checks that `work` changes neither the memory in use nor the numbers of threads and descriptors.
 fn assert_flat(setup: &Setup, what: &str, feed: &Feed, work: impl FnOnce()) {
     let measure = || (setup.used(), feed.runtime().memory().total_bytes, handles());
     let before = measure();
@@ -37,7 +37,7 @@ fn a_stalled_reader(setup: &Setup) {
 fn many_reconnects(setup: &Setup) {
     for transport in [Transport::Tcp, Transport::Udp] {
         let flapping = Script { frames: 3, hangs_up: true, wants_password: true, ..Script::default() };
-        // It hangs up now and then even when it is steady, to take up its next script.
+        // Even the steady camera hangs up now and then, because a new script takes effect only on a new connection.
         let (steady, camera) = (Script { frames: 300, ..flapping.clone() }, Camera::start(flapping.clone()));
         let feed = runtime(setup).open_feed(camera.url(), &options(|options| options.transport = transport)).unwrap();
         let reconnect = |count: u64| {
@@ -47,7 +47,7 @@ fn many_reconnects(setup: &Setup) {
                 next(&feed);
             }
             *camera.shared.script.lock().unwrap() = steady.clone();
-            // Descriptors are counted well inside a connection.
+            // Read ten frames from one connection, so that descriptors are not counted in the middle of a reconnection.
             let mut run = (0, 0);
             while run.1 < 10 {
                 next(&feed);
@@ -65,7 +65,8 @@ fn many_frames(setup: &Setup) {
     let camera = Camera::start(Script { interval: Duration::ZERO, video: "camera.h265", ..Script::default() });
     for (what, source) in [("a file", video("h264.mp4").into_os_string()), ("a camera", camera.url().into())] {
         let feed = runtime(setup).open_feed(source, &options(|options| options.repeat = true)).unwrap();
-        // A file is open while its ring is full, and closed for a moment between two passes.
+        // A file is closed for a moment between two passes. Waiting until the ring is full ensures that it is open when
+        // descriptors are counted.
         let read = |count| {
             (0..count).for_each(|_| drop(next(&feed)));
             wait_until(|| feed.is_live() || feed.stats().decoded == feed.stats().delivered + 3);
@@ -101,7 +102,7 @@ fn the_claim_covers_the_decoder(setup: &Setup) {
     for name in ["1080p.h264", "1080p.h265"] {
         let before = setup.used();
         let feed = runtime.open_feed(video(name), &options(|options| options.repeat = true)).unwrap();
-        // Holding the whole ring touches all of it.
+        // Holding three frames at once makes every slot of the ring resident.
         let most = (0..8).map(|_| [(); 3].map(|()| next(&feed))).map(|_held| setup.used()).max().unwrap();
         let claimed = feed_entries(&runtime)[0].1;
         assert_grew_at_most(name, before, most, claimed);

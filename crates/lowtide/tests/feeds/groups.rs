@@ -1,4 +1,4 @@
-//! Many feeds, read as one.
+//! Tests groups, which read many feeds together.
 
 use std::time::Duration;
 
@@ -57,7 +57,7 @@ fn dead_cameras_hold_up_nobody(setup: &Setup) {
     let scripts =
         [Script { answers: false, ..Script::default() }, Script { frames: 2, ..Script::default() }, Script::default()];
     let (runtime, cameras) = (runtime(setup), scripts.map(Camera::start));
-    // Waiting for either would outlast the test's patience.
+    // With this timeout, a group that waited for either dead camera would fail the test.
     let options = options(|options| options.timeout = Duration::from_secs(3600));
     let group =
         FeedGroup::new(&cameras.each_ref().map(|camera| runtime.start_feed(camera.url(), &options).unwrap())).unwrap();

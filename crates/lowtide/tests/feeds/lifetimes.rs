@@ -1,4 +1,4 @@
-//! Who holds a frame, what the limit allows, and what closing, idleness and forks do to a feed.
+//! Tests how long frames stay valid, what the memory limit allows, and what closing, idleness and forks do to a feed.
 
 use std::time::Duration;
 
@@ -98,7 +98,8 @@ fn a_forked_child_opens_its_own_feeds(setup: &Setup) {
     let feed = runtime.open_feed(camera.url(), &options(|_| {})).unwrap();
     for _ in 0..10 {
         let frame = next(&feed);
-        // SAFETY: the child uses only lowtide and the allocator, which both allow it, and never returns.
+        // SAFETY: the child uses only lowtide and glibc's allocator, which both support a fork from a process with
+        // threads. It ends with `_exit`, so it never returns into the test harness.
         let child = unsafe { libc::fork() };
         if child == 0 {
             let checks = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
@@ -108,11 +109,11 @@ fn a_forked_child_opens_its_own_feeds(setup: &Setup) {
                 assert_eq!(play(&open(&runtime, "larger.h264")).len(), 6);
                 runtime.close();
             }));
-            // SAFETY: it has no preconditions.
+            // SAFETY: `_exit` ends the child at once, without running the parent's exit handlers.
             unsafe { libc::_exit(checks.is_err().into()) };
         }
         let mut status = -1;
-        // SAFETY: it only writes the status.
+        // SAFETY: `status` is a valid integer for `waitpid` to write.
         unsafe { libc::waitpid(child, &mut status, 0) };
         assert_eq!(status, 0);
     }

@@ -1,4 +1,4 @@
-//! A password that a camera has refused is never tried again, since cameras lock out those who do that.
+//! Tests that a refused password is never tried again, since cameras lock out clients that keep trying.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -18,7 +18,7 @@ fn guarded() -> Script {
     Script { wants_password: true, ..Script::default() }
 }
 
-/// A feed that has failed has no thread left to try again.
+/// Checks that the feed has failed because of its password. A failed feed has no thread left that could try again.
 #[track_caller]
 fn assert_given_up(feed: &Feed) {
     wait_until(|| feed.stats().state == FeedState::Failed);
@@ -34,7 +34,8 @@ fn a_wrong_password_is_tried_once(setup: &Setup) {
 }
 
 fn a_password_that_is_changed_ends_the_feed(setup: &Setup) {
-    // The first camera refuses a new connection, and the second a keep-alive. One attempt may have an older nonce.
+    // The first camera refuses a new connection, and the second refuses a keep-alive request. More than one login may
+    // fail, because an attempt with an older nonce does not prove the password wrong.
     for script in [Script { frames: 3, hangs_up: true, ..guarded() }, guarded()] {
         let camera = Camera::start(script);
         let feed = runtime(setup).open_feed(camera.url(), &options(|_| {})).unwrap();

@@ -1,9 +1,12 @@
-//! Feeds, through the public API. `scripts/test.sh` installs what they need and runs them.
+//! Tests feeds through the public API. `scripts/test.sh` installs what the tests need and runs them.
 //!
-//! Every scenario runs in a process of its own, on the CPU and, as `gpu_too`, on a GPU. They are short unless
-//! `LOWTIDE_STRESS` is set, as `scripts/stress.sh` does.
+//! A scenario is a function that takes a `Setup`. Each runs in a process of its own, so that it can measure that
+//! process's memory. Scenarios are short unless `LOWTIDE_STRESS` is set, as `scripts/stress.sh` does.
 
-/// Makes the tests of functions that take a [`Setup`](setup::Setup).
+/// Declares the tests of each scenario, in a module with the scenario's name.
+///
+/// `scenarios!(a, b)` makes an `on_cpu` and an `on_gpu` test for each. `scenarios!(on_cpu, "needs X": a, b)` makes only
+/// `on_cpu`, with those needs.
 macro_rules! scenarios {
     (@test $name:ident, $test:ident, $needs:literal, $device:expr) => {
         #[test]

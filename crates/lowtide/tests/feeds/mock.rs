@@ -1,4 +1,4 @@
-//! A camera on the loopback interface that has faults on request.
+//! A mock RTSP camera on the loopback interface, which produces faults on request.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
@@ -13,25 +13,25 @@ use crate::support::{Pictures, md5, pictures};
 pub const PASSWORD: &str = "hunter2";
 const PAYLOAD_BYTES: usize = 300;
 
-/// Changes the packets of a connection's frame with this number.
+/// A function that changes the packets of a frame, given the frame's number in its connection.
 pub type Fault = fn(usize, &mut Vec<Vec<u8>>);
 
-/// What each new connection does.
+/// The camera's behaviour on each new connection.
 #[derive(Clone)]
 pub struct Script {
-    /// A raw stream with a delimiter before each picture. It is played in a loop.
+    /// The name of a raw stream that has a delimiter before each picture. It is played in a loop.
     pub video: &'static str,
-    /// In place of the description that suits the video.
+    /// SDP lines to send in place of those that describe the video.
     pub description: Option<&'static str>,
     pub interval: Duration,
-    /// After so many frames it stops, and then hangs up or stays silent.
+    /// After this many frames the camera stops sending, and then hangs up or stays silent.
     pub frames: usize,
     pub hangs_up: bool,
     pub answers: bool,
     pub wants_password: bool,
-    /// So many answers with the right password find their nonce stale.
+    /// This many requests with the right password are told that their nonce is stale.
     pub stale_nonces: usize,
-    /// Changes the stream before it is cut into packets, so that their numbers have no gap.
+    /// Changes the stream before it is split into packets, so that the sequence numbers show no gap.
     pub edit: fn(&mut Pictures),
     pub fault: Fault,
 }
@@ -59,14 +59,14 @@ pub struct Shared {
     pub connections: AtomicUsize,
     pub keep_alives: AtomicUsize,
     pub teardowns: AtomicUsize,
-    /// Requests with credentials that were refused for any reason.
+    /// The number of requests that had credentials and were refused for any reason.
     pub failed_logins: AtomicUsize,
-    /// From then on no password is right.
+    /// Once this is set, the camera refuses every password.
     pub has_new_password: AtomicBool,
     is_ending: AtomicBool,
 }
 
-/// It serves one connection at a time, on one thread.
+/// A running camera. It serves one connection at a time, on one thread.
 pub struct Camera {
     pub shared: Arc<Shared>,
     port: u16,
@@ -112,7 +112,7 @@ struct Connection<'a> {
     script: Script,
     socket: BufReader<TcpStream>,
     udp: Option<UdpSocket>,
-    /// It changes with each keep-alive.
+    /// The digest nonce, which changes with each keep-alive request.
     nonce: usize,
 }
 
@@ -124,7 +124,7 @@ impl Connection<'_> {
         let is_h264 = self.script.video.ends_with("h264");
         let mut pictures = pictures(self.script.video);
         (self.script.edit)(&mut pictures);
-        // Both counters soon wrap.
+        // Both counters start near their limits, so that every test sees them wrap.
         let (mut sequence, first_stamp) = (65500u16, u32::MAX - 10_000);
         for (number, picture) in pictures.iter().cycle().take(self.script.frames).enumerate() {
             let payloads: Vec<_> = picture.iter().flat_map(|nal| payloads(nal, is_h264)).collect();
@@ -176,7 +176,7 @@ impl Connection<'_> {
         Ok(request)
     }
 
-    /// Answers one request, and tells whether it was PLAY.
+    /// Answers one request, and returns whether it started the stream.
     fn answer(&mut self) -> io::Result<bool> {
         let request = self.read_request()?;
         let after = |start: &str| request.split_once(start).and_then(|(_, rest)| rest.split(['\r', '-', ' ']).next());
@@ -222,6 +222,7 @@ impl Connection<'_> {
     }
 }
 
+/// Returns the RTP payloads of a NAL unit, which is fragmented if it is too long for one packet.
 fn payloads(nal: &[u8], is_h264: bool) -> Vec<Vec<u8>> {
     if nal.len() <= PAYLOAD_BYTES {
         return vec![nal.to_vec()];

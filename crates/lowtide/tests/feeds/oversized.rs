@@ -1,4 +1,4 @@
-//! However large a source says that a picture is, the limit holds.
+//! Tests that the memory limit holds, however large a source says that a picture is.
 
 use std::io::{Read, Write};
 
@@ -14,7 +14,8 @@ scenarios!(with_libavcodec, "needs libavcodec": files_stay_within_the_limit, an_
 const LIMIT: usize = 16 << 20;
 const HUGE: u32 = 60 << 20;
 
-/// The filling never passes through memory at once, which would hide a later peak.
+/// Writes `start` and then 60 MiB of `filling` to a file. The filling is streamed, because holding it in memory would
+/// raise the process's peak and hide a later one.
 fn padded(start: &[u8], filling: u8) -> NamedTempFile {
     let mut file = NamedTempFile::new().unwrap();
     file.write_all(start).unwrap();
@@ -31,7 +32,7 @@ fn files_stay_within_the_limit(setup: &Setup) {
         ["camera.h264", "h265.mp4", "live.mkv"].map(|name| std::fs::read(video(name)).unwrap());
     let first_size = position(&mp4, b"stsz") + 16;
     mp4[first_size..][..4].copy_from_slice(&HUGE.to_be_bytes());
-    // The header of a further block of the first track.
+    // Append the header of one more block of the first track, which states a huge size.
     matroska.extend([&[0xa3][..], &(1 << 28 | HUGE).to_be_bytes(), &[0x81, 0, 0, 0]].concat());
     assert_eq!(count(scratch(&raw)), Ok(24));
     let before = setup.peak();
@@ -43,7 +44,7 @@ fn files_stay_within_the_limit(setup: &Setup) {
 }
 
 fn an_endless_packet_is_refused(setup: &Setup) {
-    // Every packet continues one NAL unit of one picture.
+    // Make every packet a further fragment of the same NAL unit.
     let fault: Fault = |number, packets| {
         for (index, packet) in packets.iter_mut().enumerate() {
             packet.truncate(12);

@@ -1,4 +1,4 @@
-//! What a file or stream says of how it is shown: which track, which part of the picture, and which way up.
+//! Tests what a file or stream says about its display: which track plays, how it is cropped, and which way is up.
 
 use lowtide::{ErrorKind, FeedOptions, Region, Result, Runtime};
 
@@ -8,7 +8,7 @@ use crate::support::*;
 scenarios!(both_matrices_are_followed, a_clean_aperture_is_cut_out, matroska_is_cropped_and_posed);
 scenarios!(the_orientation_message_is_followed, the_default_track_plays);
 
-/// Rows of pixels.
+/// A frame as rows of pixels.
 #[derive(Clone, PartialEq)]
 struct Grid(Vec<Vec<[u8; 3]>>);
 
@@ -22,7 +22,7 @@ impl Grid {
         Self(self.0.into_iter().map(|row| row.into_iter().rev().collect()).collect())
     }
 
-    /// Clockwise.
+    /// Rotates the frame clockwise.
     fn turned(self, quarters: usize) -> Self {
         let turn =
             |grid: Self| Self((0..grid.0[0].len()).map(|x| grid.0.iter().rev().map(|row| row[x]).collect()).collect());
@@ -85,7 +85,7 @@ fn both_matrices_are_followed(setup: &Setup) {
 fn a_clean_aperture_is_cut_out(setup: &Setup) {
     let runtime = runtime(setup);
     let plain = || Grid::of(next(&open(&runtime, "trimmed.mp4")));
-    // This file's index is at its end, so it can grow without moving any sample.
+    // This file's index is at its end, so a box can be inserted there without moving any sample.
     let with = |fractions: [i32; 8]| {
         let mut file = read("trimmed.mp4");
         let (movie, added) = (position(&file, b"moov"), [&words(&[40])[..], b"clap", &words(&fractions)].concat());
@@ -110,7 +110,8 @@ fn a_clean_aperture_is_cut_out(setup: &Setup) {
 
 fn matroska_is_cropped_and_posed(setup: &Setup) {
     let (runtime, [yaw, pitch, roll]) = (runtime(setup), [0x73, 0x74, 0x75]);
-    // Other elements take the place of the track's colours, which are as long and which the stream states too.
+    // The new elements overwrite the track's colour element. That has the same length, and is not missed because the
+    // stream states its colours too.
     let with = |elements: &[u8; 11]| {
         let mut file = read("h265.mkv");
         let at = position(&file, &[0x55, 0xb0, 0x88]);
@@ -140,7 +141,7 @@ fn matroska_is_cropped_and_posed(setup: &Setup) {
 
 fn the_orientation_message_is_followed(setup: &Setup) {
     let runtime = runtime(setup);
-    // This file's stream asks for half a turn, and its container wins.
+    // This file's stream asks for half a turn, but its container's rotation takes precedence.
     assert_shows(&runtime, &read("turned-twice.mp4"), Grid::of(next(&open(&runtime, "turned-left.mp4"))));
     for name in ["camera.h264", "camera.h265"] {
         // The rotation is anticlockwise, and a whole turn is 65,536.
@@ -158,7 +159,7 @@ fn the_orientation_message_is_followed(setup: &Setup) {
         let file = raw_file(&pictures);
         let feed = runtime.open_feed(file.path(), &FeedOptions::default()).unwrap();
         assert_eq!(feed.stats().size, Some((170, 146)));
-        // Every sixth picture is an IDR picture, at which a message lapses.
+        // Every sixth picture is an IDR picture, which cancels the orientation message.
         for (index, plain) in plain.into_iter().enumerate() {
             let expected = match index {
                 0..6 => plain.turned(3),

@@ -1,4 +1,4 @@
-//! Cameras bend the standards, and what FFmpeg plays of theirs must play here too.
+//! Tests cameras that deviate from the standards. What FFmpeg can play from them must play here too.
 
 use lowtide::{ErrorKind, FeedOptions, Region};
 
@@ -12,7 +12,7 @@ scenarios!(with_libavcodec, "needs libavcodec": careless_parameter_sets_are_take
 
 const MARKER: u8 = 0x80;
 
-/// Which frames come before the camera hangs up, and the damaged places.
+/// Returns the indices of the frames that arrive before the camera hangs up, and the number of damaged places.
 #[track_caller]
 fn watch(setup: &Setup, script: Script) -> (Vec<usize>, u64) {
     let (video, camera) = (script.video, Camera::start(Script { hangs_up: true, ..script }));
@@ -33,7 +33,7 @@ fn markers_need_not_be_right(setup: &Setup) {
         }
     };
     for video in ["camera.h264", "sliced.h265"] {
-        // With no marker at all, nothing shows that the last picture is whole.
+        // With no marker at all, nothing shows that the last picture is complete, so it is not delivered.
         for (fault, whole) in [(always, 24), (never, 23), (always_with_one_stamp, 24)] {
             let seen = watch(setup, Script { video, frames: 24, fault, ..Script::default() });
             assert_eq!(seen, ((0..whole).collect(), 0), "{video}");
@@ -61,16 +61,16 @@ fn a_relay_that_leaves_no_gap_is_found_out(setup: &Setup) {
     }
 }
 
-/// Puts private data before each picture, each time with another fault.
+/// Inserts an SEI unit of private data before each picture, cycling through several ways of being malformed.
 fn add_bad_supplements(pictures: &mut Pictures) {
     let header: &[u8] = if pictures[0][0][0] & 0x1f == 7 { &[6] } else { &[39 << 1, 1] };
     let private = |data: &[u8], len: usize| [header, &[5, 16 + len as u8], &[b'U'; 16], data, &[0x80]].concat();
     let faults = [
-        // Start codes that were not escaped, before what looks like no unit, a slice or a parameter set.
+        // These have unescaped start codes, followed by what looks like an invalid unit, a slice or a parameter set.
         private(b"ab\0\0\x01\xbdxy", 8),
         private(b"\0\0\x01\x65\x88\x84\x21\0\0\x01\x26\x01\xaf", 13),
         private(b"\0\0\0\x01\x67\x64\0\0\x01\x42\x01\x01", 12),
-        // Sizes that are wrong.
+        // These state the wrong size.
         private(b"ab", 200),
         private(b"abcdefg\0\0\x01\xe5x", 1),
         [&[header[0] | 0x80], &header[1..], &[5, 1, 1, 0x80]].concat(),
@@ -89,7 +89,7 @@ fn bad_supplements_lose_no_picture(setup: &Setup) {
 }
 
 fn stale_parameter_sets_give_way(setup: &Setup) {
-    // These are of a picture of 170 by 146, and the stream's is 256 by 192.
+    // These parameter sets describe a picture of 170 by 146, but the stream's pictures are 256 by 192.
     let conversation = String::from_utf8_lossy(&std::fs::read(video("h264.rtsp")).unwrap()).into_owned();
     let stale = conversation.lines().find(|line| line.starts_with("a=fmtp")).unwrap();
     let description = Some(&*format!("m=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\n{stale}\r\n").leak());

@@ -1,4 +1,5 @@
-//! Against MediaMTX, an RTSP server that shares no code or author with lowtide. `scripts/publish_video.py` feeds it.
+//! Tests the client against MediaMTX, an independent RTSP server. `scripts/publish_video.py` sends it the videos, which
+//! needs a `python` with PyAV on the `PATH`.
 
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::path::Path;
@@ -58,7 +59,7 @@ impl Server {
     }
 }
 
-/// Some frames in a row, in the order of display, though the stream has B-frames.
+/// Checks that twenty consecutive frames arrive in display order, although the stream has B-frames.
 fn assert_plays(feed: &Feed, name: &str) {
     let frames: Vec<_> =
         (0..20).map(|_| next(feed)).map(|frame| (identify(name, frame.tensor()).expect(name), frame.time())).collect();

@@ -1,4 +1,4 @@
-//! After a loss, no wrong frame comes out, and all that is left out is counted.
+//! Tests that no wrong frame is delivered after a loss, and that every frame which is left out is counted.
 
 use crate::setup::Setup;
 use crate::support::*;
@@ -18,14 +18,14 @@ fn frames(ranges: &[std::ops::Range<usize>]) -> Vec<usize> {
     ranges.iter().cloned().flatten().collect()
 }
 
-/// Nothing around the slice is amiss.
+/// Only the slice is removed, so nothing else in the stream shows the loss.
 fn a_missing_slice_is_noticed(setup: &Setup) {
     for (name, slice) in [("camera.h264", 1), ("sliced.h265", 1), ("sliced.h265", 2)] {
         let mut pictures = pictures(name);
         pictures[8].remove(slice);
         assert_eq!(outcome(setup, name, &pictures), (frames(&[0..8, 12..24]), 1, 4), "{name} without slice {slice}");
     }
-    // With no first slice to part them, the rest of the picture joins the one before.
+    // Without its first slice, the rest of the picture is taken as part of the previous one, which is then lost too.
     for name in ["camera.h264", "sliced.h265"] {
         let mut pictures = pictures(name);
         pictures[8].remove(0);
@@ -33,7 +33,7 @@ fn a_missing_slice_is_noticed(setup: &Setup) {
     }
 }
 
-/// The sixth to be decoded is the ninth to be shown, after three B-frames that depend on it.
+/// The damaged picture is the sixth in decoding order. It is displayed ninth, after three B-frames that depend on it.
 fn b_frames_of_a_damaged_frame_are_skipped(setup: &Setup) {
     for name in ["open.h264", "open.h265"] {
         let mut pictures = pictures(name);
@@ -45,7 +45,7 @@ fn b_frames_of_a_damaged_frame_are_skipped(setup: &Setup) {
 fn a_missing_h265_picture_is_noticed(setup: &Setup) {
     for (name, lost, expected) in [
         ("sliced.h265", 8, (frames(&[0..8, 12..24]), 1, 3)),
-        // An IDR picture.
+        // This one is an IDR picture.
         ("sliced.h265", 6, (frames(&[0..6, 12..24]), 1, 5)),
         ("open.h265", 5, (frames(&[0..5, 12..24]), 1, 6)),
         // Nothing depends on this B-frame.
@@ -58,11 +58,12 @@ fn a_missing_h265_picture_is_noticed(setup: &Setup) {
 }
 
 fn a_plain_i_picture_is_no_clean_start(setup: &Setup) {
-    // The ninth picture is one, and those after it refer past it.
+    // The ninth picture is a plain I picture, and those after it refer to pictures before it.
     let mut cut = pictures("cut.h264");
     cut.remove(3);
     assert_eq!(outcome(setup, "cut.h264", &cut), (frames(&[0..3, 8..9, 18..24]), 1, 13));
-    // This one has lost its recovery point, but the reference lists show that only its leading pictures look back.
+    // This I picture has lost its recovery point, but the reference lists show that only its leading pictures refer to
+    // earlier ones.
     let mut open = pictures("open.h264").split_off(9);
     open[0].retain(|nal| kind(nal) != SUPPLEMENT);
     assert_eq!(outcome(setup, "open.h264", &open), ((12..24).collect(), 0, 3));
@@ -71,7 +72,7 @@ fn a_plain_i_picture_is_no_clean_start(setup: &Setup) {
 fn a_gap_that_is_allowed_still_counts_if_it_is_needed(setup: &Setup) {
     let mut pictures = pictures("camera.h264");
     for set in pictures.iter_mut().flatten().filter(|nal| kind(nal) == 7) {
-        // It is `gaps_in_frame_num_value_allowed_flag`.
+        // Set `gaps_in_frame_num_value_allowed_flag`.
         set[6] |= 0x40;
     }
     assert_eq!(outcome(setup, "camera.h264", &pictures), ((0..24).collect(), 0, 0));
@@ -82,7 +83,7 @@ fn a_gap_that_is_allowed_still_counts_if_it_is_needed(setup: &Setup) {
 fn no_single_loss_lets_a_wrong_frame_through(setup: &Setup) {
     for name in ["camera.h264", "cut.h264", "open.h264", "refresh.h264", "sliced.h265", "open.h265"] {
         let whole = pictures(name);
-        // The first picture stays, so that there is always something to play.
+        // The first pictures are kept, so that there is always something to play.
         for lost in 2..whole.len() {
             let (mut without_picture, mut without_slice) = (whole.clone(), whole.clone());
             without_picture.remove(lost);
@@ -96,7 +97,7 @@ fn no_single_loss_lets_a_wrong_frame_through(setup: &Setup) {
 }
 
 fn a_missing_reference_is_noticed(setup: &Setup) {
-    // The second is an IDR picture.
+    // Picture 8 is a P picture, and picture 6 is an IDR picture.
     for (lost, skipped) in [(8, 3), (6, 5)] {
         let mut pictures = pictures("camera.h264");
         pictures.remove(lost);
@@ -107,14 +108,15 @@ fn a_missing_reference_is_noticed(setup: &Setup) {
     assert_eq!(outcome(setup, "open.h264", &pictures), ((0..5).chain(12..24).collect(), 1, 6));
 }
 
-/// Three B-frames follow the second key frame and are shown before it. They also need the frame before them.
+/// Three B-frames are decoded after the second key frame and displayed before it. They also depend on the previous
+/// group of pictures, so they are lost when playback starts at that key frame.
 fn an_open_group_loses_only_its_leaders(setup: &Setup) {
     for name in ["open.h264", "open.h265"] {
         assert_eq!(outcome(setup, name, &pictures(name).split_off(9)), ((12..24).collect(), 0, 3), "{name}");
     }
 }
 
-/// A refresh starts at every eighth frame, and is done seven frames later.
+/// A refresh starts at every eighth frame, and is complete seven frames later.
 fn a_gradual_refresh_is_waited_for(setup: &Setup) {
     let mut pictures = pictures("refresh.h264");
     // The frame numbers wrap at the first picture of the second refresh.

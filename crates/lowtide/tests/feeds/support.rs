@@ -1,4 +1,5 @@
-//! Videos, and FFmpeg's frames for them, as `scripts/fixtures/videos.py` makes them.
+//! Helpers for the feeds' tests. They use the videos, and FFmpeg's frames of them, that `scripts/fixtures/videos.py`
+//! makes.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -9,8 +10,9 @@ use serde_json::Value;
 
 use crate::setup::Setup;
 
-/// For what should come at once. Only a failing test waits so long.
+/// The timeout for things that should happen at once. Only a failing test waits this long.
 pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
+/// The fixtures store only every 23rd row and column of FFmpeg's frames.
 const GRID: usize = 23;
 
 pub fn video(name: &str) -> PathBuf {
@@ -46,7 +48,7 @@ pub fn bytes(tensor: &Tensor) -> Vec<u8> {
     tensor.to_host().unwrap().as_bytes().unwrap().to_vec()
 }
 
-/// A copy of every frame.
+/// Reads the feed to its end, and returns a copy of every frame.
 pub fn play(feed: &Feed) -> Vec<Vec<u8>> {
     feed.iter().map(|frame| bytes(frame.unwrap().tensor())).collect()
 }
@@ -60,7 +62,7 @@ pub fn largest_difference(ours: &[u8], theirs: &[u8]) -> u8 {
     ours.iter().zip(theirs).map(|(ours, theirs)| ours.abs_diff(*theirs)).max().unwrap()
 }
 
-/// Which of FFmpeg's frames of a video this is, if any.
+/// Returns the index of FFmpeg's frame of the video `name` that matches `frame`, or `None` if none does.
 pub fn identify(name: &str, frame: &Tensor) -> Option<usize> {
     let (pixels, width) = (bytes(frame), frame.shape()[1]);
     let rows = pixels.chunks(3 * width).step_by(GRID);
@@ -70,7 +72,7 @@ pub fn identify(name: &str, frame: &Tensor) -> Option<usize> {
     differences.zip(0..).min().filter(|(difference, _)| *difference <= 2).map(|(_, index)| index)
 }
 
-/// The owners of feed memory, and their bytes.
+/// Returns the owner and the size of each of the ledger's entries for feeds.
 pub fn feed_entries(runtime: &Runtime) -> Vec<(String, usize)> {
     let entries = runtime.memory().entries.into_iter().filter(|entry| entry.purpose == Purpose::Feed);
     entries.map(|entry| (entry.owner.to_string(), entry.bytes)).collect()
@@ -88,7 +90,7 @@ pub fn wait_until(condition: impl Fn() -> bool) {
 /// The NAL units of each picture, without their start codes.
 pub type Pictures = Vec<Vec<Vec<u8>>>;
 
-/// Of a raw stream that has a delimiter before each picture. The delimiters are left out.
+/// Splits a raw stream that has a delimiter before each picture. The delimiters are left out.
 pub fn pictures(name: &str) -> Pictures {
     let stream = std::fs::read(video(name)).unwrap();
     let starts: Vec<_> =
@@ -103,7 +105,8 @@ pub fn raw_file(pictures: &Pictures) -> tempfile::NamedTempFile {
     scratch(&pictures.iter().flatten().flat_map(|nal| [&[0, 0, 0, 1][..], nal].concat()).collect::<Vec<_>>())
 }
 
-/// Which frames come out of a changed copy of a raw stream, the damaged places and the skipped frames.
+/// Plays a changed copy of the raw stream `name`, and checks that every frame is right. Returns the frames' indices,
+/// the number of damaged places and the number of skipped frames.
 #[track_caller]
 pub fn outcome(setup: &Setup, name: &str, pictures: &Pictures) -> (Vec<usize>, u64, u64) {
     let (runtime, file) = (runtime(setup), raw_file(pictures));
@@ -117,7 +120,7 @@ pub fn position(bytes: &[u8], name: &[u8]) -> usize {
     bytes.windows(name.len()).position(|window| window == name).unwrap()
 }
 
-/// A file of these bytes, under a name that says nothing of them.
+/// Writes the bytes to a temporary file, whose name says nothing about its content.
 pub fn scratch(bytes: &[u8]) -> tempfile::NamedTempFile {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();

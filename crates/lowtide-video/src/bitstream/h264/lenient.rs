@@ -1,8 +1,8 @@
-//! Makes h264-reader as forgiving as decoders are.
+//! A bit reader that makes h264-reader as tolerant as decoders are.
 //!
-//! It holds a stream to the letter of the standard, whereas cameras cut their usability information short and leave
-//! bytes after their parameter sets. It reads through a trait, and names each field, so this reader can tell it that
-//! the optional parts from some field on are absent.
+//! h264-reader holds a stream to the letter of the standard, but cameras truncate their video usability information
+//! (VUI) and leave stray bytes after their parameter sets. h264-reader reads through a trait and passes the name of
+//! each field. That lets this reader report all optional parts as absent, from a chosen field onwards.
 
 use h264_reader::rbsp::{BitRead, BitReaderError, Integer, Primitive};
 
@@ -12,7 +12,7 @@ type Read<T> = Result<T, BitReaderError>;
 
 pub(super) struct Lenient {
     bits: Bits,
-    /// This flag and all later ones read as zero.
+    /// The flag with this name, and every flag after it, reads as zero.
     last_flag: Option<&'static str>,
     has_ended: bool,
 }
@@ -29,12 +29,13 @@ impl BitRead for Lenient {
         Ok(!self.has_ended && self.bits.0.read_bit(name)?)
     }
 
-    /// h264-reader adds to such numbers before it checks them, which would overflow.
+    /// Clamps the value, because h264-reader adds to it before checking its range, which could overflow.
     fn read_se(&mut self, name: &'static str) -> Read<i32> {
         self.bits.0.read_se(name).map(|value| value.clamp(-1 << 30, 1 << 30))
     }
 
-    /// The extension of a picture parameter set is not needed, and a slice's header is followed by its data.
+    /// Reports that a picture parameter set has no extension, since lowtide does not need it, and that data follows a
+    /// slice header.
     fn has_more_rbsp_data(&mut self, name: &'static str) -> Read<bool> {
         Ok(name != "transform_8x8_mode_flag")
     }

@@ -1,4 +1,7 @@
-//! The headers of ITU-T H.264, as h264-reader parses them.
+//! Parses the headers of ITU-T H.264, with the help of h264-reader.
+//!
+//! This file turns a sequence parameter set (SPS) into a [`Format`]. [`picture`] reads the slice headers, [`lenient`]
+//! tolerates cameras' faults, and [`stand_in`] writes substitute reference frames.
 
 mod lenient;
 mod picture;
@@ -20,6 +23,7 @@ const HIGHEST_LEVEL: u8 = 62;
 
 pub(super) type Sequence = SeqParameterSet;
 
+/// Classifies a NAL unit by its `nal_unit_type` (table 7-1).
 pub(super) fn role(header: u8) -> Role {
     match header & 0x1f {
         1 | 5 => Role::Slice,
@@ -32,21 +36,24 @@ pub(super) fn role(header: u8) -> Role {
     }
 }
 
-/// The number of a slice's picture parameter set.
+/// Returns the id of the picture parameter set (PPS) that a slice uses.
 pub(super) fn picture_set_of(slice: &[u8]) -> Result<usize, Damaged> {
     let mut bits = Bits::new(unescape(&slice[1..], 16));
     bits.skip_numbers(2)?;
     bits.number(255)
 }
 
-/// Its own number and its sequence parameter set's. The rest is read with each slice, since it depends on that set.
+/// Returns the id of a PPS and that of its SPS. The other fields depend on the SPS, which may not have arrived yet, so
+/// they are parsed when a slice uses them.
 pub(super) fn picture_set(nal: &[u8]) -> Result<(usize, usize), Damaged> {
     let mut bits = Bits::new(unescape(&nal[1..], 16));
     Ok((bits.number(255)?, bits.number(31)?))
 }
 
+/// Parses an SPS and returns its id, format and contents. If the VUI is malformed, parsing is tried again with more and
+/// more of its optional parts left out.
 pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format, Sequence), Damaged> {
-    // Cameras state too low a level for their size, which h264-reader would refuse.
+    // Cameras often state a level that is too low for their picture size, and h264-reader would refuse that.
     let mut bytes = unescape(&nal[1..], usize::MAX);
     let level = std::mem::replace(bytes.get_mut(2).ok_or(Damaged)?, HIGHEST_LEVEL);
     let optional_parts = [
@@ -61,6 +68,7 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format, Sequence), Dama
     Ok((sequence.id().id().into(), format(&sequence)?, sequence))
 }
 
+/// Derives the format. Where the SPS does not state its buffering, this assumes the most that its level allows.
 fn format(sequence: &Sequence) -> Result<Format, Damaged> {
     const BASELINE: u8 = 66;
     let samples = &sequence.chroma_info;

@@ -1,4 +1,4 @@
-//! How an H.264 picture stands to those around it, from the headers of its slices (clause 7.3.3).
+//! Reads H.264 slice headers (clause 7.3.3), to learn how a picture relates to those around it.
 
 use h264_reader::Context;
 use h264_reader::nal::pps::PicParameterSet;
@@ -15,33 +15,35 @@ use crate::bitstream::bits::{MAX_SLICE_HEADER_BYTES, unescape};
 use crate::bitstream::{Damaged, Slice, require};
 
 const MAX_LIST_ENTRIES: usize = 32;
-/// Of the different lists in one picture. Most encoders give every slice the same.
+/// The most different reference lists that one picture may have. Most encoders give every slice the same lists.
 const MAX_LISTS: usize = 256;
 
-/// A frame or a field.
+/// What the slice headers say about one frame or one field.
 pub(crate) struct Picture {
     pub is_idr: bool,
     pub frame_number: u32,
-    /// Frame numbers wrap here.
+    /// `MaxFrameNum`, the modulus at which frame numbers wrap.
     pub period: u32,
+    /// Whether the SPS permits gaps in the frame numbers.
     pub allows_gaps: bool,
     pub max_references: usize,
-    /// If it is a field, whether it is the bottom one.
+    /// `None` for a frame. For a field, it tells whether this is the bottom field.
     pub field: Option<bool>,
     pub order_count: OrderCount,
-    /// What it does to the references. `None` if it is not one itself.
+    /// How the picture changes the set of reference frames. It is `None` if the picture is not itself a reference.
     pub marking: Option<DecRefPicMarking>,
-    /// Those of its P and B slices, so an intra picture has none.
+    /// The distinct reference lists of its P and B slices. An intra picture has none.
     pub lists: Vec<Lists>,
-    /// The address of each slice.
+    /// The address of each slice's first macroblock.
     pub slices: Vec<u32>,
 }
 
+/// The picture order count (POC), which gives a picture's position in display order.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum OrderCount {
-    /// The low bits, which wrap at `period`.
+    /// The header has the low bits of the count, which wrap at `period` (POC type 0).
     Stated { low_bits: u32, period: u32 },
-    /// It follows from the frame number.
+    /// The count is derived from the frame number (POC types 1 and 2).
     Implied,
 }
 
@@ -49,14 +51,16 @@ pub(crate) enum OrderCount {
 #[derive(PartialEq)]
 pub(crate) struct Lists {
     pub lengths: [usize; 2],
-    /// The entries that take the first places of each.
+    /// The modifications of each list. They name the entries that are moved to its front.
     pub changes: [Vec<Change>; 2],
 }
 
+/// One modification of a reference list.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Change {
-    /// The difference from the picture number that was named before.
+    /// A short-term reference, given as the difference from the picture number that the previous modification named.
     ShortTerm(i64),
+    /// A long-term reference, given by its number.
     LongTerm(u32),
 }
 
@@ -65,17 +69,19 @@ impl Picture {
         self.lists.iter().any(|lists| lists.lengths[1] > 0)
     }
 
-    /// Whether the two are the fields of one frame.
+    /// Whether `second` is the other field of the same frame.
     fn is_completed_by(&self, second: &Self) -> bool {
         self.field.zip(second.field).is_some_and(|(first, second)| first != second) && !second.is_idr
     }
 
+    /// Returns the header fields that all slices of one picture have in common.
     fn identity(&self) -> (bool, u32, Option<bool>, OrderCount, bool) {
         (self.is_idr, self.frame_number, self.field, self.order_count, self.marking.is_some())
     }
 }
 
-/// The frame or the fields that a unit's slices make. It has none if they are all redundant.
+/// Groups the slices of an access unit into one frame, or into one or two fields. The result is empty if every slice is
+/// redundant.
 pub(in crate::bitstream) fn read_pictures<'a>(
     slices: impl Iterator<Item = Result<Slice<'a>, Damaged>>,
     sequence: &Sequence,
@@ -87,7 +93,7 @@ pub(in crate::bitstream) fn read_pictures<'a>(
         if parsed_set.replace(picture_set) != Some(picture_set) {
             let bits = Lenient::new(unescape(&picture_set[1..], usize::MAX), None);
             let set = PicParameterSet::from_bits(&context, bits).map_err(|_| Damaged)?;
-            // Neither decoder has slice groups.
+            // Neither libavcodec nor NVDEC supports slice groups.
             require(set.slice_groups.is_none())?;
             context.put_pic_param_set(set);
         }
@@ -110,7 +116,7 @@ pub(in crate::bitstream) fn read_pictures<'a>(
     Ok(pictures)
 }
 
-/// A picture of this slice alone, unless the slice is redundant.
+/// Parses one slice header into a picture that has only this slice. Returns `None` for a redundant slice.
 fn read_slice(nal: &[u8], context: &Context) -> Result<Option<Picture>, Damaged> {
     let kind = NalHeader::new(nal[0]).map_err(|_| Damaged)?;
     let mut bits = Lenient::new(unescape(&nal[1..], MAX_SLICE_HEADER_BYTES), None);

@@ -1,8 +1,8 @@
-//! Grey pictures that stand in for the references of a stream that is joined at a gradual refresh.
+//! Encodes grey H.264 frames, which stand in for the missing references when decoding starts at a gradual refresh.
 //!
-//! Such a refresh starts at a P picture. NVDEC decodes nothing before an intra picture, and libavcodec silently leaves a
-//! P picture undecoded if it has no reference at all, which spoils the whole refresh. What the references show does not
-//! matter, since a refresh replaces all of it.
+//! Such a refresh starts with a P picture. NVDEC decodes nothing until it has seen an intra picture. libavcodec
+//! silently leaves a P picture undecoded if it has no reference at all, which spoils the whole refresh. The content of
+//! the references does not matter, because the refresh replaces all of it.
 
 use std::io;
 
@@ -12,6 +12,7 @@ use h264_reader::rbsp::{BitWrite, BitWriter, ByteWriter};
 use super::{OrderCount, Picture, Sequence};
 use crate::bitstream::START_CODE;
 
+/// The NAL header bytes of a picture parameter set, and of a non-IDR slice that is used for reference.
 const PICTURE_SET: u8 = 0x68;
 const REFERENCE_SLICE: u8 = 0x21;
 
@@ -41,7 +42,7 @@ fn write_numbers(bits: &mut Writer, numbers: &[u32]) -> io::Result<()> {
     numbers.iter().try_for_each(|&number| bits.write_ue(number))
 }
 
-/// Set number 0, with CAVLC and every other field zero (clause 7.3.2.2).
+/// Writes picture parameter set 0, which selects CAVLC and has zero in every other field (clause 7.3.2.2).
 fn write_picture_set(mut bits: Writer, sequence: &Sequence) -> io::Result<()> {
     write_numbers(&mut bits, &[0, sequence.id().id().into()])?;
     for flags_before_numbers in [2, 3] {
@@ -52,7 +53,7 @@ fn write_picture_set(mut bits: Writer, sequence: &Sequence) -> io::Result<()> {
     bits.write_rbsp_trailing_bits()
 }
 
-/// Of an I slice that covers a whole frame (clause 7.3.3).
+/// Writes the header of an I slice that covers a whole frame (clause 7.3.3).
 fn write_slice_header(bits: &mut Writer, sequence: &Sequence, next: &Picture, distance: u32) -> io::Result<()> {
     const ONLY_I_SLICES: u32 = 7;
     write_numbers(bits, &[0, ONLY_I_SLICES, 0])?;
@@ -65,20 +66,21 @@ fn write_slice_header(bits: &mut Writer, sequence: &Sequence, next: &Picture, di
     } else if let PicOrderCntType::TypeOne { delta_pic_order_always_zero_flag: false, .. } = sequence.pic_order_cnt {
         bits.write_se(0)?;
     }
-    // References are marked by the sliding window, and the quantiser stays.
+    // References are marked by the sliding window, and the quantiser is left unchanged.
     bits.write_bit(false)?;
     bits.write_se(0)
 }
 
-/// Each predicts the mean of its neighbours, which is grey where there are none, and adds nothing (clause 7.3.5).
+/// Writes macroblocks that use DC prediction and have no residual (clause 7.3.5). DC prediction takes the mean of the
+/// neighbours, and gives grey where there are none.
 fn write_macroblocks(bits: &mut Writer, sequence: &Sequence) -> io::Result<()> {
     const INTRA_16X16_MEAN: u32 = 3;
     let (fields, has_pairs) = match sequence.frame_mbs_flags {
         FrameMbsFlags::Frames => (1, false),
         FrameMbsFlags::Fields { mb_adaptive_frame_field_flag } => (2, mb_adaptive_frame_field_flag),
     };
-    // One set bit each says that the quantiser stays, that chroma is predicted from its mean if it is subsampled, and
-    // that a plane which is coded like luma has no coefficients.
+    // Each remaining field is a single set bit. One leaves the quantiser unchanged, one selects DC prediction for
+    // subsampled chroma, and one for each plane that is coded like luma says that it has no coefficients.
     let set_bits = [2, 3, 3, 4][usize::from(sequence.chroma_info.chroma_array_type())];
     for index in 0..fields * sequence.pic_size_in_map_units() {
         if has_pairs && index % 2 == 0 {

@@ -1,7 +1,9 @@
-//! The parameter sets of ITU-T H.265, clause 7.3 and annex E.
+//! Parses the parameter sets of ITU-T H.265 (clause 7.3 and annex E). [`picture`] reads the slice headers.
 //!
-//! These are lowtide's own because no crate fits. scuffle-h265 reads no slices, hevc_parser stops before a slice's
-//! reference picture set, rust_h265 keeps its parsers private, and cros-codecs panics on damaged parameter sets.
+//! Fields that lowtide does not need are skipped, so read this beside the standard's syntax tables.
+//!
+//! No crate fits this job. scuffle-h265 reads no slices, hevc_parser stops before a slice's reference picture set,
+//! rust_h265 keeps its parsers private, and cros-codecs panics on damaged parameter sets.
 
 mod picture;
 mod reference_set;
@@ -15,19 +17,20 @@ use super::{Damaged, Role, require};
 use crate::options::MAX_SIDE;
 use crate::{Chroma, Codec, ColourTags, Format};
 
-/// What a sequence parameter set says of slice headers.
+/// The fields of a sequence parameter set (SPS) that are needed to parse slice headers.
 pub(super) struct Sequence {
     has_separate_planes: bool,
-    /// The coding tree blocks of a picture.
+    /// The number of coding tree blocks in a picture.
     blocks: usize,
-    /// The length of a picture order count.
+    /// The width in bits of `slice_pic_order_cnt_lsb`.
     order_bits: usize,
     reference_sets: Vec<ReferenceSet>,
-    /// Order counts, and whether each is used. `None` if the stream has no long-term references.
+    /// The candidates for long-term references: the low bits of each order count, and whether a picture may use it. It
+    /// is `None` if the stream has no long-term references.
     long_term: Option<Vec<(u32, bool)>>,
 }
 
-/// Only the base layer is decoded.
+/// Classifies a NAL unit by its two header bytes. Only the base layer is decoded, so other layers count as `Other`.
 pub(super) fn role(first: u8, second: u8) -> Role {
     let is_base_layer = first & 1 == 0 && second >> 3 == 0;
     match first >> 1 & 0x3f {
@@ -44,20 +47,23 @@ pub(super) fn role(first: u8, second: u8) -> Role {
     }
 }
 
+/// Returns a reader of the first `most` bytes after the NAL header.
 fn start_of(nal: &[u8], most: usize) -> Bits {
     Bits::new(unescape(&nal[2..], most))
 }
 
+/// Returns the id of a video parameter set.
 pub(super) fn video_set(nal: &[u8]) -> Result<usize, Damaged> {
     Ok(start_of(nal, 1).take(4)? as usize)
 }
 
-/// Its own number and its sequence parameter set's.
+/// Returns the id of a picture parameter set and that of its SPS.
 pub(super) fn picture_set(nal: &[u8]) -> Result<(usize, usize), Damaged> {
     let mut bits = start_of(nal, 16);
     Ok((bits.number(63)?, bits.number(15)?))
 }
 
+/// Parses an SPS (clause 7.3.2.2), and returns its id, its format and what slice headers need from it.
 pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format, Sequence), Damaged> {
     let bits = &mut start_of(nal, usize::MAX);
     bits.skip(4)?;
@@ -101,12 +107,13 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format, Sequence), Dama
         colour: ColourTags::default(),
         frame_rate: None,
     };
-    // Cameras cut this part short, and decoders put up with it.
+    // Cameras truncate the video usability information (VUI), and decoders accept that, so an error is ignored.
     read_usability(bits, &mut format).ok();
     let blocks = coded_width.div_ceil(block_side) * coded_height.div_ceil(block_side);
     Ok((id, format, Sequence { has_separate_planes, blocks, order_bits, reference_sets, long_term }))
 }
 
+/// Skips `profile_tier_level` (clause 7.3.3).
 fn skip_profiles(bits: &mut Bits, further_layers: usize) -> Result<(), Damaged> {
     const PROFILE_BITS: usize = 88;
     bits.skip(PROFILE_BITS + 8)?;
@@ -118,7 +125,7 @@ fn skip_profiles(bits: &mut Bits, further_layers: usize) -> Result<(), Damaged> 
     bits.skip(padding + following)
 }
 
-/// Passes over the sizes of transforms, the scaling lists and the parameters of uncoded samples.
+/// Skips the transform sizes, the scaling lists and the PCM parameters.
 fn skip_coding_tools(bits: &mut Bits) -> Result<(), Damaged> {
     bits.skip_numbers(4)?;
     let has_scaling_lists = bits.flag()?;
@@ -143,6 +150,7 @@ fn read_long_term(bits: &mut Bits, order_bits: usize) -> Result<Vec<(u32, bool)>
     (0..bits.number(32)?).map(|_| Ok((bits.take(order_bits)?, bits.flag()?))).collect()
 }
 
+/// Reads the colour tags and the frame rate from the VUI (clause E.2.1).
 fn read_usability(bits: &mut Bits, format: &mut Format) -> Result<(), Damaged> {
     const EXPLICIT_ASPECT_RATIO: u32 = 255;
     if !bits.flag()? {

@@ -1,4 +1,4 @@
-//! How an H.265 picture stands to those around it, from the headers of its slice segments (clause 7.3.6).
+//! Reads H.265 slice segment headers (clause 7.3.6), to learn how a picture relates to those around it.
 
 use super::reference_set::ReferenceSet;
 use super::{Sequence, start_of};
@@ -7,29 +7,32 @@ use crate::bitstream::{Damaged, Slice, require};
 
 const MAX_LONG_TERM: usize = 32;
 
+/// What the slice segment headers say about one picture.
 pub(crate) struct Picture {
-    /// `nal_unit_type`, of table 7-1.
+    /// The `nal_unit_type` of its slices (table 7-1).
     kind: u8,
+    /// Whether it belongs to the lowest temporal sub-layer.
     is_base_rate: bool,
-    /// The low bits of its order count, which wrap at `period`.
+    /// The low bits of its picture order count, which wrap at `period`.
     pub low_bits: i64,
     pub period: i64,
-    /// All that a decoder must keep, and whether this picture may use each.
+    /// Its reference picture set: every picture that the decoder must keep, and whether this picture may use it.
     pub references: Vec<(Reference, bool)>,
-    /// The address of each slice segment.
+    /// The address of each slice segment's first coding tree block.
     pub slices: Vec<u32>,
 }
 
+/// How a slice header identifies a reference picture.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reference {
-    /// The distance in order counts from the present picture.
+    /// By the difference between its order count and that of the current picture.
     Distance(i64),
-    /// A long-term reference, of whose order count only the low bits are stated.
+    /// By the low bits of its order count. Only long-term references are named in this way.
     LowBits(i64),
 }
 
 impl Picture {
-    /// An IRAP picture, at which decoding can start.
+    /// Whether it is an intra random access point (IRAP), at which decoding can start.
     pub fn is_random_access(&self) -> bool {
         self.kind >= 16
     }
@@ -38,22 +41,22 @@ impl Picture {
         matches!(self.kind, 19 | 20)
     }
 
-    /// An IDR or BLA picture, which always starts a coded video sequence.
+    /// Whether it is an IDR or BLA picture, either of which always starts a coded video sequence.
     pub fn starts_sequence(&self) -> bool {
         matches!(self.kind, 16..=20)
     }
 
-    /// It follows a random access point, and is shown before it.
+    /// Whether it is a leading picture, which is decoded after a random access point but displayed before it.
     pub fn is_leading(&self) -> bool {
         matches!(self.kind, 6..=9)
     }
 
-    /// A RASL picture: a leading one that may use pictures from before its random access point.
+    /// Whether it is a RASL picture, a leading picture that may use pictures from before its random access point.
     pub fn may_look_back(&self) -> bool {
         matches!(self.kind, 8 | 9)
     }
 
-    /// Whether later order counts are worked out from its own (`prevTid0Pic` of clause 8.3.1).
+    /// Whether later order counts are derived from this picture's (`prevTid0Pic` in clause 8.3.1).
     pub fn anchors_order(&self) -> bool {
         self.is_base_rate && !self.is_leading() && (self.is_random_access() || self.kind % 2 == 1)
     }
@@ -74,7 +77,7 @@ pub(in crate::bitstream) fn picture_set_of(slice: &[u8]) -> Result<usize, Damage
     Ok(read_start(slice, &mut start_of(slice, 16))?.1)
 }
 
-/// All the segments must be of one picture.
+/// Parses the slice segments of an access unit, and checks that they all belong to one picture.
 pub(in crate::bitstream) fn read_picture<'a>(
     slices: impl Iterator<Item = Result<Slice<'a>, Damaged>>,
     sequence: &Sequence,
@@ -93,7 +96,7 @@ pub(in crate::bitstream) fn read_picture<'a>(
     picture.ok_or(Damaged)
 }
 
-/// Its address, and what it says of its picture. A dependent segment says nothing.
+/// Returns a segment's address and its description of the picture. A dependent segment has no description of its own.
 fn read_segment(Slice { nal, picture_set }: Slice, sequence: &Sequence) -> Result<(u32, Option<Picture>), Damaged> {
     let set = &mut start_of(picture_set, 16);
     set.skip_numbers(2)?;
@@ -130,6 +133,8 @@ fn read_segment(Slice { nal, picture_set }: Slice, sequence: &Sequence) -> Resul
     Ok((address, Some(picture)))
 }
 
+/// Adds the long-term references of a slice header to `picture`. Each is either an index into the SPS's `candidates` or
+/// is written out in full.
 fn read_long_term(
     bits: &mut Bits,
     candidates: &[(u32, bool)],

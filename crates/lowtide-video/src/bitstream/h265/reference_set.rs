@@ -1,4 +1,5 @@
-//! Short-term reference picture sets (clauses 7.3.7 and 7.4.8), which list the pictures that a decoder must keep.
+//! Parses H.265's short-term reference picture sets (clauses 7.3.7 and 7.4.8), which list the pictures that a decoder
+//! must keep.
 
 use crate::bitstream::bits::Bits;
 use crate::bitstream::geometry::MAX_PICTURES;
@@ -6,20 +7,21 @@ use crate::bitstream::{Damaged, require};
 
 const MAX_STEP: usize = 1 << 15;
 
-/// For each picture, its distance in order counts from the present one, and whether the present one may use it. The
-/// earlier pictures come first, and the nearest first on either side.
+/// Each entry has a picture's distance in order counts from the current picture, and whether the current picture may
+/// use it. Earlier pictures come before later ones, and each half is sorted with the nearest first.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct ReferenceSet(pub Vec<(i64, bool)>);
 
 impl ReferenceSet {
-    /// It may be predicted from the last of `earlier`, or in a slice from any of them.
+    /// Reads a set, which is either written out or predicted from one of the `earlier` sets. A set in the SPS can only
+    /// be predicted from the last of them, and a set in a slice header from any.
     pub fn read(bits: &mut Bits, earlier: &[Self], is_in_slice: bool) -> Result<Self, Damaged> {
         let mut entries = Vec::new();
         if !earlier.is_empty() && bits.flag()? {
             let last = earlier.len() - 1;
             let model = &earlier[last - if is_in_slice { bits.number(last)? } else { 0 }];
             let shift = if bits.flag()? { -1 } else { 1 } * (bits.number(MAX_STEP)? as i64 + 1);
-            // The picture that had the model as its set is a candidate too.
+            // The candidates are the entries of the model set, and the picture that the model set belonged to.
             for distance in model.0.iter().map(|(distance, _)| distance + shift).chain([shift]) {
                 let is_used = bits.flag()?;
                 if (is_used || bits.flag()?) && distance != 0 {
@@ -53,7 +55,7 @@ mod tests {
     fn a_set_is_spelled_out_or_predicted() {
         let first = ReferenceSet::read(&mut bits("011 010 1 1 010 0 010 1"), &[], false).unwrap();
         assert_eq!(first.0, [(-1, true), (-3, false), (2, true)]);
-        // All move back by one. The second is dropped, and the third is kept without being used.
+        // Every distance moves back by one. The second entry is dropped, and the third is kept but not used.
         let second = ReferenceSet::read(&mut bits("1 1 1 1 00 01 1"), std::slice::from_ref(&first), false).unwrap();
         assert_eq!(second.0, [(-1, true), (-2, true), (1, false)]);
         assert_eq!(ReferenceSet::read(&mut bits("1 010 1 1 1 00 01 1"), &[first, second.clone()], true), Ok(second));

@@ -1,4 +1,8 @@
-//! The samples of a fragmented file, whose `moof` boxes each list those that follow them.
+//! Iterates over the samples of a fragmented MP4 file.
+//!
+//! Each `moof` box describes the samples that follow it. It has a `traf` box for each track, and that has `trun` boxes,
+//! each of which lists a run of consecutive samples. A field that a run omits comes from the `traf`'s header, or else
+//! from the track's defaults in `mvex`.
 
 use lowtide_error::Result;
 use mp4_atom::{Tfdt, Tfhd, Trex};
@@ -10,36 +14,40 @@ use crate::file::{Reader, cut_short};
 #[derive(Clone)]
 pub(super) struct Fragments<'a> {
     file: Reader<'a>,
-    /// The `mvex` box, with each track's defaults.
+    /// The `mvex` box, which has each track's defaults.
     extends: Reader<'a>,
     track: u32,
-    /// The rest of the present `moof`, and where it starts.
+    /// The unread part of the current `moof` box, and that box's offset in the file.
     moof: Option<(Reader<'a>, u64)>,
     traf: Option<Traf<'a>>,
     run: Option<Run<'a>>,
-    /// Where the last sample of any track ended, which is where the next starts unless it says otherwise.
+    /// The end of the last sample of any track. The next sample starts there unless its run states an offset.
     offset: u64,
     pub decode_time: i64,
 }
 
+/// The track fragment that is being read.
 #[derive(Clone)]
 struct Traf<'a> {
     rest: Reader<'a>,
+    /// Whether it belongs to the video track. Other tracks are walked only to keep `offset` right.
     is_ours: bool,
     base: u64,
-    /// Description, duration, size and flags.
+    /// The default sample description index, duration, size and flags.
     defaults: [u32; 4],
 }
 
+/// The track run that is being read.
 #[derive(Clone)]
 struct Run<'a> {
     entries: Reader<'a>,
+    /// The box's flags, which say what fields each entry has.
     fields: u32,
     left: u32,
     first_flags: Option<u32>,
 }
 
-/// A field that is there only if its bit is set.
+/// Reads an optional field, which is present only if `bit` is set in `fields`.
 fn field(reader: &mut Reader, fields: u32, bit: u32) -> Result<Option<u32>> {
     (fields & bit != 0).then(|| reader.u32()).transpose()
 }
@@ -49,7 +57,7 @@ impl<'a> Fragments<'a> {
         Self { file, extends, track, moof: None, traf: None, run: None, offset: 0, decode_time: 0 }
     }
 
-    /// Each sample of any track takes one from `allowance`.
+    /// Returns the video track's next sample. Every sample that is passed, of any track, is deducted from `allowance`.
     pub fn next(&mut self, allowance: &mut u64) -> Result<Option<Sample>> {
         const NOT_A_KEY: u32 = 0x1_0000;
         loop {
@@ -82,7 +90,7 @@ impl<'a> Fragments<'a> {
         }
     }
 
-    /// Takes one step towards the next run, unless the file has ended.
+    /// Enters or leaves one box on the way to the next run. Returns `false` at the end of the file.
     fn advance(&mut self) -> Result<bool> {
         self.run = None;
         if let Some(traf) = &mut self.traf {

@@ -1,4 +1,4 @@
-//! What the `moov` box says of the video track: its codec, colours, aperture, orientation and edits.
+//! Reads the `moov` box's description of the video track: its codec, colours, aperture, orientation and edit list.
 
 use lowtide_error::{Result, bail, ensure};
 use mp4_atom::{Clap, Colr, Elst, Matrix, Mdhd, Mvhd, Tkhd};
@@ -13,35 +13,37 @@ use crate::{Codec, ColourTags, Orientation};
 
 const MAX_DESCRIPTIONS: usize = 64;
 const MAX_EDITS: u32 = 1024;
-/// The fields of a visual sample entry before its width and height, and those between them and its boxes.
+/// The bytes of a visual sample entry before its width and height, and the bytes between those and its child boxes.
 const VISUAL_ENTRY_BYTES: (u64, u64) = (24, 50);
 
 pub(super) struct Header<'a> {
     pub id: u32,
     pub track: Track,
-    /// Ticks in a second.
+    /// The track's timescale, in ticks per second.
     pub rate: u64,
+    /// The configuration of each sample description.
     pub configs: Vec<Config>,
-    /// The `stbl` box.
+    /// The `stbl` box, which has the sample tables.
     pub tables: Reader<'a>,
-    /// At least one.
+    /// The edit list. It is never empty: a track that has none gets one edit that covers everything.
     pub edits: Vec<Edit>,
 }
 
-/// A stretch of the track that is shown, in its ticks.
+/// A range of the track that is shown, in the track's ticks.
 #[derive(Clone, Copy)]
 pub(super) struct Edit {
     pub start: i64,
     pub end: i64,
-    /// Added to a sample's time, to give the time in the movie.
+    /// Adding this to a sample's time gives its time in the movie.
     pub shift: i128,
 }
 
 impl<'a> Header<'a> {
+    /// Chooses the video track and reads its header.
     pub fn read(moov: &Reader<'a>) -> Result<Self> {
         let (mut tracks, mut choice) = (moov.clone(), TrackChoice::new());
         while let Some(trak) = next_named(&mut tracks, b"trak")? {
-            // mp4-atom would refuse a handler whose name is not UTF-8, as older QuickTime files have.
+            // mp4-atom would refuse a handler whose name is not UTF-8, which is the case in older QuickTime files.
             let mut handler = require(&trak, &[b"mdia", b"hdlr"])?;
             handler.skip(8)?;
             if handler.u32()?.to_be_bytes() == *b"vide" {
@@ -66,7 +68,7 @@ impl<'a> Header<'a> {
             find(trak, &[b"edts", b"elst"])?.map_or(Ok(Vec::new()), |list| read_edits(list, movie.timescale, rate))?;
         match edits.last_mut() {
             None => edits.push(Edit { start: i64::MIN, end: i64::MAX, shift: 0 }),
-            // It was written before the fragments, whose length it could not know.
+            // In a fragmented file the edit list was written before the fragments, so it cannot know their length.
             Some(last) if find(moov, &[b"mvex"])?.is_some() => last.end = i64::MAX,
             Some(_) => {}
         }
@@ -90,7 +92,7 @@ fn read_descriptions(mut stsd: Reader) -> Result<(Vec<Config>, Presentation)> {
         entry.skip(VISUAL_ENTRY_BYTES.1)?;
         let record = require(&entry, &[record])?.rest(Config::MAX_BYTES)?;
         configs.push(Config::parse(codec, record).map_err(|_| cut_short())?);
-        // A video plays without these boxes, so one that cannot be read is passed over.
+        // A video can play without the colour and aperture boxes, so a malformed one is ignored.
         if let Some((matrix, is_full_range)) = decode(&entry).ok().flatten().and_then(colour) {
             presentation.colour = ColourTags { matrix: ColourTags::matrix_of(matrix.into()), is_full_range };
         }
@@ -101,7 +103,7 @@ fn read_descriptions(mut stsd: Reader) -> Result<(Vec<Config>, Presentation)> {
     Ok((configs, presentation))
 }
 
-/// The matrix, and whether the range is full.
+/// Returns the code of the colour matrix, and whether the range is full.
 fn colour(colr: Colr) -> Option<(u16, Option<bool>)> {
     match colr {
         Colr::Nclx { matrix_coefficients, full_range_flag, .. } => Some((matrix_coefficients, Some(full_range_flag))),
@@ -110,8 +112,10 @@ fn colour(colr: Colr) -> Option<(u16, Option<bool>)> {
     }
 }
 
-/// A clean aperture is a size and an offset from the picture's centre, in fractions. Its edges are rounded down, as in
-/// FFmpeg. `None` if it reaches outside the picture.
+/// Converts a clean aperture to left, right, top and bottom margins, or `None` if it reaches outside the picture.
+///
+/// The aperture is a size and an offset from the picture's centre, all given as fractions. Its edges are rounded down,
+/// as in FFmpeg.
 fn margins(aperture: &Clap, (width, height): (f64, f64)) -> Option<[usize; 4]> {
     let along = |side: f64, size: (u32, u32), offset: (i32, u32)| {
         let size = f64::from(size.0) / f64::from(size.1);
@@ -128,10 +132,11 @@ fn margins(aperture: &Clap, (width, height): (f64, f64)) -> Option<[usize; 4]> {
     Some([left, right, top, bottom])
 }
 
-/// Phones record sideways, and say so in a matrix. The track's applies first, and then the movie's.
+/// Combines the track's matrix with the movie's, which applies after it. Phones use these to say that they recorded
+/// sideways.
 fn orientation(track: &Matrix, movie: &Matrix) -> Result<Orientation> {
     let read = |&Matrix { a, b, c, d, .. }: &Matrix| match [a, b, c, d] {
-        // Some recorders leave it blank.
+        // Some recorders leave the matrix all zero, which is taken as the identity.
         [0, 0, 0, 0] => [1, 0, 0, 1],
         entries => entries.map(i128::from),
     };
@@ -145,6 +150,7 @@ fn orientation(track: &Matrix, movie: &Matrix) -> Result<Orientation> {
     Ok(Orientation { is_mirrored, quarter_turns })
 }
 
+/// Reads the edit list. Its durations are in the movie's timescale, and are converted to the track's.
 fn read_edits(list: Reader, movie_rate: u32, rate: u64) -> Result<Vec<Edit>> {
     let count = list.clone().number(8)? as u32;
     ensure!(count <= MAX_EDITS, Feed, "it has more than {MAX_EDITS} edits. Encode it again: ffmpeg -i FILE video.mp4");
@@ -152,7 +158,7 @@ fn read_edits(list: Reader, movie_rate: u32, rate: u64) -> Result<Vec<Edit>> {
     let (mut edits, mut elapsed, movie_rate) = (Vec::new(), 0, i128::from(movie_rate.max(1)));
     for (index, entry) in entries.iter().enumerate() {
         let duration = (i128::from(entry.segment_duration) * i128::from(rate) + movie_rate / 2) / movie_rate;
-        // An edit with no start is a pause, and a lone edit of no length is the whole track.
+        // An edit with no media time is a pause. A single edit with no duration stands for the whole track.
         let is_alone = edits.is_empty() && index + 1 == entries.len();
         if let Some(start) = entry.media_time.filter(|_| duration > 0 || is_alone) {
             let end = i64::try_from(i128::from(start) + duration).ok().filter(|_| duration > 0);

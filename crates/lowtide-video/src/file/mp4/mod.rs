@@ -1,7 +1,10 @@
-//! MP4 and QuickTime files (ISO/IEC 14496-12), whole or fragmented, played as their edit lists say.
+//! Reads MP4 and QuickTime files (ISO/IEC 14496-12), whether whole or fragmented.
 //!
-//! mp4-atom reads the boxes of a fixed size. The walk over the file and the sample tables are lowtide's own, because
-//! mp4-atom and re_mp4 both load those tables whole, so that their memory grows with the recording.
+//! The edits of the edit list are played one after another. For each, the reader seeks to the key frame before its
+//! start and returns the samples in decoding order. Samples outside the edit are marked as not shown.
+//!
+//! mp4-atom decodes the boxes that have a fixed size. lowtide walks the file and the sample tables itself, because
+//! mp4-atom and re_mp4 both load those tables whole, so their memory grows with the recording.
 
 mod boxes;
 mod fragments;
@@ -17,30 +20,33 @@ use self::tables::Tables;
 use super::{Reader, cut_short};
 use crate::source::{Event, Source, Track, microseconds};
 
-/// No decoder holds back more pictures, so after so many that are past an edit's end, none belongs to it.
+/// No decoder reorders more pictures than this. After this many samples in a row lie past an edit's end, no later
+/// sample can belong to the edit.
 const MAX_REORDERED: usize = 32;
 
 pub(super) struct Mp4<'a> {
     file: Reader<'a>,
     header: Header<'a>,
+    /// A cursor at the first sample, which is cloned to start each edit.
     from_start: Samples<'a>,
     edits_begun: usize,
     stretch: Option<Stretch<'a>>,
-    /// The one whose parameter sets were given last.
+    /// The sample description whose parameter sets were returned last.
     description: Option<u32>,
-    /// It waits while they are given.
+    /// An access unit that has been read, and is returned after its parameter sets.
     pending: Option<Event>,
 }
 
+/// The position and timing of one access unit in the file.
 #[derive(Clone, Copy)]
 struct Sample {
     offset: u64,
     size: u32,
     decode_time: i64,
-    /// From decoding to showing.
+    /// The composition offset, which is the time from decoding to display.
     delay: i64,
     is_key: bool,
-    /// Counted from 1.
+    /// The index of its sample description, counted from 1.
     description: u32,
 }
 
@@ -50,12 +56,13 @@ impl Sample {
     }
 }
 
-/// A place among the track's samples, in the order of decoding.
+/// A cursor over the track's samples in decoding order: first those of the tables, and then those of any fragments.
 #[derive(Clone)]
 struct Samples<'a> {
     tables: Tables<'a>,
     fragments: Option<Fragments<'a>>,
-    /// A few bytes can list billions of samples, but a file has no more than it has bytes.
+    /// How many more samples may be visited. A few bytes can list billions of samples, but a real file has no more
+    /// samples than bytes, so this bounds the work.
     allowance: u64,
 }
 
@@ -72,10 +79,10 @@ impl Samples<'_> {
         Ok(sample)
     }
 
-    /// Goes on to the last key frame that is shown no later than `time`.
+    /// Advances to the last key frame that is displayed no later than `time`.
     fn seek(&mut self, time: i64) {
         let (mut scout, mut passed, mut key) = (self.clone(), 0u64, 0);
-        // Damage is reported when playing reaches it.
+        // An error only ends the search here. It is reported when playback reaches that sample.
         while let Ok(Some(sample)) = scout.next() {
             if sample.is_key && sample.time() <= time {
                 key = passed;
@@ -87,7 +94,7 @@ impl Samples<'_> {
         (0..key).for_each(|_| drop(self.next()));
     }
 
-    /// Frames a second, over the first few.
+    /// Estimates the frames per second from the first samples.
     fn frame_rate(&self, rate: u64) -> Option<f64> {
         let mut scout = self.clone();
         let times: Vec<i64> = std::iter::from_fn(|| Some(scout.next().ok()??.decode_time)).take(61).collect();
@@ -96,9 +103,11 @@ impl Samples<'_> {
     }
 }
 
+/// The edit that is being played.
 struct Stretch<'a> {
     edit: Edit,
     samples: Samples<'a>,
+    /// How many samples in a row have been past the edit's end.
     past_the_end: usize,
 }
 
@@ -112,6 +121,7 @@ impl<'a> Mp4<'a> {
         Ok(Self { file, header, from_start, edits_begun: 0, stretch: None, description: None, pending: None })
     }
 
+    /// Reads a sample's data. If its description differs from the last, the parameter sets are returned first.
     fn read(&mut self, sample: Sample, edit: Edit) -> Result<Event> {
         let config = (sample.description as usize).checked_sub(1).and_then(|index| self.header.configs.get(index));
         self.file.seek(sample.offset)?;
@@ -128,7 +138,8 @@ impl<'a> Mp4<'a> {
     }
 }
 
-/// Still pictures in HEIF, of which AVIF is a kind, are made of the same boxes as a video, but have no `moov`.
+/// Explains why a file has no `moov` box. HEIF still pictures, including AVIF, use the same boxes as a video but never
+/// have that one.
 fn no_movie(file: &Reader) -> Error {
     let stated = boxes::decode::<Ftyp>(file).ok().flatten();
     let brands = stated.iter().flat_map(|stated| stated.compatible_brands.iter().chain([&stated.major_brand]));

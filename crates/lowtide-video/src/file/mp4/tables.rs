@@ -1,4 +1,15 @@
-//! The samples that a track's own tables list. Each table is read as its entries are needed.
+//! Iterates over the samples that a track's `stbl` box lists.
+//!
+//! The tables are read side by side, one entry at a time, so none of them is held in memory:
+//!
+//! | Box | Field | Contents |
+//! |---|---|---|
+//! | `stsz`, `stz2` | `sizes` | The size of each sample |
+//! | `stts` | `durations` | Runs of samples with the same duration |
+//! | `ctts` | `delays` | Runs of samples with the same composition offset |
+//! | `stss` | `keys` | The numbers of the key frames |
+//! | `stco`, `co64` | `chunks` | The file offset of each chunk of consecutive samples |
+//! | `stsc` | `layouts` | Runs of chunks with the same sample count and description |
 
 use lowtide_error::Result;
 
@@ -9,12 +20,12 @@ use crate::file::{Reader, cut_short};
 #[derive(Clone)]
 pub(super) struct Tables<'a> {
     sizes: Table<'a>,
-    /// Of every sample, or 0 if the table has them.
+    /// The size that all samples have, or 0 if the table lists each size.
     common_size: u32,
     size_bytes: usize,
     durations: Runs<'a>,
     delays: Option<Runs<'a>>,
-    /// `None` if every sample is a key frame.
+    /// It is `None` if every sample is a key frame.
     keys: Option<Table<'a>>,
     next_key: u32,
     chunks: Table<'a>,
@@ -31,6 +42,7 @@ pub(super) struct Tables<'a> {
     pub decode_time: i64,
 }
 
+/// The unread entries of one table.
 #[derive(Clone)]
 struct Table<'a> {
     entries: Reader<'a>,
@@ -38,13 +50,14 @@ struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// `skipped` bytes come before the count.
+    /// Opens a table whose entry count comes after `skipped` bytes.
     fn new(mut entries: Reader<'a>, skipped: u64) -> Result<Self> {
         entries.skip(skipped)?;
         Ok(Self { left: entries.u32()?, entries })
     }
 
-    /// The first field of the next entry.
+    /// Reads the first field of the next entry, which is `bytes` wide. The caller reads any other fields from
+    /// `entries`.
     fn next(&mut self, bytes: usize) -> Result<Option<u64>> {
         let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
         self.left = left;
@@ -52,7 +65,7 @@ impl<'a> Table<'a> {
     }
 }
 
-/// A table of counts and values. Past its end, the last value goes on.
+/// A run-length coded table of counts and values. Past the table's end, its last value repeats.
 #[derive(Clone)]
 struct Runs<'a> {
     table: Table<'a>,

@@ -1,9 +1,12 @@
-//! A missing H.264 reference leaves a gap in the frame numbers. What is sound afterwards depends on where decoding
-//! starts again.
+//! Detects lost H.264 pictures, and decides which later pictures are intact.
 //!
-//! An IDR picture is a clean start. A recovery point (clause D.2.8) promises that pictures are right from a stated one
-//! on, in the order of display. Any other I picture promises nothing, since later ones may refer past it, so each of
-//! those is judged by its [reference lists](super::h264_references).
+//! A lost reference picture usually leaves a gap in the frame numbers. Those numbers wrap, and restart at each IDR
+//! picture, so they sometimes continue by chance. Picture order counts that jump back then reveal a lost IDR picture.
+//!
+//! What is intact after a loss depends on where decoding restarts. An IDR picture is a clean start. A recovery point
+//! (clause D.2.8) promises that the pictures are correct from a stated one onwards, in display order. Any other I
+//! picture promises nothing, because later pictures may refer to ones before it. Each of those is therefore judged by
+//! its [reference lists](super::h264_references).
 
 use super::h264_references::References;
 use super::{Break, Link, Soundness};
@@ -12,30 +15,32 @@ use crate::bitstream::{RecoveryPoint, unwrap_order};
 
 #[derive(Default)]
 pub(super) struct Chain {
-    /// `PrevRefFrameNum`, or `None` at the start.
+    /// The standard's `PrevRefFrameNum`, or `None` before the first picture.
     frame_number: Option<u32>,
-    /// The order count of the last reference.
+    /// The picture order count of the last reference picture.
     order: i64,
-    /// A first field that awaits its second: whether it is the bottom one, and its frame number.
+    /// A first field whose second field has not come yet: whether it is the bottom field, and its frame number.
     lone_field: Option<(bool, u32)>,
     references: References,
     refresh: Option<Refresh>,
-    /// Pictures from this order count on are known to be sound.
+    /// Pictures with this order count or a higher one are known to be intact.
     sound_from: Option<i64>,
 }
 
-/// The stretch from a recovery point to the first picture that it vouches for.
+/// A gradual refresh in progress. It lasts from a recovery point to the first picture that is promised to be correct.
 struct Refresh {
+    /// The ticket of the picture that had the recovery point.
     began_at: i64,
     frame_numbers_left: u32,
 }
 
 impl Chain {
+    /// Returns the ticket at which the refresh in progress began.
     pub fn refreshing_since(&self) -> Option<i64> {
         self.refresh.as_ref().map(|refresh| refresh.began_at)
     }
 
-    /// Takes a frame, a field or both fields.
+    /// Adds an access unit, which holds a frame, one field or both fields.
     pub fn add(&mut self, fields: &[Picture], recovery: Option<RecoveryPoint>, ticket: i64) -> Result<Link, Break> {
         let mut link = self.add_picture(&fields[0], recovery, ticket)?;
         if let Some(second) = fields.get(1) {
@@ -71,10 +76,10 @@ impl Chain {
         if picture.marking.is_some() || is_start {
             self.order = order;
             if self.references.mark(picture, order, is_sound, is_second_field) {
-                // It has forgotten every reference, and the counts start again.
+                // The picture has cleared all references (memory management operation 5), which restarts both counts.
                 (number, self.order, self.sound_from) = (0, 0, is_sound.then_some(i64::MIN));
             }
-            // A picture that is not a reference has the number that the next reference will have.
+            // A non-reference picture has the frame number that the next reference picture will have.
             self.frame_number = Some((number + picture.period - u32::from(picture.marking.is_none())) % picture.period);
         }
         self.lone_field = picture.field.filter(|_| !is_second_field).map(|is_bottom| (is_bottom, number));
@@ -86,11 +91,12 @@ impl Chain {
         Ok(Link { is_second_field, soundness, sound_since })
     }
 
-    /// Tells whether it follows a gap that the stream allows, as one does that has had a temporal layer taken out.
+    /// Checks that the frame number continues. Returns `true` after a gap that the stream permits, as when a temporal
+    /// layer has been removed, and fails after any other gap.
     fn follow_number(&mut self, picture: &Picture) -> Result<bool, Break> {
         let Some(last) = self.frame_number else { return Ok(false) };
         match picture.frame_number.wrapping_sub(last) % picture.period {
-            // Two references in a row have one number if an IDR picture was lost between them.
+            // Two consecutive reference pictures can have the same number only if an IDR picture was lost between them.
             0 if picture.marking.is_some() && last != 0 => Err(Break::Picture),
             0 | 1 => Ok(false),
             step if picture.allows_gaps => {
@@ -103,8 +109,8 @@ impl Chain {
         }
     }
 
-    /// Its place in the order of display. Where counts are implied, a B picture is taken to stand just before the last
-    /// reference, and any other after it.
+    /// Returns the picture's position in display order. Where the counts are implied, it is an estimate: a
+    /// non-reference B picture is placed just before the last reference, and any other picture after it.
     fn order_of(&self, picture: &Picture) -> i64 {
         match picture.order_count {
             OrderCount::Stated { low_bits, period } => unwrap_order(self.order, low_bits.into(), period.into()),
@@ -113,7 +119,8 @@ impl Chain {
         }
     }
 
-    /// If a refresh ends with this picture, gives the ticket at which it began.
+    /// Advances the gradual refresh, or starts one. If a refresh ends with this picture, returns the ticket at which it
+    /// began.
     fn follow_refresh(
         &mut self,
         picture: &Picture,
@@ -130,7 +137,8 @@ impl Chain {
         if let Some(RecoveryPoint { frame_numbers, .. }) = point
             && self.refresh.as_ref().is_none_or(|earlier| frame_numbers <= earlier.frame_numbers_left)
         {
-            // The count starts from this picture's number, which the next reference shares if this is not one.
+            // The count starts from this picture's frame number. If this is not a reference picture, the next reference
+            // has the same number, so one more step is needed.
             let frame_numbers_left = frame_numbers + u32::from(frame_numbers > 0 && picture.marking.is_none());
             self.refresh = Some(Refresh { began_at: ticket, frame_numbers_left });
         }

@@ -1,13 +1,14 @@
-//! The frames that an H.264 encoder keeps for reference (clause 8.2.5), and those that a slice may use (clause 8.2.4).
+//! Models the reference frames of an H.264 stream (clause 8.2.5), and the lists of those that a slice may use (clause
+//! 8.2.4).
 //!
-//! It errs towards calling a picture unsound: every entry of a slice's lists counts as used, and a field stands for its
-//! whole frame. It is not asked about a stream that has lost nothing since an IDR picture or a recovery point.
+//! The model errs towards calling a picture broken: every entry of a slice's lists counts as used, and a field stands
+//! for its whole frame. It is consulted only when no IDR picture or recovery point guarantees the picture.
 
 use h264_reader::nal::slice::{DecRefPicMarking, MemoryManagementControlOperation as Operation};
 
 use crate::bitstream::h264::{Change, Lists, Picture};
 
-/// In the order of decoding.
+/// The frames that are marked as references, in decoding order.
 #[derive(Default)]
 pub(super) struct References(Vec<Frame>);
 
@@ -18,12 +19,14 @@ struct Frame {
     is_sound: bool,
 }
 
+/// How slice headers identify a reference frame.
 #[derive(Clone, Copy, PartialEq)]
 enum Name {
-    /// Its frame number.
+    /// A short-term reference, with its frame number.
     ShortTerm(u32),
+    /// A long-term reference, with its index.
     LongTerm(u32),
-    /// It came before decoding started.
+    /// A frame from before the point at which decoding started.
     Unknown,
 }
 
@@ -33,9 +36,9 @@ impl Frame {
     }
 }
 
-/// Converts the picture numbers of a picture's slices, which count fields if it is a field, to names of frames.
+/// Converts the picture numbers in a slice header to the names of frames. In a field's header they count fields.
 struct Numbering {
-    /// `CurrPicNum`, and where such numbers wrap.
+    /// The standard's `CurrPicNum`. Picture numbers wrap at `period`, which is its `MaxPicNum`.
     current: i64,
     period: i64,
     is_field: bool,
@@ -58,12 +61,12 @@ impl Numbering {
 }
 
 impl References {
-    /// As many as there may be before `picture`.
+    /// Returns the state for starting to decode at `picture`, in which every possible reference is unknown.
     pub fn unknown(picture: &Picture) -> Self {
         Self(vec![Frame { name: Name::Unknown, order: i64::MIN, is_sound: false }; picture.max_references])
     }
 
-    /// Adds the `count` frames whose numbers come just before `picture`'s.
+    /// Adds the `count` missing frames whose numbers come just before `picture`'s.
     pub fn add_missing(&mut self, picture: &Picture, count: u32, order: i64) {
         for distance in (1..=count.min(picture.max_references as u32)).rev() {
             let name = Name::ShortTerm(picture.frame_number.wrapping_sub(distance) % picture.period);
@@ -71,7 +74,7 @@ impl References {
         }
     }
 
-    /// Whether all that `picture` may use is sound.
+    /// Whether every frame that `picture` may refer to is intact.
     pub fn suffice(&self, picture: &Picture, order: i64) -> bool {
         let numbering = Numbering::of(picture);
         picture.lists.iter().all(|Lists { lengths, changes }| {
@@ -84,6 +87,7 @@ impl References {
         })
     }
 
+    /// Builds the two reference lists as they are before any modification (clause 8.2.4.2).
     fn initial_lists(&self, picture: &Picture, is_bidirectional: bool, order: i64) -> [Vec<Frame>; 2] {
         let (mut long_term, mut first): (Vec<Frame>, Vec<Frame>) =
             self.0.iter().rev().partition(|frame| frame.long_term_index().is_some());
@@ -98,12 +102,15 @@ impl References {
         if lists[1].len() > 1 && lists[0].iter().map(|frame| frame.name).eq(lists[1].iter().map(|frame| frame.name)) {
             lists[1].swap(0, 1);
         }
-        // A second field's own frame offers only one field, and is judged with it anyway.
+        // A second field may refer to the first field of its own frame. That is left out, because the two fields are
+        // judged together anyway.
         let own = picture.field.map(|_| Name::ShortTerm(picture.frame_number));
         lists.iter_mut().for_each(|list| list.retain(|frame| Some(frame.name) != own));
         lists
     }
 
+    /// Whether the first `len` entries of a list are intact, once `changes` have been applied to the initial list
+    /// `rest`.
     fn is_list_sound(&self, mut rest: Vec<Frame>, len: usize, changes: &[Change], numbering: &Numbering) -> bool {
         let (mut distance, mut places) = (0, len.saturating_sub(changes.len()));
         for change in changes {
@@ -125,7 +132,7 @@ impl References {
         rest.iter().take(places).all(|frame| frame.is_sound)
     }
 
-    /// Carries out a picture's marking, and tells whether that forgets every reference.
+    /// Applies a picture's reference marking, and returns whether it cleared all references.
     pub fn mark(&mut self, picture: &Picture, order: i64, is_sound: bool, is_second_field: bool) -> bool {
         let mut own = Frame { name: Name::ShortTerm(picture.frame_number), order, is_sound };
         let mut forgets_all = false;
@@ -147,11 +154,13 @@ impl References {
         forgets_all
     }
 
+    /// Applies one memory management control operation (clause 8.2.5.4). `own` is the current picture's frame.
     fn carry_out(&mut self, operation: &Operation, numbering: &Numbering, own: &mut Frame) {
         let short_term = |less_one: u32| numbering.short_term(-1 - i64::from(less_one));
         match *operation {
             Operation::ShortTermUnusedForRef { difference_of_pic_nums_minus1: difference } => {
-                // Each field of a frame has an operation of its own, and two unknown frames must not go for one.
+                // A frame that is not found must be one of the unknown ones. Fields are excepted: each field of a frame
+                // has its own operation, which would remove two unknown frames for one.
                 if self.remove(short_term(difference)).is_none() && !numbering.is_field {
                     self.remove(Name::Unknown);
                 }
@@ -183,7 +192,7 @@ impl References {
         Some(self.0.remove(self.0.iter().position(|frame| frame.name == name)?))
     }
 
-    /// The sliding window: the oldest short-term frame makes room.
+    /// Adds a frame. If the buffer is full, the sliding window first removes the oldest short-term frame.
     fn push(&mut self, frame: Frame, max_references: usize) {
         while self.0.len() >= max_references.max(1) {
             self.0.remove(self.0.iter().position(|frame| frame.long_term_index().is_none()).unwrap_or(0));

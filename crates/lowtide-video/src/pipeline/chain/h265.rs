@@ -1,5 +1,7 @@
-//! Each H.265 picture lists the pictures that it needs by their order counts (clauses 8.3.1 and 8.3.2), so a missing
-//! one shows at once.
+//! Detects lost H.265 pictures.
+//!
+//! Each picture lists the pictures that it needs by their order counts (clauses 8.3.1 and 8.3.2). Comparing that list
+//! with the pictures that were decoded reveals a missing one at once.
 
 use std::collections::VecDeque;
 
@@ -7,16 +9,16 @@ use super::{Break, Link, Soundness};
 use crate::bitstream::h265::{Picture, Reference};
 use crate::bitstream::unwrap_order;
 
-/// No picture is shown before more than so many of those that were decoded before it.
+/// At most this many pictures can be decoded before a picture and displayed after it.
 const MAX_REORDERED: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Chain {
-    /// The order count from which the next is worked out. `None` at the start.
+    /// The order count from which the next one is derived, or `None` before the first picture.
     anchor: Option<i64>,
     /// The order counts of the pictures that the decoder keeps.
     kept: Vec<i64>,
-    /// Those of the last few pictures since a random access point.
+    /// The order counts of the last few pictures since a random access point, newest first.
     recent: VecDeque<i64>,
     follows_idr: bool,
 }
@@ -49,7 +51,8 @@ impl Chain {
             let link = Link { soundness: Soundness::Needless, ..Link::default() };
             return if picture.may_look_back() { Ok(link) } else { Err(Break::Picture) };
         }
-        // When an IDR picture is lost, the counts start again, and may name older pictures by chance.
+        // After a lost IDR picture the order counts restart, so the references may match older pictures by chance. The
+        // picture's own count then repeats an earlier one, or lies too far back.
         let overtaken = self.recent.iter().filter(|&&earlier| earlier > order).count();
         if !picture.references.is_empty() && (self.recent.contains(&order) || overtaken > MAX_REORDERED) {
             return Err(Break::Picture);

@@ -1,7 +1,7 @@
-//! Follows pictures in the order of decoding, to tell where one is missing and which ones are sound.
+//! Follows the chain of references between pictures, to detect losses and to tell which pictures are intact.
 //!
-//! Decoders make up a reference that they lack, and seldom say so. So lowtide keeps its own list of the pictures that a
-//! decoder holds, from the slice headers alone. That works the same for libavcodec and NVDEC.
+//! A decoder invents any reference that it lacks, and seldom reports that. So lowtide keeps its own list of the
+//! pictures that the decoder holds, using only the slice headers. This works in the same way for libavcodec and NVDEC.
 
 mod h264;
 mod h264_references;
@@ -9,44 +9,47 @@ mod h265;
 
 use crate::bitstream::{Coded, Headers};
 
-/// A new one starts wherever the decoder does.
+/// The reference state of a stream. It is reset whenever the decoder restarts.
 #[derive(Default)]
 pub(super) struct Chain {
     h264: h264::Chain,
     h265: h265::Chain,
-    /// The ticket from which the latest fresh start counts, whether that is complete or under way.
+    /// The ticket at which the latest clean start or gradual refresh began, whether or not it is complete.
     refreshed_at: i64,
 }
 
-/// What is missing before a picture. The chain is of no use afterwards.
+/// What was lost before a picture. The tracker must be reset after it has reported a loss.
 pub(super) enum Break {
+    /// One or more whole pictures are missing.
     Picture,
-    /// The other field of the picture before it.
+    /// The second field of the previous picture is missing.
     Field,
 }
 
+/// What the tracker concludes about one access unit.
 #[derive(Default)]
 pub(super) struct Link {
     pub is_second_field: bool,
     pub soundness: Soundness,
-    /// It, and what is shown after it, needs no picture before the one with this ticket.
+    /// This picture, and all that are displayed after it, need no picture from before this ticket.
     pub sound_since: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Soundness {
+    /// Every picture that it may refer to is intact.
     #[default]
     Sound,
-    /// It is part of a gradual refresh. It is wrong in places, but later pictures need the rest.
+    /// It is part of a gradual refresh. Some of its area is wrong, but later pictures need the rest.
     Refreshing,
-    /// It may use a picture that the decoder never had, so a decoder's complaint about it means nothing.
+    /// It may refer to a picture that the decoder never had, so an error that the decoder reports for it is expected.
     Unsound,
-    /// It is unsound, and no sound picture needs it.
+    /// It is broken, and no intact picture needs it, so it is not decoded at all.
     Needless,
 }
 
 impl Chain {
-    /// The first picture is a key picture, and never breaks the chain.
+    /// Adds the next picture in decoding order. The first one must be a key picture, and never gives a loss.
     pub fn add(&mut self, picture: &Coded, ticket: i64) -> Result<Link, Break> {
         let link = match &picture.headers {
             Headers::H264(fields) => self.h264.add(fields, picture.messages.recovery, ticket),
@@ -56,7 +59,8 @@ impl Chain {
         Ok(link)
     }
 
-    /// Whether a picture that has gone to the decoder will put an end to damage in the one with this ticket.
+    /// Whether a picture that has already gone to the decoder will end the effects of damage in the picture with this
+    /// ticket.
     pub fn repairs(&self, ticket: i64) -> bool {
         self.refreshed_at > ticket
     }
