@@ -9,10 +9,9 @@ use lowtide::{Device, FeedOptions, Pixels};
 use crate::setup::Setup;
 use crate::support::{md5, play, runtime};
 
-scenarios!(with_corpus, "needs libavcodec, and a folder of streams in LOWTIDE_VIDEO_CORPUS": checksums_match);
-
-mod on_nvdec {
-    scenarios!(@test checksums_match, gpu_too, "needs a GPU, and LOWTIDE_VIDEO_CORPUS", lowtide::Device::Cuda(0));
+mod checksums_match {
+    scenarios!(@test checksums_match, on_cpu, "needs libavcodec and the video corpus", lowtide::Device::Cpu);
+    scenarios!(@test checksums_match, on_gpu, "needs a GPU and the video corpus", lowtide::Device::Cuda(0));
 }
 
 fn checksum_lists(folder: &Path) -> Vec<PathBuf> {
@@ -22,11 +21,7 @@ fn checksum_lists(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn checksums_match(setup: &Setup) {
-    let Some(folder) = std::env::var_os("LOWTIDE_VIDEO_CORPUS") else {
-        assert!(setup.device != Device::Cpu, "LOWTIDE_VIDEO_CORPUS is not set");
-        // The GPU's suite runs every test, and counts this line.
-        return eprintln!("skipped: LOWTIDE_VIDEO_CORPUS is not set");
-    };
+    let folder = std::env::var_os("LOWTIDE_VIDEO_CORPUS").expect("LOWTIDE_VIDEO_CORPUS must name a folder of streams");
     let (lists, runtime, mut matched, mut refused) = (checksum_lists(folder.as_ref()), runtime(setup), 0, 0);
     for list in lists {
         let options = FeedOptions::default().with_pixels(Pixels::Nv12);

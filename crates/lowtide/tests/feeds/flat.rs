@@ -9,7 +9,7 @@ use crate::setup::{MIB, Setup, assert_grew_at_most, handles};
 use crate::support::*;
 
 scenarios!(a_stalled_reader, many_reconnects, many_frames, closing_gives_everything_back);
-scenarios!(with_libavcodec, "needs libavcodec": the_claim_covers_the_decoder);
+scenarios!(on_cpu, "needs libavcodec": the_charge_covers_the_decoder);
 
 /// Checks that `work` changes neither the memory in use nor the numbers of threads and descriptors.
 fn assert_flat(setup: &Setup, what: &str, feed: &Feed, work: impl FnOnce()) {
@@ -94,7 +94,7 @@ fn closing_gives_everything_back(setup: &Setup) {
     assert!(closed.iter().flatten().all(Feed::is_closed));
 }
 
-fn the_claim_covers_the_decoder(setup: &Setup) {
+fn the_charge_covers_the_decoder(setup: &Setup) {
     let runtime = runtime(setup);
     for name in ["h264.mp4", "h265.mp4"] {
         play(&open(&runtime, name));
@@ -104,8 +104,8 @@ fn the_claim_covers_the_decoder(setup: &Setup) {
         let feed = runtime.open_feed(video(name), &options(|options| options.repeat = true)).unwrap();
         // Holding three frames at once makes every slot of the ring resident.
         let most = (0..8).map(|_| [(); 3].map(|()| next(&feed))).map(|_held| setup.used()).max().unwrap();
-        let claimed = feed_entries(&runtime)[0].1;
-        assert_grew_at_most(name, before, most, claimed);
-        assert!(claimed < (most - before) * 3 / 2, "the claim is far above the need");
+        let charged = feed_entries(&runtime)[0].1;
+        assert_grew_at_most(name, before, most, charged);
+        assert!(charged < (most - before) * 3 / 2, "the charge is far above the need");
     }
 }

@@ -14,7 +14,7 @@ scenarios!(
     closing_ends_reads_and_keeps_frames,
     idleness_and_trim_leave_feeds_playing
 );
-scenarios!(with_libavcodec, "needs libavcodec": a_forked_child_opens_its_own_feeds);
+scenarios!(on_cpu, "needs libavcodec": a_forked_child_opens_its_own_feeds);
 
 fn held_frames_are_never_overwritten(setup: &Setup) {
     let (runtime, camera) = (runtime(setup), Camera::start(Script::default()));

@@ -8,7 +8,7 @@ use crate::mock::{Camera, PASSWORD, Script};
 use crate::setup::{Setup, assert_fails};
 use crate::support::*;
 
-scenarios!(with_libavcodec, "needs libavcodec":
+scenarios!(on_cpu, "needs libavcodec":
     a_wrong_password_is_tried_once,
     a_password_that_is_changed_ends_the_feed,
     a_stale_nonce_is_no_refusal

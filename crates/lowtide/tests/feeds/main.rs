@@ -22,8 +22,8 @@ macro_rules! scenarios {
     )+};
     ($($name:ident),+) => {$(
         mod $name {
-            scenarios!(@test $name, with_libavcodec, "needs libavcodec", lowtide::Device::Cpu);
-            scenarios!(@test $name, gpu_too, "needs a GPU", lowtide::Device::Cuda(0));
+            scenarios!(@test $name, on_cpu, "needs libavcodec", lowtide::Device::Cpu);
+            scenarios!(@test $name, on_gpu, "needs a GPU", lowtide::Device::Cuda(0));
         }
     )+};
 }

@@ -9,7 +9,7 @@ use crate::mock::{Camera, Fault, Script};
 use crate::setup::{Setup, assert_fails, assert_grew_at_most};
 use crate::support::*;
 
-scenarios!(with_libavcodec, "needs libavcodec": files_stay_within_the_limit, an_endless_packet_is_refused);
+scenarios!(on_cpu, "needs libavcodec": files_stay_within_the_limit, an_endless_packet_is_refused);
 
 const LIMIT: usize = 16 << 20;
 const HUGE: u32 = 60 << 20;

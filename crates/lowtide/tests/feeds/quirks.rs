@@ -6,9 +6,9 @@ use crate::mock::{Camera, Fault, Script};
 use crate::setup::{Setup, assert_fails};
 use crate::support::*;
 
-scenarios!(markers_need_not_be_right, bad_supplements_lose_no_picture, stale_parameter_sets_give_way);
+scenarios!(markers_need_not_be_right, bad_sei_lose_no_picture, stale_parameter_sets_give_way);
 scenarios!(a_relay_that_leaves_no_gap_is_found_out, a_lone_picture_is_not_held_back);
-scenarios!(with_libavcodec, "needs libavcodec": careless_parameter_sets_are_taken);
+scenarios!(on_cpu, "needs libavcodec": careless_parameter_sets_are_taken);
 
 const MARKER: u8 = 0x80;
 
@@ -62,7 +62,7 @@ fn a_relay_that_leaves_no_gap_is_found_out(setup: &Setup) {
 }
 
 /// Inserts an SEI unit of private data before each picture, cycling through several ways of being malformed.
-fn add_bad_supplements(pictures: &mut Pictures) {
+fn add_bad_sei(pictures: &mut Pictures) {
     let header: &[u8] = if pictures[0][0][0] & 0x1f == 7 { &[6] } else { &[39 << 1, 1] };
     let private = |data: &[u8], len: usize| [header, &[5, 16 + len as u8], &[b'U'; 16], data, &[0x80]].concat();
     let faults = [
@@ -78,12 +78,12 @@ fn add_bad_supplements(pictures: &mut Pictures) {
     pictures.iter_mut().zip(faults.iter().cycle()).for_each(|(picture, fault)| picture.insert(0, fault.clone()));
 }
 
-fn bad_supplements_lose_no_picture(setup: &Setup) {
+fn bad_sei_lose_no_picture(setup: &Setup) {
     for video in ["camera.h264", "camera.h265"] {
-        let seen = watch(setup, Script { video, frames: 24, edit: add_bad_supplements, ..Script::default() });
+        let seen = watch(setup, Script { video, frames: 24, edit: add_bad_sei, ..Script::default() });
         assert_eq!(seen, ((0..24).collect(), 0), "{video}");
         let mut pictures = pictures(video);
-        add_bad_supplements(&mut pictures);
+        add_bad_sei(&mut pictures);
         assert_eq!(outcome(setup, video, &pictures), ((0..24).collect(), 0, 0), "{video}");
     }
 }

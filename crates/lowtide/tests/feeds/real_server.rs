@@ -10,7 +10,7 @@ use lowtide::{ErrorKind, Feed, Transport};
 use crate::setup::{Setup, assert_fails};
 use crate::support::*;
 
-scenarios!(with_mediamtx, "needs libavcodec, and mediamtx and a python with PyAV on the PATH": basic, digest, restart);
+scenarios!(on_cpu, "needs libavcodec and mediamtx": basic, digest, restart);
 
 const VIDEOS: [&str; 2] = ["h264.mp4", "h265.mp4"];
 

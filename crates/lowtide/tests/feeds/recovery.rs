@@ -6,9 +6,9 @@ use crate::support::*;
 scenarios!(a_missing_reference_is_noticed, a_gradual_refresh_is_waited_for, an_open_group_loses_only_its_leaders);
 scenarios!(a_missing_slice_is_noticed, b_frames_of_a_damaged_frame_are_skipped, a_plain_i_picture_is_no_clean_start);
 scenarios!(a_missing_h265_picture_is_noticed, a_gap_that_is_allowed_still_counts_if_it_is_needed);
-scenarios!(with_libavcodec, "needs libavcodec": no_single_loss_lets_a_wrong_frame_through);
+scenarios!(on_cpu, "needs libavcodec": no_single_loss_lets_a_wrong_frame_through);
 
-const SUPPLEMENT: u8 = 6;
+const SEI: u8 = 6;
 
 fn kind(nal: &[u8]) -> u8 {
     nal[0] & 0x1f
@@ -65,7 +65,7 @@ fn a_plain_i_picture_is_no_clean_start(setup: &Setup) {
     // This I picture has lost its recovery point, but the reference lists show that only its leading pictures refer to
     // earlier ones.
     let mut open = pictures("open.h264").split_off(9);
-    open[0].retain(|nal| kind(nal) != SUPPLEMENT);
+    open[0].retain(|nal| kind(nal) != SEI);
     assert_eq!(outcome(setup, "open.h264", &open), ((12..24).collect(), 0, 3));
 }
 
@@ -124,9 +124,9 @@ fn a_gradual_refresh_is_waited_for(setup: &Setup) {
     pictures.remove(3);
     let expected = (frames(&[0..3, 15..24]), 1, 11);
     assert_eq!(outcome(setup, "refresh.h264", &pictures), expected);
-    for supplement in pictures.iter_mut().flatten().filter(|nal| kind(nal) == SUPPLEMENT) {
+    for sei in pictures.iter_mut().flatten().filter(|nal| kind(nal) == SEI) {
         let private_message = [5, 17].into_iter().chain([b'A'; 17]);
-        supplement.splice(1..1, private_message);
+        sei.splice(1..1, private_message);
     }
     assert_eq!(outcome(setup, "refresh.h264", &pictures), expected);
 }

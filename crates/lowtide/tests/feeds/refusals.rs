@@ -8,8 +8,8 @@ use crate::support::*;
 
 scenarios!(bad_files, bad_options, bad_cameras, a_cut_off_file_gives_what_it_has, a_damaged_sample_is_skipped);
 scenarios!(a_misplaced_address_keeps_its_password);
-scenarios!(with_libavcodec, "needs libavcodec": random_damage_never_breaks_the_decoder);
-scenarios!(with_libavcodec, "needs libavcodec": a_missing_library_says_how_to_get_it);
+scenarios!(on_cpu, "needs libavcodec": random_damage_never_breaks_the_decoder);
+scenarios!(on_cpu, "needs libavcodec": a_missing_library_says_how_to_get_it);
 
 fn bad_files(setup: &Setup) {
     let runtime = runtime(setup);

@@ -82,7 +82,7 @@ pub fn feed_entries(runtime: &Runtime) -> Vec<(String, usize)> {
 pub fn wait_until(condition: impl Fn() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(Some(start.elapsed()) < PATIENCE, "it never came to pass");
+        assert!(Some(start.elapsed()) < PATIENCE, "the condition never became true");
         std::thread::sleep(Duration::from_millis(2));
     }
 }
