@@ -10,13 +10,17 @@ pub mod fork;
 pub mod interrupt;
 mod lock;
 mod mapping;
+mod poll;
 mod process;
 mod thread;
+mod thread_heap;
 
 pub use cgroup::{Cgroup, Room, host_room};
 pub use file::{effective_user, open_nonblocking};
 pub use float_mode::{FloatMode, FloatModeGuard};
 pub use lock::lock;
 pub use mapping::{HUGE_PAGE, Mapping, page_size};
+pub use poll::{PollEntry, poll_until};
 pub use process::{ProcessMemory, trim_heap};
 pub use thread::Thread;
+pub use thread_heap::trim_thread_heap;

@@ -8,13 +8,13 @@
 //! So the top is first allocated as many small blocks. The last block is kept while the others are freed, which turns
 //! them into an ordinary free chunk that `malloc_trim` releases. No setting of the allocator changes.
 
-use lowtide_os::trim_heap;
+use crate::process::trim_heap;
 
 /// This is below the smallest size that `malloc` serves with a mapping of its own. Only each block's header is touched.
 const BLOCK_BYTES: usize = 120 << 10;
 
 /// Releases the calling thread's free heap memory. Call it on the thread that has just freed up to `freed_bytes`.
-pub(super) fn give_back(freed_bytes: usize) {
+pub fn trim_thread_heap(freed_bytes: usize) {
     let count = freed_bytes.div_ceil(BLOCK_BYTES);
     let mut blocks: Vec<Vec<u8>> = Vec::with_capacity(count);
     for _ in 0..count {
@@ -35,9 +35,8 @@ pub(super) fn give_back(freed_bytes: usize) {
 mod tests {
     use std::hint::black_box;
 
-    use lowtide_os::page_size;
-
     use super::*;
+    use crate::mapping::page_size;
 
     const MIB: usize = 1 << 20;
 
@@ -57,7 +56,7 @@ mod tests {
             let pictures = [(); 40].map(|()| black_box(vec![1u8; MIB]));
             let middles = pictures.each_ref().map(|picture| picture.as_ptr().addr() + MIB / 2);
             drop(pictures);
-            give_back(40 * MIB);
+            trim_thread_heap(40 * MIB);
             middles.into_iter().filter(|&address| is_resident(address)).count()
         };
         let kept = std::thread::spawn(on_its_own_arena).join().unwrap();

@@ -1,4 +1,4 @@
-//! Parses a feed's source, which is a file's path or an RTSP URL, and hides the passwords in it.
+//! Parses a feed's source, which is a file's path or an RTSP URL.
 //!
 //! Every name, message and report shows a source only after it has passed through [`redact`].
 

@@ -8,12 +8,12 @@ use lowtide_error::Result;
 use lowtide_memory::{Charge, Purpose};
 use lowtide_os::fork;
 
-use crate::Host;
+use crate::host::Host;
 
 /// The charge is in an `Option` only so that `drop` can release it while it holds off forks.
-pub(crate) struct Claim(Option<Charge>);
+pub(crate) struct ForkSafeCharge(Option<Charge>);
 
-impl Claim {
+impl ForkSafeCharge {
     pub fn new(host: &Host) -> Self {
         Self(Some(host.ledger.open(&host.name, Purpose::Feed)))
     }
@@ -31,7 +31,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for ForkSafeCharge {
     fn drop(&mut self) {
         let _inside = fork::enter();
         self.0 = None;

@@ -8,7 +8,8 @@ use std::any::Any;
 use lowtide_compile::Memory;
 use lowtide_error::Result;
 
-use crate::{Conversion, Format};
+use crate::conversion::Conversion;
+use crate::format::Format;
 
 /// A device that decodes video, which is the CPU or a GPU.
 pub trait Hardware: Send + Sync {

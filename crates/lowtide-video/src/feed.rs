@@ -6,25 +6,17 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use lowtide_error::{Error, Result, ensure, error};
-use lowtide_memory::Ledger;
-use lowtide_os::{Thread, fork, trim_heap};
+use lowtide_os::{Thread, fork, lock, trim_heap};
 
-use crate::address::Place;
-use crate::ring::{Prospect, Ring};
-use crate::stop::{Stop, closed};
-use crate::worker::Worker;
-use crate::{Address, Deadline, FeedOptions, FeedState, FeedStats, Frame, Hardware, lock};
-
-/// What a runtime gives to a feed: a device, and the account that its memory is charged to.
-#[derive(Clone)]
-pub struct Host {
-    /// The device that decodes, and that holds the frames.
-    pub hardware: Arc<dyn Hardware>,
-    /// The runtime's ledger.
-    pub ledger: Ledger,
-    /// The feed's name in the ledger and in error messages.
-    pub name: Arc<str>,
-}
+use crate::address::{Address, Place};
+use crate::context::FeedContext;
+use crate::deadline::Deadline;
+use crate::host::Host;
+use crate::options::FeedOptions;
+use crate::ring::{Frame, Readiness, Ring};
+use crate::stats::{FeedState, FeedStats};
+use crate::stop::{StopSignal, closed};
+use crate::worker;
 
 /// An open camera or video file.
 ///
@@ -42,7 +34,7 @@ pub struct Feed {
 struct Running {
     /// Dropping this joins the thread.
     _thread: Thread,
-    stop: Arc<Stop>,
+    stop: Arc<StopSignal>,
     host: Host,
 }
 
@@ -51,15 +43,15 @@ impl Feed {
     pub fn start(address: Address, options: &FeedOptions, host: Host) -> Result<Self> {
         options.check()?;
         let is_live = options.realtime || matches!(address.place, Place::Camera(_));
-        let (ring, stop) = (Arc::new(Ring::new(&host, options.frames, is_live)), Arc::new(Stop::new()?));
-        let worker = Worker {
+        let (ring, stop) = (Arc::new(Ring::new(&host, options.frames, is_live)), Arc::new(StopSignal::new()?));
+        let context = FeedContext {
             place: address.place,
             options: options.clone(),
             host: host.clone(),
             ring: ring.clone(),
             stop: stop.clone(),
         };
-        let thread = Thread::spawn(c"lowtide-feed", move || worker.run())
+        let thread = Thread::spawn(c"lowtide-feed", move || worker::run(&context))
             .map_err(|cause| error!(MemoryLimit, "cannot start a feed's thread: {cause}"))?;
         let (name, running) = (host.name.clone(), Running { _thread: thread, stop, host });
         Ok(Self { name, ring, running: Mutex::new(Some(running)), generation: fork::generation() })
@@ -91,12 +83,12 @@ impl Feed {
         self.check_process()?;
         match self.ring.take(Deadline::after(timeout), |_| true) {
             Ok(frame) => Ok(Some(frame)),
-            Err(Prospect::End) => Ok(None),
-            Err(Prospect::Failure(error) | Prospect::AllHeld(error)) => Err(self.named(error)),
-            Err(prospect) => {
+            Err(Readiness::End) => Ok(None),
+            Err(Readiness::Failure(error) | Readiness::AllHeld(error)) => Err(self.named(error)),
+            Err(readiness) => {
                 let late = error!(Timeout, "{}: no frame came in time", self.name);
-                Err(match (prospect, self.ring.stats().last_error) {
-                    (Prospect::Offline, Some(cause)) => late.with_remedy(format_args!("Reconnecting after {cause}")),
+                Err(match (readiness, self.ring.stats().last_error) {
+                    (Readiness::Offline, Some(cause)) => late.with_remedy(format_args!("Reconnecting after {cause}")),
                     _ => late,
                 })
             }

@@ -4,14 +4,16 @@ use std::time::Instant;
 
 use lowtide_error::{Result, error};
 
+use crate::address::{Address, is_camera};
 use crate::bitstream::{Parser, Unit};
+use crate::conversion::Conversion;
 use crate::file::{self, Reader, Storage};
+use crate::options::FeedOptions;
 use crate::rtsp::message::{self, Message};
-use crate::rtsp::reorder::Reorder;
+use crate::rtsp::reorder::JitterBuffer;
 use crate::rtsp::rtp::Assembler;
 use crate::rtsp::sdp;
 use crate::source::{Event, Track};
-use crate::{Address, Conversion, FeedOptions, is_camera};
 
 /// The work must be bounded, because an edit list can play a small file a thousand times over.
 const MAX_EVENTS: usize = 10_000;
@@ -42,7 +44,7 @@ pub fn count_pictures(bytes: &[u8]) -> Result<usize> {
 }
 
 fn count_in_conversation(mut bytes: &[u8]) -> Result<usize> {
-    let (mut playing, mut reorder, now) = (None, Reorder::default(), Instant::now());
+    let (mut playing, mut reorder, now) = (None, JitterBuffer::default(), Instant::now());
     while let Some((message, len)) = message::parse(bytes)? {
         bytes = &bytes[len..];
         match (message, &mut playing) {

@@ -8,11 +8,17 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use lowtide_error::{Error, ErrorKind, Result, bail, ensure, error};
+use lowtide_os::lock;
 
-use crate::claim::Claim;
-use crate::ring::{Bell, Label, Prospect};
-use crate::slots::{Home, Slot, Slots};
-use crate::{Deadline, Feed, FeedState, Frame, Hardware, Host, Lease, Pixels, lock};
+use crate::charge::ForkSafeCharge;
+use crate::deadline::Deadline;
+use crate::decoder::Hardware;
+use crate::feed::Feed;
+use crate::format::Pixels;
+use crate::host::Host;
+use crate::ring::{Frame, Label, Notifier, Readiness};
+use crate::slots::{Lease, Slot, SlotOwner, Slots};
+use crate::stats::FeedState;
 
 /// There are two batch buffers, because a typical loop still holds its last batch while it asks for the next.
 const BATCHES: usize = 2;
@@ -22,7 +28,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(100);
 /// Several feeds that are read together.
 pub struct Group {
     members: Vec<Member>,
-    bell: Arc<Bell>,
+    notifier: Arc<Notifier>,
     buffers: Arc<Buffers>,
     /// When the wait for slower cameras ends. It is kept across a read that times out, so that many short reads give
     /// the same batch as one long read.
@@ -41,7 +47,7 @@ struct Buffers(Mutex<Option<Store>>);
 struct Store {
     slots: Slots,
     slot_bytes: usize,
-    claim: Claim,
+    charge: ForkSafeCharge,
     hardware: Arc<dyn Hardware>,
     /// The feed whose frame size the next batch takes, if that feed has a frame. It rotates, so that no size is
     /// starved.
@@ -87,19 +93,24 @@ impl Group {
             bail!(Closed, "every feed of the group is closed. Open them again")
         };
         let host = Host { name: "batches".into(), ..host };
-        let (slots, claim) = (Slots::new(&host.hardware, BATCHES), Claim::new(&host));
-        let store = Store { slots, slot_bytes: 0, claim, hardware: host.hardware, turn: 0 };
-        let bell = Arc::new(Bell::default());
-        feeds.iter().for_each(|feed| feed.ring.attach(&bell));
+        let (slots, charge) = (Slots::new(&host.hardware, BATCHES), ForkSafeCharge::new(&host));
+        let store = Store { slots, slot_bytes: 0, charge, hardware: host.hardware, turn: 0 };
+        let notifier = Arc::new(Notifier::default());
+        feeds.iter().for_each(|feed| feed.ring.attach(&notifier));
         let members = feeds.into_iter().map(|feed| Member { feed, has_failed: AtomicBool::new(false) }).collect();
-        Ok(Self { members, bell, buffers: Arc::new(Buffers(Mutex::new(Some(store)))), patience_end: Mutex::default() })
+        Ok(Self {
+            members,
+            notifier,
+            buffers: Arc::new(Buffers(Mutex::new(Some(store)))),
+            patience_end: Mutex::default(),
+        })
     }
 
     /// Returns the oldest frame of each feed that has one, with the feed's index. Returns `None` once every feed has
     /// ended, failed or been closed.
     pub fn read_frames(&self, timeout: Option<Duration>, patience: Duration) -> Result<Option<Vec<(usize, Frame)>>> {
         let deadline = Deadline::after(timeout);
-        while self.gather(deadline, patience)? {
+        while self.wait_for_frames(deadline, patience)? {
             let frames = self.take(|_| true);
             if !frames.is_empty() {
                 return Ok(Some(frames));
@@ -111,7 +122,7 @@ impl Group {
     /// Like [`Group::read_frames`], but takes only frames of one size and stacks them into a batch.
     pub fn read(&self, timeout: Option<Duration>, patience: Duration) -> Result<Option<Batch>> {
         let deadline = Deadline::after(timeout);
-        while self.gather(deadline, patience)? {
+        while self.wait_for_frames(deadline, patience)? {
             if let Some(batch) = self.stack()? {
                 return Ok(Some(batch));
             }
@@ -128,24 +139,24 @@ impl Group {
 
     /// Waits until some feed has a frame, then until every file has one, and then for the other cameras as long as
     /// `patience` lasts. Returns `false` if no feed will ever have another frame.
-    fn gather(&self, deadline: Deadline, patience: Duration) -> Result<bool> {
+    fn wait_for_frames(&self, deadline: Deadline, patience: Duration) -> Result<bool> {
         self.members[0].feed.check_process()?;
         loop {
-            *lock(&self.bell.has_rung) = false;
+            *lock(&self.notifier.is_notified) = false;
             let (mut has_frame, mut awaits_file, mut awaits_camera, mut may_come) = (false, false, false, false);
             for Member { feed, has_failed } in &self.members {
-                match feed.ring.prospect() {
-                    Prospect::Frame(_) => has_frame = true,
-                    Prospect::Soon if feed.is_live() => awaits_camera = true,
-                    Prospect::Soon => awaits_file = true,
-                    Prospect::Offline => may_come = true,
-                    Prospect::AllHeld(error) => return Err(feed.named(error)),
-                    Prospect::Failure(error) if error.kind() != ErrorKind::Closed => {
+                match feed.ring.readiness() {
+                    Readiness::Frame(_) => has_frame = true,
+                    Readiness::Soon if feed.is_live() => awaits_camera = true,
+                    Readiness::Soon => awaits_file = true,
+                    Readiness::Offline => may_come = true,
+                    Readiness::AllHeld(error) => return Err(feed.named(error)),
+                    Readiness::Failure(error) if error.kind() != ErrorKind::Closed => {
                         if !has_failed.swap(true, Ordering::Relaxed) {
                             return Err(feed.named(error));
                         }
                     }
-                    Prospect::Failure(_) | Prospect::End => {}
+                    Readiness::Failure(_) | Readiness::End => {}
                 }
             }
             let mut wake = Instant::now() + LONGEST_WAIT;
@@ -163,9 +174,12 @@ impl Group {
             if deadline.has_passed() {
                 return Err(self.timeout());
             }
-            let has_rung = lock(&self.bell.has_rung);
-            if !*has_rung {
-                drop(Deadline(Some(deadline.0.map_or(wake, |end| end.min(wake)))).wait(&self.bell.rung, has_rung));
+            let is_notified = lock(&self.notifier.is_notified);
+            if !*is_notified {
+                drop(
+                    Deadline(Some(deadline.0.map_or(wake, |end| end.min(wake))))
+                        .wait(&self.notifier.condition, is_notified),
+                );
             }
         }
     }
@@ -197,13 +211,13 @@ impl Group {
             return Ok(Some(Batch { lease, rows, frame_shape: label.shape(), pixels: label.pixels }));
         }
         let leader = (0..count).map(|step| (store.turn + step) % count).find_map(|index| {
-            let Prospect::Frame(label) = self.members[index].feed.ring.prospect() else { return None };
+            let Readiness::Frame(label) = self.members[index].feed.ring.readiness() else { return None };
             Some((index, label))
         });
         let Some((index, leader)) = leader else { return Ok(None) };
         let frame_shape = leader.shape();
         let frame_bytes: usize = frame_shape.iter().product();
-        let mut slot = store.vacancy(frame_bytes * count)?;
+        let mut slot = store.acquire_slot(frame_bytes * count)?;
         store.turn = index + 1;
         let frames = self
             .take(|label| (label.height, label.width, label.pixels) == (leader.height, leader.width, leader.pixels));
@@ -232,9 +246,9 @@ impl Drop for Group {
 
 impl Store {
     /// Returns a free buffer of at least `bytes`, after charging and growing the buffers if that is needed.
-    fn vacancy(&mut self, bytes: usize) -> Result<Slot> {
+    fn acquire_slot(&mut self, bytes: usize) -> Result<Slot> {
         if bytes > self.slot_bytes {
-            self.claim.resize(self.slots.bytes_for(bytes), "the group's batches")?;
+            self.charge.resize(self.slots.bytes_for(bytes), "the group's batches")?;
             self.slot_bytes = bytes;
             self.slots.resize(bytes)?;
         }
@@ -244,7 +258,7 @@ impl Store {
     }
 }
 
-impl Home for Buffers {
+impl SlotOwner for Buffers {
     fn take_back(&self, slot: Slot) {
         if let Some(store) = &mut *lock(&self.0) {
             store.slots.put(slot);

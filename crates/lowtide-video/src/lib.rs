@@ -23,9 +23,11 @@
 
 mod address;
 mod bitstream;
-mod budget;
-mod claim;
+mod charge;
+mod context;
+mod conversion;
 mod cpu;
+mod deadline;
 mod decoder;
 mod feed;
 mod file;
@@ -35,6 +37,7 @@ pub mod fuzzing;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod group;
+mod host;
 mod options;
 mod orientation;
 mod pipeline;
@@ -44,46 +47,22 @@ mod slots;
 mod source;
 mod stats;
 mod stop;
+mod thread_memory;
 mod worker;
 
-use std::sync::{Condvar, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
-
-use lowtide_os::lock;
-
 pub use address::{Address, is_camera};
+pub use conversion::Conversion;
 pub use cpu::Cpu;
 pub use decoder::{Decoder, DecoderSetup, FrameMemory, Hardware, Picture, Sink};
-pub use feed::{Feed, Host};
+pub use feed::Feed;
 pub use file::is_video;
-pub use format::{Chroma, Codec, ColourTags, Conversion, Format, Pixels, Region};
+pub use format::{Chroma, Codec, ColourTags, Format, Pixels, Region};
 #[cfg(feature = "cuda")]
 pub use gpu::Gpu;
 pub use group::{Batch, BatchRow, Group};
+pub use host::Host;
 pub use options::{FeedOptions, Transport};
 pub use orientation::Orientation;
 pub use ring::{Frame, Label};
 pub use slots::Lease;
 pub use stats::{FeedState, FeedStats};
-
-/// The moment at which a wait ends. `None` means that it never does.
-#[derive(Clone, Copy)]
-struct Deadline(Option<Instant>);
-
-impl Deadline {
-    fn after(timeout: Option<Duration>) -> Self {
-        Self(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
-    }
-
-    fn has_passed(self) -> bool {
-        self.0.is_some_and(|deadline| Instant::now() >= deadline)
-    }
-
-    /// Waits on `condition` until it is notified or the deadline passes. The caller must check its state again.
-    fn wait<'a, T>(self, condition: &Condvar, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
-        match self.0.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
-            Some(left) => condition.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner).0,
-            None => condition.wait(guard).unwrap_or_else(PoisonError::into_inner),
-        }
-    }
-}

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lowtide_error::{Result, ensure};
 
-use crate::{Pixels, Region};
+use crate::format::{Pixels, Region};
 
 /// The most pixels on either side of a picture or frame.
 pub(crate) const MAX_SIDE: usize = 16384;

@@ -14,11 +14,15 @@ use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
 use lowtide_error::{Error, Result, error};
+use lowtide_os::lock;
 
-use crate::claim::Claim;
-use crate::slots::{Home, Slot, Slots};
+use crate::charge::ForkSafeCharge;
+use crate::deadline::Deadline;
+use crate::format::Pixels;
+use crate::host::Host;
+use crate::slots::{Lease, Slot, SlotOwner, Slots};
+use crate::stats::{FeedState, FeedStats};
 use crate::stop::closed;
-use crate::{Deadline, FeedState, FeedStats, Host, Lease, Pixels, lock};
 
 /// A frame that the caller holds. Dropping it returns its slot to the ring.
 pub struct Frame {
@@ -53,13 +57,13 @@ impl Label {
 
 /// A flag and a condition variable that several rings can signal, so that one thread can wait for all of them.
 #[derive(Default)]
-pub(crate) struct Bell {
-    pub has_rung: Mutex<bool>,
-    pub rung: Condvar,
+pub(crate) struct Notifier {
+    pub is_notified: Mutex<bool>,
+    pub condition: Condvar,
 }
 
 /// What a read would find at this moment.
-pub(crate) enum Prospect {
+pub(crate) enum Readiness {
     /// A frame is ready.
     Frame(Label),
     /// A frame is on its way.
@@ -89,35 +93,36 @@ struct State {
     /// Whether the feed's thread is waiting for a free slot.
     is_starved: bool,
     stats: FeedStats,
-    bells: Vec<Weak<Bell>>,
+    notifiers: Vec<Weak<Notifier>>,
 }
 
 struct Store {
     slots: Slots,
     /// One charge covers everything that the feed holds, so that a refusal states its whole need.
-    claim: Claim,
+    charge: ForkSafeCharge,
     /// The part of the charge that is for the decoder, the packets and the thread.
     beside_slots: usize,
 }
 
 impl Store {
     /// Makes the charge equal to what the slots and the rest take now.
-    fn settle(&mut self) -> Result<()> {
+    fn sync_charge(&mut self) -> Result<()> {
         let bytes = self.slots.bytes() + self.beside_slots;
-        if bytes == self.claim.bytes() { Ok(()) } else { self.claim.resize(bytes, "its packets") }
+        if bytes == self.charge.bytes() { Ok(()) } else { self.charge.resize(bytes, "its packets") }
     }
 }
 
 impl Ring {
     pub fn new(host: &Host, frames: usize, is_live: bool) -> Self {
-        let store = Store { slots: Slots::new(&host.hardware, frames), claim: Claim::new(host), beside_slots: 0 };
+        let store =
+            Store { slots: Slots::new(&host.hardware, frames), charge: ForkSafeCharge::new(host), beside_slots: 0 };
         let state = State {
             store: Some(store),
             ready: VecDeque::with_capacity(frames),
             held: 0,
             is_starved: false,
             stats: FeedStats::default(),
-            bells: Vec::new(),
+            notifiers: Vec::new(),
         };
         Self { state: Mutex::new(state), changed: Condvar::new(), is_live }
     }
@@ -126,34 +131,34 @@ impl Ring {
     pub fn reserve(&self, frame_bytes: usize, beside_slots: usize, what: &str) -> Result<()> {
         let mut state = lock(&self.state);
         let store = state.store.as_mut().ok_or_else(closed)?;
-        store.claim.resize(store.slots.bytes_for(frame_bytes) + beside_slots, what)?;
+        store.charge.resize(store.slots.bytes_for(frame_bytes) + beside_slots, what)?;
         store.beside_slots = beside_slots;
         store.slots.resize(frame_bytes)?;
-        store.settle()
+        store.sync_charge()
     }
 
     /// Changes the part of the charge that is not for the slots.
-    pub fn claim_beside_slots(&self, bytes: usize) -> Result<()> {
+    pub fn charge_beside_slots(&self, bytes: usize) -> Result<()> {
         let mut state = lock(&self.state);
         let store = state.store.as_mut().ok_or_else(closed)?;
         store.beside_slots = bytes;
-        store.settle()
+        store.sync_charge()
     }
 
     /// Returns a slot to write the next frame into. If none is free, a file waits for one. A live feed drops its oldest
     /// ready frame instead, and gets `None` if the caller holds every slot.
-    pub fn vacancy(&self) -> Result<Option<Slot>> {
+    pub fn acquire_slot(&self) -> Result<Option<Slot>> {
         let mut guard = lock(&self.state);
         loop {
             let state = &mut *guard;
             let store = state.store.as_mut().ok_or_else(closed)?;
             if let Some(slot) = store.slots.take()? {
                 state.is_starved = false;
-                return store.settle().map(|()| Some(slot));
+                return store.sync_charge().map(|()| Some(slot));
             }
             if !self.is_live {
                 if !std::mem::replace(&mut state.is_starved, true) {
-                    self.announce(state);
+                    self.notify(state);
                 }
                 guard = Deadline(None).wait(&self.changed, guard);
                 continue;
@@ -182,7 +187,7 @@ impl Ring {
             state.stats.size = Some((label.height, label.width));
             state.ready.push_back((slot, label));
             state.stats.decoded += 1;
-            self.announce(&state);
+            self.notify(&state);
         }
     }
 
@@ -191,7 +196,7 @@ impl Ring {
         let mut state = lock(&self.state);
         if state.store.is_some() {
             change(&mut state.stats);
-            self.announce(&state);
+            self.notify(&state);
         }
     }
 
@@ -208,30 +213,30 @@ impl Ring {
         answer(&state.stats)
     }
 
-    pub fn prospect(&self) -> Prospect {
-        self.prospect_of(&lock(&self.state))
+    pub fn readiness(&self) -> Readiness {
+        self.readiness_of(&lock(&self.state))
     }
 
-    fn prospect_of(&self, state: &State) -> Prospect {
-        let Some(store) = &state.store else { return Prospect::Failure(closed()) };
+    fn readiness_of(&self, state: &State) -> Readiness {
+        let Some(store) = &state.store else { return Readiness::Failure(closed()) };
         let count = store.slots.count();
         match (state.ready.front(), state.stats.state, &state.stats.last_error) {
-            (Some((_, label)), ..) => Prospect::Frame(*label),
-            (_, FeedState::Ended, _) => Prospect::End,
-            (_, FeedState::Failed, Some(error)) => Prospect::Failure(error.clone()),
+            (Some((_, label)), ..) => Readiness::Frame(*label),
+            (_, FeedState::Ended, _) => Readiness::End,
+            (_, FeedState::Failed, Some(error)) => Readiness::Failure(error.clone()),
             // For a file this is an error only once its thread needs a slot, because there may be no further frame.
-            _ if state.held == count && (self.is_live || state.is_starved) => Prospect::AllHeld(
+            _ if state.held == count && (self.is_live || state.is_starved) => Readiness::AllHeld(
                 error!(Feed, "all {count} of its frames are still held")
                     .with_remedy("Let go of one, copy those that you keep, or open the feed with more frames"),
             ),
-            (_, FeedState::Connecting, _) if self.is_live => Prospect::Offline,
-            _ => Prospect::Soon,
+            (_, FeedState::Connecting, _) if self.is_live => Readiness::Offline,
+            _ => Readiness::Soon,
         }
     }
 
     /// Takes the oldest frame if `wanted` accepts it, waiting until the deadline. Otherwise returns the reason why
     /// there is none.
-    pub fn take(self: &Arc<Self>, deadline: Deadline, wanted: impl Fn(&Label) -> bool) -> Result<Frame, Prospect> {
+    pub fn take(self: &Arc<Self>, deadline: Deadline, wanted: impl Fn(&Label) -> bool) -> Result<Frame, Readiness> {
         let mut state = lock(&self.state);
         loop {
             if let Some((slot, label)) = state.ready.pop_front_if(|(_, label)| wanted(label)) {
@@ -239,8 +244,8 @@ impl Ring {
                 state.stats.delivered += 1;
                 return Ok(Frame { lease: Lease::new(slot, self.clone()), label });
             }
-            match self.prospect_of(&state) {
-                Prospect::Soon | Prospect::Offline if !deadline.has_passed() => {}
+            match self.readiness_of(&state) {
+                Readiness::Soon | Readiness::Offline if !deadline.has_passed() => {}
                 other => return Err(other),
             }
             state = deadline.wait(&self.changed, state);
@@ -248,10 +253,10 @@ impl Ring {
     }
 
     /// Registers a notifier, which is signalled whenever the ring changes.
-    pub fn attach(&self, bell: &Arc<Bell>) {
-        let bells = &mut lock(&self.state).bells;
-        bells.retain(|bell| bell.strong_count() > 0);
-        bells.push(Arc::downgrade(bell));
+    pub fn attach(&self, notifier: &Arc<Notifier>) {
+        let notifiers = &mut lock(&self.state).notifiers;
+        notifiers.retain(|notifier| notifier.strong_count() > 0);
+        notifiers.push(Arc::downgrade(notifier));
     }
 
     /// Closes the ring and wakes every waiter. Returns the slots and the charge, which the caller must drop only after
@@ -259,20 +264,20 @@ impl Ring {
     pub fn close(&self) -> impl Sized {
         let mut state = lock(&self.state);
         state.stats.state = FeedState::Closed;
-        self.announce(&state);
+        self.notify(&state);
         (std::mem::take(&mut state.ready), state.store.take())
     }
 
-    fn announce(&self, state: &State) {
+    fn notify(&self, state: &State) {
         self.changed.notify_all();
-        for bell in state.bells.iter().filter_map(Weak::upgrade) {
-            *lock(&bell.has_rung) = true;
-            bell.rung.notify_all();
+        for notifier in state.notifiers.iter().filter_map(Weak::upgrade) {
+            *lock(&notifier.is_notified) = true;
+            notifier.condition.notify_all();
         }
     }
 }
 
-impl Home for Ring {
+impl SlotOwner for Ring {
     fn take_back(&self, slot: Slot) {
         let mut state = lock(&self.state);
         state.held -= 1;

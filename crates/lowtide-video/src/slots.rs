@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use lowtide_error::Result;
 use lowtide_os::fork;
 
-use crate::{FrameMemory, Hardware};
+use crate::decoder::{FrameMemory, Hardware};
 
 /// One buffer. Each is a separate allocation, so that a frame that outlives its feed keeps only its own bytes alive.
 pub(crate) struct Slot {
@@ -68,7 +68,7 @@ impl Slots {
 }
 
 /// The ring or group that a slot returns to when its lease is dropped.
-pub(crate) trait Home: Send + Sync {
+pub(crate) trait SlotOwner: Send + Sync {
     fn take_back(&self, slot: Slot);
 }
 
@@ -76,14 +76,14 @@ pub(crate) trait Home: Send + Sync {
 /// even if its feed, group or runtime is closed.
 pub struct Lease {
     slot: Option<Slot>,
-    home: Arc<dyn Home>,
+    owner: Arc<dyn SlotOwner>,
     is_shared: AtomicBool,
     generation: usize,
 }
 
 impl Lease {
-    pub(crate) fn new(slot: Slot, home: Arc<dyn Home>) -> Self {
-        Self { slot: Some(slot), home, is_shared: AtomicBool::new(false), generation: fork::generation() }
+    pub(crate) fn new(slot: Slot, owner: Arc<dyn SlotOwner>) -> Self {
+        Self { slot: Some(slot), owner, is_shared: AtomicBool::new(false), generation: fork::generation() }
     }
 
     /// Returns the leased memory.
@@ -106,7 +106,7 @@ impl Drop for Lease {
                 // The error is ignored here. A device that fails now also fails the next write, which is reported.
                 slot.memory.note_readers().ok();
             }
-            self.home.take_back(slot);
+            self.owner.take_back(slot);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! The interface that cameras and files have in common: a description of the video track, and a stream of events.
 
-use lowtide_error::Result;
+use lowtide_error::{Error, Result, error};
 
-use crate::Codec;
-use crate::format::Presentation;
+use crate::conversion::Presentation;
+use crate::format::Codec;
 
 /// The limit on an access unit. It is above what any level of either codec produces in practice.
 pub(crate) const MAX_UNIT_BYTES: usize = 64 << 20;
@@ -53,4 +53,10 @@ pub(crate) enum Event {
 /// two such times cannot overflow.
 pub(crate) fn microseconds(ticks: i128, rate: u64) -> i64 {
     (ticks.saturating_mul(1_000_000) / i128::from(rate.max(1))).clamp(-1 << 60, 1 << 60) as i64
+}
+
+/// Returns the error for a codec that lowtide cannot decode. `name` is untrusted, so it is shortened and escaped.
+pub(crate) fn unsupported_codec(name: &[u8]) -> Error {
+    let name = name[..name.len().min(32)].escape_ascii();
+    error!(Feed, "its video codec is {name}, and lowtide decodes H.264 and H.265. Encode it as one of those")
 }

@@ -2,7 +2,7 @@
 
 use lowtide_error::Error;
 
-use crate::Codec;
+use crate::format::Codec;
 
 /// Where a feed is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

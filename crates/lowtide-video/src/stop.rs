@@ -4,13 +4,14 @@
 //! writes.
 
 use std::io::{self, PipeReader, PipeWriter, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use lowtide_error::{Error, Result, bail, error};
+use lowtide_error::{Error, Result, error};
+use lowtide_os::{PollEntry, poll_until};
 
-pub(crate) struct Stop {
+pub(crate) struct StopSignal {
     is_requested: AtomicBool,
     /// Writing a byte to this pipe wakes the thread from `poll`.
     pipe: (PipeReader, PipeWriter),
@@ -20,7 +21,7 @@ pub(crate) fn closed() -> Error {
     error!(Closed, "the feed is closed. Open it again")
 }
 
-impl Stop {
+impl StopSignal {
     pub fn new() -> Result<Self> {
         let pipe = io::pipe().map_err(|cause| error!(Feed, "cannot make a pipe: {cause}. Close a feed or a file"))?;
         Ok(Self { is_requested: AtomicBool::new(false), pipe })
@@ -39,39 +40,27 @@ impl Stop {
     }
 
     pub fn sleep_until(&self, deadline: Instant) -> Result<()> {
-        self.wait(&[], 0, deadline).map(drop)
+        self.wait([], deadline).map(drop)
     }
 
     /// Waits until one of the sockets has something to read. Returns `false` if the deadline comes first.
     pub fn readable(&self, sockets: &[BorrowedFd], deadline: Instant) -> Result<bool> {
-        self.wait(sockets, libc::POLLIN, deadline)
+        self.wait(sockets.iter().copied().map(PollEntry::readable), deadline)
     }
 
     pub fn writable(&self, socket: BorrowedFd, deadline: Instant) -> Result<bool> {
-        self.wait(&[socket], libc::POLLOUT, deadline)
+        self.wait([PollEntry::writable(socket)], deadline)
     }
 
-    fn wait(&self, sockets: &[BorrowedFd], events: libc::c_short, deadline: Instant) -> Result<bool> {
-        let entry = |file: BorrowedFd, events| libc::pollfd { fd: file.as_raw_fd(), events, revents: 0 };
-        let mut entries = [entry(self.pipe.0.as_fd(), libc::POLLIN); 3];
-        let entries = &mut entries[..=sockets.len()];
-        entries[1..].iter_mut().zip(sockets).for_each(|(place, socket)| *place = entry(*socket, events));
-        loop {
-            self.check()?;
-            let left = deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() {
-                return Ok(false);
-            }
-            let milliseconds = left.as_micros().div_ceil(1000).try_into().unwrap_or(libc::c_int::MAX);
-            // SAFETY: the pointer and the count are those of one slice.
-            match unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as libc::nfds_t, milliseconds) } {
-                1.. => return self.check().map(|()| true),
-                0 => {}
-                _ => match io::Error::last_os_error() {
-                    cause if cause.kind() == io::ErrorKind::Interrupted => {}
-                    cause => bail!(Feed, "cannot wait for the camera: {cause}"),
-                },
-            }
+    /// Waits for up to two sockets, and for the pipe.
+    fn wait<'a>(&'a self, sockets: impl IntoIterator<Item = PollEntry<'a>>, deadline: Instant) -> Result<bool> {
+        let (mut entries, mut count) = ([PollEntry::readable(self.pipe.0.as_fd()); 3], 1);
+        for socket in sockets {
+            entries[count] = socket;
+            count += 1;
         }
+        let is_ready = poll_until(&mut entries[..count], deadline)
+            .map_err(|cause| error!(Feed, "cannot wait for the camera: {cause}"))?;
+        self.check().map(|()| is_ready)
     }
 }

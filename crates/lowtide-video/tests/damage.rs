@@ -35,7 +35,7 @@ fn outcome(name: &str, bytes: &[u8]) -> Option<usize> {
 }
 
 #[test]
-fn sound_streams_give_every_picture() {
+fn intact_streams_give_every_picture() {
     for (name, pictures) in STREAMS {
         assert_eq!(count_pictures(&read(name)), Ok(pictures), "{name}");
     }

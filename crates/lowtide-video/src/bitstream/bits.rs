@@ -59,13 +59,13 @@ impl Bits {
     }
 
     /// Reads an unsigned Exp-Golomb code, the standards' `ue(v)`, and checks that it is at most `most`.
-    pub fn number(&mut self, most: usize) -> Result<usize, Damaged> {
+    pub fn exp_golomb(&mut self, most: usize) -> Result<usize, Damaged> {
         let value = self.0.read_ue("")? as usize;
         require(value <= most).map(|()| value)
     }
 
     /// Skips `count` Exp-Golomb codes. Signed and unsigned codes have the same lengths, so it serves for both.
-    pub fn skip_numbers(&mut self, count: usize) -> Result<(), Damaged> {
-        (0..count).try_for_each(|_| self.number(usize::MAX).map(drop))
+    pub fn skip_exp_golomb(&mut self, count: usize) -> Result<(), Damaged> {
+        (0..count).try_for_each(|_| self.exp_golomb(usize::MAX).map(drop))
     }
 }

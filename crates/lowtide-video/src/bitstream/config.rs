@@ -6,7 +6,7 @@
 use mp4_atom::{Atom, Avcc, Hvcc};
 
 use super::{Damaged, START_CODE, append_nal};
-use crate::Codec;
+use crate::format::Codec;
 
 /// A track's decoder configuration record.
 #[derive(Clone, Debug)]

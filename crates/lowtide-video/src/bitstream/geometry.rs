@@ -1,8 +1,8 @@
 //! Checks the picture size and frame rate that a sequence parameter set announces. Both codecs share these limits.
 
 use super::{Damaged, require};
+use crate::format::{Chroma, Region};
 use crate::options::MAX_SIDE;
-use crate::{Chroma, Region};
 
 /// This is nearly twice what the highest level of either codec allows.
 const MAX_PIXELS: usize = 1 << 26;

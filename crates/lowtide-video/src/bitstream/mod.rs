@@ -19,7 +19,7 @@ pub(crate) use config::{Config, prefixed};
 pub(crate) use parser::{Coded, Headers, Parser, Unit};
 pub(crate) use sei::{DisplayOrientation, MAX_UNESCAPED_BYTES, RecoveryPoint};
 
-use crate::Codec;
+use crate::format::Codec;
 
 pub(crate) const START_CODE: [u8; 4] = [0, 0, 0, 1];
 
@@ -39,9 +39,9 @@ pub(crate) enum Role {
     PictureSet,
     Slice,
     /// SEI that comes before the slices of its picture.
-    Supplement,
+    PrefixSei,
     /// SEI that comes after the slices of its picture.
-    Suffix,
+    SuffixSei,
     Delimiter,
     EndOfSequence,
     Other,
@@ -72,7 +72,7 @@ impl Codec {
         match self.role(nal) {
             // In both codecs, the first bit of a slice says whether it is its picture's first.
             Role::Slice => nal.get(self.header_bytes()).is_some_and(|byte| byte & 0x80 != 0),
-            Role::Suffix | Role::EndOfSequence | Role::Other => false,
+            Role::SuffixSei | Role::EndOfSequence | Role::Other => false,
             _ => true,
         }
     }
@@ -100,7 +100,8 @@ pub(crate) fn first_nal(codec: Codec, bytes: &[u8]) -> &[u8] {
     let padded = &bytes[..find_start_code(bytes).unwrap_or(bytes.len())];
     let nal = &padded[..padded.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
     // Some cameras do not escape their private SEI data, so what looks like a start code may be part of it.
-    if matches!(codec.role(nal), Role::Supplement | Role::Suffix) && sei::Messages::default().read(codec, nal).is_err()
+    if matches!(codec.role(nal), Role::PrefixSei | Role::SuffixSei)
+        && sei::Messages::default().read(codec, nal).is_err()
     {
         return &bytes[..sei::unescaped_len(codec, bytes).unwrap_or(0).max(nal.len())];
     }

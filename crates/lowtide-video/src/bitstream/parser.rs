@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::sei::{DisplayOrientation, Messages};
 use super::{Damaged, Role, Slice, append_nal, find_start_code, h264, h265, nal_units, require};
-use crate::{Codec, Format};
+use crate::format::{Codec, Format};
 
 const MAX_SET_BYTES: usize = 4 << 10;
 const FORBIDDEN_BIT: u8 = 0x80;
@@ -121,7 +121,7 @@ impl Parser {
             match role {
                 _ if is_forbidden => is_damaged |= role == Role::Slice && !may_be_debris,
                 Role::VideoSet | Role::SequenceSet | Role::PictureSet => {
-                    is_damaged |= self.keep(role, nal).is_err() && !may_be_debris;
+                    is_damaged |= self.store_parameter_set(role, nal).is_err() && !may_be_debris;
                 }
                 Role::Slice if may_be_debris && self.slice(nal).is_err() => {}
                 Role::Slice => {
@@ -129,7 +129,7 @@ impl Parser {
                     has_slice = true;
                     append_nal(&mut unit, nal);
                 }
-                Role::Supplement => {
+                Role::PrefixSei => {
                     let (had_recovery, start_code) = (messages.recovery.is_some(), find_start_code(nal));
                     follows_bad_sei = messages.read(codec, nal).is_err();
                     // H.264 decoders act on recovery points, film grain and the encoder's version, so they get the SEI.
@@ -141,7 +141,7 @@ impl Parser {
                 }
                 Role::EndOfSequence => self.has_ended |= !may_be_debris,
                 Role::Delimiter if !has_slice && !may_be_debris => messages.recovery = None,
-                Role::Suffix | Role::Delimiter | Role::Other => {}
+                Role::SuffixSei | Role::Delimiter | Role::Other => {}
             }
         }
         require(!is_damaged)?;
@@ -212,7 +212,7 @@ impl Parser {
     }
 
     /// Parses a parameter set and stores it, in place of any earlier set with the same id.
-    fn keep(&mut self, role: Role, nal: &[u8]) -> Result<(), Damaged> {
+    fn store_parameter_set(&mut self, role: Role, nal: &[u8]) -> Result<(), Damaged> {
         require(nal.len() <= MAX_SET_BYTES)?;
         let is_h264 = self.codec == Codec::H264;
         let (id, sequence, contents) = match role {

@@ -6,7 +6,8 @@
 
 use super::Damaged;
 use super::bits::{Bits, unescape};
-use crate::{Codec, Orientation};
+use crate::format::Codec;
+use crate::orientation::Orientation;
 
 const RECOVERY_POINT: usize = 6;
 const DISPLAY_ORIENTATION: usize = 47;
@@ -92,7 +93,7 @@ fn next_message<'a>(bytes: &mut &'a [u8]) -> Option<(usize, &'a [u8])> {
 }
 
 fn read_recovery(mut bits: Bits) -> Result<RecoveryPoint, Damaged> {
-    let frame_numbers = bits.number(u16::MAX.into())? as u32;
+    let frame_numbers = bits.exp_golomb(u16::MAX.into())? as u32;
     bits.skip(1)?;
     Ok(RecoveryPoint { frame_numbers, is_splice: bits.flag()? })
 }
@@ -102,7 +103,7 @@ fn read_orientation(codec: Codec, mut bits: Bits) -> Result<DisplayOrientation, 
         return Ok(DisplayOrientation::CANCELLED);
     }
     let (flips, anticlockwise) = ((bits.flag()?, bits.flag()?), f64::from(bits.take(16)?) * 360.0 / 65536.0);
-    let persists = if codec == Codec::H264 { bits.number(usize::MAX)? > 0 } else { bits.flag()? };
+    let persists = if codec == Codec::H264 { bits.exp_golomb(usize::MAX)? > 0 } else { bits.flag()? };
     Ok(DisplayOrientation { orientation: Orientation::new(flips, -anticlockwise), persists })
 }
 

@@ -9,7 +9,9 @@
 //! The scaler asks for source rows as it needs them. The colour matrix is applied in fixed point.
 
 use super::scale::Scaler;
-use crate::{Chroma, Conversion, Format, Orientation, Pixels, Region};
+use crate::conversion::Conversion;
+use crate::format::{Chroma, Format, Pixels, Region};
+use crate::orientation::Orientation;
 
 /// The number of fractional bits in the colour matrix's coefficients.
 const PRECISION: u32 = 20;
@@ -155,9 +157,9 @@ impl Colours {
             if index > 0 && self.chroma == Chroma::Gray {
                 samples.fill(grey);
             } else if self.is_wide {
-                spread(source.as_chunks().0, left, across, samples, |pair| u16::from_le_bytes(pair).into());
+                upsample(source.as_chunks().0, left, across, samples, |pair| u16::from_le_bytes(pair).into());
             } else {
-                spread(source, left, across, samples, i32::from);
+                upsample(source, left, across, samples, i32::from);
             }
         }
         let ([luma, blue, red], [luma_gain, red_gain, green_blue, green_red, blue_gain]) = (&self.samples, self.gains);
@@ -183,7 +185,7 @@ impl Colours {
 /// Fills `samples` with the value of each pixel from column `left` on. The source has one value for every `across`
 /// pixels, which is 1 or 2.
 #[inline(always)]
-fn spread<T: Copy>(source: &[T], left: usize, across: usize, samples: &mut [i32], widen: impl Fn(T) -> i32) {
+fn upsample<T: Copy>(source: &[T], left: usize, across: usize, samples: &mut [i32], widen: impl Fn(T) -> i32) {
     if across == 1 {
         return samples.iter_mut().zip(&source[left..]).for_each(|(sample, value)| *sample = widen(*value));
     }

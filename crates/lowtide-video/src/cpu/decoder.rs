@@ -6,13 +6,15 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 
 use lowtide_error::{Result, bail, ensure, error};
-use lowtide_os::fork;
+use lowtide_os::{fork, trim_thread_heap};
 
+use super::HostFrame;
 use super::convert::{Converter, Plane};
 use super::library::{Frame, Library, Packet};
 use super::newest::NewestPicture;
-use super::{HostFrame, heap};
-use crate::{Chroma, Codec, Conversion, Decoder, DecoderSetup, Format, FrameMemory, Picture, Sink};
+use crate::conversion::Conversion;
+use crate::decoder::{Decoder, DecoderSetup, FrameMemory, Picture, Sink};
+use crate::format::{Chroma, Codec, Format};
 
 const NEEDS_INPUT: c_int = -libc::EAGAIN;
 const OUT_OF_MEMORY: c_int = -libc::ENOMEM;
@@ -180,7 +182,7 @@ impl Drop for Libavcodec {
             (self.library.av_frame_free)(&mut self.frame);
         }
         self.newest = None;
-        heap::give_back(bytes(&self.format));
+        trim_thread_heap(bytes(&self.format));
     }
 }
 

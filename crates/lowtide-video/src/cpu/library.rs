@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use lowtide_error::{Result, bail, error};
-
-use crate::lock;
+use lowtide_os::lock;
 
 /// The major versions of libavcodec in FFmpeg 4 to 8.
 const VERSIONS: std::ops::RangeInclusive<u32> = 58..=62;

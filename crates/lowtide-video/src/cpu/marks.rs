@@ -4,7 +4,7 @@
 //! does not check. So before decoding, a pattern of pseudo-random samples (the mark) is written into the top left
 //! corner of each coding tree block. Decoding overwrites it, and a mark that remains shows a block that was left out.
 
-use crate::Format;
+use crate::format::Format;
 
 /// The mark is 8 by 4 samples. It fits a block at the picture's edge, which has at least 8 by 8, and it lies beyond the
 /// reach of the deblocking of the blocks that follow.

@@ -5,7 +5,6 @@
 
 mod convert;
 mod decoder;
-mod heap;
 mod library;
 mod marks;
 mod newest;
@@ -20,7 +19,7 @@ use lowtide_memory::Bytes;
 use lowtide_os::{Mapping, page_size};
 
 use self::library::Library;
-use crate::{Decoder, DecoderSetup, FrameMemory, Hardware};
+use crate::decoder::{Decoder, DecoderSetup, FrameMemory, Hardware};
 
 /// The [`Hardware`] that decodes with libavcodec and keeps frames in host memory.
 pub struct Cpu {

@@ -12,7 +12,7 @@ use lowtide_error::{Result, ensure, error};
 
 use super::library::{Frame, Library};
 use super::marks::Luma;
-use crate::{Codec, Format};
+use crate::format::{Codec, Format};
 
 /// In every known version, `get_buffer2` is within this many words of the start of `AVCodecContext`, and the structure
 /// is longer than that.

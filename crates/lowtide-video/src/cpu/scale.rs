@@ -4,7 +4,7 @@
 //! The filter is separable. For each output row, the vertical pass adds the weighted source rows into one row of `f32`,
 //! and the horizontal pass then filters that row. Only as many source rows are held as the vertical filter has taps.
 
-use crate::Conversion;
+use crate::conversion::Conversion;
 
 pub(super) struct Scaler {
     down: Filter,

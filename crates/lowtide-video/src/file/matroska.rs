@@ -9,11 +9,11 @@
 
 use lowtide_error::{ErrorKind, Result, ensure};
 
-use super::{Reader, TrackChoice, cut_short, no_video, unsupported_codec};
+use super::{Reader, TrackChoice, no_video, truncated};
 use crate::bitstream::Config;
-use crate::orientation::slanted;
-use crate::source::{Event, Source, Track, microseconds};
-use crate::{Codec, ColourTags, Orientation};
+use crate::format::{Codec, ColourTags};
+use crate::orientation::{Orientation, slanted};
+use crate::source::{Event, Source, Track, microseconds, unsupported_codec};
 
 pub(super) const SIGNATURE: [u8; 4] = [0x1a, 0x45, 0xdf, 0xa3];
 
@@ -59,7 +59,7 @@ pub(super) struct Matroska<'a> {
     scale: u64,
     cluster_time: u64,
     /// Whether the segment's stated size reaches past the end of the file.
-    is_cut_short: bool,
+    is_truncated: bool,
     /// The track's parameter sets, until they have been returned as the first event.
     parameter_sets: Option<Vec<u8>>,
 }
@@ -76,7 +76,7 @@ fn variable(reader: &mut Reader) -> Result<(u64, u64)> {
     let first = reader.number(1)? as u8;
     let further = first.leading_zeros() as usize;
     if further > 7 {
-        return Err(cut_short());
+        return Err(truncated());
     }
     Ok((u64::from(first) << (8 * further) | reader.number(further)?, 1 << (7 * (further + 1))))
 }
@@ -91,7 +91,7 @@ fn header(reader: &mut Reader) -> Result<(u64, Option<u64>)> {
 fn next_child<'a>(parent: &mut Reader<'a>, wanted: u64) -> Result<Option<Reader<'a>>> {
     while parent.left() > 0 {
         let (id, size) = header(parent)?;
-        let child = parent.part(size.ok_or_else(cut_short)?)?;
+        let child = parent.part(size.ok_or_else(truncated)?)?;
         if id == wanted {
             return Ok(Some(child));
         }
@@ -106,7 +106,7 @@ fn find<'a>(parent: &Reader<'a>, path: &[u64]) -> Result<Option<Reader<'a>>> {
 }
 
 fn unsigned(mut element: Reader) -> Result<u64> {
-    if element.left() > 8 { Err(cut_short()) } else { element.number(element.left() as usize) }
+    if element.left() > 8 { Err(truncated()) } else { element.number(element.left() as usize) }
 }
 
 fn find_unsigned(parent: &Reader, path: &[u64]) -> Result<Option<u64>> {
@@ -116,13 +116,13 @@ fn find_unsigned(parent: &Reader, path: &[u64]) -> Result<Option<u64>> {
 impl<'a> Matroska<'a> {
     /// Reads the headers, up to the first cluster.
     pub fn open(mut file: Reader<'a>) -> Result<Self> {
-        let (mut scale, mut is_cut_short, mut video) = (NANOSECONDS / 1000, false, None);
+        let (mut scale, mut is_truncated, mut video) = (NANOSECONDS / 1000, false, None);
         loop {
             match header(&mut file)? {
-                (SEGMENT, size) => is_cut_short = size.is_some_and(|size| size > file.left()),
+                (SEGMENT, size) => is_truncated = size.is_some_and(|size| size > file.left()),
                 (CLUSTER, _) => break,
                 (id, size) => {
-                    let element = file.part(size.ok_or_else(cut_short)?)?;
+                    let element = file.part(size.ok_or_else(truncated)?)?;
                     match id {
                         INFO => scale = find_unsigned(&element, &[TIMESTAMP_SCALE])?.unwrap_or(scale),
                         TRACKS => video = Some(Video::choose(element)?),
@@ -133,7 +133,7 @@ impl<'a> Matroska<'a> {
         }
         let video = video.ok_or_else(no_video)?;
         let parameter_sets = Some(video.config.parameter_sets.clone());
-        Ok(Self { file, video, scale, cluster_time: 0, is_cut_short, parameter_sets })
+        Ok(Self { file, video, scale, cluster_time: 0, is_truncated, parameter_sets })
     }
 
     /// Reads one element, and returns an event if it is a block of the video track.
@@ -142,13 +142,13 @@ impl<'a> Matroska<'a> {
         if matches!(id, SEGMENT | CLUSTER | BLOCK_GROUP) {
             return Ok(None);
         }
-        let element = self.file.part(size.ok_or_else(cut_short)?)?;
+        let element = self.file.part(size.ok_or_else(truncated)?)?;
         match id {
             TIMESTAMP => self.cluster_time = unsigned(element)?,
             BLOCK | SIMPLE_BLOCK => return self.read_block(element),
             // Top-level elements, such as cues and tags, have four-byte ids.
             _ if id >> 28 == 1 || PASSED_OVER.contains(&id) => {}
-            _ => return Err(cut_short()),
+            _ => return Err(truncated()),
         }
         Ok(None)
     }
@@ -198,7 +198,7 @@ impl Source for Matroska<'_> {
                 Err(_) => return self.find_cluster(start).map(|()| Some(Event::Damage)),
             }
         }
-        if self.is_cut_short { Err(cut_short()) } else { Ok(None) }
+        if self.is_truncated { Err(truncated()) } else { Ok(None) }
     }
 }
 
@@ -209,7 +209,7 @@ impl Video {
             if find_unsigned(&entry, &[TRACK_TYPE])? != Some(VIDEO_TRACK) {
                 continue;
             }
-            let name = find(&entry, &[CODEC_ID])?.ok_or_else(cut_short)?.rest(256)?;
+            let name = find(&entry, &[CODEC_ID])?.ok_or_else(truncated)?.rest(256)?;
             let video = match name.split(|&byte| byte == 0).next().unwrap_or_default() {
                 b"V_MPEG4/ISO/AVC" => Self::read(&entry, Codec::H264),
                 b"V_MPEGH/ISO/HEVC" => Self::read(&entry, Codec::H265),
@@ -230,8 +230,8 @@ impl Video {
             Feed,
             "its video track is encrypted or has its headers stripped. Repack it: ffmpeg -i FILE -c copy video.mp4"
         );
-        let record = find(entry, &[CODEC_PRIVATE])?.ok_or_else(cut_short)?.rest(Config::MAX_BYTES)?;
-        let config = Config::parse(codec, record).map_err(|_| cut_short())?;
+        let record = find(entry, &[CODEC_PRIVATE])?.ok_or_else(truncated)?.rest(Config::MAX_BYTES)?;
+        let config = Config::parse(codec, record).map_err(|_| truncated())?;
         let mut track = Track::bare(codec);
         let duration = find_unsigned(entry, &[DEFAULT_DURATION])?.filter(|&duration| duration > 0);
         track.frame_rate = duration.map(|duration| NANOSECONDS as f64 / duration as f64);
@@ -246,7 +246,7 @@ impl Video {
         for (margin, id) in track.presentation.margins.iter_mut().zip(PIXEL_CROPS) {
             *margin = find_unsigned(entry, &[VIDEO, id])?.unwrap_or(0) as usize;
         }
-        Ok(Self { number: find_unsigned(entry, &[TRACK_NUMBER])?.ok_or_else(cut_short)?, config, track })
+        Ok(Self { number: find_unsigned(entry, &[TRACK_NUMBER])?.ok_or_else(truncated)?, config, track })
     }
 }
 

@@ -9,16 +9,16 @@ mod raw;
 mod reader;
 
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use lowtide_error::{Error, Result, bail, ensure, error};
+use lowtide_os::open_nonblocking;
 
-use self::reader::Playing;
+use self::reader::FeedFile;
 pub(crate) use self::reader::{Reader, Storage};
-use crate::budget::Budget;
 use crate::source::Source;
-use crate::stop::Stop;
+use crate::stop::StopSignal;
+use crate::thread_memory::ThreadMemory;
 
 /// This many bytes are enough to recognise every kind of file.
 const SIGNATURE_BYTES: usize = 192;
@@ -58,7 +58,7 @@ pub fn is_video(path: &Path) -> bool {
 fn open_file(path: &Path) -> Result<(File, u64)> {
     let unreadable = |cause| error!(Feed, "it cannot be read: {cause}. Give a video's path or an rtsp:// address");
     // An ordinary open would block on a named pipe until it has a writer.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(unreadable)?;
+    let file = open_nonblocking(path).map_err(unreadable)?;
     let metadata = file.metadata().map_err(unreadable)?;
     ensure!(metadata.is_file(), Feed, "it is a folder, pipe or device. Give a video's path or an rtsp:// address");
     Ok((file, metadata.len()))
@@ -67,12 +67,12 @@ fn open_file(path: &Path) -> Result<(File, u64)> {
 /// Opens a feed's file, and calls `play` with its video track.
 pub(crate) fn play(
     path: &Path,
-    stop: &Stop,
-    budget: &Budget,
+    stop: &StopSignal,
+    thread_memory: &ThreadMemory,
     play: impl FnOnce(&mut dyn Source) -> Result<()>,
 ) -> Result<()> {
     let (file, len) = open_file(path)?;
-    let storage = Playing { file, stop, budget };
+    let storage = FeedFile { file, stop, thread_memory };
     play(&mut *open(Reader::new(&storage, len))?)
 }
 
@@ -117,16 +117,10 @@ impl<T> TrackChoice<T> {
     }
 }
 
-fn cut_short() -> Error {
+fn truncated() -> Error {
     error!(Feed, "the file is cut short or damaged. Record or copy it again")
 }
 
 fn no_video() -> Error {
     error!(Feed, "the file has no video track")
-}
-
-/// Returns the error for a codec that lowtide cannot decode. `name` is untrusted, so it is shortened and escaped.
-pub(crate) fn unsupported_codec(name: &[u8]) -> Error {
-    let name = name[..name.len().min(32)].escape_ascii();
-    error!(Feed, "its video codec is {name}, and lowtide decodes H.264 and H.265. Encode it as one of those")
 }

@@ -5,8 +5,8 @@
 use lowtide_error::{Result, bail, ensure};
 
 use super::Reader;
-use crate::Codec;
 use crate::bitstream::{MAX_UNESCAPED_BYTES, Parser, Role, START_CODE, Unit, find_start_code, first_nal};
+use crate::format::Codec;
 use crate::source::{Event, MAX_UNIT_BYTES, Source, Track};
 
 const CHUNK_BYTES: u64 = 64 << 10;
@@ -60,7 +60,7 @@ impl<'a> Raw<'a> {
                     if (has_slice && self.codec.starts_unit(nal)) || (!has_slice && at as u64 > CHUNK_BYTES) {
                         return Ok(at);
                     }
-                    let is_sei = matches!(role, Role::Supplement | Role::Suffix);
+                    let is_sei = matches!(role, Role::PrefixSei | Role::SuffixSei);
                     let passed = if is_sei { first_nal(self.codec, nal).len() } else { 0 };
                     (scanned, has_slice) = (at + 3 + passed, has_slice || role == Role::Slice);
                     continue;
@@ -70,7 +70,7 @@ impl<'a> Raw<'a> {
                 None => scanned = scanned.max(unit.len().saturating_sub(2)),
             }
             ensure!(unit.len() <= MAX_UNIT_BYTES, Feed, "the file is damaged: a picture in it never ends");
-            self.file.make_room(unit.len())?;
+            self.file.charge_unit(unit.len())?;
             self.buffer.drain(..std::mem::take(&mut self.start));
             self.buffer.extend(self.file.bytes(self.file.left().min(CHUNK_BYTES) as usize)?);
             // A recorder may leave any amount of zero padding. Only the last three zeros can be part of a start code.

@@ -9,11 +9,11 @@ use std::os::unix::fs::FileExt;
 
 use lowtide_error::{Result, error};
 
-use super::cut_short;
+use super::truncated;
 use crate::bitstream::Config;
-use crate::budget::Budget;
 use crate::source::MAX_UNIT_BYTES;
-use crate::stop::Stop;
+use crate::stop::StopSignal;
+use crate::thread_memory::ThreadMemory;
 
 const WINDOW_BYTES: usize = 512;
 
@@ -23,7 +23,7 @@ pub(crate) trait Storage {
     fn read(&self, bytes: &mut [u8], at: u64) -> Result<()>;
 
     /// Charges the memory for an access unit of this size. Storage that belongs to no feed charges nothing.
-    fn make_room(&self, _unit_bytes: usize) -> Result<()> {
+    fn charge_unit(&self, _unit_bytes: usize) -> Result<()> {
         Ok(())
     }
 }
@@ -31,27 +31,27 @@ pub(crate) trait Storage {
 impl Storage for File {
     fn read(&self, bytes: &mut [u8], at: u64) -> Result<()> {
         self.read_exact_at(bytes, at).map_err(|cause| match cause.kind() {
-            io::ErrorKind::UnexpectedEof => cut_short(),
+            io::ErrorKind::UnexpectedEof => truncated(),
             _ => error!(Feed, "it cannot be read: {cause}"),
         })
     }
 }
 
 /// The file of a running feed. Reading it honours the feed's stop signal and memory limit.
-pub(super) struct Playing<'a> {
+pub(super) struct FeedFile<'a> {
     pub file: File,
-    pub stop: &'a Stop,
-    pub budget: &'a Budget<'a>,
+    pub stop: &'a StopSignal,
+    pub thread_memory: &'a ThreadMemory<'a>,
 }
 
-impl Storage for Playing<'_> {
+impl Storage for FeedFile<'_> {
     /// Checks the stop signal first, so that closing the feed interrupts a long search through the file.
     fn read(&self, bytes: &mut [u8], at: u64) -> Result<()> {
         self.stop.check().and_then(|()| self.file.read(bytes, at))
     }
 
-    fn make_room(&self, unit_bytes: usize) -> Result<()> {
-        self.budget.make_room(unit_bytes)
+    fn charge_unit(&self, unit_bytes: usize) -> Result<()> {
+        self.thread_memory.charge_unit(unit_bytes)
     }
 }
 
@@ -79,7 +79,7 @@ impl<'a> Reader<'a> {
 
     pub fn seek(&mut self, at: u64) -> Result<()> {
         if at > self.end {
-            return Err(cut_short());
+            return Err(truncated());
         }
         self.at = at;
         Ok(())
@@ -106,11 +106,11 @@ impl<'a> Reader<'a> {
 
     /// Reads all the remaining bytes. More than `most` of them count as damage.
     pub fn rest(&mut self, most: usize) -> Result<Vec<u8>> {
-        if self.left() > most as u64 { Err(cut_short()) } else { self.bytes(self.left() as usize) }
+        if self.left() > most as u64 { Err(truncated()) } else { self.bytes(self.left() as usize) }
     }
 
-    pub fn make_room(&self, unit_bytes: usize) -> Result<()> {
-        self.storage.make_room(unit_bytes)
+    pub fn charge_unit(&self, unit_bytes: usize) -> Result<()> {
+        self.storage.charge_unit(unit_bytes)
     }
 
     /// Reads the remaining bytes as one sample, and converts it to Annex B form. Returns `None` if it is damaged.
@@ -119,7 +119,7 @@ impl<'a> Reader<'a> {
             return Ok(None);
         }
         let len = self.left() as usize;
-        self.make_room(config.annex_b_bytes(len))?;
+        self.charge_unit(config.annex_b_bytes(len))?;
         Ok(config.to_annex_b(&self.bytes(len)?).ok())
     }
 

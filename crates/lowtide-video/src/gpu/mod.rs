@@ -21,8 +21,9 @@ use lowtide_memory::Ledger;
 use lowtide_nvidia::cuvid::Cuvid;
 use lowtide_nvidia::{Allocation, GreenContext, OpenDevice};
 
+use crate::conversion::Conversion;
 use crate::decoder::{Decoder, DecoderSetup, FrameMemory, Hardware, Picture, Sink};
-use crate::format::{Conversion, Format, Pixels, Region};
+use crate::format::{Format, Pixels, Region};
 use coding::Coding;
 use convert::RgbConversion;
 use memory::{GpuFrame, allocation_bytes};

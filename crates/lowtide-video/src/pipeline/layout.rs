@@ -8,7 +8,7 @@ use crate::bitstream::Coded;
 use crate::format::Format;
 
 #[derive(Default)]
-pub(super) struct Layout {
+pub(super) struct SliceLayout {
     /// The format that the other fields were learnt for. They are reset when it changes.
     format: Option<Format>,
     /// The slice addresses of the previous picture. `last_key` has those of the previous key picture.
@@ -20,7 +20,7 @@ pub(super) struct Layout {
     is_variable: bool,
 }
 
-impl Layout {
+impl SliceLayout {
     pub fn lacks_slice(&mut self, picture: &Coded) -> bool {
         if self.format != Some(picture.format) {
             *self = Self { format: Some(picture.format), ..Self::default() };
@@ -57,7 +57,7 @@ mod tests {
 
     /// Returns the pictures that are reported to lack a slice. A row has ten blocks, and every fifth picture is a key.
     fn lacking(pictures: &[&[u32]]) -> Vec<usize> {
-        let mut layout = Layout::default();
+        let mut layout = SliceLayout::default();
         (0..pictures.len()).filter(|&index| layout.add(pictures[index], index % 5 == 0, 10)).collect()
     }
 
@@ -69,7 +69,7 @@ mod tests {
     }
 
     #[test]
-    fn other_layouts_raise_no_alarm() {
+    fn other_layouts_are_not_reported() {
         let (one, two) = (&[0][..], &[0, 40][..]);
         assert_eq!(lacking(&[two, one, one, one, one, two, one]), []);
         assert_eq!(lacking(&[one, two, two, two, two, one, two]), []);

@@ -3,38 +3,40 @@
 //! Each access unit passes through these stages:
 //!
 //! 1. The [`Parser`] reads its headers.
-//! 2. [`layout`], [`cadence`] and [`references`] check that nothing before it or in it was lost.
+//! 2. [`layout`] and [`references`] check that nothing before it or in it was lost.
 //! 3. It gets a ticket, which numbers the pictures in decoding order, and is recorded in [`pending`].
 //! 4. The decoder outputs its picture some time later, and [`output`] converts that into the ring if it is intact.
 //!
 //! After any loss the decoder is drained, and access units are skipped until the next key picture.
 
-mod chain;
 mod clock;
 mod layout;
 mod output;
-mod screen;
+mod pending;
+mod references;
 
 use lowtide_error::{ErrorKind, Result, ensure};
 
-use self::chain::{Break, Chain, Link, Soundness};
 use self::clock::Clock;
-use self::layout::Layout;
+use self::layout::SliceLayout;
 use self::output::Output;
-use self::screen::{Entry, Screen};
+use self::pending::{Entry, PendingPictures};
+use self::references::{Assessment, Integrity, Loss, Tracker};
 use crate::address::Place;
 use crate::bitstream::{Coded, Damaged, DisplayOrientation, Parser, Unit};
-use crate::budget::Budget;
-use crate::orientation::slanted;
+use crate::context::FeedContext;
+use crate::decoder::{Decoder, DecoderSetup, Sink};
+use crate::format::{Codec, Format};
+use crate::orientation::{Orientation, slanted};
 use crate::source::{Event, Track};
-use crate::worker::Worker;
-use crate::{Codec, Decoder, DecoderSetup, FeedState, Format, Orientation, Sink};
+use crate::stats::FeedState;
+use crate::thread_memory::ThreadMemory;
 
 pub(crate) struct Pipeline<'a> {
     parser: Parser,
-    budget: &'a Budget<'a>,
-    chain: Chain,
-    layout: Layout,
+    thread_memory: &'a ThreadMemory<'a>,
+    references: Tracker,
+    layout: SliceLayout,
     decoder: Option<Opened>,
     output: Output<'a>,
     /// Whether the decoder is empty, so that it can only start at a key picture.
@@ -54,12 +56,12 @@ struct Opened {
 }
 
 impl<'a> Pipeline<'a> {
-    pub fn new(worker: &'a Worker, budget: &'a Budget<'a>) -> Self {
+    pub fn new(context: &'a FeedContext, thread_memory: &'a ThreadMemory<'a>) -> Self {
         let track = Track::bare(Codec::H264);
         let output = Output {
-            worker,
+            context,
             track,
-            screen: Screen::default(),
+            pending: PendingPictures::default(),
             clock: Clock::default(),
             frames: 0,
             orientation: Orientation::UPRIGHT,
@@ -67,9 +69,9 @@ impl<'a> Pipeline<'a> {
         let parser = Parser::new(track.codec);
         Self {
             parser,
-            budget,
-            chain: Chain::default(),
-            layout: Layout::default(),
+            thread_memory,
+            references: Tracker::default(),
+            layout: SliceLayout::default(),
             decoder: None,
             output,
             awaits_key: true,
@@ -85,13 +87,13 @@ impl<'a> Pipeline<'a> {
     }
 
     fn is_camera(&self) -> bool {
-        matches!(self.output.worker.place, Place::Camera(_))
+        matches!(self.output.context.place, Place::Camera(_))
     }
 
     /// Starts on a new connection, or a new pass over a file.
     pub fn begin(&mut self, track: Track) {
         let is_camera = self.is_camera();
-        (self.layout, self.output.orientation) = (Layout::default(), Orientation::UPRIGHT);
+        (self.layout, self.output.orientation) = (SliceLayout::default(), Orientation::UPRIGHT);
         (self.parser, self.output.track) = (Parser::new(track.codec), track);
         (self.awaits_key, self.counts_skips, self.is_playing) = (true, !is_camera, false);
         self.output.clock.begin(is_camera);
@@ -134,8 +136,8 @@ impl<'a> Pipeline<'a> {
             return Ok(());
         }
         let drained = self.with_decoder(|decoder, sink| decoder.drain(sink));
-        self.chain = Chain::default();
-        self.output.screen.clear();
+        self.references = Tracker::default();
+        self.output.pending.clear();
         self.output.count_withheld();
         match drained {
             Err(error) if error.kind() == ErrorKind::Feed => self.count(1, 0),
@@ -159,21 +161,22 @@ impl<'a> Pipeline<'a> {
         if orientation.is_some_and(|message| message.orientation.is_none()) {
             return Err(slanted());
         }
-        if !self.output.worker.host.hardware.notices_missing_slices() && self.layout.lacks_slice(picture) {
+        if !self.output.context.host.hardware.notices_missing_slices() && self.layout.lacks_slice(picture) {
             return self.recover(is_shown.into());
         }
-        let Some(link) = self.link(picture)?.filter(|link| link.soundness != Soundness::Needless) else {
+        let Some(assessment) = self.assess(picture)?.filter(|assessment| assessment.integrity != Integrity::Unused)
+        else {
             self.count(0, (self.counts_skips && is_shown).into());
             return Ok(());
         };
-        self.budget.make_room(picture.bytes.len())?;
-        let is_sound = link.soundness == Soundness::Sound;
-        if !link.is_second_field {
+        self.thread_memory.charge_unit(picture.bytes.len())?;
+        let is_intact = assessment.integrity == Integrity::Intact;
+        if !assessment.is_second_field {
             self.ticket += 1;
-            let (ticket, sound_since) = (self.ticket, link.sound_since);
-            self.output.screen.expect(Entry { ticket, time, is_shown, is_sound, orientation, sound_since });
-        } else if !is_sound {
-            self.output.screen.spoil(self.ticket);
+            let (ticket, intact_since) = (self.ticket, assessment.intact_since);
+            self.output.pending.insert(Entry { ticket, time, is_shown, is_intact, orientation, intact_since });
+        } else if !is_intact {
+            self.output.pending.mark_broken(self.ticket);
         }
         let (ticket, mut is_damaged) = (self.ticket, false);
         let decoded = self.with_decoder(|decoder, sink| {
@@ -183,26 +186,26 @@ impl<'a> Pipeline<'a> {
         match decoded {
             Err(error) if error.kind() != ErrorKind::Feed => Err(error),
             Err(_) => self.reject_last(),
-            Ok(()) if is_damaged && link.soundness != Soundness::Unsound => self.reject_last(),
+            Ok(()) if is_damaged && assessment.integrity != Integrity::Broken => self.reject_last(),
             Ok(()) => Ok(()),
         }
     }
 
     /// Adds a picture to the reference tracker, or restarts decoding at it. Returns `None` if neither is possible, in
     /// which case the picture must be skipped.
-    fn link(&mut self, picture: &Coded) -> Result<Option<Link>> {
+    fn assess(&mut self, picture: &Coded) -> Result<Option<Assessment>> {
         let has_new_format = self.decoder.as_ref().is_none_or(|opened| opened.setup.format != picture.format);
         // A plain I picture does not repair damage by itself. Restarting the tracker there lets it work out which of
         // the following pictures are intact.
-        let is_unrepaired = self.output.screen.tainted_by().is_some_and(|ticket| !self.chain.repairs(ticket));
+        let is_unrepaired = self.output.pending.tainted_by().is_some_and(|ticket| !self.references.repairs(ticket));
         if has_new_format || picture.follows_cut || (picture.is_plain_intra() && is_unrepaired) {
             self.drain()?;
         }
         if !self.awaits_key {
-            match self.chain.add(picture, self.ticket + 1) {
-                Ok(link) => return Ok(Some(link)),
-                Err(Break::Picture) => self.recover(0)?,
-                Err(Break::Field) => self.reject_last()?,
+            match self.references.add(picture, self.ticket + 1) {
+                Ok(assessment) => return Ok(Some(assessment)),
+                Err(Loss::Picture) => self.recover(0)?,
+                Err(Loss::Field) => self.reject_last()?,
             }
             // A recovery point directly after a loss cannot be trusted, because it may belong to the missing picture.
             if picture.starts_refresh() {
@@ -220,7 +223,7 @@ impl<'a> Pipeline<'a> {
                 other => other?,
             }
         }
-        Ok(self.chain.add(picture, self.ticket + 1).ok())
+        Ok(self.references.add(picture, self.ticket + 1).ok())
     }
 
     /// Decodes grey frames in place of the references that a gradual refresh lacks. They are not recorded as pending,
@@ -242,23 +245,23 @@ impl<'a> Pipeline<'a> {
     /// Discards the picture that was decoded last. The other pictures in the decoder went in before it, so they do not
     /// depend on it and are still delivered.
     fn reject_last(&mut self) -> Result<()> {
-        match self.output.screen.withdraw(self.ticket) {
+        match self.output.pending.withdraw(self.ticket) {
             Some(entry) => self.recover(entry.is_shown.into()),
             // The picture has already been output, and its damage was counted then.
-            None if self.output.screen.is_tainted() => self.drain(),
+            None if self.output.pending.is_tainted() => self.drain(),
             None => self.recover(0),
         }
     }
 
     fn with_decoder(&mut self, work: impl FnOnce(&mut dyn Decoder, &mut Sink) -> Result<()>) -> Result<()> {
         let Some(Opened { decoder, setup }) = &mut self.decoder else { return Ok(()) };
-        work(&mut **decoder, &mut |picture| self.output.show(picture, setup))
+        work(&mut **decoder, &mut |picture| self.output.handle_picture(picture, setup))
     }
 
     /// Ensures that the decoder and the ring suit `format`. An old decoder is dropped before the new one is opened, so
     /// the two never take memory at the same time.
     fn configure(&mut self, format: &Format, orientation: Option<DisplayOrientation>, unit_bytes: usize) -> Result<()> {
-        let Worker { options, host, ring, .. } = self.output.worker;
+        let FeedContext { options, host, ring, .. } = self.output.context;
         let conversion = self.output.conversion(format, orientation)?;
         let setup = DecoderSetup { format: *format, conversion, is_live: ring.is_live && !options.realtime };
         if self.decoder.as_ref().is_none_or(|opened| opened.setup != setup) {
@@ -268,7 +271,7 @@ impl<'a> Pipeline<'a> {
             let unit_bytes = unit_bytes.max(format.coded_width * format.coded_height / 8);
             let (codec, width, height) = (format.codec, format.visible.width, format.visible.height);
             let what = format!("a decoder of {width}x{height} {codec} and {} frames", options.frames);
-            self.budget.reserve(decoder_bytes, conversion.bytes(), unit_bytes, &what)?;
+            self.thread_memory.reserve(decoder_bytes, conversion.bytes(), unit_bytes, &what)?;
             let decoder = host.hardware.open_decoder(&setup)?;
             self.decoder = Some(Opened { decoder, setup });
         }

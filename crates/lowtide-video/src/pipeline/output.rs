@@ -3,17 +3,20 @@
 use lowtide_error::Result;
 
 use super::clock::Clock;
-use super::screen::{Entry, Screen};
+use super::pending::{Entry, PendingPictures};
 use crate::bitstream::DisplayOrientation;
+use crate::context::FeedContext;
+use crate::conversion::Conversion;
+use crate::decoder::{DecoderSetup, Picture};
+use crate::format::Format;
+use crate::orientation::Orientation;
 use crate::ring::Label;
 use crate::source::Track;
-use crate::worker::Worker;
-use crate::{Conversion, DecoderSetup, Format, Orientation, Picture};
 
 pub(super) struct Output<'a> {
-    pub worker: &'a Worker,
+    pub context: &'a FeedContext,
     pub track: Track,
-    pub screen: Screen,
+    pub pending: PendingPictures,
     pub clock: Clock,
     /// The number of frames so far, including those that were dropped because the ring was full.
     pub frames: u64,
@@ -29,21 +32,21 @@ impl Output<'_> {
         if presentation.orientation == Orientation::UPRIGHT {
             presentation.orientation = message.and_then(|message| message.orientation).unwrap_or(self.orientation);
         }
-        Conversion::new(format, presentation, &self.worker.options)
+        Conversion::new(format, presentation, &self.context.options)
     }
 
     /// Delivers or skips a picture that the decoder has output.
-    pub fn show(&mut self, picture: &mut dyn Picture, setup: &DecoderSetup) -> Result<()> {
-        let Some(entry) = self.screen.admit(picture.ticket()) else { return Ok(()) };
+    pub fn handle_picture(&mut self, picture: &mut dyn Picture, setup: &DecoderSetup) -> Result<()> {
+        let Some(entry) = self.pending.take_output(picture.ticket()) else { return Ok(()) };
         if let Some(message) = entry.orientation {
             self.orientation = message.orientation.filter(|_| message.persists).unwrap_or(Orientation::UPRIGHT);
         }
         let frame_rate = self.track.frame_rate.or(setup.format.frame_rate);
-        if entry.is_sound && entry.is_shown && !self.screen.is_tainted() {
+        if entry.is_intact && entry.is_shown && !self.pending.is_tainted() {
             if self.deliver(picture, &entry, setup, frame_rate)? {
                 return Ok(());
             }
-        } else if entry.is_sound {
+        } else if entry.is_intact {
             self.check(picture)?;
         }
         if entry.is_shown {
@@ -64,18 +67,18 @@ impl Output<'_> {
         setup: &DecoderSetup,
         frame_rate: Option<f64>,
     ) -> Result<bool> {
-        let (Worker { ring, options, stop, .. }, conversion) =
-            (self.worker, self.conversion(&setup.format, entry.orientation)?);
+        let (FeedContext { ring, options, stop, .. }, conversion) =
+            (self.context, self.conversion(&setup.format, entry.orientation)?);
         let mut clock = self.clock.clone();
         let time = clock.time(entry.time, frame_rate);
         if ring.is_live && !setup.is_live {
             stop.sleep_until(clock.due(time))?;
         }
-        if let Some(mut slot) = ring.vacancy()? {
+        if let Some(mut slot) = ring.acquire_slot()? {
             // SAFETY: the ring allocates its slots from the decoder's device. `Pipeline::configure` sized them for the
             // setup's conversion, and this conversion differs from that only in its orientation.
             let written = unsafe { picture.write(&conversion, &mut *slot.memory) }.and_then(|()| self.check(picture));
-            if written.is_err() || self.screen.is_tainted() {
+            if written.is_err() || self.pending.is_tainted() {
                 ring.abandon(slot);
                 return written.map(|()| false);
             }
@@ -94,20 +97,20 @@ impl Output<'_> {
     /// counts as one damaged place.
     fn check(&mut self, picture: &mut dyn Picture) -> Result<()> {
         if picture.is_damaged()? {
-            self.count((!self.screen.is_tainted()).into(), 0);
-            self.screen.taint(picture.ticket());
+            self.count((!self.pending.is_tainted()).into(), 0);
+            self.pending.taint(picture.ticket());
         }
         Ok(())
     }
 
     pub fn count_withheld(&mut self) {
-        let withheld = self.screen.take_withheld();
+        let withheld = self.pending.take_withheld();
         self.count(0, withheld);
     }
 
     pub fn count(&self, damaged: u64, skipped: u64) {
         if damaged + skipped > 0 {
-            let ring = &self.worker.ring;
+            let ring = &self.context.ring;
             ring.update(|stats| (stats.damaged, stats.skipped) = (stats.damaged + damaged, stats.skipped + skipped));
         }
     }

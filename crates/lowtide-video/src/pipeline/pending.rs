@@ -18,14 +18,14 @@ pub(super) struct Entry {
     pub time: Option<i64>,
     pub is_shown: bool,
     /// Whether the decoder had every reference that the picture needs, as far as the headers tell.
-    pub is_sound: bool,
+    pub is_intact: bool,
     pub orientation: Option<DisplayOrientation>,
     /// This picture, and all that are displayed after it, need no picture from before this ticket.
-    pub sound_since: Option<i64>,
+    pub intact_since: Option<i64>,
 }
 
 #[derive(Default)]
-pub(super) struct Screen {
+pub(super) struct PendingPictures {
     /// The pictures that are in the decoder, sorted by ticket.
     waiting: VecDeque<Entry>,
     /// The ticket of the last picture that came out damaged, for as long as the output is tainted.
@@ -34,18 +34,18 @@ pub(super) struct Screen {
     withheld: u64,
 }
 
-impl Screen {
+impl PendingPictures {
     /// Records a picture that is about to go into the decoder.
-    pub fn expect(&mut self, entry: Entry) {
+    pub fn insert(&mut self, entry: Entry) {
         self.give_up_before(entry.ticket - LONGEST_WAIT);
         self.waiting.push_back(entry);
     }
 
     /// Takes the record of a picture that has come out, and ends the taint if the picture is a clean start. Returns
     /// `None` if the picture was withdrawn or given up.
-    pub fn admit(&mut self, ticket: i64) -> Option<Entry> {
+    pub fn take_output(&mut self, ticket: i64) -> Option<Entry> {
         let entry = self.withdraw(ticket)?;
-        if self.taint.take_if(|damaged| Some(*damaged) < entry.sound_since).is_some() {
+        if self.taint.take_if(|damaged| Some(*damaged) < entry.intact_since).is_some() {
             self.give_up_before(ticket);
         }
         Some(entry)
@@ -57,8 +57,8 @@ impl Screen {
     }
 
     /// Marks a picture as broken because its second field is.
-    pub fn spoil(&mut self, ticket: i64) {
-        self.waiting.iter_mut().filter(|entry| entry.ticket == ticket).for_each(|entry| entry.is_sound = false);
+    pub fn mark_broken(&mut self, ticket: i64) {
+        self.waiting.iter_mut().filter(|entry| entry.ticket == ticket).for_each(|entry| entry.is_intact = false);
     }
 
     pub fn taint(&mut self, ticket: i64) {
@@ -98,12 +98,19 @@ mod tests {
     /// The decoder here outputs every picture, even a damaged one, as NVDEC does.
     #[test]
     fn pictures_are_tainted_until_a_later_refresh_is_done() {
-        let mut screen = Screen::default();
-        screen.taint(1);
-        for (ticket, sound_since) in [(2, None), (3, Some(1)), (4, Some(2)), (5, None), (6, None)] {
-            screen.expect(Entry { ticket, time: None, is_shown: true, is_sound: true, orientation: None, sound_since });
+        let mut pending = PendingPictures::default();
+        pending.taint(1);
+        for (ticket, intact_since) in [(2, None), (3, Some(1)), (4, Some(2)), (5, None), (6, None)] {
+            pending.insert(Entry {
+                ticket,
+                time: None,
+                is_shown: true,
+                is_intact: true,
+                orientation: None,
+                intact_since,
+            });
         }
-        let are_sound = [2, 3, 5, 4, 6].map(|ticket| screen.admit(ticket).is_some() && !screen.is_tainted());
-        assert_eq!((are_sound, screen.take_withheld()), ([false, false, false, true, true], 0));
+        let are_intact = [2, 3, 5, 4, 6].map(|ticket| pending.take_output(ticket).is_some() && !pending.is_tainted());
+        assert_eq!((are_intact, pending.take_withheld()), ([false, false, false, true, true], 0));
     }
 }

@@ -14,14 +14,14 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::login::Login;
 use super::message::{self, Message, Response};
 use crate::address::Camera;
-use crate::stop::Stop;
+use crate::stop::StopSignal;
 
 const READ_BYTES: usize = 32 << 10;
 
 pub(super) struct Connection<'a> {
     pub socket: TcpStream,
     login: Login<'a>,
-    stop: &'a Stop,
+    stop: &'a StopSignal,
     timeout: Duration,
     received: Vec<u8>,
     /// The number of bytes at the front of `received` that have been parsed.
@@ -36,7 +36,7 @@ pub(super) fn lost(cause: io::Error) -> Error {
 }
 
 impl<'a> Connection<'a> {
-    pub fn open(camera: &Camera, login: Login<'a>, timeout: Duration, stop: &'a Stop) -> Result<Self> {
+    pub fn open(camera: &Camera, login: Login<'a>, timeout: Duration, stop: &'a StopSignal) -> Result<Self> {
         let addresses = (&*camera.host, camera.port).to_socket_addrs();
         let addresses = addresses.map_err(|cause| error!(Feed, "cannot find the camera: {cause}. Check its name"))?;
         let mut cause = io::ErrorKind::AddrNotAvailable.into();
@@ -145,7 +145,7 @@ impl<'a> Connection<'a> {
     }
 }
 
-fn connect(address: SocketAddr, deadline: Instant, stop: &Stop) -> io::Result<TcpStream> {
+fn connect(address: SocketAddr, deadline: Instant, stop: &StopSignal) -> io::Result<TcpStream> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
     match socket.connect(&address.into()) {

@@ -30,10 +30,10 @@ use self::message::{Message, Response, parameter};
 use self::rtp::Assembler;
 use self::udp::Ports;
 use crate::address::{Camera, escape};
-use crate::budget::Budget;
+use crate::options::{FeedOptions, Transport};
 use crate::source::{Event, Source, Track};
-use crate::stop::Stop;
-use crate::{FeedOptions, Transport};
+use crate::stop::StopSignal;
+use crate::thread_memory::ThreadMemory;
 
 const DEFAULT_SESSION_SECONDS: u64 = 60;
 /// The most events that are queued while the response to PLAY is awaited. Later packets are discarded.
@@ -43,8 +43,8 @@ const PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct Session<'a> {
     connection: Connection<'a>,
-    stop: &'a Stop,
-    budget: &'a Budget<'a>,
+    stop: &'a StopSignal,
+    thread_memory: &'a ThreadMemory<'a>,
     timeout: Duration,
     track: Track,
     url: String,
@@ -75,8 +75,8 @@ impl<'a> Session<'a> {
         camera: &'a Camera,
         is_refused: &'a Cell<bool>,
         options: &FeedOptions,
-        stop: &'a Stop,
-        budget: &'a Budget<'a>,
+        stop: &'a StopSignal,
+        thread_memory: &'a ThreadMemory<'a>,
     ) -> Result<Self> {
         let mut connection = Connection::open(camera, Login::new(camera, is_refused), options.timeout, stop)?;
         let offer = connection.request("OPTIONS", &camera.url, "", &mut |_, _| {})?;
@@ -89,7 +89,7 @@ impl<'a> Session<'a> {
         let mut session = Self {
             connection,
             stop,
-            budget,
+            thread_memory,
             timeout: options.timeout,
             track: Track { frame_rate: stream.frame_rate, ..Track::bare(stream.codec) },
             assembler: Assembler::new(&stream),
@@ -125,7 +125,7 @@ impl<'a> Session<'a> {
         self.channel = first_of("interleaved").and_then(|channel| channel.parse().ok()).unwrap_or(0);
         if let Some(ports) = &mut self.ports {
             ports.camera_port = first_of("server_port").and_then(|port| port.parse().ok());
-            ports.greet();
+            ports.punch_hole();
         }
         let session = response.header("Session");
         self.connection.session = session.and_then(|session| session.split(';').next()).map(|id| escape(id.trim()));
@@ -140,7 +140,7 @@ impl<'a> Session<'a> {
         let response = self.connection.request("PLAY", &self.url, "Range: npt=0.000-\r\n", &mut |channel, bytes| {
             if channel == self.channel && self.assembler.units.events.len() < MAX_EARLY_EVENTS && room.is_ok() {
                 self.assembler.accept(bytes);
-                room = self.budget.make_room(self.assembler.held_bytes());
+                room = self.thread_memory.charge_unit(self.assembler.held_bytes());
             }
         });
         let response = room.and(response)?;
@@ -156,7 +156,7 @@ impl<'a> Session<'a> {
         }
         match self.connection.next_message()? {
             Some(Message::Packet { channel, bytes }) if channel == self.channel => self.accept(&bytes),
-            Some(Message::Response(response)) => self.hear_keep_alive(&response)?,
+            Some(Message::Response(response)) => self.handle_keep_alive(&response)?,
             Some(_) => {}
             None => return Ok(self.ports.as_mut().is_some_and(Ports::receive)),
         }
@@ -170,7 +170,7 @@ impl<'a> Session<'a> {
 
     /// Handles the response to a keep-alive request. The request is sent again after a challenge, or as OPTIONS if the
     /// camera does not support GET_PARAMETER.
-    fn hear_keep_alive(&mut self, response: &Response) -> Result<()> {
+    fn handle_keep_alive(&mut self, response: &Response) -> Result<()> {
         let is_challenged = self.connection.is_challenged(response)?;
         match response.status {
             _ if is_challenged => {}
@@ -188,10 +188,10 @@ impl<'a> Session<'a> {
         self.pause_ends = Some(self.last_heard + PAUSE);
         while self.assembler.units.events.is_empty() {
             self.stop.check()?;
-            self.keep_time()?;
+            self.run_timers()?;
             // Charge for what has been assembled. The next packet is covered by the fixed allowance for the thread's
             // buffers.
-            self.budget.make_room(self.assembler.held_bytes())?;
+            self.thread_memory.charge_unit(self.assembler.held_bytes())?;
             if !self.step()? {
                 self.wait()?;
             }
@@ -218,7 +218,7 @@ impl<'a> Session<'a> {
     }
 
     /// Fails if the camera has timed out, and sends a keep-alive request if one is due.
-    fn keep_time(&mut self) -> Result<()> {
+    fn run_timers(&mut self) -> Result<()> {
         let now = Instant::now();
         if now >= self.last_heard + self.timeout {
             let remedy = if self.ports.is_some() { ". If a firewall stops UDP, use TCP" } else { "" };
@@ -226,7 +226,7 @@ impl<'a> Session<'a> {
         }
         if now >= self.keep_alive.due {
             self.keep_alive.due = now + self.keep_alive.interval;
-            self.ports.iter().for_each(Ports::greet);
+            self.ports.iter().for_each(Ports::punch_hole);
             self.connection.send(self.keep_alive.method, &self.url, "")?;
         }
         Ok(())

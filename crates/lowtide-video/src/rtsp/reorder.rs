@@ -12,13 +12,13 @@ const PATIENCE: Duration = Duration::from_millis(100);
 const MAX_LATENESS: u16 = 1024;
 
 #[derive(Default)]
-pub(crate) struct Reorder {
+pub(crate) struct JitterBuffer {
     next: Option<u16>,
     /// The sequence number, arrival time and bytes of each buffered packet, in order of arrival.
     waiting: Vec<(u16, Instant, Vec<u8>)>,
 }
 
-impl Reorder {
+impl JitterBuffer {
     pub fn push(&mut self, bytes: &[u8], now: Instant) {
         let Ok(sequence) = RtpPacket::parse(bytes).map(|packet| packet.sequence_number()) else { return };
         let is_late = (1..=MAX_LATENESS).contains(&self.next.get_or_insert(sequence).wrapping_sub(sequence));

@@ -10,8 +10,8 @@ use rtp_types::RtpPacket;
 
 use super::sdp::Stream;
 use super::units::Units;
-use crate::Codec;
 use crate::bitstream::{Damaged, append_nal, prefixed};
+use crate::format::Codec;
 use crate::source::{Event, MAX_UNIT_BYTES, microseconds};
 
 pub(crate) struct Assembler {
@@ -25,7 +25,7 @@ pub(crate) struct Assembler {
     fragments: Vec<u8>,
     /// Whether the start of a NAL unit has arrived since the session began or since the last loss. Until then,
     /// fragments that have no start are expected and are ignored.
-    is_in_step: bool,
+    is_synchronised: bool,
     pub units: Units,
 }
 
@@ -38,7 +38,7 @@ impl Assembler {
             next_sequence: None,
             stamp: None,
             fragments: Vec::new(),
-            is_in_step: false,
+            is_synchronised: false,
             units: Units::new(stream.codec, Event::Parameters(stream.parameter_sets.clone())),
         }
     }
@@ -91,7 +91,7 @@ impl Assembler {
             _ => append_nal(&mut whole, payload),
         }
         self.units.add(&whole);
-        self.is_in_step = true;
+        self.is_synchronised = true;
         Ok(())
     }
 
@@ -104,11 +104,11 @@ impl Assembler {
                 append_nal(&mut self.fragments, &[first & 0x81 | (flags & 0x3f) << 1, *second])
             }
             (false, false, _) => {}
-            (false, true, _) if !self.is_in_step => return Ok(()),
+            (false, true, _) if !self.is_synchronised => return Ok(()),
             _ => return Err(Damaged),
         }
         self.fragments.extend_from_slice(data);
-        self.is_in_step = true;
+        self.is_synchronised = true;
         if flags & 0x40 != 0 {
             self.units.add(&std::mem::take(&mut self.fragments));
         }
@@ -124,7 +124,7 @@ impl Assembler {
 
     fn lose(&mut self) {
         self.flush();
-        (self.fragments, self.is_in_step) = (Vec::new(), false);
+        (self.fragments, self.is_synchronised) = (Vec::new(), false);
         self.units.lose();
     }
 }

@@ -5,10 +5,10 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use lowtide_error::{Result, ensure, error};
 use sdp_types::{Fmtp, Media, RtpMap, Session};
 
-use crate::Codec;
 use crate::address::escape;
 use crate::bitstream::append_nal;
-use crate::file::unsupported_codec;
+use crate::format::Codec;
+use crate::source::unsupported_codec;
 
 /// A Base64 decoder that accepts wrong padding, which cameras often send.
 const BASE64: GeneralPurpose = GeneralPurpose::new(

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use socket2::SockRef;
 
-use super::reorder::Reorder;
+use super::reorder::JitterBuffer;
 
 /// The receive buffer must hold a whole key frame, which may arrive in a burst while the thread is decoding. The system
 /// may grant less.
@@ -19,7 +19,7 @@ pub(super) struct Ports {
     camera: IpAddr,
     /// The camera's RTP port, if it has stated one. Its RTCP port is the next.
     pub camera_port: Option<u16>,
-    pub reorder: Reorder,
+    pub reorder: JitterBuffer,
     datagram: Vec<u8>,
 }
 
@@ -37,7 +37,7 @@ impl Ports {
             media.set_nonblocking(true)?;
             control.set_nonblocking(true)?;
             SockRef::from(&media).set_recv_buffer_size(SOCKET_BUFFER_BYTES).ok();
-            let (reorder, datagram) = (Reorder::default(), vec![0; 1 << 16]);
+            let (reorder, datagram) = (JitterBuffer::default(), vec![0; 1 << 16]);
             return Ok(Self { media, control, camera, camera_port: None, reorder, datagram });
         }
         Err(io::ErrorKind::AddrInUse.into())
@@ -45,7 +45,7 @@ impl Ports {
 
     /// Sends an empty packet from each socket. That opens the return path through a firewall or NAT, and tells the
     /// camera that the client is still listening.
-    pub fn greet(&self) {
+    pub fn punch_hole(&self) {
         const EMPTY_PACKET: [u8; 12] = [0x80, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         const EMPTY_REPORT: [u8; 8] = [0x80, 201, 0, 1, 0, 0, 0, 1];
         if let Some(port) = self.camera_port {

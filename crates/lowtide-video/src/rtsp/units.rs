@@ -7,8 +7,8 @@
 
 use std::collections::VecDeque;
 
-use crate::Codec;
 use crate::bitstream::{Role, append_nal, nal_units};
+use crate::format::Codec;
 use crate::source::Event;
 
 /// If a camera sends no IDR pictures, its marker is trusted after being right on this many other pictures.
@@ -101,7 +101,7 @@ impl Units {
     /// that no next unit can show where this one ends.
     pub fn flush(&mut self) {
         if self.seems_whole() {
-            self.give();
+            self.emit();
         }
     }
 
@@ -119,10 +119,10 @@ impl Units {
             let is_proof = self.is_key || pictures >= PICTURES_AS_PROOF;
             self.marker = if is_proof { Marker::Proved } else { Marker::Unproved(pictures + 1) };
         }
-        self.give();
+        self.emit();
     }
 
-    fn give(&mut self) {
+    fn emit(&mut self) {
         if self.slices > 0 {
             (self.last_slices, self.is_key) = (std::mem::take(&mut self.slices), false);
         }

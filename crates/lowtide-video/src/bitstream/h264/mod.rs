@@ -16,7 +16,7 @@ pub(super) use self::stand_in::append_stand_in;
 use super::bits::{Bits, unescape};
 use super::geometry::{self, MAX_PICTURES};
 use super::{Damaged, Role, require};
-use crate::{Codec, ColourTags, Format};
+use crate::format::{Codec, ColourTags, Format};
 
 const MACROBLOCK_SIDE: usize = 16;
 const HIGHEST_LEVEL: u8 = 62;
@@ -27,7 +27,7 @@ pub(super) type Sequence = SeqParameterSet;
 pub(super) fn role(header: u8) -> Role {
     match header & 0x1f {
         1 | 5 => Role::Slice,
-        6 => Role::Supplement,
+        6 => Role::PrefixSei,
         7 => Role::SequenceSet,
         8 => Role::PictureSet,
         9 => Role::Delimiter,
@@ -39,15 +39,15 @@ pub(super) fn role(header: u8) -> Role {
 /// Returns the id of the picture parameter set (PPS) that a slice uses.
 pub(super) fn picture_set_of(slice: &[u8]) -> Result<usize, Damaged> {
     let mut bits = Bits::new(unescape(&slice[1..], 16));
-    bits.skip_numbers(2)?;
-    bits.number(255)
+    bits.skip_exp_golomb(2)?;
+    bits.exp_golomb(255)
 }
 
 /// Returns the id of a PPS and that of its SPS. The other fields depend on the SPS, which may not have arrived yet, so
 /// they are parsed when a slice uses them.
 pub(super) fn picture_set(nal: &[u8]) -> Result<(usize, usize), Damaged> {
     let mut bits = Bits::new(unescape(&nal[1..], 16));
-    Ok((bits.number(255)?, bits.number(31)?))
+    Ok((bits.exp_golomb(255)?, bits.exp_golomb(31)?))
 }
 
 /// Parses an SPS and returns its id, format and contents. If the VUI is malformed, parsing is tried again with more and
@@ -86,8 +86,8 @@ fn format(sequence: &Sequence) -> Result<Format, Damaged> {
     let reference_frames = sequence.max_num_ref_frames as usize;
     require(reference_frames <= MAX_PICTURES)?;
 
-    let usability = sequence.vui_parameters.as_ref();
-    let (reordered_frames, dpb_frames) = match usability.and_then(|vui| vui.bitstream_restrictions.as_ref()) {
+    let vui_parameters = sequence.vui_parameters.as_ref();
+    let (reordered_frames, dpb_frames) = match vui_parameters.and_then(|vui| vui.bitstream_restrictions.as_ref()) {
         Some(stated) => (stated.max_num_reorder_frames as usize, stated.max_dec_frame_buffering as usize),
         None => {
             let by_level = sequence.level().limits().map(|limits| limits.max_dpb_mbs as usize / (columns * rows));
@@ -99,9 +99,9 @@ fn format(sequence: &Sequence) -> Result<Format, Damaged> {
         }
     };
     require(dpb_frames <= MAX_PICTURES)?;
-    let signal = usability.and_then(|vui| vui.video_signal_type.as_ref());
+    let signal = vui_parameters.and_then(|vui| vui.video_signal_type.as_ref());
     let description = signal.and_then(|signal| signal.colour_description.as_ref());
-    let timing = usability.and_then(|vui| vui.timing_info.as_ref());
+    let timing = vui_parameters.and_then(|vui| vui.timing_info.as_ref());
     Ok(Format {
         codec: Codec::H264,
         coded_width,

@@ -14,8 +14,8 @@ use self::reference_set::ReferenceSet;
 use super::bits::{Bits, unescape};
 use super::geometry::{self, MAX_PICTURES};
 use super::{Damaged, Role, require};
+use crate::format::{Chroma, Codec, ColourTags, Format};
 use crate::options::MAX_SIDE;
-use crate::{Chroma, Codec, ColourTags, Format};
 
 /// The fields of a sequence parameter set (SPS) that are needed to parse slice headers.
 pub(super) struct Sequence {
@@ -41,8 +41,8 @@ pub(super) fn role(first: u8, second: u8) -> Role {
         34 => Role::PictureSet,
         35 => Role::Delimiter,
         36 | 37 => Role::EndOfSequence,
-        39 => Role::Supplement,
-        40 => Role::Suffix,
+        39 => Role::PrefixSei,
+        40 => Role::SuffixSei,
         _ => Role::Other,
     }
 }
@@ -60,7 +60,7 @@ pub(super) fn video_set(nal: &[u8]) -> Result<usize, Damaged> {
 /// Returns the id of a picture parameter set and that of its SPS.
 pub(super) fn picture_set(nal: &[u8]) -> Result<(usize, usize), Damaged> {
     let mut bits = start_of(nal, 16);
-    Ok((bits.number(63)?, bits.number(15)?))
+    Ok((bits.exp_golomb(63)?, bits.exp_golomb(15)?))
 }
 
 /// Parses an SPS (clause 7.3.2.2), and returns its id, its format and what slice headers need from it.
@@ -70,24 +70,24 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format, Sequence), Dama
     let further_layers = bits.take(3)? as usize;
     bits.skip(1)?;
     skip_profiles(bits, further_layers)?;
-    let (id, chroma) = (bits.number(15)?, geometry::chroma(bits.number(3)?)?);
+    let (id, chroma) = (bits.exp_golomb(15)?, geometry::chroma(bits.exp_golomb(3)?)?);
     let has_separate_planes = chroma == Chroma::Yuv444 && bits.flag()?;
-    let (coded_width, coded_height, mut offsets) = (bits.number(MAX_SIDE)?, bits.number(MAX_SIDE)?, [0; 4]);
+    let (coded_width, coded_height, mut offsets) = (bits.exp_golomb(MAX_SIDE)?, bits.exp_golomb(MAX_SIDE)?, [0; 4]);
     if bits.flag()? {
-        offsets.iter_mut().try_for_each(|offset| bits.number(MAX_SIDE).map(|read| *offset = read))?;
+        offsets.iter_mut().try_for_each(|offset| bits.exp_golomb(MAX_SIDE).map(|read| *offset = read))?;
     }
     let visible = geometry::visible((coded_width, coded_height), offsets, chroma.subsampling())?;
-    let bit_depth = 8 + bits.number(8)?.max(bits.number(8)?) as u8;
-    let order_bits = bits.number(12)? + 4;
+    let bit_depth = 8 + bits.exp_golomb(8)?.max(bits.exp_golomb(8)?) as u8;
+    let order_bits = bits.exp_golomb(12)? + 4;
     let lower_layers = if bits.flag()? { further_layers } else { 0 };
-    bits.skip_numbers(3 * lower_layers)?;
-    let (reference_frames, reordered_frames) = (bits.number(MAX_PICTURES)?, bits.number(MAX_PICTURES)?);
-    bits.skip_numbers(1)?;
-    let block_side = 8 << (bits.number(3)? + bits.number(3)?);
+    bits.skip_exp_golomb(3 * lower_layers)?;
+    let (reference_frames, reordered_frames) = (bits.exp_golomb(MAX_PICTURES)?, bits.exp_golomb(MAX_PICTURES)?);
+    bits.skip_exp_golomb(1)?;
+    let block_side = 8 << (bits.exp_golomb(3)? + bits.exp_golomb(3)?);
     require((16..=64).contains(&block_side))?;
     skip_coding_tools(bits)?;
     let mut reference_sets = Vec::new();
-    for _ in 0..bits.number(64)? {
+    for _ in 0..bits.exp_golomb(64)? {
         reference_sets.push(ReferenceSet::read(bits, &reference_sets, false)?);
     }
     let long_term = bits.flag()?.then(|| read_long_term(bits, order_bits)).transpose()?;
@@ -108,7 +108,7 @@ pub(super) fn sequence_set(nal: &[u8]) -> Result<(usize, Format, Sequence), Dama
         frame_rate: None,
     };
     // Cameras truncate the video usability information (VUI), and decoders accept that, so an error is ignored.
-    read_usability(bits, &mut format).ok();
+    read_vui(bits, &mut format).ok();
     let blocks = coded_width.div_ceil(block_side) * coded_height.div_ceil(block_side);
     Ok((id, format, Sequence { has_separate_planes, blocks, order_bits, reference_sets, long_term }))
 }
@@ -127,31 +127,31 @@ fn skip_profiles(bits: &mut Bits, further_layers: usize) -> Result<(), Damaged> 
 
 /// Skips the transform sizes, the scaling lists and the PCM parameters.
 fn skip_coding_tools(bits: &mut Bits) -> Result<(), Damaged> {
-    bits.skip_numbers(4)?;
+    bits.skip_exp_golomb(4)?;
     let has_scaling_lists = bits.flag()?;
     if has_scaling_lists && bits.flag()? {
         for (lists, numbers) in [(6, 16), (6, 64), (6, 65), (2, 65)] {
             for _ in 0..lists {
                 let is_spelled_out = bits.flag()?;
-                bits.skip_numbers(if is_spelled_out { numbers } else { 1 })?;
+                bits.skip_exp_golomb(if is_spelled_out { numbers } else { 1 })?;
             }
         }
     }
     bits.skip(2)?;
     if bits.flag()? {
         bits.skip(8)?;
-        bits.skip_numbers(2)?;
+        bits.skip_exp_golomb(2)?;
         bits.skip(1)?;
     }
     Ok(())
 }
 
 fn read_long_term(bits: &mut Bits, order_bits: usize) -> Result<Vec<(u32, bool)>, Damaged> {
-    (0..bits.number(32)?).map(|_| Ok((bits.take(order_bits)?, bits.flag()?))).collect()
+    (0..bits.exp_golomb(32)?).map(|_| Ok((bits.take(order_bits)?, bits.flag()?))).collect()
 }
 
 /// Reads the colour tags and the frame rate from the VUI (clause E.2.1).
-fn read_usability(bits: &mut Bits, format: &mut Format) -> Result<(), Damaged> {
+fn read_vui(bits: &mut Bits, format: &mut Format) -> Result<(), Damaged> {
     const EXPLICIT_ASPECT_RATIO: u32 = 255;
     if !bits.flag()? {
         return Ok(());
@@ -171,11 +171,11 @@ fn read_usability(bits: &mut Bits, format: &mut Format) -> Result<(), Damaged> {
         }
     }
     if bits.flag()? {
-        bits.skip_numbers(2)?;
+        bits.skip_exp_golomb(2)?;
     }
     bits.skip(3)?;
     if bits.flag()? {
-        bits.skip_numbers(4)?;
+        bits.skip_exp_golomb(4)?;
     }
     if bits.flag()? {
         format.frame_rate = geometry::frame_rate(bits.take(32)?.into(), bits.take(32)?);

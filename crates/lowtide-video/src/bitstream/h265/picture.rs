@@ -70,7 +70,7 @@ fn kind(nal: &[u8]) -> u8 {
 fn read_start(nal: &[u8], bits: &mut Bits) -> Result<(bool, usize), Damaged> {
     let is_first = bits.flag()?;
     bits.skip((kind(nal) >= 16).into())?;
-    Ok((is_first, bits.number(63)?))
+    Ok((is_first, bits.exp_golomb(63)?))
 }
 
 pub(in crate::bitstream) fn picture_set_of(slice: &[u8]) -> Result<usize, Damaged> {
@@ -99,7 +99,7 @@ pub(in crate::bitstream) fn read_picture<'a>(
 /// Returns a segment's address and its description of the picture. A dependent segment has no description of its own.
 fn read_segment(Slice { nal, picture_set }: Slice, sequence: &Sequence) -> Result<(u32, Option<Picture>), Damaged> {
     let set = &mut start_of(picture_set, 16);
-    set.skip_numbers(2)?;
+    set.skip_exp_golomb(2)?;
     let (may_depend, has_output_flag, extra_bits) = (set.flag()?, set.flag()?, set.take(3)? as usize);
 
     let bits = &mut start_of(nal, MAX_SLICE_HEADER_BYTES);
@@ -110,7 +110,7 @@ fn read_segment(Slice { nal, picture_set }: Slice, sequence: &Sequence) -> Resul
         return Ok((address, None));
     }
     bits.skip(extra_bits)?;
-    bits.number(2)?;
+    bits.exp_golomb(2)?;
     bits.skip(usize::from(has_output_flag) + 2 * usize::from(sequence.has_separate_planes))?;
     let mut picture = Picture {
         kind: kind(nal),
@@ -141,8 +141,8 @@ fn read_long_term(
     order_bits: usize,
     picture: &mut Picture,
 ) -> Result<(), Damaged> {
-    let chosen = if candidates.is_empty() { 0 } else { bits.number(candidates.len())? };
-    let (spelled_out, mut wraps) = (bits.number(MAX_LONG_TERM)?, 0);
+    let chosen = if candidates.is_empty() { 0 } else { bits.exp_golomb(candidates.len())? };
+    let (spelled_out, mut wraps) = (bits.exp_golomb(MAX_LONG_TERM)?, 0);
     for index in 0..chosen + spelled_out {
         let (low_bits, is_used) = if index < chosen {
             candidates[bits.index(candidates.len())?]
@@ -153,7 +153,7 @@ fn read_long_term(
             wraps = 0;
         }
         let reference = if bits.flag()? {
-            wraps += bits.number(usize::MAX)? as i64;
+            wraps += bits.exp_golomb(usize::MAX)? as i64;
             Reference::Distance(i64::from(low_bits) - picture.low_bits - wraps * picture.period)
         } else {
             Reference::LowBits(low_bits.into())

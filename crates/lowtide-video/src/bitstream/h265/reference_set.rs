@@ -19,8 +19,8 @@ impl ReferenceSet {
         let mut entries = Vec::new();
         if !earlier.is_empty() && bits.flag()? {
             let last = earlier.len() - 1;
-            let model = &earlier[last - if is_in_slice { bits.number(last)? } else { 0 }];
-            let shift = if bits.flag()? { -1 } else { 1 } * (bits.number(MAX_STEP)? as i64 + 1);
+            let model = &earlier[last - if is_in_slice { bits.exp_golomb(last)? } else { 0 }];
+            let shift = if bits.flag()? { -1 } else { 1 } * (bits.exp_golomb(MAX_STEP)? as i64 + 1);
             // The candidates are the entries of the model set, and the picture that the model set belonged to.
             for distance in model.0.iter().map(|(distance, _)| distance + shift).chain([shift]) {
                 let is_used = bits.flag()?;
@@ -30,10 +30,10 @@ impl ReferenceSet {
             }
             entries.sort_by_key(|&(distance, _)| (distance > 0, distance.abs()));
         } else {
-            for (count, direction) in [(bits.number(MAX_PICTURES)?, -1), (bits.number(MAX_PICTURES)?, 1)] {
+            for (count, direction) in [(bits.exp_golomb(MAX_PICTURES)?, -1), (bits.exp_golomb(MAX_PICTURES)?, 1)] {
                 let mut distance = 0;
                 for _ in 0..count {
-                    distance += direction * (bits.number(MAX_STEP)? as i64 + 1);
+                    distance += direction * (bits.exp_golomb(MAX_STEP)? as i64 + 1);
                     entries.push((distance, bits.flag()?));
                 }
             }

@@ -6,7 +6,7 @@
 use lowtide_error::Result;
 use mp4_atom::Atom;
 
-use crate::file::{Reader, cut_short};
+use crate::file::{Reader, truncated};
 
 /// Only this much of a box is decoded. It is enough for the longest edit list that is accepted.
 const MAX_DECODED_BYTES: u64 = 32 << 10;
@@ -26,7 +26,7 @@ pub(super) fn next_partial<'a>(parent: &mut Reader<'a>) -> Result<Option<(Name, 
         1 => parent.number(8)?.checked_sub(16),
         _ => u64::from(size).checked_sub(8),
     };
-    let (len, left) = (len.ok_or_else(cut_short)?, parent.left());
+    let (len, left) = (len.ok_or_else(truncated)?, parent.left());
     Ok(Some((name, parent.part(len.min(left))?, len <= left)))
 }
 
@@ -34,7 +34,7 @@ pub(super) fn next_partial<'a>(parent: &mut Reader<'a>) -> Result<Option<(Name, 
 pub(super) fn next_named<'a>(parent: &mut Reader<'a>, wanted: &Name) -> Result<Option<Reader<'a>>> {
     while let Some((name, contents, is_whole)) = next_partial(parent)? {
         if name == *wanted {
-            return if is_whole { Ok(Some(contents)) } else { Err(cut_short()) };
+            return if is_whole { Ok(Some(contents)) } else { Err(truncated()) };
         }
     }
     Ok(None)
@@ -48,7 +48,7 @@ pub(super) fn find<'a>(parent: &Reader<'a>, path: &[&Name]) -> Result<Option<Rea
 }
 
 pub(super) fn require<'a>(parent: &Reader<'a>, path: &[&Name]) -> Result<Reader<'a>> {
-    find(parent, path)?.ok_or_else(cut_short)
+    find(parent, path)?.ok_or_else(truncated)
 }
 
 /// Decodes the child box of type `T` with mp4-atom. Use it only for boxes whose size does not grow with the recording.
@@ -57,11 +57,11 @@ pub(super) fn decode<T: Atom>(parent: &Reader) -> Result<Option<T>> {
 }
 
 pub(super) fn decode_required<T: Atom>(parent: &Reader) -> Result<T> {
-    decode(parent)?.ok_or_else(cut_short)
+    decode(parent)?.ok_or_else(truncated)
 }
 
 /// Decodes a box's contents as `T`, and ignores any bytes after `T`'s fields.
 pub(super) fn decode_contents<T: Atom>(mut contents: Reader) -> Result<T> {
     let bytes = contents.bytes(contents.left().min(MAX_DECODED_BYTES) as usize)?;
-    T::decode_body(&mut &bytes[..]).map_err(|_| cut_short())
+    T::decode_body(&mut &bytes[..]).map_err(|_| truncated())
 }

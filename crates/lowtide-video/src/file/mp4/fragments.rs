@@ -9,7 +9,7 @@ use mp4_atom::{Tfdt, Tfhd, Trex};
 
 use super::Sample;
 use super::boxes::{decode, decode_contents, decode_required, next_named, next_partial};
-use crate::file::{Reader, cut_short};
+use crate::file::{Reader, truncated};
 
 #[derive(Clone)]
 pub(super) struct Fragments<'a> {
@@ -67,7 +67,7 @@ impl<'a> Fragments<'a> {
                 }
                 return Ok(None);
             };
-            *allowance = allowance.checked_sub(1).ok_or_else(cut_short)?;
+            *allowance = allowance.checked_sub(1).ok_or_else(truncated)?;
             run.left -= 1;
             let [description, duration, size, flags] = traf.defaults;
             let duration = field(&mut run.entries, run.fields, 0x100)?.unwrap_or(duration);
@@ -114,7 +114,7 @@ impl<'a> Fragments<'a> {
                 Some((name, moof, true)) if name == *b"moof" => (self.moof, self.offset) = (Some((moof, start)), start),
                 Some((_, _, true)) => {}
                 None if self.file.left() == 0 => return Ok(false),
-                _ => return Err(cut_short()),
+                _ => return Err(truncated()),
             }
         }
         Ok(true)

@@ -5,11 +5,11 @@ use mp4_atom::{Clap, Colr, Elst, Matrix, Mdhd, Mvhd, Tkhd};
 
 use super::boxes::{decode, decode_contents, decode_required, find, next_named, next_partial, require};
 use crate::bitstream::Config;
-use crate::file::{Reader, TrackChoice, cut_short, unsupported_codec};
-use crate::format::Presentation;
-use crate::orientation::slanted;
-use crate::source::Track;
-use crate::{Codec, ColourTags, Orientation};
+use crate::conversion::Presentation;
+use crate::file::{Reader, TrackChoice, truncated};
+use crate::format::{Codec, ColourTags};
+use crate::orientation::{Orientation, slanted};
+use crate::source::{Track, unsupported_codec};
 
 const MAX_DESCRIPTIONS: usize = 64;
 const MAX_EDITS: u32 = 1024;
@@ -60,7 +60,7 @@ impl<'a> Header<'a> {
         let (id, movie) = (tkhd.track_id, decode_required::<Mvhd>(moov)?);
         let tables = require(trak, &[b"mdia", b"minf", b"stbl"])?;
         let (configs, presentation) = read_descriptions(require(&tables, &[b"stsd"])?)?;
-        let mut track = Track::bare(configs.first().ok_or_else(cut_short)?.codec);
+        let mut track = Track::bare(configs.first().ok_or_else(truncated)?.codec);
         ensure!(configs.iter().all(|config| config.codec == track.codec), Feed, "its video track mixes two codecs");
         track.presentation = Presentation { orientation: orientation(&tkhd.matrix, &movie.matrix)?, ..presentation };
         let rate = u64::from(decode_required::<Mdhd>(&require(trak, &[b"mdia"])?)?.timescale);
@@ -91,7 +91,7 @@ fn read_descriptions(mut stsd: Reader) -> Result<(Vec<Config>, Presentation)> {
         let size = (entry.number(2)? as f64, entry.number(2)? as f64);
         entry.skip(VISUAL_ENTRY_BYTES.1)?;
         let record = require(&entry, &[record])?.rest(Config::MAX_BYTES)?;
-        configs.push(Config::parse(codec, record).map_err(|_| cut_short())?);
+        configs.push(Config::parse(codec, record).map_err(|_| truncated())?);
         // A video can play without the colour and aperture boxes, so a malformed one is ignored.
         if let Some((matrix, is_full_range)) = decode(&entry).ok().flatten().and_then(colour) {
             presentation.colour = ColourTags { matrix: ColourTags::matrix_of(matrix.into()), is_full_range };

@@ -17,7 +17,7 @@ use mp4_atom::Ftyp;
 use self::fragments::Fragments;
 use self::header::{Edit, Header};
 use self::tables::Tables;
-use super::{Reader, cut_short};
+use super::{Reader, truncated};
 use crate::source::{Event, Source, Track, microseconds};
 
 /// No decoder reorders more pictures than this. After this many samples in a row lie past an edit's end, no later
@@ -30,7 +30,7 @@ pub(super) struct Mp4<'a> {
     /// A cursor at the first sample, which is cloned to start each edit.
     from_start: Samples<'a>,
     edits_begun: usize,
-    stretch: Option<Stretch<'a>>,
+    active_edit: Option<ActiveEdit<'a>>,
     /// The sample description whose parameter sets were returned last.
     description: Option<u32>,
     /// An access unit that has been read, and is returned after its parameter sets.
@@ -71,7 +71,7 @@ impl Samples<'_> {
         if self.tables.left() == 0 {
             return self.fragments.as_mut().map_or(Ok(None), |fragments| fragments.next(&mut self.allowance));
         }
-        self.allowance = self.allowance.checked_sub(1).ok_or_else(cut_short)?;
+        self.allowance = self.allowance.checked_sub(1).ok_or_else(truncated)?;
         let sample = self.tables.next()?;
         if let Some(fragments) = &mut self.fragments {
             fragments.decode_time = self.tables.decode_time;
@@ -81,9 +81,9 @@ impl Samples<'_> {
 
     /// Advances to the last key frame that is displayed no later than `time`.
     fn seek(&mut self, time: i64) {
-        let (mut scout, mut passed, mut key) = (self.clone(), 0u64, 0);
+        let (mut lookahead, mut passed, mut key) = (self.clone(), 0u64, 0);
         // An error only ends the search here. It is reported when playback reaches that sample.
-        while let Ok(Some(sample)) = scout.next() {
+        while let Ok(Some(sample)) = lookahead.next() {
             if sample.is_key && sample.time() <= time {
                 key = passed;
             } else if sample.decode_time.min(sample.time()) > time {
@@ -96,15 +96,15 @@ impl Samples<'_> {
 
     /// Estimates the frames per second from the first samples.
     fn frame_rate(&self, rate: u64) -> Option<f64> {
-        let mut scout = self.clone();
-        let times: Vec<i64> = std::iter::from_fn(|| Some(scout.next().ok()??.decode_time)).take(61).collect();
+        let mut lookahead = self.clone();
+        let times: Vec<i64> = std::iter::from_fn(|| Some(lookahead.next().ok()??.decode_time)).take(61).collect();
         let span = times.last()?.checked_sub(times[0]).filter(|&span| span > 0 && rate > 0)?;
         Some((times.len() - 1) as f64 * rate as f64 / span as f64)
     }
 }
 
 /// The edit that is being played.
-struct Stretch<'a> {
+struct ActiveEdit<'a> {
     edit: Edit,
     samples: Samples<'a>,
     /// How many samples in a row have been past the edit's end.
@@ -118,7 +118,7 @@ impl<'a> Mp4<'a> {
         let fragments = boxes::find(&moov, &[b"mvex"])?.map(|mvex| Fragments::new(file.clone(), mvex, header.id));
         let from_start = Samples { tables: Tables::new(&header.tables)?, fragments, allowance: file.left() };
         header.track.frame_rate = from_start.frame_rate(header.rate);
-        Ok(Self { file, header, from_start, edits_begun: 0, stretch: None, description: None, pending: None })
+        Ok(Self { file, header, from_start, edits_begun: 0, active_edit: None, description: None, pending: None })
     }
 
     /// Reads a sample's data. If its description differs from the last, the parameter sets are returned first.
@@ -163,9 +163,11 @@ impl Source for Mp4<'_> {
         if let Some(unit) = self.pending.take() {
             return Ok(Some(unit));
         }
-        while let Some(stretch) = self.stretch.as_mut().filter(|stretch| stretch.past_the_end < MAX_REORDERED) {
-            let (Some(sample), edit) = (stretch.samples.next()?, stretch.edit) else { break };
-            stretch.past_the_end = if sample.time() >= edit.end { stretch.past_the_end + 1 } else { 0 };
+        while let Some(active_edit) =
+            self.active_edit.as_mut().filter(|active_edit| active_edit.past_the_end < MAX_REORDERED)
+        {
+            let (Some(sample), edit) = (active_edit.samples.next()?, active_edit.edit) else { break };
+            active_edit.past_the_end = if sample.time() >= edit.end { active_edit.past_the_end + 1 } else { 0 };
             if sample.size > 0 {
                 return self.read(sample, edit).map(Some);
             }
@@ -173,7 +175,8 @@ impl Source for Mp4<'_> {
         let Some(&edit) = self.header.edits.get(self.edits_begun) else { return Ok(None) };
         let mut samples = self.from_start.clone();
         samples.seek(edit.start);
-        (self.stretch, self.edits_begun) = (Some(Stretch { edit, samples, past_the_end: 0 }), self.edits_begun + 1);
+        (self.active_edit, self.edits_begun) =
+            (Some(ActiveEdit { edit, samples, past_the_end: 0 }), self.edits_begun + 1);
         Ok(Some(Event::Cut))
     }
 }

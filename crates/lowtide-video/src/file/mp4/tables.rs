@@ -15,7 +15,7 @@ use lowtide_error::Result;
 
 use super::Sample;
 use super::boxes::{Name, find, require};
-use crate::file::{Reader, cut_short};
+use crate::file::{Reader, truncated};
 
 #[derive(Clone)]
 pub(super) struct Tables<'a> {
@@ -91,7 +91,7 @@ impl<'a> Runs<'a> {
 impl<'a> Tables<'a> {
     pub fn new(stbl: &Reader<'a>) -> Result<Self> {
         let optional = |name: &Name| find(stbl, &[name])?.map(|table| Table::new(table, 4)).transpose();
-        let table = |name: &Name| optional(name)?.ok_or_else(cut_short);
+        let table = |name: &Name| optional(name)?.ok_or_else(truncated);
         let compact = find(stbl, &[b"stz2"])?;
         let mut sizes = compact.clone().map_or_else(|| require(stbl, &[b"stsz"]), Ok)?;
         sizes.skip(4)?;
@@ -99,7 +99,7 @@ impl<'a> Tables<'a> {
             (0, None) => (0, 4),
             (common, None) => (common, 0),
             (bits @ (8 | 16), _) => (0, bits as usize / 8),
-            _ => return Err(cut_short()),
+            _ => return Err(truncated()),
         };
         let (chunks, offset_bytes) =
             optional(b"co64")?.map_or_else(|| Ok((table(b"stco")?, 4)), |wide| Result::<_>::Ok((wide, 8)))?;
@@ -154,7 +154,7 @@ impl<'a> Tables<'a> {
     }
 
     fn enter_chunk(&mut self) -> Result<()> {
-        self.offset = self.chunks.next(self.offset_bytes)?.ok_or_else(cut_short)?;
+        self.offset = self.chunks.next(self.offset_bytes)?.ok_or_else(truncated)?;
         self.chunk += 1;
         while self.next_layout.is_some_and(|first| first <= self.chunk) {
             (self.samples_per_chunk, self.description) = (self.layouts.entries.u32()?, self.layouts.entries.u32()?);

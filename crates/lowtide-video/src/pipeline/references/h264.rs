@@ -6,15 +6,15 @@
 //! What is intact after a loss depends on where decoding restarts. An IDR picture is a clean start. A recovery point
 //! (clause D.2.8) promises that the pictures are correct from a stated one onwards, in display order. Any other I
 //! picture promises nothing, because later pictures may refer to ones before it. Each of those is therefore judged by
-//! its [reference lists](super::h264_references).
+//! its [reference lists](super::h264_lists).
 
-use super::h264_references::References;
-use super::{Break, Link, Soundness};
+use super::h264_lists::References;
+use super::{Assessment, Integrity, Loss};
 use crate::bitstream::h264::{OrderCount, Picture};
 use crate::bitstream::{RecoveryPoint, unwrap_order};
 
 #[derive(Default)]
-pub(super) struct Chain {
+pub(super) struct Tracker {
     /// The standard's `PrevRefFrameNum`, or `None` before the first picture.
     frame_number: Option<u32>,
     /// The picture order count of the last reference picture.
@@ -24,7 +24,7 @@ pub(super) struct Chain {
     references: References,
     refresh: Option<Refresh>,
     /// Pictures with this order count or a higher one are known to be intact.
-    sound_from: Option<i64>,
+    intact_from: Option<i64>,
 }
 
 /// A gradual refresh in progress. It lasts from a recovery point to the first picture that is promised to be correct.
@@ -34,78 +34,90 @@ struct Refresh {
     frame_numbers_left: u32,
 }
 
-impl Chain {
+impl Tracker {
     /// Returns the ticket at which the refresh in progress began.
     pub fn refreshing_since(&self) -> Option<i64> {
         self.refresh.as_ref().map(|refresh| refresh.began_at)
     }
 
     /// Adds an access unit, which holds a frame, one field or both fields.
-    pub fn add(&mut self, fields: &[Picture], recovery: Option<RecoveryPoint>, ticket: i64) -> Result<Link, Break> {
-        let mut link = self.add_picture(&fields[0], recovery, ticket)?;
+    pub fn add(
+        &mut self,
+        fields: &[Picture],
+        recovery: Option<RecoveryPoint>,
+        ticket: i64,
+    ) -> Result<Assessment, Loss> {
+        let mut assessment = self.add_picture(&fields[0], recovery, ticket)?;
         if let Some(second) = fields.get(1) {
-            let soundness = self.add_picture(second, None, ticket)?.soundness;
-            link.soundness = if link.soundness == Soundness::Sound { soundness } else { link.soundness };
+            let integrity = self.add_picture(second, None, ticket)?.integrity;
+            assessment.integrity =
+                if assessment.integrity == Integrity::Intact { integrity } else { assessment.integrity };
         }
-        Ok(link)
+        Ok(assessment)
     }
 
-    fn add_picture(&mut self, picture: &Picture, recovery: Option<RecoveryPoint>, ticket: i64) -> Result<Link, Break> {
+    fn add_picture(
+        &mut self,
+        picture: &Picture,
+        recovery: Option<RecoveryPoint>,
+        ticket: i64,
+    ) -> Result<Assessment, Loss> {
         let is_second_field = match self.lone_field.take() {
             None => false,
             Some((is_bottom, number)) if (picture.field, picture.frame_number) == (Some(!is_bottom), number) => true,
-            Some(_) => return Err(Break::Field),
+            Some(_) => return Err(Loss::Field),
         };
         let is_start = self.frame_number.is_none();
         if picture.is_idr {
-            *self = Self { sound_from: Some(i64::MIN), ..Self::default() };
+            *self = Self { intact_from: Some(i64::MIN), ..Self::default() };
         } else if is_start {
             self.references = References::unknown(picture);
         }
         let has_gap = !is_second_field && self.follow_number(picture)?;
         let order = self.order_of(picture);
-        let mut sound_since = (picture.is_idr || (is_start && recovery.is_none())).then_some(ticket);
+        let mut intact_since = (picture.is_idr || (is_start && recovery.is_none())).then_some(ticket);
         if !picture.is_idr && !is_second_field {
-            sound_since = self.follow_refresh(picture, recovery, order, ticket).or(sound_since);
+            intact_since = self.follow_refresh(picture, recovery, order, ticket).or(intact_since);
         }
-        let is_sound = self.sound_from.is_some_and(|from| order >= from) || self.references.suffice(picture, order);
-        if has_gap && !is_sound {
-            return Err(Break::Picture);
+        let is_intact =
+            self.intact_from.is_some_and(|from| order >= from) || self.references.are_intact_for(picture, order);
+        if has_gap && !is_intact {
+            return Err(Loss::Picture);
         }
         let mut number = picture.frame_number;
         if picture.marking.is_some() || is_start {
             self.order = order;
-            if self.references.mark(picture, order, is_sound, is_second_field) {
+            if self.references.mark(picture, order, is_intact, is_second_field) {
                 // The picture has cleared all references (memory management operation 5), which restarts both counts.
-                (number, self.order, self.sound_from) = (0, 0, is_sound.then_some(i64::MIN));
+                (number, self.order, self.intact_from) = (0, 0, is_intact.then_some(i64::MIN));
             }
             // A non-reference picture has the frame number that the next reference picture will have.
             self.frame_number = Some((number + picture.period - u32::from(picture.marking.is_none())) % picture.period);
         }
         self.lone_field = picture.field.filter(|_| !is_second_field).map(|is_bottom| (is_bottom, number));
-        let soundness = match (is_sound, &self.refresh) {
-            (true, _) => Soundness::Sound,
-            (false, Some(_)) => Soundness::Refreshing,
-            (false, None) => Soundness::Unsound,
+        let integrity = match (is_intact, &self.refresh) {
+            (true, _) => Integrity::Intact,
+            (false, Some(_)) => Integrity::Refreshing,
+            (false, None) => Integrity::Broken,
         };
-        Ok(Link { is_second_field, soundness, sound_since })
+        Ok(Assessment { is_second_field, integrity, intact_since })
     }
 
     /// Checks that the frame number continues. Returns `true` after a gap that the stream permits, as when a temporal
     /// layer has been removed, and fails after any other gap.
-    fn follow_number(&mut self, picture: &Picture) -> Result<bool, Break> {
+    fn follow_number(&mut self, picture: &Picture) -> Result<bool, Loss> {
         let Some(last) = self.frame_number else { return Ok(false) };
         match picture.frame_number.wrapping_sub(last) % picture.period {
             // Two consecutive reference pictures can have the same number only if an IDR picture was lost between them.
-            0 if picture.marking.is_some() && last != 0 => Err(Break::Picture),
+            0 if picture.marking.is_some() && last != 0 => Err(Loss::Picture),
             0 | 1 => Ok(false),
             step if picture.allows_gaps => {
                 self.references.add_missing(picture, step - 1, self.order);
                 self.frame_number = Some((picture.frame_number + picture.period - 1) % picture.period);
-                (self.sound_from, self.refresh) = (None, None);
+                (self.intact_from, self.refresh) = (None, None);
                 Ok(true)
             }
-            _ => Err(Break::Picture),
+            _ => Err(Loss::Picture),
         }
     }
 
@@ -143,7 +155,7 @@ impl Chain {
             self.refresh = Some(Refresh { began_at: ticket, frame_numbers_left });
         }
         let done = self.refresh.take_if(|refresh| refresh.frame_numbers_left == 0)?;
-        self.sound_from.get_or_insert(order);
+        self.intact_from.get_or_insert(order);
         Some(done.began_at)
     }
 }

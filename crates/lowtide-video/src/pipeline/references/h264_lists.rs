@@ -16,7 +16,7 @@ pub(super) struct References(Vec<Frame>);
 struct Frame {
     name: Name,
     order: i64,
-    is_sound: bool,
+    is_intact: bool,
 }
 
 /// How slice headers identify a reference frame.
@@ -63,19 +63,19 @@ impl Numbering {
 impl References {
     /// Returns the state for starting to decode at `picture`, in which every possible reference is unknown.
     pub fn unknown(picture: &Picture) -> Self {
-        Self(vec![Frame { name: Name::Unknown, order: i64::MIN, is_sound: false }; picture.max_references])
+        Self(vec![Frame { name: Name::Unknown, order: i64::MIN, is_intact: false }; picture.max_references])
     }
 
     /// Adds the `count` missing frames whose numbers come just before `picture`'s.
     pub fn add_missing(&mut self, picture: &Picture, count: u32, order: i64) {
         for distance in (1..=count.min(picture.max_references as u32)).rev() {
             let name = Name::ShortTerm(picture.frame_number.wrapping_sub(distance) % picture.period);
-            self.push(Frame { name, order, is_sound: false }, picture.max_references);
+            self.push(Frame { name, order, is_intact: false }, picture.max_references);
         }
     }
 
     /// Whether every frame that `picture` may refer to is intact.
-    pub fn suffice(&self, picture: &Picture, order: i64) -> bool {
+    pub fn are_intact_for(&self, picture: &Picture, order: i64) -> bool {
         let numbering = Numbering::of(picture);
         picture.lists.iter().all(|Lists { lengths, changes }| {
             let initial = self.initial_lists(picture, lengths[1] > 0, order);
@@ -83,7 +83,7 @@ impl References {
                 .into_iter()
                 .zip(lengths)
                 .zip(changes)
-                .all(|((list, &len), changes)| self.is_list_sound(list, len, changes, &numbering))
+                .all(|((list, &len), changes)| self.is_list_intact(list, len, changes, &numbering))
         })
     }
 
@@ -111,7 +111,7 @@ impl References {
 
     /// Whether the first `len` entries of a list are intact, once `changes` have been applied to the initial list
     /// `rest`.
-    fn is_list_sound(&self, mut rest: Vec<Frame>, len: usize, changes: &[Change], numbering: &Numbering) -> bool {
+    fn is_list_intact(&self, mut rest: Vec<Frame>, len: usize, changes: &[Change], numbering: &Numbering) -> bool {
         let (mut distance, mut places) = (0, len.saturating_sub(changes.len()));
         for change in changes {
             let name = match *change {
@@ -121,7 +121,7 @@ impl References {
                 }
                 Change::LongTerm(number) => numbering.long_term(number),
             };
-            if !self.0.iter().any(|frame| frame.name == name && frame.is_sound) {
+            if !self.0.iter().any(|frame| frame.name == name && frame.is_intact) {
                 return false;
             }
             rest.retain(|frame| frame.name != name);
@@ -129,22 +129,22 @@ impl References {
         if numbering.is_field {
             places = places.div_ceil(2);
         }
-        rest.iter().take(places).all(|frame| frame.is_sound)
+        rest.iter().take(places).all(|frame| frame.is_intact)
     }
 
     /// Applies a picture's reference marking, and returns whether it cleared all references.
-    pub fn mark(&mut self, picture: &Picture, order: i64, is_sound: bool, is_second_field: bool) -> bool {
-        let mut own = Frame { name: Name::ShortTerm(picture.frame_number), order, is_sound };
+    pub fn mark(&mut self, picture: &Picture, order: i64, is_intact: bool, is_second_field: bool) -> bool {
+        let mut own = Frame { name: Name::ShortTerm(picture.frame_number), order, is_intact };
         let mut forgets_all = false;
         if is_second_field && let Some(first) = self.0.pop_if(|last| last.name == own.name) {
-            own = Frame { is_sound: is_sound && first.is_sound, ..first };
+            own = Frame { is_intact: is_intact && first.is_intact, ..first };
         }
         match &picture.marking {
             None => return false,
             Some(DecRefPicMarking::Idr { long_term_reference_flag: true, .. }) => own.name = Name::LongTerm(0),
             Some(DecRefPicMarking::Adaptive(operations)) => {
                 for operation in operations {
-                    self.carry_out(operation, &Numbering::of(picture), &mut own);
+                    self.apply(operation, &Numbering::of(picture), &mut own);
                     forgets_all |= matches!(operation, Operation::AllRefPicturesUnused);
                 }
             }
@@ -155,7 +155,7 @@ impl References {
     }
 
     /// Applies one memory management control operation (clause 8.2.5.4). `own` is the current picture's frame.
-    fn carry_out(&mut self, operation: &Operation, numbering: &Numbering, own: &mut Frame) {
+    fn apply(&mut self, operation: &Operation, numbering: &Numbering, own: &mut Frame) {
         let short_term = |less_one: u32| numbering.short_term(-1 - i64::from(less_one));
         match *operation {
             Operation::ShortTermUnusedForRef { difference_of_pic_nums_minus1: difference } => {
@@ -172,7 +172,7 @@ impl References {
                 let name = Name::LongTerm(long_term_frame_idx);
                 let frame = self.remove(short_term(difference)).or_else(|| self.remove(Name::Unknown));
                 self.remove(name);
-                self.0.push(Frame { name, order: i64::MIN, is_sound: frame.is_some_and(|frame| frame.is_sound) });
+                self.0.push(Frame { name, order: i64::MIN, is_intact: frame.is_some_and(|frame| frame.is_intact) });
             }
             Operation::MaxUsedLongTermFrameRef { max_long_term_frame_idx_plus1: count } => {
                 self.0.retain(|frame| frame.long_term_index().is_none_or(|index| index < count));

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Break, Link, Soundness};
+use super::{Assessment, Integrity, Loss};
 use crate::bitstream::h265::{Picture, Reference};
 use crate::bitstream::unwrap_order;
 
@@ -13,7 +13,7 @@ use crate::bitstream::unwrap_order;
 const MAX_REORDERED: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Chain {
+pub(super) struct Tracker {
     /// The order count from which the next one is derived, or `None` before the first picture.
     anchor: Option<i64>,
     /// The order counts of the pictures that the decoder keeps.
@@ -23,8 +23,8 @@ pub(super) struct Chain {
     follows_idr: bool,
 }
 
-impl Chain {
-    pub fn add(&mut self, picture: &Picture, ticket: i64) -> Result<Link, Break> {
+impl Tracker {
+    pub fn add(&mut self, picture: &Picture, ticket: i64) -> Result<Assessment, Loss> {
         let anchor = self.anchor.filter(|_| !picture.starts_sequence());
         let order = anchor.map_or(picture.low_bits, |anchor| unwrap_order(anchor, picture.low_bits, picture.period));
         if anchor.is_none() {
@@ -48,14 +48,14 @@ impl Chain {
             is_used && !never_existed(reference) && !self.kept.iter().any(|&kept| is_named(reference, kept))
         };
         if !picture.is_random_access() && picture.references.iter().any(is_missing) {
-            let link = Link { soundness: Soundness::Needless, ..Link::default() };
-            return if picture.may_look_back() { Ok(link) } else { Err(Break::Picture) };
+            let assessment = Assessment { integrity: Integrity::Unused, ..Assessment::default() };
+            return if picture.may_look_back() { Ok(assessment) } else { Err(Loss::Picture) };
         }
         // After a lost IDR picture the order counts restart, so the references may match older pictures by chance. The
         // picture's own count then repeats an earlier one, or lies too far back.
         let overtaken = self.recent.iter().filter(|&&earlier| earlier > order).count();
         if !picture.references.is_empty() && (self.recent.contains(&order) || overtaken > MAX_REORDERED) {
-            return Err(Break::Picture);
+            return Err(Loss::Picture);
         }
         self.kept.retain(|&kept| picture.references.iter().any(|&(reference, _)| is_named(reference, kept)));
         self.kept.truncate(2 * MAX_REORDERED);
@@ -65,6 +65,6 @@ impl Chain {
         if picture.anchors_order() || anchor.is_none() {
             self.anchor = Some(order);
         }
-        Ok(Link { sound_since: picture.is_random_access().then_some(ticket), ..Link::default() })
+        Ok(Assessment { intact_since: picture.is_random_access().then_some(ticket), ..Assessment::default() })
     }
 }
