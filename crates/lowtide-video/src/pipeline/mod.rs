@@ -3,12 +3,13 @@
 //! Each access unit passes through these stages:
 //!
 //! 1. The [`Parser`] reads its headers.
-//! 2. [`layout`] and [`references`] check that nothing before it or in it was lost.
+//! 2. [`layout`], [`cadence`] and [`references`] check that nothing before it or in it was lost.
 //! 3. It gets a ticket, which numbers the pictures in decoding order, and is recorded in [`pending`].
 //! 4. The decoder outputs its picture some time later, and [`output`] converts that into the ring if it is intact.
 //!
 //! After any loss the decoder is drained, and access units are skipped until the next key picture.
 
+mod cadence;
 mod clock;
 mod layout;
 mod output;
@@ -17,6 +18,7 @@ mod references;
 
 use lowtide_error::{ErrorKind, Result, ensure};
 
+use self::cadence::Cadence;
 use self::clock::Clock;
 use self::layout::SliceLayout;
 use self::output::Output;
@@ -37,6 +39,7 @@ pub(crate) struct Pipeline<'a> {
     thread_memory: &'a ThreadMemory<'a>,
     references: Tracker,
     layout: SliceLayout,
+    cadence: Cadence,
     decoder: Option<Opened>,
     output: Output<'a>,
     /// Whether the decoder is empty, so that it can only start at a key picture.
@@ -72,6 +75,7 @@ impl<'a> Pipeline<'a> {
             thread_memory,
             references: Tracker::default(),
             layout: SliceLayout::default(),
+            cadence: Cadence::default(),
             decoder: None,
             output,
             awaits_key: true,
@@ -96,6 +100,7 @@ impl<'a> Pipeline<'a> {
         (self.layout, self.output.orientation) = (SliceLayout::default(), Orientation::UPRIGHT);
         (self.parser, self.output.track) = (Parser::new(track.codec), track);
         (self.awaits_key, self.counts_skips, self.is_playing) = (true, !is_camera, false);
+        self.cadence = Cadence::default();
         self.output.clock.begin(is_camera);
     }
 
@@ -160,6 +165,9 @@ impl<'a> Pipeline<'a> {
         let orientation = picture.messages.orientation;
         if orientation.is_some_and(|message| message.orientation.is_none()) {
             return Err(slanted());
+        }
+        if self.cadence.follows_lost_idr(picture, time) && !self.awaits_key {
+            self.recover(0)?;
         }
         if !self.output.context.host.hardware.notices_missing_slices() && self.layout.lacks_slice(picture) {
             return self.recover(is_shown.into());

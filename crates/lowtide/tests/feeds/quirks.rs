@@ -8,6 +8,7 @@ use crate::support::*;
 
 scenarios!(markers_need_not_be_right, bad_sei_lose_no_picture, stale_parameter_sets_give_way);
 scenarios!(a_relay_that_leaves_no_gap_is_found_out, a_lone_picture_is_not_held_back);
+scenarios!(a_lost_idr_picture_is_noticed_when_frame_numbers_continue);
 scenarios!(on_cpu, "needs libavcodec": careless_parameter_sets_are_taken);
 
 const MARKER: u8 = 0x80;
@@ -16,7 +17,7 @@ const MARKER: u8 = 0x80;
 #[track_caller]
 fn watch(setup: &Setup, script: Script) -> (Vec<usize>, u64) {
     let (video, camera) = (script.video, Camera::start(Script { hangs_up: true, ..script }));
-    let options = options(|options| (options.frames, options.reconnect) = (32, false));
+    let options = options(|options| (options.frames, options.reconnect) = (96, false));
     let feed = runtime(setup).open_feed(camera.url(), &options).unwrap();
     let frames = feed.iter().map_while(Result::ok);
     let seen = frames.map(|frame| identify(video, frame.tensor()).expect("a wrong frame got through")).collect();
@@ -59,6 +60,18 @@ fn a_relay_that_leaves_no_gap_is_found_out(setup: &Setup) {
             assert_eq!(seen, ((0..8).chain(12..24).collect(), 1), "{video}");
         }
     }
+}
+
+/// Frame numbers wrap at 16, so in groups of 17 pictures the one before each IDR picture has the number 0 too.
+fn a_lost_idr_picture_is_noticed_when_frame_numbers_continue(setup: &Setup) {
+    let edit = |pictures: &mut Pictures| {
+        // Without its recovery points, this stream is one IDR picture and then plain P pictures.
+        pictures.iter_mut().for_each(|picture| picture.retain(|nal| nal[0] & 0x1f != 6));
+        *pictures = [&pictures[..17]; 5].concat();
+        pictures[3 * 17].clear();
+    };
+    let seen = watch(setup, Script { video: "refresh.h264", frames: 5 * 17, edit, ..Script::default() });
+    assert_eq!(seen, ((0..4).flat_map(|_| 0..17).collect(), 1));
 }
 
 /// Inserts an SEI unit of private data before each picture, cycling through several ways of being malformed.

@@ -8,8 +8,10 @@
 //! picture promises nothing, because later pictures may refer to ones before it. Each of those is therefore judged by
 //! its [reference lists](super::h264_lists).
 
+use std::collections::VecDeque;
+
 use super::h264_lists::References;
-use super::{Assessment, Integrity, Loss};
+use super::{Assessment, Integrity, Loss, MAX_REORDERED};
 use crate::bitstream::h264::{OrderCount, Picture};
 use crate::bitstream::{RecoveryPoint, unwrap_order};
 
@@ -19,6 +21,8 @@ pub(super) struct Tracker {
     frame_number: Option<u32>,
     /// The picture order count of the last reference picture.
     order: i64,
+    /// The stated order counts of the last few frames since the counts restarted, newest first.
+    recent: VecDeque<i64>,
     /// A first field whose second field has not come yet: whether it is the bottom field, and its frame number.
     lone_field: Option<(bool, u32)>,
     references: References,
@@ -75,6 +79,9 @@ impl Tracker {
         }
         let has_gap = !is_second_field && self.follow_number(picture)?;
         let order = self.order_of(picture);
+        if !is_second_field && picture.order_count != OrderCount::Implied {
+            self.follow_order(order)?;
+        }
         let mut intact_since = (picture.is_idr || (is_start && recovery.is_none())).then_some(ticket);
         if !picture.is_idr && !is_second_field {
             intact_since = self.follow_refresh(picture, recovery, order, ticket).or(intact_since);
@@ -90,6 +97,7 @@ impl Tracker {
             if self.references.mark(picture, order, is_intact, is_second_field) {
                 // The picture has cleared all references (memory management operation 5), which restarts both counts.
                 (number, self.order, self.intact_from) = (0, 0, is_intact.then_some(i64::MIN));
+                self.recent.clear();
             }
             // A non-reference picture has the frame number that the next reference picture will have.
             self.frame_number = Some((number + picture.period - u32::from(picture.marking.is_none())) % picture.period);
@@ -115,10 +123,24 @@ impl Tracker {
                 self.references.add_missing(picture, step - 1, self.order);
                 self.frame_number = Some((picture.frame_number + picture.period - 1) % picture.period);
                 (self.intact_from, self.refresh) = (None, None);
+                self.recent.clear();
                 Ok(true)
             }
             _ => Err(Loss::Picture),
         }
+    }
+
+    /// Checks that a frame's order count can follow those before it. No two frames share a count, and no frame is
+    /// displayed before more than [`MAX_REORDERED`] earlier ones, so counts that do either have restarted.
+    fn follow_order(&mut self, order: i64) -> Result<(), Loss> {
+        let overtaken = self.recent.iter().filter(|&&earlier| earlier > order).count();
+        // A count that merely stands still is tolerated, so that an encoder which never advances it can still play.
+        if overtaken > MAX_REORDERED || (overtaken > 0 && self.recent.contains(&order)) {
+            return Err(Loss::Picture);
+        }
+        self.recent.truncate(2 * MAX_REORDERED);
+        self.recent.push_front(order);
+        Ok(())
     }
 
     /// Returns the picture's position in display order. Where the counts are implied, it is an estimate: a
@@ -157,5 +179,49 @@ impl Tracker {
         let done = self.refresh.take_if(|refresh| refresh.frame_numbers_left == 0)?;
         self.intact_from.get_or_insert(order);
         Some(done.began_at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use h264_reader::nal::slice::DecRefPicMarking;
+
+    use super::*;
+
+    /// Returns the index of the first picture that follows a loss. The first picture is an IDR picture, and the frame
+    /// numbers always continue.
+    fn first_loss(orders: impl IntoIterator<Item = u32>) -> Option<usize> {
+        let mut tracker = Tracker::default();
+        (0..).zip(orders).position(|(index, order)| {
+            let picture = Picture {
+                is_idr: index == 0,
+                frame_number: index % 16,
+                period: 16,
+                allows_gaps: false,
+                max_references: 1,
+                field: None,
+                order_count: OrderCount::Stated { low_bits: 2 * order % 256, period: 256 },
+                marking: Some(DecRefPicMarking::SlidingWindow),
+                lists: Vec::new(),
+                slices: vec![0],
+            };
+            tracker.add(&[picture], None, index.into()).is_err()
+        })
+    }
+
+    #[test]
+    fn order_counts_that_restart_reveal_a_lost_idr_picture() {
+        assert_eq!(first_loss((0..17).chain(1..17)), Some(17));
+        assert_eq!(first_loss((0..49).chain(1..49)), Some(49));
+    }
+
+    #[test]
+    fn order_counts_may_wrap_be_reordered_or_stand_still() {
+        assert_eq!(first_loss(0..400), None);
+        assert_eq!(
+            first_loss([0].into_iter().chain((0..20).flat_map(|run| (17 * run + 1..=17 * run + 17).rev()))),
+            None
+        );
+        assert_eq!(first_loss([0; 40]), None);
     }
 }

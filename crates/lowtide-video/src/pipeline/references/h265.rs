@@ -5,12 +5,9 @@
 
 use std::collections::VecDeque;
 
-use super::{Assessment, Integrity, Loss};
+use super::{Assessment, Integrity, Loss, MAX_REORDERED};
 use crate::bitstream::h265::{Picture, Reference};
 use crate::bitstream::unwrap_order;
-
-/// At most this many pictures can be decoded before a picture and displayed after it.
-const MAX_REORDERED: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Tracker {

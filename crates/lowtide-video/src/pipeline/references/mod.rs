@@ -9,6 +9,9 @@ mod h265;
 
 use crate::bitstream::{Coded, Headers};
 
+/// At most this many pictures can be decoded before a picture and displayed after it.
+const MAX_REORDERED: usize = 16;
+
 /// The reference state of a stream. It is reset whenever the decoder restarts.
 #[derive(Default)]
 pub(super) struct Tracker {
