@@ -9,7 +9,8 @@ use lowtide_error::{Result, bail, error};
 use lowtide_ir::{Budget, Storage};
 
 #[cfg(any(feature = "torch-export", feature = "torchscript"))]
-use crate::not_a_model::{FORMATS, explain_other_archive, explain_other_file, is_safetensors, is_text};
+use crate::not_a_model::explain_other_archive;
+use crate::not_a_model::{FORMATS, explain_other_file, is_safetensors, is_text};
 use crate::program::Files;
 #[cfg(any(feature = "torch-export", feature = "torchscript"))]
 use crate::zip::Archive;
