@@ -8,13 +8,18 @@ use std::ops::Range;
 use lowtide_compile::AttentionKernel;
 use lowtide_ir::Attention;
 
-use crate::copy::{Matrix, copy};
-use crate::elementwise::map;
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, even_size, part, pieces};
+use crate::buffers::View;
+use crate::context::{Context, Outcome, Task};
+use crate::copy::copy;
+use crate::job::Job;
+use crate::machine::{Machine, Split};
 use crate::matmul::pack_panel;
+use crate::matrix::Matrix;
+use crate::ranges::{even_size, part, pieces};
 use crate::simd::four::{self, Four};
+use crate::simd::loops::map;
 use crate::simd::{Arithmetic, Simd, Vector, dispatch, math, unroll};
-use crate::tile::{Lookahead, TILE_ROWS, multiply_panel, padded};
+use crate::tile::{Prefetch, TILE_ROWS, multiply_panel, padded};
 
 const MAX_KEYS: usize = 256;
 /// Their scores stay in the first-level cache.
@@ -37,7 +42,7 @@ pub struct AttentionJob {
     keys_at_once: usize,
     /// Where the packed values, the scores, a row of the bias and the queries' totals start in the scratch, after the
     /// packed keys.
-    offsets: [usize; 4],
+    scratch_floats: [usize; 4],
     split: Split,
 }
 
@@ -56,16 +61,12 @@ impl AttentionJob {
         let blocks =
             queries.div_ceil(MAX_QUERIES).max(machine.threads.div_ceil(batch * heads).min(queries.div_ceil(24)));
         let (keys_at_once, block_queries) = (padded(even_size(keys, MAX_KEYS)), queries.div_ceil(blocks));
-        let mut floats = 0;
-        let offsets = [depth, padded(width), QUERIES_AT_ONCE.min(queries), 1].map(|rows| {
-            floats += rows * keys_at_once;
-            floats
-        });
+        let scratch_floats = [depth, padded(width), QUERIES_AT_ONCE.min(queries), 1].map(|rows| rows * keys_at_once);
         let cycles = (block_queries + 8) * keys * (depth + width + 32) / simd.lanes() / 2;
-        let bytes = floats * size_of::<f32>() + block_queries * size_of::<Totals>();
+        let bytes = scratch_floats.iter().sum::<usize>() * size_of::<f32>() + block_queries * size_of::<Totals>();
         let split = machine.split(batch * heads * blocks, cycles).with_scratch(bytes);
         let (bias, options) = (kernel.bias.as_ref().map(View::new), kernel.options);
-        Self { simd, query, key, value, bias, output, options, blocks, keys_at_once, offsets, split }
+        Self { simd, query, key, value, bias, output, options, blocks, keys_at_once, scratch_floats, split }
     }
 
     unsafe fn run_unit(&self, task: &Task, unit: usize) {
@@ -75,10 +76,12 @@ impl AttentionJob {
         let [query, key, value, output] =
             [&self.query, &self.key, &self.value, &self.output].map(|view| view.matrix(task.buffers, head));
         let bias = self.bias.map(|bias| bias.matrix(task.buffers, head));
-        let [packed_values, scores, bias_row, totals] = self.offsets.map(|offset| task.scratch.wrapping_add(offset));
+        let mut scratch = task.scratch;
+        let [packed_keys, packed_values, scores, bias_row] = self.scratch_floats.map(|len| scratch.take::<f32>(len));
+        let totals = scratch.take::<Totals>(queries.len());
         let scores = Matrix::row_major(scores, self.keys_at_once);
         let key_panel = |first: usize| {
-            Matrix::row_major(task.scratch.wrapping_add(first * depth), simd.panel().min(self.keys_at_once - first))
+            Matrix::row_major(packed_keys.wrapping_add(first * depth), simd.panel().min(self.keys_at_once - first))
         };
         let value_panel = |first: usize| {
             let start = packed_values.wrapping_add(first * self.keys_at_once);
@@ -98,7 +101,7 @@ impl AttentionJob {
                     pack_panel(simd, source, value_panel(columns.start), [keys.len(), columns.len()]);
                 }
                 for rows in pieces(queries.len(), QUERIES_AT_ONCE) {
-                    let totals = totals.cast::<Totals>().add(rows.start);
+                    let totals = totals.add(rows.start);
                     let rows = queries.start + rows.start..queries.start + rows.end;
                     let keys = keys.start..keys.end.min(visible(rows.end));
                     if keys.is_empty() {
@@ -107,10 +110,10 @@ impl AttentionJob {
                     for columns in pieces(keys.len(), simd.panel()) {
                         let matrices =
                             [query.from(rows.start, 0), key_panel(columns.start), scores.from(0, columns.start)];
-                        multiply_panel(simd, matrices, [rows.len(), depth, columns.len()], false, Lookahead::NONE);
+                        multiply_panel(simd, matrices, [rows.len(), depth, columns.len()], false, Prefetch::NONE);
                     }
                     let tile = Scores { job: self, rows: rows.clone(), keys: keys.clone(), scores, bias, bias_row };
-                    dispatch!(simd, weigh(&tile, totals, output));
+                    dispatch!(simd, scores_to_weights(&tile, totals, output));
                     for columns in pieces(width, simd.panel()) {
                         let matrices = [scores, value_panel(columns.start), output.from(rows.start, columns.start)];
                         multiply_panel(
@@ -118,11 +121,11 @@ impl AttentionJob {
                             matrices,
                             [rows.len(), keys.len(), columns.len()],
                             keys.start > 0,
-                            Lookahead::NONE,
+                            Prefetch::NONE,
                         );
                     }
                     if keys.end == visible(rows.end) {
-                        dispatch!(simd, divide(self, rows, totals, output));
+                        dispatch!(simd, divide_by_total(self, rows, totals, output));
                     }
                 }
             }
@@ -158,30 +161,30 @@ struct Scores<'a> {
 
 /// Turns scores into weights, and brings the rows' totals and outputs to the same scale.
 #[inline(always)]
-unsafe fn weigh<V: Vector>(tile: &Scores, totals: *mut Totals, output: Matrix<f32>) {
+unsafe fn scores_to_weights<V: Vector>(tile: &Scores, totals: *mut Totals, output: Matrix<f32>) {
     let Scores { job, rows, keys, .. } = tile;
     let (whole, width) = (keys.len().next_multiple_of(V::LANES), job.output.shape[3]);
-    let mut tops = [0.0; QUERIES_AT_ONCE];
+    let mut maxima = [0.0; QUERIES_AT_ONCE];
     // SAFETY: the caller's promise.
     unsafe {
-        for (index, top) in tops[..rows.len()].iter_mut().enumerate() {
+        for (index, maximum) in maxima[..rows.len()].iter_mut().enumerate() {
             // A finite start keeps a row that is masked so far from making NaN.
             let before = if keys.start == 0 { f32::MIN } else { (*totals.add(index)).largest };
-            *top = adjust::<V>(tile, index).max(before);
+            *maximum = scale_and_mask::<V>(tile, index).max(before);
         }
         for first in (0..rows.len()).step_by(4) {
             // After the end, the last row is repeated.
             let indices = four::each!(i => (first + i).min(rows.len() - 1));
-            let (starts, shift) = (indices.map(|index| tile.scores.at(index, 0)), four::each!(i => tops[indices[i]]));
+            let (starts, shift) = (indices.map(|index| tile.scores.at(index, 0)), four::each!(i => maxima[indices[i]]));
             let mut sums = Four::<V>::zero();
             for at in (0..whole).step_by(V::LANES) {
                 let scores = Four(four::each!(i => V::load(starts[i].add(at)) - V::splat(shift[i])));
-                let weights = math::decay(scores, NEGLIGIBLE);
+                let weights = math::exp_nonpositive(scores, NEGLIGIBLE);
                 unroll!(i < 4 => { weights.0[i].store(starts[i].add(at)) });
                 sums = sums + weights;
             }
             for (index, sum) in (first..rows.len()).zip(sums.0) {
-                let (largest, mut weight, row) = (tops[index], sum.fold(V::add), output.at(rows.start + index, 0));
+                let (largest, mut weight, row) = (maxima[index], sum.fold(V::add), output.at(rows.start + index, 0));
                 if keys.start > 0 {
                     let before = *totals.add(index);
                     let decay = (before.largest - largest).exp();
@@ -196,7 +199,7 @@ unsafe fn weigh<V: Vector>(tile: &Scores, totals: *mut Totals, output: Matrix<f3
 
 /// Scales, biases and masks one row of scores, up to a whole number of vectors. Gives the largest, but may miss a NaN.
 #[inline(always)]
-unsafe fn adjust<V: Vector>(tile: &Scores, index: usize) -> f32 {
+unsafe fn scale_and_mask<V: Vector>(tile: &Scores, index: usize) -> f32 {
     let Scores { job, rows, keys, .. } = tile;
     let (row, query, len) = (tile.scores.at(index, 0), rows.start + index, keys.len());
     let (scale, hidden) = (V::splat(job.options.scale.0), V::splat(f32::NEG_INFINITY));
@@ -227,7 +230,12 @@ unsafe fn adjust<V: Vector>(tile: &Scores, index: usize) -> f32 {
 }
 
 #[inline(always)]
-unsafe fn divide<V: Vector>(job: &AttentionJob, rows: Range<usize>, totals: *const Totals, output: Matrix<f32>) {
+unsafe fn divide_by_total<V: Vector>(
+    job: &AttentionJob,
+    rows: Range<usize>,
+    totals: *const Totals,
+    output: Matrix<f32>,
+) {
     for (index, query) in rows.enumerate() {
         let (row, width) = (output.at(query, 0), job.output.shape[3]);
         // SAFETY: the caller's promise.

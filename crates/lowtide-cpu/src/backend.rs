@@ -8,12 +8,12 @@ use lowtide_compile::{
 use lowtide_error::{Result, bail, ensure};
 use lowtide_os::page_size;
 
-use crate::Isa;
 use crate::conv::{ExpandedJob, Packing};
-use crate::job::Machine;
+use crate::isa::Isa;
 use crate::lane::{self, CpuLane};
+use crate::machine::Machine;
 use crate::memory::HostMemory;
-use crate::method::CpuMethod;
+use crate::method;
 use crate::simd::Simd;
 
 /// Far beyond any machine, and low enough that a typing slip cannot exhaust one.
@@ -92,11 +92,11 @@ impl Target for Machine {
     }
 
     fn choose(&self, kernel: &Kernel) -> Arc<dyn Method> {
-        Arc::new(CpuMethod::choose(kernel, *self))
+        method::choose(kernel, *self)
     }
 
     fn takes_expansion(&self, conv: &Conv) -> bool {
-        ExpandedJob::suits(conv, *self)
+        ExpandedJob::is_worthwhile(conv, *self)
     }
 
     fn frugal(&self) -> Option<Arc<dyn Target>> {

@@ -6,9 +6,10 @@
 
 use lowtide_ir::{BinaryOp, UnaryOp};
 
-use crate::copy::{Matrix, convert};
-use crate::rows::fold;
+use crate::copy::convert;
+use crate::matrix::Matrix;
 use crate::simd::four::{self, Four};
+use crate::simd::loops::{fold, map};
 use crate::simd::{Rounding, Simd, Vector, dispatch, inlined, math, unroll};
 
 /// On each of some rows, whose column stride is 1.
@@ -35,27 +36,8 @@ pub unsafe fn select(simd: Simd, sources: [*const f32; 3], target: *mut f32, len
     unsafe { dispatch!(simd, vector_select(sources, target, len)) }
 }
 
-/// `map!(V, [a, b] = sources, target, len => a + b)`: a loop over vectors, in the calling function.
-macro_rules! map {
-    ($vector:ty, [$($name:ident),*] = $sources:expr, $target:expr, $len:expr => $value:expr) => {{
-        let ([$($name),*], target, len): ([*const f32; _], *mut f32, usize) = ($sources, $target, $len);
-        let whole = len - len % <$vector>::LANES;
-        let mut at = 0;
-        while at < whole {
-            $(let $name = <$vector>::load($name.add(at));)*
-            $value.store(target.add(at));
-            at += <$vector>::LANES;
-        }
-        if whole < len {
-            $(let $name = <$vector>::load_first($name.add(whole), len - whole);)*
-            $value.store_first(target.add(whole), len - whole);
-        }
-    }};
-}
-pub(crate) use map;
-
 #[inline(always)]
-fn truth<V: Vector>(mask: V::Mask) -> V {
+fn mask_to_float<V: Vector>(mask: V::Mask) -> V {
     V::select(mask, V::splat(1.0), V::zero())
 }
 
@@ -81,10 +63,10 @@ unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matr
         UnaryOp::Neg => each!(x => x.negate()),
         UnaryOp::Abs => each!(x => x.abs()),
         UnaryOp::Sign => {
-            each!(x => V::select(x.equal(x), truth::<V>(V::zero().less(x)) - truth(x.less(V::zero())), x));
+            each!(x => V::select(x.equal(x), mask_to_float::<V>(V::zero().less(x)) - mask_to_float(x.less(V::zero())), x));
         }
         UnaryOp::Relu => each!(x => V::zero().max(x)),
-        UnaryOp::Not => each!(x => truth::<V>(x.equal(V::zero()))),
+        UnaryOp::Not => each!(x => mask_to_float::<V>(x.equal(V::zero()))),
         UnaryOp::Floor => each!(x => x.round(Rounding::Down)),
         UnaryOp::Ceil => each!(x => x.round(Rounding::Up)),
         UnaryOp::Trunc => each!(x => x.round(Rounding::TowardsZero)),
@@ -175,9 +157,9 @@ unsafe fn vector_binary<V: Vector>(op: BinaryOp, sources: [*const f32; 2], targe
         BinaryOp::PRelu => each!(a, b => math::prelu(a, b)),
         BinaryOp::Min => each!(a, b => math::smaller(a, b)),
         BinaryOp::Max | BinaryOp::Or => each!(a, b => math::larger(a, b)),
-        BinaryOp::Equal => each!(a, b => truth::<V>(a.equal(b))),
-        BinaryOp::Less => each!(a, b => truth::<V>(a.less(b))),
-        BinaryOp::LessEqual => each!(a, b => truth::<V>(a.less_equal(b))),
+        BinaryOp::Equal => each!(a, b => mask_to_float::<V>(a.equal(b))),
+        BinaryOp::Less => each!(a, b => mask_to_float::<V>(a.less(b))),
+        BinaryOp::LessEqual => each!(a, b => mask_to_float::<V>(a.less_equal(b))),
         BinaryOp::Xor => each!(a, b => a.xor(b)),
         BinaryOp::Rem | BinaryOp::Pow | BinaryOp::Atan2 => unreachable!("{op:?} is left to the C library"),
     }

@@ -9,26 +9,26 @@ use lowtide_compile::{Activation, BufferId, Conv};
 use lowtide_ir::{BinaryOp, UnaryOp};
 use lowtide_os::FloatMode;
 
-use crate::copy::Matrix;
+use crate::buffers::{Buffers, View};
 use crate::elementwise;
-use crate::job::{Buffers, View};
+use crate::matrix::Matrix;
 use crate::simd::{Simd, Vector, lines, math, prefetch_near, prefetch_owned, unroll};
 
 /// An epilogue before its buffers have addresses.
 #[derive(Clone, Copy)]
-pub struct Recipe {
+pub struct EpilogueSpec {
     bias: Option<BufferId>,
     activation: Option<Activation>,
     activate_first: bool,
     pub has_residual: bool,
 }
 
-impl Recipe {
+impl EpilogueSpec {
     /// Also gives the residual, for which the output stands in if there is none.
     pub fn new(conv: &Conv) -> (Self, View<4>) {
         let lowtide_compile::Epilogue { bias, ref residual, activation, activate_first } = conv.epilogue;
-        let recipe = Self { bias, activation, activate_first, has_residual: residual.is_some() };
-        (recipe, View::new(residual.as_ref().unwrap_or(&conv.output)))
+        let epilogue_spec = Self { bias, activation, activate_first, has_residual: residual.is_some() };
+        (epilogue_spec, View::new(residual.as_ref().unwrap_or(&conv.output)))
     }
 
     pub fn without_residual(bias: Option<BufferId>, activation: Option<Activation>) -> Self {
@@ -47,12 +47,12 @@ impl Recipe {
             None => {}
             Some(Activation::Clamp(low, high)) => epilogue.clamp = Some([low, high]),
             Some(Activation::PRelu(slopes)) => epilogue.slopes = buffers.address(slopes),
-            Some(Activation::Sigmoid) => epilogue.curve = Some(UnaryOp::Sigmoid),
-            Some(Activation::Tanh) => epilogue.curve = Some(UnaryOp::Tanh),
-            Some(Activation::Silu) => epilogue.curve = Some(UnaryOp::Silu),
-            Some(Activation::Gelu) => epilogue.curve = Some(UnaryOp::Gelu),
-            Some(Activation::GeluTanh) => epilogue.curve = Some(UnaryOp::GeluTanh),
-            Some(Activation::HardSigmoid) => epilogue.curve = Some(UnaryOp::HardSigmoid),
+            Some(Activation::Sigmoid) => epilogue.late_activation = Some(UnaryOp::Sigmoid),
+            Some(Activation::Tanh) => epilogue.late_activation = Some(UnaryOp::Tanh),
+            Some(Activation::Silu) => epilogue.late_activation = Some(UnaryOp::Silu),
+            Some(Activation::Gelu) => epilogue.late_activation = Some(UnaryOp::Gelu),
+            Some(Activation::GeluTanh) => epilogue.late_activation = Some(UnaryOp::GeluTanh),
+            Some(Activation::HardSigmoid) => epilogue.late_activation = Some(UnaryOp::HardSigmoid),
             Some(Activation::HardSwish) => epilogue.hard_swish = true,
         }
         epilogue
@@ -69,7 +69,7 @@ pub struct Epilogue {
     clamp: Option<[f32; 2]>,
     slopes: *const f32,
     hard_swish: bool,
-    curve: Option<UnaryOp>,
+    late_activation: Option<UnaryOp>,
     late_residual: bool,
 }
 
@@ -118,7 +118,7 @@ impl Epilogue {
         clamp: None,
         slopes: null(),
         hard_swish: false,
-        curve: None,
+        late_activation: None,
         late_residual: false,
     };
 
@@ -208,7 +208,7 @@ impl Epilogue {
     }
 
     pub fn has_second_pass(&self) -> bool {
-        self.curve.is_some() || self.late_residual
+        self.late_activation.is_some() || self.late_residual
     }
 
     /// The second pass, over each of some runs of pixels.
@@ -230,8 +230,8 @@ impl Epilogue {
         let [rows, len] = if is_dense { [1, pixels.count * width] } else { extent };
         // SAFETY: the caller's promise.
         unsafe {
-            if let Some(curve) = self.curve {
-                elementwise::unary(simd, curve, output, output, [rows, len]);
+            if let Some(late_activation) = self.late_activation {
+                elementwise::unary(simd, late_activation, output, output, [rows, len]);
             }
             if self.late_residual {
                 for row in 0..rows {

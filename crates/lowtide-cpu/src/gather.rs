@@ -5,7 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use lowtide_compile::{Fault, Gather};
 use lowtide_ir::DType;
 
-use crate::job::{Context, Failure, Job, Machine, Outcome, Split, Task, View};
+use crate::buffers::View;
+use crate::context::{Context, Failure, Outcome, Task};
+use crate::job::Job;
+use crate::machine::{Machine, Split};
 
 pub struct GatherJob {
     data: View<3>,

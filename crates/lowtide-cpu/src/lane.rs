@@ -9,21 +9,23 @@ use lowtide_compile::{Call, Executable, FilterPart, Lane, Memory, Plan, Precisio
 use lowtide_error::{Result, bail, ensure, error};
 use lowtide_os::interrupt;
 
+use crate::buffers::Buffers;
+use crate::context::{Context, Failure};
 use crate::conv::{Packing, pack_in_place};
-use crate::job::{Buffers, Context, Failure, Machine};
+use crate::machine::Machine;
 use crate::memory::HostMemory;
-use crate::method::CpuMethod;
-use crate::threads::Pool;
+use crate::method::job_of;
+use crate::threads::ThreadPool;
 
 pub struct CpuLane {
     machine: Machine,
     arena: HostMemory,
-    pool: Pool,
+    pool: ThreadPool,
 }
 
 impl CpuLane {
     pub fn new(machine: Machine) -> Result<Self> {
-        Ok(Self { machine, arena: HostMemory::new(0)?, pool: Pool::new(machine.threads)? })
+        Ok(Self { machine, arena: HostMemory::new(0)?, pool: ThreadPool::new(machine.threads)? })
     }
 }
 
@@ -61,7 +63,7 @@ impl Lane for CpuLane {
         let mut uses_workers = false;
         for step in &plan.steps {
             let scratch = step.scratch.map_or(0, |scratch| plan.buffer(scratch).bytes);
-            let job = CpuMethod::job_of(step)
+            let job = job_of(step)
                 .filter(|job| job.scratch_bytes() <= scratch && job.split().threads <= self.machine.threads)
                 .ok_or_else(|| error!(Internal, "the plan was made for another device"))?;
             uses_workers |= job.split().threads > 1;
@@ -85,7 +87,7 @@ impl Lane for CpuLane {
         let buffers = Buffers { plan, arena: self.arena.address(), weights, call };
         let mut context = Context { buffers, scratch: None, pool: &mut self.pool };
         for (index, step) in plan.steps.iter().enumerate() {
-            let Some(job) = CpuMethod::job_of(step) else { unreachable!("`prepare` checked every step") };
+            let Some(job) = job_of(step) else { unreachable!("`prepare` checked every step") };
             let timing = timings.as_mut().and_then(|timings| timings.get_mut(index)).map(|slot| (slot, Instant::now()));
             context.scratch = step.scratch;
             // SAFETY: the caller vouches for the buffers, and `prepare` checked the scratch.

@@ -5,6 +5,8 @@
 
 mod attention;
 mod backend;
+mod buffers;
+mod context;
 mod conv;
 mod copy;
 mod element;
@@ -14,11 +16,14 @@ mod gather;
 mod isa;
 mod job;
 mod lane;
+mod machine;
 mod map;
 mod matmul;
+mod matrix;
 mod memory;
 mod method;
 mod pooling;
+mod ranges;
 mod reduce;
 mod resample;
 mod rows;

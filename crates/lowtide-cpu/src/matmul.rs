@@ -2,10 +2,15 @@
 
 use lowtide_compile::MatMul;
 
-use crate::copy::{Matrix, copy};
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, even_size, part, pieces};
+use crate::buffers::View;
+use crate::context::{Context, Outcome, Task};
+use crate::copy::copy;
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::matrix::Matrix;
+use crate::ranges::{even_size, part, pieces};
 use crate::simd::Simd;
-use crate::tile::{Lookahead, multiply_panel, padded};
+use crate::tile::{Prefetch, multiply_panel, padded};
 
 const MAX_DEPTH: usize = 256;
 /// Enough rows to pay for packing a panel.
@@ -41,8 +46,10 @@ impl MatMulJob {
     unsafe fn run_task(&self, task: Task) {
         let ([_, inner, height, width], simd) = (self.output.shape, self.simd);
         let bands = width.div_ceil(self.band);
-        let panel = Matrix::row_major(task.scratch, padded(width.min(simd.panel())));
-        let packed_left = Matrix::row_major(panel.at(self.depth, 0), self.depth);
+        let (mut scratch, panel_stride) = (task.scratch, padded(width.min(simd.panel())));
+        let panel = Matrix::row_major(scratch.take(self.depth * panel_stride), panel_stride);
+        let packed_rows = if self.left.strides[3] != 1 { height.div_ceil(self.blocks) } else { 0 };
+        let packed_left = Matrix::row_major(scratch.take(packed_rows * self.depth), self.depth);
         for unit in task.units {
             let (batch, block, first) =
                 (unit / bands / self.blocks, unit / bands % self.blocks, unit % bands * self.band);
@@ -66,7 +73,7 @@ impl MatMulJob {
                             [left, panel, output.from(rows.start, column)],
                             extent,
                             terms.start > 0,
-                            Lookahead::NONE,
+                            Prefetch::NONE,
                         );
                     }
                 }

@@ -1,52 +1,40 @@
-//! Chooses the job that runs a kernel, and stores it in the plan.
-//!
-//! A job holds no addresses and no mutable state, so all the lanes that run a plan share one copy of it.
+//! x
 
-use std::any::Any;
+use std::sync::Arc;
 
-use lowtide_compile::{Kernel, Method, Step, allocation_bytes};
+use lowtide_compile::{Kernel, Method, Step};
 
-use crate::job::{Job, Machine};
+use crate::job::{Job, downcast, into_method};
+use crate::machine::Machine;
 use crate::{attention, conv, gather, map, matmul, pooling, reduce, resample, rows};
 
-/// The CPU's [`Method`] for a step, which is the prepared job itself.
-pub struct CpuMethod(Box<dyn Job>);
-
-impl CpuMethod {
-    pub fn choose(kernel: &Kernel, machine: Machine) -> Self {
-        Self(match kernel {
-            Kernel::Map(kernel) => Box::new(map::MapJob::new(kernel, machine)),
-            Kernel::Conv(kernel) => conv::prepare(kernel, machine),
-            Kernel::MatMul(kernel) => Box::new(matmul::MatMulJob::new(kernel, machine)),
-            Kernel::Pool(kernel) => Box::new(pooling::PoolJob::new(kernel, machine)),
-            Kernel::Reduce(kernel) => Box::new(reduce::ReduceJob::new(kernel, machine)),
-            Kernel::CumSum(kernel) => Box::new(reduce::CumSumJob::new(kernel, machine)),
-            Kernel::Rows(kernel) => Box::new(rows::RowsJob::new(kernel, machine)),
-            Kernel::Gather(kernel) => Box::new(gather::GatherJob::new(kernel, machine)),
-            Kernel::Resample(kernel) => Box::new(resample::ResampleJob::new(kernel, machine)),
-            Kernel::Attention(kernel) => Box::new(attention::AttentionJob::new(kernel, machine)),
-        })
-    }
-
-    /// The job of a step, or `None` if the step was planned for another kind of device.
-    pub fn job_of(step: &Step) -> Option<&dyn Job> {
-        (&*step.method as &dyn Any).downcast_ref::<Self>().map(|method| &*method.0)
+pub fn choose(kernel: &Kernel, machine: Machine) -> Arc<dyn Method> {
+    match kernel {
+        Kernel::Map(kernel) => into_method(map::MapJob::new(kernel, machine)),
+        Kernel::Conv(kernel) => conv::choose(kernel, machine),
+        Kernel::MatMul(kernel) => into_method(matmul::MatMulJob::new(kernel, machine)),
+        Kernel::Pool(kernel) => into_method(pooling::PoolJob::new(kernel, machine)),
+        Kernel::Reduce(kernel) => into_method(reduce::ReduceJob::new(kernel, machine)),
+        Kernel::CumSum(kernel) => into_method(reduce::CumSumJob::new(kernel, machine)),
+        Kernel::Rows(kernel) => into_method(rows::RowsJob::new(kernel, machine)),
+        Kernel::Gather(kernel) => into_method(gather::GatherJob::new(kernel, machine)),
+        Kernel::Resample(kernel) => into_method(resample::ResampleJob::new(kernel, machine)),
+        Kernel::Attention(kernel) => into_method(attention::AttentionJob::new(kernel, machine)),
     }
 }
 
-impl Method for CpuMethod {
-    fn name(&self) -> String {
-        match self.0.split().threads {
-            1 => self.0.name().to_owned(),
-            threads => format!("{}, {threads} threads", self.0.name()),
-        }
-    }
-
-    fn scratch_bytes(&self) -> usize {
-        self.0.scratch_bytes()
-    }
-
-    fn heap_bytes(&self) -> usize {
-        allocation_bytes(size_of_val(&*self.0)) + self.0.heap_bytes()
+pub fn job_of(step: &Step) -> Option<&dyn Job> {
+    let method = &*step.method;
+    match step.kernel {
+        Kernel::Map(_) => downcast::<map::MapJob>(method),
+        Kernel::Conv(_) => conv::job_of(method),
+        Kernel::MatMul(_) => downcast::<matmul::MatMulJob>(method),
+        Kernel::Pool(_) => downcast::<pooling::PoolJob>(method),
+        Kernel::Reduce(_) => downcast::<reduce::ReduceJob>(method),
+        Kernel::CumSum(_) => downcast::<reduce::CumSumJob>(method),
+        Kernel::Rows(_) => downcast::<rows::RowsJob>(method),
+        Kernel::Gather(_) => downcast::<gather::GatherJob>(method),
+        Kernel::Resample(_) => downcast::<resample::ResampleJob>(method),
+        Kernel::Attention(_) => downcast::<attention::AttentionJob>(method),
     }
 }

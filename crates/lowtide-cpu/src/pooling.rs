@@ -3,7 +3,10 @@
 use lowtide_compile::Pool;
 use lowtide_ir::{PoolKind, Window};
 
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
+use crate::buffers::View;
+use crate::context::{Context, Outcome, Task};
+use crate::job::Job;
+use crate::machine::{Machine, Split};
 use crate::simd::{Simd, Vector, dispatch, math, unroll};
 use crate::window::{advance, first_tap, interior, position, taps_inside};
 

@@ -7,15 +7,18 @@ use std::ops::Range;
 use lowtide_compile::{CumSum, Operand, Reduce};
 use lowtide_ir::{DType, ReduceOp, Scalar};
 
+use crate::buffers::View;
+use crate::context::{Context, Outcome, Task};
 use crate::element::Elements;
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
-use crate::rows;
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::simd::loops::fold;
 use crate::simd::{Simd, Vector, dispatch, inlined, math, unroll};
 
 /// The lines that are side by side in a unit.
 const BAND: usize = 64;
 /// The sums that are kept in registers together.
-const CHAINS: usize = 16;
+const ACCUMULATORS: usize = 16;
 
 /// The lines along the middle axis. A unit is a band of them.
 struct Lines {
@@ -158,8 +161,7 @@ unsafe fn find_extremes<V: Vector>(job: &ReduceJob, task: Task, neutral: f32, co
         unsafe {
             let (source, target) = (input.add(outer * count * inner), output.add(outer * inner));
             if inner == 1 {
-                *target =
-                    rows::fold(count, neutral, inlined!(|at, lanes| V::load_some(source.add(at), lanes)), combine);
+                *target = fold(count, neutral, inlined!(|at, lanes| V::load_some(source.add(at), lanes)), combine);
                 continue;
             }
             for first in columns.clone().step_by(4 * V::LANES) {
@@ -200,10 +202,10 @@ unsafe fn sum_lines(job: &ReduceJob, task: Task) {
             target[0] = (sum_row(source) * share) as f32;
             continue;
         }
-        for (first, target) in columns.step_by(CHAINS).zip(target.chunks_mut(CHAINS)) {
-            let mut sums = [0.0; CHAINS];
+        for (first, target) in columns.step_by(ACCUMULATORS).zip(target.chunks_mut(ACCUMULATORS)) {
+            let mut sums = [0.0; ACCUMULATORS];
             // Chains beyond the band's end sum whatever follows it, and are dropped. Only the last rows lack that much.
-            let (mut at, mut last) = (first, [0.0; CHAINS]);
+            let (mut at, mut last) = (first, [0.0; ACCUMULATORS]);
             while let Some(terms) = source.get(at..).and_then(<[f32]>::first_chunk) {
                 add_terms(&mut sums, terms);
                 at += inner;
@@ -211,7 +213,8 @@ unsafe fn sum_lines(job: &ReduceJob, task: Task) {
             for at in (at..source.len()).step_by(inner) {
                 last.iter_mut().zip(&source[at..]).for_each(|(sum, &term)| *sum += f64::from(term));
             }
-            let results: [f32; CHAINS] = std::array::from_fn(|chain| ((sums[chain] + last[chain]) * share) as f32);
+            let results: [f32; ACCUMULATORS] =
+                std::array::from_fn(|chain| ((sums[chain] + last[chain]) * share) as f32);
             target.copy_from_slice(&results[..target.len()]);
         }
     }
@@ -222,7 +225,7 @@ fn sum_row(row: &[f32]) -> f64 {
     let (chunks, rest) = row.as_chunks();
     let mut total = rest.iter().map(|&term| f64::from(term)).sum();
     if !chunks.is_empty() {
-        let mut sums = [0.0; CHAINS];
+        let mut sums = [0.0; ACCUMULATORS];
         for terms in chunks {
             add_terms(&mut sums, terms);
         }
@@ -232,7 +235,7 @@ fn sum_row(row: &[f32]) -> f64 {
 }
 
 #[inline(always)]
-fn add_terms(sums: &mut [f64; CHAINS], terms: &[f32; CHAINS]) {
+fn add_terms(sums: &mut [f64; ACCUMULATORS], terms: &[f32; ACCUMULATORS]) {
     for (sum, &term) in sums.iter_mut().zip(terms) {
         *sum += f64::from(term);
     }

@@ -3,7 +3,11 @@
 use lowtide_compile::Resample;
 use lowtide_ir::DType;
 
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, pieces};
+use crate::buffers::View;
+use crate::context::{Context, Outcome, Task};
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::ranges::pieces;
 use crate::simd::{MAX_LANES, Simd, Vector, dispatch, unroll};
 
 pub struct ResampleJob {
@@ -108,10 +112,10 @@ unsafe fn resample_from<V: Vector, T: Sample>(job: &ResampleJob, task: Task) {
                 }
                 let wide = inner - inner % (4 * V::LANES);
                 for columns in pieces(wide, 4 * V::LANES) {
-                    mix::<V, T, 4>(terms.clone(), target, columns.start, V::LANES);
+                    weighted_sum::<V, T, 4>(terms.clone(), target, columns.start, V::LANES);
                 }
                 for column in (wide..inner).step_by(V::LANES) {
-                    mix::<V, T, 1>(terms.clone(), target, column, inner - column);
+                    weighted_sum::<V, T, 1>(terms.clone(), target, column, inner - column);
                 }
             }
         }
@@ -119,7 +123,7 @@ unsafe fn resample_from<V: Vector, T: Sample>(job: &ResampleJob, task: Task) {
 }
 
 #[inline(always)]
-unsafe fn mix<V: Vector, T: Sample, const VECTORS: usize>(
+unsafe fn weighted_sum<V: Vector, T: Sample, const VECTORS: usize>(
     terms: impl Iterator<Item = (*const T, f32)>,
     target: *mut f32,
     column: usize,

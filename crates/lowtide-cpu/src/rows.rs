@@ -7,10 +7,14 @@
 
 use lowtide_compile::{RowOp, Rows};
 
-use crate::elementwise::map;
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View, pieces};
+use crate::buffers::View;
+use crate::context::{Context, Outcome, Task};
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::ranges::pieces;
 use crate::short_rows;
-use crate::simd::{Simd, Vector, dispatch, inlined, math, unroll};
+use crate::simd::loops::{fold, map};
+use crate::simd::{Simd, Vector, dispatch, inlined, math};
 
 /// Elements that are summed in f32 before the sum moves to f64.
 const SUMMED_AT_ONCE: usize = 2048;
@@ -37,7 +41,11 @@ impl RowsJob {
 
 impl Job for RowsJob {
     fn name(&self) -> &'static str {
-        if short_rows::suit(self.input.shape[1], self.input.shape[0], self.simd) { "transposed" } else { "row by row" }
+        if short_rows::is_worthwhile(self.input.shape[1], self.input.shape[0], self.simd) {
+            "transposed"
+        } else {
+            "row by row"
+        }
     }
 
     fn split(&self) -> Split {
@@ -48,23 +56,6 @@ impl Job for RowsJob {
         // SAFETY: the caller's promise.
         context.run(self.split, &|task| unsafe { dispatch!(self.simd, transform(self, task)) })
     }
-}
-
-/// Combines `term(index, lanes)` over `0..len`, a vector at a time. `term` may ignore lanes beyond `lanes`.
-#[inline(always)]
-pub fn fold<V: Vector>(len: usize, neutral: f32, term: impl Fn(usize, usize) -> V, combine: impl Fn(V, V) -> V) -> f32 {
-    let mut totals = [V::splat(neutral); 4];
-    let mut at = 0;
-    while at + 4 * V::LANES <= len {
-        unroll!(vector < 4 => { totals[vector] = combine(totals[vector], term(at + vector * V::LANES, V::LANES)) });
-        at += 4 * V::LANES;
-    }
-    let mut total = combine(combine(totals[0], totals[1]), combine(totals[2], totals[3]));
-    while at < len {
-        total = combine(total, term(at, len - at).keep_first(len - at, V::splat(neutral)));
-        at += V::LANES;
-    }
-    total.fold(combine)
 }
 
 /// As [`fold`], with an error that does not grow with the length.
@@ -82,7 +73,7 @@ fn sum<V: Vector>(len: usize, term: impl Fn(usize, usize) -> V) -> f64 {
 unsafe fn transform<V: Vector>(job: &RowsJob, task: Task) {
     let len = job.input.shape[1];
     let (input, output) = (job.input.start::<f32>(task.buffers), job.output.start::<f32>(task.buffers));
-    if short_rows::suit(len, job.input.shape[0], job.simd) {
+    if short_rows::is_worthwhile(len, job.input.shape[0], job.simd) {
         let starts = [input, output].map(|start| start.wrapping_add(task.units.start * len));
         // SAFETY: the caller's promise, and no other task has these rows.
         return unsafe { short_rows::transform::<V>(job.simd, job.op, task.buffers, starts, [task.units.len(), len]) };

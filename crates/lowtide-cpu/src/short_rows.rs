@@ -6,8 +6,10 @@ use std::mem::MaybeUninit;
 
 use lowtide_compile::RowOp;
 
-use crate::copy::{Matrix, copy};
-use crate::job::{Buffers, pieces};
+use crate::buffers::Buffers;
+use crate::copy::copy;
+use crate::matrix::Matrix;
+use crate::ranges::pieces;
 use crate::simd::four::{self, Four};
 use crate::simd::{Arithmetic, MAX_LANES, Simd, Vector, math};
 
@@ -15,12 +17,12 @@ use crate::simd::{Arithmetic, MAX_LANES, Simd, Vector, math};
 const MAX_VECTORS: usize = 3;
 
 /// Whether rows of this length go faster so.
-pub fn suit(len: usize, rows: usize, simd: Simd) -> bool {
+pub fn is_worthwhile(len: usize, rows: usize, simd: Simd) -> bool {
     len <= MAX_VECTORS * simd.lanes() && rows >= 4 * simd.lanes()
 }
 
 /// # Safety
-/// Both hold `rows` rows of `len` elements, which [`suit`], and no other thread uses the target's.
+/// Both hold `rows` rows of `len` elements, which [`is_worthwhile`], and no other thread uses the target's.
 #[inline(always)]
 pub unsafe fn transform<V: Vector>(
     simd: Simd,
@@ -29,16 +31,16 @@ pub unsafe fn transform<V: Vector>(
     [source, target]: [*mut f32; 2],
     [rows, len]: [usize; 2],
 ) {
-    let mut room = [const { MaybeUninit::uninit() }; MAX_VECTORS * MAX_LANES];
-    room[..len].fill(MaybeUninit::new(Four([V::zero(); 4])));
+    let mut storage = [const { MaybeUninit::uninit() }; MAX_VECTORS * MAX_LANES];
+    storage[..len].fill(MaybeUninit::new(Four([V::zero(); 4])));
     // SAFETY: these were just written.
-    let columns = unsafe { room[..len].assume_init_mut() };
+    let columns = unsafe { storage[..len].assume_init_mut() };
     for some in pieces(rows, 4 * V::LANES) {
         let [source, target] = [source, target].map(|start| Matrix::row_major(start, len).from(some.start, 0));
-        let held = |columns: &mut [Four<V>]| Matrix::row_major(columns.as_mut_ptr().cast(), 4 * V::LANES);
+        let as_matrix = |columns: &mut [Four<V>]| Matrix::row_major(columns.as_mut_ptr().cast(), 4 * V::LANES);
         // SAFETY: the caller's promise; the columns have a lane for each of these rows.
         unsafe {
-            copy(simd, source.transposed(), held(columns), [len, some.len()]);
+            copy(simd, source.transposed(), as_matrix(columns), [len, some.len()]);
             match op {
                 RowOp::Softmax { log } => softmax(columns, log),
                 RowOp::Normalize { epsilon, centered, scale, bias } => {
@@ -47,7 +49,7 @@ pub unsafe fn transform<V: Vector>(
                     normalize(columns, epsilon, centered, scale, bias);
                 }
             }
-            copy(simd, held(columns).transposed(), target, [some.len(), len]);
+            copy(simd, as_matrix(columns).transposed(), target, [some.len(), len]);
         }
     }
 }

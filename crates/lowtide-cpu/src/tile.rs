@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::ptr::null;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use crate::copy::Matrix;
 use crate::epilogue::{Epilogue, Pixels};
+use crate::matrix::Matrix;
 
 use crate::simd::{MAX_LANES, Simd, Vector, dispatch, inlined, prefetch_far, unroll};
 
@@ -26,12 +26,12 @@ pub struct Segment {
 
 /// Memory to fetch in the background, `step` bytes further for each term.
 #[derive(Clone, Copy)]
-pub struct Lookahead {
+pub struct Prefetch {
     pub start: *const f32,
     pub step: usize,
 }
 
-impl Lookahead {
+impl Prefetch {
     pub const NONE: Self = Self { start: null(), step: 0 };
 
     /// Covers `bytes` in the time of so many terms, if a pair of lines for each term can.
@@ -58,7 +58,7 @@ pub struct Tiles<'a> {
     pub channel: usize,
     pub width: usize,
     pub epilogue: &'a Epilogue,
-    pub lookahead: Lookahead,
+    pub prefetch: Prefetch,
 }
 
 impl Tiles<'_> {
@@ -95,12 +95,12 @@ unsafe fn choose_size<V: Vector>(tiles: &Tiles) {
 
 #[inline(always)]
 unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &Tiles) {
-    let Lookahead { start: mut ahead, step } = tiles.lookahead;
+    let Prefetch { start: mut ahead, step } = tiles.prefetch;
     if ahead.is_null() {
         ahead = std::ptr::from_ref(tiles).cast();
     }
     // The terms in a turn of the loop. A narrow tile's term is too little work to hide the loop's own instructions.
-    let turn = const {
+    let unroll_factor = const {
         if chain_count(ROWS, VECTORS) > 1 || (ROWS + 1 >= TILE_ROWS && V::LANES * VECTORS <= 32) { 4 } else { 1 }
     };
     let chain_count = const { chain_count(ROWS, VECTORS) };
@@ -114,19 +114,19 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
         unsafe {
             for &Segment { rows, mut panel, depth } in tiles.segments {
                 let rows = rows.map(|row| row.wrapping_offset(first));
-                let unrolled = if turn > 1 { depth - depth % turn } else { 0 };
-                for term in (0..unrolled).step_by(turn) {
+                let unrolled = if unroll_factor > 1 { depth - depth % unroll_factor } else { 0 };
+                for term in (0..unrolled).step_by(unroll_factor) {
                     // Anywhere later, it makes the compiler hold all the factors at once, and spill sums.
                     prefetch_far(ahead);
-                    for index in 0..turn {
+                    for index in 0..unroll_factor {
                         add_term(&mut chains[index % chain_count], &rows, term + index, panel);
                         panel = panel.wrapping_add(panel_stride);
                         // As with the prefetch: it keeps each term's loads beside its own products.
                         compiler_fence(Ordering::SeqCst);
                     }
-                    ahead = ahead.wrapping_byte_add(turn * step);
+                    ahead = ahead.wrapping_byte_add(unroll_factor * step);
                 }
-                if turn == 1 {
+                if unroll_factor == 1 {
                     std::hint::assert_unchecked(depth > 0);
                 }
                 for term in unrolled..depth {
@@ -203,11 +203,11 @@ pub unsafe fn multiply_panel(
     [left, panel, output]: [Matrix<f32>; 3],
     [rows, depth, width]: [usize; 3],
     accumulate: bool,
-    lookahead: Lookahead,
+    prefetch: Prefetch,
 ) {
     let (pixels, epilogue) = (Pixels::without_residual(rows, output), Epilogue::NONE.for_block(!accumulate, true));
     // SAFETY: the caller's promise.
-    unsafe { multiply_rows(simd, [left, panel], depth, pixels, 0..width, &epilogue, lookahead) }
+    unsafe { multiply_rows(simd, [left, panel], depth, pixels, 0..width, &epilogue, prefetch) }
 }
 
 /// The same into some channels of `pixels`, through an epilogue. [`Epilogue::finish`] must follow.
@@ -219,7 +219,7 @@ pub unsafe fn multiply_rows(
     pixels: Pixels,
     channels: Range<usize>,
     epilogue: &Epilogue,
-    mut lookahead: Lookahead,
+    mut prefetch: Prefetch,
 ) {
     let (rows, mut done) = (pixels.count, 0);
     while done < rows {
@@ -235,10 +235,10 @@ pub unsafe fn multiply_rows(
             channel: channels.start,
             width: channels.len(),
             epilogue,
-            lookahead,
+            prefetch,
         };
         // SAFETY: the caller's promise.
         unsafe { tiles.multiply(simd) };
-        (done, lookahead) = (done + height * count, lookahead.after(count * depth));
+        (done, prefetch) = (done + height * count, prefetch.after(count * depth));
     }
 }

@@ -3,11 +3,11 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::Layer;
+use super::layer::{Layer, Line};
 use super::packing::Panel;
+use crate::buffers::Buffers;
 use crate::epilogue::Epilogue;
-use crate::job::Buffers;
-use crate::tile::{Lookahead, Segment, TILE_ROWS, Tiles, leading_tiles};
+use crate::tile::{Prefetch, Segment, TILE_ROWS, Tiles, leading_tiles};
 use crate::window::{advance, first_tap};
 
 /// The terms of a block, which stays in cache while the tiles pass over it.
@@ -30,14 +30,6 @@ pub struct Block<'a> {
     pub epilogue: &'a Epilogue,
 }
 
-/// Up to [`TILE_ROWS`] output pixels of one row, which are the window's dilation apart.
-#[derive(Clone, Copy)]
-pub struct Line {
-    /// The image, row and column.
-    pub first: [usize; 3],
-    pub count: usize,
-}
-
 /// The top left taps of a tile's pixels.
 struct Corners {
     /// As if the input went on into the padding.
@@ -51,8 +43,8 @@ impl Block<'_> {
     ///
     /// # Safety
     /// The buffers are the plan's, and no other thread has these pixels of this panel.
-    pub unsafe fn run(&self, buffers: &Buffers, mut at: [usize; 3], mut left: usize, mut lookahead: Lookahead) {
-        let Layer { input, output, window, packing, rows_join, .. } = self.layer;
+    pub unsafe fn run(&self, buffers: &Buffers, mut at: [usize; 3], mut left: usize, mut prefetch: Prefetch) {
+        let Layer { input, output, window, packing, rows_are_joined, .. } = self.layer;
         let (extent @ [_, width], Panel { stride, channel, width: channels, .. }) =
             ([output.shape[1], output.shape[2]], self.panel);
         let source = self.source(buffers);
@@ -60,13 +52,13 @@ impl Block<'_> {
         let pixel_step = window[1].stride as isize * input.strides[2];
         let mut table = [MaybeUninit::uninit(); MAX_SEGMENTS];
         while left > 0 {
-            let (height, mut count) = leading_tiles(if *rows_join { left } else { left.min(width - at[2]) });
+            let (height, mut count) = leading_tiles(if *rows_are_joined { left } else { left.min(width - at[2]) });
             let pixels = self.layer.pixels(buffers, at, 0);
             let segments = if at[2] >= self.interior.start && at[2] + height <= self.interior.end {
                 count = count.min(((self.interior.end - at[2]) / TILE_ROWS).max(1));
                 let (first, y, _) = corner(at);
                 at = advance(at, height * count, extent);
-                self.even_segments(first, pixel_step, y, &mut table)
+                self.interior_segments(first, pixel_step, y, &mut table)
             } else {
                 count = 1;
                 let mut corners = Corners { addresses: [source; TILE_ROWS], positions: [[0; TILE_ROWS]; 2] };
@@ -91,11 +83,11 @@ impl Block<'_> {
                 channel,
                 width: channels,
                 epilogue: self.epilogue,
-                lookahead,
+                prefetch,
             };
             // SAFETY: the caller's promise; each row of a segment lies in the input or in `ZEROS`.
             unsafe { tiles.multiply(packing.simd) };
-            (left, lookahead) = (left - pixels.count, lookahead.after(count * self.terms.len()));
+            (left, prefetch) = (left - pixels.count, prefetch.after(count * self.terms.len()));
         }
     }
 
@@ -118,7 +110,7 @@ impl Block<'_> {
             channel: self.panel.channel,
             width: self.panel.width,
             epilogue: self.epilogue,
-            lookahead: Lookahead::NONE,
+            prefetch: Prefetch::NONE,
         };
         // SAFETY: the caller vouches for the line's outputs, and each row of a segment lies in the input or in `ZEROS`.
         unsafe { tiles.multiply(self.layer.packing.simd) };
@@ -141,9 +133,9 @@ impl Block<'_> {
 
     /// For pixels of one row, none of which has a tap in the padding at the sides.
     #[inline(always)]
-    fn even_segments<'t>(&self, first: *const f32, step: isize, top: isize, table: &'t mut Table) -> &'t [Segment] {
+    fn interior_segments<'t>(&self, first: *const f32, step: isize, top: isize, table: &'t mut Table) -> &'t [Segment] {
         let Layer { input, window, .. } = self.layer;
-        self.cut(true, table, |tap_y, _, shift| {
+        self.build_segments(true, table, |tap_y, _, shift| {
             let is_inside = ((top + (tap_y * window[0].dilation) as isize) as usize) < input.shape[1];
             is_inside.then(|| std::array::from_fn(|row| first.wrapping_offset(shift + row as isize * step)))
         })
@@ -158,7 +150,7 @@ impl Block<'_> {
             (0..TILE_ROWS).fold(0u8, |mask, row| mask | u8::from(is_inside(row)) << row)
         };
         let misses_sides = inside(1, 0) & inside(1, window[1].size - 1) == (1 << TILE_ROWS) - 1;
-        self.cut(misses_sides, table, |tap_y, tap_x, shift| {
+        self.build_segments(misses_sides, table, |tap_y, tap_x, shift| {
             let mask = inside(0, tap_y) & inside(1, tap_x);
             let row = |row: usize| {
                 let address = corners.addresses[row].wrapping_offset(shift);
@@ -171,7 +163,7 @@ impl Block<'_> {
     /// Cuts the terms wherever the input jumps. `rows` takes a tap and its distance from the corner, and gives the
     /// pixels' addresses unless all are in the padding.
     #[inline(always)]
-    fn cut<'t>(
+    fn build_segments<'t>(
         &self,
         misses_sides: bool,
         table: &'t mut Table,

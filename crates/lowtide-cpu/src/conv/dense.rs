@@ -2,13 +2,17 @@
 
 use std::ops::Range;
 
-use super::Layer;
-use super::block::{Block, Line, MAX_DEPTH, MAX_SEGMENTS};
+use super::block::{Block, MAX_DEPTH, MAX_SEGMENTS};
+use super::layer::{Layer, Line};
 use super::packing::Panel;
+use crate::buffers::Buffers;
+use crate::context::{Context, Outcome, Task};
 use crate::epilogue::Epilogue;
-use crate::job::{Buffers, Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::ranges::{even_size, part, pieces};
 use crate::simd::MAX_LANES;
-use crate::tile::{Lookahead, TILE_ROWS};
+use crate::tile::{Prefetch, TILE_ROWS};
 use crate::window::{interior, position};
 
 /// A filter of up to this many bytes stays in the second-level cache from one unit to the next.
@@ -62,19 +66,27 @@ impl DenseJob {
             None => even_size(shape.inputs, limit),
         };
         let interior = interior(&layer.window[1], layer.input.shape[2], layer.output.shape[2]);
-        Self { layer, blocks, bands, depth, interior, is_streamed, split: Split::singly(blocks * bands, threads) }
+        Self {
+            layer,
+            blocks,
+            bands,
+            depth,
+            interior,
+            is_streamed,
+            split: Split::one_task_per_unit(blocks * bands, threads),
+        }
     }
 
     /// Once the filter is in cache, the time goes to fetching the residual and the output of the unit that starts at
     /// `pixel`, a share for each panel.
-    fn outputs_ahead(&self, task: &Task, pixel: usize, tiles: usize, panel: usize, terms: &Range<usize>) -> Lookahead {
-        let Layer { output, residual, packing, rows_join, recipe, .. } = &self.layer;
+    fn outputs_ahead(&self, task: &Task, pixel: usize, tiles: usize, panel: usize, terms: &Range<usize>) -> Prefetch {
+        let Layer { output, residual, packing, rows_are_joined, epilogue_spec, .. } = &self.layer;
         let channels = output.shape[3];
-        if !rows_join || [output, residual].iter().any(|view| view.strides[2] != channels as isize) {
-            return Lookahead::NONE;
+        if !rows_are_joined || [output, residual].iter().any(|view| view.strides[2] != channels as isize) {
+            return Prefetch::NONE;
         }
         let panels = packing.panel_count();
-        let for_residual = if recipe.has_residual { panels.div_ceil(2) } else { 0 };
+        let for_residual = if epilogue_spec.has_residual { panels.div_ceil(2) } else { 0 };
         let (view, share, shares) = if panel < for_residual {
             (residual, panel, for_residual)
         } else {
@@ -82,12 +94,13 @@ impl DenseJob {
         };
         let floats = tiles * TILE_ROWS * channels / shares;
         let start = view.start::<f32>(task.buffers).wrapping_add(pixel * channels + share * floats);
-        Lookahead::over(start, floats * size_of::<f32>(), tiles * packing.depth).after(tiles * terms.start)
+        Prefetch::over(start, floats * size_of::<f32>(), tiles * packing.depth).after(tiles * terms.start)
     }
 
     unsafe fn run_unit(&self, task: &Task, unit: usize) {
-        let Layer { output, packing, packed, recipe, .. } = &self.layer;
-        let (filter, epilogue) = (task.buffers.address::<f32>(*packed).cast_const(), recipe.resolve(task.buffers));
+        let Layer { output, packing, packed, epilogue_spec, .. } = &self.layer;
+        let (filter, epilogue) =
+            (task.buffers.address::<f32>(*packed).cast_const(), epilogue_spec.resolve(task.buffers));
         let (row_len, pixel_count) = (packing.depth, self.layer.pixel_count());
         let tiles = part(pixel_count.div_ceil(TILE_ROWS), self.blocks, unit / self.bands);
         let [first, end] =
@@ -106,8 +119,8 @@ impl DenseJob {
                     (false, false) => (packing.panel(panels.end % packing.panel_count()), 0),
                 };
                 let start = filter.wrapping_add(next.offset + next_term * next.stride);
-                let lookahead = if self.is_streamed || task.is_first || self.bands > 1 {
-                    Lookahead::over(start, next.stride * size_of::<f32>(), tiles.len())
+                let prefetch = if self.is_streamed || task.is_first || self.bands > 1 {
+                    Prefetch::over(start, next.stride * size_of::<f32>(), tiles.len())
                 } else {
                     self.outputs_ahead(task, end, tiles.len(), index, &terms)
                 };
@@ -121,7 +134,7 @@ impl DenseJob {
                     epilogue: &epilogue,
                 };
                 // SAFETY: the caller's promise, and no other unit has these pixels of this panel.
-                unsafe { block.run(task.buffers, at, end - first, lookahead) };
+                unsafe { block.run(task.buffers, at, end - first, prefetch) };
                 panel = next;
             }
         }
@@ -165,7 +178,7 @@ impl DenseJob {
 
     /// The epilogue's second pass. Whole rows of channels go much faster than a panel's worth of each.
     unsafe fn finish(&self, task: &Task, epilogue: &Epilogue, mut pixels: Range<usize>, panels: Range<usize>) {
-        let Layer { output, packing, rows_join, .. } = &self.layer;
+        let Layer { output, packing, rows_are_joined, .. } = &self.layer;
         if !epilogue.has_second_pass() {
             return;
         }
@@ -173,7 +186,7 @@ impl DenseJob {
         let channels = left.channel..right.channel + right.width;
         let runs = std::iter::from_fn(|| {
             let at = (!pixels.is_empty()).then(|| position(pixels.start, [output.shape[1], output.shape[2]]))?;
-            let count = if *rows_join { pixels.len() } else { pixels.len().min(output.shape[2] - at[2]) };
+            let count = if *rows_are_joined { pixels.len() } else { pixels.len().min(output.shape[2] - at[2]) };
             pixels.start += count;
             Some(self.layer.pixels(task.buffers, at, count))
         });

@@ -4,13 +4,17 @@
 use lowtide_compile::{BufferId, Conv, Expansion};
 
 use super::lanewise::LanewiseJob;
+use super::layer::Layer;
+use super::packing::Packing;
 use super::strip::InputRows;
-use super::{Layer, Packing};
-use crate::copy::Matrix;
-use crate::epilogue::{Epilogue, Pixels, Recipe};
-use crate::job::{Context, Job, Machine, Outcome, Split, Task, View};
+use crate::buffers::View;
+use crate::context::{Context, Outcome, Task};
+use crate::epilogue::{Epilogue, EpilogueSpec, Pixels};
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::matrix::Matrix;
 use crate::simd::MAX_LANES;
-use crate::tile::{Lookahead, TILE_ROWS, multiply_rows};
+use crate::tile::{Prefetch, TILE_ROWS, multiply_rows};
 use crate::window::{first_tap, taps_inside};
 
 /// The filter is read again for each row, so it must stay in the second-level cache.
@@ -18,7 +22,7 @@ const MAX_FILTER_BYTES: usize = 96 << 10;
 /// A smaller tensor would stay there too.
 const MIN_SAVED_BYTES: usize = 256 << 10;
 /// A larger one is never held, whatever the speed, so that a smaller input needs little more than a larger one did.
-const MAX_HELD_BYTES: usize = 2 << 20;
+const MAX_INTERMEDIATE_BYTES: usize = 2 << 20;
 /// Shorter rows make poor tiles.
 const MIN_WIDTH: usize = 24;
 /// Each thread starts by making rows that its neighbour makes too. They may be one in so many.
@@ -28,7 +32,7 @@ pub struct ExpandedJob {
     input: View<4>,
     packed: BufferId,
     packing: Packing,
-    recipe: Recipe,
+    epilogue_spec: EpilogueSpec,
     /// Its input is the ring, which has a row for each row of taps.
     depthwise: LanewiseJob,
     /// A unit is a row of outputs.
@@ -54,14 +58,14 @@ impl ExpandedJob {
             input,
             packed: expansion.packed,
             packing: Packing::new(&expansion.filter, machine.simd),
-            recipe: Recipe::without_residual(expansion.bias, expansion.activation),
+            epilogue_spec: EpilogueSpec::without_residual(expansion.bias, expansion.activation),
             depthwise: LanewiseJob::new(layer, machine),
             split: split.with_scratch(down.size * pitch * size_of::<f32>() + size_of::<Progress>()),
         }
     }
 
     /// Whether to run `conv` so. It must save some memory, and either time or much memory.
-    pub fn suits(conv: &Conv, machine: Machine) -> bool {
+    pub fn is_worthwhile(conv: &Conv, machine: Machine) -> bool {
         let (Some(expansion), [down, _]) = (conv.expansion, conv.window) else { return false };
         if !Packing::new(&conv.filter, machine.simd).is_lanewise || down.size == 1 || down.dilation > 1 {
             return false;
@@ -75,19 +79,20 @@ impl ExpandedJob {
             saved >= MIN_SAVED_BYTES && width >= MIN_WIDTH && shared_rows * MIN_ROWS_FOR_EACH_SHARED <= images * height;
         packing.bytes() <= MAX_FILTER_BYTES
             && split.scratch_bytes() + smaller_end <= saved
-            && (is_faster || saved > MAX_HELD_BYTES || machine.is_frugal)
+            && (is_faster || saved > MAX_INTERMEDIATE_BYTES || machine.is_frugal)
     }
 
     unsafe fn run_task(&self, task: Task) {
-        let Layer { input: ring, output, window: [down, _], recipe, .. } = &self.depthwise.layer;
-        let (expanding, finishing) = (self.recipe.resolve(task.buffers), recipe.resolve(task.buffers));
+        let Layer { input: ring, output, window: [down, _], epilogue_spec, .. } = &self.depthwise.layer;
+        let (expanding, finishing) = (self.epilogue_spec.resolve(task.buffers), epilogue_spec.resolve(task.buffers));
         let slot = |row: isize| row.rem_euclid(down.size as isize);
-        let address = |slot: isize| task.scratch.wrapping_offset(slot * ring.strides[1]);
-        let progress = address(down.size as isize).cast::<Progress>();
+        let mut scratch = task.scratch;
+        let (rows, progress) = (scratch.take::<f32>(down.size * ring.strides[1] as usize), scratch.take::<Progress>(1));
+        let address = |slot: isize| rows.wrapping_offset(slot * ring.strides[1]);
         // SAFETY: the caller's promise; the scratch has the ring and the progress, and no other unit has these outputs.
         unsafe {
-            let goes_on = !task.is_first && (*progress).next_unit == task.units.start;
-            let mut next_row = if goes_on { (*progress).next_row } else { 0 };
+            let continues = !task.is_first && (*progress).next_unit == task.units.start;
+            let mut next_row = if continues { (*progress).next_row } else { 0 };
             for unit in task.units.clone() {
                 let (image, y) = (unit / output.shape[1], unit % output.shape[1]);
                 let (top, taps) = (first_tap(down, y), taps_inside(down, y, ring.shape[1]));
@@ -119,9 +124,9 @@ impl ExpandedJob {
                 let (panel, filter) = (packing.panel(index), task.buffers.address::<f32>(self.packed));
                 let weights = Matrix::row_major(filter.add(panel.offset), panel.stride);
                 let terms = count.div_ceil(TILE_ROWS) * packing.depth;
-                let lookahead = Lookahead::over(next.wrapping_add(index * share), share * size_of::<f32>(), terms);
+                let prefetch = Prefetch::over(next.wrapping_add(index * share), share * size_of::<f32>(), terms);
                 let columns = panel.channel..panel.channel + panel.width;
-                multiply_rows(packing.simd, [left, weights], packing.depth, pixels, columns, epilogue, lookahead);
+                multiply_rows(packing.simd, [left, weights], packing.depth, pixels, columns, epilogue, prefetch);
             }
             epilogue.finish(packing.simd, [pixels], 0, channels);
         }

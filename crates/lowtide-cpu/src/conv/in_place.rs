@@ -8,9 +8,9 @@ use lowtide_ir::{DType, widen};
 use lowtide_os::HUGE_PAGE;
 
 use super::packing::{Packing, Panel, interleave};
-use crate::job::{part, pieces};
+use crate::ranges::{part, pieces};
 use crate::simd::{MAX_LANES, Vector, dispatch};
-use crate::threads::Pool;
+use crate::threads::ThreadPool;
 
 /// More threads would only wait for memory.
 const MAX_THREADS: usize = 8;
@@ -31,7 +31,7 @@ unsafe impl Sync for Work<'_> {}
 
 /// Returns false if a task panicked.
 #[must_use]
-pub fn pack_in_place(packing: Packing, source: &FilterPart, packed: &mut [f32], pool: &mut Pool) -> bool {
+pub fn pack_in_place(packing: Packing, source: &FilterPart, packed: &mut [f32], pool: &mut ThreadPool) -> bool {
     let FilterPart { rows, bytes, term_strides, .. } = source;
     let panels = packing.panels_of(rows);
     let (first, last) = (packing.panel(panels.start), packing.panel(panels.end - 1));
@@ -41,7 +41,7 @@ pub fn pack_in_place(packing: Packing, source: &FilterPart, packed: &mut [f32], 
         packed[written.end..].fill(0.0);
     }
     let work = &Work { packing, part: source, panels, packed: packed.as_mut_ptr() };
-    let mut share = |units: usize, most_tasks: usize, run: &(dyn Fn(Range<usize>) + Sync)| {
+    let mut distribute = |units: usize, most_tasks: usize, run: &(dyn Fn(Range<usize>) + Sync)| {
         let tasks = most_tasks.clamp(1, units);
         if tasks == 1 {
             run(0..units);
@@ -54,18 +54,18 @@ pub fn pack_in_place(packing: Packing, source: &FilterPart, packed: &mut [f32], 
     let tasks = bytes.len().min(written.len() * size_of::<f32>()) / TASK_BYTES;
     // SAFETY: the assertion above bounds all that is read and written, and no two tasks have the same units.
     unsafe {
-        share(pages, pages, &|some| {
-            some.for_each(|page| work.touch(written.start + part(written.len(), pages, page).end))
+        distribute(pages, pages, &|some| {
+            some.for_each(|page| work.prefault(written.start + part(written.len(), pages, page).end))
         }) && if let Some(strides) = *term_strides {
-            share(packing.depth, tasks, &|terms| dispatch!(packing.simd, from_columns(work, strides, terms)))
+            distribute(packing.depth, tasks, &|terms| dispatch!(packing.simd, from_columns(work, strides, terms)))
         } else {
-            share(work.panels.len(), tasks, &|panels| dispatch!(packing.simd, from_rows(work, panels)))
+            distribute(work.panels.len(), tasks, &|panels| dispatch!(packing.simd, from_rows(work, panels)))
         }
     }
 }
 
 impl Work<'_> {
-    unsafe fn touch(&self, end: usize) {
+    unsafe fn prefault(&self, end: usize) {
         // SAFETY: the caller's promise.
         unsafe { self.packed.add(end - 1).write_volatile(0.0) }
     }
@@ -80,12 +80,12 @@ impl Work<'_> {
             return unsafe { V::load_some(bytes.as_ptr().cast(), count) };
         }
         let (mut halves, mut lanes) = ([0u16; MAX_LANES], [0.0; MAX_LANES]);
-        let kept: &mut [u8] = bytemuck::cast_slice_mut(&mut halves);
+        let half_bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut halves);
         // A copy of a known length needs no call.
         if count == V::LANES {
-            kept[..2 * V::LANES].copy_from_slice(bytes)
+            half_bytes[..2 * V::LANES].copy_from_slice(bytes)
         } else {
-            kept[..2 * count].copy_from_slice(bytes)
+            half_bytes[..2 * count].copy_from_slice(bytes)
         }
         widen(self.part.dtype, &halves[..V::LANES], &mut lanes[..V::LANES]);
         V::from_array(&lanes)
@@ -93,9 +93,7 @@ impl Work<'_> {
 
     #[inline(always)]
     fn factors<V: Vector>(&self, rows: Range<usize>) -> Option<V> {
-        let scale = &self.part.scale?[rows];
-        // SAFETY: the slice has these lanes.
-        Some(unsafe { V::load_some(scale.as_ptr(), scale.len()) })
+        Some(V::from_slice(&self.part.scale?[rows]))
     }
 }
 

@@ -1,9 +1,13 @@
 //! Depthwise convolution, and groups so small that one vector holds them whole.
 
-use super::Layer;
-use super::strip::{InputRows, NO_WRAP, Picks, STRIP, Strip, convolve};
+use super::layer::Layer;
+use super::strip::{InputRows, NO_WRAP, Permutations, STRIP, Strip, convolve};
+use crate::buffers::Buffers;
+use crate::context::{Context, Outcome, Task};
 use crate::epilogue::Epilogue;
-use crate::job::{Buffers, Context, Job, Machine, Outcome, Split, Task, even_size, pieces};
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::ranges::{even_size, pieces};
 use crate::simd::dispatch;
 use crate::window::{advance, first_tap, steps_within, taps_inside};
 
@@ -14,7 +18,7 @@ const MIN_SPACED_PIXELS: usize = 3;
 
 pub struct LanewiseJob {
     pub layer: Layer,
-    picks: Picks,
+    permutations: Permutations,
     /// Between a strip's pixels. Those of a dilated layer share their inputs only with pixels that far away.
     spacing: usize,
     /// A unit is this many pixels of a row, with all their channels.
@@ -31,10 +35,11 @@ impl LanewiseJob {
         let span = STRIP * spacing;
         let unit_width = even_size(width.div_ceil(span), UNIT_FLOATS / span / channels) * span;
         let cycles = channels.div_ceil(machine.simd.lanes()) * unit_width * (shape.row_len() + 8);
-        let pick = |input: usize, lane: usize| f32::from_bits((lane / shape.outputs * shape.inputs + input) as u32);
+        let permutation =
+            |input: usize, lane: usize| f32::from_bits((lane / shape.outputs * shape.inputs + input) as u32);
         Self {
             layer,
-            picks: std::array::from_fn(|input| std::array::from_fn(|lane| pick(input, lane))),
+            permutations: std::array::from_fn(|input| std::array::from_fn(|lane| permutation(input, lane))),
             spacing,
             unit_width,
             split: machine.split(images * height * width.div_ceil(unit_width), cycles),
@@ -42,9 +47,9 @@ impl LanewiseJob {
     }
 
     unsafe fn run_task(&self, task: Task) {
-        let Layer { input, output, window: [down, _], recipe, .. } = &self.layer;
+        let Layer { input, output, window: [down, _], epilogue_spec, .. } = &self.layer;
         let [_, height, width, _] = output.shape;
-        let (across, epilogue) = (width.div_ceil(self.unit_width), recipe.resolve(task.buffers));
+        let (across, epilogue) = (width.div_ceil(self.unit_width), epilogue_spec.resolve(task.buffers));
         let (line, column) = (task.units.start / across, task.units.start % across);
         let mut at = [line / height, line % height, column * self.unit_width];
         for _ in task.units {
@@ -79,7 +84,7 @@ impl LanewiseJob {
                     let left = first_tap(&window[1], x + first);
                     let strip = Strip {
                         layer: &self.layer,
-                        picks: &self.picks,
+                        permutations: &self.permutations,
                         rows: InputRows { first: rows.first.wrapping_offset(left * input.strides[2]), ..rows },
                         spacing,
                         taps_y: taps_y.clone(),

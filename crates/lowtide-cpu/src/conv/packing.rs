@@ -10,8 +10,8 @@ use lowtide_error::Result;
 use lowtide_ir::Array;
 
 use crate::copy::load_transposed;
-use crate::job::pieces;
 use crate::memory;
+use crate::ranges::pieces;
 use crate::simd::{MAX_LANES, Simd, Vector, dispatch, unroll};
 
 /// The floats that are read or written at a time.
@@ -108,7 +108,7 @@ impl Packing {
 
     pub fn pack(&self, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()> {
         let (row_len, lanes) = (self.shape.row_len(), self.simd.lanes());
-        let mut rows = RowReader { read, shape: self.shape, chunk: None, held: 0..0 };
+        let mut rows = RowReader { read, shape: self.shape, chunk: None, chunk_rows: 0..0 };
         let mut buffer = Buffer::new(self.buffer_len())?;
         let (packed, staging) = buffer.floats().split_at_mut(self.panel(0).stride * row_len);
         for panel in (0..self.panel_count()).map(|index| self.panel(index)) {
@@ -129,7 +129,7 @@ impl Packing {
 }
 
 /// Turns `count` rows, a vector's worth at most, into columns of a panel, each times its factor. The panel's rows are
-/// `stride` apart, and have `room` from `target` on. Padding becomes zero.
+/// `stride` apart, and have `row_rest` from `target` on. Padding becomes zero.
 ///
 /// # Safety
 /// The rows, which may be unaligned, and those columns are accessible.
@@ -140,7 +140,7 @@ pub unsafe fn interleave<V: Vector>(
     count: usize,
     factors: Option<V>,
     target: *mut f32,
-    [stride, room]: [usize; 2],
+    [stride, row_rest]: [usize; 2],
 ) {
     let (row_len, taps) = (shape.row_len(), shape.height * shape.width);
     let (mut input, mut tap) = (0, 0);
@@ -151,7 +151,7 @@ pub unsafe fn interleave<V: Vector>(
             unroll!(long line < MAX_LANES => {
                 if line < V::LANES && first + line < row_len {
                     let weights = if let Some(factors) = factors { square[line] * factors } else { square[line] };
-                    weights.store_some(target.add((tap * shape.inputs + input) * stride), room);
+                    weights.store_some(target.add((tap * shape.inputs + input) * stride), row_rest);
                     (input, tap) = if tap + 1 == taps { (input + 1, 0) } else { (input, tap + 1) };
                 }
             });
@@ -183,7 +183,7 @@ struct RowReader<'a, 'b> {
     read: &'a mut ReadRows<'b>,
     shape: FilterShape,
     chunk: Option<Array>,
-    held: Range<usize>,
+    chunk_rows: Range<usize>,
 }
 
 impl RowReader<'_, '_> {
@@ -192,26 +192,26 @@ impl RowReader<'_, '_> {
         let row_len = self.shape.row_len();
         let mut next = rows.start;
         while next < rows.end {
-            if next == self.held.end {
+            if next == self.chunk_rows.end {
                 let count = (CHUNK / row_len).max(1);
                 let count = if count > MAX_LANES { count - count % MAX_LANES } else { count };
-                self.held = next..self.shape.rows().min(next + count);
+                self.chunk_rows = next..self.shape.rows().min(next + count);
                 self.chunk = None;
-                self.chunk = Some((self.read)(self.held.clone())?);
+                self.chunk = Some((self.read)(self.chunk_rows.clone())?);
             }
-            let part = next..rows.end.min(self.held.end);
+            let part = next..rows.end.min(self.chunk_rows.end);
             if part == rows {
-                return Ok(self.held_rows(part));
+                return Ok(self.from_chunk(part));
             }
             let target = &mut staging[(next - rows.start) * row_len..][..part.len() * row_len];
             next = part.end;
-            target.copy_from_slice(self.held_rows(part));
+            target.copy_from_slice(self.from_chunk(part));
         }
         Ok(&staging[..rows.len() * row_len])
     }
 
-    fn held_rows(&self, rows: Range<usize>) -> &[f32] {
+    fn from_chunk(&self, rows: Range<usize>) -> &[f32] {
         let (floats, row_len) = (self.chunk.as_ref().map_or(&[][..], Array::as_slice), self.shape.row_len());
-        &floats[(rows.start - self.held.start) * row_len..][..rows.len() * row_len]
+        &floats[(rows.start - self.chunk_rows.start) * row_len..][..rows.len() * row_len]
     }
 }

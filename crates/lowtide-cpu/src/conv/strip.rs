@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Layer;
+use super::layer::Layer;
 use crate::epilogue::{Epilogue, Pixels};
 use crate::simd::{MAX_LANES, Vector, inlined, lines, prefetch_far, prefetch_owned, unroll};
 
@@ -13,12 +13,12 @@ pub const STRIP: usize = 7;
 pub const NO_WRAP: usize = usize::MAX;
 
 // How a lane finds its group's inputs: in its own place, among the vector's lanes, or with all the others.
-const OWN: u8 = 0;
-const PICKED: u8 = 1;
-const SHARED: u8 = 2;
+const SAME_LANE: u8 = 0;
+const PERMUTED: u8 = 1;
+const BROADCAST: u8 = 2;
 
 /// For each of a group's inputs, the lane where each output finds it. These are the bits of integers.
-pub type Picks = [[f32; MAX_LANES]; MAX_LANES];
+pub type Permutations = [[f32; MAX_LANES]; MAX_LANES];
 
 /// Where the rows under a window are: evenly spaced from the first on, even in the padding, but for one step back to
 /// the start of a ring that has as many rows as the window.
@@ -30,7 +30,7 @@ pub struct InputRows {
 
 pub struct Strip<'a> {
     pub layer: &'a Layer,
-    pub picks: &'a Picks,
+    pub permutations: &'a Permutations,
     /// From the first pixel's leftmost tap, the corner, as if the input went on into the padding.
     pub rows: InputRows,
     /// The input's columns from one that the strip reads to the next. It is 1, or else the dilation.
@@ -70,24 +70,24 @@ impl Strip<'_> {
 pub unsafe fn convolve<V: Vector>(strip: &Strip) {
     let Layer { window: [_, across], packing, .. } = strip.layer;
     let lookup = match (packing.shape.inputs, packing.shape.outputs) {
-        (1, 1) => Some(OWN),
-        (inputs, outputs) => (inputs == outputs).then_some(if outputs < V::LANES { PICKED } else { SHARED }),
+        (1, 1) => Some(SAME_LANE),
+        (inputs, outputs) => (inputs == outputs).then_some(if outputs < V::LANES { PERMUTED } else { BROADCAST }),
     };
     // SAFETY: the caller's promise.
     unsafe {
         match (lookup, across.dilation == strip.spacing, across.size, across.stride) {
-            (Some(OWN), true, 3, 1) => slide::<V, OWN, 3, 1>(strip),
-            (Some(OWN), true, 3, 2) => slide::<V, OWN, 3, 2>(strip),
-            (Some(OWN), true, 5, 1) => slide::<V, OWN, 5, 1>(strip),
-            (Some(OWN), true, 5, 2) => slide::<V, OWN, 5, 2>(strip),
-            (Some(OWN), true, 7, 1) => slide::<V, OWN, 7, 1>(strip),
-            (Some(PICKED), true, 3, 1) => slide::<V, PICKED, 3, 1>(strip),
-            (Some(PICKED), true, 3, 2) => slide::<V, PICKED, 3, 2>(strip),
-            (Some(SHARED), true, 3, 1) => slide::<V, SHARED, 3, 1>(strip),
-            (Some(SHARED), true, 3, 2) => slide::<V, SHARED, 3, 2>(strip),
-            (Some(OWN), true, _, 1) => V::enable(inlined!(|| slide_any_size::<V, 1>(strip))),
-            (Some(OWN), true, _, 2) => V::enable(inlined!(|| slide_any_size::<V, 2>(strip))),
-            (Some(OWN), ..) => V::enable(inlined!(|| any_window::<V, false>(strip))),
+            (Some(SAME_LANE), true, 3, 1) => slide::<V, SAME_LANE, 3, 1>(strip),
+            (Some(SAME_LANE), true, 3, 2) => slide::<V, SAME_LANE, 3, 2>(strip),
+            (Some(SAME_LANE), true, 5, 1) => slide::<V, SAME_LANE, 5, 1>(strip),
+            (Some(SAME_LANE), true, 5, 2) => slide::<V, SAME_LANE, 5, 2>(strip),
+            (Some(SAME_LANE), true, 7, 1) => slide::<V, SAME_LANE, 7, 1>(strip),
+            (Some(PERMUTED), true, 3, 1) => slide::<V, PERMUTED, 3, 1>(strip),
+            (Some(PERMUTED), true, 3, 2) => slide::<V, PERMUTED, 3, 2>(strip),
+            (Some(BROADCAST), true, 3, 1) => slide::<V, BROADCAST, 3, 1>(strip),
+            (Some(BROADCAST), true, 3, 2) => slide::<V, BROADCAST, 3, 2>(strip),
+            (Some(SAME_LANE), true, _, 1) => V::enable(inlined!(|| slide_any_size::<V, 1>(strip))),
+            (Some(SAME_LANE), true, _, 2) => V::enable(inlined!(|| slide_any_size::<V, 2>(strip))),
+            (Some(SAME_LANE), ..) => V::enable(inlined!(|| any_window::<V, false>(strip))),
             _ => V::enable(inlined!(|| any_window::<V, true>(strip))),
         }
     }
@@ -118,7 +118,7 @@ unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const S
     channels: Range<usize>,
 ) {
     let Layer { input, window: [down, _], packing, .. } = strip.layer;
-    let inputs = if LOOKUP == OWN { 1 } else { packing.shape.inputs };
+    let inputs = if LOOKUP == SAME_LANE { 1 } else { packing.shape.inputs };
     let (row_stride, pixel_stride) = (down.dilation as isize * input.strides[1], strip.column_stride());
     let present = strip.present(0);
     let next_outputs = strip.pixels.part(strip.pixels.count, 0).output;
@@ -145,26 +145,27 @@ unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const S
                         strip.filter.add((channel * down.size + tap_y * V::LANES) * SIZE * inputs + index * V::LANES);
                     let mut weights = [V::zero(); SIZE];
                     unroll!(tap < SIZE => { weights[tap] = V::load(filter.add(tap * inputs * V::LANES)) });
-                    let pick = if LOOKUP == PICKED { V::from_array(&strip.picks[index]) } else { V::zero() };
+                    let permutation =
+                        if LOOKUP == PERMUTED { V::from_array(&strip.permutations[index]) } else { V::zero() };
                     // Opaque, or the compiler works out every column's address and test beforehand, and spills them.
                     let (pixel_stride, whole) = match REGULAR {
                         true => (pixel_stride, present),
                         false => std::hint::black_box((pixel_stride, if lanes >= V::LANES { present } else { 0 })),
                     };
                     let mut source =
-                        row.wrapping_offset(-pixel_stride).wrapping_add(if LOOKUP == SHARED { index } else { 0 });
+                        row.wrapping_offset(-pixel_stride).wrapping_add(if LOOKUP == BROADCAST { index } else { 0 });
                     unroll!(long column < (STRIP - 1) * STRIDE + SIZE => {
                         source = source.wrapping_offset(pixel_stride);
                         let is_inner = REGULAR && (SIZE / 2..(STRIP - 1) * STRIDE + SIZE - SIZE / 2).contains(&column);
                         let value = if is_inner || whole >> column & 1 == 1 {
-                            if LOOKUP == SHARED { V::splat(*source) } else { V::load(source) }
-                        } else if REGULAR || LOOKUP == SHARED {
+                            if LOOKUP == BROADCAST { V::splat(*source) } else { V::load(source) }
+                        } else if REGULAR || LOOKUP == BROADCAST {
                             V::zero()
                         } else {
                             std::hint::cold_path();
                             load_edge(source, present >> column, lanes)
                         };
-                        let value = if LOOKUP == PICKED { value.permute(pick) } else { value };
+                        let value = if LOOKUP == PERMUTED { value.permute(permutation) } else { value };
                         add_column::<V, SIZE, STRIDE>(&mut sums, value, column, &weights);
                     });
                 }
@@ -276,10 +277,10 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
                     }
                     let tap = tap_y * across.size + tap_x;
                     let filter = strip.filter.add(channel * packing.depth + tap * inputs * V::LANES);
-                    for (index, pick) in strip.picks[..inputs].iter().enumerate() {
-                        let (weight, pick) = (V::load(filter.add(index * V::LANES)), V::from_array(pick));
+                    for (index, permutation) in strip.permutations[..inputs].iter().enumerate() {
+                        let (weight, permutation) = (V::load(filter.add(index * V::LANES)), V::from_array(permutation));
                         unroll!(pixel < STRIP => {
-                            let value = if GROUPED { values[pixel].permute(pick) } else { values[pixel] };
+                            let value = if GROUPED { values[pixel].permute(permutation) } else { values[pixel] };
                             sums[pixel][0] = value.mul_add(weight, sums[pixel][0]);
                         });
                     }

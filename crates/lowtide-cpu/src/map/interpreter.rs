@@ -7,9 +7,10 @@ use lowtide_ir::{BinaryOp, DType, Scalar, UnaryOp, evaluate};
 
 use super::MapJob;
 use super::program::{Program, Step};
-use crate::copy::{Matrix, convert, copy};
+use crate::copy::{convert, copy};
 use crate::element::{Class, Elements, Stored, with_stored};
 use crate::elementwise;
+use crate::matrix::Matrix;
 
 pub struct Interpreter<'a> {
     job: &'a MapJob,
@@ -17,14 +18,14 @@ pub struct Interpreter<'a> {
     /// Where each value is: in its register, or where the input or output already has it in that form.
     values: [*mut u8; Map::MAX_INSTRUCTIONS],
     /// For kept values, the address that they were loaded from for the block before.
-    kept: [*mut u8; Map::MAX_INSTRUCTIONS],
+    cached_from: [*mut u8; Map::MAX_INSTRUCTIONS],
     last_extent: [usize; 2],
 }
 
 impl<'a> Interpreter<'a> {
     #[inline(always)]
     pub fn new(job: &'a MapJob, registers: *mut u8) -> Self {
-        Self { job, registers, values: [null_mut(); _], kept: [null_mut(); _], last_extent: [0; 2] }
+        Self { job, registers, values: [null_mut(); _], cached_from: [null_mut(); _], last_extent: [0; 2] }
     }
 
     /// `block` gives the block of the job's stream with that index.
@@ -37,13 +38,13 @@ impl<'a> Interpreter<'a> {
         extent: [usize; 2],
         block: &impl Fn(usize) -> Matrix<u8>,
     ) -> Result<(), Fault> {
-        let MapJob { simd, ref streams, register_bytes, .. } = *self.job;
+        let MapJob { simd, ref operands, register_bytes, .. } = *self.job;
         let (len, last) = (extent[0] * extent[1], program.steps.len() - 1);
-        let (output, output_type) = (block(streams.len() - 1), streams[streams.len() - 1].dtype);
+        let (output, output_type) = (block(operands.len() - 1), operands[operands.len() - 1].dtype);
         let is_in_form = |block: Matrix<u8>, dtype: DType| Class::of(dtype).dtype() == dtype && block.is_dense(extent);
-        let is_like_last = std::mem::replace(&mut self.last_extent, extent) == extent;
+        let is_same_extent = std::mem::replace(&mut self.last_extent, extent) == extent;
         for (index, step) in program.steps.iter().enumerate() {
-            let target = if index == last && !step.is_kept && is_in_form(output, output_type) {
+            let target = if index == last && !step.is_cached && is_in_form(output, output_type) {
                 output.start
             } else {
                 self.registers.wrapping_add(step.register * register_bytes)
@@ -53,19 +54,20 @@ impl<'a> Interpreter<'a> {
             unsafe {
                 match step.action {
                     Action::Load(input) => {
-                        let (source, dtype) = (block(input), streams[input].dtype);
-                        let is_held = std::mem::replace(&mut self.kept[index], source.start) == source.start;
+                        let (source, dtype) = (block(input), operands[input].dtype);
+                        let is_same_source =
+                            std::mem::replace(&mut self.cached_from[index], source.start) == source.start;
                         let target = Matrix::row_major(target, extent[1]);
                         if is_in_form(source, dtype) {
                             self.values[index] = source.start;
-                        } else if step.is_kept && is_like_last && is_held {
+                        } else if step.is_cached && is_same_extent && is_same_source {
                         } else if dtype == DType::F32 {
                             copy(simd, source.cast(), target.cast(), extent);
                         } else {
                             with_stored!(dtype, T => convert(source.cast(), target.cast(), extent, T::widen));
                         }
                     }
-                    Action::Literal(_) if is_like_last => {}
+                    Action::Literal(_) if is_same_extent => {}
                     Action::Literal(value) => with_stored!(Class::of(step.dtype).dtype(), T => {
                         std::slice::from_raw_parts_mut(target.cast(), len).fill(T::from_scalar(value.cast(step.dtype)));
                     }),

@@ -11,8 +11,13 @@ use std::sync::OnceLock;
 use lowtide_compile::{Action, Fault, Map, Operand, allocation_bytes};
 use lowtide_ir::{DType, MAX_RANK};
 
-use crate::copy::{Matrix, copy_elements};
-use crate::job::{Buffers, Context, Failure, Job, Machine, Outcome, Split, Task, View, even_size};
+use crate::buffers::{Buffers, View};
+use crate::context::{Context, Failure, Outcome, Task};
+use crate::copy::copy_elements;
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::matrix::Matrix;
+use crate::ranges::even_size;
 use crate::simd::{MAX_LANES, Simd};
 use interpreter::Interpreter;
 use program::Program;
@@ -25,7 +30,7 @@ const MAX_COPIED_BLOCK: usize = 4096;
 pub struct MapJob {
     simd: Simd,
     /// The inputs, then the output.
-    streams: Box<[Stream]>,
+    operands: Box<[MapOperand]>,
     /// The outer axes, then the blocks' rows, then their columns.
     shape: Box<[usize]>,
     block: [usize; 2],
@@ -37,13 +42,13 @@ pub struct MapJob {
 }
 
 /// An operand, with its axes in the job's order.
-struct Stream {
+struct MapOperand {
     origin: View<0>,
     dtype: DType,
     strides: Box<[isize]>,
 }
 
-impl Stream {
+impl MapOperand {
     fn block(&self, buffers: &Buffers, index: &[usize]) -> Matrix<u8> {
         let offset: isize = index.iter().zip(&self.strides).map(|(&index, &stride)| index as isize * stride).sum();
         let start = self.origin.start::<u8>(buffers).wrapping_offset(offset * self.dtype.size() as isize);
@@ -56,7 +61,7 @@ impl MapJob {
         let (axes, transposes) = order_axes(map);
         let shape: Box<[usize]> =
             axes.iter().map(|axis| axis.map_or(1, |axis| map.output.layout.shape[axis])).collect();
-        let stream = |operand: &Operand| Stream {
+        let stream = |operand: &Operand| MapOperand {
             origin: View::new(operand),
             dtype: operand.dtype,
             strides: axes.iter().map(|axis| axis.map_or(0, |axis| operand.layout.strides[axis])).collect(),
@@ -87,7 +92,7 @@ impl MapJob {
         let scratch = program.as_ref().map_or(0, |program| program.registers * register_bytes);
         Self {
             simd: machine.simd,
-            streams: map.inputs.iter().chain([&map.output]).map(stream).collect(),
+            operands: map.inputs.iter().chain([&map.output]).map(stream).collect(),
             shape,
             block,
             program,
@@ -96,7 +101,7 @@ impl MapJob {
         }
     }
 
-    unsafe fn run_task(&self, task: Task) -> Result<(), Fault> {
+    unsafe fn run_task(&self, mut task: Task) -> Result<(), Fault> {
         let rank = self.shape.len();
         let step = |axis: usize| if axis + 2 < rank { 1 } else { self.block[axis + 2 - rank] };
         let (mut index, mut rest) = ([0; MAX_RANK + 2], task.units.start);
@@ -107,16 +112,17 @@ impl MapJob {
                 (index[axis], rest) = (rest % count * step(axis), rest / count);
             }
         }
-        let mut interpreter = Interpreter::new(self, task.scratch.cast());
+        let registers = self.program.as_ref().map_or(0, |program| program.registers);
+        let mut interpreter = Interpreter::new(self, task.scratch.take(registers * self.register_bytes));
         for _ in task.units {
             let extent = [rank - 2, rank - 1].map(|axis| step(axis).min(self.shape[axis] - index[axis]));
-            let block = |stream: usize| self.streams[stream].block(task.buffers, index);
+            let block = |stream: usize| self.operands[stream].block(task.buffers, index);
             // SAFETY: the caller's promise; the block is cut to the operands' shape, and no other unit has it.
             unsafe {
                 match &self.program {
                     Some(program) => interpreter.run(program, extent, &block)?,
                     None => {
-                        let (size, output) = (self.streams[0].dtype.size(), block(self.streams.len() - 1));
+                        let (size, output) = (self.operands[0].dtype.size(), block(self.operands.len() - 1));
                         copy_elements(self.simd, size, block(0), output, extent);
                     }
                 }
@@ -143,9 +149,9 @@ fn order_axes(map: &Map) -> (Vec<Option<usize>>, bool) {
         map.inputs.iter().map(|input| &input.layout.strides).find_map(|strides| {
             (0..last).find(|&axis| strides[axis] == 1 && shape[axis] > 1 && strides[last].abs() > 1)
         });
-    let is_roomy = |axis: &usize| shape[*axis] * shape[last] >= 64;
-    let rows = (crossing.filter(is_roomy))
-        .or_else(|| last.checked_sub(1).filter(is_roomy))
+    let is_large_enough = |axis: &usize| shape[*axis] * shape[last] >= 64;
+    let rows = (crossing.filter(is_large_enough))
+        .or_else(|| last.checked_sub(1).filter(is_large_enough))
         .or_else(|| (0..last).max_by_key(|&axis| shape[axis]));
     let outer = (0..last).map(Some).filter(|&axis| axis != rows);
     (outer.chain([rows, Some(last)]).collect(), rows.is_some() && rows == crossing)
@@ -161,9 +167,9 @@ impl Job for MapJob {
     }
 
     fn heap_bytes(&self) -> usize {
-        let axes = (self.streams.len() + 1) * allocation_bytes(size_of_val(&*self.shape));
+        let axes = (self.operands.len() + 1) * allocation_bytes(size_of_val(&*self.shape));
         let code = self.program.as_ref().map_or(0, |program| allocation_bytes(size_of_val(&*program.steps)));
-        allocation_bytes(size_of_val(&*self.streams)) + axes + code
+        allocation_bytes(size_of_val(&*self.operands)) + axes + code
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {

@@ -18,7 +18,7 @@ pub struct Step {
     pub dtype: DType,
     pub register: usize,
     /// Its value is often that of the block before, so it has its register to itself.
-    pub is_kept: bool,
+    pub is_cached: bool,
 }
 
 impl Program {
@@ -26,7 +26,7 @@ impl Program {
         let actions: Vec<Action> = map.code.iter().map(|instruction| simplify(instruction.action, map)).collect();
         let mut steps: Vec<Step> = Vec::with_capacity(actions.len());
         for (index, (&action, instruction)) in actions.iter().zip(&map.code).enumerate() {
-            let is_kept = match action {
+            let is_cached = match action {
                 Action::Literal(_) => true,
                 Action::Load(input) => map.inputs[input].layout.strides.contains(&0),
                 _ => false,
@@ -35,12 +35,12 @@ impl Program {
             let is_live = |value: usize| actions[index..].iter().any(|&later| reads(later, value));
             let is_taken = |register: usize| {
                 let holds = |(value, step): (usize, &Step)| {
-                    step.register == register && (is_kept || step.is_kept || is_live(value))
+                    step.register == register && (is_cached || step.is_cached || is_live(value))
                 };
                 steps.iter().enumerate().any(holds)
             };
             let register = (0..index).find(|&register| !is_taken(register)).unwrap_or(index);
-            steps.push(Step { action, dtype: instruction.dtype, register, is_kept });
+            steps.push(Step { action, dtype: instruction.dtype, register, is_cached });
         }
         Self {
             registers: steps.iter().map(|step| step.register + 1).max().unwrap_or(1),

@@ -112,14 +112,14 @@ pub fn expm1<V: Arithmetic>(x: V) -> V {
 
 #[inline(always)]
 pub fn log<V: Arithmetic>(x: V) -> V {
-    const ONE_UP: f32 = (1 << 23) as f32;
+    const TWO_POW_23: f32 = (1 << 23) as f32;
     let (one, infinity) = (V::splat(1.0), V::splat(f32::INFINITY));
     let is_subnormal = x.less(V::splat(f32::MIN_POSITIVE));
-    let normal = V::select(is_subnormal, x * V::splat(ONE_UP), x);
+    let normal = V::select(is_subnormal, x * V::splat(TWO_POW_23), x);
     let exponent = normal.and(infinity);
     let bias = V::select(is_subnormal, V::splat(-150.0), V::splat(-127.0));
     let (fraction, power) =
-        (normal.xor(exponent).xor(one), exponent.bits_as_number().mul_add(V::splat(1.0 / ONE_UP), bias));
+        (normal.xor(exponent).xor(one), exponent.bits_as_number().mul_add(V::splat(1.0 / TWO_POW_23), bias));
     // Centred on 1, where the logarithm is twice an odd series in this ratio.
     let is_high = V::splat(SQRT_2).less(fraction);
     let (centre, power) = (V::select(is_high, V::splat(2.0), one), V::select(is_high, power + one, power));
@@ -145,7 +145,7 @@ fn keep_zero<V: Arithmetic>(x: V, value: V) -> V {
 
 /// The sine of `x` and so many quarter turns more.
 #[inline(always)]
-fn turned_sine<V: Arithmetic>(x: V, more: f32) -> V {
+fn shifted_sine<V: Arithmetic>(x: V, more: f32) -> V {
     // π/2 in four parts. The first three are so short that their products are exact.
     const PARTS: [f32; 4] =
         [3217.0 / 2048.0, -1196.0 / (1u64 << 28) as f32, 1091.0 / (1u64 << 40) as f32, -1.6513996e-13];
@@ -168,17 +168,17 @@ fn bit_as_sign<V: Arithmetic>(number: V, bit: u32) -> V {
 
 #[inline(always)]
 pub fn sin<V: Arithmetic>(x: V) -> V {
-    keep_zero(x, turned_sine(x, 0.0))
+    keep_zero(x, shifted_sine(x, 0.0))
 }
 
 #[inline(always)]
 pub fn cos<V: Arithmetic>(x: V) -> V {
-    turned_sine(x, 1.0)
+    shifted_sine(x, 1.0)
 }
 
 /// For `x` up to 0, and zero below `floor`, which is over -87. Its relative error grows with `x`, to 4e-6 there.
 #[inline(always)]
-pub fn decay<V: Arithmetic>(x: V, floor: f32) -> V {
+pub fn exp_nonpositive<V: Arithmetic>(x: V, floor: f32) -> V {
     let log = V::splat(floor).max(x) * V::splat(LOG2_E);
     let power = log + V::splat(ROUNDER) - V::splat(ROUNDER);
     V::select(x.less(V::splat(floor)), V::zero(), polynomial(log - power, EXP2).scale_near(power))
@@ -186,7 +186,7 @@ pub fn decay<V: Arithmetic>(x: V, floor: f32) -> V {
 
 /// `1 + exp(-x)`.
 #[inline(always)]
-fn inverse_sigmoid<V: Arithmetic>(x: V) -> V {
+fn sigmoid_denominator<V: Arithmetic>(x: V) -> V {
     // The exponential is split into a number near 2 and half the usual power of two, which is finite even at 89.
     const DOUBLED: [f32; 6] = [2.0 * EXP[0], 2.0 * EXP[1], 2.0 * EXP[2], 2.0 * EXP[3], 2.0 * EXP[4], 2.0 * EXP[5]];
     let (x, bias) = (clamp(x.negate(), -30.0, 89.0), V::splat(ROUNDER + 126.0));
@@ -196,12 +196,12 @@ fn inverse_sigmoid<V: Arithmetic>(x: V) -> V {
 
 #[inline(always)]
 pub fn sigmoid<V: Arithmetic>(x: V) -> V {
-    V::splat(1.0) / inverse_sigmoid(x)
+    V::splat(1.0) / sigmoid_denominator(x)
 }
 
 #[inline(always)]
 pub fn silu<V: Arithmetic>(x: V) -> V {
-    x / inverse_sigmoid(x)
+    x / sigmoid_denominator(x)
 }
 
 /// An odd function, from its series where `x` is below `limit` and from its value at `|x|` elsewhere.
@@ -254,7 +254,7 @@ pub fn gelu<V: Arithmetic>(x: V) -> V {
 pub fn gelu_tanh<V: Arithmetic>(x: V) -> V {
     // `(1 + tanh(y)) / 2` is `sigmoid(2y)`.
     const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-    x / inverse_sigmoid(x * polynomial(x * x, [SLOPE, SLOPE * 0.044715]))
+    x / sigmoid_denominator(x * polynomial(x * x, [SLOPE, SLOPE * 0.044715]))
 }
 
 #[inline(always)]

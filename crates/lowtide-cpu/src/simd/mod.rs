@@ -8,6 +8,7 @@ pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
 pub mod four;
+pub mod loops;
 pub mod math;
 pub mod portable;
 
@@ -15,7 +16,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use lowtide_error::Result;
 
-use crate::Isa;
+use crate::isa::Isa;
 
 /// The lanes of the widest vector, which is also one cache line.
 pub const MAX_LANES: usize = 16;
@@ -48,9 +49,9 @@ macro_rules! dispatch {
     ($simd:expr, $function:ident($($argument:expr),* $(,)?)) => {
         match $simd.isa() {
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx512 => $crate::simd::dispatch!(@ $crate::simd::avx512::Avx512, $function($($argument),*)),
+            $crate::isa::Isa::Avx512 => $crate::simd::dispatch!(@ $crate::simd::avx512::Avx512, $function($($argument),*)),
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx2 => $crate::simd::dispatch!(@ $crate::simd::avx2::Avx2, $function($($argument),*)),
+            $crate::isa::Isa::Avx2 => $crate::simd::dispatch!(@ $crate::simd::avx2::Avx2, $function($($argument),*)),
             _ => $crate::simd::dispatch!(@ $crate::simd::portable::Portable, $function($($argument),*)),
         }
     };
@@ -222,6 +223,12 @@ pub trait Vector: Arithmetic {
     fn from_array(lanes: &[f32; MAX_LANES]) -> Self {
         // SAFETY: no vector is longer than the array.
         unsafe { Self::load(lanes.as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn from_slice(lanes: &[f32]) -> Self {
+        // SAFETY: x
+        unsafe { Self::load_some(lanes.as_ptr(), lanes.len()) }
     }
 
     /// Keeps the first `count` lanes, and puts `filler` in the rest.

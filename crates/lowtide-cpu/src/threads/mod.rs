@@ -15,14 +15,14 @@ use lowtide_error::{Result, error};
 use lowtide_os::{Thread, lock};
 
 /// How long a worker looks for more work before it sleeps: enough to bridge the small steps between two large ones.
-const PATIENCE: Duration = Duration::from_micros(300);
+const SPIN_TIME: Duration = Duration::from_micros(300);
 /// Looks between offers of the core to another thread.
 const SPINS: usize = 256;
 
 // `Shared::state` counts the workers that are in the round in its low bits, and the rounds in its high ones.
 const OPEN: u64 = 1 << 23;
 const ROUND: u64 = OPEN << 1;
-const INSIDE: u64 = OPEN - 1;
+const ACTIVE_WORKERS: u64 = OPEN - 1;
 
 /// Takes the index of a task, that of the thread that runs it, and whether it is that thread's first of the round.
 type Work<'a> = dyn Fn(usize, usize, bool) + Sync + 'a;
@@ -30,19 +30,19 @@ type Work<'a> = dyn Fn(usize, usize, bool) + Sync + 'a;
 /// Something that has cache lines to itself.
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 struct Shared {
-    state: Apart<AtomicU64>,
+    state: CachePadded<AtomicU64>,
     /// The work and the number of threads that may share it. Written only while no round is open and nobody is inside.
     round: UnsafeCell<Option<(*const Work<'static>, usize)>>,
     /// For each thread, the first of its unclaimed tasks in the low half, and their end in the high half.
-    runs: Box<[Apart<AtomicU64>]>,
+    queues: Box<[CachePadded<AtomicU64>]>,
     panicked: AtomicBool,
     stopping: AtomicBool,
     sleepers: AtomicUsize,
-    bed: Mutex<()>,
-    alarm: Condvar,
+    sleep_lock: Mutex<()>,
+    wakeup: Condvar,
 }
 
 // SAFETY: `state` orders all access to `round`, and the work that it points to is `Sync`.
@@ -50,29 +50,29 @@ unsafe impl Sync for Shared {}
 // SAFETY: as above.
 unsafe impl Send for Shared {}
 
-pub struct Pool {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<Thread>,
     process: u32,
 }
 
-impl Pool {
+impl ThreadPool {
     /// `threads` counts the caller.
     pub fn new(threads: usize) -> Result<Self> {
         let shared = Arc::new(Shared {
-            state: Apart::default(),
+            state: CachePadded::default(),
             round: UnsafeCell::new(None),
-            runs: (0..threads).map(|_| Apart::default()).collect(),
+            queues: (0..threads).map(|_| CachePadded::default()).collect(),
             panicked: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             sleepers: AtomicUsize::new(0),
-            bed: Mutex::new(()),
-            alarm: Condvar::new(),
+            sleep_lock: Mutex::new(()),
+            wakeup: Condvar::new(),
         });
         let mut pool = Self { shared, workers: Vec::with_capacity(threads - 1), process: std::process::id() };
         for index in 1..threads {
             let shared = pool.shared.clone();
-            pool.workers.push(Thread::spawn(c"lowtide-cpu", move || shared.serve(index)).map_err(|cause| {
+            pool.workers.push(Thread::spawn(c"lowtide-cpu", move || shared.worker_loop(index)).map_err(|cause| {
                 error!(Device, "cannot start thread {} of {threads}: {cause}. Ask for fewer threads", index + 1)
             })?);
         }
@@ -82,7 +82,7 @@ impl Pool {
     /// A forked child inherits no threads, and the shared state may be that of any moment. It starts afresh.
     pub fn restart_after_fork(&mut self) -> Result<()> {
         if self.process != std::process::id() {
-            *self = Self::new(self.shared.runs.len())?;
+            *self = Self::new(self.shared.queues.len())?;
         }
         Ok(())
     }
@@ -91,9 +91,9 @@ impl Pool {
     #[must_use]
     pub fn run(&mut self, tasks: u32, threads: usize, work: &Work) -> bool {
         let shared = &*self.shared;
-        let threads = threads.min(shared.runs.len());
+        let threads = threads.min(shared.queues.len());
         let boundary = |thread: usize| (u64::from(tasks) * thread as u64).div_ceil(threads as u64);
-        for (thread, run) in shared.runs[..threads].iter().enumerate() {
+        for (thread, run) in shared.queues[..threads].iter().enumerate() {
             run.0.store(boundary(thread) | boundary(thread + 1) << 32, Relaxed);
         }
         // SAFETY: the last round is closed and empty. The lifetime is erased, but so is this round before we return.
@@ -102,16 +102,16 @@ impl Pool {
         };
         shared.state.0.fetch_add(ROUND | OPEN, SeqCst);
         shared.wake();
-        shared.share(work, 0, threads);
+        shared.run_tasks(work, 0, threads);
         shared.state.0.fetch_and(!OPEN, Relaxed);
-        while !spin_until(|| shared.state.0.load(Acquire) & INSIDE == 0) {
+        while !spin_until(|| shared.state.0.load(Acquire) & ACTIVE_WORKERS == 0) {
             std::thread::yield_now();
         }
         !(shared.panicked.load(Relaxed) && shared.panicked.swap(false, Relaxed))
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         if self.process == std::process::id() {
             self.shared.stopping.store(true, SeqCst);
@@ -124,13 +124,13 @@ impl Drop for Pool {
 impl Shared {
     fn wake(&self) {
         if self.sleepers.load(SeqCst) > 0 {
-            drop(self.bed.lock());
-            self.alarm.notify_all();
+            drop(self.sleep_lock.lock());
+            self.wakeup.notify_all();
         }
     }
 
     /// A worker's whole life.
-    fn serve(&self, thread: usize) {
+    fn worker_loop(&self, thread: usize) {
         let mut seen = 0;
         loop {
             self.wait_for_round_after(seen);
@@ -142,7 +142,7 @@ impl Shared {
                     && thread < threads
                 {
                     // SAFETY: as above.
-                    self.share(unsafe { &*work }, thread, threads);
+                    self.run_tasks(unsafe { &*work }, thread, threads);
                 }
                 self.state.0.fetch_sub(1, Release);
             } else if self.stopping.load(SeqCst) {
@@ -154,24 +154,25 @@ impl Shared {
     fn wait_for_round_after(&self, seen: u64) {
         let has_begun = || self.state.0.load(SeqCst) / ROUND != seen;
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < SPIN_TIME {
             if spin_until(has_begun) {
                 return;
             }
             std::thread::yield_now();
         }
-        let bed = lock(&self.bed);
+        let sleep_lock = lock(&self.sleep_lock);
         self.sleepers.fetch_add(1, SeqCst);
-        drop(self.alarm.wait_while(bed, |()| !has_begun()));
+        drop(self.wakeup.wait_while(sleep_lock, |()| !has_begun()));
         self.sleepers.fetch_sub(1, SeqCst);
     }
 
     /// Runs tasks until none is unclaimed.
-    fn share(&self, work: &Work, thread: usize, threads: usize) {
+    fn run_tasks(&self, work: &Work, thread: usize, threads: usize) {
         let claim = |owner: usize| {
             let take = |run: u64| if owner == thread { run + 1 } else { run - (1 << 32) };
             let any_left = |run: u64| u64::from(run as u32) < run >> 32;
-            let run = self.runs[owner].0.fetch_update(Relaxed, Relaxed, |run| any_left(run).then(|| take(run))).ok()?;
+            let run =
+                self.queues[owner].0.fetch_update(Relaxed, Relaxed, |run| any_left(run).then(|| take(run))).ok()?;
             Some(if owner == thread { run as u32 as usize } else { (run >> 32) as usize - 1 })
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| {

@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use super::*;
 
 /// Runs one task on each thread: none can end before all have begun.
-fn meet(pool: &mut Pool, threads: usize, then: impl Fn(usize) + Sync) -> bool {
+fn on_every_thread(pool: &mut ThreadPool, threads: usize, then: impl Fn(usize) + Sync) -> bool {
     let barrier = Barrier::new(threads);
     pool.run(threads as u32, threads, &|_, thread, _| {
         barrier.wait();
@@ -15,7 +15,7 @@ fn meet(pool: &mut Pool, threads: usize, then: impl Fn(usize) + Sync) -> bool {
 
 #[test]
 fn every_task_runs_once_on_an_allowed_thread() {
-    let mut pool = Pool::new(4).unwrap();
+    let mut pool = ThreadPool::new(4).unwrap();
     for round in 0..3000 {
         let (tasks, threads) = (round % 37, 1 + round % 4);
         let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
@@ -29,43 +29,43 @@ fn every_task_runs_once_on_an_allowed_thread() {
 
 #[test]
 fn idle_workers_sleep_and_wake() {
-    let mut pool = Pool::new(3).unwrap();
+    let mut pool = ThreadPool::new(3).unwrap();
     let deadline = Instant::now() + Duration::from_secs(20);
     while pool.shared.sleepers.load(SeqCst) < 2 {
         assert!(Instant::now() < deadline, "the workers are still awake");
-        std::thread::sleep(PATIENCE);
+        std::thread::sleep(SPIN_TIME);
     }
-    assert!(meet(&mut pool, 3, |_| ()));
+    assert!(on_every_thread(&mut pool, 3, |_| ()));
 }
 
 #[test]
 fn a_panic_in_a_worker_is_reported_and_the_pool_goes_on() {
-    let mut pool = Pool::new(2).unwrap();
-    assert!(!meet(&mut pool, 2, |thread| assert_eq!(thread, 0, "this panic is the test's")));
-    assert!(meet(&mut pool, 2, |_| ()));
+    let mut pool = ThreadPool::new(2).unwrap();
+    assert!(!on_every_thread(&mut pool, 2, |thread| assert_eq!(thread, 0, "this panic is the test's")));
+    assert!(on_every_thread(&mut pool, 2, |_| ()));
 }
 
 #[test]
 fn a_child_forked_in_the_middle_of_a_round_gets_new_workers() {
-    let mut pool = Pool::new(3).unwrap();
-    assert!(meet(&mut pool, 3, |_| ()));
+    let mut pool = ThreadPool::new(3).unwrap();
+    assert!(on_every_thread(&mut pool, 3, |_| ()));
     // What such a child inherits: an open round, a worker inside it, and a lock that nobody will release.
     let shared = pool.shared.clone();
-    let bed = shared.bed.lock().unwrap();
+    let sleep_lock = shared.sleep_lock.lock().unwrap();
     // SAFETY: the child only uses the pool, and leaves by `_exit`.
     unsafe {
         let child = libc::fork();
         if child == 0 {
             libc::alarm(20);
             shared.state.0.fetch_add(OPEN + 1, SeqCst);
-            let works = pool.restart_after_fork().is_ok() && meet(&mut pool, 3, |_| ());
+            let works = pool.restart_after_fork().is_ok() && on_every_thread(&mut pool, 3, |_| ());
             drop(pool);
             libc::_exit(i32::from(!works));
         }
-        drop(bed);
+        drop(sleep_lock);
         let mut status = -1;
         assert_eq!(libc::waitpid(child, &mut status, 0), child);
         assert_eq!(status, 0);
     }
-    assert!(meet(&mut pool, 3, |_| ()));
+    assert!(on_every_thread(&mut pool, 3, |_| ()));
 }

@@ -7,6 +7,8 @@ use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
 use lowtide_error::Result;
 use lowtide_ir::{Builder, DType, TensorType, UnaryOp, evaluate};
 
+use crate::support::on_each_isa;
+
 fn apply(isa: Isa, op: UnaryOp, values: &[f32]) -> Result<Vec<f32>> {
     let backend = CpuBackend::new(CpuOptions { threads: 1, isa: Some(isa) })?;
     let mut builder = Builder::new();
@@ -22,8 +24,8 @@ fn apply(isa: Isa, op: UnaryOp, values: &[f32]) -> Result<Vec<f32>> {
     Ok(results)
 }
 
-#[test]
-fn functions_are_right_to_about_a_millionth() {
+on_each_isa!(functions_are_right_to_about_a_millionth);
+fn functions_are_right_to_about_a_millionth(isa: Isa) {
     let every_magnitude = (0..u32::MAX).step_by(100_003).map(f32::from_bits);
     let usual = (-30_000..30_000).map(|step| step as f32 / 3000.0);
     // Where a sine or a cosine nearly vanishes, on both sides of the largest angle that the vector code takes.
@@ -46,7 +48,7 @@ fn functions_are_right_to_about_a_millionth() {
         (UnaryOp::Gelu, 0.5),
         (UnaryOp::GeluTanh, 0.5),
     ];
-    for (isa, (op, floor)) in Isa::available().into_iter().flat_map(|isa| functions.map(|function| (isa, function))) {
+    for (op, floor) in functions {
         for (&x, got) in values.iter().zip(apply(isa, op, &values).unwrap()) {
             let wanted = evaluate::unary(op, f64::from(x).into()).to_f64();
             let is_close = (f64::from(got) - wanted).abs() <= 1e-6 * wanted.abs().max(floor);
@@ -58,10 +60,10 @@ fn functions_are_right_to_about_a_millionth() {
     }
 }
 
-#[test]
-fn activations_keep_their_small_values() {
+on_each_isa!(activations_keep_their_small_values);
+fn activations_keep_their_small_values(isa: Isa) {
     let tails = [(UnaryOp::Gelu, -12.9), (UnaryOp::GeluTanh, -10.0), (UnaryOp::Sigmoid, -88.7), (UnaryOp::Silu, -88.7)];
-    for (isa, (op, end)) in Isa::available().into_iter().flat_map(|isa| tails.map(|tail| (isa, tail))) {
+    for (op, end) in tails {
         let values: Vec<f32> = (1..10_000).map(|step| end * step as f32 / 10_000.0).collect();
         for (&x, got) in values.iter().zip(apply(isa, op, &values).unwrap()) {
             let wanted = evaluate::unary(op, f64::from(x).into()).to_f64();
@@ -70,8 +72,8 @@ fn activations_keep_their_small_values() {
     }
 }
 
-#[test]
-fn round_answers_are_exact() {
+on_each_isa!(round_answers_are_exact);
+fn round_answers_are_exact(isa: Isa) {
     use std::f32::consts::{FRAC_PI_2, PI};
     let answers: [(UnaryOp, &[[f32; 2]]); 9] = [
         (UnaryOp::Erfc, &[[0.0, 1.0], [-20.0, 2.0], [20.0, 0.0]]),
@@ -84,7 +86,7 @@ fn round_answers_are_exact() {
         (UnaryOp::Cos, &[[0.0, 1.0], [1e-5, 1.0], [PI, -1.0], [-2.0 * PI, 1.0]]),
         (UnaryOp::Tanh, &[[-0.0, -0.0], [20.0, 1.0]]),
     ];
-    for (isa, (op, pairs)) in Isa::available().into_iter().flat_map(|isa| answers.map(|answer| (isa, answer))) {
+    for (op, pairs) in answers {
         for &[x, wanted] in pairs {
             let got = apply(isa, op, &[x]).unwrap()[0];
             assert_eq!(got.to_bits(), wanted.to_bits(), "{isa}: {op:?}({x}) is {got}");

@@ -10,42 +10,22 @@ mod winograd;
 #[path = "../../src/threads/mod.rs"]
 mod threads;
 
-use std::io::Write;
-
 use lowtide_compile::{Backend, Kernel, Options, Precision, compile};
 use lowtide_conformance::{Settings, run_cases, run_suite};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
 use lowtide_error::ErrorKind;
 
+use crate::support::{backends, on_each_isa};
+
+on_each_isa!(conforms);
 fn conforms(isa: Isa) {
-    if !isa.is_available() {
-        // Not `eprintln!`, which the test harness would hide.
-        std::io::stderr().write_all(format!("SKIPPED: this processor lacks {isa}\n").as_bytes()).unwrap();
-        return;
-    }
-    for threads in [1, 3] {
-        let backend = CpuBackend::new(CpuOptions { threads, isa: Some(isa) }).unwrap();
+    for backend in backends(isa) {
         let reports =
             [run_suite(&backend, &Settings::default()), run_cases(&backend, &Settings::default(), cases::cases())];
         // `LOWTIDE_CASES` may select from one list only.
         reports.iter().for_each(|report| assert!(report.failures.is_empty(), "{report}"));
         assert!(reports.iter().any(|report| report.passed > 0), "no case was selected");
     }
-}
-
-#[test]
-fn portable() {
-    conforms(Isa::Portable);
-}
-
-#[test]
-fn avx2() {
-    conforms(Isa::Avx2);
-}
-
-#[test]
-fn avx512() {
-    conforms(Isa::Avx512);
 }
 
 #[test]
@@ -58,6 +38,22 @@ fn expanded_tensors_are_never_held_whole() {
         let is_joined = |kernel: &Kernel| matches!(kernel, Kernel::Conv(conv) if conv.expansion.is_some());
         assert!(plan.steps.iter().any(|step| is_joined(&step.kernel)), "{} on {threads} threads", case.name());
     }
+}
+
+#[test]
+fn a_plan_records_each_method_and_a_lane_refuses_one_for_more_threads() {
+    let open = |threads| CpuBackend::new(CpuOptions { threads, isa: Some(Isa::Portable) }).unwrap();
+    let case = cases::cases().iter().find(|case| case.name() == "cpu/winograd_many_blocks").unwrap();
+    let (graph, target) = (case.graph().unwrap(), open(2).target(None).unwrap());
+    let [fast, frugal] =
+        [&target, &target.frugal().unwrap()].map(|target| compile(&graph, &**target, &Options::default()).unwrap());
+    for (plan, name) in [(&fast, "Winograd, 2 threads"), (&frugal, "implicit GEMM, 2 threads")] {
+        let step = plan.steps.iter().find(|step| matches!(step.kernel, Kernel::Conv(_))).unwrap();
+        assert_eq!(step.method.name(), name);
+        assert_eq!(step.method.scratch_bytes(), step.scratch.map_or(0, |scratch| plan.buffer(scratch).bytes));
+    }
+    let prepared = open(1).open_lane().unwrap().prepare(&fast.into(), &[]);
+    assert!(prepared.is_err_and(|error| error.message().contains("another device")));
 }
 
 #[test]

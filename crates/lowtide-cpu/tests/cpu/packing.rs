@@ -4,6 +4,8 @@ use lowtide_compile::{Backend, Options, compile};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
 use lowtide_ir::{Array, Builder, Constant, DType, Graph, Layout, Scalar, Storage, TensorType, WindowAxis};
 
+use crate::support::on_each_isa;
+
 /// A scaled convolution whose filter is stored with its axes in `order`, one byte off its alignment.
 fn layer([groups, outputs, inputs, side]: [usize; 4], order: &[usize], dtype: DType) -> Graph {
     let layout = Layout::ordered(&[groups * outputs, inputs, side, side], order);
@@ -24,23 +26,23 @@ fn layer([groups, outputs, inputs, side]: [usize; 4], order: &[usize], dtype: DT
     builder.finish(vec![y])
 }
 
-#[test]
-fn filters_pack_alike_every_way() {
+on_each_isa!(filters_pack_alike_every_way);
+fn filters_pack_alike_every_way(isa: Isa) {
     // Groups, outputs, inputs and taps: whole and partial panels, unpadded ones, several parts, and tiny groups.
     let shapes =
         [[1, 64, 8, 3], [1, 70, 5, 3], [1, 3, 2000, 1], [1, 250, 500, 3], [3, 20, 4, 3], [37, 1, 1, 5], [9, 2, 2, 3]];
-    for (isa, shape) in Isa::available().into_iter().flat_map(|isa| shapes.map(|shape| (isa, shape))) {
+    for shape in shapes {
         let backend = CpuBackend::new(CpuOptions { threads: 3, isa: Some(isa) }).unwrap();
         let (target, mut lane) = (backend.target(None).unwrap(), backend.open_lane().unwrap());
         let by_columns = [DType::F32, DType::F16, DType::BF16].map(|dtype| ([2, 3, 1, 0], dtype));
         let mut pack = |(order, dtype): ([usize; 4], DType)| {
             let plan = compile(&layer(shape, &order, dtype), &*target, &Options::default()).unwrap();
             let ([filter], mut streamed) = (&plan.weights[..], Vec::new()) else { panic!("the factors are apart") };
-            let mut keep = |bytes: &[u8]| {
+            let mut append = |bytes: &[u8]| {
                 streamed.extend_from_slice(bytes);
                 Ok(())
             };
-            filter.write(&*target, &Default::default(), &mut keep).unwrap();
+            filter.write(&*target, &Default::default(), &mut append).unwrap();
             let mut in_place = vec![f32::NAN; filter.bytes / 4];
             assert!(
                 filter.pack_in_place(&mut *lane, &Default::default(), bytemuck::cast_slice_mut(&mut in_place)).unwrap()

@@ -3,10 +3,11 @@
 //! What flushing saves can be timed on some processors only, so these tests look for its zeros instead.
 
 use lowtide_compile::Backend;
+use lowtide_cpu::Isa;
 use lowtide_error::Result;
 use lowtide_ir::{Attention, Builder, NodeId, Real, UnaryOp, WindowAxis};
 
-use crate::support::{backends, floats, run};
+use crate::support::{backends, floats, on_each_isa, run};
 
 const SHAPE: [usize; 4] = [1, 64, 36, 36];
 
@@ -34,33 +35,39 @@ fn conv(b: &mut Builder, x: NodeId, weight: f32, size: usize, groups: usize) -> 
 }
 
 #[track_caller]
-fn assert_all(what: &str, input: f32, build: impl Fn(&mut Builder, NodeId) -> Result<NodeId>, holds: fn(f32) -> bool) {
+fn assert_all(
+    isa: Isa,
+    what: &str,
+    input: f32,
+    build: impl Fn(&mut Builder, NodeId) -> Result<NodeId>,
+    holds: fn(f32) -> bool,
+) {
     let (mut builder, input) = (Builder::new(), floats(&SHAPE, |_| input));
     let x = builder.input(input.ty().clone());
     let y = build(&mut builder, x).unwrap();
     let graph = builder.finish(vec![y]);
-    for backend in backends() {
+    for backend in backends(isa) {
         let wrong = run(&backend, &graph, &input).into_iter().find(|&value| !holds(value));
         assert_eq!(wrong, None, "{what} on {}", backend.name());
     }
 }
 
-#[test]
-fn products_take_subnormal_weights_and_terms_as_zero() {
+on_each_isa!(products_take_subnormal_weights_and_terms_as_zero);
+fn products_take_subnormal_weights_and_terms_as_zero(isa: Isa) {
     for (name, layer) in PRODUCTS {
-        assert_all(name, 1e6, |b, x| layer(b, x, 1e-40), |sum| sum == 0.0);
-        assert_all(name, 1e-10, |b, x| layer(b, x, 1e-32), |sum| sum == 0.0);
-        assert_all(name, 1.0, |b, x| layer(b, x, 1e-20), |sum| sum > 0.0);
+        assert_all(isa, name, 1e6, |b, x| layer(b, x, 1e-40), |sum| sum == 0.0);
+        assert_all(isa, name, 1e-10, |b, x| layer(b, x, 1e-32), |sum| sum == 0.0);
+        assert_all(isa, name, 1.0, |b, x| layer(b, x, 1e-20), |sum| sum > 0.0);
     }
 }
 
-#[test]
-fn functions_after_a_product_keep_subnormal_results() {
+on_each_isa!(functions_after_a_product_keep_subnormal_results);
+fn functions_after_a_product_keep_subnormal_results(isa: Isa) {
     for (name, layer) in PRODUCTS {
         let sigmoid = |b: &mut Builder, x| {
             let y = layer(b, x, 0.0).and_then(|y| b.add(y, -88.0))?;
             b.unary(UnaryOp::Sigmoid, y)
         };
-        assert_all(name, 1.0, sigmoid, |y| y.is_subnormal());
+        assert_all(isa, name, 1.0, sigmoid, |y| y.is_subnormal());
     }
 }

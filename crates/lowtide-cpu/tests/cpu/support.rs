@@ -10,11 +10,37 @@ pub fn floats(shape: &[usize], mut element: impl FnMut(usize) -> f32) -> Array {
     Array::from_fn(TensorType::new(DType::F32, shape).unwrap(), |at| Scalar::Float(element(at).into()))
 }
 
-/// Each instruction set that this processor has, on one thread and on several.
-pub fn backends() -> impl Iterator<Item = CpuBackend> {
-    let options =
-        Isa::available().into_iter().flat_map(|isa| [1, 3].map(|threads| CpuOptions { threads, isa: Some(isa) }));
-    options.map(|options| CpuBackend::new(options).unwrap())
+/// Makes a test for each instruction set out of a function that takes one. Opening a back end fails on a processor that
+/// lacks the instruction set, so a test that is run there panics.
+macro_rules! on_each_isa {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            use lowtide_cpu::Isa;
+
+            #[test]
+            fn portable() {
+                super::$test(Isa::Portable);
+            }
+
+            #[test]
+            #[ignore = "needs AVX2"]
+            fn avx2() {
+                super::$test(Isa::Avx2);
+            }
+
+            #[test]
+            #[ignore = "needs AVX-512"]
+            fn avx512() {
+                super::$test(Isa::Avx512);
+            }
+        }
+    )*};
+}
+pub(crate) use on_each_isa;
+
+/// Back ends for an instruction set, with one thread and with several.
+pub fn backends(isa: Isa) -> impl Iterator<Item = CpuBackend> {
+    [1, 3].into_iter().map(move |threads| CpuBackend::new(CpuOptions { threads, isa: Some(isa) }).unwrap())
 }
 
 /// For a graph with one input and one output, both f32.

@@ -12,16 +12,19 @@ mod transform;
 
 use std::ops::Range;
 
-use self::screen::Method;
-use super::Layer;
-use super::block::Line;
+use self::screen::PatchMethod;
 use super::dense::DenseJob;
+use super::layer::{Layer, Line};
 use super::packing::Panel;
-use crate::copy::Matrix;
+use crate::buffers::Buffers;
+use crate::context::{Context, Outcome, Task};
 use crate::epilogue::Epilogue;
-use crate::job::{Buffers, Context, Job, Machine, Outcome, Split, Task, even_size, part, pieces};
+use crate::job::Job;
+use crate::machine::{Machine, Split};
+use crate::matrix::Matrix;
+use crate::ranges::{even_size, part, pieces};
 use crate::simd::{MAX_LANES, Vector, dispatch, inlined};
-use crate::tile::{Lookahead, TILE_ROWS, multiply_panel, padded};
+use crate::tile::{Prefetch, TILE_ROWS, multiply_panel, padded};
 use crate::window;
 
 const TAPS: usize = 9;
@@ -47,7 +50,7 @@ struct Header {
     /// A number for their block and their group.
     owner: usize,
     /// For each patch of the block.
-    methods: [Method; MAX_ROWS / (GRIDS[0][0] * GRIDS[0][1])],
+    methods: [PatchMethod; MAX_ROWS / (GRIDS[0][0] * GRIDS[0][1])],
 }
 
 const HEADER_FLOATS: usize = size_of::<Header>() / size_of::<f32>();
@@ -62,7 +65,7 @@ pub struct WinogradJob {
     /// The input channels that are multiplied at once.
     depth: usize,
     /// The filter is a single block, so each thread transforms it only once.
-    keeps_weights: bool,
+    reuses_weights: bool,
     /// Of the inputs, the weights and the sums in scratch.
     shapes: [PlaneShape; 3],
     split: Split,
@@ -105,8 +108,8 @@ impl WinogradJob {
     /// `None` where the direct method is the better one.
     pub fn new(layer: Layer, machine: Machine) -> Option<Self> {
         let shape = layer.packing.shape;
-        let suits = layer.window.iter().all(|axis| axis.size == 3 && axis.stride == 1);
-        if !suits || machine.is_frugal || shape.inputs < MIN_INPUTS {
+        let is_eligible = layer.window.iter().all(|axis| axis.size == 3 && axis.stride == 1);
+        if !is_eligible || machine.is_frugal || shape.inputs < MIN_INPUTS {
             return None;
         }
         let vectors = shape.outputs.div_ceil(machine.simd.lanes());
@@ -126,7 +129,7 @@ impl WinogradJob {
             len.div_ceil((grid[axis] - 2) * dilation) * dilation.min(len)
         });
         let count = layer.output.shape[0] * patches[0] * patches[1];
-        let keeps_weights = panels == 1 && inputs <= MAX_DEPTH;
+        let reuses_weights = panels == 1 && inputs <= MAX_DEPTH;
 
         let most = (MAX_INPUT_BYTES / (points * inputs * size_of::<f32>())).clamp(1, MAX_ROWS / points);
         let threads = machine.threads_for(count.saturating_mul(points * inputs * panels));
@@ -143,14 +146,14 @@ impl WinogradJob {
             PlaneShape::new(points, rows, width),
         ];
         let floats = HEADER_FLOATS + shapes.iter().map(|shape| shape.floats()).sum::<usize>();
-        let split = Split::singly(blocks * panels, threads).with_scratch(floats * size_of::<f32>());
+        let split = Split::one_task_per_unit(blocks * panels, threads).with_scratch(floats * size_of::<f32>());
         Self {
             layer,
             grid,
             patches,
             blocks,
             depth,
-            keeps_weights,
+            reuses_weights,
             shapes,
             split,
             direct: DenseJob::new(layer, machine),
@@ -169,7 +172,7 @@ impl WinogradJob {
             shape.inputs.div_ceil(lanes),
             shape.outputs.div_ceil(lanes),
             self.patch_count(),
-            if self.keeps_weights { 2 } else { self.blocks },
+            if self.reuses_weights { 2 } else { self.blocks },
         ]
         .map(|count| count as f64);
         let for_a_point = inputs * output_vectors * (0.55 * patches + 4.5 * blocks)
@@ -220,18 +223,18 @@ impl WinogradJob {
     unsafe fn complete(
         &self,
         buffers: &Buffers,
-        (patches, methods): (Range<usize>, &[Method]),
+        (patches, methods): (Range<usize>, &[PatchMethod]),
         (panel, epilogue): (&Panel, &Epilogue),
         is_finite: bool,
     ) {
         // The inputs were screened, so it is the weights that are infinite or have made a transform overflow. That
         // spoils outputs which are in fact finite.
-        let is_left = |method: &Method| !is_finite || *method == Method::Direct;
+        let needs_direct = |method: &PatchMethod| !is_finite || *method == PatchMethod::Direct;
         let corners = self.corners(patches);
         // SAFETY: the lines are inside the output, and belong to the caller's patches.
         unsafe {
-            if methods.iter().any(is_left) {
-                let left = corners.clone().zip(methods).filter(|(_, method)| is_left(method));
+            if methods.iter().any(needs_direct) {
+                let left = corners.clone().zip(methods).filter(|(_, method)| needs_direct(method));
                 self.direct.run_lines(buffers, *panel, epilogue, self.lines(left.map(|(corner, _)| corner)));
             }
             let runs = self.lines(corners).map(|line| self.layer.line(buffers, line));
@@ -258,7 +261,7 @@ impl WinogradJob {
         let (tap_stride, tap_bytes) = (self.layer.packing.shape.inputs * next.1, extent[1] * next.1 * size_of::<f32>());
         for tap in 0..TAPS {
             let points = part(points, TAPS, tap);
-            let mut lookahead = Lookahead::over(next.0.wrapping_add(tap * tap_stride), tap_bytes, points.len() * terms);
+            let mut prefetch = Prefetch::over(next.0.wrapping_add(tap * tap_stride), tap_bytes, points.len() * terms);
             for point in points {
                 let matrices = [
                     inputs.plane(block * self.grid[0] * self.grid[1] + point),
@@ -266,8 +269,8 @@ impl WinogradJob {
                     sums.plane(point),
                 ];
                 // SAFETY: the caller's promise.
-                unsafe { multiply_panel(self.layer.packing.simd, matrices, extent, block > 0, lookahead) };
-                lookahead = lookahead.after(terms);
+                unsafe { multiply_panel(self.layer.packing.simd, matrices, extent, block > 0, prefetch) };
+                prefetch = prefetch.after(terms);
             }
         }
     }
@@ -287,22 +290,22 @@ unsafe fn choose_grid<V: Vector>(job: &WinogradJob, task: &Task, unit: usize) {
 
 #[inline(always)]
 unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob, task: &Task, unit: usize) {
-    let Layer { packing, packed, recipe, .. } = &job.layer;
+    let Layer { packing, packed, epilogue_spec, .. } = &job.layer;
     let (panels, channels) = (packing.panel_count(), packing.shape.inputs);
     let (block, [panel, next_panel]) = (unit / panels, [unit, unit + 1].map(|unit| packing.panel(unit % panels)));
     let (patches, filter) =
         (part(job.patch_count(), job.blocks, block), task.buffers.address::<f32>(*packed).cast_const());
-    let mut free = task.scratch.wrapping_add(HEADER_FLOATS);
-    let planes @ [inputs, weights, sums] = job.shapes.map(|shape| {
-        let first = Matrix::row_major(free, shape.row_stride);
-        free = free.wrapping_add(shape.floats());
-        Planes { first, stride: shape.stride }
+    let mut scratch = task.scratch;
+    let header = scratch.take::<Header>(1);
+    let planes @ [inputs, weights, sums] = job.shapes.map(|shape| Planes {
+        first: Matrix::row_major(scratch.take(shape.floats()), shape.row_stride),
+        stride: shape.stride,
     });
     // SAFETY: the scratch has the header and the planes that `with_grid` sized for a block, whose methods are written
     // before they are read. No other unit has these patches of this panel.
     unsafe {
-        let (header, wanted) = (task.scratch.cast::<Header>(), block * packing.shape.groups + panel.group);
-        let methods = (&raw mut (*header).methods).cast::<Method>();
+        let wanted = block * packing.shape.groups + panel.group;
+        let methods = (&raw mut (*header).methods).cast::<PatchMethod>();
         if (&raw mut (*header).owner).replace(wanted) != wanted || task.is_first {
             V::enable(inlined!(|| stages::inputs::<V, H, W>(
                 job,
@@ -314,10 +317,11 @@ unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob,
             )));
         }
         let methods = std::slice::from_raw_parts(methods, patches.len());
-        let rows = methods.iter().filter(|&&method| method != Method::Direct).count().max(MIN_ROWS).min(patches.len());
+        let rows =
+            methods.iter().filter(|&&method| method != PatchMethod::Direct).count().max(MIN_ROWS).min(patches.len());
         for (index, terms) in pieces(channels, job.depth).enumerate() {
             let first = filter.add(panel.offset + terms.start * panel.stride);
-            if task.is_first || !job.keeps_weights {
+            if task.is_first || !job.reuses_weights {
                 V::enable(inlined!(|| stages::weights::<V, H, W>(job, &panel, first, terms.len(), weights)));
             }
             let next = if terms.end < channels {
@@ -327,7 +331,7 @@ unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob,
             };
             job.multiply(planes, [rows, terms.len(), panel.width], index, next);
         }
-        let epilogue = recipe.resolve(task.buffers);
+        let epilogue = epilogue_spec.resolve(task.buffers);
         let (patches, target) = ((patches, methods), (&panel, &epilogue));
         let is_finite =
             V::enable(inlined!(|| stages::outputs::<V, H, W>(job, task.buffers, patches.clone(), target, sums)));

@@ -15,13 +15,13 @@ const MAX_ENERGY_RATIO: f32 = MAX_CONTRAST * MAX_CONTRAST;
 /// A smaller energy may have lost terms to underflow.
 const TINY_ENERGY: f32 = 1e-20;
 /// Brings the square of any normal number into range, and leaves a tiny energy finite.
-const MAGNIFIER: f32 = (1u128 << 66) as f32;
+const TINY_SCALE: f32 = (1u128 << 66) as f32;
 
 /// The most outputs along a side of a patch.
 pub const SIDE: usize = MAX_POINTS - 2;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Method {
+pub enum PatchMethod {
     /// Bit `SIDE * row + column` is set for each output whose window holds only zeros.
     Transformed {
         empty_windows: u16,
@@ -70,7 +70,7 @@ impl<V: Vector> Energies<V> {
     /// # Safety
     /// The pixels of `patch` that are inside the input can be read, and are those that were added.
     #[inline(always)]
-    pub unsafe fn choose<const H: usize, const W: usize>(&self, patch: &Patch) -> Method {
+    pub unsafe fn choose<const H: usize, const W: usize>(&self, patch: &Patch) -> PatchMethod {
         let (mut total, mut least) = (self.sides, f32::INFINITY);
         for (down, pair) in self.blocks.iter().enumerate().take(H / 2 + 1) {
             for (across, &block) in pair.iter().enumerate().take(W / 2 - 1) {
@@ -83,20 +83,20 @@ impl<V: Vector> Energies<V> {
         }
         let total = total.fold(V::add);
         if total >= TINY_ENERGY && total < MAX_ENERGY_RATIO * least {
-            Method::Transformed { empty_windows: 0 }
+            PatchMethod::Transformed { empty_windows: 0 }
         } else if total.is_finite() {
-            let scale = if total < TINY_ENERGY { MAGNIFIER } else { 1.0 };
+            let scale = if total < TINY_ENERGY { TINY_SCALE } else { 1.0 };
             // SAFETY: the caller vouches for the patch's pixels.
-            V::enable(inlined!(|| unsafe { examine::<V, H, W>(patch, scale) }))
+            V::enable(inlined!(|| unsafe { measure_windows::<V, H, W>(patch, scale) }))
         } else {
-            Method::Direct
+            PatchMethod::Direct
         }
     }
 }
 
 /// Measures every window, for the few patches that their blocks leave in doubt.
 #[inline(always)]
-unsafe fn examine<V: Vector, const H: usize, const W: usize>(patch: &Patch, scale: f32) -> Method {
+unsafe fn measure_windows<V: Vector, const H: usize, const W: usize>(patch: &Patch, scale: f32) -> PatchMethod {
     let (mut triples, mut total) = ([[V::zero(); SIDE]; H], V::zero());
     for (row, triples) in triples.iter_mut().enumerate().filter(|(row, _)| patch.inside[0] >> row & 1 == 1) {
         let (first, mut pixels) = (patch.corner.wrapping_offset(row as isize * patch.strides[0]), [V::zero(); W]);
@@ -119,7 +119,7 @@ unsafe fn examine<V: Vector, const H: usize, const W: usize>(patch: &Patch, scal
     }
     let (total, mut empty_windows) = (total.fold(V::add), 0);
     if total == 0.0 {
-        return Method::Transformed { empty_windows: u16::MAX };
+        return PatchMethod::Transformed { empty_windows: u16::MAX };
     }
     for (row, three) in triples.windows(3).enumerate().take(patch.outputs[0]) {
         for (column, &top) in three[0].iter().enumerate().take(patch.outputs[1]) {
@@ -127,9 +127,9 @@ unsafe fn examine<V: Vector, const H: usize, const W: usize>(patch: &Patch, scal
             if energy == 0.0 {
                 empty_windows |= 1 << (SIDE * row + column);
             } else if total > MAX_ENERGY_RATIO * energy {
-                return Method::Direct;
+                return PatchMethod::Direct;
             }
         }
     }
-    Method::Transformed { empty_windows }
+    PatchMethod::Transformed { empty_windows }
 }

@@ -5,13 +5,14 @@
 
 use std::ops::Range;
 
-use super::screen::{Energies, Method, Patch, SIDE};
+use super::screen::{Energies, Patch, PatchMethod, SIDE};
 use super::transform::{self, MAX_POINTS};
 use super::{Planes, WinogradJob};
-use crate::conv::Layer;
+use crate::buffers::Buffers;
+use crate::conv::layer::Layer;
 use crate::conv::packing::Panel;
 use crate::epilogue::{Epilogue, Pixels};
-use crate::job::{Buffers, pieces};
+use crate::ranges::pieces;
 use crate::simd::{Vector, unroll};
 use crate::window::first_tap;
 
@@ -24,7 +25,7 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
     patches: Range<usize>,
     group: usize,
     planes: Planes,
-    methods: *mut Method,
+    methods: *mut PatchMethod,
 ) {
     let Layer { input, window, packing, .. } = &job.layer;
     let strides = [0, 1].map(|axis| window[axis].dilation as isize * input.strides[axis + 1]);
@@ -83,7 +84,7 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
             let method = energies.choose::<H, W>(&patch);
             methods.add(index).write(method);
             // The next patch takes the row of one that is left to the direct method.
-            row += usize::from(method != Method::Direct);
+            row += usize::from(method != PatchMethod::Direct);
         }
     }
 }
@@ -126,13 +127,13 @@ pub unsafe fn weights<V: Vector, const H: usize, const W: usize>(
 pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
     job: &WinogradJob,
     buffers: &Buffers,
-    (patches, methods): (Range<usize>, &[Method]),
+    (patches, methods): (Range<usize>, &[PatchMethod]),
     (panel, epilogue): (&Panel, &Epilogue),
     planes: Planes,
 ) -> bool {
     let Layer { output, residual, window: [down, across], .. } = &job.layer;
     // Zero, until it meets an infinity or a NaN.
-    let mut witness = V::zero();
+    let mut finite_probe = V::zero();
     let mut halfway = [[V::zero(); MAX_POINTS]; SIDE];
     let line_of = |first: Pixels, index: usize| Pixels {
         output: first.output.wrapping_offset((index * down.dilation) as isize * output.strides[1]),
@@ -145,7 +146,7 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
         if let Some(next) = following.next().map(|corner| job.layer.pixels(buffers, corner, 0)) {
             (0..H - 2).for_each(|index| epilogue.prefetch::<SIDE>(line_of(next, index), panel.channel, panel.width));
         }
-        let &Method::Transformed { empty_windows } = method else { continue };
+        let &PatchMethod::Transformed { empty_windows } = method else { continue };
         let [height, width] = job.extent([H, W], [y, x]);
         let first = job.layer.pixels(buffers, [image, y, x], width.min(W - 2));
         let line = |index: usize| line_of(first, index);
@@ -165,7 +166,7 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
                 });
                 for (index, half) in halfway.iter().enumerate().take(height) {
                     let [a, b, c, d] = transform::outputs::<V, W>(*half);
-                    witness = (a + b + (c + d)).mul_add(V::zero(), witness);
+                    finite_probe = (a + b + (c + d)).mul_add(V::zero(), finite_probe);
                     let mut sums = [[a], [b], [c], [d]];
                     if empty_windows != 0 {
                         unroll!(pixel < SIDE => {
@@ -180,5 +181,5 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
         }
         row += 1;
     }
-    witness.fold(V::add) == 0.0
+    finite_probe.fold(V::add) == 0.0
 }
