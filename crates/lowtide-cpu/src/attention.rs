@@ -1,7 +1,20 @@
-//! Attention that holds the scores of a few queries against one block of keys, and no more.
+//! Scaled dot-product attention with an online softmax, as in FlashAttention (Dao and others, 2022), so the whole
+//! matrix of scores is never stored.
 //!
-//! Each query keeps its largest score and its sum of weights so far. The output holds the weighted sum of values, which
-//! is rescaled whenever the largest score grows, and divided at the end.
+//! Queries are `[B, H, Q, D]`, keys `[B, H, K, D]`, values `[B, H, K, E]` and the output `[B, H, Q, E]`, all with
+//! contiguous rows. Each query keeps its largest score and its sum of weights so far. The output accumulates the
+//! weighted sum of the values, and is rescaled whenever the largest score grows.
+//!
+//! ```text
+//! for each head and block of queries:                      (one unit)
+//!     for each block of keys:
+//!         pack the transposed keys and the values into panels
+//!         for each group of 24 queries:
+//!             scores = queries x keys
+//!             turn the scores into weights, and rescale the output so far
+//!             output += weights x values
+//!             after the last block of keys, divide by the sum of weights
+//! ```
 
 use std::ops::Range;
 
@@ -21,12 +34,13 @@ use crate::simd::loops::map;
 use crate::simd::{Arithmetic, Simd, Vector, dispatch, math, unroll};
 use crate::tile::{Prefetch, TILE_ROWS, multiply_panel, padded};
 
+/// The most keys in a block.
 const MAX_KEYS: usize = 256;
-/// Their scores stay in the first-level cache.
+/// The number of queries in a group. Their scores against one block of keys fit in the first-level cache.
 const QUERIES_AT_ONCE: usize = 4 * TILE_ROWS;
-/// Enough queries to pay for packing the keys and values.
+/// The most queries in a unit. It is enough to amortise the packing of the keys and values.
 const MAX_QUERIES: usize = 256;
-/// Weights below `exp` of this are about to be subnormal, and so count as zero in a product.
+/// The exponential of anything less is nearly subnormal, and would be flushed to zero in the product anyway.
 const NEGLIGIBLE: f32 = -87.3;
 
 pub struct AttentionJob {
@@ -37,19 +51,20 @@ pub struct AttentionJob {
     bias: Option<View<4>>,
     output: View<4>,
     options: Attention,
-    /// A unit is one block of queries, of one head.
+    /// The number of blocks of queries in a head. A unit is one such block.
     blocks: usize,
     keys_at_once: usize,
-    /// Where the packed values, the scores, a row of the bias and the queries' totals start in the scratch, after the
-    /// packed keys.
+    /// The sizes of the packed keys, the packed values, the scores and one row of the bias. The queries' [`Totals`]
+    /// follow them in the scratch.
     scratch_floats: [usize; 4],
     split: Split,
 }
 
-/// A query's softmax so far.
+/// The running state of one query's softmax.
 #[derive(Clone, Copy)]
 struct Totals {
     largest: f32,
+    /// The sum of `exp(score - largest)` over the keys so far.
     weight: f32,
 }
 
@@ -69,6 +84,10 @@ impl AttentionJob {
         Self { simd, query, key, value, bias, output, options, blocks, keys_at_once, scratch_floats, split }
     }
 
+    /// Computes the output for one block of queries.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job, and `unit` must be one of its units.
     unsafe fn run_unit(&self, task: &Task, unit: usize) {
         let ([_, heads, query_count, depth], [_, _, key_count, width]) = (self.query.shape, self.value.shape);
         let (simd, head) = (self.simd, [unit / self.blocks / heads, unit / self.blocks % heads]);
@@ -88,8 +107,9 @@ impl AttentionJob {
             Matrix::row_major(start, simd.panel().min(padded(width) - first))
         };
         let visible = |queries_end: usize| if self.options.causal { key_count.min(queries_end) } else { key_count };
-        // SAFETY: the caller's promise; the scratch has the parts that `new` laid out, and no other unit has these
-        // queries.
+        // SAFETY: `queries`, `keys` and `columns` are within the checked operands, and these output rows belong to this
+        // task alone. The panels, the scores and the totals were taken from private scratch, sized in `new` for
+        // `keys_at_once` keys. The first block of keys writes each total before a later one reads it.
         unsafe {
             for keys in pieces(visible(queries.end), self.keys_at_once) {
                 for columns in pieces(keys.len(), simd.panel()) {
@@ -143,13 +163,16 @@ impl Job for AttentionJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split, and `unit` is one of its units.
         context
             .run_products(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
     }
 }
 
-/// The products of some queries with a block of keys.
+/// The scores of a group of queries (`rows`) against a block of keys.
+///
+/// `run_unit` builds it so that `scores` has a row of scratch for each query, padded to whole vectors, and `bias_row`
+/// has one more. `bias` is the checked operand for the whole head.
 struct Scores<'a> {
     job: &'a AttentionJob,
     rows: Range<usize>,
@@ -159,21 +182,26 @@ struct Scores<'a> {
     bias_row: *mut f32,
 }
 
-/// Turns scores into weights, and brings the rows' totals and outputs to the same scale.
+/// Replaces the scores with softmax weights, and rescales the queries' totals and outputs to the new maximum.
+///
+/// # Safety
+/// `tile` must be as [`Scores`] describes. `totals` must have an entry for each of its queries, initialised unless this
+/// is the first block of keys. `output` must be the head's, and no other thread may use those rows of it.
 #[inline(always)]
 unsafe fn scores_to_weights<V: Vector>(tile: &Scores, totals: *mut Totals, output: Matrix<f32>) {
     let Scores { job, rows, keys, .. } = tile;
     let (whole, width) = (keys.len().next_multiple_of(V::LANES), job.output.shape[3]);
     let mut maxima = [0.0; QUERIES_AT_ONCE];
-    // SAFETY: the caller's promise.
+    // SAFETY: every index is below `rows.len()`, for which the caller guarantees the scores, totals and output rows.
+    // The scores are padded to `whole`, and a total is read only after the first block of keys.
     unsafe {
         for (index, maximum) in maxima[..rows.len()].iter_mut().enumerate() {
-            // A finite start keeps a row that is masked so far from making NaN.
+            // Starting from a finite value avoids `-inf - -inf`, which is NaN, while all of a row's keys are masked.
             let before = if keys.start == 0 { f32::MIN } else { (*totals.add(index)).largest };
             *maximum = scale_and_mask::<V>(tile, index).max(before);
         }
         for first in (0..rows.len()).step_by(4) {
-            // After the end, the last row is repeated.
+            // Where fewer than four rows remain, the last one is repeated.
             let indices = four::each!(i => (first + i).min(rows.len() - 1));
             let (starts, shift) = (indices.map(|index| tile.scores.at(index, 0)), four::each!(i => maxima[indices[i]]));
             let mut sums = Four::<V>::zero();
@@ -197,14 +225,19 @@ unsafe fn scores_to_weights<V: Vector>(tile: &Scores, totals: *mut Totals, outpu
     }
 }
 
-/// Scales, biases and masks one row of scores, up to a whole number of vectors. Gives the largest, but may miss a NaN.
+/// Applies the scale, the bias and the causal mask to one row of scores, and masks its padding. Returns the largest
+/// score, which may ignore a NaN.
+///
+/// # Safety
+/// `tile` must be as [`Scores`] describes, and `index` must be less than its number of queries.
 #[inline(always)]
 unsafe fn scale_and_mask<V: Vector>(tile: &Scores, index: usize) -> f32 {
     let Scores { job, rows, keys, .. } = tile;
     let (row, query, len) = (tile.scores.at(index, 0), rows.start + index, keys.len());
     let (scale, hidden) = (V::splat(job.options.scale.0), V::splat(f32::NEG_INFINITY));
     let seen = if job.options.causal { len.min((query + 1).saturating_sub(keys.start)) } else { len };
-    // SAFETY: the caller's promise; the scores' rows are whole vectors.
+    // SAFETY: the row of scores and `bias_row` are padded to whole vectors, as `Scores` describes. The bias is read
+    // only at this query and these keys.
     unsafe {
         let bias = tile.bias.map(|bias| bias.from(query, keys.start)).map(|bias| match bias.column_stride {
             1 => bias.start,
@@ -229,6 +262,11 @@ unsafe fn scale_and_mask<V: Vector>(tile: &Scores, index: usize) -> f32 {
     }
 }
 
+/// Finishes some rows of the output by dividing each by its sum of weights.
+///
+/// # Safety
+/// `totals` must have an initialised entry for each of `rows`. Those must be rows of `output` that no other thread
+/// uses.
 #[inline(always)]
 unsafe fn divide_by_total<V: Vector>(
     job: &AttentionJob,
@@ -238,7 +276,8 @@ unsafe fn divide_by_total<V: Vector>(
 ) {
     for (index, query) in rows.enumerate() {
         let (row, width) = (output.at(query, 0), job.output.shape[3]);
-        // SAFETY: the caller's promise.
+        // SAFETY: `query` is one of `rows`, for which the caller guarantees a total and an output row of `width`
+        // floats.
         unsafe {
             let weight = (*totals.add(index)).weight;
             if weight == 0.0 && job.options.zero_masked_rows {

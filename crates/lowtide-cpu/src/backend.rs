@@ -1,4 +1,4 @@
-//! The processor, as a device and as a target for planning.
+//! The crate's entry point: the processor as a [`Backend`] that opens lanes, and as a [`Target`] for planning.
 
 use std::sync::Arc;
 
@@ -16,33 +16,38 @@ use crate::memory::HostMemory;
 use crate::method;
 use crate::simd::Simd;
 
-/// Far beyond any machine, and low enough that a typing slip cannot exhaust one.
+/// The most threads that a lane may have. It is more than any processor needs, and low enough that a mistyped number
+/// cannot exhaust the system.
 pub const MAX_THREADS: usize = 1024;
-/// What a worker touches of its stack: its control block, thread-local variables and the deepest kernel's frames.
+/// The part of a worker's stack that becomes resident: its control block, its thread-local variables and the frames of
+/// the deepest kernel.
 const WORKER_BYTES: usize = 48 << 10;
 
+/// The settings of a [`CpuBackend`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CpuOptions {
-    /// For each lane, the calling thread included.
+    /// The number of threads in each lane, including the calling thread.
     pub threads: usize,
-    /// `None` takes what `LOWTIDE_ISA` names (`portable`, `avx2` or `avx512`), or else the best that there is.
+    /// The instruction set. `None` selects the one that `LOWTIDE_ISA` names (`portable`, `avx2` or `avx512`), or the
+    /// fastest available if that variable is not set.
     pub isa: Option<Isa>,
 }
 
-/// The host's processor. It holds no memory and no threads: its lanes do.
+/// The host's processor as a device. Memory and threads belong to the lanes that it opens.
 #[derive(Clone, Copy, Debug)]
 pub struct CpuBackend {
     machine: Machine,
 }
 
 impl CpuBackend {
-    /// Refuses an instruction set that the processor lacks.
+    /// Fails if the thread count is out of range, or if the processor lacks the instruction set.
     pub fn new(options: CpuOptions) -> Result<Self> {
         let CpuOptions { threads, isa } = options;
         ensure!((1..=MAX_THREADS).contains(&threads), Input, "threads is {threads}. Choose from 1 to {MAX_THREADS}");
         Ok(Self { machine: Machine { simd: Simd::new(isa)?, threads, is_frugal: false } })
     }
 
+    /// The instruction set that the kernels will use.
     pub fn isa(&self) -> Isa {
         self.machine.simd.isa()
     }

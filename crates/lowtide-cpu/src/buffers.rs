@@ -1,10 +1,13 @@
-//! x
+//! Turns the operands of a plan into addresses.
+//!
+//! A job stores a [`View`] of each operand, which names its buffer without pointing to it. The address is looked up in
+//! each call, because lanes have different arenas and the caller's tensors move. Nothing here dereferences a pointer.
 
 use lowtide_compile::{BufferId, Call, Operand, Place, Plan};
 
 use crate::matrix::Matrix;
 
-/// An operand of a fixed rank.
+/// An operand whose rank is known at compile time. Strides count elements.
 #[derive(Clone, Copy, Debug)]
 pub struct View<const RANK: usize> {
     buffer: BufferId,
@@ -14,6 +17,7 @@ pub struct View<const RANK: usize> {
 }
 
 impl<const RANK: usize> View<RANK> {
+    /// Takes the first `RANK` axes of the operand.
     pub fn new(operand: &Operand) -> Self {
         let layout = &operand.layout;
         Self {
@@ -24,13 +28,14 @@ impl<const RANK: usize> View<RANK> {
         }
     }
 
-    /// The address of an element of type `T`, given by its leading indices.
+    /// The address of the element of type `T` with these leading indices, and zero for the other indices.
     #[inline(always)]
     pub fn at<T, const N: usize>(&self, buffers: &Buffers, index: [usize; N]) -> *mut T {
         let first = buffers.address::<T>(self.buffer).wrapping_byte_offset(self.offset_bytes);
         first.wrapping_offset((0..N).map(|axis| index[axis] as isize * self.strides[axis]).sum())
     }
 
+    /// The address of the first element.
     #[inline(always)]
     pub fn start<T>(&self, buffers: &Buffers) -> *mut T {
         self.at(buffers, [])
@@ -38,14 +43,14 @@ impl<const RANK: usize> View<RANK> {
 }
 
 impl View<4> {
-    /// The last two axes, at these first two indices.
+    /// The matrix formed by the last two axes, at the given indices of the first two.
     pub fn matrix(&self, buffers: &Buffers, index: [usize; 2]) -> Matrix<f32> {
         let column_stride = if self.shape[3] == 1 { 1 } else { self.strides[3] };
         Matrix::new(self.at(buffers, index), self.strides[2], column_stride)
     }
 }
 
-/// Where one call's buffers are.
+/// The addresses of one call's arena, weights, inputs and outputs.
 #[derive(Clone, Copy)]
 pub struct Buffers<'a> {
     pub plan: &'a Plan,
@@ -55,6 +60,7 @@ pub struct Buffers<'a> {
 }
 
 impl Buffers<'_> {
+    /// The address of a buffer's first byte.
     #[inline]
     pub fn address<T>(&self, buffer: BufferId) -> *mut T {
         std::ptr::with_exposed_provenance_mut(match self.plan.buffers[buffer.0].place {

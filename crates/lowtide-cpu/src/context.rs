@@ -1,4 +1,7 @@
-//! x
+//! Runs a job's tasks on the lane's threads.
+//!
+//! A job passes its [`Split`] and a closure to [`Context::run`]. The closure is called once for each [`Task`], on
+//! whichever thread claims it.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
@@ -12,14 +15,17 @@ use crate::machine::Split;
 use crate::ranges::part;
 use crate::threads::ThreadPool;
 
+/// The reason why a job stopped early.
 pub enum Failure {
     Fault(Fault),
     Panic,
     Interrupted,
 }
 
+/// The result of running a job.
 pub type Outcome = Result<(), Failure>;
 
+/// One thread's share of a step's scratch buffer, which a task carves into typed parts.
 #[derive(Clone, Copy)]
 pub struct Scratch {
     start: *mut u8,
@@ -27,6 +33,8 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// Splits off room for `count` values from the front. The same sequence of calls gives the same addresses in every
+    /// task of a thread. It panics if the share is too small or the part would be misaligned.
     #[inline]
     pub fn take<T>(&mut self, count: usize) -> *mut T {
         let (start, bytes) = (self.start.cast::<T>(), count * size_of::<T>());
@@ -36,16 +44,18 @@ impl Scratch {
     }
 }
 
-/// Some consecutive units of a job's work.
+/// A range of a job's units, with the memory that one thread needs to compute them.
 pub struct Task<'a> {
     pub units: Range<usize>,
     pub buffers: &'a Buffers<'a>,
-    /// This thread's part of the scratch.
+    /// This thread's share of the scratch.
     pub scratch: Scratch,
-    /// Otherwise the scratch holds what this thread's last task of this job left there.
+    /// Whether this is the thread's first task in this run of the job. If it is not, the scratch still holds what the
+    /// thread's previous task left there.
     pub is_first: bool,
 }
 
+/// What a lane lends to a job for one run.
 pub struct Context<'a> {
     pub buffers: Buffers<'a>,
     pub scratch: Option<BufferId>,
@@ -53,8 +63,9 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// As [`Context::run`], with subnormal numbers flushed to zero. Trained models have subnormal weights, and a sum of
-    /// products meets each of them many times. Other kernels must keep them, as the frameworks do.
+    /// Like [`Context::run`], but flushes subnormal numbers to zero. Trained models have subnormal weights, which are
+    /// very slow to multiply, and a matrix product uses each of them many times. Other kernels must keep subnormal
+    /// numbers, as the frameworks do.
     pub fn run_products(&mut self, split: Split, work: &(dyn Fn(Task) + Sync)) -> Outcome {
         self.run(split, &|task| {
             let _mode = FloatMode::Flushing.enter();
@@ -62,7 +73,8 @@ impl Context<'_> {
         })
     }
 
-    /// Returns when every unit is done, or after an interrupt when none is running.
+    /// Calls `work` once for each task of `split`. After an interrupt it skips the remaining tasks. It returns only
+    /// when no task is running.
     pub fn run(&mut self, split: Split, work: &(dyn Fn(Task) + Sync)) -> Outcome {
         let (buffers, scratch) = (&self.buffers, self.scratch);
         let is_interrupted = AtomicBool::new(false);

@@ -1,11 +1,13 @@
-//! Elements of every type, and their conversion to and from the three types that arithmetic is done in.
+//! Converts elements between the types that they are stored in and the three types that arithmetic is done in.
+//!
+//! Widening every type to f32, f64 or i64 means that each operator needs three loops instead of twelve.
 
 use lowtide_ir::{DType, Scalar, bf16, f16};
 
-/// A type that holds an element type's values exactly.
+/// The type that arithmetic is done in. It holds every value of the stored type exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
-    /// Also for bool, as 0.0 and 1.0.
+    /// This class also holds f16, bf16 and bool. Truth values are 0.0 and 1.0.
     F32,
     F64,
     I64,
@@ -25,18 +27,19 @@ impl Class {
     }
 }
 
-/// How an element type is stored.
+/// The Rust type that stores the elements of a [`DType`].
 pub trait Stored: Copy {
-    /// Its [`Class`].
+    /// The Rust type of its [`Class`].
     type Wide: Stored;
 
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
     fn to_scalar(self) -> Scalar;
-    /// As [`Scalar::cast`].
+    /// Converts by the same rules as [`Scalar::cast`].
     fn from_scalar(value: Scalar) -> Self;
 }
 
+/// A stored truth value. Unlike `bool` it may hold any byte, since callers' tensors are not validated.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Bool(u8);
@@ -84,7 +87,7 @@ stored! {
     f64: f64, Float, |x| x, |x| x, Scalar::to_f64;
 }
 
-/// Evaluates the expression with `T` as the type that stores `dtype`.
+/// `with_stored!(dtype, T => expression)` evaluates the expression with `T` as the [`Stored`] type of `dtype`.
 macro_rules! with_stored {
     ($dtype:expr, $name:ident => $body:expr) => {
         $crate::element::with_stored!(@ $dtype, $name, $body,
@@ -102,7 +105,8 @@ macro_rules! with_stored {
 }
 pub(crate) use with_stored;
 
-/// An array whose element type is known only at run time: for work that is too rare to compile for each type.
+/// An array whose element type is known only at run time. It serves operations that are too rare to be worth compiling
+/// for each type.
 #[derive(Clone, Copy)]
 pub struct Elements {
     pub dtype: DType,
@@ -110,19 +114,24 @@ pub struct Elements {
 }
 
 impl Elements {
+    /// Reads one element.
+    ///
     /// # Safety
-    /// The element exists.
+    /// `start` must point to a readable array of `dtype` with more than `index` elements.
     #[inline]
     pub unsafe fn get(self, index: usize) -> Scalar {
-        // SAFETY: the caller's promise.
+        // SAFETY: `T` stores `dtype`, and the caller guarantees that `index` is within the array.
         with_stored!(self.dtype, T => unsafe { *self.start.cast::<T>().add(index) }.to_scalar())
     }
 
+    /// Converts a value to the element type, and writes it.
+    ///
     /// # Safety
-    /// The element exists, and no other thread uses it.
+    /// `start` must point to a writable array of `dtype` with more than `index` elements, and no other thread may use
+    /// that element.
     #[inline]
     pub unsafe fn set(self, index: usize, value: Scalar) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `T` stores `dtype`, and the caller guarantees that `index` is within the array and is not shared.
         with_stored!(self.dtype, T => unsafe { *self.start.cast::<T>().add(index) = T::from_scalar(value) })
     }
 }

@@ -1,8 +1,7 @@
-//! Elementwise operators on runs of f32. Truth values are 0.0 and 1.0.
+//! Vector loops that apply one operator to runs of f32. Truth values are represented as 0.0 and 1.0.
 //!
-//! # Safety
-//! Every function reads `len` elements at each source, and writes as many at each target. A target may be one of the
-//! sources, but must not overlap one otherwise.
+//! Operands are contiguous along a row, and the loops go through each row a vector at a time. Long formulas take four
+//! vectors at a time (see [`Four`]).
 
 use lowtide_ir::{BinaryOp, UnaryOp};
 
@@ -12,27 +11,39 @@ use crate::simd::four::{self, Four};
 use crate::simd::loops::{fold, map};
 use crate::simd::{Rounding, Simd, Vector, dispatch, inlined, math, unroll};
 
-/// On each of some rows, whose column stride is 1.
+/// Applies `op` to each element of a matrix.
+///
+/// # Safety
+/// Both matrices must have contiguous rows. `source` must be readable and `target` writable over `extent`. They may be
+/// the same matrix, but must not overlap in any other way.
 pub unsafe fn unary(simd: Simd, op: UnaryOp, source: Matrix<f32>, target: Matrix<f32>, extent: [usize; 2]) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the matrices and the extent are passed on unchanged, to a function with the same requirements.
     unsafe { dispatch!(simd, vector_unary(op, source, target, extent)) }
 }
 
+/// Applies `op` to `len` pairs of elements.
+///
+/// # Safety
+/// `a` and `b` must be readable, and `target` writable, for `len` floats. The target may equal a source, but must not
+/// overlap one in any other way.
 pub unsafe fn binary(simd: Simd, op: BinaryOp, [a, b]: [*const f32; 2], target: *mut f32, len: usize) {
     let function: fn(f32, f32) -> f32 = match op {
         BinaryOp::Rem => |a, b| a % b,
         BinaryOp::Pow => f32::powf,
         BinaryOp::Atan2 => f32::atan2,
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointers and `len` are passed on unchanged, to a function with the same requirements.
         _ => return unsafe { dispatch!(simd, vector_binary(op, [a, b], target, len)) },
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `index < len`, and the caller guarantees `len` floats at all three pointers.
     (0..len).for_each(|index| unsafe { *target.add(index) = function(*a.add(index), *b.add(index)) });
 }
 
-/// The sources are the condition, the value if it is true, and the value if it is not.
+/// Chooses between two values. The sources are the condition, the value if it is true, and the value if it is false.
+///
+/// # Safety
+/// The requirements of [`binary`] apply to all three sources and the target.
 pub unsafe fn select(simd: Simd, sources: [*const f32; 3], target: *mut f32, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointers and `len` are passed on unchanged, to a function with the same requirements.
     unsafe { dispatch!(simd, vector_select(sources, target, len)) }
 }
 
@@ -41,19 +52,23 @@ fn mask_to_float<V: Vector>(mask: V::Mask) -> V {
     V::select(mask, V::splat(1.0), V::zero())
 }
 
+/// The body of [`unary`] for one instruction set.
+///
+/// # Safety
+/// The requirements of [`unary`] apply.
 #[inline(always)]
 unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matrix<f32>, [rows, len]: [usize; 2]) {
     macro_rules! each {
         ($x:ident => $value:expr) => {
             for row in 0..rows {
-                // SAFETY: the caller's promise.
+                // SAFETY: `row < rows`, and the caller guarantees `len` floats in each row of both matrices.
                 unsafe { map!(V, [$x] = [source.at(row, 0)], target.at(row, 0), len => $value) }
             }
         };
     }
     macro_rules! in_fours {
         ($function:path) => {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees both matrices over `[rows, len]`, with contiguous rows.
             V::enable(inlined!(|| unsafe {
                 map_in_fours::<V>(source, target, [rows, len], inlined!(|x| $function(x)))
             }))
@@ -86,7 +101,7 @@ unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matr
         UnaryOp::Expm1 => in_fours!(math::expm1),
         UnaryOp::Log => in_fours!(math::log),
         UnaryOp::Log1p => in_fours!(math::log1p),
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees both matrices over `[rows, len]`, and that they are equal or disjoint.
         UnaryOp::Sin | UnaryOp::Cos if unsafe { has_huge_angle::<V>(source, [rows, len]) } => unsafe {
             convert(source, target, [rows, len], if op == UnaryOp::Sin { f32::sin } else { f32::cos });
         },
@@ -95,12 +110,15 @@ unsafe fn vector_unary<V: Vector>(op: UnaryOp, source: Matrix<f32>, target: Matr
     }
 }
 
-/// Such angles are left to the C library.
+/// Whether any angle is NaN or too large for the vector code. Such blocks are left to the C library.
+///
+/// # Safety
+/// `angles` must have `rows` rows of `len` contiguous, readable floats.
 #[inline(always)]
 unsafe fn has_huge_angle<V: Vector>(angles: Matrix<f32>, [rows, len]: [usize; 2]) -> bool {
     let mut is_huge = false;
     for row in 0..rows {
-        // SAFETY: the caller's promise.
+        // SAFETY: `row < rows`, and `fold` keeps `at + lanes` within the row's `len` floats.
         let largest = unsafe {
             fold(len, 0.0, inlined!(|at, lanes| V::load_some(angles.at(row, at), lanes).abs()), math::larger)
         };
@@ -109,7 +127,11 @@ unsafe fn has_huge_angle<V: Vector>(angles: Matrix<f32>, [rows, len]: [usize; 2]
     is_huge
 }
 
-/// For long formulas. It takes four rows at a time, or else four neighbours in a row.
+/// Applies a long formula to four vectors at a time. They are neighbours in a row if the rows are long enough, and
+/// otherwise come from four different rows.
+///
+/// # Safety
+/// The requirements of [`unary`] apply.
 #[inline(always)]
 unsafe fn map_in_fours<V: Vector>(
     source: Matrix<f32>,
@@ -120,12 +142,13 @@ unsafe fn map_in_fours<V: Vector>(
     let is_narrow = len < 4 * V::LANES;
     let (down, across) = if is_narrow { (1, 0) } else { (0, V::LANES) };
     for row in (0..rows).step_by(1 + 3 * down) {
-        // After the end, the last row is repeated.
+        // Where fewer than four rows remain, the last one is repeated.
         let members = four::each!(i => (row + i * down).min(rows - 1));
         let from = four::each!(i => source.at(members[i], i * across));
         let to = four::each!(i => target.at(members[i], i * across));
         let (step, mut at) = (V::LANES + 3 * across, 0);
-        // SAFETY: the caller's promise. All four are loaded before any is stored.
+        // SAFETY: `members` are below `rows`, and both branches stop at `len`. All four vectors are loaded before any
+        // is stored, so a repeated row is right even when the target is the source.
         unsafe {
             while at + step <= len {
                 let results = function(Four(four::each!(i => V::load(from[i].add(at)))));
@@ -141,11 +164,15 @@ unsafe fn map_in_fours<V: Vector>(
     }
 }
 
+/// The body of [`binary`] for one instruction set.
+///
+/// # Safety
+/// The requirements of [`binary`] apply.
 #[inline(always)]
 unsafe fn vector_binary<V: Vector>(op: BinaryOp, sources: [*const f32; 2], target: *mut f32, len: usize) {
     macro_rules! each {
         ($a:ident, $b:ident => $value:expr) => {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees `len` floats at both sources and at the target.
             unsafe { map!(V, [$a, $b] = sources, target, len => $value) }
         };
     }
@@ -165,8 +192,12 @@ unsafe fn vector_binary<V: Vector>(op: BinaryOp, sources: [*const f32; 2], targe
     }
 }
 
+/// The body of [`select`] for one instruction set.
+///
+/// # Safety
+/// The requirements of [`select`] apply.
 #[inline(always)]
 unsafe fn vector_select<V: Vector>(sources: [*const f32; 3], target: *mut f32, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees `len` floats at all three sources and at the target.
     unsafe { map!(V, [condition, a, b] = sources, target, len => V::select(condition.equal(V::zero()), b, a)) }
 }

@@ -1,7 +1,10 @@
-//! What happens to a convolution's sums on their way to memory.
+//! The epilogue of a convolution or matrix product: adding the bias and the residual, applying the activation, and
+//! storing the sums.
 //!
-//! The cheap parts are done in registers. The rest are a second pass over what has just been stored, so that their code
-//! is not repeated in every microkernel.
+//! Sums arrive in registers as `[pixel][vector of channels]`, and the output has each pixel's channels side by side.
+//! [`Epilogue::store`] does the cheap operations in those registers. Activations such as the sigmoid have too much code
+//! to repeat in every microkernel, so [`Epilogue::finish`] applies them in a second pass, while the stored values are
+//! still in cache.
 
 use std::ptr::null;
 
@@ -14,7 +17,7 @@ use crate::elementwise;
 use crate::matrix::Matrix;
 use crate::simd::{Simd, Vector, lines, math, prefetch_near, prefetch_owned, unroll};
 
-/// An epilogue before its buffers have addresses.
+/// An epilogue as a job stores it, with buffer ids in place of addresses.
 #[derive(Clone, Copy)]
 pub struct EpilogueSpec {
     bias: Option<BufferId>,
@@ -24,7 +27,8 @@ pub struct EpilogueSpec {
 }
 
 impl EpilogueSpec {
-    /// Also gives the residual, for which the output stands in if there is none.
+    /// Also returns a view of the residual. If there is none, the output takes its place, so that callers can compute
+    /// addresses without testing for it.
     pub fn new(conv: &Conv) -> (Self, View<4>) {
         let lowtide_compile::Epilogue { bias, ref residual, activation, activate_first } = conv.epilogue;
         let epilogue_spec = Self { bias, activation, activate_first, has_residual: residual.is_some() };
@@ -35,6 +39,7 @@ impl EpilogueSpec {
         Self { bias, activation, activate_first: false, has_residual: false }
     }
 
+    /// Looks up the addresses for one call, and assigns each operation to the first or the second pass.
     pub fn resolve(self, buffers: &Buffers) -> Epilogue {
         let late = self.activate_first && self.activation.is_some();
         let mut epilogue = Epilogue {
@@ -59,38 +64,39 @@ impl EpilogueSpec {
     }
 }
 
-/// In the order of application. Vectors that are absent are null.
+/// The operations of an epilogue, in the order in which they are applied. An absent bias or vector of slopes is null.
 #[derive(Clone, Copy)]
 pub struct Epilogue {
-    /// Adds what the output holds already.
+    /// Whether to add the partial sums that the output already holds.
     accumulate: bool,
     bias: *const f32,
     early_residual: bool,
     clamp: Option<[f32; 2]>,
     slopes: *const f32,
     hard_swish: bool,
+    /// This field and the next make up the second pass.
     late_activation: Option<UnaryOp>,
     late_residual: bool,
 }
 
-/// Evenly spaced pixels. Addresses are those of the first pixel's first channel.
+/// A run of evenly spaced output pixels, and their residuals. Each pointer is to channel 0 of the first pixel.
 #[derive(Clone, Copy)]
 pub struct Pixels {
     pub count: usize,
     pub output: *mut f32,
     pub output_stride: isize,
-    /// Unused unless the epilogue has a residual.
+    /// It is read only if the epilogue has a residual.
     pub residual: *const f32,
     pub residual_stride: isize,
 }
 
 impl Pixels {
-    /// The first rows of a matrix whose column stride is 1.
+    /// Treats the first `count` rows of a matrix as pixels. Its column stride must be 1.
     pub fn without_residual(count: usize, output: Matrix<f32>) -> Self {
         Self { count, output: output.start, output_stride: output.row_stride, residual: null(), residual_stride: 0 }
     }
 
-    /// `count` of them, from number `first` on.
+    /// The run of `count` pixels that starts at number `first`.
     #[inline(always)]
     pub fn part(self, first: usize, count: usize) -> Self {
         Self {
@@ -101,7 +107,7 @@ impl Pixels {
         }
     }
 
-    /// As many, but `spacing` times as far apart.
+    /// A run of the same length and start, whose pixels are `spacing` times as far apart.
     #[inline(always)]
     pub fn spaced(self, spacing: usize) -> Self {
         let [output_stride, residual_stride] =
@@ -111,6 +117,7 @@ impl Pixels {
 }
 
 impl Epilogue {
+    /// Stores the sums unchanged.
     pub const NONE: Self = Self {
         accumulate: false,
         bias: null(),
@@ -122,12 +129,13 @@ impl Epilogue {
         late_residual: false,
     };
 
-    /// For one block of the terms of a long sum. The output holds the sum so far.
+    /// The epilogue for one block of a sum that is computed in several. Every block but the first adds to the output,
+    /// and only the last applies the other operations.
     pub fn for_block(self, is_first: bool, is_last: bool) -> Self {
         Self { accumulate: !is_first, ..if is_last { self } else { Self::NONE } }
     }
 
-    /// Asks for the lines that [`Epilogue::store`] will touch.
+    /// Prefetches the cache lines that [`Epilogue::store`] will access.
     #[inline(always)]
     pub fn prefetch<const ROWS: usize>(&self, pixels: Pixels, channel: usize, width: usize) {
         let rows = (0..ROWS).map(|row| pixels.part(row, 1));
@@ -137,11 +145,12 @@ impl Epilogue {
         }
     }
 
-    /// Stores `width` channels from `channel` on, of `ROWS` pixels at most. Only the last vector may be partial.
-    /// [`Epilogue::finish`] must follow.
+    /// Applies the first pass to channels `channel..channel + width` of up to `ROWS` pixels, and stores them. The
+    /// caller must run [`Epilogue::finish`] on them afterwards.
     ///
     /// # Safety
-    /// Here and in `finish`, the pixels and the epilogue's vectors have those channels, and no other thread uses them.
+    /// `width` must reach into the last of the `VECTORS` vectors. Those channels must exist in each pixel's output, and
+    /// in the residual, bias and slopes if the epilogue has them. No other thread may use those outputs.
     #[inline(always)]
     pub unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
@@ -151,7 +160,8 @@ impl Epilogue {
         width: usize,
     ) {
         let last_lanes = width - (VECTORS - 1) * V::LANES;
-        // Visits each sum, with the value or the address that goes with it in a matrix.
+        // Runs `$body` on each sum. The first form also loads the matching element of a matrix, and the second gives
+        // its address.
         macro_rules! each {
             ($sum:ident, $other:ident in $first:expr, $stride:expr => $body:expr) => {
                 each!($sum, address, lanes in $first, $stride => {
@@ -173,7 +183,8 @@ impl Epilogue {
                 }
             }};
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `each!` visits only rows below `pixels.count`, and `last_lanes` ends every access at `width`. The
+        // caller guarantees those channels in the output, the residual, the bias and the slopes.
         unsafe {
             if self.accumulate {
                 each!(sum, earlier in pixels.output, pixels.output_stride => *sum = *sum + earlier);
@@ -211,24 +222,34 @@ impl Epilogue {
         self.late_activation.is_some() || self.late_residual
     }
 
-    /// The second pass, over each of some runs of pixels.
+    /// Applies the second pass, if there is one, to channels `channel..channel + width` of each run of pixels.
+    ///
+    /// # Safety
+    /// Those channels must exist in each pixel's output, and in the residual if the epilogue has one. No other thread
+    /// may use those outputs.
     #[inline(always)]
     pub unsafe fn finish(&self, simd: Simd, runs: impl IntoIterator<Item = Pixels>, channel: usize, width: usize) {
         if self.has_second_pass() {
-            // A function such as the sigmoid has subnormal results of its own, whether or not it is fused.
+            // Products flush subnormal numbers, but an activation must keep its subnormal results, as it does when it
+            // is not fused.
             let _mode = FloatMode::Standard.enter();
-            // SAFETY: the caller vouches for these channels of every run, as for `store`.
+            // SAFETY: the caller guarantees these channels in every run, and that no other thread uses them.
             runs.into_iter().for_each(|pixels| unsafe { self.second_pass(simd, pixels, channel, width) });
         }
     }
 
+    /// Applies the second pass to one run of pixels.
+    ///
+    /// # Safety
+    /// The requirements of [`Epilogue::finish`] apply.
     unsafe fn second_pass(&self, simd: Simd, pixels: Pixels, channel: usize, width: usize) {
         let output = Matrix::new(pixels.output, pixels.output_stride, 1).from(0, channel);
         let residual = Matrix::new(pixels.residual.cast_mut(), pixels.residual_stride, 1).from(0, channel);
         let extent = [pixels.count, width];
         let is_dense = output.is_dense(extent) && (!self.late_residual || residual.is_dense(extent));
         let [rows, len] = if is_dense { [1, pixels.count * width] } else { extent };
-        // SAFETY: the caller's promise.
+        // SAFETY: `[rows, len]` covers exactly the channels that the caller guarantees, because rows are merged only
+        // when they have no gaps. The residual is an input, so it does not overlap the output.
         unsafe {
             if let Some(late_activation) = self.late_activation {
                 elementwise::unary(simd, late_activation, output, output, [rows, len]);
@@ -243,12 +264,16 @@ impl Epilogue {
     }
 }
 
+/// Loads the bias or the slopes for the channels of a tile.
+///
+/// # Safety
+/// `first` must be readable for `VECTORS - 1` whole vectors, and `min(last_lanes, LANES)` floats after them.
 #[inline(always)]
 unsafe fn load_row<V: Vector, const VECTORS: usize>(first: *const f32, last_lanes: usize) -> [V; VECTORS] {
     let mut row = [V::zero(); VECTORS];
     for (index, vector) in row.iter_mut().enumerate() {
         let lanes = if index + 1 < VECTORS { V::LANES } else { last_lanes };
-        // SAFETY: the caller's promise.
+        // SAFETY: only the last vector is partial, and the caller guarantees the floats up to its `last_lanes`.
         *vector = unsafe { V::load_some(first.add(index * V::LANES), lanes) };
     }
     row

@@ -1,4 +1,8 @@
-//! Looks up rows by indices, which are checked as they are read.
+//! The gather kernel, which copies the rows of a table that a list of indices selects.
+//!
+//! The table is `[outer, size, inner]` and the output is `[outer, count, inner]`, both contiguous. The loops go over
+//! `outer` and then over the indices, copying `inner` elements at a time. The indices come from the user's data, so
+//! each is checked as it is read.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -36,7 +40,10 @@ impl GatherJob {
         }
     }
 
-    /// Returns false at the first index that is out of range.
+    /// Copies the task's rows. It stops and returns false at the first index that is out of range.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job, and `row_bytes` must equal `self.row_bytes`.
     #[inline(always)]
     unsafe fn copy_rows(&self, task: Task, row_bytes: usize) -> bool {
         let [data, output] = [&self.data, &self.output].map(|view| view.start::<u8>(task.buffers));
@@ -44,7 +51,8 @@ impl GatherJob {
             (self.indices.start::<i32>(task.buffers), self.data.shape[1], self.output.shape[1]);
         let (mut outer, mut position) = (task.units.start / count, task.units.start % count);
         for unit in task.units {
-            // SAFETY: the caller's promise; the index is checked against the table's size before use.
+            // SAFETY: the operands are checked and contiguous. `position < count`, `index` is tested against `size`
+            // before it is used, and output row `unit` belongs to this task alone.
             unsafe {
                 let index = if self.has_long_indices {
                     *indices.cast::<i64>().add(position)
@@ -76,9 +84,10 @@ impl Job for GatherJob {
     unsafe fn run(&self, context: &mut Context) -> Outcome {
         let failed = AtomicBool::new(false);
         context.run(self.split, &|task| {
-            // SAFETY: the caller's promise.
+            // SAFETY: `Context::run` made the task from this job's split, and both branches pass the value of
+            // `self.row_bytes`.
             let in_range = unsafe {
-                // Single floats are common, and a constant size saves a call for each.
+                // Rows of one float are common, and a constant size lets the compiler replace `memcpy` with a move.
                 if self.row_bytes == 4 { self.copy_rows(task, 4) } else { self.copy_rows(task, self.row_bytes) }
             };
             if !in_range {

@@ -1,15 +1,16 @@
-//! The instruction sets that kernels are compiled for, and the choice among them.
+//! The instruction sets that the kernels are compiled for, and the choice among them at run time.
 
 use std::fmt;
 
 use lowtide_error::{Result, bail, ensure};
 
+/// The environment variable that overrides the choice.
 const VARIABLE: &str = "LOWTIDE_ISA";
 
-/// An instruction set.
+/// An instruction set architecture for which every kernel is compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
-    /// Runs anywhere, on whatever 128-bit vectors the compiler may assume.
+    /// Runs on any processor, using the 128-bit vectors that the compiler may assume for the target.
     Portable,
     /// AVX2 with FMA.
     Avx2,
@@ -18,19 +19,20 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// From the slowest to the fastest.
+    /// Every instruction set, from the slowest to the fastest.
     pub const ALL: [Self; 3] = [Self::Portable, Self::Avx2, Self::Avx512];
 
-    /// The fastest that this processor has.
+    /// The fastest instruction set that this processor supports.
     pub fn best() -> Self {
         Self::ALL.into_iter().rfind(|isa| isa.is_available()).unwrap_or(Self::Portable)
     }
 
-    /// All that this processor has, from the slowest to the fastest.
+    /// The instruction sets that this processor supports, from the slowest to the fastest.
     pub fn available() -> Vec<Self> {
         Self::ALL.into_iter().filter(|isa| isa.is_available()).collect()
     }
 
+    /// Whether this processor supports the instruction set.
     pub fn is_available(self) -> bool {
         match self {
             Self::Portable => true,
@@ -49,7 +51,8 @@ impl Isa {
         }
     }
 
-    /// The one asked for, or else the one that the environment names, or else the best.
+    /// Returns `asked` if it is given, then the one that `LOWTIDE_ISA` names, and otherwise the fastest. It fails if
+    /// the processor lacks the result.
     pub(crate) fn choose(asked: Option<Self>) -> Result<Self> {
         let isa = match (asked, std::env::var_os(VARIABLE).filter(|name| !name.is_empty())) {
             (Some(isa), _) => isa,

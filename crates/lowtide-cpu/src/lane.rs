@@ -1,4 +1,7 @@
 //! Runs a plan's steps in order, in one arena and on one thread pool.
+//!
+//! The jobs are already in the plan, so preparing it only checks that they fit this lane and records where the weights
+//! are.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,6 +20,7 @@ use crate::memory::HostMemory;
 use crate::method::job_of;
 use crate::threads::ThreadPool;
 
+/// The resources for one call at a time.
 pub struct CpuLane {
     machine: Machine,
     arena: HostMemory,
@@ -29,14 +33,17 @@ impl CpuLane {
     }
 }
 
+/// A plan together with the addresses of its weights.
 struct CpuExecutable {
     plan: Arc<Plan>,
     weights: Box<[usize]>,
+    /// Whether any step runs on more than one thread.
     uses_workers: bool,
 }
 
 impl Executable for CpuExecutable {}
 
+/// The heap memory that one lane's executable takes for this plan.
 pub fn executable_bytes(plan: &Plan) -> usize {
     allocation_bytes(size_of::<CpuExecutable>()) + allocation_bytes(plan.weights.len() * size_of::<usize>())
 }
@@ -80,7 +87,8 @@ impl Lane for CpuLane {
         let Some(CpuExecutable { plan, weights, uses_workers }) = (executable as &dyn Any).downcast_ref() else {
             bail!(Internal, "the CPU was given another device's executable")
         };
-        // Asking for the process's id is a system call, which would double the cost of a tiny model.
+        // Detecting a fork takes a system call, which would double the cost of a tiny model. So it is done only when
+        // the workers are needed.
         if *uses_workers {
             self.pool.restart_after_fork()?;
         }
@@ -90,7 +98,8 @@ impl Lane for CpuLane {
             let Some(job) = job_of(step) else { unreachable!("`prepare` checked every step") };
             let timing = timings.as_mut().and_then(|timings| timings.get_mut(index)).map(|slot| (slot, Instant::now()));
             context.scratch = step.scratch;
-            // SAFETY: the caller vouches for the buffers, and `prepare` checked the scratch.
+            // SAFETY: the job is this step's own, and `prepare` checked the size of its scratch. The contract of
+            // `Lane::run` makes the arena, the weights and the call's buffers valid for this plan.
             match catch_unwind(AssertUnwindSafe(|| unsafe { job.run(&mut context) })) {
                 Ok(Ok(())) => {}
                 Ok(Err(Failure::Fault(fault))) => return Err(plan.fault(index, fault)),

@@ -1,7 +1,23 @@
 //! Runs plans on the host's processor, in f32.
 //!
-//! Each kernel of a plan is prepared into a *job*, which fixes its blocking, its share of the threads and its scratch.
-//! Running a job allocates nothing. Vector code is written once, over a small trait, and compiled for every [`Isa`].
+//! While a plan is made, each of its kernels becomes a *job*, which fixes the algorithm, the block sizes, the number of
+//! threads and the scratch memory. A job divides its work into *units* that write disjoint parts of the output. A
+//! *task* is a range of units, and the thread pool hands out tasks. Running a job allocates nothing.
+//!
+//! The word *lane* has two meanings here. In `lane.rs` and `backend.rs` it is lowtide's term for what runs one call at
+//! a time. Everywhere else it is one element of a SIMD vector.
+//!
+//! # Reading order
+//!
+//! Each file uses only files that come before it.
+//!
+//! 1. Foundations: `isa`, `simd`, `matrix`, `ranges`, `window`, `element`, `memory` and `threads`.
+//! 2. What a job is: `machine` divides work, `buffers` finds operands, `context` runs tasks, and `job` has the trait
+//!    and the safety contract that every kernel relies on.
+//! 3. Loops that kernels share: `copy`, `elementwise`, `epilogue` and the matrix microkernel in `tile`.
+//! 4. The kernels: `gather` (the simplest), `map`, `reduce`, `short_rows`, `rows`, `pooling`, `resample`, `matmul`,
+//!    `attention` and `conv`.
+//! 5. The device: `method` chooses each step's job, `lane` runs a plan, and `backend` is the public entry point.
 
 mod attention;
 mod backend;

@@ -1,4 +1,14 @@
-//! Batched products of two computed matrices. The right one is packed a panel at a time.
+//! Batched products of two matrices that are both computed at run time: `[B1, B2, M, K] × [B1, B2, K, N]`.
+//!
+//! The operands may have any strides, and the output is contiguous. The right matrix is packed into scratch one panel
+//! at a time, for the microkernel in [`crate::tile`]. The left matrix is packed only if its rows are not contiguous.
+//!
+//! ```text
+//! for each matrix, block of rows and band of columns:      (one unit)
+//!     for each block of terms:
+//!         pack the left block, if it is strided
+//!         for each panel of the band: pack it, and add the product to the output
+//! ```
 
 use lowtide_compile::MatMul;
 
@@ -12,10 +22,11 @@ use crate::ranges::{even_size, part, pieces};
 use crate::simd::Simd;
 use crate::tile::{Prefetch, multiply_panel, padded};
 
+/// The most terms in a block.
 const MAX_DEPTH: usize = 256;
-/// Enough rows to pay for packing a panel.
+/// The most rows in a block. It is enough to amortise the packing of a panel.
 const MAX_ROWS: usize = 192;
-/// The columns that share one packing of a strided left operand.
+/// The number of columns in a unit when the left matrix must be packed, so that they share that cost.
 const BAND: usize = 256;
 
 pub struct MatMulJob {
@@ -23,9 +34,11 @@ pub struct MatMulJob {
     left: View<4>,
     right: View<4>,
     output: View<4>,
-    /// A unit is one block of rows by one band of columns, of one matrix.
+    /// The number of blocks of rows. A unit is one block of rows by one band of columns, in one matrix.
     blocks: usize,
+    /// The number of columns in a band.
     band: usize,
+    /// The number of terms in a block.
     depth: usize,
     split: Split,
 }
@@ -43,6 +56,10 @@ impl MatMulJob {
         Self { simd, left, right: View::new(&kernel.right), output, blocks, band, depth, split }
     }
 
+    /// Computes the task's units.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job.
     unsafe fn run_task(&self, task: Task) {
         let ([_, inner, height, width], simd) = (self.output.shape, self.simd);
         let bands = width.div_ceil(self.band);
@@ -58,7 +75,8 @@ impl MatMulJob {
             let rows = part(height, self.blocks, block);
             for terms in pieces(self.left.shape[3], self.depth) {
                 let mut left = left.from(rows.start, terms.start);
-                // SAFETY: the caller's promise; the scratch holds both packed blocks, and no other unit has this output.
+                // SAFETY: `rows`, `terms` and `columns` are within the checked operands, and this block of the output
+                // belongs to this task alone. Both packed blocks were taken from private scratch at their largest size.
                 unsafe {
                     if left.column_stride != 1 {
                         copy(simd, left, packed_left, [rows.len(), terms.len()]);
@@ -92,18 +110,20 @@ impl Job for MatMulJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split.
         context.run_products(self.split, &|task| unsafe { self.run_task(task) })
     }
 }
 
-/// Copies a block, and clears the rest of its last vectors, which the tiles read whole.
+/// Copies a block into a panel, and fills the rest of each row's last vector with zeros, because the microkernel reads
+/// whole vectors.
 ///
 /// # Safety
-/// As [`copy`], and the panel's rows are whole vectors.
+/// The requirements of [`copy`] apply, and the panel's rows must be writable up to a whole number of vectors.
 pub unsafe fn pack_panel(simd: Simd, source: Matrix<f32>, panel: Matrix<f32>, [rows, columns]: [usize; 2]) {
     let (mut zero, spare) = (0.0, columns.next_multiple_of(simd.lanes()) - columns);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees the block, and the `spare` floats after each row of the panel. With strides of 0,
+    // the first copy reads only `zero`.
     unsafe {
         if spare > 0 {
             copy(simd, Matrix::new(&raw mut zero, 0, 0), panel.from(0, columns), [rows, spare]);

@@ -1,6 +1,9 @@
-//! x
+//! A pointer with two strides, which is how kernels pass blocks of tensors to each other.
+//!
+//! Its methods only compute addresses, with wrapping arithmetic, so they are safe even for positions outside the
+//! buffer. The unsafe functions that take a matrix state which elements must exist.
 
-/// A matrix whose extent is known elsewhere. Strides count elements.
+/// A strided matrix whose extent, `[rows, columns]`, is passed separately. Strides count elements.
 #[derive(Debug, PartialEq)]
 pub struct Matrix<T> {
     pub start: *mut T,
@@ -25,12 +28,13 @@ impl<T> Matrix<T> {
         Self::new(start, row_stride as isize, 1)
     }
 
+    /// The address of an element.
     #[inline(always)]
     pub fn at(self, row: usize, column: usize) -> *mut T {
         self.start.wrapping_offset(row as isize * self.row_stride + column as isize * self.column_stride)
     }
 
-    /// The part that starts at this element.
+    /// The submatrix that starts at this element.
     pub fn from(self, row: usize, column: usize) -> Self {
         Self { start: self.at(row, column), ..self }
     }
@@ -43,7 +47,7 @@ impl<T> Matrix<T> {
         Matrix::new(self.start.cast(), self.row_stride, self.column_stride)
     }
 
-    /// Whether a part of this extent is row-major with no gaps.
+    /// Whether a block of this extent is stored row after row with no gaps.
     pub fn is_dense(self, [rows, columns]: [usize; 2]) -> bool {
         (columns == 1 || self.column_stride == 1) && (rows == 1 || self.row_stride == columns as isize)
     }

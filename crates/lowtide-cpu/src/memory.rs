@@ -1,4 +1,5 @@
-//! The host's memory, as a device's.
+//! Host memory for arenas and weights. It is mapped from the operating system instead of taken from `malloc`, so that
+//! freeing it really returns it.
 
 use std::ops::Range;
 
@@ -7,6 +8,7 @@ use lowtide_error::{Error, Result, bail, error};
 use lowtide_memory::Bytes;
 use lowtide_os::Mapping;
 
+/// An anonymous mapping that serves as the device's [`Memory`].
 pub struct HostMemory(Mapping);
 
 impl HostMemory {
@@ -14,7 +16,7 @@ impl HostMemory {
         map(bytes).map(Self)
     }
 
-    /// Pages that are resident stay so, as far as they fit.
+    /// Changes the size. Resident pages that still fit stay resident.
     pub fn resize(&mut self, bytes: usize) -> Result<()> {
         self.0.resize(bytes).map_err(|cause| refused(bytes, &cause))
     }
@@ -27,6 +29,7 @@ impl HostMemory {
     }
 }
 
+/// Maps memory that may use huge pages, and reports a refusal as a memory error.
 pub fn map(bytes: usize) -> Result<Mapping> {
     Mapping::with_huge_pages(bytes).map_err(|cause| refused(bytes, &cause))
 }

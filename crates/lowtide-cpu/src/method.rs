@@ -1,4 +1,6 @@
-//! x
+//! Chooses the job that runs each kernel, and finds it again in the plan.
+//!
+//! A new kind of job needs an arm in both functions.
 
 use std::sync::Arc;
 
@@ -8,6 +10,7 @@ use crate::job::{Job, downcast, into_method};
 use crate::machine::Machine;
 use crate::{attention, conv, gather, map, matmul, pooling, reduce, resample, rows};
 
+/// Prepares the job for a kernel, in the form that a plan stores.
 pub fn choose(kernel: &Kernel, machine: Machine) -> Arc<dyn Method> {
     match kernel {
         Kernel::Map(kernel) => into_method(map::MapJob::new(kernel, machine)),
@@ -23,6 +26,7 @@ pub fn choose(kernel: &Kernel, machine: Machine) -> Arc<dyn Method> {
     }
 }
 
+/// The job that [`choose`] made for a step, or `None` if the step was planned for another kind of device.
 pub fn job_of(step: &Step) -> Option<&dyn Job> {
     let method = &*step.method;
     match step.kernel {

@@ -1,4 +1,7 @@
-//! Max and average pooling, with channels across the lanes.
+//! Max and average pooling on channels-last `[N, H, W, C]` tensors.
+//!
+//! Channels occupy the lanes of a vector. The loops go over output pixels, then blocks of up to four vectors of
+//! channels, then the rows and columns of the window. Taps in the padding are left out of the loop bounds.
 
 use lowtide_compile::Pool;
 use lowtide_ir::{PoolKind, Window};
@@ -40,21 +43,27 @@ impl Job for PoolJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split.
         context.run(self.split, &|task| unsafe { dispatch!(self.simd, pool(self, task)) })
     }
 }
 
-/// The taps of one output pixel that are inside the input.
+/// The part of one output pixel's window that is inside the input.
 struct Patch {
+    /// Channel 0 of the first tap that is inside.
     first: *const f32,
+    /// The numbers of rows and columns of taps.
     counts: [usize; 2],
     strides: [isize; 2],
-    /// For an average.
+    /// The divisor of an average, or `None` for a maximum.
     divisor: Option<f32>,
     target: *mut f32,
 }
 
+/// Computes the task's pixels.
+///
+/// # Safety
+/// `task` must be [valid](crate::job) for `job`.
 #[inline(always)]
 unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
     let PoolJob { input, output, window, .. } = job;
@@ -62,7 +71,7 @@ unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
     let mut at = position(task.units.start, [height, width]);
     let (inner, mut left) = (interior(&window[1], input.shape[2], width), task.units.len());
     while left > 0 {
-        // Neighbours whose windows all miss the padding differ only in their addresses.
+        // Neighbouring windows that do not reach the side padding have the same taps, so one patch is moved along them.
         let run = if inner.contains(&at[2]) { left.min(inner.end - at[2]) } else { 1 };
         let taps = [0, 1].map(|axis| taps_inside(&window[axis], at[axis + 1], input.shape[axis + 1]));
         let offset = |axis: usize| {
@@ -84,7 +93,8 @@ unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
         };
         let wide = channels - channels % (4 * V::LANES);
         for _ in 0..run {
-            // SAFETY: the caller's promise; the patch has only taps inside the input.
+            // SAFETY: `taps_inside` and `interior` keep the patch within the checked input, both loops end at
+            // `channels`, and the output pixel belongs to this task alone.
             unsafe {
                 for channel in (0..wide).step_by(4 * V::LANES) {
                     combine::<V, 4>(&patch, channel, V::LANES);
@@ -100,14 +110,19 @@ unsafe fn pool<V: Vector>(job: &PoolJob, task: Task) {
     }
 }
 
+/// Pools `VECTORS` vectors of channels, starting at `channel`. Each vector has `min(lanes, LANES)` channels.
+///
+/// # Safety
+/// Those channels must be readable at every tap of the patch, and writable by this thread alone at its target.
 #[inline(always)]
 unsafe fn combine<V: Vector, const VECTORS: usize>(patch: &Patch, channel: usize, lanes: usize) {
     let neutral = V::splat(if patch.divisor.is_some() { 0.0 } else { f32::NEG_INFINITY });
     let mut totals = [neutral; VECTORS];
-    // SAFETY: the caller's promise.
+    // SAFETY: `y` and `x` stay within the patch's counts, and the caller guarantees these channels at each tap and at
+    // the target.
     unsafe {
         for y in 0..patch.counts[0] as isize {
-            // A sum for each row keeps the rounding error of a large window small.
+            // Summing each row separately keeps the rounding error of a large window small.
             let mut row = [neutral; VECTORS];
             for x in 0..patch.counts[1] as isize {
                 let source = patch.first.wrapping_offset(y * patch.strides[0] + x * patch.strides[1]).add(channel);

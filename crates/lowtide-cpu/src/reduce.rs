@@ -1,6 +1,11 @@
-//! Reductions and running sums along the middle axis of `[outer, count, inner]`.
+//! Reductions and cumulative sums along the middle axis of a contiguous `[outer, count, inner]` tensor.
 //!
-//! Floats are summed in f64. The mean of equal values is then that value, as a normalisation that is spelled out needs.
+//! A *line* is the `count` elements that share an outer and an inner index. If `inner` is 1, a line is contiguous and
+//! is read a vector at a time. Otherwise neighbouring lines occupy the lanes of a vector, and the innermost loop runs
+//! down `count`. Types other than f32, products, indices of extremes and cumulative sums go through one line at a time.
+//!
+//! Floats are summed in f64. The mean of equal values is then exactly that value, which matters in models that write a
+//! normalisation as separate operators.
 
 use std::ops::Range;
 
@@ -15,12 +20,12 @@ use crate::machine::{Machine, Split};
 use crate::simd::loops::fold;
 use crate::simd::{Simd, Vector, dispatch, inlined, math, unroll};
 
-/// The lines that are side by side in a unit.
+/// The number of neighbouring lines in a unit.
 const BAND: usize = 64;
-/// The sums that are kept in registers together.
+/// The number of f64 sums that are kept in registers at once.
 const ACCUMULATORS: usize = 16;
 
-/// The lines along the middle axis. A unit is a band of them.
+/// The operands of a reduction or a cumulative sum. A unit is a band of lines at one outer index.
 struct Lines {
     input: (View<3>, DType),
     output: (View<3>, DType),
@@ -39,7 +44,7 @@ impl Lines {
         [&self.input, &self.output].map(|&(view, dtype)| Elements { dtype, start: view.start(task.buffers) })
     }
 
-    /// The outer index and the inner ones of each unit.
+    /// Yields the outer index and the range of inner indices of each unit.
     fn bands(&self, units: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
         let inner = self.input.0.shape[2];
         let bands = inner.div_ceil(BAND);
@@ -65,13 +70,17 @@ impl ReduceJob {
         Self { simd: machine.simd, op: *op, is_vectorised, lines }
     }
 
-    /// For every type and operator, one line at a time.
+    /// The general path, which handles any type and operator one line at a time.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job.
     unsafe fn reduce_scalars(&self, task: Task) {
         let ([input, output], [_, count, inner]) = (self.lines.elements(&task), self.lines.input.0.shape);
         for (outer, columns) in self.lines.bands(task.units) {
             for column in columns {
                 let line = (0..count).map(|row| (outer * count + row) * inner + column);
-                // SAFETY: the caller's promise, and no other unit has this line.
+                // SAFETY: `outer`, `row` and `column` are within the shape of the checked, contiguous operands, and
+                // this line belongs to this task alone.
                 unsafe {
                     let result = match input.dtype {
                         DType::F32 => {
@@ -97,7 +106,7 @@ impl Job for ReduceJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split, and `new` sets `is_vectorised` only for f32.
         context.run(self.lines.split, &|task| unsafe {
             if self.is_vectorised {
                 dispatch!(self.simd, reduce_vectors(self, task))
@@ -128,7 +137,7 @@ fn reduce_integers(op: ReduceOp, values: impl ExactSizeIterator<Item = i64>) -> 
     }
 }
 
-/// The first largest or smallest value, or its index. NaN wins.
+/// Finds the first largest or smallest value, or its index. A NaN takes precedence over any number.
 fn extreme<T: Copy + PartialOrd + Into<Scalar>>(op: ReduceOp, values: impl Iterator<Item = T>) -> Scalar {
     let seeks_largest = matches!(op, ReduceOp::Max | ReduceOp::ArgMax);
     let is_nan = |value: T| value.partial_cmp(&value).is_none();
@@ -140,9 +149,13 @@ fn extreme<T: Copy + PartialOrd + Into<Scalar>>(op: ReduceOp, values: impl Itera
     if matches!(op, ReduceOp::Max | ReduceOp::Min) { value.into() } else { Scalar::Int(index as i64) }
 }
 
+/// The vectorised path for f32.
+///
+/// # Safety
+/// `task` must be [valid](crate::job) for `job`, whose input and output must be f32.
 #[inline(always)]
 unsafe fn reduce_vectors<V: Vector>(job: &ReduceJob, task: Task) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the job and its task are passed on unchanged, to functions with the same requirements.
     unsafe {
         match job.op {
             ReduceOp::Max => find_extremes::<V>(job, task, f32::NEG_INFINITY, math::larger),
@@ -152,12 +165,17 @@ unsafe fn reduce_vectors<V: Vector>(job: &ReduceJob, task: Task) {
     }
 }
 
+/// Computes the maximum or the minimum of each line.
+///
+/// # Safety
+/// The requirements of [`reduce_vectors`] apply.
 #[inline(always)]
 unsafe fn find_extremes<V: Vector>(job: &ReduceJob, task: Task, neutral: f32, combine: impl Fn(V, V) -> V + Copy) {
     let [input, output] = job.lines.elements(&task).map(|elements| elements.start.cast::<f32>());
     let [_, count, inner] = job.lines.input.0.shape;
     for (outer, columns) in job.lines.bands(task.units) {
-        // SAFETY: the caller's promise, and no other unit has this band.
+        // SAFETY: the operands are checked and contiguous, every access ends at `count` or `columns.end`, and this band
+        // belongs to this task alone.
         unsafe {
             let (source, target) = (input.add(outer * count * inner), output.add(outer * inner));
             if inner == 1 {
@@ -186,14 +204,18 @@ unsafe fn find_extremes<V: Vector>(job: &ReduceJob, task: Task, neutral: f32, co
     }
 }
 
-/// Sums and means of f32. The vector trait has no f64, so these loops are left to the compiler to vectorise.
+/// Computes the sum or the mean of each line. [`Vector`] has no f64, so the compiler is left to vectorise these loops.
+///
+/// # Safety
+/// The requirements of [`reduce_vectors`] apply.
 #[inline(always)]
 unsafe fn sum_lines(job: &ReduceJob, task: Task) {
     let [input, output] = job.lines.elements(&task).map(|elements| elements.start.cast::<f32>());
     let [_, count, inner] = job.lines.input.0.shape;
     let share = if job.op == ReduceOp::Mean { 1.0 / count as f64 } else { 1.0 };
     for (outer, columns) in job.lines.bands(task.units) {
-        // SAFETY: the operands are contiguous and have this outer index, and no other unit has these columns of it.
+        // SAFETY: the operands are checked and contiguous, so both slices lie within them. These output columns belong
+        // to this task alone, and no output element is an input.
         let (source, target) = unsafe {
             let source = std::slice::from_raw_parts(input.add(outer * count * inner), count * inner);
             (source, std::slice::from_raw_parts_mut(output.add(outer * inner + columns.start), columns.len()))
@@ -204,7 +226,8 @@ unsafe fn sum_lines(job: &ReduceJob, task: Task) {
         }
         for (first, target) in columns.step_by(ACCUMULATORS).zip(target.chunks_mut(ACCUMULATORS)) {
             let mut sums = [0.0; ACCUMULATORS];
-            // Chains beyond the band's end sum whatever follows it, and are dropped. Only the last rows lack that much.
+            // To keep the loop a fixed width, accumulators past the band's end sum whatever follows it, and are
+            // discarded. The last rows have too little after them for that, so a second loop adds them.
             let (mut at, mut last) = (first, [0.0; ACCUMULATORS]);
             while let Some(terms) = source.get(at..).and_then(<[f32]>::first_chunk) {
                 add_terms(&mut sums, terms);
@@ -248,13 +271,18 @@ impl CumSumJob {
         Self(Lines::new(&kernel.input, &kernel.output, machine, 1))
     }
 
+    /// Computes the cumulative sums of the task's lines.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job.
     unsafe fn run_task(&self, task: Task) {
         let ([input, output], [_, count, inner]) = (self.0.elements(&task), self.0.input.0.shape);
         for (outer, columns) in self.0.bands(task.units) {
             for column in columns {
                 let mut sum = Scalar::Int(0);
                 for at in (0..count).map(|row| (outer * count + row) * inner + column) {
-                    // SAFETY: the caller's promise, and no other unit has this line.
+                    // SAFETY: `at` is within the shape of the checked, contiguous operands, and this line belongs to
+                    // this task alone.
                     unsafe {
                         sum = match input.get(at) {
                             Scalar::Float(value) => Scalar::Float(sum.to_f64() + value),
@@ -278,7 +306,7 @@ impl Job for CumSumJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split.
         context.run(self.0.split, &|task| unsafe { self.run_task(task) })
     }
 }

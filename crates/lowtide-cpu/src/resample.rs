@@ -1,4 +1,8 @@
-//! Weighted sums of a few neighbours along one axis: resizing and adaptive pooling.
+//! Weighted sums of a few neighbours along one axis, which implement resizing and adaptive pooling.
+//!
+//! The input is `[A, B, size, inner]`, and the output is a contiguous `[A, B, len, inner]`. Two `[len, taps]` tables
+//! give the input rows and the weights for each output row. The loops go over output rows, then vectors along `inner`,
+//! then taps. A tap whose weight is zero is skipped, so that an infinity under it does not become NaN.
 
 use lowtide_compile::Resample;
 use lowtide_ir::DType;
@@ -17,7 +21,7 @@ pub struct ResampleJob {
     weights: View<2>,
     output: View<4>,
     dtype: DType,
-    /// A unit is the output's last axis.
+    /// A unit is one row of `inner` output elements.
     split: Split,
 }
 
@@ -48,18 +52,22 @@ impl Job for ResampleJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split.
         context.run(self.split, &|task| unsafe { dispatch!(self.simd, resample(self, task)) })
     }
 }
 
+/// An element type that can be read directly, so that a picture need not be converted to f32 first.
 trait Sample: Copy + Into<f32> {
-    /// As [`Vector::load_some`].
+    /// Loads `min(count, LANES)` elements as floats, and sets the other lanes to zero.
+    ///
+    /// # Safety
+    /// `from` must be readable for that many elements.
     #[inline(always)]
     unsafe fn load<V: Vector>(from: *const Self, count: usize) -> V {
         let mut lanes = [0.0; MAX_LANES];
         for (lane, value) in lanes.iter_mut().enumerate().take(count.min(V::LANES)) {
-            // SAFETY: lane < count, and the caller has that many elements at `from`.
+            // SAFETY: `lane` is below `min(count, LANES)`, and the caller guarantees that many elements.
             *value = unsafe { *from.add(lane) }.into();
         }
         V::from_array(&lanes)
@@ -69,7 +77,7 @@ trait Sample: Copy + Into<f32> {
 impl Sample for f32 {
     #[inline(always)]
     unsafe fn load<V: Vector>(from: *const f32, count: usize) -> V {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Sample::load` requires the same `min(count, LANES)` readable floats as `load_some` does.
         unsafe { V::load_some(from, count) }
     }
 }
@@ -77,9 +85,13 @@ impl Sample for f32 {
 impl Sample for u8 {}
 impl Sample for u16 {}
 
+/// Calls the instance of the kernel for the input's element type.
+///
+/// # Safety
+/// `task` must be [valid](crate::job) for `job`.
 #[inline(always)]
 unsafe fn resample<V: Vector>(job: &ResampleJob, task: Task) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the task is passed on unchanged, and `T` matches `dtype`, which on the CPU is u8, u16 or f32.
     unsafe {
         match job.dtype {
             DType::U8 => resample_from::<V, u8>(job, task),
@@ -89,6 +101,10 @@ unsafe fn resample<V: Vector>(job: &ResampleJob, task: Task) {
     }
 }
 
+/// Computes the task's rows.
+///
+/// # Safety
+/// `task` must be [valid](crate::job) for `job`, and `T` must be the input's element type.
 #[inline(always)]
 unsafe fn resample_from<V: Vector, T: Sample>(job: &ResampleJob, task: Task) {
     let ([_, planes, len, inner], taps, stride) = (job.output.shape, job.indices.shape[1], job.input.strides[2]);
@@ -98,7 +114,8 @@ unsafe fn resample_from<V: Vector, T: Sample>(job: &ResampleJob, task: Task) {
         let source = job.input.at::<T, 2>(task.buffers, [line / planes, line % planes]);
         for unit in task.units.start.max(line * len)..task.units.end.min((line + 1) * len) {
             let first = (unit - line * len) * taps;
-            // SAFETY: the caller's promise, and the plan's that the indices are in range.
+            // SAFETY: the operands are checked, and `Resample` requires the indices in its table to be in range. Every
+            // column is below `inner`, and output row `unit` belongs to this task alone.
             unsafe {
                 let terms = (first..first + taps)
                     .map(|tap| (source.offset(*indices.add(tap) as isize * stride).cast_const(), *weights.add(tap)))
@@ -122,6 +139,10 @@ unsafe fn resample_from<V: Vector, T: Sample>(job: &ResampleJob, task: Task) {
     }
 }
 
+/// Computes `VECTORS` vectors of one output row, starting at `column`. Each has `min(lanes, LANES)` elements.
+///
+/// # Safety
+/// Those columns must be readable in the row of every term, and writable by this thread alone in `target`.
 #[inline(always)]
 unsafe fn weighted_sum<V: Vector, T: Sample, const VECTORS: usize>(
     terms: impl Iterator<Item = (*const T, f32)>,
@@ -130,7 +151,7 @@ unsafe fn weighted_sum<V: Vector, T: Sample, const VECTORS: usize>(
     lanes: usize,
 ) {
     let mut sums = [V::zero(); VECTORS];
-    // SAFETY: the caller's promise.
+    // SAFETY: these are exactly the columns that the caller guarantees in each term's row and in the target.
     unsafe {
         for (row, weight) in terms {
             unroll!(vector < VECTORS => {

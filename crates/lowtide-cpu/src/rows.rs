@@ -1,9 +1,13 @@
-//! Softmax and normalisation of contiguous rows, and the folds over a row that they share with other kernels.
+//! Softmax and normalisation of each row of a contiguous `[rows, len]` matrix.
+//!
+//! Each pass goes along a row a vector at a time. Softmax finds the maximum, stores and sums the exponentials, and then
+//! scales them. Rows that are too short for this are left to [`short_rows`].
 //!
 //! Normalisation uses the corrected two-pass algorithm (Chan, Golub and LeVeque, 1983). A small epsilon magnifies any
-//! error in the mean of a nearly flat row, so the first pass only estimates it, as a *center*. The second sums the
-//! deviations from that as well as their squares, which gives the rest of the mean. The first pass measures from the
-//! row's first element, so that a flat row's center is exact and its sum cannot overflow.
+//! error in the mean of a nearly constant row, so the first pass only gives an estimate of the mean, called the
+//! *center*. The second pass sums the deviations from the center as well as their squares, which gives the correction
+//! to the mean. The first pass subtracts the row's first element from every term, so that a constant row has an exact
+//! center and its sum cannot overflow.
 
 use lowtide_compile::{RowOp, Rows};
 
@@ -16,11 +20,13 @@ use crate::short_rows;
 use crate::simd::loops::{fold, map};
 use crate::simd::{Simd, Vector, dispatch, inlined, math};
 
-/// Elements that are summed in f32 before the sum moves to f64.
+/// The number of elements that are summed in f32 before the partial sum is added to an f64 total.
 const SUMMED_AT_ONCE: usize = 2048;
 
-/// Short rows go through each pass together, so that the processor can overlap their chains of slow operations.
+/// Up to this many rows go through each pass together, so that the processor can overlap their slow, dependent
+/// operations such as the square root.
 const ROWS_AT_ONCE: usize = 8;
+/// Rows are grouped only as far as they fit in this many floats, to stay in the first-level cache between passes.
 const CACHED_FLOATS: usize = 4 << 10;
 
 pub struct RowsJob {
@@ -28,6 +34,7 @@ pub struct RowsJob {
     op: RowOp,
     input: View<2>,
     output: View<2>,
+    /// A unit is one row.
     split: Split,
 }
 
@@ -53,12 +60,12 @@ impl Job for RowsJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split.
         context.run(self.split, &|task| unsafe { dispatch!(self.simd, transform(self, task)) })
     }
 }
 
-/// As [`fold`], with an error that does not grow with the length.
+/// Sums terms as [`fold`] does, but in blocks, so that the rounding error does not grow with the length.
 #[inline(always)]
 fn sum<V: Vector>(len: usize, term: impl Fn(usize, usize) -> V) -> f64 {
     let mut total = 0.0;
@@ -69,18 +76,24 @@ fn sum<V: Vector>(len: usize, term: impl Fn(usize, usize) -> V) -> f64 {
     total
 }
 
+/// Computes the task's rows.
+///
+/// # Safety
+/// `task` must be [valid](crate::job) for `job`.
 #[inline(always)]
 unsafe fn transform<V: Vector>(job: &RowsJob, task: Task) {
     let len = job.input.shape[1];
     let (input, output) = (job.input.start::<f32>(task.buffers), job.output.start::<f32>(task.buffers));
     if short_rows::is_worthwhile(len, job.input.shape[0], job.simd) {
         let starts = [input, output].map(|start| start.wrapping_add(task.units.start * len));
-        // SAFETY: the caller's promise, and no other task has these rows.
+        // SAFETY: the units are rows of the checked, contiguous operands, and belong to this task alone. The scale and
+        // the bias are weights of at least `len` floats.
         return unsafe { short_rows::transform::<V>(job.simd, job.op, task.buffers, starts, [task.units.len(), len]) };
     }
     let at_once = (CACHED_FLOATS / len).clamp(1, ROWS_AT_ONCE);
     for rows in pieces(task.units.len(), at_once) {
-        // SAFETY: the caller's promise, and no other task has these rows.
+        // SAFETY: these rows of the checked, contiguous operands belong to this task alone. `RowOp::Normalize` pads the
+        // scale and the bias to a multiple of 64 floats.
         unsafe {
             let first = (task.units.start + rows.start) * len;
             let (source, target) = (input.add(first).cast_const(), output.add(first));
@@ -100,9 +113,13 @@ unsafe fn transform<V: Vector>(job: &RowsJob, task: Task) {
     }
 }
 
+/// Computes the softmax of one row, or its logarithm.
+///
+/// # Safety
+/// `source` must be readable, and `target` writable by this thread alone, for `len` floats.
 #[inline(always)]
 unsafe fn softmax<V: Vector>(source: *const f32, target: *mut f32, len: usize, log: bool) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `fold`, `sum` and `map!` access only the first `len` floats, which the caller guarantees in both rows.
     unsafe {
         let shift = fold(len, f32::NEG_INFINITY, inlined!(|at, lanes| V::load_some(source.add(at), lanes)), V::max);
         let total = sum(
@@ -114,7 +131,8 @@ unsafe fn softmax<V: Vector>(source: *const f32, target: *mut f32, len: usize, l
             }),
         ) as f32;
         if log {
-            // Beside one dominant term, which is 1, the others would be rounded out of the total. Its result is theirs.
+            // The largest term is 1. If it dominates, the others are mostly rounded out of the total, although they
+            // alone decide its logarithm. So they are summed again without it.
             let log_total = if total < 1.5 {
                 let others = sum(
                     len,
@@ -136,6 +154,11 @@ unsafe fn softmax<V: Vector>(source: *const f32, target: *mut f32, len: usize, l
     }
 }
 
+/// Normalises up to [`ROWS_AT_ONCE`] rows, and applies the scale and the bias.
+///
+/// # Safety
+/// `source` must be readable, and `target` writable by this thread alone, for `rows * len` floats. The scale and the
+/// bias must be readable for `len` floats rounded up to whole vectors.
 #[inline(always)]
 unsafe fn normalize<V: Vector>(
     source: *const f32,
@@ -147,7 +170,8 @@ unsafe fn normalize<V: Vector>(
 ) {
     let share = 1.0 / len as f64;
     let [mut centers, mut factors, mut shifts] = [[0.0; ROWS_AT_ONCE]; 3];
-    // SAFETY: the caller vouches for `rows` rows of `len` at both ends, and the vectors are padded to whole ones.
+    // SAFETY: `row < rows`, and accesses to a row end at `len`, which are the bounds that the caller guarantees. Only
+    // the scale and the bias are read in whole vectors, and they are padded for that.
     unsafe {
         for (row, center) in centers.iter_mut().enumerate().take(if centered { rows } else { 0 }) {
             let (first, origin) = (source.add(row * len), *source.add(row * len));
@@ -156,7 +180,7 @@ unsafe fn normalize<V: Vector>(
         }
         for row in 0..rows {
             let (mut total, mut squares) = (0.0, 0.0);
-            // A long row is read from memory only once for both sums.
+            // Both sums take one block at a time, so that a long row is read from memory only once.
             for part in pieces(len, SUMMED_AT_ONCE) {
                 let (first, center) = (source.add(row * len + part.start), V::splat(centers[row]));
                 squares += sum(

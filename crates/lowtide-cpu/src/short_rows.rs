@@ -1,6 +1,8 @@
 //! Softmax and normalisation of rows that are too short to fill vectors, such as each pixel's scores for a few classes.
 //!
-//! Some rows are transposed, so that each has a lane to itself and nothing is combined across lanes.
+//! The operands are contiguous `[rows, len]` matrices. A group of `4 * LANES` rows is transposed onto the stack, so
+//! that each row has one lane to itself. The passes then loop over the `len` columns without combining lanes, and the
+//! result is transposed back.
 
 use std::mem::MaybeUninit;
 
@@ -13,16 +15,19 @@ use crate::ranges::pieces;
 use crate::simd::four::{self, Four};
 use crate::simd::{Arithmetic, MAX_LANES, Simd, Vector, math};
 
-/// The longest row, in vectors.
+/// The length of the longest row that is handled here, in vectors.
 const MAX_VECTORS: usize = 3;
 
-/// Whether rows of this length go faster so.
+/// Whether rows of this length and number are faster to process transposed.
 pub fn is_worthwhile(len: usize, rows: usize, simd: Simd) -> bool {
     len <= MAX_VECTORS * simd.lanes() && rows >= 4 * simd.lanes()
 }
 
+/// Applies `op` to each row. `len` must be one for which [`is_worthwhile`] holds.
+///
 /// # Safety
-/// Both hold `rows` rows of `len` elements, which [`is_worthwhile`], and no other thread uses the target's.
+/// `source` must be readable, and `target` writable by this thread alone, for `rows * len` floats, and they must not
+/// overlap. Any scale or bias of `op` must be a live buffer of at least `len` floats.
 #[inline(always)]
 pub unsafe fn transform<V: Vector>(
     simd: Simd,
@@ -33,12 +38,13 @@ pub unsafe fn transform<V: Vector>(
 ) {
     let mut storage = [const { MaybeUninit::uninit() }; MAX_VECTORS * MAX_LANES];
     storage[..len].fill(MaybeUninit::new(Four([V::zero(); 4])));
-    // SAFETY: these were just written.
+    // SAFETY: the line above initialised these `len` elements.
     let columns = unsafe { storage[..len].assume_init_mut() };
     for some in pieces(rows, 4 * V::LANES) {
         let [source, target] = [source, target].map(|start| Matrix::row_major(start, len).from(some.start, 0));
         let as_matrix = |columns: &mut [Four<V>]| Matrix::row_major(columns.as_mut_ptr().cast(), 4 * V::LANES);
-        // SAFETY: the caller's promise; the columns have a lane for each of these rows.
+        // SAFETY: `some` is within the rows that the caller guarantees, as are the scale and the bias. `columns` has
+        // `len` entries of `4 * LANES` lanes, and `some` has no more rows than that.
         unsafe {
             copy(simd, source.transposed(), as_matrix(columns), [len, some.len()]);
             match op {
@@ -60,7 +66,8 @@ fn softmax<V: Arithmetic>(columns: &mut [V], log: bool) {
     for &column in &columns[1..] {
         shift = shift.max(column);
     }
-    // The total less the term of the first largest, which is 1 and would round the others out of a logarithm.
+    // `others + ones` is the total without the first maximum's term. That term is 1, and including it would round the
+    // small terms out of the logarithm.
     let (mut others, mut ones) = (V::zero(), V::splat(-1.0));
     for column in columns.iter_mut() {
         let difference = *column - shift;
@@ -86,7 +93,7 @@ fn normalize<V: Vector>(
     let (count, mut squares) = (Four::splat(columns.len() as f32), Four::zero());
     let mut rest = Four::zero();
     if centered {
-        // The two passes of `rows.rs`.
+        // This is the corrected two-pass algorithm that `rows.rs` describes.
         let (origin, mut total) = (columns[0], Four::zero());
         for &column in columns.iter() {
             total = total + (column - origin);

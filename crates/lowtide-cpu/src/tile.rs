@@ -1,6 +1,22 @@
-//! The microkernel of every matrix product: a few rows times one panel of columns, summed in registers.
+//! The microkernel of every matrix product and dense convolution.
 //!
-//! Rows are read where they lie, one element at a time, so the left operand is never packed.
+//! It multiplies up to [`TILE_ROWS`] rows of the left matrix by one *panel*, which is a few vectors' worth of columns
+//! of the right matrix, packed row after row. The sums stay in registers until the epilogue stores them.
+//!
+//! ```text
+//!      left, in place            panel          sums, in registers
+//!   row 0: a a a a a ...       b b b b            c c c c
+//!   ...                    x   b b b b     =      ...
+//!   row 5: a a a a a ...       ...                c c c c
+//!          --- terms -->
+//!
+//! for each tile, for each segment, for each term:
+//!     load that row of the panel
+//!     for each row of the tile: sums[row] += broadcast(left[row][term]) * panel row
+//! ```
+//!
+//! The left matrix is read one element at a time through a pointer for each row, so it is never packed. A convolution
+//! uses that to point straight at its input pixels, with a [`Segment`] for each contiguous run of terms.
 
 use std::ops::Range;
 use std::ptr::null;
@@ -11,20 +27,22 @@ use crate::matrix::Matrix;
 
 use crate::simd::{MAX_LANES, Simd, Vector, dispatch, inlined, prefetch_far, unroll};
 
-/// With a panel of four vectors this fills 32 registers, and with a panel of two it fills 16.
+/// The height of a full tile. With the panel's row and the broadcast factor, its sums nearly fill the 32 registers of
+/// AVX-512 (four vectors wide) or the 16 of AVX2 (two wide).
 pub const TILE_ROWS: usize = 6;
 
-/// A run of terms that are consecutive in every row.
+/// A run of terms that are contiguous in memory in every row of the left matrix.
 #[derive(Clone, Copy)]
 pub struct Segment {
+    /// The address of the first term in each row.
     pub rows: [*const f32; TILE_ROWS],
     /// The panel's row for the first term.
     pub panel: *const f32,
-    /// Not zero.
+    /// The number of terms, which must not be zero.
     pub depth: usize,
 }
 
-/// Memory to fetch in the background, `step` bytes further for each term.
+/// Memory that the microkernel prefetches while it computes, advancing by `step` bytes for each term.
 #[derive(Clone, Copy)]
 pub struct Prefetch {
     pub start: *const f32,
@@ -34,45 +52,54 @@ pub struct Prefetch {
 impl Prefetch {
     pub const NONE: Self = Self { start: null(), step: 0 };
 
-    /// Covers `bytes` in the time of so many terms, if a pair of lines for each term can.
+    /// Spreads the prefetching of `bytes` over `terms` terms. The step is at most two cache lines, so a large range may
+    /// be covered only in part.
     pub fn over(start: *const f32, bytes: usize, terms: usize) -> Self {
         Self { start, step: bytes.div_ceil(terms).min(2 * MAX_LANES * size_of::<f32>()) }
     }
 
+    /// The part that remains after `terms` terms.
     pub fn after(self, terms: usize) -> Self {
         Self { start: self.start.wrapping_byte_add(terms * self.step), ..self }
     }
 }
 
-/// Tiles of one height that follow each other at even distances.
+/// A sequence of `count` tiles of the same height, whose rows are evenly spaced in both the input and the output.
 pub struct Tiles<'a> {
     pub height: usize,
     pub count: usize,
-    /// The first tile's. Each later tile's rows are `left_step` elements further on.
+    /// The segments of the first tile. Each later tile's rows are `left_step` elements further on.
     pub segments: &'a [Segment],
     pub left_step: isize,
-    /// Between a panel's rows, which can be read in whole vectors.
+    /// The number of floats from one row of the panel to the next.
     pub panel_stride: usize,
     pub pixels: Pixels,
-    /// The output's first column, and their number, which is one panel at most.
+    /// The first column of the output.
     pub channel: usize,
+    /// The number of columns, which is at most the width of a panel.
     pub width: usize,
     pub epilogue: &'a Epilogue,
     pub prefetch: Prefetch,
 }
 
 impl Tiles<'_> {
-    /// [`Epilogue::finish`] must follow.
+    /// Computes the tiles and stores them through the epilogue. The caller must run [`Epilogue::finish`] afterwards.
     ///
     /// # Safety
-    /// All that the tiles describe is accessible, and no other thread uses their output.
+    /// In every segment, `depth` must be positive, and the first `height` rows of every tile must be readable for
+    /// `depth` floats. The panel must have `depth` rows, each readable for `width` rounded up to whole vectors.
+    /// `pixels`, `channel` and `width` must meet the requirements of [`Epilogue::store`] for `height * count` pixels.
     #[inline(never)]
     pub unsafe fn multiply(&self, simd: Simd) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `self` is passed on unchanged, to a function with the same requirements.
         unsafe { dispatch!(simd, choose_size(self)) }
     }
 }
 
+/// Calls the instance of the microkernel that has the tiles' height and width.
+///
+/// # Safety
+/// The requirements of [`Tiles::multiply`] apply.
 #[inline(always)]
 unsafe fn choose_size<V: Vector>(tiles: &Tiles) {
     macro_rules! sizes {
@@ -84,7 +111,8 @@ unsafe fn choose_size<V: Vector>(tiles: &Tiles) {
         };
         ($vectors:literal; $($rows:literal)*) => {
             match tiles.height {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller guarantees the tiles, and the two matches make the constants equal to their height
+                // and width.
                 $($rows => V::enable(inlined!(|| unsafe { multiply::<V, $rows, $vectors>(tiles) })),)*
                 _ => unreachable!("a tile has too many rows"),
             }
@@ -93,35 +121,43 @@ unsafe fn choose_size<V: Vector>(tiles: &Tiles) {
     sizes!(1 2 3 4)
 }
 
+/// The microkernel for tiles of `ROWS` rows and `VECTORS` vectors.
+///
+/// # Safety
+/// The requirements of [`Tiles::multiply`] apply. `ROWS` must be the tiles' height, and `VECTORS` their width in
+/// vectors, rounded up.
 #[inline(always)]
 unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &Tiles) {
     let Prefetch { start: mut ahead, step } = tiles.prefetch;
     if ahead.is_null() {
         ahead = std::ptr::from_ref(tiles).cast();
     }
-    // The terms in a turn of the loop. A narrow tile's term is too little work to hide the loop's own instructions.
+    // One term of a small tile is too little work to hide the loop's overhead, so those loops are unrolled.
     let unroll_factor = const {
         if chain_count(ROWS, VECTORS) > 1 || (ROWS + 1 >= TILE_ROWS && V::LANES * VECTORS <= 32) { 4 } else { 1 }
     };
     let chain_count = const { chain_count(ROWS, VECTORS) };
     for tile in 0..tiles.count {
-        // Reloading these for each tile is cheaper than the many addresses that the compiler would keep up instead.
+        // `black_box` makes the compiler reload the fields for each tile. Otherwise it keeps many derived addresses up
+        // to date across the loop, which costs more.
         let tiles = std::hint::black_box(tiles);
         tiles.epilogue.prefetch::<ROWS>(tiles.pixels.part(tile * ROWS, ROWS), tiles.channel, VECTORS * V::LANES);
         let mut chains = [[[V::zero(); VECTORS]; ROWS]; 4];
         let (first, panel_stride) = (tile as isize * tiles.left_step, tiles.panel_stride);
-        // SAFETY: the caller's promise.
+        // SAFETY: `term + index` and `term` stay below the segment's `depth`, and `panel` advances one row for each.
+        // The caller guarantees those elements, that `depth` is positive, and that the tile's pixels can be stored.
         unsafe {
             for &Segment { rows, mut panel, depth } in tiles.segments {
                 let rows = rows.map(|row| row.wrapping_offset(first));
                 let unrolled = if unroll_factor > 1 { depth - depth % unroll_factor } else { 0 };
                 for term in (0..unrolled).step_by(unroll_factor) {
-                    // Anywhere later, it makes the compiler hold all the factors at once, and spill sums.
+                    // The prefetch must come first. Placed later, it makes the compiler load all the factors at once
+                    // and spill the sums.
                     prefetch_far(ahead);
                     for index in 0..unroll_factor {
                         add_term(&mut chains[index % chain_count], &rows, term + index, panel);
                         panel = panel.wrapping_add(panel_stride);
-                        // As with the prefetch: it keeps each term's loads beside its own products.
+                        // The fence prevents the same spills, by keeping each term's loads next to its own products.
                         compiler_fence(Ordering::SeqCst);
                     }
                     ahead = ahead.wrapping_byte_add(unroll_factor * step);
@@ -148,8 +184,11 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &T
     }
 }
 
-/// A few sums would each wait for their own last multiply-add, so they are split by term. Tiles of three rows or more
-/// never are: a batch is cut into those, and equal rows of it should give equal bits.
+/// The number of independent accumulators for each sum.
+///
+/// A tile with few sums would stall on the latency of the multiply-add, so its terms are spread over several
+/// accumulators. That changes the rounding, so it is never done for three rows or more: a batch is cut into such tiles,
+/// and equal rows of a batch should give equal bits.
 const fn chain_count(rows: usize, vectors: usize) -> usize {
     match (rows, rows * vectors) {
         (1 | 2, 1 | 2) => 4,
@@ -158,6 +197,10 @@ const fn chain_count(rows: usize, vectors: usize) -> usize {
     }
 }
 
+/// Adds one term to every sum of a tile.
+///
+/// # Safety
+/// `panel` must be readable for `VECTORS` whole vectors, and element `term` of the first `ROWS` rows must be readable.
 #[inline(always)]
 unsafe fn add_term<V: Vector, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
@@ -166,7 +209,7 @@ unsafe fn add_term<V: Vector, const ROWS: usize, const VECTORS: usize>(
     panel: *const f32,
 ) {
     let mut weights = [V::zero(); VECTORS];
-    // SAFETY: the caller's promise.
+    // SAFETY: `vector < VECTORS` and `row < ROWS`, which are the bounds that the caller guarantees.
     unsafe {
         for (vector, weight) in weights.iter_mut().enumerate() {
             *weight = V::load(panel.add(vector * V::LANES));
@@ -180,8 +223,8 @@ unsafe fn add_term<V: Vector, const ROWS: usize, const VECTORS: usize>(
     }
 }
 
-/// The height of the first tile for some rows, and how many tiles have it. The rest are lower by one: a tile that is
-/// much lower could not keep the arithmetic units busy.
+/// Cuts `rows` into the fewest tiles, and returns the height and the number of the tallest. The others are one row
+/// shorter. Heights are kept even because a very short tile cannot keep the arithmetic units busy.
 #[inline(always)]
 pub fn leading_tiles(rows: usize) -> (usize, usize) {
     let count = rows.div_ceil(TILE_ROWS);
@@ -189,15 +232,17 @@ pub fn leading_tiles(rows: usize) -> (usize, usize) {
     (height, rows - (height - 1) * count)
 }
 
-/// The stride for a packed panel or a block of sums of this width: whole cache lines.
+/// Rounds a width up to whole cache lines, to give the row stride of a packed panel or a block of sums.
 pub fn padded(width: usize) -> usize {
     width.next_multiple_of(MAX_LANES)
 }
 
-/// `output = left × panel`, or `+=` if `accumulate`. The extent is rows, depth and width.
+/// Computes `output = left × panel`, or adds the product to the output if `accumulate` is set.
 ///
 /// # Safety
-/// As [`Tiles::multiply`]. All three matrices have a column stride of 1.
+/// All three matrices must have contiguous rows, and `depth` must be positive. `left` must be readable over
+/// `[rows, depth]`, and `panel` over `[depth, width]` with the width rounded up to whole vectors. `output` must be
+/// writable over `[rows, width]`, and no other thread may use it.
 pub unsafe fn multiply_panel(
     simd: Simd,
     [left, panel, output]: [Matrix<f32>; 3],
@@ -206,11 +251,17 @@ pub unsafe fn multiply_panel(
     prefetch: Prefetch,
 ) {
     let (pixels, epilogue) = (Pixels::without_residual(rows, output), Epilogue::NONE.for_block(!accumulate, true));
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees `left` and `panel`. The pixels are the rows of its `output`, and this epilogue
+    // reads no bias or residual.
     unsafe { multiply_rows(simd, [left, panel], depth, pixels, 0..width, &epilogue, prefetch) }
 }
 
-/// The same into some channels of `pixels`, through an epilogue. [`Epilogue::finish`] must follow.
+/// Computes `left × panel` into some channels of `pixels`, through an epilogue. The caller must run
+/// [`Epilogue::finish`] afterwards.
+///
+/// # Safety
+/// `left` and `panel` must be as [`multiply_panel`] requires, for `pixels.count` rows and `channels.len()` columns. The
+/// pixels and channels must meet the requirements of [`Epilogue::store`].
 #[inline]
 pub unsafe fn multiply_rows(
     simd: Simd,
@@ -237,7 +288,8 @@ pub unsafe fn multiply_rows(
             epilogue,
             prefetch,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: these tiles cover rows `done..done + height * count`, which `leading_tiles` keeps within the rows
+        // that the caller guarantees.
         unsafe { tiles.multiply(simd) };
         (done, prefetch) = (done + height * count, prefetch.after(count * depth));
     }

@@ -1,4 +1,7 @@
-//! Where a sliding window is, and what it covers.
+//! Index arithmetic for the sliding windows of convolution and pooling.
+//!
+//! A *tap* is one position within a window. Along an axis, tap `t` of window `p` reads the input at
+//! `p * stride + t * dilation - padding[0]`.
 
 use std::ops::Range;
 
@@ -10,15 +13,15 @@ pub fn first_tap(axis: &WindowAxis, position: usize) -> isize {
     (position * axis.stride) as isize - axis.padding[0] as isize
 }
 
-/// How many of 0, `step`, twice `step` and so on are below `distance`.
+/// Counts the multiples of `step`, starting with 0, that are less than `distance`.
 #[inline(always)]
 pub fn steps_within(distance: isize, step: usize) -> usize {
     let distance = distance.max(0) as usize;
-    // The usual step is spared a division.
+    // The step is usually 1, and this test avoids a slow division.
     if step == 1 { distance } else { distance.div_ceil(step) }
 }
 
-/// The taps of window number `position` that read one of the first `len` elements.
+/// The taps of window number `position` that fall inside an input of length `len`.
 #[inline]
 pub fn taps_inside(axis: &WindowAxis, position: usize, len: usize) -> Range<usize> {
     let first = first_tap(axis, position);
@@ -26,18 +29,18 @@ pub fn taps_inside(axis: &WindowAxis, position: usize, len: usize) -> Range<usiz
     taps_before(0)..taps_before(len as isize)
 }
 
-/// Of `count` windows, those that miss the padding on both sides of `len` elements.
+/// The windows, out of the first `count`, that lie entirely inside an input of length `len`.
 pub fn interior(axis: &WindowAxis, len: usize, count: usize) -> Range<usize> {
     let starts = (len + axis.padding[0] + 1).saturating_sub(axis.reach());
     axis.padding[0].div_ceil(axis.stride)..starts.div_ceil(axis.stride).min(count)
 }
 
-/// The image, row and column of an output pixel, from its number.
+/// Converts the number of an output pixel, in row-major order, to its image, row and column.
 pub fn position(pixel: usize, [height, width]: [usize; 2]) -> [usize; 3] {
     [pixel / width / height, pixel / width % height, pixel % width]
 }
 
-/// Moves `by` columns on, or to the start of the next row if that passes the end of this one.
+/// Moves `by` columns to the right, or to the start of the next row if that would pass the end of this one.
 #[inline(always)]
 pub fn advance([image, y, x]: [usize; 3], by: usize, [height, width]: [usize; 2]) -> [usize; 3] {
     match (x + by < width, y + 1 < height) {

@@ -1,4 +1,13 @@
-//! One block of a convolution's weights, applied to some pixels: finds the input that each tile needs.
+//! Applies one block of a convolution's weights to a run of pixels, by telling the microkernel where each tile's input
+//! is.
+//!
+//! The terms of a sum are ordered by tap row, tap column and input channel. In a channels-last input, the channels of a
+//! tap are contiguous, and often a whole row of taps is. Each contiguous run becomes a [`Segment`] with one pointer for
+//! each pixel of the tile.
+//!
+//! The loop goes over the tiles in pixel order. Tiles in the interior of a row share one table of segments. A tile at
+//! an edge gets its own, in which taps in the padding point to [`ZEROS`]. A segment that is padding for every pixel is
+//! left out.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -10,39 +19,43 @@ use crate::epilogue::Epilogue;
 use crate::tile::{Prefetch, Segment, TILE_ROWS, Tiles, leading_tiles};
 use crate::window::{advance, first_tap};
 
-/// The terms of a block, which stays in cache while the tiles pass over it.
+/// The most terms in a block, whose weights should stay in cache while the tiles pass over them.
 pub const MAX_DEPTH: usize = 640;
+/// The size of the table of segments, which limits the number of taps in a block.
 pub const MAX_SEGMENTS: usize = 64;
 
-/// What taps in the padding read.
+/// The input for taps in the padding. It is as long as the longest segment.
 static ZEROS: [f32; MAX_DEPTH] = [0.0; MAX_DEPTH];
 
-/// Some terms of one panel.
+/// A range of at most [`MAX_DEPTH`] terms of one panel of a layer's filter.
 pub struct Block<'a> {
     pub layer: &'a Layer,
     pub panel: Panel,
+    /// The panel's first row in the packed filter.
     pub weights: *const f32,
     pub terms: Range<usize>,
-    /// The row of taps, the tap and the channel of the first term.
+    /// The tap row, tap column and input channel of the first term.
     pub first_term: [usize; 3],
-    /// The output's columns whose taps miss the padding on both sides.
+    /// The output columns whose windows do not reach the padding at either side.
     pub interior: Range<usize>,
     pub epilogue: &'a Epilogue,
 }
 
-/// The top left taps of a tile's pixels.
+/// The top left tap of each pixel in a tile.
 struct Corners {
-    /// As if the input went on into the padding.
+    /// The addresses that the taps would have if the input extended into the padding.
     addresses: [*const f32; TILE_ROWS],
-    /// Rows, then columns.
+    /// The input rows of the taps, and then their columns.
     positions: [[isize; TILE_ROWS]; 2],
 }
 
 impl Block<'_> {
-    /// Computes `left` pixels, from the image, row and column `at` on. [`Epilogue::finish`] must follow.
+    /// Computes `left` consecutive pixels, starting at the image, row and column `at`. The caller must run
+    /// [`Epilogue::finish`] afterwards.
     ///
     /// # Safety
-    /// The buffers are the plan's, and no other thread has these pixels of this panel.
+    /// `buffers` must be as [`Job::run`](crate::job::Job::run) requires, and the fields must be as they are documented.
+    /// The pixels must be inside the output, and no other thread may use the panel's channels of them.
     pub unsafe fn run(&self, buffers: &Buffers, mut at: [usize; 3], mut left: usize, mut prefetch: Prefetch) {
         let Layer { input, output, window, packing, rows_are_joined, .. } = self.layer;
         let (extent @ [_, width], Panel { stride, channel, width: channels, .. }) =
@@ -64,7 +77,7 @@ impl Block<'_> {
                 let mut corners = Corners { addresses: [source; TILE_ROWS], positions: [[0; TILE_ROWS]; 2] };
                 for row in 0..TILE_ROWS {
                     (corners.addresses[row], corners.positions[0][row], corners.positions[1][row]) = corner(at);
-                    // Rows that the tile lacks repeat its last.
+                    // A short tile fills its unused rows with its last pixel.
                     if row + 1 < height {
                         at = advance(at, 1, extent);
                     }
@@ -85,13 +98,18 @@ impl Block<'_> {
                 epilogue: self.epilogue,
                 prefetch,
             };
-            // SAFETY: the caller's promise; each row of a segment lies in the input or in `ZEROS`.
+            // SAFETY: each row of a segment is either taps inside the checked input or `ZEROS`, which is used only when
+            // `count` is 1. Segments are never empty, and `Packing::bytes` lets panels be read in whole vectors. The
+            // caller guarantees exclusive use of the output pixels.
             unsafe { tiles.multiply(packing.simd) };
             (left, prefetch) = (left - pixels.count, prefetch.after(count * self.terms.len()));
         }
     }
 
-    /// As [`Block::run`], for one line.
+    /// Computes one line of pixels, as a single tile.
+    ///
+    /// # Safety
+    /// The requirements of [`Block::run`] apply to the line's pixels.
     pub unsafe fn run_line(&self, buffers: &Buffers, line: Line) {
         let (Line { first: [image, y, x], count }, source) = (line, self.source(buffers));
         let mut corners = Corners { addresses: [source; TILE_ROWS], positions: [[0; TILE_ROWS]; 2] };
@@ -112,11 +130,12 @@ impl Block<'_> {
             epilogue: self.epilogue,
             prefetch: Prefetch::NONE,
         };
-        // SAFETY: the caller vouches for the line's outputs, and each row of a segment lies in the input or in `ZEROS`.
+        // SAFETY: `edge_segments` points each row at taps inside the checked input or at `ZEROS`, and the caller
+        // guarantees exclusive use of the line's output pixels.
         unsafe { tiles.multiply(self.layer.packing.simd) };
     }
 
-    /// The first input channel of the panel's group.
+    /// The address of the first input channel of the panel's group, in the first pixel.
     #[inline(always)]
     fn source(&self, buffers: &Buffers) -> *const f32 {
         self.layer.input.start::<f32>(buffers).wrapping_add(self.panel.group * self.layer.packing.shape.inputs)
@@ -131,7 +150,7 @@ impl Block<'_> {
         (source.wrapping_offset(offset), y, x)
     }
 
-    /// For pixels of one row, none of which has a tap in the padding at the sides.
+    /// The segments for evenly spaced pixels of one row, none of which has a tap in the padding at the sides.
     #[inline(always)]
     fn interior_segments<'t>(&self, first: *const f32, step: isize, top: isize, table: &'t mut Table) -> &'t [Segment] {
         let Layer { input, window, .. } = self.layer;
@@ -141,6 +160,7 @@ impl Block<'_> {
         })
     }
 
+    /// The segments for a tile whose pixels may be anywhere, with any taps in the padding.
     #[inline(always)]
     fn edge_segments<'t>(&self, corners: &Corners, table: &'t mut Table) -> &'t [Segment] {
         let Layer { input, window, .. } = self.layer;
@@ -160,8 +180,10 @@ impl Block<'_> {
         })
     }
 
-    /// Cuts the terms wherever the input jumps. `rows` takes a tap and its distance from the corner, and gives the
-    /// pixels' addresses unless all are in the padding.
+    /// Cuts the block's terms into segments wherever the input is not contiguous.
+    ///
+    /// `rows` takes a tap's row, its column and its offset from the corner. It returns each pixel's address for that
+    /// tap, or `None` if all of them are in the padding.
     #[inline(always)]
     fn build_segments<'t>(
         &self,
@@ -185,7 +207,7 @@ impl Block<'_> {
             (term, channel) = (term + depth, 0);
             (tap_y, tap_x) = if tap_x + taps == window[1].size { (tap_y + 1, 0) } else { (tap_y, tap_x + taps) };
         }
-        // SAFETY: the first `len` were written above.
+        // SAFETY: the loop above wrote the first `len` entries.
         unsafe { table[..len].assume_init_ref() }
     }
 }

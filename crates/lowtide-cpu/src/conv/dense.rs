@@ -1,4 +1,16 @@
-//! Convolution as a matrix product whose left operand is never built: each tile points at the input pixels it needs.
+//! General convolution as an implicit GEMM: a matrix product whose left operand, the im2col matrix, is never built.
+//!
+//! The rows of the product are output pixels, its columns are output channels, and its terms are taps times input
+//! channels. The input is channels-last, so each tap's channels are contiguous, and a tile reads them in place through
+//! the pointers that [`super::block`] computes. The right operand is the packed filter.
+//!
+//! ```text
+//! for each block of pixels and band of panels:             (one unit)
+//!     for each block of terms:
+//!         for each panel of the band:
+//!             for each tile of 6 pixels: run the microkernel, prefetching the next weights
+//!     apply the epilogue's second pass
+//! ```
 
 use std::ops::Range;
 
@@ -15,24 +27,28 @@ use crate::simd::MAX_LANES;
 use crate::tile::{Prefetch, TILE_ROWS};
 use crate::window::{interior, position};
 
-/// A filter of up to this many bytes stays in the second-level cache from one unit to the next.
+/// A filter of up to this size stays in the second-level cache from one unit to the next. A larger one is *streamed*.
 const CACHED_FILTER_BYTES: usize = 300 << 10;
-/// With such a filter, a unit has this many pixels, or more if they have few channels.
+/// With a cached filter, a unit has at least this many pixels.
 const CACHED_PIXELS: usize = 48;
+/// It has more pixels if their inputs and outputs fit in this many floats.
 const CACHED_FLOATS: usize = 16 << 10;
-/// Other filters are fetched again for each block of pixels, and the block again for each panel. So narrow panels get
-/// blocks that stay in a smaller cache.
+/// A streamed filter is fetched again for each block of pixels, so those blocks are larger.
 const STREAMED_PIXELS: usize = 256;
+/// The pixels are read again for each panel. Narrow panels are more numerous, so their blocks are kept small enough for
+/// a faster cache.
 const STREAMED_PIXELS_IF_NARROW: usize = 108;
+/// The number of output channels in a band of a streamed filter.
 const STREAMED_CHANNELS: usize = 256;
 
 pub struct DenseJob {
     layer: Layer,
-    /// A unit is one block of pixels times one band of panels.
+    /// The number of blocks of pixels. A unit is one block of pixels times one band of panels.
     blocks: usize,
     bands: usize,
-    /// The terms in a block of weights.
+    /// The number of terms in a block of weights.
     depth: usize,
+    /// The output columns whose windows do not reach the padding at either side.
     interior: Range<usize>,
     is_streamed: bool,
     split: Split,
@@ -54,11 +70,12 @@ impl DenseJob {
         };
         bands = bands.max(wanted.div_ceil(blocks)).min(panels);
         if blocks * bands < wanted {
-            // With few units, every thread should get as many.
+            // With so few units, their number should be a multiple of the threads, so that none waits for the others.
             let even = (blocks..).find(|blocks| (blocks * bands).is_multiple_of(threads)).unwrap_or(blocks);
             blocks = even.min(pixels.div_ceil(TILE_ROWS));
         }
-        // Blocks of terms end with a row of taps, or else with a tap, where they can.
+        // A block of terms ends with a whole row of taps if possible, or else with a whole tap. The limit keeps it
+        // within `MAX_DEPTH` terms and `MAX_SEGMENTS` segments.
         let limit = MAX_DEPTH.min((MAX_SEGMENTS - 2) * shape.inputs);
         let grain = [shape.width * shape.inputs, shape.inputs].into_iter().find(|&grain| grain <= limit);
         let depth = match grain {
@@ -77,8 +94,8 @@ impl DenseJob {
         }
     }
 
-    /// Once the filter is in cache, the time goes to fetching the residual and the output of the unit that starts at
-    /// `pixel`, a share for each panel.
+    /// Chooses what to prefetch once the filter is in cache: the residual and the output of the next unit, which starts
+    /// at `pixel`. Each panel prefetches one share of them.
     fn outputs_ahead(&self, task: &Task, pixel: usize, tiles: usize, panel: usize, terms: &Range<usize>) -> Prefetch {
         let Layer { output, residual, packing, rows_are_joined, epilogue_spec, .. } = &self.layer;
         let channels = output.shape[3];
@@ -97,6 +114,10 @@ impl DenseJob {
         Prefetch::over(start, floats * size_of::<f32>(), tiles * packing.depth).after(tiles * terms.start)
     }
 
+    /// Computes one block of pixels for one band of panels.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job, and `unit` must be one of its units.
     unsafe fn run_unit(&self, task: &Task, unit: usize) {
         let Layer { output, packing, packed, epilogue_spec, .. } = &self.layer;
         let (filter, epilogue) =
@@ -112,7 +133,8 @@ impl DenseJob {
             let epilogue = epilogue.for_block(terms.start == 0, terms.end == row_len);
             let first_term = self.first_term(&terms);
             for index in panels.clone() {
-                // After its last block, a thread will most likely go on to the next unit.
+                // The weights that are needed next are prefetched. After a unit's last block, the thread will most
+                // likely go on to the next unit.
                 let (next, next_term) = match (index + 1 < panels.end, terms.end < row_len) {
                     (true, _) => (packing.panel(index + 1), terms.start),
                     (false, true) => (packing.panel(panels.start), terms.end),
@@ -133,19 +155,22 @@ impl DenseJob {
                     interior: self.interior.clone(),
                     epilogue: &epilogue,
                 };
-                // SAFETY: the caller's promise, and no other unit has these pixels of this panel.
+                // SAFETY: the block is a panel of this layer's filter, with at most `self.depth` terms. Pixels
+                // `first..end` are inside the output, and this panel of them belongs to this unit alone.
                 unsafe { block.run(task.buffers, at, end - first, prefetch) };
                 panel = next;
             }
         }
-        // SAFETY: as above.
+        // SAFETY: `first..end` and `panels` are this unit's own pixels and panels.
         unsafe { self.finish(task, &epilogue, first..end, panels) };
     }
 
-    /// Computes one panel of some lines, for a method that leaves them out. [`Epilogue::finish`] must follow.
+    /// Computes one panel of some lines of pixels, for the patches that Winograd's method leaves out. The caller must
+    /// run [`Epilogue::finish`] afterwards.
     ///
     /// # Safety
-    /// As [`Job::run`]. The lines are inside the output, and no other thread has this panel of them.
+    /// `buffers` must be as [`Job::run`] requires, and `panel` and `epilogue` must be this layer's. The lines must be
+    /// inside the output, and no other thread may use the panel's channels of them.
     pub unsafe fn run_lines(
         &self,
         buffers: &Buffers,
@@ -164,19 +189,23 @@ impl DenseJob {
                 terms,
                 interior: self.interior.clone(),
             };
-            // SAFETY: the caller vouches for the buffers and for each line.
+            // SAFETY: the block has at most `self.depth` terms, and the caller guarantees the buffers, the panel and
+            // exclusive use of each line.
             lines.clone().for_each(|line| unsafe { block.run_line(buffers, line) });
         }
     }
 
-    /// As [`Block::first_term`].
+    /// Finds the tap row, tap column and input channel at which a block of terms starts.
     fn first_term(&self, terms: &Range<usize>) -> [usize; 3] {
         let shape = self.layer.packing.shape;
         let tap = terms.start / shape.inputs;
         [tap / shape.width, tap % shape.width, terms.start % shape.inputs]
     }
 
-    /// The epilogue's second pass. Whole rows of channels go much faster than a panel's worth of each.
+    /// Applies the epilogue's second pass to a whole band at once, which is much faster than one panel at a time.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job, and `pixels` and `panels` must be those of one of its units.
     unsafe fn finish(&self, task: &Task, epilogue: &Epilogue, mut pixels: Range<usize>, panels: Range<usize>) {
         let Layer { output, packing, rows_are_joined, .. } = &self.layer;
         if !epilogue.has_second_pass() {
@@ -190,7 +219,8 @@ impl DenseJob {
             pixels.start += count;
             Some(self.layer.pixels(task.buffers, at, count))
         });
-        // SAFETY: the runs are this unit's pixels, which no other unit has in these channels.
+        // SAFETY: the runs cover the unit's pixels in the checked output and residual, and no other unit has these
+        // channels of them.
         unsafe { epilogue.finish(packing.simd, runs, channels.start, channels.len()) };
     }
 }
@@ -205,7 +235,7 @@ impl Job for DenseJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split, and `unit` is one of its units.
         context
             .run_products(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
     }

@@ -1,5 +1,15 @@
-//! A 1x1 convolution and the depthwise one after it, as one step. Each thread makes the rows that its next row of
-//! outputs needs into a small ring, so the wide tensor between the two never leaves its cache.
+//! A 1x1 convolution fused with the depthwise one after it, as in the inverted residual blocks of MobileNet.
+//!
+//! The 1x1 convolution *expands* the input to many channels. That wide tensor is never stored whole. Each thread keeps
+//! only the rows under the depthwise window, in a ring buffer of `[window rows, width, channels]` in its scratch, which
+//! stays in cache.
+//!
+//! ```text
+//! for each image and output row:                           (one unit)
+//!     for each input row under the window that is not yet in the ring:
+//!         expand it into slot `row % window rows`, one panel at a time
+//!     compute the output row from the ring (see `lanewise.rs`)
+//! ```
 
 use lowtide_compile::{BufferId, Conv, Expansion};
 
@@ -17,15 +27,17 @@ use crate::simd::MAX_LANES;
 use crate::tile::{Prefetch, TILE_ROWS, multiply_rows};
 use crate::window::{first_tap, taps_inside};
 
-/// The filter is read again for each row, so it must stay in the second-level cache.
+/// The 1x1 filter is read again for each row, so it must be small enough to stay in the second-level cache.
 const MAX_FILTER_BYTES: usize = 96 << 10;
-/// A smaller tensor would stay there too.
+/// A smaller intermediate tensor would stay in cache without fusion, so fusing it gains no speed.
 const MIN_SAVED_BYTES: usize = 256 << 10;
-/// A larger one is never held, whatever the speed, so that a smaller input needs little more than a larger one did.
+/// A larger intermediate tensor is fused even if that is slower. Otherwise a smaller input, for which fusion is not
+/// faster, could need much more memory than a larger one.
 const MAX_INTERMEDIATE_BYTES: usize = 2 << 20;
-/// Shorter rows make poor tiles.
+/// Shorter rows would leave the tiles of the 1x1 convolution partly empty.
 const MIN_WIDTH: usize = 24;
-/// Each thread starts by making rows that its neighbour makes too. They may be one in so many.
+/// Each thread begins by expanding rows that its neighbour also expands. At most one row in this many may be repeated
+/// so.
 const MIN_ROWS_FOR_EACH_SHARED: usize = 8;
 
 pub struct ExpandedJob {
@@ -33,13 +45,14 @@ pub struct ExpandedJob {
     packed: BufferId,
     packing: Packing,
     epilogue_spec: EpilogueSpec,
-    /// Its input is the ring, which has a row for each row of taps.
+    /// The second convolution, whose input view describes the ring.
     depthwise: LanewiseJob,
     /// A unit is a row of outputs.
     split: Split,
 }
 
-/// Where a thread left off. If its next task goes on from there, the ring has the rows before `next_row`.
+/// Where a thread's previous task ended. If its next task starts at `next_unit`, the ring already holds the rows before
+/// `next_row`.
 #[derive(Clone, Copy)]
 struct Progress {
     next_unit: usize,
@@ -64,7 +77,8 @@ impl ExpandedJob {
         }
     }
 
-    /// Whether to run `conv` so. It must save some memory, and either time or much memory.
+    /// Whether to fuse this convolution with its expansion. Fusion must save some memory, and must also either be
+    /// faster or save a lot of memory.
     pub fn is_worthwhile(conv: &Conv, machine: Machine) -> bool {
         let (Some(expansion), [down, _]) = (conv.expansion, conv.window) else { return false };
         if !Packing::new(&conv.filter, machine.simd).is_lanewise || down.size == 1 || down.dilation > 1 {
@@ -82,6 +96,10 @@ impl ExpandedJob {
             && (is_faster || saved > MAX_INTERMEDIATE_BYTES || machine.is_frugal)
     }
 
+    /// Computes the task's output rows.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job.
     unsafe fn run_task(&self, task: Task) {
         let Layer { input: ring, output, window: [down, _], epilogue_spec, .. } = &self.depthwise.layer;
         let (expanding, finishing) = (self.epilogue_spec.resolve(task.buffers), epilogue_spec.resolve(task.buffers));
@@ -89,7 +107,9 @@ impl ExpandedJob {
         let mut scratch = task.scratch;
         let (rows, progress) = (scratch.take::<f32>(down.size * ring.strides[1] as usize), scratch.take::<Progress>(1));
         let address = |slot: isize| rows.wrapping_offset(slot * ring.strides[1]);
-        // SAFETY: the caller's promise; the scratch has the ring and the progress, and no other unit has these outputs.
+        // SAFETY: the ring and `progress` were taken from private scratch, and `progress` is read only after this
+        // thread's previous task wrote it. `taps_inside` yields rows of the input, each of which is in the ring before
+        // `run_row` reads it. These output rows belong to this task alone.
         unsafe {
             let continues = !task.is_first && (*progress).next_unit == task.units.start;
             let mut next_row = if continues { (*progress).next_row } else { 0 };
@@ -110,15 +130,21 @@ impl ExpandedJob {
         }
     }
 
+    /// Applies the 1x1 convolution to one row of the input.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job, and the row must be inside the input. `target` must be a slot
+    /// of this thread's ring, and `epilogue` must be the expansion's.
     unsafe fn expand(&self, task: &Task, [image, row]: [usize; 2], target: *mut f32, epilogue: &Epilogue) {
         let Self { input, packing, .. } = self;
         let (count, channels, panels) = (input.shape[2], packing.shape.outputs, packing.panel_count());
         let left = Matrix::new(input.at(task.buffers, [image, row]), input.strides[2], 1);
         let pixels = Pixels::without_residual(count, Matrix::row_major(target, channels));
-        // Each panel asks for its share of the next row.
+        // Each panel prefetches its share of the next input row.
         let share = (count * input.strides[2].unsigned_abs()).div_ceil(panels);
         let next: *const f32 = input.at(task.buffers, [image, row + 1]);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees the input row, and a slot of `count * channels` floats. Each panel lies in the
+        // expansion's packed filter, which `Packing::bytes` lets be read in whole vectors.
         unsafe {
             for index in 0..panels {
                 let (panel, filter) = (packing.panel(index), task.buffers.address::<f32>(self.packed));
@@ -143,7 +169,7 @@ impl Job for ExpandedJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split.
         context.run_products(self.split, &|task| unsafe { self.run_task(task) })
     }
 }

@@ -1,4 +1,13 @@
-//! Depthwise convolution, and groups so small that one vector holds them whole.
+//! Depthwise convolution, and convolution with groups so small that a vector holds several whole groups.
+//!
+//! Such layers have too few terms for a matrix product. Instead each lane computes one output channel, from a
+//! channels-last input and a filter that is packed one vector wide.
+//!
+//! ```text
+//! for each image, output row and range of columns:         (one unit)
+//!     for each strip of 7 pixels: compute all its channels (see `strip.rs`)
+//!     apply the epilogue's second pass
+//! ```
 
 use super::layer::Layer;
 use super::strip::{InputRows, NO_WRAP, Permutations, STRIP, Strip, convolve};
@@ -11,15 +20,17 @@ use crate::ranges::{even_size, pieces};
 use crate::simd::dispatch;
 use crate::window::{advance, first_tap, steps_within, taps_inside};
 
-/// The outputs of a unit, which stay in the first-level cache for the epilogue's second pass.
+/// The number of outputs to aim for in a unit, so that they stay in the first-level cache for the epilogue's second
+/// pass.
 const UNIT_FLOATS: usize = 3 << 10;
-/// Strips are spaced out only if that leaves them this many pixels.
+/// The pixels of a strip are spaced by the dilation only if a row still gives each strip this many.
 const MIN_SPACED_PIXELS: usize = 3;
 
 pub struct LanewiseJob {
     pub layer: Layer,
     permutations: Permutations,
-    /// Between a strip's pixels. Those of a dilated layer share their inputs only with pixels that far away.
+    /// The distance between the pixels of a strip. In a dilated layer, only pixels that are a dilation apart share
+    /// their inputs.
     spacing: usize,
     /// A unit is this many pixels of a row, with all their channels.
     unit_width: usize,
@@ -46,6 +57,10 @@ impl LanewiseJob {
         }
     }
 
+    /// Computes the task's units.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job.
     unsafe fn run_task(&self, task: Task) {
         let Layer { input, output, window: [down, _], epilogue_spec, .. } = &self.layer;
         let [_, height, width, _] = output.shape;
@@ -55,21 +70,31 @@ impl LanewiseJob {
         for _ in task.units {
             let first =
                 input.at::<f32, 1>(task.buffers, [at[0]]).wrapping_offset(first_tap(down, at[1]) * input.strides[1]);
-            // SAFETY: the caller's promise, and no other unit has these pixels.
+            // SAFETY: `first` locates the window's rows in the checked input, and the pixels at `at` belong to this
+            // task alone.
             unsafe { self.run_unit(task.buffers, at, InputRows { first, before_wrap: NO_WRAP }, &epilogue) };
             at = advance(at, self.unit_width, [height, width]);
         }
     }
 
+    /// Computes one whole row of the output, from input rows that the caller supplies.
+    ///
     /// # Safety
-    /// As [`Job::run`]. `rows` has all that this row of outputs reads, and no other thread has those outputs.
+    /// The requirements of [`Self::run_unit`] apply to every pixel of row `y` in this image.
     pub unsafe fn run_row(&self, buffers: &Buffers, [image, y]: [usize; 2], rows: InputRows, epilogue: &Epilogue) {
         for x in (0..self.layer.output.shape[2]).step_by(self.unit_width) {
-            // SAFETY: the caller's promise.
+            // SAFETY: `x` is within the row, and the caller guarantees the input rows and exclusive use of the whole
+            // output row.
             unsafe { self.run_unit(buffers, [image, y, x], rows, epilogue) };
         }
     }
 
+    /// Computes up to `unit_width` pixels, starting at the image, row and column `at`.
+    ///
+    /// # Safety
+    /// `buffers` must be as [`Job::run`] requires, and `epilogue` must be this layer's. `rows` must locate column 0 of
+    /// every input row that the window covers, apart from the padding. The pixels must be inside the output, and no
+    /// other thread may use them.
     unsafe fn run_unit(&self, buffers: &Buffers, at @ [_, y, x]: [usize; 3], rows: InputRows, epilogue: &Epilogue) {
         let Layer { input, output, window, packing, packed, .. } = &self.layer;
         let ([_, _, width, channels], simd) = (output.shape, packing.simd);
@@ -77,7 +102,8 @@ impl LanewiseJob {
         let (taps_y, filter) = (taps_inside(&window[0], y, input.shape[1]), buffers.address(*packed));
         let spacing = self.spacing;
         let steps = |distance: isize| steps_within(distance, spacing);
-        // SAFETY: the caller's promise.
+        // SAFETY: `taps_y` and `columns` exclude the padding, so each strip reads only the rows that the caller
+        // guarantees. The filter is this layer's, and the strips divide the caller's pixels among them.
         unsafe {
             for part in pieces(pixels.count, STRIP * spacing) {
                 for first in part.clone().take(spacing) {
@@ -111,7 +137,7 @@ impl Job for LanewiseJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Context::run` made the task from this job's split.
         context.run_products(self.split, &|task| unsafe { self.run_task(task) })
     }
 }

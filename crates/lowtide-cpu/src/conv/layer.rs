@@ -1,4 +1,7 @@
-//! x
+//! The description of a convolution that all the methods share: its operands, window, filter and epilogue.
+//!
+//! The shapes are simplified here where that gives longer runs of evenly spaced pixels, because the microkernels are
+//! faster on those.
 
 use lowtide_compile::{BufferId, Conv};
 use lowtide_ir::{Window, WindowAxis};
@@ -8,25 +11,28 @@ use crate::buffers::{Buffers, View};
 use crate::epilogue::{EpilogueSpec, Pixels};
 use crate::machine::Machine;
 
-/// Up to [`TILE_ROWS`] output pixels of one row, which are the window's dilation apart.
+/// Up to [`TILE_ROWS`](crate::tile::TILE_ROWS) output pixels in one row, spaced by the window's dilation.
 #[derive(Clone, Copy)]
 pub struct Line {
-    /// The image, row and column.
+    /// The image, row and column of the first pixel.
     pub first: [usize; 3],
     pub count: usize,
 }
 
-/// What every method of convolution needs.
+/// A convolution's operands and parameters. The three views are `[N, H, W, C]`, with contiguous channels.
 #[derive(Clone, Copy)]
 pub struct Layer {
     pub input: View<4>,
     pub output: View<4>,
+    /// This is a copy of `output` if the layer has no residual.
     pub residual: View<4>,
     pub window: Window,
+    /// The buffer of the packed filter.
     pub packed: BufferId,
     pub packing: Packing,
     pub epilogue_spec: EpilogueSpec,
-    /// The output and the residual go on from row to row as they do from pixel to pixel.
+    /// Whether the pixels of the output and of the residual stay evenly spaced across the ends of rows and images, so
+    /// that a tile may span them.
     pub rows_are_joined: bool,
 }
 
@@ -36,7 +42,7 @@ impl Layer {
         let (input, mut output) = (View::<4>::new(&conv.input), View::<4>::new(&conv.output));
 
         if output.shape[2] == 1 {
-            // Any stride is right for one column, and this one lets rows join.
+            // With one column, the column stride is never used. Choosing this one lets the rows be joined.
             let axis = usize::from(output.shape[1] > 1);
             (output.strides[2], residual.strides[2]) = (output.strides[axis], residual.strides[axis]);
         }
@@ -65,7 +71,7 @@ impl Layer {
         layer
     }
 
-    /// Makes a pointwise layer's rows as long as its strides allow.
+    /// Merges the rows and images of a 1x1 convolution into one long row, as far as the strides allow.
     fn flatten(&mut self) {
         for axis in 1..3 {
             self.input.shape[axis] = self.output.shape[axis];
@@ -88,12 +94,13 @@ impl Layer {
         self.output.shape[..3].iter().product()
     }
 
+    /// The addresses of a line's output pixels.
     #[inline(always)]
     pub fn line(&self, buffers: &Buffers, line: Line) -> Pixels {
         self.pixels(buffers, line.first, line.count).spaced(self.window[1].dilation)
     }
 
-    /// `count` output pixels along a row, from image, row and column.
+    /// The addresses of `count` consecutive output pixels, starting at the given image, row and column.
     #[inline(always)]
     pub fn pixels(&self, buffers: &Buffers, first: [usize; 3], count: usize) -> Pixels {
         Pixels {

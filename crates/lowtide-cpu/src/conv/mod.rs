@@ -1,4 +1,14 @@
-//! Convolution on channels-last tensors.
+//! Convolution with constant weights, on channels-last `[N, H, W, C]` tensors. A linear layer is a 1x1 convolution.
+//!
+//! This file chooses among four methods, which all read the same packed filter:
+//!
+//! - [`dense`] is the general one, an implicit matrix product. [`block`] finds the input for its tiles.
+//! - [`winograd`] needs fewer multiplications for 3x3 windows.
+//! - [`lanewise`] is for depthwise layers and very small groups. Its inner loops are in [`strip`].
+//! - [`expanded`] fuses a 1x1 convolution with the depthwise one that follows it.
+//!
+//! Read [`packing`] first, for the layout of the filter, and then [`layer`], for what the methods share. [`in_place`]
+//! is a parallel way to produce the same packing.
 
 mod block;
 mod dense;
@@ -26,6 +36,7 @@ pub use expanded::ExpandedJob;
 pub use in_place::pack_in_place;
 pub use packing::Packing;
 
+/// Prepares the job that suits a convolution best.
 pub fn choose(conv: &Conv, machine: Machine) -> Arc<dyn Method> {
     if let Some(expansion) = conv.expansion {
         return into_method(ExpandedJob::new(conv, expansion, machine));
@@ -42,6 +53,7 @@ pub fn choose(conv: &Conv, machine: Machine) -> Arc<dyn Method> {
     }
 }
 
+/// The job that [`choose`] put in a method, or `None` if the method is of another kind.
 pub fn job_of(method: &dyn Method) -> Option<&dyn Job> {
     downcast::<DenseJob>(method)
         .or_else(|| downcast::<LanewiseJob>(method))

@@ -1,7 +1,19 @@
-//! The layout of packed filters.
+//! The layout of packed filters, and a packer that streams a filter into it.
 //!
-//! Output channels are cut into panels. A panel has one row for each tap and input channel, in that order, holding that
-//! weight for all its output channels. So a kernel reads a filter from start to end.
+//! A filter arrives with one row for each output channel. The output channels are cut into *panels* as wide as a tile
+//! of the microkernel. A panel has one row for each *term* of the sum, and a kernel reads it from start to end.
+//!
+//! ```text
+//!                          output channels
+//!                        panel 0      panel 1
+//! tap (0, 0), input 0   [w w w w]    [w w 0 0]     Each panel is contiguous,
+//! tap (0, 0), input 1   [w w w w]    [w w 0 0]     and the next one follows it.
+//! ...
+//! tap (0, 1), input 0   [w w w w]    [w w 0 0]
+//! ```
+//!
+//! Normally each group has its own panels. When groups are very small, as in a depthwise layer, the packing is
+//! *lanewise*: a panel is one vector wide and holds several whole groups.
 
 use std::ops::Range;
 
@@ -14,35 +26,43 @@ use crate::memory;
 use crate::ranges::pieces;
 use crate::simd::{MAX_LANES, Simd, Vector, dispatch, unroll};
 
-/// The floats that are read or written at a time.
+/// The number of floats that are read or written at a time.
 const CHUNK: usize = 64 << 10;
-/// Packing holds one whole panel, so filters with very long rows get narrower ones.
+/// The packer holds one whole panel in memory, so a filter with very long rows gets narrower panels to stay within this
+/// size.
 const MAX_PANEL_FLOATS: usize = 2 << 20;
-/// Padding to whole vectors is allowed up to this many floats, or a 32nd of the filter.
+/// The last panel of each group is padded to whole vectors if that adds at most this many floats in all, or at most
+/// 1/32 of the filter.
 const FREE_PADDING: usize = 8 << 10;
 
+/// The layout of one filter for one instruction set.
 #[derive(Clone, Copy, Debug)]
 pub struct Packing {
     pub shape: FilterShape,
     pub simd: Simd,
-    /// The terms in each output's sum.
+    /// The number of terms in each output's sum, which is the number of rows in a panel.
     pub depth: usize,
-    /// Groups are so small that a panel is one vector of whole groups. Otherwise each has panels of its own.
+    /// Whether a panel is one vector of whole groups.
     pub is_lanewise: bool,
     /// The width of a full panel.
     width: usize,
-    /// The channels that are cut into panels together: a group's, or all if it is lanewise.
+    /// The number of channels that are cut into panels together: those of one group, or all of them if the packing is
+    /// lanewise.
     span: usize,
-    /// The same with the padding of its last panel.
+    /// The span including the padding of its last panel.
     padded_span: usize,
 }
 
-/// Where a panel is in the filter, and which channels it is for.
+/// The place of a panel in the packed filter, and the output channels that it computes.
 #[derive(Clone, Copy)]
 pub struct Panel {
+    /// The number of floats before it in the packed filter.
     pub offset: usize,
+    /// The number of floats in each row, including any padding.
     pub stride: usize,
+    /// Its first output channel.
     pub channel: usize,
+    /// Its number of output channels.
     pub width: usize,
     pub group: usize,
 }
@@ -51,7 +71,8 @@ impl Packing {
     pub fn new(shape: &FilterShape, simd: Simd) -> Self {
         let lanes = simd.lanes();
         let FilterShape { groups, outputs, inputs, .. } = *shape;
-        // A group that fills a vector gains only if neighbouring windows share their inputs.
+        // A group that fills a whole vector is faster lanewise only with a window of width 3, for which there is a
+        // kernel that shares loads between neighbouring pixels.
         let is_small = outputs < lanes || (inputs == lanes && shape.width == 3);
         let is_lanewise = groups > 1 && is_small && lanes.is_multiple_of(outputs) && inputs <= outputs;
         let span = if is_lanewise { shape.rows() } else { outputs };
@@ -65,7 +86,8 @@ impl Packing {
         Self { shape: *shape, simd, depth: shape.row_len(), is_lanewise, width, span, padded_span }
     }
 
-    /// With room to read a whole vector from the last row of a panel that is not padded.
+    /// The size of the packed filter. It ends with one spare vector, so that the last row of an unpadded panel can be
+    /// read in whole vectors.
     pub fn bytes(&self) -> usize {
         (self.shape.rows() / self.span * self.padded_span * self.shape.row_len() + MAX_LANES) * size_of::<f32>()
     }
@@ -86,7 +108,8 @@ impl Packing {
         }
     }
 
-    /// Those of some rows, which begin and end where panels do.
+    /// The panels that hold a range of the filter's rows. It panics unless the range starts and ends at the edges of
+    /// panels.
     pub fn panels_of(&self, rows: &Range<usize>) -> Range<usize> {
         let before = |row: usize| row / self.span * self.span.div_ceil(self.width) + row % self.span / self.width;
         let panels = before(rows.start)..before(rows.end);
@@ -95,17 +118,18 @@ impl Packing {
         panels
     }
 
-    /// What [`Packing::pack`] holds: its buffer, and a chunk of rows as they were read.
+    /// The memory that [`Packing::pack`] uses, which is its own buffer and one chunk of the source's rows.
     pub fn working_bytes(&self) -> usize {
         let row_len = self.shape.row_len();
         (self.buffer_len() + CHUNK.clamp(row_len, self.shape.rows() * row_len)) * size_of::<f32>()
     }
 
-    /// The floats of one panel, and of the rows that one vector's columns come from.
+    /// The number of floats in one panel, plus a staging area for one vector's worth of source rows.
     fn buffer_len(&self) -> usize {
         (self.panel(0).stride + self.simd.lanes().min(self.span)) * self.shape.row_len()
     }
 
+    /// Reads the filter's rows in order, and writes the packed filter one panel at a time.
     pub fn pack(&self, read: &mut ReadRows, write: &mut WriteBytes) -> Result<()> {
         let (row_len, lanes) = (self.shape.row_len(), self.simd.lanes());
         let mut rows = RowReader { read, shape: self.shape, chunk: None, chunk_rows: 0..0 };
@@ -117,7 +141,8 @@ impl Packing {
                 let source = rows.get(panel.channel + columns.start..panel.channel + columns.end, staging)?;
                 let (target, reach) =
                     (packed[columns.start..].as_mut_ptr(), [panel.stride, panel.stride - columns.start]);
-                // SAFETY: `source` has these rows, and `packed` a row of the panel's stride for each term.
+                // SAFETY: `source` is a slice of `columns.len()` rows. `packed` is a slice of `row_len` rows of
+                // `panel.stride` floats, and `reach` ends each store within its row.
                 unsafe {
                     dispatch!(self.simd, interleave(&self.shape, source.as_ptr(), columns.len(), None, target, reach))
                 };
@@ -128,11 +153,14 @@ impl Packing {
     }
 }
 
-/// Turns `count` rows, a vector's worth at most, into columns of a panel, each times its factor. The panel's rows are
-/// `stride` apart, and have `row_rest` from `target` on. Padding becomes zero.
+/// Transposes `count` rows of the filter, at most `LANES`, into columns of a panel, and multiplies each by its factor.
+/// It also reorders the terms from input-major to tap-major, and writes zeros in the padding.
+///
+/// The panel's rows are `stride` floats apart, and `row_rest` is the distance from `target` to the end of its row.
 ///
 /// # Safety
-/// The rows, which may be unaligned, and those columns are accessible.
+/// `rows` must be readable for `count * shape.row_len()` floats, and need not be aligned. `target` must be writable by
+/// this thread alone for `min(row_rest, LANES)` floats in each of `shape.row_len()` rows.
 #[inline(always)]
 pub unsafe fn interleave<V: Vector>(
     shape: &FilterShape,
@@ -145,7 +173,8 @@ pub unsafe fn interleave<V: Vector>(
     let (row_len, taps) = (shape.row_len(), shape.height * shape.width);
     let (mut input, mut tap) = (0, 0);
     for first in (0..row_len).step_by(V::LANES) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the loads end at `count` rows and `row_len` terms. `tap * inputs + input` is below `row_len`, and
+        // each store ends at `row_rest`. These are the bounds that the caller guarantees.
         unsafe {
             let square = load_transposed::<V>(rows.wrapping_add(first), row_len as isize, count, row_len - first);
             unroll!(long line < MAX_LANES => {
@@ -159,7 +188,7 @@ pub unsafe fn interleave<V: Vector>(
     }
 }
 
-/// Working memory. `malloc` might keep a large block after it is freed.
+/// The packer's working memory. A large buffer is mapped directly, because `malloc` might not return it to the system.
 enum Buffer {
     Small(Vec<f32>),
     Large(lowtide_os::Mapping),
@@ -178,16 +207,18 @@ impl Buffer {
     }
 }
 
-/// Reads a filter a chunk at a time, and hands its rows out in other amounts.
+/// Reads a filter in chunks, and hands out its rows in ranges that need not match those chunks.
 struct RowReader<'a, 'b> {
     read: &'a mut ReadRows<'b>,
     shape: FilterShape,
     chunk: Option<Array>,
+    /// The rows that `chunk` holds.
     chunk_rows: Range<usize>,
 }
 
 impl RowReader<'_, '_> {
-    /// The rows that follow the last ones. They are gathered in `staging` if they span chunks.
+    /// Returns some rows, which must directly follow those of the previous call. They are copied into `staging` if they
+    /// span more than one chunk.
     fn get<'a>(&'a mut self, rows: Range<usize>, staging: &'a mut [f32]) -> Result<&'a [f32]> {
         let row_len = self.shape.row_len();
         let mut next = rows.start;

@@ -1,4 +1,20 @@
-//! The kernels of lanewise convolution, each of which makes a few neighbouring pixels with all their channels.
+//! The microkernels of lanewise convolution. Each computes a *strip* of up to seven pixels of one output row, with all
+//! their channels.
+//!
+//! The input is channels-last, and channels occupy the lanes. For each vector of channels, the packed filter holds
+//! `[tap row][tap column][input of the group][lane]`.
+//!
+//! ```text
+//! for each vector of channels:
+//!     for each row of taps (and each input of a group):
+//!         load that row's weights
+//!         for each input column under the strip:
+//!             load it once, and add it to every pixel whose window covers it
+//!     store the seven sums through the epilogue
+//! ```
+//!
+//! Common window sizes and strides have fully unrolled instances of this sliding loop. [`any_window`] handles the rest,
+//! and loads each tap separately.
 
 use std::ops::Range;
 
@@ -6,37 +22,44 @@ use super::layer::Layer;
 use crate::epilogue::{Epilogue, Pixels};
 use crate::simd::{MAX_LANES, Vector, inlined, lines, prefetch_far, prefetch_owned, unroll};
 
-/// The output pixels that are summed at once. With a row of seven weights, they fit in 16 registers.
+/// The number of pixels in a strip. Their sums and a row of up to seven weights fit in 16 registers.
 pub const STRIP: usize = 7;
 
-/// [`InputRows::before_wrap`] for a whole tensor, whose rows may be far from the cache.
+/// The value of [`InputRows::before_wrap`] when the rows are in a whole tensor instead of a ring buffer. Such rows may
+/// not be in cache, so they are prefetched.
 pub const NO_WRAP: usize = usize::MAX;
 
-// How a lane finds its group's inputs: in its own place, among the vector's lanes, or with all the others.
+// These are the ways in which a lane finds its input. In a depthwise layer it is in the same lane. With several groups
+// in a vector it is fetched by a permutation. With one group in a vector it is broadcast to all the lanes.
 const SAME_LANE: u8 = 0;
 const PERMUTED: u8 = 1;
 const BROADCAST: u8 = 2;
 
-/// For each of a group's inputs, the lane where each output finds it. These are the bits of integers.
+/// For each input of a group, the lane from which each output lane takes it. The entries are the bits of integers, as
+/// [`Vector::permute`] requires.
 pub type Permutations = [[f32; MAX_LANES]; MAX_LANES];
 
-/// Where the rows under a window are: evenly spaced from the first on, even in the padding, but for one step back to
-/// the start of a ring that has as many rows as the window.
+/// The addresses of the input rows under a window. They are evenly spaced, except that in a ring buffer they wrap
+/// around once. The ring has as many rows as the window.
 #[derive(Clone, Copy)]
 pub struct InputRows {
+    /// The row under the window's first row of taps, which may be in the padding.
     pub first: *const f32,
+    /// The number of rows before the ring wraps around.
     pub before_wrap: usize,
 }
 
+/// The inputs, weights and outputs of one strip.
 pub struct Strip<'a> {
     pub layer: &'a Layer,
     pub permutations: &'a Permutations,
-    /// From the first pixel's leftmost tap, the corner, as if the input went on into the padding.
+    /// The input rows, starting at the first pixel's leftmost tap (the *corner*), which may be in the padding.
     pub rows: InputRows,
-    /// The input's columns from one that the strip reads to the next. It is 1, or else the dilation.
+    /// The distance between the input columns that the strip reads, which is 1 or the dilation.
     pub spacing: usize,
-    /// The rows of taps, and the columns counted in such steps from the corner, that are not padding.
+    /// The rows of taps that are inside the input.
     pub taps_y: Range<usize>,
+    /// The columns that are inside the input, counted from the corner in steps of `spacing`.
     pub columns: Range<usize>,
     pub filter: *const f32,
     pub pixels: Pixels,
@@ -49,7 +72,7 @@ impl Strip<'_> {
         self.spacing as isize * self.layer.input.strides[2]
     }
 
-    /// A bit for each column from `first` on, which is set unless that is padding.
+    /// A mask whose bit `i` is set if column `first + i` is inside the input.
     #[inline(always)]
     fn present(&self, first: usize) -> u32 {
         let below = |column: usize| (1u32 << column.saturating_sub(first).min(31)) - 1;
@@ -64,8 +87,12 @@ impl Strip<'_> {
     }
 }
 
+/// Computes a strip with the microkernel that suits the layer's window and groups.
+///
 /// # Safety
-/// All that the strip describes is accessible, and no other thread uses its output.
+/// All the layer's input channels must be readable at every position in `taps_y` and `columns`. `filter` must be the
+/// layer's lanewise packed filter. `pixels` must meet the requirements of [`Epilogue::store`] for all the output
+/// channels.
 #[inline(always)]
 pub unsafe fn convolve<V: Vector>(strip: &Strip) {
     let Layer { window: [_, across], packing, .. } = strip.layer;
@@ -73,7 +100,7 @@ pub unsafe fn convolve<V: Vector>(strip: &Strip) {
         (1, 1) => Some(SAME_LANE),
         (inputs, outputs) => (inputs == outputs).then_some(if outputs < V::LANES { PERMUTED } else { BROADCAST }),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the strip is passed on unchanged, and each pattern makes the constants match the layer.
     unsafe {
         match (lookup, across.dilation == strip.spacing, across.size, across.stride) {
             (Some(SAME_LANE), true, 3, 1) => slide::<V, SAME_LANE, 3, 1>(strip),
@@ -93,13 +120,17 @@ pub unsafe fn convolve<V: Vector>(strip: &Strip) {
     }
 }
 
-/// A common window, on as many inputs as outputs: each input is loaded once for all the taps that read it.
+/// The sliding loop for a window of `SIZE` columns, in a layer with as many inputs as outputs.
+///
+/// # Safety
+/// The requirements of [`convolve`] apply, and the constants must match the layer.
 #[inline(always)]
 unsafe fn slide<V: Vector, const LOOKUP: u8, const SIZE: usize, const STRIDE: usize>(strip: &Strip) {
     let (channels, span) = (strip.layer.input.shape[3], (STRIP - 1) * STRIDE + SIZE);
     let is_regular = strip.columns.start <= SIZE / 2 && strip.columns.end >= span - SIZE / 2;
     let regular = if is_regular { channels - channels % V::LANES } else { 0 };
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees the strip. `regular` is a whole number of vectors, and is nonzero only if
+    // `is_regular` found the inner columns to be inside the input.
     unsafe {
         if regular > 0 {
             V::enable(inlined!(|| slide_channels::<V, LOOKUP, SIZE, STRIDE, true>(strip, 0..regular)));
@@ -110,8 +141,11 @@ unsafe fn slide<V: Vector, const LOOKUP: u8, const SIZE: usize, const STRIDE: us
     }
 }
 
-/// With `REGULAR` the channels are whole vectors, and only half a window at each end can be padding, which saves most of
-/// the tests.
+/// Runs the sliding loop on a range of channels. `REGULAR` removes most of the tests for padding.
+///
+/// # Safety
+/// The requirements of [`slide`] apply. With `REGULAR`, the channels must be whole vectors, and only the `SIZE / 2`
+/// columns at each end of the strip may be padding.
 #[inline(always)]
 unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const STRIDE: usize, const REGULAR: bool>(
     strip: &Strip,
@@ -126,8 +160,8 @@ unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const S
     let next_inputs = strip.row(down.size - 1).wrapping_offset(next_columns);
     let (first_row, wrap_step) = (strip.row(strip.taps_y.start), (1 - down.size as isize) * row_stride);
     for channel in channels.clone().step_by(V::LANES) {
-        // The processor does not foresee steps from pixel to pixel, and the lines may be in another core's cache. So
-        // each turn asks for its share of what is new to the next strip.
+        // The hardware prefetcher does not follow the jumps from pixel to pixel, and the lines may be in another core's
+        // cache. So each iteration prefetches its share of the next strip's outputs and new inputs.
         lines(next_outputs.wrapping_add(channel * STRIP), STRIP * V::LANES).for_each(prefetch_owned);
         if strip.rows.before_wrap == NO_WRAP {
             unroll!(row < STRIDE => {
@@ -137,7 +171,9 @@ unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const S
         }
         let (mut sums, lanes) = ([[V::zero()]; STRIP], if REGULAR { V::LANES } else { channels.end - channel });
         let mut row = first_row.wrapping_add(channel);
-        // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
+        // SAFETY: the loop reads only rows in `taps_y`, and only columns that `present` or `REGULAR` shows to be
+        // inside. A partial vector goes through `load_edge`. The caller guarantees those inputs, the filter, which is
+        // padded to whole vectors, and the output pixels.
         unsafe {
             for tap_y in strip.taps_y.clone() {
                 for index in 0..inputs {
@@ -147,7 +183,8 @@ unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const S
                     unroll!(tap < SIZE => { weights[tap] = V::load(filter.add(tap * inputs * V::LANES)) });
                     let permutation =
                         if LOOKUP == PERMUTED { V::from_array(&strip.permutations[index]) } else { V::zero() };
-                    // Opaque, or the compiler works out every column's address and test beforehand, and spills them.
+                    // Without `black_box`, the compiler computes every column's address and test ahead of the loop, and
+                    // spills them.
                     let (pixel_stride, whole) = match REGULAR {
                         true => (pixel_stride, present),
                         false => std::hint::black_box((pixel_stride, if lanes >= V::LANES { present } else { 0 })),
@@ -176,7 +213,10 @@ unsafe fn slide_channels<V: Vector, const LOOKUP: u8, const SIZE: usize, const S
     }
 }
 
-/// A depthwise window of any size, whose rows are taken a few taps at a time.
+/// The sliding loop for a depthwise window of any width, which takes each row four taps at a time.
+///
+/// # Safety
+/// The requirements of [`convolve`] apply. The layer must be depthwise, with a stride of `STRIDE`.
 #[inline(always)]
 unsafe fn slide_any_size<V: Vector, const STRIDE: usize>(strip: &Strip) {
     const TAPS: usize = 4;
@@ -184,7 +224,8 @@ unsafe fn slide_any_size<V: Vector, const STRIDE: usize>(strip: &Strip) {
     let grouped = across.size - across.size % TAPS;
     for channel in (0..input.shape[3]).step_by(V::LANES) {
         let (mut sums, lanes) = ([[V::zero()]; STRIP], input.shape[3] - channel);
-        // SAFETY: the caller's promise.
+        // SAFETY: `tap_y` is in `taps_y`, the taps stay below the window's width, and `lanes` ends with the input's
+        // channels. The caller guarantees those inputs, the filter and the output pixels.
         unsafe {
             for tap_y in strip.taps_y.clone() {
                 let row = strip.row(tap_y).wrapping_add(channel);
@@ -201,7 +242,11 @@ unsafe fn slide_any_size<V: Vector, const STRIDE: usize>(strip: &Strip) {
     }
 }
 
-/// Adds `TAPS` taps of one row, from number `first` on.
+/// Adds `TAPS` taps of one row to the sums, starting with tap `first`.
+///
+/// # Safety
+/// `row` must be readable for `min(lanes, LANES)` floats at each of the strip's `columns`, and `filter` for
+/// `first + TAPS` vectors.
 #[inline(always)]
 unsafe fn add_taps<V: Vector, const TAPS: usize, const STRIDE: usize>(
     sums: &mut [[V; 1]; STRIP],
@@ -213,7 +258,8 @@ unsafe fn add_taps<V: Vector, const TAPS: usize, const STRIDE: usize>(
     let (present, stride, mut weights) = (strip.present(first), strip.column_stride(), [V::zero(); TAPS]);
     let whole = if lanes >= V::LANES { present } else { 0 };
     let mut source = row.wrapping_offset((first as isize - 1) * stride);
-    // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
+    // SAFETY: only columns that are set in `present` are loaded, and a whole vector only if `lanes` allows it. The
+    // caller guarantees those columns and these taps of the filter.
     unsafe {
         unroll!(tap < TAPS => { weights[tap] = V::load(filter.add((first + tap) * V::LANES)) });
         unroll!(long column < (STRIP - 1) * STRIDE + TAPS => {
@@ -224,14 +270,17 @@ unsafe fn add_taps<V: Vector, const TAPS: usize, const STRIDE: usize>(
     }
 }
 
-/// Zeros for a column of padding, which the lowest bit of `present` tells, and otherwise a part of a vector.
+/// Loads a partial vector if the lowest bit of `present` is set. Otherwise the column is padding, and it returns zeros.
+///
+/// # Safety
+/// If that bit is set, `lanes` must be less than `LANES`, and `source` must be readable for `lanes` floats.
 #[inline(always)]
 unsafe fn load_edge<V: Vector>(source: *const f32, present: u32, lanes: usize) -> V {
-    // SAFETY: the caller's promise.
+    // SAFETY: the bit is set, so the caller guarantees `lanes` readable floats, which are less than a vector.
     if present & 1 == 1 { unsafe { V::load_first(source, lanes) } } else { V::zero() }
 }
 
-/// Gives one column's input to each pixel that has a tap on it.
+/// Multiplies one input column by the right tap for each pixel whose window covers it, and adds it to that pixel's sum.
 #[inline(always)]
 fn add_column<V: Vector, const TAPS: usize, const STRIDE: usize>(
     sums: &mut [[V; 1]; STRIP],
@@ -246,7 +295,10 @@ fn add_column<V: Vector, const TAPS: usize, const STRIDE: usize>(
     }
 }
 
-/// With `GROUPED`, each lane picks its input out of the vector of its groups' inputs.
+/// The fallback for any window. With `GROUPED`, each lane takes its input from the loaded vector by a permutation.
+///
+/// # Safety
+/// The requirements of [`convolve`] apply. Without `GROUPED`, the layer must be depthwise.
 #[inline(always)]
 unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
     let Layer { input, output, window: [_, across], packing, .. } = strip.layer;
@@ -257,7 +309,8 @@ unsafe fn any_window<V: Vector, const GROUPED: bool>(strip: &Strip) {
         let mut sums = [[V::zero()]; STRIP];
         let first_input = (channel >> outputs.ilog2()) * inputs;
         let lanes = input.shape[3] - first_input;
-        // SAFETY: the caller's promise; only taps inside the input are loaded, and only the channels that it has.
+        // SAFETY: `tap_y` is in `taps_y`, `is_inside` tests each column, and `lanes` ends with the input's channels.
+        // The caller guarantees those inputs, the filter, which is padded to whole vectors, and the output pixels.
         unsafe {
             for tap_y in strip.taps_y.clone() {
                 let row = strip.row(tap_y);

@@ -1,4 +1,8 @@
-//! Runs a program on one block. Values are dense arrays of their [`Class`].
+//! Runs a [`Program`] on one block.
+//!
+//! Every value is a dense row-major array of its [`Class`]. A load widens its input into a register, unless the input
+//! already has that form and can be read in place. Likewise the last instruction writes straight to the output when it
+//! can.
 
 use std::ptr::null_mut;
 
@@ -12,12 +16,14 @@ use crate::element::{Class, Elements, Stored, with_stored};
 use crate::elementwise;
 use crate::matrix::Matrix;
 
+/// The state that one task keeps from block to block.
 pub struct Interpreter<'a> {
     job: &'a MapJob,
     registers: *mut u8,
-    /// Where each value is: in its register, or where the input or output already has it in that form.
+    /// The address of each value. It is in the value's register, or in an input or output that already has the right
+    /// form.
     values: [*mut u8; Map::MAX_INSTRUCTIONS],
-    /// For kept values, the address that they were loaded from for the block before.
+    /// For each cached load, the address that it read in the previous block.
     cached_from: [*mut u8; Map::MAX_INSTRUCTIONS],
     last_extent: [usize; 2],
 }
@@ -28,10 +34,12 @@ impl<'a> Interpreter<'a> {
         Self { job, registers, values: [null_mut(); _], cached_from: [null_mut(); _], last_extent: [0; 2] }
     }
 
-    /// `block` gives the block of the job's stream with that index.
+    /// Computes one block. `block` returns the block of the operand with a given index.
     ///
     /// # Safety
-    /// The blocks are accessible over `extent`, which the registers have room for, and no other thread uses the output's.
+    /// `program` must be the job's. Every operand's block must be accessible over `extent`, and no other thread may use
+    /// the output's. The registers given to [`Interpreter::new`] must be private to this task, and each must hold
+    /// `extent`.
     pub unsafe fn run(
         &mut self,
         program: &Program,
@@ -50,7 +58,9 @@ impl<'a> Interpreter<'a> {
                 self.registers.wrapping_add(step.register * register_bytes)
             };
             self.values[index] = target;
-            // SAFETY: the caller's promise; earlier values stay where they are until their last use.
+            // SAFETY: the caller guarantees the blocks over `extent`, and `target` is a register or the dense output
+            // block, so it holds `len` values. `Program::new` keeps each operand's register apart from the result's
+            // until its last use.
             unsafe {
                 match step.action {
                     Action::Load(input) => {
@@ -76,7 +86,8 @@ impl<'a> Interpreter<'a> {
             }
         }
         let result = Matrix::row_major(self.values[last], extent[1]);
-        // SAFETY: the caller's promise.
+        // SAFETY: the last value is dense and has the output's class. The caller guarantees the output's block, and the
+        // first arm skips the copy where the two are the same.
         unsafe {
             match output_type {
                 _ if result.start == output.start => {}
@@ -87,13 +98,19 @@ impl<'a> Interpreter<'a> {
         Ok(())
     }
 
+    /// Runs one instruction that is not a load or a literal, and rounds or wraps its result to the instruction's type.
+    ///
+    /// # Safety
+    /// The instruction's operands in `self.values` must each hold `len` elements of their class. `target` must be
+    /// writable for `len` elements of the result's class, and must not overlap an operand.
     unsafe fn compute(&self, steps: &[Step], step: &Step, target: *mut u8, len: usize) -> Result<(), Fault> {
         let (simd, class) = (self.job.simd, Class::of(step.dtype));
         let class_of = |value: usize| Class::of(steps[value].dtype);
         let floats = |value: usize| self.values[value].cast::<f32>().cast_const();
         let elements = |value: usize| Elements { dtype: class_of(value).dtype(), start: self.values[value] };
         let result = Elements { dtype: class.dtype(), start: target };
-        // SAFETY: the caller's promise; every value has `len` elements of its class.
+        // SAFETY: the caller guarantees `len` elements in each operand and in `target`, and each arm accesses them as
+        // the class that the program gives them.
         unsafe {
             match step.action {
                 Action::Load(_) | Action::Literal(_) => unreachable!("`run` makes these"),
@@ -126,7 +143,7 @@ impl<'a> Interpreter<'a> {
                     Class::I64 => cast::<i64>(self.values[a], step.dtype, target, len),
                 },
                 Action::Check(a) => {
-                    // Without an early exit, the loop is vectorised.
+                    // The loop has no early exit, so that the compiler can vectorise it.
                     if (0..len).fold(false, |failed, index| failed | (*floats(a).add(index) == 0.0)) {
                         return Err(Fault::FailedCheck);
                     }
@@ -146,23 +163,36 @@ impl<'a> Interpreter<'a> {
     }
 }
 
+/// Converts values to `dtype`, and stores them widened to the class of that type.
+///
+/// # Safety
+/// `source` must hold `len` values of `S`. `target` must be writable for `len` values of the class of `dtype`, and must
+/// not overlap the source.
 unsafe fn cast<S: Stored>(source: *const u8, dtype: DType, target: *mut u8, len: usize) {
-    // SAFETY: the caller's promise; a cast has a register apart from its operand's.
+    // SAFETY: the caller guarantees `len` values of `S`, which the target does not overlap.
     let source = unsafe { std::slice::from_raw_parts(source.cast::<S>(), len) };
     with_stored!(dtype, T => {
-        // SAFETY: as above.
+        // SAFETY: the caller guarantees room for `len` values of `T::Wide`, apart from the source.
         let target = unsafe { std::slice::from_raw_parts_mut(target.cast(), len) };
         target.iter_mut().zip(source).for_each(|(target, value)| *target = T::from_scalar(value.to_scalar()).widen());
     })
 }
 
-/// On integers and f64, which are rare enough to leave to the reference evaluator.
+/// Applies an operator to integers or f64. These are rare enough to leave to the reference evaluator.
+///
+/// # Safety
+/// `source` must be readable, and `target` writable by this thread alone, for `len` elements.
 unsafe fn unary(op: UnaryOp, source: Elements, target: Elements, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `index < len`, and the caller guarantees `len` elements in both arrays.
     (0..len).for_each(|index| unsafe { target.set(index, evaluate::unary(op, source.get(index))) });
 }
 
-/// As [`unary`], but the arithmetic of indices and masks has loops of its own.
+/// Applies an operator to integers or f64. The operators that are common on indices and masks have their own loops, and
+/// the rest use the reference evaluator.
+///
+/// # Safety
+/// `a` and `b` must be readable for `len` elements of the same type. `target` must be writable, by this thread alone,
+/// for `len` elements of the result's class.
 unsafe fn binary(op: BinaryOp, [a, b]: [Elements; 2], target: Elements, len: usize) -> Result<(), Fault> {
     macro_rules! each {
         ($ty:ty, $function:expr) => {
@@ -172,7 +202,8 @@ unsafe fn binary(op: BinaryOp, [a, b]: [Elements; 2], target: Elements, len: usi
             }
         };
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `index < len`, and the caller guarantees `len` elements in all three arrays. The typed arms apply only to
+    // i64 operands, whose results are i64 for arithmetic and f32 for comparisons.
     unsafe {
         match (a.dtype, op) {
             (DType::I64, BinaryOp::Add) => each!(i64, i64::wrapping_add),

@@ -1,7 +1,18 @@
-//! Fused elementwise code, interpreted a block at a time.
+//! The elementwise kernel, which interprets a fused expression one block at a time. It also does plain copies and
+//! transposes.
 //!
-//! A block is a small matrix: part of the last axis by part of one other. Each instruction is a vector loop over the
-//! whole block, which stays in the first-level cache, so interpreting costs little.
+//! All operands have the same shape, and any strides. A *block* is a small matrix whose columns lie along the last
+//! axis, and whose rows lie along one other axis. If an input is contiguous along another axis, that axis gives the
+//! rows, so the block can be transposed in registers.
+//!
+//! ```text
+//! for each index of the outer axes, for each block down and across:
+//!     for each instruction:
+//!         run one vector loop over the whole block
+//! ```
+//!
+//! Intermediate values are blocks in scratch, called *registers*, which stay in the first-level cache. The cost of
+//! interpreting an instruction is spread over hundreds of elements.
 
 mod interpreter;
 mod program;
@@ -22,26 +33,29 @@ use crate::simd::{MAX_LANES, Simd};
 use interpreter::Interpreter;
 use program::Program;
 
-/// What a block's registers may take together.
+/// The size that all the registers together should stay within, to fit the first-level cache.
 const REGISTER_BYTES: usize = 16 << 10;
+/// The number of elements to aim for in a block.
 const MAX_BLOCK: usize = 1024;
+/// The same for a plain copy, which needs no registers.
 const MAX_COPIED_BLOCK: usize = 4096;
 
 pub struct MapJob {
     simd: Simd,
-    /// The inputs, then the output.
+    /// The inputs, followed by the output.
     operands: Box<[MapOperand]>,
-    /// The outer axes, then the blocks' rows, then their columns.
+    /// The sizes of the outer axes, followed by those of the axes of the blocks' rows and columns.
     shape: Box<[usize]>,
+    /// The rows and columns of a full block.
     block: [usize; 2],
-    /// `None` is a plain copy of the first input.
+    /// `None` means that the kernel is a plain copy of the first input.
     program: Option<Program>,
     register_bytes: usize,
     /// A unit is one block.
     split: Split,
 }
 
-/// An operand, with its axes in the job's order.
+/// An operand whose axes have been put in the order of [`MapJob::shape`].
 struct MapOperand {
     origin: View<0>,
     dtype: DType,
@@ -49,6 +63,7 @@ struct MapOperand {
 }
 
 impl MapOperand {
+    /// The block whose first element has this index.
     fn block(&self, buffers: &Buffers, index: &[usize]) -> Matrix<u8> {
         let offset: isize = index.iter().zip(&self.strides).map(|(&index, &stride)| index as isize * stride).sum();
         let start = self.origin.start::<u8>(buffers).wrapping_offset(offset * self.dtype.size() as isize);
@@ -101,6 +116,10 @@ impl MapJob {
         }
     }
 
+    /// Computes the task's blocks, and stops at the first fault.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job.
     unsafe fn run_task(&self, mut task: Task) -> Result<(), Fault> {
         let rank = self.shape.len();
         let step = |axis: usize| if axis + 2 < rank { 1 } else { self.block[axis + 2 - rank] };
@@ -117,7 +136,8 @@ impl MapJob {
         for _ in task.units {
             let extent = [rank - 2, rank - 1].map(|axis| step(axis).min(self.shape[axis] - index[axis]));
             let block = |stream: usize| self.operands[stream].block(task.buffers, index);
-            // SAFETY: the caller's promise; the block is cut to the operands' shape, and no other unit has it.
+            // SAFETY: `index` and `extent` keep the block within the shape of the checked operands, and it belongs to
+            // this task alone. The registers were taken from private scratch, and each holds a full block.
             unsafe {
                 match &self.program {
                     Some(program) => interpreter.run(program, extent, &block)?,
@@ -139,8 +159,8 @@ impl MapJob {
     }
 }
 
-/// Puts the axis of the blocks' rows next to last, and says whether some input is transposed in a block. `None` stands
-/// for an axis of size 1.
+/// Orders the axes so that the one for the blocks' rows is next to last. `None` stands for an added axis of size 1. It
+/// also returns whether some input must be transposed within a block.
 fn order_axes(map: &Map) -> (Vec<Option<usize>>, bool) {
     let shape = &map.output.layout.shape;
     let Some(last) = shape.len().checked_sub(1) else { return (vec![None; 2], false) };
@@ -175,7 +195,7 @@ impl Job for MapJob {
     unsafe fn run(&self, context: &mut Context) -> Outcome {
         let first_fault = OnceLock::new();
         context.run(self.split, &|task| {
-            // SAFETY: the caller vouches for the buffers, and each task is given its own units and scratch.
+            // SAFETY: `Context::run` made the task from this job's split.
             if let Err(fault) = unsafe { self.run_task(task) } {
                 first_fault.get_or_init(|| fault);
             }

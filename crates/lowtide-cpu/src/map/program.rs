@@ -1,23 +1,30 @@
-//! Gives each value of an elementwise kernel a register: a block's worth of scratch.
+//! Register allocation for an elementwise kernel.
+//!
+//! Each value needs a register, which is a block's worth of scratch. A register is reused once its value is dead, which
+//! keeps the working set small.
 
 use lowtide_compile::{Action, Map};
 use lowtide_ir::{BinaryOp, DType, Scalar};
 
 use crate::element::Class;
 
+/// The instructions of a kernel, with their registers.
 pub struct Program {
     pub steps: Box<[Step]>,
+    /// The number of registers that the steps use.
     pub registers: usize,
-    /// Of the widest class that it uses.
+    /// The size of the widest [`Class`] among the values.
     pub element_bytes: usize,
 }
 
+/// One instruction, and the register that receives its value.
 #[derive(Clone, Copy)]
 pub struct Step {
     pub action: Action,
     pub dtype: DType,
     pub register: usize,
-    /// Its value is often that of the block before, so it has its register to itself.
+    /// Set for literals and broadcast inputs, whose value is often the same as in the previous block. Such a value has
+    /// a register to itself, so that it need not be loaded again.
     pub is_cached: bool,
 }
 
@@ -31,7 +38,7 @@ impl Program {
                 Action::Load(input) => map.inputs[input].layout.strides.contains(&0),
                 _ => false,
             };
-            // Operands keep their registers through the step, because a cast cannot widen in place.
+            // A result never shares a register with its own operands, because a cast cannot widen in place.
             let is_live = |value: usize| actions[index..].iter().any(|&later| reads(later, value));
             let is_taken = |register: usize| {
                 let holds = |(value, step): (usize, &Step)| {
@@ -50,6 +57,7 @@ impl Program {
     }
 }
 
+/// Replaces `x²` by a multiplication, which is much faster than `pow`.
 fn simplify(action: Action, map: &Map) -> Action {
     match action {
         Action::Binary(BinaryOp::Pow, base, power) if map.code[power].action == Action::Literal(Scalar::Float(2.0)) => {
@@ -59,6 +67,7 @@ fn simplify(action: Action, map: &Map) -> Action {
     }
 }
 
+/// Whether `value` is an operand of the action.
 fn reads(action: Action, value: usize) -> bool {
     match action {
         Action::Load(_) | Action::Literal(_) => false,

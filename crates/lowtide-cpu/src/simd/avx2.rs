@@ -1,4 +1,4 @@
-//! Eight lanes, with AVX2 and FMA.
+//! Implements the vector traits with AVX2 and FMA, in registers of eight lanes.
 
 use std::arch::x86_64::*;
 
@@ -46,25 +46,25 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Vector::load` requires eight readable floats, and this instruction needs no alignment.
         unsafe { Self(_mm256_loadu_ps(from)) }
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Vector::store` requires eight writable floats, and this instruction needs no alignment.
         unsafe { _mm256_storeu_ps(to, self.0) }
     }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
-        // SAFETY: the caller's promise; lanes outside the mask are not touched.
+        // SAFETY: `Vector::load_first` requires `count` readable floats, and the masked lanes are not accessed.
         unsafe { Self(_mm256_maskload_ps(from, first_lanes(count))) }
     }
 
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Vector::store_first` requires that `count` is below 8 and that so many floats are writable.
         unsafe { store_in_pieces(self.0, to, count) }
     }
 
@@ -90,10 +90,15 @@ intrinsics! {
         _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
 
-/// AMD's processors take tens of cycles over a masked store.
+/// Stores the first `count` lanes with plain stores of four, two and one. A masked store takes tens of cycles on AMD's
+/// processors.
+///
+/// # Safety
+/// `count` must be less than 8, and `to` must be writable for `count` floats.
 #[inline(always)]
 unsafe fn store_in_pieces(vector: __m256, mut to: *mut f32, count: usize) {
-    // SAFETY: the caller has `count` lanes, which are fewer than eight.
+    // SAFETY: the stores follow the bits of `count`, so together they write exactly the `count` floats that the caller
+    // provides.
     unsafe {
         let mut rest = _mm256_castps256_ps128(vector);
         if count & 4 != 0 {

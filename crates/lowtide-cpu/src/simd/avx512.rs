@@ -1,4 +1,4 @@
-//! Sixteen lanes, with AVX-512.
+//! Implements the vector traits with AVX-512, in registers of sixteen lanes.
 
 use std::arch::x86_64::*;
 
@@ -48,25 +48,25 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Vector::load` requires sixteen readable floats, and this instruction needs no alignment.
         unsafe { Self(_mm512_loadu_ps(from)) }
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Vector::store` requires sixteen writable floats, and this instruction needs no alignment.
         unsafe { _mm512_storeu_ps(to, self.0) }
     }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
-        // SAFETY: the caller's promise; lanes outside the mask are not touched.
+        // SAFETY: `Vector::load_first` requires `count` readable floats, and the masked lanes are not accessed.
         unsafe { Self(_mm512_maskz_loadu_ps(first_lanes(count), from)) }
     }
 
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise; lanes outside the mask are not touched.
+        // SAFETY: `Vector::store_first` requires `count` writable floats, and the masked lanes are not accessed.
         unsafe { _mm512_mask_storeu_ps(to, first_lanes(count), self.0) }
     }
 
@@ -88,6 +88,7 @@ impl Vector for Avx512 {
     }
 }
 
+/// A mask that selects the first `count` lanes.
 #[inline(always)]
 fn first_lanes(count: usize) -> __mmask16 {
     ((1u32 << count) - 1) as __mmask16

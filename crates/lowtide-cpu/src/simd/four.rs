@@ -1,16 +1,18 @@
-//! Four vectors that go through a formula side by side.
+//! Four vectors that go through a formula together, for instruction-level parallelism.
 //!
-//! A polynomial is one long chain of slow operations, and the processor sees too little of the next to overlap them.
+//! A polynomial is a long chain of dependent operations, and the processor cannot look far enough ahead to overlap one
+//! chain with the next. Interleaving four chains keeps its arithmetic units busy.
 
 use std::ops::{Add, Div, Mul, Sub};
 
 use super::Arithmetic;
 
+/// Four vectors that act as one wide vector.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Four<V>(pub [V; 4]);
 
-/// An array of what the expression gives for each of the four.
+/// `each!(i => expression)` builds an array of the expression's values for `i` from 0 to 3.
 macro_rules! each {
     ($index:ident => $value:expr) => {
         $crate::simd::four::each!($index => $value; 0 1 2 3)

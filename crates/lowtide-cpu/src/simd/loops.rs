@@ -1,8 +1,14 @@
-//! x
+//! The two loops over a run of floats that many kernels share: an elementwise map and a reduction.
+//!
+//! Both take whole vectors first, and finish with one partial vector, so they touch nothing beyond the run.
 
 use super::{Vector, unroll};
 
-/// `map!(V, [a, b] = sources, target, len => a + b)`: a loop over vectors, in the calling function.
+/// `map!(V, [a, b] = sources, target, len => a + b)` evaluates an expression on `len` elements, a vector at a time.
+///
+/// # Safety
+/// It must be used in an `unsafe` block. Each source must be readable, and the target writable, for `len` floats. The
+/// target may equal a source, but must not overlap one in any other way.
 macro_rules! map {
     ($vector:ty, [$($name:ident),*] = $sources:expr, $target:expr, $len:expr => $value:expr) => {{
         let ([$($name),*], target, len): ([*const f32; _], *mut f32, usize) = ($sources, $target, $len);
@@ -21,7 +27,10 @@ macro_rules! map {
 }
 pub(crate) use map;
 
-/// Combines `term(index, lanes)` over `0..len`, a vector at a time. `term` may ignore lanes beyond `lanes`.
+/// Reduces `term(index, remaining)` over `0..len`, a vector at a time, using four accumulators to hide latency.
+///
+/// `index + remaining` never exceeds `len`, so `term` may load that many lanes. Any further lanes that it returns are
+/// replaced by `neutral`.
 #[inline(always)]
 pub fn fold<V: Vector>(len: usize, neutral: f32, term: impl Fn(usize, usize) -> V, combine: impl Fn(V, V) -> V) -> f32 {
     let mut totals = [V::splat(neutral); 4];

@@ -1,21 +1,25 @@
-//! Transcendental functions and activations. NaN passes through all of them, and infinities give their limits.
+//! Transcendental functions and activations on vectors.
+//!
+//! Most reduce the argument to a small range and evaluate a polynomial there. They have no branches: where two ranges
+//! need different formulas, both are computed and one is selected. NaN propagates through all of them, and an infinite
+//! argument gives the function's limit.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::Arithmetic;
 
-/// Adding this rounds a small number to a whole one, which is then in the sum's lowest bits.
+/// Adding this constant rounds a number below 2²² to an integer, and leaves that integer in the low bits of the sum.
 pub const ROUNDER: f32 = (3 << 22) as f32;
 
-/// The largest magnitude that [`sin`] and [`cos`] take.
+/// The largest magnitude for which [`sin`] and [`cos`] are accurate.
 pub const MAX_ANGLE: f32 = 6000.0;
 
 /// Below this, `exp` rounds to zero.
 const EXP_FLOOR: f32 = -104.0;
 
-/// Minimax for the relative error of `exp` on `±ln(2) / 2`, which is 1e-7.
+/// A minimax polynomial for `exp` from `-ln(2) / 2` to `ln(2) / 2`. Its relative error is 1e-7.
 const EXP: [f32; 6] = [1.0, 0.9999997, 0.4999915, 0.16667636, 0.041897938, 0.008290309];
-/// The same polynomial for `2^x` on `±1/2`.
+/// The same polynomial, rescaled to give `2^x` from -1/2 to 1/2.
 const EXP2: [f32; 6] = {
     let (mut scaled, mut power, mut degree) = (EXP, 1.0, 0);
     while degree < EXP.len() {
@@ -24,9 +28,10 @@ const EXP2: [f32; 6] = {
     }
     scaled
 };
-/// Past this, the normal distribution's tail is subnormal.
+/// Beyond this point, the upper tail of the standard normal distribution is subnormal.
 const TAIL_END: f32 = 12.9;
-/// `log2` of that tail on `0..TAIL_END`: a minimax fit that keeps the tail within 7e-8, and within 4e-4 of its own size.
+/// A minimax polynomial for `log2` of that tail on `0..TAIL_END`. The tail that it gives has an absolute error below
+/// 7e-8, and a relative error below 4e-4.
 const LOG2_TAIL: [f32; 12] = [
     -1.0,
     -1.1511103,
@@ -41,11 +46,12 @@ const LOG2_TAIL: [f32; 12] = [
     -1.0547123e-8,
     1.6567059e-10,
 ];
-/// `erfc(x) * exp(x²) * (1 + x / 2.5)` as a function of `x / (x + 2.5)`: a minimax fit on `0..10.1`, within 7e-8.
+/// A minimax polynomial in `x / (x + 2.5)` for `erfc(x) * exp(x²) * (1 + x / 2.5)` on `0..10.1`. Its error is below
+/// 7e-8.
 const SCALED_ERFC: [f32; 9] =
     [1.0, -1.8209555, 1.6083857, -0.47041446, -0.24557771, 0.047955364, 0.2526682, -0.18690552, 0.04047636];
 
-/// The coefficients start with the constant term.
+/// Evaluates a polynomial by Horner's rule. The coefficients start with the constant term.
 #[inline(always)]
 fn polynomial<V: Arithmetic, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     let mut sum = V::splat(coefficients[N - 1]);
@@ -60,42 +66,42 @@ pub fn clamp<V: Arithmetic>(x: V, low: f32, high: f32) -> V {
     V::splat(high).min(V::splat(low).max(x))
 }
 
-/// NaN wins.
+/// The maximum, or NaN if either value is NaN.
 #[inline(always)]
 pub fn larger<V: Arithmetic>(a: V, b: V) -> V {
     V::select(a.equal(a), a.max(b), a)
 }
 
-/// NaN wins.
+/// The minimum, or NaN if either value is NaN.
 #[inline(always)]
 pub fn smaller<V: Arithmetic>(a: V, b: V) -> V {
     V::select(a.equal(a), a.min(b), a)
 }
 
-/// `x - power * ln(2)`.
+/// Computes `x - power * ln(2)` accurately, by Cody and Waite's argument reduction.
 #[inline(always)]
 fn reduce_by_ln_2<V: Arithmetic>(x: V, power: V) -> V {
-    // `ln(2)` in two parts, the first so short that its product is exact.
+    // `ln(2)` is split in two. The high part has so few bits that its product with `power` is exact.
     const HIGH: f32 = 355.0 / 512.0;
     const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;
     power.mul_add(V::splat(-LOW), power.mul_add(V::splat(-HIGH), x))
 }
 
-/// `exp(x)` as a number near 1, and a power of two. For `x` from -104 to 89.
+/// Returns `(m, n)` such that `exp(x) = m * 2^n` and `m` is near 1. `x` must be from -104 to 89.
 #[inline(always)]
 fn exp_parts<V: Arithmetic>(x: V) -> (V, V) {
     let power = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER)) - V::splat(ROUNDER);
     (polynomial(reduce_by_ln_2(x, power), EXP), power)
 }
 
-/// For `x` from -87 to 89. It may be infinite from 88.4 on, which is a little early.
+/// A cheaper `exp` for `x` from -87 to 89. It may overflow from 88.4 on, slightly before the exact result does.
 #[inline(always)]
 fn exp_near<V: Arithmetic>(x: V) -> V {
     let (fraction, power) = exp_parts(x);
     fraction.scale_near(power)
 }
 
-/// Without the slow underflow that computing a zero would take.
+/// The exponential function. Results that round to zero are selected instead of computed, because underflow is slow.
 #[inline(always)]
 pub fn exp<V: Arithmetic>(x: V) -> V {
     let vanishes = x.less(V::splat(EXP_FLOOR));
@@ -120,7 +126,7 @@ pub fn log<V: Arithmetic>(x: V) -> V {
     let bias = V::select(is_subnormal, V::splat(-150.0), V::splat(-127.0));
     let (fraction, power) =
         (normal.xor(exponent).xor(one), exponent.bits_as_number().mul_add(V::splat(1.0 / TWO_POW_23), bias));
-    // Centred on 1, where the logarithm is twice an odd series in this ratio.
+    // The fraction is scaled to lie around 1. Its logarithm is then `2 * atanh(ratio)`, whose series converges fast.
     let is_high = V::splat(SQRT_2).less(fraction);
     let (centre, power) = (V::select(is_high, V::splat(2.0), one), V::select(is_high, power + one, power));
     let ratio = (fraction - centre) / (fraction + centre);
@@ -132,21 +138,22 @@ pub fn log<V: Arithmetic>(x: V) -> V {
 #[inline(always)]
 pub fn log1p<V: Arithmetic>(x: V) -> V {
     let sum = V::splat(1.0) + x;
-    // What rounding the sum took from its logarithm. It is NaN where that is infinite.
+    // This corrects the logarithm for the rounding error in `sum`. It is NaN where the logarithm is infinite, and is
+    // then left out.
     let lost = (x - (sum - V::splat(1.0))) / sum;
     keep_zero(x, log(sum) + V::select(lost.equal(lost), lost, V::zero()))
 }
 
-/// `value`, unless `x` is a zero, which keeps its sign.
+/// Returns `x` where it is zero, which preserves the sign of zero, and `value` elsewhere.
 #[inline(always)]
 fn keep_zero<V: Arithmetic>(x: V, value: V) -> V {
     V::select(x.equal(V::zero()), x, value)
 }
 
-/// The sine of `x` and so many quarter turns more.
+/// Computes `sin(x + more * π/2)`, where `more` is a whole number.
 #[inline(always)]
 fn shifted_sine<V: Arithmetic>(x: V, more: f32) -> V {
-    // π/2 in four parts. The first three are so short that their products are exact.
+    // π/2 is split in four. The first three parts have so few bits that their products with `quarters` are exact.
     const PARTS: [f32; 4] =
         [3217.0 / 2048.0, -1196.0 / (1u64 << 28) as f32, 1091.0 / (1u64 << 40) as f32, -1.6513996e-13];
     let (quarters, mut rest) = (x.mul_add(V::splat(FRAC_2_PI), V::splat(ROUNDER)) - V::splat(ROUNDER), x);
@@ -160,7 +167,7 @@ fn shifted_sine<V: Arithmetic>(x: V, more: f32) -> V {
     V::select(is_odd, cosine, sine).xor(bit_as_sign(quarters, 1))
 }
 
-/// A zero whose sign is one bit of a small whole number.
+/// Returns -0.0 where the given bit of a small whole number is set, and 0.0 where it is clear.
 #[inline(always)]
 fn bit_as_sign<V: Arithmetic>(number: V, bit: u32) -> V {
     number.mul_add(V::splat((256 >> bit) as f32), V::splat(ROUNDER)).shift_to_exponent().and(V::splat(-0.0))
@@ -176,7 +183,8 @@ pub fn cos<V: Arithmetic>(x: V) -> V {
     shifted_sine(x, 1.0)
 }
 
-/// For `x` up to 0, and zero below `floor`, which is over -87. Its relative error grows with `x`, to 4e-6 there.
+/// A fast `exp` for `x <= 0`, which gives zero below `floor`. The floor must be about -87 or more. The relative error
+/// grows with the magnitude of `x`, to 4e-6 at -87.
 #[inline(always)]
 pub fn exp_nonpositive<V: Arithmetic>(x: V, floor: f32) -> V {
     let log = V::splat(floor).max(x) * V::splat(LOG2_E);
@@ -184,7 +192,7 @@ pub fn exp_nonpositive<V: Arithmetic>(x: V, floor: f32) -> V {
     V::select(x.less(V::splat(floor)), V::zero(), polynomial(log - power, EXP2).scale_near(power))
 }
 
-/// `1 + exp(-x)`.
+/// Computes `1 + exp(-x)`.
 #[inline(always)]
 fn sigmoid_denominator<V: Arithmetic>(x: V) -> V {
     // The exponential is split into a number near 2 and half the usual power of two, which is finite even at 89.
@@ -204,7 +212,8 @@ pub fn silu<V: Arithmetic>(x: V) -> V {
     x / sigmoid_denominator(x)
 }
 
-/// An odd function, from its series where `x` is below `limit` and from its value at `|x|` elsewhere.
+/// Evaluates an odd function. It uses the series where `|x|` is below `limit`. Elsewhere it gives `at_magnitude`, the
+/// function's value at `|x|`, the sign of `x`.
 #[inline(always)]
 fn odd<V: Arithmetic, const N: usize>(x: V, limit: f32, series: [f32; N], at_magnitude: V) -> V {
     let far = at_magnitude.xor(x.and(V::splat(-0.0)));
@@ -217,7 +226,7 @@ pub fn tanh<V: Arithmetic>(x: V) -> V {
     odd(x, 0.3, [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0], (one - decay) / (one + decay))
 }
 
-/// The chance that a standard normal variable exceeds `x`, which is not negative.
+/// The probability that a standard normal variable exceeds `x`, for `x >= 0`.
 #[inline(always)]
 fn normal_tail<V: Arithmetic>(x: V) -> V {
     let end = V::splat(TAIL_END);
@@ -236,7 +245,7 @@ pub fn erf<V: Arithmetic>(x: V) -> V {
 #[inline(always)]
 pub fn erfc<V: Arithmetic>(x: V) -> V {
     let size = V::splat(10.2).min(x.abs());
-    // Rounding `x²` would cost six bits of the result, so the square of its first twelve bits is taken apart.
+    // Rounding `x²` would cost six bits of the result. So `x` is split, and its top twelve bits are squared exactly.
     let high = size.and(V::splat(f32::from_bits(!0 << 12)));
     let inverse = V::splat(1.0) / (size + V::splat(2.5));
     let scaled = polynomial(size * inverse, SCALED_ERFC) * inverse * V::splat(2.5);

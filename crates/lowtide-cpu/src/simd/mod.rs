@@ -1,7 +1,11 @@
-//! One small vector trait, so that each kernel is written once and compiled for every instruction set.
+//! A small vector trait, with which each kernel is written once and compiled for every instruction set.
 //!
-//! Generic code is `#[inline(always)]`, closures too, and takes its instruction set from the [`dispatch`] that it is
-//! inlined into. Nothing else names a vector type, which is why their arithmetic can be safe functions.
+//! A kernel is a function that is generic over [`Vector`], and is called through [`dispatch`]. That macro wraps the
+//! call in a function with the right `target_feature`. Only code that is inlined into the wrapper gets those features,
+//! so generic functions are `#[inline(always)]`, and closures use [`inlined`].
+//!
+//! Only `dispatch` names the concrete vector types, and it takes a [`Simd`], which proves that the processor has the
+//! instructions. That is why vector arithmetic is safe to call.
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
@@ -18,14 +22,15 @@ use lowtide_error::Result;
 
 use crate::isa::Isa;
 
-/// The lanes of the widest vector, which is also one cache line.
+/// The number of lanes in the widest vector. That many floats also fill one cache line.
 pub const MAX_LANES: usize = 16;
 
-/// An instruction set that this processor is known to have.
+/// Proof that this processor supports an instruction set.
 #[derive(Clone, Copy, Debug)]
 pub struct Simd(Isa);
 
 impl Simd {
+    /// Fails if the processor lacks the instruction set. See [`Isa::choose`] for the meaning of `None`.
     pub fn new(asked: Option<Isa>) -> Result<Self> {
         Isa::choose(asked).map(Self)
     }
@@ -34,11 +39,12 @@ impl Simd {
         self.0
     }
 
+    /// The number of floats in a vector.
     pub fn lanes(self) -> usize {
         [4, 8, 16][self.0 as usize]
     }
 
-    /// The columns that one tile of a matrix product keeps in registers.
+    /// The width of a panel, which is the number of columns that one tile of a matrix product keeps in registers.
     pub fn panel(self) -> usize {
         [8, 16, 64][self.0 as usize]
     }
@@ -61,7 +67,7 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
-/// A closure that is compiled as part of its caller, and so for its instruction set.
+/// Marks a closure as always inlined, so that it is compiled for its caller's instruction set.
 macro_rules! inlined {
     (|| $body:expr) => {
         #[inline(always)]
@@ -74,8 +80,8 @@ macro_rules! inlined {
 }
 pub(crate) use inlined;
 
-/// A `for` loop over `0..count` that is always unrolled, so that arrays indexed by it stay in registers. Counts
-/// over eight need `long`.
+/// `unroll!(i < N => { ... })` is a loop over `0..N` that is always unrolled, so that arrays indexed by `i` stay in
+/// registers. Write `unroll!(long i < N => ...)` for counts from 9 to 19.
 macro_rules! unroll {
     ($index:ident < $count:expr => $body:block) => {
         $crate::simd::unroll!(@ $index, $count, $body, 0 1 2 3 4 5 6 7)
@@ -94,7 +100,7 @@ macro_rules! unroll {
 }
 pub(crate) use unroll;
 
-/// Implements safe methods by intrinsics.
+/// Defines safe methods whose bodies are calls to intrinsics that do not access memory.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
     ($(fn $name:ident($($parameters:tt)*) -> $result:ty = $body:expr;)*) => {$(
@@ -106,7 +112,7 @@ macro_rules! intrinsics {
     )*};
 }
 
-/// Implements the four operators by intrinsics.
+/// Implements arithmetic operators with one intrinsic each.
 #[cfg(target_arch = "x86_64")]
 macro_rules! operators {
     ($vector:ty: $($operator:ident $name:ident $intrinsic:ident),*) => {$(
@@ -119,6 +125,7 @@ macro_rules! operators {
 #[cfg(target_arch = "x86_64")]
 use {intrinsics, operators};
 
+/// The direction in which [`Vector::round`] rounds. `Nearest` breaks ties towards the even number.
 #[derive(Clone, Copy)]
 pub enum Rounding {
     Nearest,
@@ -127,22 +134,24 @@ pub enum Rounding {
     TowardsZero,
 }
 
-/// What is done to each lane of f32 by itself.
+/// Operations that treat each f32 lane independently.
 pub trait Arithmetic: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+    /// The result of a comparison, with one truth value for each lane.
     type Mask: Copy;
 
+    /// Puts `value` in every lane.
     fn splat(value: f32) -> Self;
-    /// `self * factor + addend`.
+    /// Computes `self * factor + addend`, with a single rounding where the instruction set has FMA.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// Gives `other` if either is NaN.
+    /// The smaller value, or `other` if either is NaN.
     fn min(self, other: Self) -> Self;
-    /// Gives `other` if either is NaN.
+    /// The larger value, or `other` if either is NaN.
     fn max(self, other: Self) -> Self;
     fn and(self, other: Self) -> Self;
     fn xor(self, other: Self) -> Self;
-    /// Moves the lowest nine bits to the place of the sign and exponent.
+    /// Shifts the bits left by 23, which moves the lowest nine into the sign and the exponent.
     fn shift_to_exponent(self) -> Self;
-    /// The integer that its bits spell.
+    /// Reads the bits as an i32, and converts that integer to f32.
     fn bits_as_number(self) -> Self;
 
     fn less(self, other: Self) -> Self::Mask;
@@ -164,7 +173,7 @@ pub trait Arithmetic: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Outpu
         self.xor(Self::splat(-0.0))
     }
 
-    /// `self * 2^power`, for whole powers from -252 to 254.
+    /// Computes `self * 2^power`, for whole powers from -252 to 254.
     #[inline(always)]
     fn scale(self, power: Self) -> Self {
         let biased = Self::splat(math::ROUNDER + 127.0);
@@ -173,61 +182,84 @@ pub trait Arithmetic: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Outpu
         self * first.shift_to_exponent() * second.shift_to_exponent()
     }
 
-    /// The same, and cheaper, for powers from -126 to 127. At 128 it may give infinity too early.
+    /// A cheaper [`Arithmetic::scale`], for powers from -126 to 127. At 128 it may overflow to infinity although the
+    /// exact result is finite.
     #[inline(always)]
     fn scale_near(self, power: Self) -> Self {
         self * (power + Self::splat(math::ROUNDER + 127.0)).shift_to_exponent()
     }
 }
 
-/// A register of f32.
+/// A SIMD register of f32, with loads, stores and operations that move values between lanes.
 pub trait Vector: Arithmetic {
     const LANES: usize;
-    /// [`Simd::panel`], in vectors.
+    /// The width of a panel ([`Simd::panel`]), counted in vectors.
     const PANEL_VECTORS: usize;
 
-    /// Runs `code` in a function of its own that may use this instruction set.
+    /// Runs `code` in a separate function that is compiled for this instruction set. Kernels also use it to keep a
+    /// large loop out of its caller, so that each gets its own register allocation.
     fn enable<R>(code: impl FnOnce() -> R) -> R;
 
+    /// Loads a whole vector.
+    ///
     /// # Safety
-    /// Here and in the other loads and stores, the lanes that are moved must be accessible. Only stores need the
-    /// alignment of f32.
+    /// `from` must be readable for `LANES` floats. It need not be aligned.
     unsafe fn load(from: *const f32) -> Self;
+    /// Stores a whole vector.
+    ///
+    /// # Safety
+    /// `to` must be writable for `LANES` floats, and aligned for f32.
     unsafe fn store(self, to: *mut f32);
-    /// Fewer than all lanes. The rest are zero.
+    /// Loads the first `count` lanes, and sets the others to zero.
+    ///
+    /// # Safety
+    /// `count` must be less than `LANES`, and `from` must be readable for `count` floats. It need not be aligned.
     unsafe fn load_first(from: *const f32, count: usize) -> Self;
+    /// Stores the first `count` lanes.
+    ///
+    /// # Safety
+    /// `count` must be less than `LANES`, and `to` must be writable for `count` floats and aligned for f32.
     unsafe fn store_first(self, to: *mut f32, count: usize);
 
     fn sqrt(self) -> Self;
     fn round(self, rounding: Rounding) -> Self;
     fn less_equal(self, other: Self) -> Self::Mask;
-    /// Alternates the lanes of the two.
+    /// Interleaves the lanes of the two vectors, giving `a0 b0 a1 b1` and so on.
     fn zip(self, other: Self) -> [Self; 2];
-    /// Lane `i` is lane `indices[i]`. The bits of `indices` are integers below `LANES`.
+    /// Sets lane `i` to lane `indices[i]` of `self`. Each lane of `indices` holds the bits of an integer below `LANES`.
     fn permute(self, indices: Self) -> Self;
 
-    /// `count` lanes, or all if it is more.
+    /// Loads `min(count, LANES)` lanes, and sets the others to zero.
+    ///
+    /// # Safety
+    /// `from` must be readable for that many floats. It need not be aligned.
     #[inline(always)]
     unsafe fn load_some(from: *const f32, count: usize) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: either branch reads `min(count, LANES)` floats, which the caller guarantees to be readable.
         unsafe { if count >= Self::LANES { Self::load(from) } else { Self::load_first(from, count) } }
     }
 
+    /// Stores `min(count, LANES)` lanes.
+    ///
+    /// # Safety
+    /// `to` must be writable for that many floats, and aligned for f32.
     #[inline(always)]
     unsafe fn store_some(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: either branch writes `min(count, LANES)` floats, which the caller guarantees to be writable.
         unsafe { if count >= Self::LANES { self.store(to) } else { self.store_first(to, count) } }
     }
 
+    /// Loads the first `LANES` elements of an array.
     #[inline(always)]
     fn from_array(lanes: &[f32; MAX_LANES]) -> Self {
-        // SAFETY: no vector is longer than the array.
+        // SAFETY: the array has `MAX_LANES` floats, and no vector has more lanes than that.
         unsafe { Self::load(lanes.as_ptr()) }
     }
 
+    /// Loads as much of a slice as fits in a vector, and sets any other lanes to zero.
     #[inline(always)]
     fn from_slice(lanes: &[f32]) -> Self {
-        // SAFETY: x
+        // SAFETY: `load_some` reads no more floats than the slice has.
         unsafe { Self::load_some(lanes.as_ptr(), lanes.len()) }
     }
 
@@ -238,7 +270,7 @@ pub trait Vector: Arithmetic {
         Self::select(numbers.less(Self::splat(count as i32 as f32)), self, filler)
     }
 
-    /// Combines all lanes, in a tree.
+    /// Reduces all the lanes to one value by combining them in pairs.
     #[inline(always)]
     fn fold(mut self, combine: impl Fn(Self, Self) -> Self) -> f32 {
         for _ in 0..Self::LANES.ilog2() {
@@ -246,45 +278,45 @@ pub trait Vector: Arithmetic {
             self = combine(low, high);
         }
         let mut lanes = [0.0; MAX_LANES];
-        // SAFETY: no vector is longer than the array.
+        // SAFETY: the array has `MAX_LANES` floats, and no vector has more lanes than that.
         unsafe { self.store(lanes.as_mut_ptr()) };
         lanes[0]
     }
 }
 
-/// An address in each cache line of some floats.
+/// Yields addresses one cache line apart that cover `floats` elements, for prefetching.
 #[inline(always)]
 pub fn lines(first: *const f32, floats: usize) -> impl Iterator<Item = *const f32> {
     (0..floats).step_by(MAX_LANES).map(move |line| first.wrapping_add(line))
 }
 
-/// Asks for a line to be brought as far as the second-level cache. Any address will do.
+/// Prefetches a cache line into the second-level cache. The address need not be valid.
 #[inline(always)]
 pub fn prefetch_far<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
+    // SAFETY: a prefetch is only a hint, and does not fault at any address.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
     let _ = address;
 }
 
-/// Asks for a line that will be needed soon. Any address will do.
+/// Prefetches a cache line into the first-level cache. The address need not be valid.
 #[inline(always)]
 pub fn prefetch_near<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
+    // SAFETY: a prefetch is only a hint, and does not fault at any address.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     let _ = address;
 }
 
-/// Asks for a line that will be written soon, and takes it from any other core that has it. Any address will do.
+/// Prefetches a cache line for writing, which takes it from any other core's cache. The address need not be valid.
 #[inline(always)]
 pub fn prefetch_owned<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and processors that lack this one ignore it.
+    // SAFETY: a prefetch does not fault at any address, and processors without `prefetchw` treat it as a no-op.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
     }

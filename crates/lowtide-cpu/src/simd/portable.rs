@@ -1,4 +1,4 @@
-//! Four lanes in plain Rust, which the compiler turns into SSE2 or NEON.
+//! Implements the vector traits in plain Rust with four lanes, which the compiler turns into SSE2 or NEON.
 
 use super::four::each;
 use super::{Arithmetic, Rounding, Vector};
@@ -7,7 +7,7 @@ use super::{Arithmetic, Rounding, Vector};
 #[repr(align(16))]
 pub struct Portable([f32; 4]);
 
-/// Methods that work lane by lane.
+/// Defines methods by the value of each lane.
 macro_rules! lanewise {
     ($(fn $name:ident($($parameters:tt)*) = $lane:ident => $value:expr;)*) => {$(
         #[inline(always)]
@@ -33,7 +33,7 @@ impl Arithmetic for Portable {
     lanewise! {
         fn splat(value: f32) = _i => value;
         fn mul_add(self, factor: Self, addend: Self) = i => {
-            // Without an instruction for it, a fused product is a call to a slow library function.
+            // Where FMA is not a baseline instruction, `mul_add` would call a slow library function.
             if cfg!(target_arch = "aarch64") {
                 self.0[i].mul_add(factor.0[i], addend.0[i])
             } else {
@@ -71,25 +71,25 @@ impl Vector for Portable {
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Vector::load` requires four readable floats.
         Self(unsafe { from.cast::<[f32; 4]>().read_unaligned() })
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Vector::store` requires four writable floats that are aligned for f32, as the array is.
         unsafe { to.cast::<[f32; 4]>().write(self.0) }
     }
 
     #[inline(never)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `i < count`, and `Vector::load_first` requires `count` readable floats.
         Self(each!(i => if i < count { unsafe { from.add(i).read_unaligned() } } else { 0.0 }))
     }
 
     #[inline(never)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `i < count`, and `Vector::store_first` requires `count` writable, aligned floats.
         each!(i => if i < count { unsafe { *to.add(i) = self.0[i] } });
     }
 

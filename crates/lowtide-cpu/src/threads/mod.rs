@@ -1,8 +1,8 @@
-//! A lane's thread pool.
+//! A lane's thread pool, which runs one batch of tasks (a *round*) at a time with work stealing.
 //!
-//! Each thread starts on its own run of consecutive tasks, so that it tends to meet the data that it made in the step
-//! before, and then takes tasks from the far ends of the others' runs. The caller never waits for a worker that has not
-//! joined in, so one that is asleep or has lost its core costs nothing.
+//! Each thread starts on its own queue of consecutive tasks, so that it tends to read the data that it wrote in the
+//! previous step. When its queue is empty, it steals from the back of the others. The caller takes part as thread 0,
+//! and waits only for workers that have entered the round, so a worker that is asleep or descheduled delays nothing.
 
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,29 +14,34 @@ use std::time::{Duration, Instant};
 use lowtide_error::{Result, error};
 use lowtide_os::{Thread, lock};
 
-/// How long a worker looks for more work before it sleeps: enough to bridge the small steps between two large ones.
+/// How long a worker polls for the next round before it sleeps. It is long enough to last through the single-threaded
+/// steps between two parallel ones.
 const SPIN_TIME: Duration = Duration::from_micros(300);
-/// Looks between offers of the core to another thread.
+/// The number of polls after which a waiting thread yields its core.
 const SPINS: usize = 256;
 
-// `Shared::state` counts the workers that are in the round in its low bits, and the rounds in its high ones.
+// `Shared::state` has three fields. From the lowest bit up, they are the number of workers in the round, a flag that is
+// set while workers may enter, and the number of the round.
 const OPEN: u64 = 1 << 23;
 const ROUND: u64 = OPEN << 1;
 const ACTIVE_WORKERS: u64 = OPEN - 1;
 
-/// Takes the index of a task, that of the thread that runs it, and whether it is that thread's first of the round.
+/// Runs one task. Its arguments are the task's index, the thread's index, and whether this is the thread's first task
+/// of the round.
 type Work<'a> = dyn Fn(usize, usize, bool) + Sync + 'a;
 
-/// Something that has cache lines to itself.
+/// Gives a value cache lines of its own, to avoid false sharing.
 #[derive(Default)]
 #[repr(align(128))]
 struct CachePadded<T>(T);
 
+/// The state that the caller and the workers share.
 struct Shared {
     state: CachePadded<AtomicU64>,
-    /// The work and the number of threads that may share it. Written only while no round is open and nobody is inside.
+    /// The current work, and the number of threads that may take part. It is written only while the round is closed and
+    /// no worker is in it.
     round: UnsafeCell<Option<(*const Work<'static>, usize)>>,
-    /// For each thread, the first of its unclaimed tasks in the low half, and their end in the high half.
+    /// Each thread's range of unclaimed tasks, with its start in the low 32 bits and its end in the high 32 bits.
     queues: Box<[CachePadded<AtomicU64>]>,
     panicked: AtomicBool,
     stopping: AtomicBool,
@@ -45,19 +50,22 @@ struct Shared {
     wakeup: Condvar,
 }
 
-// SAFETY: `state` orders all access to `round`, and the work that it points to is `Sync`.
+// SAFETY: only `round` is not `Sync`. `ThreadPool::run` writes it while no worker is in a round, workers read it only
+// while they are in one, and `state` orders the two. The closure that it points to is `Sync`.
 unsafe impl Sync for Shared {}
-// SAFETY: as above.
+// SAFETY: the pointer in `round` is to a `Sync` closure that `Shared` does not own, so any thread may hold it.
 unsafe impl Send for Shared {}
 
+/// The worker threads of one lane. Dropping it stops and joins them.
 pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<Thread>,
+    /// The id of the process that started the workers.
     process: u32,
 }
 
 impl ThreadPool {
-    /// `threads` counts the caller.
+    /// Starts `threads - 1` workers, since the calling thread counts as one.
     pub fn new(threads: usize) -> Result<Self> {
         let shared = Arc::new(Shared {
             state: CachePadded::default(),
@@ -79,7 +87,8 @@ impl ThreadPool {
         Ok(pool)
     }
 
-    /// A forked child inherits no threads, and the shared state may be that of any moment. It starts afresh.
+    /// Replaces the pool if this process is a forked child. A child inherits no threads, and its copy of the shared
+    /// state may have been taken in the middle of a round.
     pub fn restart_after_fork(&mut self) -> Result<()> {
         if self.process != std::process::id() {
             *self = Self::new(self.shared.queues.len())?;
@@ -87,7 +96,7 @@ impl ThreadPool {
         Ok(())
     }
 
-    /// Calls `work` once for each task, on threads with indices below `threads`. Returns false if it panicked.
+    /// Calls `work` once for each task, on threads whose indices are below `threads`. Returns false if a task panicked.
     #[must_use]
     pub fn run(&mut self, tasks: u32, threads: usize, work: &Work) -> bool {
         let shared = &*self.shared;
@@ -96,7 +105,8 @@ impl ThreadPool {
         for (thread, run) in shared.queues[..threads].iter().enumerate() {
             run.0.store(boundary(thread) | boundary(thread + 1) << 32, Relaxed);
         }
-        // SAFETY: the last round is closed and empty. The lifetime is erased, but so is this round before we return.
+        // SAFETY: the previous call closed its round and waited until it was empty, so no worker is reading `round`.
+        // Erasing the lifetime is sound because this call does the same before it returns.
         unsafe {
             *shared.round.get() = Some((std::mem::transmute::<*const Work, *const Work<'static>>(work), threads))
         };
@@ -122,6 +132,7 @@ impl Drop for ThreadPool {
 }
 
 impl Shared {
+    /// Wakes the sleeping workers. Taking the lock first ensures that none is between its last check and its wait.
     fn wake(&self) {
         if self.sleepers.load(SeqCst) > 0 {
             drop(self.sleep_lock.lock());
@@ -129,7 +140,7 @@ impl Shared {
         }
     }
 
-    /// A worker's whole life.
+    /// Takes part in each round that is still open when this worker sees it, until the pool is dropped.
     fn worker_loop(&self, thread: usize) {
         let mut seen = 0;
         loop {
@@ -137,11 +148,12 @@ impl Shared {
             let entered = self.state.0.fetch_update(Acquire, Acquire, |state| (state & OPEN != 0).then_some(state + 1));
             seen = entered.unwrap_or_else(|state| state) / ROUND;
             if entered.is_ok() {
-                // SAFETY: while this thread is counted as inside, the caller stays in `run` and writes nothing.
+                // SAFETY: this worker is counted in `state`, so `ThreadPool::run` is still waiting and does not write
+                // `round`.
                 if let Some((work, threads)) = unsafe { *self.round.get() }
                     && thread < threads
                 {
-                    // SAFETY: as above.
+                    // SAFETY: `ThreadPool::run` borrows the closure until this worker leaves the round, below.
                     self.run_tasks(unsafe { &*work }, thread, threads);
                 }
                 self.state.0.fetch_sub(1, Release);
@@ -166,7 +178,7 @@ impl Shared {
         self.sleepers.fetch_sub(1, SeqCst);
     }
 
-    /// Runs tasks until none is unclaimed.
+    /// Runs the tasks in this thread's queue, and then steals from the other queues until all are empty.
     fn run_tasks(&self, work: &Work, thread: usize, threads: usize) {
         let claim = |owner: usize| {
             let take = |run: u64| if owner == thread { run + 1 } else { run - (1 << 32) };
@@ -189,7 +201,7 @@ impl Shared {
     }
 }
 
-/// Whether the condition came true within a few microseconds.
+/// Polls for a few microseconds, and returns whether the condition became true.
 fn spin_until(condition: impl Fn() -> bool) -> bool {
     (0..SPINS).any(|_| {
         condition() || {

@@ -1,10 +1,10 @@
-//! The thread pool.
+//! Tests that the thread pool runs every task once, and that it survives sleep, panics and `fork`.
 
 use std::sync::Barrier;
 
 use super::*;
 
-/// Runs one task on each thread: none can end before all have begun.
+/// Runs exactly one task on each thread, by making every task wait until all have begun.
 fn on_every_thread(pool: &mut ThreadPool, threads: usize, then: impl Fn(usize) + Sync) -> bool {
     let barrier = Barrier::new(threads);
     pool.run(threads as u32, threads, &|_, thread, _| {
@@ -49,10 +49,11 @@ fn a_panic_in_a_worker_is_reported_and_the_pool_goes_on() {
 fn a_child_forked_in_the_middle_of_a_round_gets_new_workers() {
     let mut pool = ThreadPool::new(3).unwrap();
     assert!(on_every_thread(&mut pool, 3, |_| ()));
-    // What such a child inherits: an open round, a worker inside it, and a lock that nobody will release.
+    // The child is given the worst state that it could inherit: an open round, a worker in it, and a lock that nobody
+    // will release.
     let shared = pool.shared.clone();
     let sleep_lock = shared.sleep_lock.lock().unwrap();
-    // SAFETY: the child only uses the pool, and leaves by `_exit`.
+    // SAFETY: the child uses only the pool, and leaves through `_exit` without running the parent's cleanup.
     unsafe {
         let child = libc::fork();
         if child == 0 {

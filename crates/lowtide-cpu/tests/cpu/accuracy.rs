@@ -1,4 +1,4 @@
-//! The relative error of the vectorised functions, over their whole range.
+//! Tests the error of the vectorised functions over their whole range, against the reference evaluator.
 
 use std::sync::Arc;
 
@@ -19,7 +19,8 @@ fn apply(isa: Isa, op: UnaryOp, values: &[f32]) -> Result<Vec<f32>> {
     lane.resize_arena(plan.arena_bytes)?;
     let mut executable = lane.prepare(&plan, &[])?;
     let (inputs, outputs) = (&[values.as_ptr() as usize], &[results.as_mut_ptr() as usize]);
-    // SAFETY: the plan has no weights, and both buffers have its ports' size.
+    // SAFETY: the lane prepared this executable and has the plan's arena. There are no weights, and both vectors have
+    // the size of their ports.
     unsafe { lane.run(&mut *executable, Call { inputs, outputs, streams: &[] }, None)? };
     Ok(results)
 }
@@ -28,11 +29,11 @@ on_each_isa!(functions_are_right_to_about_a_millionth);
 fn functions_are_right_to_about_a_millionth(isa: Isa) {
     let every_magnitude = (0..u32::MAX).step_by(100_003).map(f32::from_bits);
     let usual = (-30_000..30_000).map(|step| step as f32 / 3000.0);
-    // Where a sine or a cosine nearly vanishes, on both sides of the largest angle that the vector code takes.
+    // A sine or a cosine is nearly zero at these angles, which lie on both sides of the limit of the vector code.
     let zeros = (-5000..5000).map(|step| (f64::from(step) * std::f64::consts::FRAC_PI_2) as f32);
     let edges = [f32::INFINITY, f32::NEG_INFINITY, 88.72, -103.9, -0.999_999_94, 0.999_999_94, 1.000_000_1, f32::MAX];
     let values: Vec<f32> = every_magnitude.chain(usual).chain(zeros).chain(edges).collect();
-    // Each with the magnitude below which its error is measured absolutely.
+    // Each function is listed with the magnitude below which its error is measured absolutely.
     let functions = [
         (UnaryOp::Exp, 1e-38),
         (UnaryOp::Expm1, 1e-38),

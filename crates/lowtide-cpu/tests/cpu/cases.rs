@@ -1,4 +1,4 @@
-//! Cases for paths that only this back end has: its block sizes, its packings and Winograd's method.
+//! Conformance cases for the paths that only this back end has: its block sizes, its packings and Winograd's method.
 
 use std::sync::LazyLock;
 
@@ -12,7 +12,8 @@ const fn window(size: usize, stride: usize, padding: usize, dilation: usize) -> 
 
 const SAME: WindowAxis = window(3, 1, 1, 1);
 
-/// Name, input shape, output channels, window along both axes, and groups.
+/// Each entry has a name, an input shape, a number of output channels, the window for both axes, and a number of
+/// groups.
 const LAYERS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
     ("winograd_4x4_ragged", [2, 37, 19, 23], 70, SAME, 1),
     ("winograd_2x4", [1, 136, 10, 15], 80, SAME, 1),
@@ -50,7 +51,8 @@ const LAYERS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
     ("groups_of_2_spaced_5x5", [1, 20, 5, 31], 20, window(5, 1, 3, 2), 10),
 ];
 
-/// Name, input shape, the channels that it is expanded to, and the second layer's window and groups.
+/// Each entry has a name, an input shape, the number of channels after expansion, and the second layer's window and
+/// groups.
 pub const EXPANSIONS: &[(&str, [usize; 4], usize, WindowAxis, usize)] = &[
     ("expanded_3x3", [2, 5, 23, 33], 45, SAME, 45),
     ("expanded_3x3_halving", [1, 8, 49, 50], 32, window(3, 2, 1, 1), 32),

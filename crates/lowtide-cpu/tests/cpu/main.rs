@@ -1,4 +1,4 @@
-//! The operator suite on every instruction set that this processor has, and the back end's own tests.
+//! Runs the operator suite on each instruction set, and holds the tests that are particular to this back end.
 
 mod accuracy;
 mod cases;
@@ -6,7 +6,8 @@ mod packing;
 mod subnormals;
 mod support;
 mod winograd;
-// The pool's unit tests run here, because as the library's they would compile all the kernels a second time.
+// The thread pool's unit tests run here, because a test build of the library would compile all the kernels a second
+// time.
 #[path = "../../src/threads/mod.rs"]
 mod threads;
 
@@ -22,7 +23,7 @@ fn conforms(isa: Isa) {
     for backend in backends(isa) {
         let reports =
             [run_suite(&backend, &Settings::default()), run_cases(&backend, &Settings::default(), cases::cases())];
-        // `LOWTIDE_CASES` may select from one list only.
+        // `LOWTIDE_CASES` may select cases from only one of the two lists, which leaves the other report empty.
         reports.iter().for_each(|report| assert!(report.failures.is_empty(), "{report}"));
         assert!(reports.iter().any(|report| report.passed > 0), "no case was selected");
     }

@@ -1,4 +1,4 @@
-//! A filter is packed alike whichever way it is stored, and whether it is streamed or packed in place.
+//! Tests that a filter packs to the same bytes however it is stored, and whether it is streamed or packed in place.
 
 use lowtide_compile::{Backend, Options, compile};
 use lowtide_cpu::{CpuBackend, CpuOptions, Isa};
@@ -10,7 +10,7 @@ use crate::support::on_each_isa;
 fn layer([groups, outputs, inputs, side]: [usize; 4], order: &[usize], dtype: DType) -> Graph {
     let layout = Layout::ordered(&[groups * outputs, inputs, side, side], order);
     let (size, mut bytes) = (dtype.size(), vec![0; 1 + dtype.size() * layout.elements()]);
-    // Whole numbers that every type holds, with a period that no row has.
+    // Every type holds these whole numbers exactly, and their period differs from the length of any row.
     let values = Array::from_fn(TensorType::new(dtype, [251]).unwrap(), |index| Scalar::Int(index as i64 + 1));
     for (value, position) in values.bytes().chunks(size).cycle().zip(layout.positions()) {
         bytes[1 + size * position..][..size].copy_from_slice(value);
@@ -28,7 +28,8 @@ fn layer([groups, outputs, inputs, side]: [usize; 4], order: &[usize], dtype: DT
 
 on_each_isa!(filters_pack_alike_every_way);
 fn filters_pack_alike_every_way(isa: Isa) {
-    // Groups, outputs, inputs and taps: whole and partial panels, unpadded ones, several parts, and tiny groups.
+    // Each shape is groups, outputs, inputs and window size. They cover whole, partial and unpadded panels, filters of
+    // several parts, and tiny groups.
     let shapes =
         [[1, 64, 8, 3], [1, 70, 5, 3], [1, 3, 2000, 1], [1, 250, 500, 3], [3, 20, 4, 3], [37, 1, 1, 5], [9, 2, 2, 3]];
     for shape in shapes {

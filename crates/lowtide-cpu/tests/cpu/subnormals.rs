@@ -1,6 +1,6 @@
-//! Products flush subnormal numbers on every thread, and nothing else does.
+//! Tests that products flush subnormal numbers to zero on every thread, and that nothing else does.
 //!
-//! What flushing saves can be timed on some processors only, so these tests look for its zeros instead.
+//! Flushing saves time only on some processors, so these tests look for the zeros instead of timing it.
 
 use lowtide_compile::Backend;
 use lowtide_cpu::Isa;
@@ -11,7 +11,7 @@ use crate::support::{backends, floats, on_each_isa, run};
 
 const SHAPE: [usize; 4] = [1, 64, 36, 36];
 
-/// Takes the input and the value of every weight.
+/// Builds a layer from its input and the value to give every weight.
 type Layer = fn(&mut Builder, NodeId, f32) -> Result<NodeId>;
 
 const PRODUCTS: [(&str, Layer); 6] = [

@@ -1,4 +1,4 @@
-//! Runs a graph, for tests that judge its results otherwise than by the reference.
+//! Helpers for tests that run a graph and judge its results themselves, outside the conformance harness.
 
 use std::sync::Arc;
 
@@ -43,7 +43,7 @@ pub fn backends(isa: Isa) -> impl Iterator<Item = CpuBackend> {
     [1, 3].into_iter().map(move |threads| CpuBackend::new(CpuOptions { threads, isa: Some(isa) }).unwrap())
 }
 
-/// For a graph with one input and one output, both f32.
+/// Runs a graph that has one input and one output, both f32.
 pub fn run(backend: &CpuBackend, graph: &Graph, input: &Array) -> Vec<f32> {
     let (target, mut lane) = (backend.target(None).unwrap(), backend.open_lane().unwrap());
     let plan = Arc::new(compile(graph, &*target, &Options::default()).unwrap());

@@ -1,4 +1,4 @@
-//! The error bound that docs/cpu.md gives for Winograd's method.
+//! Tests the error bound that docs/cpu.md gives for Winograd's method.
 
 use lowtide_compile::Backend;
 use lowtide_cpu::Isa;
@@ -10,12 +10,12 @@ const CHANNELS: usize = 32;
 const SIDE: usize = 30;
 const BOUND: f64 = 1e-4;
 
-/// From -1 to 1.
+/// A repeatable pseudo-random value from -1 to 1.
 fn noise(at: usize) -> f32 {
     (lowtide_ir::fingerprint(&at) as u32 >> 8) as f32 / (1 << 23) as f32 - 1.0
 }
 
-/// `scale` takes a pixel's number.
+/// An input of noise, in which each pixel is multiplied by `scale` of that pixel's number.
 fn picture(scale: impl Fn(usize) -> f32) -> Array {
     floats(&[1, CHANNELS, SIDE, SIDE], |at| noise(at) * scale(at % (SIDE * SIDE)))
 }
@@ -41,8 +41,8 @@ fn window_norms(input: &Array) -> Vec<f64> {
 
 on_each_isa!(each_error_is_small_beside_its_own_window);
 fn each_error_is_small_beside_its_own_window(isa: Isa) {
-    // Peaks on both sides of the contrast at which patches go to the direct method, and then backgrounds whose squares
-    // are zero, underflow or overflow.
+    // The peaks lie on both sides of the contrast at which patches go to the direct method. The extremes have
+    // backgrounds whose squares are zero, underflow or overflow.
     let peaks = [20.0, 35.0, 45.0, 90.0, 1e3, 1e6].map(|peak| (peak, 1.0));
     let extremes = [(1.0, 0.0), (1.0, 1e-25), (1e-22, 1e-27), (1e-25, 1e-25), (1e30, 1e22)];
     for (peak, background) in peaks.into_iter().chain(extremes) {
@@ -82,7 +82,8 @@ fn only_the_patches_around_a_mark_change_their_method(isa: Isa) {
             [1.0, mark].map(|mark| run(&backend, &graph, &picture(|pixel| if pixel == SIDE + 1 { mark } else { 1.0 })));
         let reach =
             (0..plain.len()).filter(|&at| plain[at] != marked[at]).map(|at| (at / SIDE % SIDE).max(at % SIDE)).max();
-        // The mark is in the windows of the first three rows and columns. The fourth shows that patches were in use.
+        // The mark is in the windows of the first three rows and columns. A change in the fourth shows that the whole
+        // patch changed its method.
         assert_eq!(reach, Some(3), "{mark} on {}", backend.name());
     }
 }

@@ -1,10 +1,25 @@
-//! 3x3 convolution with up to four times fewer products, by Winograd's method.
+//! 3x3 convolution with up to four times fewer multiplications, by Winograd's minimal filtering (Lavin and Gray, 2016).
 //!
-//! The output is cut into patches of 2x2, 2x4 or 4x4 pixels. Inputs and weights are transformed to values at a grid of
-//! points, and each point is an ordinary matrix product. Transformed weights would be up to four times as large, so they
-//! are not kept: each block of them is made in cache, from the ordinary packed filter, just before it is used.
+//! The channels-last output is cut into *patches* of 2x2, 2x4 or 4x4 pixels. Each patch's input and the weights are
+//! transformed to values at a grid of 4x4, 4x6 or 6x6 *points*. At each point the convolution is an ordinary matrix
+//! product, whose matrices are called *planes* and live in the thread's scratch:
 //!
-//! Patches for which that would be inaccurate, as [`screen`] decides, are left to the direct method.
+//! ```text
+//! inputs[point]: [patch, input channel]  x  weights[point]: [input channel, output channel]
+//!     = sums[point]: [patch, output channel]
+//!
+//! for each block of patches and panel of output channels:  (one unit)
+//!     transform the block's inputs, unless the scratch still has them
+//!     for each block of input channels:
+//!         transform the weights, and multiply at every point
+//!     transform the sums into output pixels
+//! ```
+//!
+//! Transformed weights would be up to four times the size of the filter, so they are not stored. Each block of them is
+//! made from the ordinary packed filter just before it is used.
+//!
+//! [`transform`] has the formulas, and [`stages`] applies them in two dimensions. [`screen`] finds the patches for
+//! which the method would be inaccurate, and those are computed by the direct method of [`super::dense`].
 
 mod screen;
 mod stages;
@@ -28,28 +43,32 @@ use crate::tile::{Prefetch, TILE_ROWS, multiply_panel, padded};
 use crate::window;
 
 const TAPS: usize = 9;
-/// The points along the height and the width.
+/// The grids to choose from, as the numbers of points down and across.
 const GRIDS: [[usize; 2]; 3] = [[4, 4], [4, 6], [6, 6]];
 /// With fewer input channels, the transforms cost more than they save.
 const MIN_INPUTS: usize = 16;
 
-/// The input channels, and the patches times the points, whose weights and sums fit the second-level cache together.
+/// The most input channels in a block. This limit and the next keep the weights and the sums in the second-level cache
+/// together.
 const MAX_DEPTH: usize = 64;
+/// The most rows in all the planes of sums together, which is the patches of a block times the points.
 const MAX_ROWS: usize = 1080;
 
-/// What a thread's transformed inputs may take.
+/// The most scratch for one thread's transformed inputs.
 const MAX_INPUT_BYTES: usize = 1280 << 10;
-/// What all threads' scratch may take. Beyond it, memory counts for more than speed.
+/// The most scratch for all the threads together. Beyond it, the memory matters more than the speed, and the direct
+/// method is used.
 const MAX_SCRATCH_BYTES: usize = 16 << 20;
-/// Lower tiles sum in another order, and a patch's bits should not depend on how many others are transformed.
+/// The fewest rows to multiply. Shorter tiles sum in a different order, and a patch's result should not depend on how
+/// many other patches passed the screen.
 const MIN_ROWS: usize = 3;
 
 /// The start of a thread's scratch, which describes the transformed inputs that follow it.
 #[repr(align(64))]
 struct Header {
-    /// A number for their block and their group.
+    /// Identifies the block of patches and the group that the inputs belong to.
     owner: usize,
-    /// For each patch of the block.
+    /// The method for each patch of the block.
     methods: [PatchMethod; MAX_ROWS / (GRIDS[0][0] * GRIDS[0][1])],
 }
 
@@ -58,21 +77,22 @@ const HEADER_FLOATS: usize = size_of::<Header>() / size_of::<f32>();
 pub struct WinogradJob {
     layer: Layer,
     grid: [usize; 2],
-    /// The patches down and across an image.
+    /// The numbers of patches down and across an image.
     patches: [usize; 2],
-    /// A unit is one block of patches times one panel.
+    /// The number of blocks of patches. A unit is one block times one panel.
     blocks: usize,
-    /// The input channels that are multiplied at once.
+    /// The number of input channels in a block.
     depth: usize,
-    /// The filter is a single block, so each thread transforms it only once.
+    /// Set if the whole filter is a single block, which each thread then transforms only once.
     reuses_weights: bool,
-    /// Of the inputs, the weights and the sums in scratch.
+    /// The layouts of the transformed inputs, the transformed weights and the sums.
     shapes: [PlaneShape; 3],
     split: Split,
+    /// Computes the patches that the screen rejects.
     direct: DenseJob,
 }
 
-/// Like matrices at even distances.
+/// The layout of `count` matrices of equal size that are `stride` floats apart.
 #[derive(Clone, Copy)]
 struct PlaneShape {
     count: usize,
@@ -82,7 +102,7 @@ struct PlaneShape {
 
 impl PlaneShape {
     fn new(count: usize, rows: usize, columns: usize) -> Self {
-        // An odd number of lines keeps the planes, which are written together, in different sets of the cache.
+        // The planes are written together. A stride of an odd number of cache lines puts them in different cache sets.
         Self { count, row_stride: padded(columns), stride: (rows * padded(columns)) | MAX_LANES }
     }
 
@@ -91,6 +111,7 @@ impl PlaneShape {
     }
 }
 
+/// The addresses of the matrices that a [`PlaneShape`] describes.
 #[derive(Clone, Copy)]
 struct Planes {
     first: Matrix<f32>,
@@ -105,7 +126,8 @@ impl Planes {
 }
 
 impl WinogradJob {
-    /// `None` where the direct method is the better one.
+    /// Chooses the cheapest grid. Returns `None` if the method does not apply, or if the direct one is estimated to be
+    /// faster.
     pub fn new(layer: Layer, machine: Machine) -> Option<Self> {
         let shape = layer.packing.shape;
         let is_eligible = layer.window.iter().all(|axis| axis.size == 3 && axis.stride == 1);
@@ -123,7 +145,7 @@ impl WinogradJob {
 
     fn with_grid(layer: Layer, machine: Machine, grid: [usize; 2]) -> Self {
         let (inputs, points, panels) = (layer.packing.shape.inputs, grid[0] * grid[1], layer.packing.panel_count());
-        // A dilated layer is one plain layer for each phase of the dilation.
+        // A dilated layer is treated as several undilated ones, one for each offset within the dilation.
         let patches = [0, 1].map(|axis| {
             let (len, dilation) = (layer.output.shape[axis + 1], layer.window[axis].dilation);
             len.div_ceil((grid[axis] - 2) * dilation) * dilation.min(len)
@@ -164,7 +186,7 @@ impl WinogradJob {
         self.layer.output.shape[0] * self.patches[0] * self.patches[1]
     }
 
-    /// An estimate for one group, in which a vector's multiply-add takes half a cycle.
+    /// Estimates the cycles for one group, counting half a cycle for each vector multiply-add.
     fn cycles(&self) -> f64 {
         let (shape, lanes) = (self.layer.packing.shape, self.layer.packing.simd.lanes());
         let [inputs, input_vectors, output_vectors, patches, blocks] = [
@@ -196,7 +218,7 @@ impl WinogradJob {
         })
     }
 
-    /// The rows and columns of a patch that are inside the output, from its first pixel's.
+    /// The numbers of a patch's rows and columns that are inside the output, given the position of its first pixel.
     #[inline(always)]
     fn extent(&self, grid: [usize; 2], corner: [usize; 2]) -> [usize; 2] {
         let Layer { output, window, .. } = &self.layer;
@@ -207,7 +229,7 @@ impl WinogradJob {
         [along(0), along(1)]
     }
 
-    /// The output pixels of the patches with these corners.
+    /// The rows of output pixels in the patches with these corners.
     fn lines(&self, corners: impl Iterator<Item = [usize; 3]> + Clone) -> impl Iterator<Item = Line> + Clone {
         corners.flat_map(|[image, y, x]| {
             let ([height, count], dilation) = (self.extent(self.grid, [y, x]), self.layer.window[0].dilation);
@@ -215,10 +237,12 @@ impl WinogradJob {
         })
     }
 
-    /// Computes what the transforms have left of one panel of some patches, and finishes them all.
+    /// Computes by the direct method the patches that were not transformed, and then applies the epilogue's second pass
+    /// to all the patches.
     ///
     /// # Safety
-    /// As [`Job::run`], and no other thread has this panel of these patches.
+    /// `buffers` must be as [`Job::run`] requires, and the panel and the epilogue must be this layer's. The patches
+    /// must exist, and no other thread may use the panel's channels of them.
     #[inline(never)]
     unsafe fn complete(
         &self,
@@ -227,11 +251,12 @@ impl WinogradJob {
         (panel, epilogue): (&Panel, &Epilogue),
         is_finite: bool,
     ) {
-        // The inputs were screened, so it is the weights that are infinite or have made a transform overflow. That
-        // spoils outputs which are in fact finite.
+        // The inputs passed the screen, so a result that is not finite comes from weights that are infinite or that
+        // overflowed in a transform. That can spoil outputs which should be finite, so every patch is then recomputed.
         let needs_direct = |method: &PatchMethod| !is_finite || *method == PatchMethod::Direct;
         let corners = self.corners(patches);
-        // SAFETY: the lines are inside the output, and belong to the caller's patches.
+        // SAFETY: `extent` cuts the lines off at the edges of the output, and the caller guarantees exclusive use of
+        // this panel of these patches.
         unsafe {
             if methods.iter().any(needs_direct) {
                 let left = corners.clone().zip(methods).filter(|(_, method)| needs_direct(method));
@@ -242,13 +267,22 @@ impl WinogradJob {
         }
     }
 
+    /// Computes one panel of one block of patches.
+    ///
+    /// # Safety
+    /// `task` must be [valid](crate::job) for this job, and `unit` must be one of its units.
     unsafe fn run_unit(&self, task: &Task, unit: usize) {
         let simd = self.layer.packing.simd;
-        // SAFETY: the caller's promise.
+        // SAFETY: the task and the unit are passed on unchanged, to a function with the same requirements.
         unsafe { dispatch!(simd, choose_grid(self, task, unit)) }
     }
 
-    /// Multiplies one block of channels at every point, and meanwhile fetches the taps that start at `next`.
+    /// Multiplies one block of input channels at every point, and meanwhile prefetches the next block's weights. `next`
+    /// gives their address and the stride of their panel.
+    ///
+    /// # Safety
+    /// The planes must be this thread's scratch, laid out as `self.shapes`. `extent`, which is patches, input channels
+    /// and output channels, must fit in a plane, and `block` must be one of the blocks of input channels.
     #[inline(never)]
     unsafe fn multiply(
         &self,
@@ -268,7 +302,8 @@ impl WinogradJob {
                     weights.plane(point),
                     sums.plane(point),
                 ];
-                // SAFETY: the caller's promise.
+                // SAFETY: `point` and `block` select planes that `self.shapes` has, the caller guarantees that `extent`
+                // fits in them, and their rows are padded to whole vectors.
                 unsafe { multiply_panel(self.layer.packing.simd, matrices, extent, block > 0, prefetch) };
                 prefetch = prefetch.after(terms);
             }
@@ -276,9 +311,13 @@ impl WinogradJob {
     }
 }
 
+/// Calls the instance of the kernel for the job's grid.
+///
+/// # Safety
+/// The requirements of [`WinogradJob::run_unit`] apply.
 #[inline(always)]
 unsafe fn choose_grid<V: Vector>(job: &WinogradJob, task: &Task, unit: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the task and the unit are passed on unchanged, and the arms cover the three `GRIDS`.
     unsafe {
         match job.grid {
             [4, 4] => V::enable(inlined!(|| convolve::<V, 4, 4>(job, task, unit))),
@@ -288,6 +327,10 @@ unsafe fn choose_grid<V: Vector>(job: &WinogradJob, task: &Task, unit: usize) {
     }
 }
 
+/// Computes one unit on a grid of `H` by `W` points.
+///
+/// # Safety
+/// The requirements of [`WinogradJob::run_unit`] apply, and `[H, W]` must be the job's grid.
 #[inline(always)]
 unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob, task: &Task, unit: usize) {
     let Layer { packing, packed, epilogue_spec, .. } = &job.layer;
@@ -301,8 +344,9 @@ unsafe fn convolve<V: Vector, const H: usize, const W: usize>(job: &WinogradJob,
         first: Matrix::row_major(scratch.take(shape.floats()), shape.row_stride),
         stride: shape.stride,
     });
-    // SAFETY: the scratch has the header and the planes that `with_grid` sized for a block, whose methods are written
-    // before they are read. No other unit has these patches of this panel.
+    // SAFETY: the header and the planes were taken from private scratch, and `with_grid` sized them for the largest
+    // block. `stages::inputs` wrote `methods`, either now or in this thread's previous unit. The weights are within
+    // this layer's filter, and this panel of these patches belongs to this task alone.
     unsafe {
         let wanted = block * packing.shape.groups + panel.group;
         let methods = (&raw mut (*header).methods).cast::<PatchMethod>();
@@ -349,7 +393,7 @@ impl Job for WinogradJob {
     }
 
     unsafe fn run(&self, context: &mut Context) -> Outcome {
-        // SAFETY: the caller vouches for the buffers and the scratch, and each unit goes to one task.
+        // SAFETY: `Context::run` made the task from this job's split, and `unit` is one of its units.
         context
             .run_products(self.split, &|task| task.units.clone().for_each(|unit| unsafe { self.run_unit(&task, unit) }))
     }

@@ -1,7 +1,7 @@
-//! The three transforms in two dimensions, with `H` by `W` points and channels across the lanes.
+//! The two-dimensional transforms of the inputs, the weights and the sums, on a grid of `H` by `W` points.
 //!
-//! # Safety
-//! Every function needs the plan's buffers, and scratch as [`WinogradJob`] lays it out.
+//! Channels occupy the lanes. Each stage applies a transform from [`transform`] along one axis into the array
+//! `halfway`, and then along the other. The point in row `i` and column `j` of the grid has plane number `j * H + i`.
 
 use std::ops::Range;
 
@@ -16,8 +16,13 @@ use crate::ranges::pieces;
 use crate::simd::{Vector, unroll};
 use crate::window::first_tap;
 
-/// Chooses each patch's method, and writes one group of the inputs of those that are transformed: for each block of
-/// channels, a plane for each point with a row for each such patch.
+/// Chooses each patch's method, and transforms one group of its input channels. For each block of channels there is a
+/// plane for each point, with a row for each patch that passes the screen.
+///
+/// # Safety
+/// `buffers` must be as [`Job::run`](crate::job::Job::run) requires, and `[H, W]` must be the job's grid. `patches`
+/// must be one of its blocks, and `group` one of its groups. `planes` must be this thread's planes of inputs, and
+/// `methods` must be writable for each patch.
 #[inline(always)]
 pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
     job: &WinogradJob,
@@ -45,7 +50,9 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
         for (block, channels) in pieces(packing.shape.inputs, job.depth).enumerate() {
             for channel in channels.clone().step_by(V::LANES) {
                 let lanes = channels.end - channel;
-                // SAFETY: the caller's promise; only pixels inside the input are loaded.
+                // SAFETY: the masks restrict the loads to pixels inside the checked input, and `lanes` to the group's
+                // channels. `row` is below the block's number of patches, for which the caller's planes have rows
+                // padded to whole vectors.
                 unsafe {
                     for (i, half) in halfway.iter_mut().enumerate() {
                         let source = corner.wrapping_offset(i as isize * strides[0]).wrapping_add(channel);
@@ -79,17 +86,22 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
         }
         let (inside, outputs) = ([rows_inside, columns_inside], job.extent([H, W], [y, x]));
         let patch = Patch { corner, strides, inside, channels: packing.shape.inputs, outputs };
-        // SAFETY: these are the pixels that were just loaded, and the scratch has a method for each patch.
+        // SAFETY: `patch` describes the pixels that were just loaded, and the caller guarantees an entry of `methods`
+        // for each patch.
         unsafe {
             let method = energies.choose::<H, W>(&patch);
             methods.add(index).write(method);
-            // The next patch takes the row of one that is left to the direct method.
+            // If this patch is left to the direct method, the next one overwrites its row.
             row += usize::from(method != PatchMethod::Direct);
         }
     }
 }
 
-/// Writes a plane for each point, with a row for each of `depth` input channels, from their first tap at `first`.
+/// Transforms `depth` input channels of a panel. There is a plane for each point, with a row for each channel.
+///
+/// # Safety
+/// `[H, W]` must be the job's grid, and `planes` this thread's planes of weights. `first` must point to the panel's row
+/// for the first tap of an input channel. `depth` must not exceed `job.depth`, or the channels that remain.
 #[inline(always)]
 pub unsafe fn weights<V: Vector, const H: usize, const W: usize>(
     job: &WinogradJob,
@@ -101,7 +113,8 @@ pub unsafe fn weights<V: Vector, const H: usize, const W: usize>(
     let tap_stride = job.layer.packing.shape.inputs * panel.stride;
     for row in 0..depth {
         for column in (0..panel.width).step_by(V::LANES) {
-            // SAFETY: the caller's promise; a panel's rows can be read in whole vectors.
+            // SAFETY: the caller guarantees `depth` channels of all nine taps, and planes with that many rows. The rows
+            // of both the panel and the planes can be accessed in whole vectors.
             unsafe {
                 let (source, mut target) = (first.add(row * panel.stride + column), planes.plane(0).at(row, column));
                 let mut halfway = [[V::zero(); MAX_POINTS]; 3];
@@ -121,8 +134,13 @@ pub unsafe fn weights<V: Vector, const H: usize, const W: usize>(
     }
 }
 
-/// Stores the transformed patches' pixels for one panel, from a plane of sums for each point. Says whether all were
-/// finite. [`Epilogue::finish`] must follow.
+/// Transforms the sums into one panel of the output pixels, and returns whether all of them were finite. The caller
+/// must run [`Epilogue::finish`] afterwards.
+///
+/// # Safety
+/// `buffers` must be as [`Job::run`](crate::job::Job::run) requires, and `[H, W]` must be the job's grid. `planes` must
+/// be this thread's planes of sums for this block of patches. The panel and the epilogue must be the layer's, and no
+/// other thread may use the panel's channels of these patches.
 #[inline(always)]
 pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
     job: &WinogradJob,
@@ -132,7 +150,7 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
     planes: Planes,
 ) -> bool {
     let Layer { output, residual, window: [down, across], .. } = &job.layer;
-    // Zero, until it meets an infinity or a NaN.
+    // Each result is multiplied by zero and added to this, so it stays zero unless a result is infinite or NaN.
     let mut finite_probe = V::zero();
     let mut halfway = [[V::zero(); MAX_POINTS]; SIDE];
     let line_of = |first: Pixels, index: usize| Pixels {
@@ -150,7 +168,8 @@ pub unsafe fn outputs<V: Vector, const H: usize, const W: usize>(
         let [height, width] = job.extent([H, W], [y, x]);
         let first = job.layer.pixels(buffers, [image, y, x], width.min(W - 2));
         let line = |index: usize| line_of(first, index);
-        // SAFETY: the caller's promise; only pixels inside the output are stored.
+        // SAFETY: the caller's planes have a row, padded to whole vectors, for each transformed patch. `height` and
+        // `width` restrict the stores to pixels inside the output, of which the caller guarantees exclusive use.
         unsafe {
             for column in (0..panel.width).step_by(V::LANES) {
                 let mut source = planes.plane(0).at(row, column);

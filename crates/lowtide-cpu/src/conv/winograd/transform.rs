@@ -1,22 +1,25 @@
-//! Winograd's transforms along one axis, for three taps: `N` inputs give `N - 2` outputs with `N` products.
+//! Winograd's transforms along one axis, for a filter of three taps. `N` inputs give `N - 2` outputs with `N`
+//! multiplications.
 //!
-//! Taps and inputs are read as polynomials and evaluated at 0, ±1 and infinity (`N` = 4), or at 0, ±`A`, ±`B` and
-//! infinity (`N` = 6). The divisions of the interpolation are all in [`outputs`], which runs least often.
+//! The taps and the inputs are treated as polynomials, and are evaluated at 0, ±1 and infinity (for `N` = 4), or at 0,
+//! ±`A`, ±`B` and infinity (for `N` = 6). All the divisions of the interpolation are in [`outputs`], which runs least
+//! often. The arrays always have the size for `N` = 6, and the spare entries hold arbitrary values.
 
 use crate::simd::Vector;
 
 pub const MAX_POINTS: usize = 6;
 
-// These round less than the usual 1 and 2, and all their products are exact.
+// These points give less rounding error than the usual 1 and 2, and all their products are exact in f32.
 const A: f32 = 0.625;
 const B: f32 = 1.5;
 
-/// `x * factor + addend`.
+/// Computes `x * factor + addend`.
 #[inline(always)]
 fn times<V: Vector>(x: V, factor: f32, addend: V) -> V {
     x.mul_add(V::splat(factor), addend)
 }
 
+/// Transforms three weights into their values at `N` points.
 #[inline(always)]
 pub fn taps<V: Vector, const N: usize>([g0, g1, g2]: [V; 3]) -> [V; MAX_POINTS] {
     if N == 4 {
@@ -27,6 +30,7 @@ pub fn taps<V: Vector, const N: usize>([g0, g1, g2]: [V; 3]) -> [V; MAX_POINTS] 
     [g0, times(g1, A, at_a), times(g1, -A, at_a), times(g1, B, at_b), times(g1, -B, at_b), g2]
 }
 
+/// Transforms `N` inputs into their values at `N` points.
 #[inline(always)]
 pub fn inputs<V: Vector, const N: usize>([d0, d1, d2, d3, d4, d5]: [V; MAX_POINTS]) -> [V; MAX_POINTS] {
     if N == 4 {
@@ -44,6 +48,7 @@ pub fn inputs<V: Vector, const N: usize>([d0, d1, d2, d3, d4, d5]: [V; MAX_POINT
     ]
 }
 
+/// Transforms the sums at `N` points into `N - 2` outputs.
 #[inline(always)]
 pub fn outputs<V: Vector, const N: usize>([m0, m1, m2, m3, m4, m5]: [V; MAX_POINTS]) -> [V; MAX_POINTS - 2] {
     if N == 4 {
