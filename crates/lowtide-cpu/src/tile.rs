@@ -24,7 +24,6 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use crate::epilogue::{Epilogue, Pixels};
 use crate::matrix::Matrix;
-
 use crate::simd::{MAX_LANES, Simd, Vector, dispatch, inlined, prefetch_far, unroll};
 
 /// The height of a full tile. With the panel's row and the broadcast factor, its sums nearly fill the 32 registers of

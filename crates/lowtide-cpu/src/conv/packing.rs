@@ -232,16 +232,16 @@ impl RowReader<'_, '_> {
             }
             let part = next..rows.end.min(self.chunk_rows.end);
             if part == rows {
-                return Ok(self.from_chunk(part));
+                return Ok(self.chunk_slice(part));
             }
             let target = &mut staging[(next - rows.start) * row_len..][..part.len() * row_len];
             next = part.end;
-            target.copy_from_slice(self.from_chunk(part));
+            target.copy_from_slice(self.chunk_slice(part));
         }
         Ok(&staging[..rows.len() * row_len])
     }
 
-    fn from_chunk(&self, rows: Range<usize>) -> &[f32] {
+    fn chunk_slice(&self, rows: Range<usize>) -> &[f32] {
         let (floats, row_len) = (self.chunk.as_ref().map_or(&[][..], Array::as_slice), self.shape.row_len());
         &floats[(rows.start - self.chunk_rows.start) * row_len..][..rows.len() * row_len]
     }

@@ -106,7 +106,7 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($parameters:tt)*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
         fn $name($($parameters)*) -> $result {
-            // SAFETY: only `dispatch` names this type, with a `Simd` that proves that the processor has its instructions.
+            // SAFETY: only `dispatch` names this type, with a `Simd` that proves that the processor supports it.
             unsafe { $body }
         }
     )*};
