@@ -13,7 +13,7 @@ pub fn check(bytes: usize, what: impl Display) -> Result<()> {
     if bytes < SMALL_BYTES {
         return Ok(());
     }
-    match lowtide_os::host_room().into_iter().chain(free_bytes()).min() {
+    match lowtide_os::host_room().into_iter().chain(lowtide_os::procfs::available_bytes()).min() {
         Some(room) if bytes > room => bail!(
             MemoryLimit,
             "no room for {what}: {} is needed, and this machine or container has {} left. Use a smaller input",
@@ -22,12 +22,4 @@ pub fn check(bytes: usize, what: impl Display) -> Result<()> {
         ),
         _ => Ok(()),
     }
-}
-
-fn free_bytes() -> Option<usize> {
-    let figures = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kib = |name: &str| -> Option<usize> {
-        figures.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
-    };
-    Some((kib("MemAvailable:")? + kib("SwapFree:").unwrap_or(0)) * 1024)
 }

@@ -2,6 +2,7 @@
 //!
 //! Everything here is written for a guest in someone else's process. Memory and threads go back completely when they
 //! are dropped, a fork is safe at any moment, and no setting of the process or of the caller's thread stays changed.
+//! The one exception is `supervisor`, which is for a command that owns its process.
 
 mod cgroup;
 mod file;
@@ -12,6 +13,9 @@ mod lock;
 mod mapping;
 mod poll;
 mod process;
+pub mod procfs;
+#[cfg(target_os = "linux")]
+pub mod supervisor;
 mod thread;
 mod thread_heap;
 
@@ -22,5 +26,5 @@ pub use lock::lock;
 pub use mapping::{HUGE_PAGE, Mapping, page_size};
 pub use poll::{PollEntry, poll_until};
 pub use process::{ProcessMemory, trim_heap};
-pub use thread::Thread;
+pub use thread::{Thread, thread_id, thread_time};
 pub use thread_heap::trim_thread_heap;

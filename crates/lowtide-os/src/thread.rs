@@ -93,3 +93,17 @@ impl Drop for Thread {
         }
     }
 }
+
+/// Returns the calling thread's `pthread_t` as a number. Python uses the same number as a thread's `ident`.
+pub fn thread_id() -> usize {
+    // SAFETY: `pthread_self` has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Returns the seconds of processor time that the calling thread has used.
+pub fn thread_time() -> f64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `clock_gettime` writes only to `time`, which is a local.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use lowtide_os::fork;
+use lowtide_os::{fork, thread_id};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
@@ -22,7 +22,7 @@ static FORKS_WAITING: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `work` without the GIL, and raises its error. It must be safe to run again after an interrupt.
 pub fn detached<T: Send>(py: Python, mut work: impl FnMut() -> lowtide::Result<T> + Send) -> PyResult<T> {
-    if this_thread() != MAIN_THREAD.load(SeqCst) {
+    if thread_id() != MAIN_THREAD.load(SeqCst) {
         return py.detach(work).map_err(raise);
     }
     loop {
@@ -57,11 +57,6 @@ fn take_sigint() -> bool {
     has_come
 }
 
-fn this_thread() -> usize {
-    // SAFETY: `pthread_self` has no preconditions.
-    unsafe { libc::pthread_self() as usize }
-}
-
 #[pyfunction]
 fn before_fork(py: Python) {
     FORKS_WAITING.fetch_add(1, SeqCst);
@@ -80,7 +75,7 @@ fn after_fork_in_parent() {
 fn after_fork_in_child() {
     FORKS_WAITING.store(0, SeqCst);
     IS_ASKING.store(false, SeqCst);
-    MAIN_THREAD.store(this_thread(), SeqCst);
+    MAIN_THREAD.store(thread_id(), SeqCst);
 }
 
 pub fn register(py: Python) -> PyResult<()> {

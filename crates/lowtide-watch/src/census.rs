@@ -1,45 +1,57 @@
-//! The resident memory of one or more processes by kind, with the pages that they share counted once.
+//! Adds up the resident memory of one or more processes by kind, counting the pages that they share only once.
+//!
+//! The figures come from `/proc/PID/smaps`, which gives each mapping's resident set size (RSS) and its proportional set
+//! size (PSS). In the PSS, each page is divided among all the processes that map it.
 
 use std::collections::HashMap;
 use std::io::BufReader;
 
-use crate::smaps::{File, Mappings, Share, file_kind};
-use crate::{ByKind, Kind, Process};
+use lowtide_os::procfs::Process;
 
-/// Reading it walks the processes' page tables, which takes about 10 ms for each GiB.
+use crate::kind::{ByKind, Kind};
+use crate::smaps::{File, Mappings, Residency, file_kind};
+
+/// An exact count of memory by kind. Taking one makes the kernel walk the processes' page tables, which costs about 10
+/// ms for each GiB.
 #[derive(Debug, Default)]
 pub struct Census {
-    anonymous: ByKind<Share>,
+    anonymous: ByKind<Residency>,
     files: HashMap<String, File>,
+    /// The bytes that are in swap, with shared pages counted once.
     pub swapped_bytes: usize,
+    /// The number of mappings in all the processes.
     pub mappings: usize,
+    /// The number of mappings that look like a thread's stack.
     pub thread_stacks: usize,
 }
 
-impl Share {
-    /// Keeps the largest whole and the sum of the divided sizes.
+impl Residency {
+    /// Combines the figures of two processes, by keeping the larger RSS and the sum of the PSS.
     fn join(&mut self, other: Self) {
-        *self = Self { whole: self.whole.max(other.whole), divided: self.divided + other.divided };
+        *self = Self { rss: self.rss.max(other.rss), pss: self.pss + other.pss };
     }
 
-    /// Neither figure can exceed the pages in use. The sum is exact for what only these processes map, and the largest
-    /// whole for a library that others map too. For one process this is what `top` shows.
+    /// Estimates the bytes in use as the larger of the two figures, since neither can be too high.
+    ///
+    /// The summed PSS is exact for pages that only these processes map. The largest RSS is better for a library that
+    /// other programs map too. For a single process, the result is what `top` shows.
     fn bytes(self) -> usize {
-        self.whole.max(self.divided)
+        self.rss.max(self.pss)
     }
 }
 
 impl Census {
-    /// Counts a process in, and gives the bytes that it shares with no other. If its mappings may not be read, all of its
-    /// memory counts as [`Kind::Unreadable`], and this gives `None`.
+    /// Adds a process to the count, and returns the bytes that it shares with no other process.
+    ///
+    /// If we may not read its mappings, all of its memory counts as [`Kind::Unreadable`] and the result is `None`.
     pub fn add(&mut self, process: &Process) -> Option<usize> {
         let read = process.open_mappings().and_then(|file| Mappings::read(BufReader::new(file)));
         let Ok(mappings) = read else {
             if Process::read(process.id).is_none_or(|again| again.address_bytes == 0) {
                 return Some(0);
             }
-            // Its files may well be the others' too.
-            let share = Share { whole: process.resident_bytes(), divided: process.anonymous_bytes };
+            // The other processes may well map the same files, so only its anonymous memory is added to theirs.
+            let share = Residency { rss: process.resident_bytes(), pss: process.anonymous_bytes };
             self.anonymous[Kind::Unreadable].join(share);
             return None;
         };
@@ -55,6 +67,7 @@ impl Census {
         Some(mappings.private_bytes)
     }
 
+    /// Returns the resident bytes of each kind.
     pub fn by_kind(&self) -> ByKind<usize> {
         let mut bytes = ByKind::default();
         Kind::ALL.into_iter().for_each(|kind| bytes[kind] = self.anonymous[kind].bytes());
@@ -62,7 +75,7 @@ impl Census {
         bytes
     }
 
-    /// Each library's path and bytes, the largest first.
+    /// Returns each library's path and resident bytes, the largest first.
     pub(crate) fn libraries(&self) -> Vec<(&str, usize)> {
         let code = self.files.iter().filter(|(path, file)| file_kind(path, file.is_code) == Kind::Libraries);
         let mut libraries: Vec<_> = code.map(|(path, file)| (path.as_str(), file.share.bytes())).collect();
@@ -70,6 +83,7 @@ impl Census {
         libraries
     }
 
+    /// Tells whether any of the processes maps a file whose path contains this text.
     pub(crate) fn maps(&self, part_of_path: &str) -> bool {
         self.files.keys().any(|path| path.contains(part_of_path))
     }

@@ -1,45 +1,48 @@
-//! GPU memory, as `nvidia-smi` counts it.
+//! Reads GPU memory through NVML, which counts it as `nvidia-smi` does.
 
 use lowtide_error::{Result, error};
 use lowtide_nvidia::Nvml;
 
+/// A source of readings for one GPU, or for all of them together.
 pub struct GpuGauge {
     nvml: Nvml,
-    /// The one card to look at. Otherwise they are all added up.
+    /// The PCI address of the one card to read. With `None`, all cards are added up.
     bus_id: Option<String>,
 }
 
-/// A figure is `None` where NVML failed to give it. It is never taken for zero.
+/// One reading of GPU memory. A figure that NVML failed to give is `None`, and is never taken for zero.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GpuReading {
-    /// What the processes in question hold. It is 0 if the driver lists none of them.
+    /// The bytes that the watched processes hold. It is 0 if the driver lists none of them.
     pub own_bytes: Option<usize>,
-    /// The driver lists one of them, with or without a figure.
+    /// Whether the driver lists any of the watched processes, with or without a figure.
     pub is_listed: bool,
-    /// What all programs hold.
+    /// The bytes that all programs together hold on the card.
     pub card_bytes: Option<usize>,
 }
 
-/// Whose GPU memory a figure is.
+/// Says whose memory a GPU figure counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GpuScope {
     /// There is no NVIDIA driver.
     Unavailable,
+    /// The program does not use a GPU.
     Unused,
+    /// The figure is the watched program's own.
     Process,
-    /// Every program's, because the driver hides which part is this one's.
+    /// The figure is for all programs, because the driver hides which part belongs to the watched one.
     WholeCard,
     /// The program may be using a GPU, but the driver gives no figure at all.
     Unreadable,
 }
 
 impl GpuScope {
-    /// Its name in JSON.
+    /// Returns its name in JSON.
     pub fn key(self) -> &'static str {
         ["unavailable", "unused", "process", "whole_card", "unreadable"][self as usize]
     }
 
-    /// What to tell the user about the figure, if anything.
+    /// Returns the warning that must accompany a figure of this scope, if there is one.
     pub fn caveat(self) -> Option<&'static str> {
         match self {
             Self::WholeCard => Some(
@@ -56,12 +59,12 @@ impl GpuScope {
 }
 
 impl GpuGauge {
-    /// For every GPU. `None` without a driver.
+    /// Opens a gauge for all GPUs together, or returns `None` if there is no driver.
     pub fn open() -> Option<Self> {
         Some(Self { nvml: Nvml::start()?, bus_id: None })
     }
 
-    /// For the GPU that CUDA knows by this number.
+    /// Opens a gauge for the GPU that has this CUDA device number.
     pub fn open_one(ordinal: usize) -> Result<Self> {
         let bus_id = Some(lowtide_nvidia::bus_id(ordinal)?);
         let missing =
@@ -69,6 +72,7 @@ impl GpuGauge {
         Ok(Self { nvml: Nvml::start().ok_or_else(missing)?, bus_id })
     }
 
+    /// Takes a reading. `is_own` tells whether a process id belongs to the watched program.
     pub fn read(&self, is_own: impl Fn(u32) -> bool) -> GpuReading {
         let gpus = match &self.bus_id {
             Some(bus_id) => self.nvml.gpu_at(bus_id).map(|gpu| vec![gpu]),
@@ -77,7 +81,8 @@ impl GpuGauge {
         let Some(gpus) = gpus.filter(|gpus| !gpus.is_empty()) else { return GpuReading::default() };
         let lists: Vec<_> = gpus.iter().map(|gpu| gpu.processes()).collect();
         let own: Vec<_> = lists.iter().flatten().flatten().filter(|process| is_own(process.id)).collect();
-        // A card that refuses its list leaves open whether they are there, unless they were found on another.
+        // If a card refuses to list its processes, ours may be on it. The figure is then unknown, unless they were
+        // found on another card.
         let is_known = !own.is_empty() || lists.iter().all(Option::is_some);
         GpuReading {
             own_bytes: own.iter().map(|process| process.bytes).sum::<Option<usize>>().filter(|_| is_known),

@@ -1,23 +1,30 @@
-//! The kinds into which resident memory is split.
+//! The kinds into which resident memory is split. Each kind has its own usual causes of growth.
 
 use std::ops::{Index, IndexMut};
 
+/// What a mapping is used for, as far as that can be told from outside the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// The program's own code too.
+    /// Files that contain code, including the program's own.
     Libraries,
+    /// All other files.
     MappedFiles,
+    /// Shared mappings and device memory.
     Shared,
+    /// The stacks of all threads.
     Stacks,
+    /// The heap that `malloc` grows with `brk`.
     MainHeap,
+    /// The heaps that glibc's `malloc` gives to other threads.
     ThreadArenas,
+    /// All other anonymous memory, such as large blocks and the heaps of other allocators.
     Anonymous,
-    /// All that a process holds whose mappings may not be read.
+    /// All the memory of a process whose mappings we may not read.
     Unreadable,
 }
 
 impl Kind {
-    /// The steadiest first, which is the order in which charts stack them.
+    /// Every kind, the steadiest first. Charts stack them in this order.
     pub const ALL: [Self; 8] = [
         Self::Libraries,
         Self::MappedFiles,
@@ -29,11 +36,12 @@ impl Kind {
         Self::Unreadable,
     ];
 
-    /// Its name in JSON.
+    /// Returns its name in JSON.
     pub fn key(self) -> &'static str {
         self.names().0
     }
 
+    /// Returns its name in reports.
     pub fn label(self) -> &'static str {
         self.names().1
     }
@@ -57,6 +65,7 @@ impl Kind {
 pub struct ByKind<T>([T; Kind::ALL.len()]);
 
 impl ByKind<usize> {
+    /// Returns the sum over all kinds.
     pub fn total(&self) -> usize {
         self.0.iter().sum()
     }

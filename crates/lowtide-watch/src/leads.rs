@@ -1,10 +1,18 @@
-//! The usual causes of each pattern. From outside they cannot be proved, so each comes with a way to check it.
+//! Suggests the usual causes of what a report found.
+//!
+//! A cause cannot be proved from outside the program, so each one comes with a way for the user to check it.
 
-use crate::{Kind, Measure, Pattern, Report};
+use crate::finding::{Finding, KindFinding};
+use crate::kind::Kind;
+use crate::measure::Measure;
+use crate::trend::Pattern;
 
+/// A possible cause of the growth that was seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lead {
+    /// What may be wrong.
     pub cause: &'static str,
+    /// How the user can confirm it or rule it out.
     pub check: &'static str,
 }
 
@@ -78,9 +86,9 @@ const CYCLES: Lead = Lead {
             collection.",
 };
 
-pub fn leads(report: &Report) -> Vec<Lead> {
-    let grows = |measure| report.finding(measure).is_some_and(|finding| finding.growth().is_some());
-    let uses_torch = report.libraries.iter().any(|(path, _)| path.contains("libtorch"));
+/// Returns the likely causes, the likeliest first. `main` is the finding that decides the verdict.
+pub fn leads(findings: &[Finding], main: Finding, kinds: &[KindFinding], uses_torch: bool) -> Vec<Lead> {
+    let grows = |measure| findings.iter().any(|finding| finding.measure == measure && finding.growth().is_some());
     let mut leads = Vec::new();
     if grows(Measure::Gpu) {
         leads.extend([GRADIENTS, CONTEXTS, GPU_CACHE]);
@@ -90,7 +98,7 @@ pub fn leads(report: &Report) -> Vec<Lead> {
     } else if grows(Measure::Stacks) {
         leads.push(UNJOINED);
     }
-    let mut growing: Vec<_> = report.kinds.iter().filter_map(|found| Some((found.kind, found.per_second?))).collect();
+    let mut growing: Vec<_> = kinds.iter().filter_map(|found| Some((found.kind, found.per_second?))).collect();
     growing.sort_by(|a, b| b.1.total_cmp(&a.1));
     for (kind, _) in growing {
         if uses_torch && matches!(kind, Kind::MainHeap | Kind::ThreadArenas | Kind::Anonymous) {
@@ -110,7 +118,7 @@ pub fn leads(report: &Report) -> Vec<Lead> {
         leads.push(DESCRIPTORS);
     }
     if leads.is_empty() {
-        leads.extend(match (report.main().measure, report.main().trend.pattern) {
+        leads.extend(match (main.measure, main.trend.pattern) {
             (Measure::Mappings | Measure::AddressSpace, _) => Some(RESERVED),
             (_, Pattern::Grows { .. }) => Some(NEVER_FREED),
             (_, Pattern::LevelsOff { .. }) => Some(WARM_UP),

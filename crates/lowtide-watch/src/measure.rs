@@ -1,14 +1,16 @@
-//! The figures that are followed over time.
+//! The figures that are followed over time, and the smallest change that matters in each.
 
 const MIB: f64 = (1 << 20) as f64;
 
+/// One figure that is sampled for the whole process tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Measure {
     Gpu,
     Resident,
     Swapped,
     Threads,
-    /// A thread that has ended keeps its stack until it is joined.
+    /// The number of thread stacks. It can grow while the threads do not, because a thread that has ended keeps its
+    /// stack until it is joined.
     Stacks,
     Descriptors,
     Mappings,
@@ -16,7 +18,7 @@ pub enum Measure {
 }
 
 impl Measure {
-    /// Where several grow, the first explains the most.
+    /// Every measure, in order of priority. If several grow, the report leads with the first.
     pub const ALL: [Self; 8] = [
         Self::Gpu,
         Self::Resident,
@@ -28,11 +30,12 @@ impl Measure {
         Self::AddressSpace,
     ];
 
-    /// Its name in JSON.
+    /// Returns its name in JSON.
     pub fn key(self) -> &'static str {
         self.names().0
     }
 
+    /// Returns its name in reports.
     pub fn label(self) -> &'static str {
         self.names().1
     }
@@ -50,12 +53,12 @@ impl Measure {
         }
     }
 
-    /// Otherwise it is a count.
+    /// Tells whether the figure is a number of bytes, as opposed to a count of things.
     pub fn is_bytes(self) -> bool {
         matches!(self, Self::Gpu | Self::Resident | Self::Swapped | Self::AddressSpace)
     }
 
-    /// The least change that means anything, in a figure of about `level`.
+    /// Returns the smallest change that is more than noise, when the figure is near `level`.
     pub(crate) fn resolution(self, level: f64) -> f64 {
         match self {
             Self::Resident | Self::Swapped => (level / 400.0).clamp(MIB / 4.0, 8.0 * MIB),

@@ -1,10 +1,13 @@
-//! A figure over time, in bounded memory.
+//! A time series that takes bounded memory, however long the run is.
+//!
+//! Time is cut into buckets of equal width, and each bucket keeps the lowest, mean and highest of its samples. When
+//! time runs past the last bucket, the width doubles and neighbours are merged.
 
-/// Seconds. Samples closer than this share a point from the start.
+/// The first width of a bucket, in seconds.
 const FIRST_WIDTH: f64 = 0.004;
 const POINTS: usize = 512;
 
-/// The samples of one stretch of time.
+/// The samples of one bucket, with their mean time in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Point {
     pub time: f64,
@@ -20,8 +23,10 @@ impl Point {
     }
 }
 
-/// When time runs past the last stretch, stretches are joined in pairs. Extremes are kept, so a peak is never lost, and
-/// series that are fed at the same times keep the same points.
+/// One figure over time.
+///
+/// Merging keeps the extremes, so a peak is never lost. Series that are sampled at the same times have the same
+/// buckets.
 #[derive(Clone, Debug)]
 pub struct Series {
     points: Vec<Point>,
@@ -39,11 +44,12 @@ impl Default for Series {
 }
 
 impl Series {
+    /// Makes an empty series that never has more than `capacity` points.
     pub fn new(capacity: usize) -> Self {
         Self { points: Vec::new(), capacity, origin: 0.0, width: FIRST_WIDTH, last: 0.0 }
     }
 
-    /// Times never go back.
+    /// Adds a sample. Its time must not be earlier than that of the one before.
     pub fn push(&mut self, time: f64, value: f64) {
         if self.points.is_empty() {
             self.origin = time;
@@ -69,29 +75,34 @@ impl Series {
         }
     }
 
+    /// Returns the points in order of time.
     pub fn points(&self) -> &[Point] {
         &self.points
     }
 
+    /// Returns the latest sample.
     pub fn last(&self) -> f64 {
         self.last
     }
 
+    /// Returns the highest sample.
     pub fn peak(&self) -> f64 {
         self.points.iter().map(|point| point.high).fold(0.0, f64::max)
     }
 
-    /// The mean of the latest point up to `time`, and 0 before the first.
+    /// Returns the mean of the latest point at or before `time`, or 0 if there is none.
     pub fn at(&self, time: f64) -> f64 {
         self.points[..self.points.partition_point(|point| point.time <= time)].last().map_or(0.0, |point| point.mean)
     }
 
-    /// As [`Series::at`], for a figure whose first readings may have failed: before the first point it is that point's.
+    /// Works like [`Series::at`], but extends the first point backwards. It suits a figure whose first readings may
+    /// have failed.
     pub fn nearest(&self, time: f64) -> f64 {
         self.at(self.points.first().map_or(time, |first| time.max(first.time)))
     }
 
-    /// How fast its floor moves from the first third of a span of time to the last.
+    /// Returns the change per second between the lowest value in the first third of a time span and that in the last
+    /// third.
     pub fn floor_rate(&self, since: f64, until: f64) -> f64 {
         let third = (until - since) / 3.0;
         let floor = |start: f64| {

@@ -1,53 +1,59 @@
-//! Sorts one process's mappings into kinds.
+//! Parses one process's `/proc/PID/smaps`, and sorts its mappings into kinds.
 //!
-//! The kernel names only the main heap and the main stack. Thread stacks and malloc's arenas are known by the shapes
-//! that the C library gives them.
+//! The kernel names only the main heap and the main stack. Thread stacks and malloc's arenas are recognised by the
+//! alignment, flags and guard pages that the C library gives them.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead};
 
-use crate::{ByKind, Kind};
+use crate::kind::{ByKind, Kind};
 
-/// glibc reserves each heap of a thread arena at a multiple of this, and opens it from the bottom as it fills.
+/// glibc reserves each heap of a thread arena at a multiple of this size, and makes it writable from the bottom as it
+/// fills.
 const ARENA_BYTES: usize = 64 << 20;
 
-/// The closed pages below a thread's stack: one in glibc, two in musl, and 64 KiB on Arm.
+/// The largest guard below a thread's stack. It is one page in glibc, two in musl, and 64 KiB on Arm.
 const MAX_GUARD_BYTES: usize = 64 << 10;
 
-/// Resident bytes, whole and with each page divided among the processes that map it.
+/// Resident bytes, counted in two ways. `rss` counts each page in full, and `pss` divides each page among the processes
+/// that map it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Share {
-    pub whole: usize,
-    pub divided: usize,
+pub struct Residency {
+    pub rss: usize,
+    pub pss: usize,
 }
 
+/// All the mappings of one file.
 #[derive(Debug, Default)]
 pub struct File {
-    pub share: Share,
+    pub share: Residency,
     pub is_code: bool,
 }
 
+/// The totals for one process.
 #[derive(Debug, Default)]
 pub struct Mappings {
-    pub anonymous: ByKind<Share>,
-    /// By path.
+    pub anonymous: ByKind<Residency>,
+    /// The mapped files, by path.
     pub files: HashMap<String, File>,
-    /// What no other process maps.
+    /// The bytes that no other process maps.
     pub private_bytes: usize,
     pub swapped_bytes: usize,
     pub count: usize,
     pub thread_stacks: usize,
 }
 
+/// One entry of `smaps`.
 #[derive(Clone, Debug, Default)]
 struct Region {
     start: usize,
     end: usize,
     access: String,
     path: String,
-    share: Share,
+    share: Residency,
     private_bytes: usize,
     swapped_bytes: usize,
+    /// Whether it was mapped with `MAP_NORESERVE`, as arenas are and stacks are not.
     is_unreserved: bool,
     /// glibc 2.42 marks the guard inside the stack's own mapping.
     has_inner_guard: bool,
@@ -66,8 +72,8 @@ impl Region {
         let words = || value.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
         let size = || words().find_map(|word| str::from_utf8(word).ok()?.parse::<usize>().ok()).unwrap_or(0) << 10;
         match name {
-            b"Rss" => self.share.whole = size(),
-            b"Pss" => self.share.divided = size(),
+            b"Rss" => self.share.rss = size(),
+            b"Pss" => self.share.pss = size(),
             b"Private_Clean" | b"Private_Dirty" => self.private_bytes += size(),
             b"SwapPss" => self.swapped_bytes = size(),
             b"VmFlags" => {
@@ -78,36 +84,39 @@ impl Region {
         }
     }
 
-    fn is_closed(&self) -> bool {
+    fn is_inaccessible(&self) -> bool {
         self.access.starts_with("---") && self.path.is_empty()
     }
 
+    /// Classifies a mapping that has no file. Its neighbours show whether it has a guard or a reserved remainder.
     fn anonymous_kind(&self, below: &Self, above: &Self) -> Kind {
-        let is_open = self.access.starts_with("rw");
-        let has_guard = below.is_closed() && below.end == self.start && below.end - below.start <= MAX_GUARD_BYTES;
-        let ends_as_arena = self.end.is_multiple_of(ARENA_BYTES) || (above.is_closed() && above.start == self.end);
+        let is_writable = self.access.starts_with("rw");
+        let has_guard =
+            below.is_inaccessible() && below.end == self.start && below.end - below.start <= MAX_GUARD_BYTES;
+        let ends_as_arena =
+            self.end.is_multiple_of(ARENA_BYTES) || (above.is_inaccessible() && above.start == self.end);
         match self.path.as_str() {
             "[heap]" => Kind::MainHeap,
             "[vdso]" | "[vvar]" | "[vsyscall]" => Kind::Libraries,
             named if named.contains("stack") => Kind::Stacks,
             named if named.contains("malloc arena") => Kind::ThreadArenas,
-            _ if is_open && self.is_unreserved && self.start.is_multiple_of(ARENA_BYTES) && ends_as_arena => {
+            _ if is_writable && self.is_unreserved && self.start.is_multiple_of(ARENA_BYTES) && ends_as_arena => {
                 Kind::ThreadArenas
             }
-            _ if is_open && !self.is_unreserved && (has_guard || self.has_inner_guard) => Kind::Stacks,
+            _ if is_writable && !self.is_unreserved && (has_guard || self.has_inner_guard) => Kind::Stacks,
             _ => Kind::Anonymous,
         }
     }
 }
 
-/// In the order of their addresses.
+/// Reads all the entries, in the order of their addresses.
 fn read_regions(mut smaps: impl BufRead) -> io::Result<Vec<Region>> {
     let (mut regions, mut line) = (Vec::<Region>::new(), Vec::new());
     while smaps.read_until(b'\n', &mut line)? > 0 {
         if line[0].is_ascii_uppercase() {
             regions.last_mut().into_iter().for_each(|region| region.read_field(&line));
         } else if let Some(region) = Region::parse(&String::from_utf8_lossy(&line)) {
-            // The kernel gives the list in pieces, and shows a mapping again if it has grown in between.
+            // The kernel produces the list in pieces, and repeats a mapping that has grown between two of them.
             regions.truncate(regions.partition_point(|earlier| earlier.start < region.start));
             regions.push(region);
         }
@@ -139,11 +148,12 @@ impl Mappings {
             file.is_code |= region.access.contains('x');
             &mut file.share
         };
-        share.whole += region.share.whole;
-        share.divided += region.share.divided;
+        share.rss += region.share.rss;
+        share.pss += region.share.pss;
     }
 }
 
+/// Classifies a mapping that has a path.
 pub fn file_kind(path: &str, is_code: bool) -> Kind {
     if !path.starts_with('/') || ["/dev/", "/memfd:", "/SYSV"].iter().any(|prefix| path.starts_with(prefix)) {
         Kind::Shared
@@ -186,10 +196,10 @@ mod tests {
         ];
         let mappings = Mappings::read(smaps.concat().as_bytes()).unwrap();
         let kinds = [Kind::MainHeap, Kind::ThreadArenas, Kind::Anonymous, Kind::Stacks];
-        assert_eq!(kinds.map(|kind| mappings.anonymous[kind].whole >> 10), [8, 80, 32, 384]);
+        assert_eq!(kinds.map(|kind| mappings.anonymous[kind].rss >> 10), [8, 80, 32, 384]);
         assert_eq!((mappings.count, mappings.thread_stacks), (11, 2));
         let library = &mappings.files["/opt/my app (1)/lib.so"];
-        assert_eq!((library.share, library.is_code), (Share { whole: 6 << 10, divided: 3 << 10 }, true));
+        assert_eq!((library.share, library.is_code), (Residency { rss: 6 << 10, pss: 3 << 10 }, true));
         assert_eq!(file_kind("/dev/zero (deleted)", false), Kind::Shared);
     }
 }

@@ -1,20 +1,22 @@
 //! Looks for a steady rise that lasts to the end of a series.
 //!
-//! Every tail of the run is cut into blocks, and a line is fitted to the blocks' lowest values, and another to their
-//! highest. Buffers that come and go disturb only one of the two. The longest, straightest tail gives the rate.
+//! Each tail of the run is cut into blocks of equal time. One line is fitted to the lowest value of each block, and
+//! another to the highest, since buffers that come and go disturb only one of the two. The longest and straightest line
+//! gives the rate.
 
-use super::teeth::Teeth;
+use super::sawtooth::Sawtooth;
 use super::{after, span};
-use crate::Point;
+use crate::series::Point;
 
-/// Tails start at multiples of this share of the run. The shortest is a fifth of it.
+/// Tails start at multiples of this fraction of the run, so the shortest is the last fifth.
 const TAIL_STEP: f64 = 0.05;
 const TAILS: usize = 16;
 
-/// Numbers of blocks. Fewer and longer ones see past longer teeth.
+/// The numbers of blocks to try. Fewer and longer blocks can see the trend beneath a sawtooth with a longer period.
 const BLOCKS: [usize; 2] = [16, 8];
 const MIN_BLOCKS: usize = 6;
 
+/// A line that was fitted to part of a series.
 #[derive(Clone, Copy, Debug)]
 pub struct Line {
     pub since: f64,
@@ -24,31 +26,33 @@ pub struct Line {
     scatter: f64,
 }
 
+/// What the search found.
 #[derive(Default)]
 pub struct Search {
     pub best: Option<Line>,
-    /// A rise was put aside because it only makes up for an earlier fall.
-    pub met_tooth: bool,
+    /// Whether a rise was rejected because it only makes up for an earlier fall.
+    pub found_cycle: bool,
 }
 
-pub fn search(points: &[Point], teeth: &Teeth, resolution: f64) -> Search {
+/// Finds the line that best shows growth, if any does. A rise of less than `resolution` is noise.
+pub fn search(points: &[Point], sawtooth: &Sawtooth, resolution: f64) -> Search {
     let (mut search, mut best_score) = (Search::default(), 0.0);
     for tail in (1..=TAILS).map(|index| after(points, index as f64 * TAIL_STEP)) {
         for (count, is_floor) in BLOCKS.into_iter().flat_map(|count| [(count, true), (count, false)]) {
             let Some(line) = steady_rise(&extremes(tail, count, is_floor), resolution) else { continue };
-            if is_part_of_a_tooth(&line, teeth) {
-                search.met_tooth = true;
+            if is_part_of_a_cycle(&line, sawtooth) {
+                search.found_cycle = true;
             } else if line.score() > best_score {
                 (search.best, best_score) = (Some(line), line.score());
             }
         }
     }
-    search.best = search.best.or_else(|| rising_troughs(teeth, resolution));
+    search.best = search.best.or_else(|| rising_troughs(sawtooth, resolution));
     search
 }
 
 impl Line {
-    /// By least squares, through three or more values at different times.
+    /// Fits a line by least squares, through three or more values at different times.
     fn through(values: &[(f64, f64)]) -> Self {
         let sum = |term: &dyn Fn(f64, f64) -> f64| values.iter().map(|&(time, value)| term(time, value)).sum::<f64>();
         let count = values.len() as f64;
@@ -63,13 +67,14 @@ impl Line {
         self.slope * self.duration
     }
 
-    /// Beyond a scatter of about 1% of the rise, length counts for more than straightness.
+    /// Ranks lines by length and straightness. Once the scatter is below about 1% of the rise, only length counts.
     fn score(&self) -> f64 {
         self.duration.sqrt() * self.rise() / (self.scatter + 0.01 * self.rise())
     }
 }
 
-/// The lowest or highest value in each of `count` equal stretches of time, with its time.
+/// Cuts the points into `count` blocks of equal time, and returns the time and value of each block's lowest or highest
+/// sample.
 fn extremes(points: &[Point], count: usize, is_floor: bool) -> Vec<(f64, f64)> {
     let block = |point: &Point| (((point.time - points[0].time) / span(points) * count as f64) as usize).min(count - 1);
     let extreme = |block: &[Point]| {
@@ -80,12 +85,15 @@ fn extremes(points: &[Point], count: usize, is_floor: bool) -> Vec<(f64, f64)> {
     points.chunk_by(|a, b| block(a) == block(b)).filter_map(extreme).collect()
 }
 
+/// Fits a line, and returns it only if the values rise clearly, in more than a few steps, and without stopping or
+/// slowing.
 fn steady_rise(values: &[(f64, f64)], resolution: f64) -> Option<Line> {
     let count = values.len();
     let line = (count >= MIN_BLOCKS).then(|| Line::through(values))?;
     // Noise about a flat line passes either bound less than once in ten thousand tries.
     let least_rise = line.scatter * if count >= 12 { 5.0 } else { 80.0 / count as f64 };
-    // One or two steps are no trend. A gap in the samples is no step.
+    // One or two large steps are not a trend. The rise that is expected across a gap in the samples does not count as a
+    // step.
     let usual_gap = 2.0 * line.duration / (count - 1) as f64;
     let step = |pair: &[(f64, f64)]| pair[1].1 - pair[0].1 - line.slope * (pair[1].0 - pair[0].0 - usual_gap).max(0.0);
     let largest_step = values.windows(2).map(step).fold(0.0, f64::max);
@@ -93,7 +101,8 @@ fn steady_rise(values: &[(f64, f64)], resolution: f64) -> Option<Line> {
         return None;
     }
 
-    // Memory that is taken in steps pauses between them, so only a longer pause than those is an end.
+    // Memory that grows in steps pauses between them. So growth has ended only if the last pause is longer than all the
+    // earlier ones.
     let (mut mark, mut pause, mut longest_pause) = (values[0].1, 0, None);
     for &(_, value) in &values[1..] {
         if value >= mark + 0.5 * line.rise() / count as f64 {
@@ -111,25 +120,29 @@ fn steady_rise(values: &[(f64, f64)], resolution: f64) -> Option<Line> {
     (!has_ended && !is_slowing).then_some(line)
 }
 
-fn is_part_of_a_tooth(line: &Line, teeth: &Teeth) -> bool {
-    let mut earlier = teeth.falls.iter().filter(|fall| fall.peak.0 <= line.since + 0.15 * line.duration);
-    // At this rate there was time to gather what that fall gave back, and no more than that has come again.
+/// Tells whether a rise is only the upward half of one cycle of a sawtooth.
+fn is_part_of_a_cycle(line: &Line, sawtooth: &Sawtooth) -> bool {
+    let mut earlier = sawtooth.falls.iter().filter(|fall| fall.peak.0 <= line.since + 0.15 * line.duration);
+    // It is if memory rising at this rate had time to gather what an earlier fall freed, and about that much has come
+    // back.
     let repeats = earlier.any(|fall| {
-        line.rise() <= 1.5 * fall.depth() && fall.depth() / line.slope <= 1.5 * (fall.peak.0 - teeth.start)
+        line.rise() <= 1.5 * fall.depth() && fall.depth() / line.slope <= 1.5 * (fall.peak.0 - sawtooth.start)
     });
-    repeats || (teeth.recur() && line.duration < 2.0 * teeth.longest_gap() && line.rise() <= 1.5 * teeth.depth())
+    repeats
+        || (sawtooth.repeats() && line.duration < 2.0 * sawtooth.longest_gap() && line.rise() <= 1.5 * sawtooth.depth())
 }
 
-/// For teeth that are too long for blocks: each trough and each peak is above the one before.
-fn rising_troughs(teeth: &Teeth, resolution: f64) -> Option<Line> {
-    if teeth.falls.len() < 3 || !teeth.recur() {
+/// Finds growth beneath a sawtooth whose period is too long for blocks. Each trough and each peak must be above the one
+/// before.
+fn rising_troughs(sawtooth: &Sawtooth, resolution: f64) -> Option<Line> {
+    if sawtooth.falls.len() < 3 || !sawtooth.repeats() {
         return None;
     }
-    let (troughs, peaks): (Vec<_>, Vec<_>) = teeth.falls.iter().map(|fall| (fall.trough, fall.peak)).unzip();
+    let (troughs, peaks): (Vec<_>, Vec<_>) = sawtooth.falls.iter().map(|fall| (fall.trough, fall.peak)).unzip();
     let (floor, ceiling) = (Line::through(&troughs), Line::through(&peaks));
     let climbs = |values: &[(f64, f64)]| {
         values.windows(2).all(|pair| pair[1].1 - pair[0].1 >= 0.3 * floor.slope * (pair[1].0 - pair[0].0))
     };
-    let is_clear = floor.rise() >= resolution.max(0.2 * teeth.depth()).max(6.0 * floor.scatter.max(ceiling.scatter));
+    let is_clear = floor.rise() >= resolution.max(0.2 * sawtooth.depth()).max(6.0 * floor.scatter.max(ceiling.scatter));
     (is_clear && climbs(&troughs) && climbs(&peaks)).then_some(floor)
 }

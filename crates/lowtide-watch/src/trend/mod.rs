@@ -1,56 +1,55 @@
-//! Tells what a series does: stays flat, levels off, rises and falls, or grows.
+//! Classifies a series as flat, levelling off, a sawtooth, surging or growing.
 //!
-//! Growth is a steady rise that is still going when the run ends. So a start-up ramp, a single step, the last tooth of a
-//! sawtooth and the freeing of everything at exit are none, and neither do they hide it.
+//! Growth means a steady rise that is still going when the run ends. A start-up ramp, a single step, the last rise of a
+//! sawtooth and the freeing of everything at exit must neither count as growth nor hide it. So the program's exit is
+//! cut off first. Then `sawtooth` finds the falls, `growth` looks for a line, and only if there is none are the other
+//! patterns tried.
 
 mod growth;
-mod teeth;
+mod sawtooth;
 #[cfg(test)]
 mod tests;
 
-use crate::{Measure, Point, Series};
-use teeth::Teeth;
+use self::sawtooth::Sawtooth;
+use crate::measure::Measure;
+use crate::series::{Point, Series};
 
 const MIN_POINTS: usize = 8;
 const MIN_SECONDS: f64 = 0.8;
 
-/// What a program does within so many seconds and such a share of the run is its start, and no warm-up.
+/// A rise within both this many seconds and this fraction of the run is the program's start, and is not reported as a
+/// warm-up.
 const START: (f64, f64) = (0.5, 0.1);
 
-/// A fall in this last share of a run, with no rise after it, is the program's exit.
+/// A fall within this last fraction of the run, with no rise after it, is taken for the program's exit.
 const EXIT_SHARE: f64 = 0.3;
 
-/// So is a jump in this last share.
+/// A jump within this last fraction of the run is taken for part of the exit too.
 const LAST_MOMENT: f64 = 0.04;
 
-/// The share of a run after which its level is read.
+/// The final level is the median of what follows this fraction of the run.
 const ENDING: f64 = 0.85;
 
-/// Times are in seconds.
+/// The shape of a series. Times are in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pattern {
+    /// There are too few samples to tell.
     TooShort,
+    /// It ends at about the level at which it started.
     Flat,
-    LevelsOff {
-        at: f64,
-    },
-    /// It rises and falls by about `swing`, over a floor that stays. The period is unknown if it is near the samples'.
-    Sawtooth {
-        swing: f64,
-        period: Option<f64>,
-    },
-    Grows {
-        since: f64,
-        per_second: f64,
-    },
+    /// It changed, and has stayed at its final level since `at`.
+    LevelsOff { at: f64 },
+    /// It rises and falls by about `swing`, and its low points stay level. The period is `None` if it is too close to
+    /// the interval between samples.
+    Sawtooth { swing: f64, period: Option<f64> },
+    /// It has risen steadily from `since` to the end.
+    Grows { since: f64, per_second: f64 },
     /// It ends far above where it had been, too suddenly for a rate, as before a program runs out of memory.
-    Surges {
-        from: f64,
-    },
+    Surges { from: f64 },
 }
 
 impl Pattern {
-    /// Its name in JSON.
+    /// Returns its name in JSON.
     pub fn key(self) -> &'static str {
         match self {
             Self::TooShort => "too_short",
@@ -62,21 +61,24 @@ impl Pattern {
         }
     }
 
+    /// Returns the growth per second, if it grows.
     pub fn growth(self) -> Option<f64> {
         if let Self::Grows { per_second, .. } = self { Some(per_second) } else { None }
     }
 }
 
+/// The pattern of a series, and where the series ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Trend {
     pub pattern: Pattern,
-    /// The last time before the program began to exit, and the value then.
+    /// The last time before the program began to exit.
     pub until: f64,
+    /// The value at that time.
     pub level: f64,
 }
 
 impl Trend {
-    /// Only a program that `has_ended` has an exit to leave out.
+    /// Classifies a series. If the program `has_ended`, the samples of its exit are left out.
     pub fn of(series: &Series, measure: Measure, has_ended: bool) -> Self {
         let all = series.points();
         let resolution = measure.resolution(median(all.iter().map(|point| point.mean)));
@@ -100,24 +102,24 @@ impl Trend {
 }
 
 fn pattern(points: &[Point], level: f64, resolution: f64) -> Pattern {
-    let teeth = Teeth::find(points, resolution);
-    let search = growth::search(points, &teeth, resolution);
+    let sawtooth = Sawtooth::find(points, resolution);
+    let search = growth::search(points, &sawtooth, resolution);
     let behind_step = || {
         let points = without_largest_step(points, resolution)?;
-        growth::search(&points, &Teeth::find(&points, resolution), resolution).best
+        growth::search(&points, &Sawtooth::find(&points, resolution), resolution).best
     };
-    if let Some(line) = search.best.or_else(|| behind_step().filter(|_| !teeth.recur() && !search.met_tooth)) {
+    if let Some(line) = search.best.or_else(|| behind_step().filter(|_| !sawtooth.repeats() && !search.found_cycle)) {
         return Pattern::Grows { since: line.since, per_second: line.slope };
     }
     let spacing = span(points) / points.len() as f64;
-    let period = teeth.period().filter(|&period| period >= 5.0 * spacing);
+    let period = sawtooth.period().filter(|&period| period >= 5.0 * spacing);
     // Quick, shallow changes are noise.
     let least_swing = (4.0 * resolution).max(level * if period.is_some() { 0.01 } else { 0.1 });
-    if (teeth.recur() || search.met_tooth) && teeth.depth() >= least_swing {
-        return Pattern::Sawtooth { swing: teeth.depth(), period };
+    if (sawtooth.repeats() || search.found_cycle) && sawtooth.depth() >= least_swing {
+        return Pattern::Sawtooth { swing: sawtooth.depth(), period };
     }
 
-    let noise = if teeth.recur() { teeth.depth() } else { 0.0 };
+    let noise = if sawtooth.repeats() { sawtooth.depth() } else { 0.0 };
     let band = (2.0 * resolution).max(0.02 * level).max(noise);
     let started = points[0].time + START.0.min(START.1 * span(points));
     let start = points.partition_point(|point| point.time <= started).clamp(2, points.len()) - 1;
@@ -130,9 +132,10 @@ fn pattern(points: &[Point], level: f64, resolution: f64) -> Pattern {
     Pattern::LevelsOff { at: arrival.unwrap_or(&after(points, ENDING)[0]).time }
 }
 
-/// A late step is in every tail that is long enough to show a line.
+/// Removes the largest step from the series. A late step lies in every tail that is long enough for a fit, and so would
+/// hide growth.
 fn without_largest_step(points: &[Point], resolution: f64) -> Option<Vec<Point>> {
-    // The point in between may have samples from both sides.
+    // Measure across two intervals, since the point in between may have samples from both sides of the step.
     let step = |at: usize| points[at + 1].mean - points[at - 1].mean;
     let inner = 1..points.len() - 1;
     let at = inner.clone().max_by(|&a, &b| step(a).total_cmp(&step(b)))?;
@@ -141,7 +144,7 @@ fn without_largest_step(points: &[Point], resolution: f64) -> Option<Vec<Point>>
     is_step.then(|| points[..at].iter().copied().chain(lowered).collect())
 }
 
-/// A program's destructors often bring in code that nothing else has run.
+/// Cuts off a jump in the last moment. A program's destructors often page in code that nothing else has run.
 fn without_last_jump(points: &[Point], resolution: f64) -> &[Point] {
     if points.len() <= MIN_POINTS {
         return points;
@@ -153,6 +156,7 @@ fn without_last_jump(points: &[Point], resolution: f64) -> &[Point] {
     &points[..jump.unwrap_or(points.len())]
 }
 
+/// Cuts off the final fall, in which the program frees its memory.
 fn without_exit(points: &[Point], resolution: f64) -> &[Point] {
     if points.len() < 2 {
         return points;
@@ -168,7 +172,7 @@ fn span(points: &[Point]) -> f64 {
     points.last().map_or(0.0, |last| last.time - points[0].time)
 }
 
-/// What follows this share of the time. It always has the last point.
+/// Returns the points that follow this fraction of the time. The last point is always among them.
 fn after(points: &[Point], share: f64) -> &[Point] {
     let time = points[0].time + share * span(points);
     &points[points.partition_point(|point| point.time < time).min(points.len() - 1)..]

@@ -1,11 +1,11 @@
-//! Made-up programs, each sampled at uneven times for runs of several lengths.
+//! Tests the classification on synthetic programs, each sampled at uneven times for runs of several lengths.
 
 use super::*;
 
 const MIB: f64 = (1 << 20) as f64;
 const SEEDS: u64 = 25;
 
-/// MiB at a share of the run, given a fresh random number from 0 to 1.
+/// Gives a program's memory in MiB, from the fraction of the run that has passed and a random number from 0 to 1.
 type Shape = fn(f64, f64) -> f64;
 
 fn patterns(shape: Shape) -> impl Iterator<Item = (f64, Pattern)> {

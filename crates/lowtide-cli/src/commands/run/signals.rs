@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use lowtide::Result;
 use lowtide_error::error;
+use lowtide_os::procfs::ignores_signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 /// One request often arrives twice: `timeout` signals the process and then its group, and a closing terminal and its
@@ -18,7 +19,8 @@ impl Signals {
     /// Also turns the signal for a file over the size limit into a failed write, which is handled as a full disk is.
     pub fn catch() -> Result<Self> {
         let failed = |cause| error!(Internal, "cannot listen for Ctrl-C: {cause}");
-        let wanted = [SIGINT, SIGTERM, SIGXFSZ].into_iter().chain((!ignores_hang_ups()).then_some(SIGHUP));
+        // Under `nohup` the user wants the run to outlive the terminal, so SIGHUP must stay ignored.
+        let wanted = [SIGINT, SIGTERM, SIGXFSZ].into_iter().chain((!ignores_signal(SIGHUP)).then_some(SIGHUP));
         let mut incoming = signal_hook::iterator::Signals::new(wanted).map_err(failed)?;
         let signals = Self(Arc::default());
         let first = signals.0.clone();
@@ -37,11 +39,4 @@ impl Signals {
     pub fn status(&self) -> Option<u8> {
         self.0.get().map(|&(signal, _)| 128 + signal as u8)
     }
-}
-
-/// As under `nohup`, whose user wants the run to outlive the terminal.
-fn ignores_hang_ups() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask & 1 << (SIGHUP - 1) != 0)
 }

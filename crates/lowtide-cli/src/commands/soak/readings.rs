@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use lowtide::{Device, ProcessMemory, Result};
 use lowtide_error::error;
-use lowtide_watch::{ByKind, Census, GpuGauge, GpuReading, GpuScope, Kind, Measure, Process};
+use lowtide_os::procfs::Process;
+use lowtide_watch::{ByKind, Census, GpuGauge, GpuReading, GpuScope, Kind, Measure};
 
 /// The driver counts in pages of this size, so one page more or less may be rounding.
 const GPU_PAGE_BYTES: f64 = (2 << 20) as f64;

@@ -1,6 +1,7 @@
 //! What `watch` found, as JSON. The keys are public names.
 
-use lowtide_watch::{Ending, Finding, Measure, Pattern, Report, Series};
+use lowtide_os::supervisor::Ending;
+use lowtide_watch::{Finding, Measure, Pattern, Report, Series};
 use serde_json::{Map, Value, json};
 
 use super::Subject;

@@ -12,7 +12,9 @@ use std::time::Duration;
 use clap::{ArgGroup, Args};
 use lowtide::Result;
 use lowtide_error::{ensure, error};
-use lowtide_watch::{Ending, Process, Report, Supervisor, Watcher};
+use lowtide_os::procfs::Process;
+use lowtide_os::supervisor::{Ending, Supervisor};
+use lowtide_watch::{Report, Watcher};
 
 use crate::flags::parse_seconds;
 use crate::page::{PageFlag, check_writable, write_file};
