@@ -3,7 +3,8 @@
 //     lowtide::Model model = lowtide::load("face.pt", lowtide::RuntimeOptions().device("cuda"));
 //     lowtide::Tensor features = model(lowtide::from_blob(pixels, {1, 3, 112, 112})).tensor();
 //
-// Runtime, Model, Feed, Tensor and Value are counted references: a copy is the same object, which goes with the last.
+// Runtime, Model, Feed, Tensor and Value are counted references. A copy refers to the same object, which is freed with
+// its last copy.
 #pragma once
 
 #if __cplusplus < 201703L

@@ -1,33 +1,31 @@
-//! Lays a call's handles out as the slices that a model takes, without allocating.
+//! Arguments
+//!
+//! C passes a call's arguments and outputs as arrays of handles, and a model takes slices of values. This module makes
+//! those slices on the stack, from bitwise copies that are never dropped, so that a call allocates nothing.
 
-use std::mem::{ManuallyDrop, MaybeUninit, transmute};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::{ptr, slice};
 
-use lowtide::{Argument, Tensor, Value};
+use lowtide::{Argument, Tensor};
 use lowtide_error::Result;
 
-use crate::handle::Handle;
-use crate::model::lowtide_argument;
-use crate::pointer::Items;
+use crate::handle::{Handle, Lent};
+use crate::pointer::{Items, Text};
 use crate::value::lowtide_value;
 
-/// Longer lists go on the heap.
+/// The longest list that is kept on the stack. Longer ones go on the heap.
 const ON_STACK: usize = 64;
 
-/// # Safety
-/// The view is not used once `tensor` has been dropped, and `tensor` itself is not used again.
-pub(crate) unsafe fn view_of_tensor(tensor: &mut Tensor) -> Tensor<'static> {
-    // SAFETY: only the lifetime changes.
-    unsafe { transmute::<Tensor<'_>, Tensor<'static>>(tensor.view_mut()) }
+/// One argument of a call.
+#[repr(C)]
+pub struct lowtide_argument {
+    /// The name of the model's input. Arguments whose name is NULL go to the inputs in order.
+    pub name: Text,
+    /// A tensor, a plain value or a container. Each new plain value makes a new plan, as each new shape does.
+    pub value: Lent<lowtide_value>,
 }
 
-/// # Safety
-/// The view is not used once the owners of `value`'s tensors have been dropped.
-pub(crate) unsafe fn view_of_value(value: &Value) -> Value<'static> {
-    // SAFETY: only the lifetime changes.
-    unsafe { transmute::<Value<'_>, Value<'static>>(value.map(Tensor::view)) }
-}
-
+/// Calls `body` with the arguments that C gave.
 pub(crate) fn with_arguments<R>(
     given: &Items<lowtide_argument>,
     count: usize,
@@ -35,12 +33,14 @@ pub(crate) fn with_arguments<R>(
 ) -> Result<R> {
     let copies = given.get(count, "arguments")?.iter().map(|argument| {
         let (name, value) = (argument.name.optional("an argument's name")?, argument.value.get("an argument")?);
-        // SAFETY: the copy is only read, while its original is borrowed, and is never dropped.
+        // SAFETY: the copy is only read, and only while C's reference keeps the original alive. `ManuallyDrop` prevents
+        // a second drop.
         Ok(ManuallyDrop::new(Argument { name, value: unsafe { ptr::read(&value.view) } }))
     });
     with_slice(copies, |arguments| body(arguments))
 }
 
+/// Calls `body` with the tensors that C gave for the results.
 pub(crate) fn with_outputs<R>(
     given: &Items<Handle<lowtide_value>>,
     count: usize,
@@ -48,13 +48,14 @@ pub(crate) fn with_outputs<R>(
 ) -> Result<R> {
     let copies = given.get(count, "outputs")?.iter().map(|output| {
         let tensor = output.get("an output")?.tensor()?;
-        // SAFETY: a view owns nothing. The header gives this call sole use of an output's elements, and the model
-        // refuses an output that overlaps another tensor of the call.
+        // SAFETY: the tensor is a view, which owns nothing and so may be copied. The header gives this call sole use of
+        // an output's elements, and the model refuses an output that overlaps another tensor of the call.
         Ok(ManuallyDrop::new(unsafe { ptr::read(tensor) }))
     });
     with_slice(copies, body)
 }
 
+/// Collects `items` into a slice for `body`, and drops none of them.
 fn with_slice<T, R>(
     items: impl ExactSizeIterator<Item = Result<ManuallyDrop<T>>>,
     body: impl FnOnce(&mut [T]) -> Result<R>,
@@ -69,6 +70,7 @@ fn with_slice<T, R>(
         place.write(item?);
         filled += 1;
     }
-    // SAFETY: that many are initialised, and `MaybeUninit` and `ManuallyDrop` have the layout of what they wrap.
+    // SAFETY: the loop above initialised the first `filled` places, and `MaybeUninit` and `ManuallyDrop` have the
+    // layout of what they wrap.
     body(unsafe { slice::from_raw_parts_mut(places.as_mut_ptr().cast(), filled) })
 }

@@ -1,11 +1,13 @@
 //! What a model file says about itself
+//!
+//! A description is copied into a [`Record`], so it stays valid after its model has been freed.
 
 use std::ffi::c_char;
 use std::ptr;
 
 use lowtide::{Description, Dimension, OperatorUse, Parameter};
 
-use crate::error::{Status, give};
+use crate::error::{Status, with_result};
 use crate::handle::{Lent, Parts, Record};
 use crate::model::lowtide_model;
 use crate::options::{lowtide_model_options, read_model_options};
@@ -16,44 +18,47 @@ use crate::tensor::{LOWTIDE_DTYPE_UNKNOWN, dtype_code, lowtide_dtype};
 #[repr(C)]
 pub struct lowtide_parameter {
     pub struct_size: usize,
+    /// The name by which an argument may be passed, or a result found.
     pub name: *const c_char,
-    /// The type in the source's words, such as "int" or "List[Tensor]". NULL for a plain tensor.
+    /// The type as the model's framework writes it, such as `int` or `List[Tensor]`. It is NULL for a plain tensor.
     pub annotation: *const c_char,
-    /// -1 if the file declares no shape.
+    /// The number of axes, or -1 if the file declares no shape.
     pub rank: i64,
-    /// -1 for a size that the caller chooses.
+    /// The size of each axis, with -1 for a size that the caller chooses.
     pub shape: *const i64,
-    /// The names of such sizes, and "" for the rest.
+    /// The name of each axis whose size the caller chooses, and "" for the others.
     pub axis_names: *const *const c_char,
-    /// `LOWTIDE_DTYPE_UNKNOWN` if the file declares none.
+    /// The element type, or `LOWTIDE_DTYPE_UNKNOWN` if the file declares none.
     pub dtype: lowtide_dtype,
-    /// Not 0: the model has a default for it.
+    /// Nonzero if the model has a default for this input.
     pub optional: i32,
 }
 
+/// An operator that a model may reach.
 #[repr(C)]
 pub struct lowtide_operator_use {
     pub struct_size: usize,
     pub name: *const c_char,
-    /// Where it first appears.
+    /// The place in the model where it first appears.
     pub location: *const c_char,
-    /// 0 matters only if a call reaches the operator.
+    /// Nonzero if lowtide has the operator. A missing one matters only if a call reaches it.
     pub supported: i32,
     reserved: i32,
 }
 
+/// A model file's format, inputs and outputs.
 #[repr(C)]
 pub struct lowtide_description {
     pub struct_size: usize,
-    /// Such as "TorchScript (version 3)".
+    /// The name of the format, such as "TorchScript (version 3)".
     pub format: *const c_char,
     pub inputs: *const *const lowtide_parameter,
     pub input_count: usize,
     pub outputs: *const *const lowtide_parameter,
     pub output_count: usize,
-    /// Of all tensors in the file.
+    /// The total size of the tensors in the file.
     pub stored_bytes: i64,
-    /// What the user should know, such as that a model saved in training mode runs in evaluation mode.
+    /// Things that the user should know, such as that a model saved in training mode runs in evaluation mode.
     pub notes: *const *const c_char,
     pub note_count: usize,
     /// Every operator that the model may reach. Only `lowtide_inspect` lists them.
@@ -61,12 +66,13 @@ pub struct lowtide_description {
     pub operator_count: usize,
 }
 
+/// Describes a loaded model.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_model_description(
     model: Lent<lowtide_model>,
     description: Out<Record<lowtide_description>>,
 ) -> Status {
-    give(description, || Ok(record(model.get("the model")?.model.description(), &[])))
+    with_result(description, || Ok(record(model.get("the model")?.model.description(), &[])))
 }
 
 /// Reads a model file's description, without its weights.
@@ -76,12 +82,13 @@ pub extern "C" fn lowtide_inspect(
     options: Versioned<lowtide_model_options>,
     description: Out<Record<lowtide_description>>,
 ) -> Status {
-    give(description, || {
+    with_result(description, || {
         let inspection = lowtide::inspect(path.path("the path")?, &read_model_options(&options)?)?;
         Ok(record(&inspection.description, &inspection.operators))
     })
 }
 
+/// Frees a description and all that it points to.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_description_free(description: Record<lowtide_description>) {
     description.free();

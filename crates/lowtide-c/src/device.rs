@@ -1,32 +1,36 @@
 //! Devices and precision
+//!
+//! These are the C codes for `Device` and `Precision`, with their conversions in both directions.
 
 use lowtide::{Device, Precision};
 use lowtide_error::{Result, bail, error};
 
-use crate::error::{Status, give};
+use crate::error::{Status, with_result};
 use crate::pointer::{Out, Text, size};
 
+/// A kind of device.
 pub type lowtide_device_kind = i32;
 pub const LOWTIDE_DEVICE_CPU: lowtide_device_kind = 0;
 pub const LOWTIDE_DEVICE_CUDA: lowtide_device_kind = 1;
 
+/// The CPU, or one GPU.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct lowtide_device {
     pub kind: lowtide_device_kind,
-    /// Which GPU, as CUDA numbers them. 0 for the CPU.
+    /// The GPU's number, as CUDA counts them. It is 0 for the CPU.
     pub index: i32,
 }
 
-/// Reads "cpu", "cuda" or "cuda:1".
+/// Parses "cpu", "cuda" or "cuda:1".
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_device_parse(name: Text, device: Out<lowtide_device>) -> Status {
-    give(device, || name.get("the device's name")?.parse::<Device>().map(lowtide_device::from))
+    with_result(device, || name.get("the device's name")?.parse::<Device>().map(lowtide_device::from))
 }
 
 /// The arithmetic of convolutions and matrix products.
 pub type lowtide_precision = i32;
-/// f32 on the CPU, which has no other, and tf32 on a GPU that has it.
+/// The default is f32 on the CPU, which has no other precision, and tf32 on a GPU that supports it.
 pub const LOWTIDE_PRECISION_DEFAULT: lowtide_precision = 0;
 pub const LOWTIDE_PRECISION_F32: lowtide_precision = 1;
 pub const LOWTIDE_PRECISION_TF32: lowtide_precision = 2;

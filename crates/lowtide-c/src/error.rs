@@ -1,6 +1,8 @@
 //! Errors
 //!
-//! An error is returned, not kept for the thread: thread-local storage would stop `dlclose` from unloading the library.
+//! An error is returned to the caller. It is not stored for the thread, because thread-local storage would stop
+//! `dlclose` from unloading the library. Every exported function runs its body through one of the wrappers here, which
+//! keep a panic from unwinding into C.
 
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,7 +16,7 @@ use crate::pointer::Out;
 pub type lowtide_error_kind = i32;
 /// The file cannot be read, is damaged, or holds no runnable model.
 pub const LOWTIDE_ERROR_MODEL: lowtide_error_kind = 1;
-/// The model is sound, but needs something that lowtide cannot compute exactly.
+/// The model is valid, but needs something that lowtide cannot compute exactly.
 pub const LOWTIDE_ERROR_UNSUPPORTED: lowtide_error_kind = 2;
 /// An argument or option is malformed, or does not suit the model.
 pub const LOWTIDE_ERROR_INPUT: lowtide_error_kind = 3;
@@ -31,36 +33,39 @@ pub const LOWTIDE_ERROR_FEED: lowtide_error_kind = 8;
 /// No frame came in time. The feed is still open.
 pub const LOWTIDE_ERROR_TIMEOUT: lowtide_error_kind = 9;
 
+/// A failure, as returned by any function that can fail.
 #[repr(C)]
 pub struct lowtide_error {
     /// The cause and, where there is one, the remedy.
     pub message: *const c_char,
     pub kind: lowtide_error_kind,
     reserved: i32,
-    /// For `LOWTIDE_ERROR_MEMORY_LIMIT`: what the refused step asked for, what was left, and the limit of the runtime or
-    /// the cgroup. They are -1 for other errors, and when the system or the GPU's driver refused the memory.
+    /// For `LOWTIDE_ERROR_MEMORY_LIMIT`, these three give the bytes that the refused step asked for, the bytes that
+    /// were left, and the limit of the runtime or the cgroup. They are -1 for other errors, and when the system or the
+    /// GPU's driver refused the memory.
     pub needed_bytes: i64,
     pub available_bytes: i64,
     pub limit_bytes: i64,
 }
 
+/// Frees an error and its message.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_error_free(error: Record<lowtide_error>) {
     error.free();
 }
 
-/// The version of the library that is running, such as "0.1.0".
+/// Returns the version of the library that is running, such as "0.1.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Null for success.
+/// What an exported function returns. A null pointer means success.
 pub(crate) type Status = Record<lowtide_error>;
 
-/// The body of an exported function that can fail.
+/// Runs the body of an exported function that can fail, and converts its error for C.
 pub(crate) fn attempt(body: impl FnOnce() -> Result<()>) -> Status {
-    let Err(error) = guarded(body) else { return Status::default() };
+    let Err(error) = catch_panic(body) else { return Status::default() };
     let kind = match error.kind() {
         ErrorKind::Model => LOWTIDE_ERROR_MODEL,
         ErrorKind::Unsupported => LOWTIDE_ERROR_UNSUPPORTED,
@@ -81,23 +86,23 @@ pub(crate) fn attempt(body: impl FnOnce() -> Result<()>) -> Status {
     })
 }
 
-/// The body of one that also has a result.
-pub(crate) fn give<T: Default>(out: Out<T>, body: impl FnOnce() -> Result<T>) -> Status {
-    attempt(|| out.fill(|| guarded(body)))
+/// Works like [`attempt`], and also stores the body's result in `out`.
+pub(crate) fn with_result<T: Default>(out: Out<T>, body: impl FnOnce() -> Result<T>) -> Status {
+    attempt(|| out.fill(|| catch_panic(body)))
 }
 
-/// The body of one that has no way to report a failure, and gives zero in its place.
-pub(crate) fn quietly<T: Default>(body: impl FnOnce() -> Result<T>) -> T {
-    guarded(body).unwrap_or_default()
+/// Runs the body of a function that cannot report a failure, and returns zero if it fails.
+pub(crate) fn or_default<T: Default>(body: impl FnOnce() -> Result<T>) -> T {
+    catch_panic(body).unwrap_or_default()
 }
 
-/// The body of one that frees something, whose destructor may reach a device.
-pub(crate) fn freeing(body: impl FnOnce()) {
+/// Runs the body of a function that frees something. A destructor may call the GPU's driver, and so may panic.
+pub(crate) fn ignoring_panics(body: impl FnOnce()) {
     drop(catch_unwind(AssertUnwindSafe(body)));
 }
 
-/// A panic that reached C would abort the caller's process.
-fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Turns a panic into an error, since one that reached C would abort the caller's process.
+fn catch_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|_| Err(error!(Internal, "lowtide failed, and said why on standard error. Please report this")))
 }

@@ -1,4 +1,7 @@
 //! Feeds: cameras and videos
+//!
+//! A frame's tensor is a counted value like any other, so it keeps its slot in the feed's ring for as long as C holds a
+//! reference to it.
 
 use std::ffi::c_char;
 use std::ptr::null;
@@ -7,7 +10,7 @@ use std::time::Duration;
 use lowtide::{Feed, FeedState, Frame, Tensor, Tree};
 use lowtide_error::{Result, ensure};
 
-use crate::error::{Status, attempt, freeing, give, quietly};
+use crate::error::{Status, attempt, ignoring_panics, or_default, with_result};
 use crate::feed_options::{lowtide_feed_options, read_feed_options};
 use crate::handle::{Handle, Lent, Parts, Record, terminated};
 use crate::pointer::{Out, Text, Versioned};
@@ -15,15 +18,15 @@ use crate::runtime::lowtide_runtime;
 use crate::tensor::lowtide_tensor;
 use crate::value::lowtide_value;
 
-/// A source that a thread of its own decodes into a fixed ring of frames. A live feed drops its oldest frames when
-/// they are not read in time, and a file drops none.
+/// A camera or video, which its own thread decodes into a fixed ring of frames. A live feed drops its oldest frames
+/// when they are not read in time, and a file drops none.
 pub struct lowtide_feed {
     pub(crate) feed: Feed,
     name: Vec<u8>,
 }
 
-/// Opens an rtsp:// camera, or an MP4, Matroska or raw file, of H.264 or H.265. It is decoded on the runtime's device,
-/// within its limit.
+/// Opens an rtsp:// camera, or an MP4, Matroska or raw file, with H.264 or H.265 video. It is decoded on the runtime's
+/// device, within the runtime's limit.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_runtime_open_feed(
     runtime: Handle<lowtide_runtime>,
@@ -31,7 +34,7 @@ pub extern "C" fn lowtide_runtime_open_feed(
     options: Versioned<lowtide_feed_options>,
     feed: Out<Handle<lowtide_feed>>,
 ) -> Status {
-    give(feed, || {
+    with_result(feed, || {
         let (runtime, source) = (&runtime.get("the runtime")?.runtime, source.path("the source")?);
         let given = options.read("lowtide_feed_options")?;
         let options = read_feed_options(&given)?;
@@ -44,52 +47,57 @@ pub extern "C" fn lowtide_runtime_open_feed(
     })
 }
 
+/// One decoded picture of a feed.
 #[repr(C)]
 pub struct lowtide_frame {
     pub struct_size: usize,
-    /// Bytes on the runtime's device, complete and contiguous. They keep their place in the ring, even after the feed
-    /// closes, until the frame and every reference from `lowtide_value_retain` are freed. GPU work that you have
-    /// queued by then, in any stream of the runtime's context, ends before they are overwritten.
+    /// The pixels, as contiguous bytes on the runtime's device. They keep their place in the ring, even after the feed
+    /// closes, until the frame and every reference from `lowtide_value_retain` are freed. GPU work that you have queued
+    /// by then, in any stream of the runtime's context, ends before they are overwritten.
     pub tensor: *const lowtide_tensor,
     /// Its position in the feed, from 0. A gap means that frames were dropped.
     pub number: i64,
-    /// In seconds from the start of the feed.
+    /// Its time in seconds from the start of the feed.
     pub time: f64,
-    /// In a batch, its feed's position in the group.
+    /// For a frame of a batch, the position of its feed in the group.
     pub feed: usize,
 }
 
-/// The next frame, or NULL at the end of a file. It waits `timeout` seconds at most, or without limit if that is
-/// negative. It fails with `LOWTIDE_ERROR_TIMEOUT` then, and with `LOWTIDE_ERROR_CLOSED` once any thread closes it.
+/// Reads the next frame, which is NULL at the end of a file. It fails with `LOWTIDE_ERROR_TIMEOUT` after `timeout`
+/// seconds, and a negative timeout waits without limit. It fails with `LOWTIDE_ERROR_CLOSED` once any thread closes the
+/// feed.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_feed_read(
     feed: Handle<lowtide_feed>,
     timeout: f64,
     frame: Out<Record<lowtide_frame>>,
 ) -> Status {
-    give(frame, || {
+    with_result(frame, || {
         let read = feed.get("the feed")?.feed.read(read_timeout(timeout)?)?;
         Ok(read.map_or_else(Record::default, |frame| Record::new(|parts| lowtide_frame::of(frame, 0, parts))))
     })
 }
 
+/// Frees a frame, and with it the frame's reference to its tensor.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_frame_free(frame: Record<lowtide_frame>) {
-    freeing(|| frame.free());
+    ignoring_panics(|| frame.free());
 }
 
-/// As in messages and memory reports. It never holds a password, and lasts as long as the handle.
+/// Returns the name that messages and memory reports use. It never contains a password, and lasts as long as the
+/// handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_feed_name(feed: Lent<lowtide_feed>) -> *const c_char {
-    quietly(|| Ok(feed.get("the feed")?.name.as_ptr().cast()))
+    or_default(|| Ok(feed.get("the feed")?.name.as_ptr().cast()))
 }
 
-/// Whether it drops the frames that are not read in time.
+/// Tells whether the feed drops the frames that are not read in time.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_feed_is_live(feed: Lent<lowtide_feed>) -> bool {
-    quietly(|| Ok(feed.get("the feed")?.feed.is_live()))
+    or_default(|| Ok(feed.get("the feed")?.feed.is_live()))
 }
 
+/// What a feed is doing.
 pub type lowtide_feed_state = i32;
 pub const LOWTIDE_FEED_CONNECTING: lowtide_feed_state = 0;
 pub const LOWTIDE_FEED_PLAYING: lowtide_feed_state = 1;
@@ -101,30 +109,33 @@ pub const LOWTIDE_FEED_CLOSED: lowtide_feed_state = 4;
 #[repr(C)]
 pub struct lowtide_feed_report {
     pub struct_size: usize,
-    /// The pictures that came out of the decoder, and the frames that were read.
+    /// The pictures that came out of the decoder.
     pub decoded: i64,
+    /// The frames that were read.
     pub delivered: i64,
     /// The frames of a live feed that were not read in time.
     pub dropped: i64,
-    /// The packets and pictures that were faulty, and those passed over until a key frame.
+    /// The packets and pictures that were faulty.
     pub damaged: i64,
+    /// The pictures that were passed over while waiting for a key frame.
     pub skipped: i64,
     pub reconnects: i64,
-    /// "H.264" or "H.265". It and the next three are NULL or 0 while they are unknown.
+    /// Either "H.264" or "H.265". This field and the next three are NULL or 0 until they are known.
     pub codec: *const c_char,
-    /// Of its frames.
+    /// The size of its frames, in pixels.
     pub height: i32,
     pub width: i32,
     pub frame_rate: f64,
-    /// Why it failed, or why it last lost its camera, or NULL.
+    /// Why the feed failed or last lost its camera. It is NULL if neither has happened.
     pub last_error: *const c_char,
     pub state: lowtide_feed_state,
     reserved: i32,
 }
 
+/// Reports a feed's state and counts.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_feed_stats(feed: Lent<lowtide_feed>, report: Out<Record<lowtide_feed_report>>) -> Status {
-    give(report, || {
+    with_result(report, || {
         let stats = feed.get("the feed")?.feed.stats();
         let (height, width) = stats.size.unwrap_or_default();
         Ok(Record::new(|parts| lowtide_feed_report {
@@ -152,45 +163,49 @@ pub extern "C" fn lowtide_feed_stats(feed: Lent<lowtide_feed>, report: Out<Recor
     })
 }
 
+/// Frees a feed's report.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_feed_report_free(report: Record<lowtide_feed_report>) {
     report.free();
 }
 
-/// Ends its reads, joins its thread and gives back its memory. Frames stay valid. Closing twice does nothing.
+/// Ends any reads in progress, joins the feed's thread and frees its memory. Frames stay valid. Closing twice does
+/// nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_feed_close(feed: Handle<lowtide_feed>) -> Status {
     attempt(|| feed.get("the feed").map(|handle| handle.feed.close()))
 }
 
+/// Tells whether the feed or its runtime has been closed.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_feed_is_closed(feed: Lent<lowtide_feed>) -> bool {
-    quietly(|| Ok(feed.get("the feed")?.feed.is_closed()))
+    or_default(|| Ok(feed.get("the feed")?.feed.is_closed()))
 }
 
-/// The feed closes once its handle and its groups have all been freed.
+/// Frees the handle. The feed closes once its handle and its groups have all been freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_feed_free(feed: Handle<lowtide_feed>) {
-    freeing(|| feed.free());
+    ignoring_panics(|| feed.free());
 }
 
 impl lowtide_frame {
     pub(crate) fn of(frame: Frame, feed: usize, parts: &mut Parts) -> Self {
-        let stamp = Self::stamp(feed, frame.number(), frame.time());
-        Self { tensor: keep(frame.into_tensor(), parts), ..stamp }
+        let stamp = Self::without_tensor(feed, frame.number(), frame.time());
+        Self { tensor: store_tensor(frame.into_tensor(), parts), ..stamp }
     }
 
-    /// With no tensor.
-    pub(crate) fn stamp(feed: usize, number: u64, time: Duration) -> Self {
+    /// Makes a frame that has no tensor, to describe one row of a batch.
+    pub(crate) fn without_tensor(feed: usize, number: u64, time: Duration) -> Self {
         Self { struct_size: size_of::<Self>(), tensor: null(), number: number as i64, time: time.as_secs_f64(), feed }
     }
 }
 
-pub(crate) fn keep(tensor: Tensor<'static>, parts: &mut Parts) -> *const lowtide_tensor {
+/// Moves a tensor into a record, which then holds one reference to it.
+pub(crate) fn store_tensor(tensor: Tensor<'static>, parts: &mut Parts) -> *const lowtide_tensor {
     parts.shared(lowtide_value::new(Tree::Tensor(tensor)))
 }
 
-/// One that is too long to count is no limit either.
+/// Returns `None` for no limit, which is what a negative or an enormous number of seconds means.
 pub(crate) fn read_timeout(seconds: f64) -> Result<Option<Duration>> {
     ensure!(!seconds.is_nan(), Input, "a timeout must be a number of seconds, or negative for no limit");
     Ok(Duration::try_from_secs_f64(seconds).ok().filter(|time| time.as_secs() <= u32::MAX.into()))

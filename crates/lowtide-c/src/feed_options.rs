@@ -1,4 +1,7 @@
 //! Options of feeds
+//!
+//! This converts the C struct to `FeedOptions`. Zero always stands for the default, which is why some flags are
+//! negative, such as `no_reconnect`.
 
 use std::time::Duration;
 
@@ -10,11 +13,11 @@ use crate::pointer::{Extensible, Items, Text, size};
 
 /// How a frame's bytes are arranged.
 pub type lowtide_pixels = i32;
-/// H x W x 3.
+/// H x W x 3 bytes, with red first.
 pub const LOWTIDE_PIXELS_RGB: lowtide_pixels = 0;
-/// H x W x 3, as OpenCV has it.
+/// H x W x 3 bytes, with blue first, as OpenCV has them.
 pub const LOWTIDE_PIXELS_BGR: lowtide_pixels = 1;
-/// (H * 3 / 2) x W: the decoder's own samples, for 8-bit 4:2:0 streams. It cannot be cropped or scaled.
+/// (H * 3 / 2) x W bytes: the decoder's own samples, for 8-bit 4:2:0 streams. They cannot be cropped or scaled.
 pub const LOWTIDE_PIXELS_NV12: lowtide_pixels = 2;
 
 /// How a camera sends its pictures.
@@ -22,42 +25,44 @@ pub type lowtide_transport = i32;
 pub const LOWTIDE_TRANSPORT_TCP: lowtide_transport = 0;
 pub const LOWTIDE_TRANSPORT_UDP: lowtide_transport = 1;
 
+/// How a feed is opened and what its frames look like.
 #[repr(C)]
 pub struct lowtide_feed_options {
     pub struct_size: usize,
-    /// For reports and messages. NULL is the file's name, or the camera's address without its password.
+    /// The name for reports and messages. NULL means the file's name, or the camera's address without its password.
     pub name: Text,
-    /// The size that frames are stretched to. 0 and 0 follow the stream.
+    /// The size that frames are stretched to. If both are 0, frames have the stream's size.
     pub height: i32,
     pub width: i32,
-    /// The part of the picture to keep, before it is scaled. Four zeros keep it all.
+    /// The part of the picture to keep, before it is scaled. If all four are 0, the whole picture is kept.
     pub crop_left: i32,
     pub crop_top: i32,
     pub crop_width: i32,
     pub crop_height: i32,
     pub pixels: lowtide_pixels,
-    /// The size of the ring: the frames that wait to be read, and those that the caller holds. 0 is 3.
+    /// The size of the ring, which holds the frames that wait to be read and those that the caller has. 0 means 3.
     pub frames: i32,
-    /// A camera that is silent for so many seconds counts as lost. 0 is 10.
+    /// A camera that is silent for this many seconds counts as lost. 0 means 10.
     pub timeout: f64,
-    /// The seconds before a lost camera is tried again. It doubles with each failure. 0 is 0.25.
+    /// The seconds before a lost camera is tried again. The delay doubles with each failure. 0 means 0.25.
     pub reconnect_delay: f64,
-    /// Folders in which to look for libavcodec, which decodes on the CPU, before the system's.
+    /// Folders to search for libavcodec, which decodes on the CPU, before the system's.
     pub libavcodec_folders: Items<Text>,
     pub libavcodec_folder_count: usize,
     pub transport: lowtide_transport,
-    /// Not 0: a lost camera fails the feed.
+    /// If nonzero, losing the camera fails the feed.
     pub no_reconnect: i32,
-    /// Not 0: opening returns at once, and a camera that is down is tried again.
+    /// If nonzero, opening returns at once, and a camera that is down is tried again.
     pub no_wait: i32,
-    /// Not 0: plays a file as a camera would, at its own rate and dropping what is not read in time.
+    /// If nonzero, a file plays as a camera would: at its own rate, dropping what is not read in time.
     pub realtime: i32,
-    /// Not 0: starts a file again at its end.
+    /// If nonzero, a file starts again at its end.
     pub repeat: i32,
     reserved: i32,
 }
 
-// SAFETY: `repr(C)`, with its size first and only numbers and pointers after.
+// SAFETY: the struct is `repr(C)`, starts with its size, and holds only numbers and raw pointers, for which any bytes
+// are valid.
 unsafe impl Extensible for lowtide_feed_options {
     const FIRST_SIZE: usize = 104;
 }
@@ -96,7 +101,7 @@ pub(crate) fn read_feed_options(given: &lowtide_feed_options) -> Result<FeedOpti
     Ok(options)
 }
 
-/// `None` for 0, which stands for a default.
+/// Reads a number of seconds. It returns `None` for 0, which stands for the default.
 pub(crate) fn seconds(value: f64, what: &str) -> Result<Option<Duration>> {
     let time = Duration::try_from_secs_f64(value)
         .map_err(|_| error!(Input, "{what} must be a number of seconds from 0, not {value}"))?;

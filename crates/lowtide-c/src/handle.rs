@@ -1,6 +1,8 @@
-//! What the library hands to C, and takes back to free.
+//! The pointers that the library gives to C, and that C gives back to be freed.
 //!
-//! As in [`pointer`](crate::pointer), one that comes from C is null or was made here and not yet freed.
+//! A [`Handle`] is a counted reference to an opaque object. A [`Record`] is a struct whose fields C reads. The header
+//! requires that any such pointer which comes from C is null, or was made here and has not been freed. The `unsafe`
+//! blocks below rely on that.
 
 use std::any::Any;
 use std::ffi::c_char;
@@ -11,11 +13,11 @@ use lowtide_error::Result;
 
 use crate::pointer::check_pointer;
 
-/// `T *`, one counted reference to an opaque object.
+/// One counted reference to an opaque object. C sees a `T *`.
 #[repr(transparent)]
 pub struct Handle<T>(*const T);
 
-/// `const T *`, a [`Handle`] that stays the caller's.
+/// A [`Handle`] that the function only borrows. C sees a `const T *`.
 #[repr(transparent)]
 pub struct Lent<T>(Handle<T>);
 
@@ -24,25 +26,29 @@ impl<T> Handle<T> {
         Self(Arc::into_raw(object.into()))
     }
 
+    /// Borrows the object. `what` names it in the error for a bad pointer.
     pub(crate) fn get(&self, what: &str) -> Result<&T> {
         check_pointer(self.0, what)?;
-        // SAFETY: the caller's reference keeps the object alive during the call.
+        // SAFETY: the pointer is not null, so it is a live `Arc`, and C may not free its reference during the call.
         Ok(unsafe { &*self.0 })
     }
 
+    /// Takes a new reference to the object.
     pub(crate) fn share(&self, what: &str) -> Result<Arc<T>> {
         check_pointer(self.0, what)?;
-        // SAFETY: it came from `Arc::into_raw`, and the new `Arc` has a count of its own.
+        // SAFETY: the pointer came from `Arc::into_raw` in `new`, and C's reference keeps it alive. The increment pays
+        // for the `Arc` that is returned.
         unsafe {
             Arc::increment_strong_count(self.0);
             Ok(Arc::from_raw(self.0))
         }
     }
 
-    /// Only for a function that C calls to give up its reference.
+    /// Drops C's reference. Only an exported `_free` function may call this.
     pub(crate) fn free(self) {
         if !self.0.is_null() {
-            // SAFETY: it came from `Arc::into_raw`, and the caller gives up its count.
+            // SAFETY: the pointer came from `Arc::into_raw` in `new`, and the header forbids C to use this reference
+            // again.
             drop(unsafe { Arc::from_raw(self.0) });
         }
     }
@@ -62,10 +68,11 @@ impl<T> std::ops::Deref for Lent<T> {
     }
 }
 
-/// `T *`, a struct that C reads, allocated together with all that its fields point to.
+/// A struct that C reads, allocated together with everything that its fields point to. C sees a `T *`.
 #[repr(transparent)]
 pub struct Record<T>(*mut Allocation<T>);
 
+/// The fields come first, so a pointer to the allocation is also a pointer to them.
 #[repr(C)]
 struct Allocation<T> {
     fields: T,
@@ -80,7 +87,7 @@ impl<T> Record<T> {
 
     pub(crate) fn free(self) {
         if !self.0.is_null() {
-            // SAFETY: it came from `Box::into_raw`, and the caller gives it up.
+            // SAFETY: the pointer came from `Box::into_raw` in `new`, and the header forbids C to use it again.
             drop(unsafe { Box::from_raw(self.0) });
         }
     }
@@ -92,7 +99,7 @@ impl<T> Default for Record<T> {
     }
 }
 
-/// Owns what a [`Record`] points to.
+/// Owns everything that a [`Record`] points to. Each method stores something and returns the pointer for C.
 pub(crate) struct Parts(Vec<Box<dyn Any>>);
 
 impl Parts {
@@ -102,7 +109,8 @@ impl Parts {
         first
     }
 
-    /// Pointers to each of `items`, so that a struct in a list can grow without moving the next.
+    /// Converts each item, and returns an array of pointers to the results. Unlike an array of structs, that stays
+    /// compatible when a later release lengthens the struct.
     pub(crate) fn list<I, T: 'static>(&mut self, items: &[I], make: fn(&I, &mut Self) -> T) -> *const *const T {
         let structs = items.iter().map(|item| make(item, self)).collect();
         self.pointers(structs)
@@ -129,7 +137,7 @@ impl Parts {
     }
 }
 
-/// The bytes of a C string.
+/// Returns the text with a zero byte after it.
 pub(crate) fn terminated(text: &str) -> Vec<u8> {
     [text.as_bytes(), &[0]].concat()
 }

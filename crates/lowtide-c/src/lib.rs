@@ -1,9 +1,15 @@
 //! The C interface of lowtide.
 //!
-//! `generate_header.py` writes `include/lowtide.h` from the `pub` items of these modules, with their documentation, so
-//! both are spelled for C. A released item never changes, and a struct grows only at its end.
+//! The program in `header/` writes `include/lowtide.h` from the `pub` items of these modules, so their names and doc
+//! comments are written for C. The first line of each module becomes a heading there. A released item never changes,
+//! and a struct grows only at its end.
 //!
-//! Exported functions are safe Rust. What C's callers promise is carried by the types of [`pointer`] and [`handle`].
+//! The exported functions are safe Rust. What the header requires of C's callers is carried by the types in
+//! [`mod@pointer`] and [`handle`].
+//!
+//! Read the files in this order: `pointer`, `handle`, `error`, `device`, `options`, `value`, `tensor`, `runtime`,
+//! `arguments`, `model`, `description`, `memory`, `feed_options`, `feed` and `feed_group`. Each one uses only those
+//! before it.
 
 #![expect(non_camel_case_types, reason = "the names are those of the header")]
 

@@ -1,14 +1,16 @@
 //! Memory: what a model will need, and what a runtime holds
+//!
+//! This copies `MemoryPlan` and `MemoryReport` into structs for C, where -1 stands for a figure that is not known.
 
 use std::ffi::c_char;
 
 use lowtide::Runtime;
 
-use crate::arguments::with_arguments;
+use crate::arguments::{lowtide_argument, with_arguments};
 use crate::device::{lowtide_device, lowtide_precision, precision_code};
-use crate::error::{Status, give};
+use crate::error::{Status, with_result};
 use crate::handle::{Lent, Record};
-use crate::model::{lowtide_argument, lowtide_model, placeholders};
+use crate::model::{lowtide_model, placeholders};
 use crate::options::{lowtide_model_options, lowtide_runtime_options, read_model_options, read_runtime_options};
 use crate::pointer::{Items, Out, Text, Versioned};
 use crate::runtime::lowtide_runtime;
@@ -18,12 +20,12 @@ use crate::value::lowtide_value;
 #[repr(C)]
 pub struct lowtide_memory_plan {
     pub struct_size: usize,
-    /// The figures as a table.
+    /// The figures, formatted as a table.
     pub text: *const c_char,
     pub device: lowtide_device,
     /// A memory limit of this size is enough.
     pub total_bytes: i64,
-    /// On the CPU it includes the parsed program.
+    /// The packed weights. On the CPU this includes the parsed program.
     pub weights_bytes: i64,
     /// Intermediate tensors and scratch, for all concurrent calls together.
     pub arena_bytes: i64,
@@ -33,7 +35,7 @@ pub struct lowtide_memory_plan {
     pub device_bytes: i64,
     /// The results of one call. They are the caller's, and are not in the total.
     pub output_bytes: i64,
-    /// As `lowtide_model_output_types` gives them.
+    /// The types of the results, as `lowtide_model_output_types` gives them.
     pub outputs: *const lowtide_value,
     pub steps: usize,
     pub precision: lowtide_precision,
@@ -42,8 +44,8 @@ pub struct lowtide_memory_plan {
     pub host_bytes: i64,
 }
 
-/// Plans a model for arguments that may be placeholders. It reads no weights, and needs no GPU to plan for one. The
-/// options' memory limit is not applied.
+/// Works out the memory that a model needs for these arguments, which may be placeholders. It reads no weights, and
+/// needs no GPU to plan for one. The memory limit in the options is not applied.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_plan(
     path: Text,
@@ -53,7 +55,7 @@ pub extern "C" fn lowtide_plan(
     argument_count: usize,
     plan: Out<Record<lowtide_memory_plan>>,
 ) -> Status {
-    give(plan, || {
+    with_result(plan, || {
         let (runtime, options) = (read_runtime_options(&runtime_options)?, read_model_options(&model_options)?);
         let path = path.path("the path")?;
         let plan = with_arguments(&arguments, argument_count, |given| lowtide::plan(path, &runtime, &options, given))?;
@@ -77,6 +79,7 @@ pub extern "C" fn lowtide_plan(
     })
 }
 
+/// Frees a plan and all that it points to.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_memory_plan_free(plan: Record<lowtide_memory_plan>) {
     plan.free();
@@ -86,7 +89,7 @@ pub extern "C" fn lowtide_memory_plan_free(plan: Record<lowtide_memory_plan>) {
 #[repr(C)]
 pub struct lowtide_memory_entry {
     pub struct_size: usize,
-    /// A model's name, or "runtime".
+    /// The name of a model or a feed, or "runtime".
     pub owner: *const c_char,
     /// "device", "weights", "program", "plans", "arena", "workspace" or "feed". Later releases may add others.
     pub purpose: *const c_char,
@@ -97,7 +100,7 @@ pub struct lowtide_memory_entry {
 #[repr(C)]
 pub struct lowtide_memory_report {
     pub struct_size: usize,
-    /// The figures as a table.
+    /// The figures, formatted as a table.
     pub text: *const c_char,
     pub device: lowtide_device,
     pub entries: *const *const lowtide_memory_entry,
@@ -105,43 +108,44 @@ pub struct lowtide_memory_report {
     pub total_bytes: i64,
     /// The highest total so far.
     pub peak_bytes: i64,
-    /// -1 if there is none.
+    /// The runtime's limit, or -1 if it has none.
     pub limit_bytes: i64,
-    /// Of the whole process. These three are -1 where the operating system does not tell.
+    /// These three are for the whole process. They are -1 if the operating system does not report them.
     pub resident_bytes: i64,
     pub peak_resident_bytes: i64,
     pub threads: i64,
-    /// What the whole process holds on the GPU, or -1 where the driver does not tell. Containers often hide it.
+    /// What the whole process holds on the GPU, or -1 if the driver does not report it. Containers often hide it.
     pub driver_bytes: i64,
-    /// What is not lowtide's: `resident_bytes` on the CPU or `driver_bytes` on a GPU, less `total_bytes`. It is negative
-    /// while claimed memory is still untouched, and 0 where that figure is -1.
+    /// The memory that is not lowtide's: `resident_bytes` on the CPU or `driver_bytes` on a GPU, minus `total_bytes`.
+    /// It is negative while reserved memory is still untouched, and 0 if the process's figure is unknown.
     pub other_bytes: i64,
     /// The part of `resident_bytes` that is program code and other mapped files, or -1.
     pub file_bytes: i64,
-    /// What all programs together hold on the GPU, or -1. The driver tells this in containers too.
+    /// What all programs together hold on the GPU, or -1. The driver reports this in containers too.
     pub card_bytes: i64,
     /// What a GPU's runtime holds on the host, apart from the driver and NVRTC. `text` lists it by owner.
     pub host_bytes: i64,
 }
 
-/// It works on a closed runtime too.
+/// Reports the memory that a runtime holds. It works on a closed runtime too.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_runtime_memory(
     runtime: Lent<lowtide_runtime>,
     report: Out<Record<lowtide_memory_report>>,
 ) -> Status {
-    give(report, || Ok(report_on(&runtime.get("the runtime")?.runtime)))
+    with_result(report, || Ok(report_on(&runtime.get("the runtime")?.runtime)))
 }
 
-/// The memory of the model's whole runtime.
+/// Reports the memory of the whole runtime that a model is in.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_model_memory(
     model: Lent<lowtide_model>,
     report: Out<Record<lowtide_memory_report>>,
 ) -> Status {
-    give(report, || Ok(report_on(model.get("the model")?.model.runtime())))
+    with_result(report, || Ok(report_on(model.get("the model")?.model.runtime())))
 }
 
+/// Frees a memory report and all that it points to.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_memory_report_free(report: Record<lowtide_memory_report>) {
     report.free();

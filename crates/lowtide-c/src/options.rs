@@ -1,4 +1,7 @@
 //! Options
+//!
+//! This converts the C structs to `RuntimeOptions` and `ModelOptions`. Zero always stands for the default, so that a
+//! program built with an older header gets the default of every field that it lacks.
 
 use std::ffi::c_void;
 use std::time::Duration;
@@ -9,38 +12,42 @@ use lowtide_error::{Result, bail, ensure, error};
 use crate::device::{lowtide_device, lowtide_precision, read_precision};
 use crate::pointer::{Extensible, Items, Text, Versioned, size};
 
+/// Where models run, and within what limits.
 #[repr(C)]
 pub struct lowtide_runtime_options {
     pub struct_size: usize,
     pub device: lowtide_device,
-    /// The most bytes that the runtime may hold on its device. Results do not count. 0 is no limit.
+    /// The most bytes that the runtime may hold on its device. Results do not count. 0 sets no limit, and the room that
+    /// is left in the process's cgroup then caps the host's memory.
     pub memory_limit: i64,
-    /// CPU threads for each call, the caller's included. 0 shares out the process's cores.
+    /// The CPU threads for each call, including the caller's. 0 divides the process's cores among the concurrent calls.
     pub threads: i32,
-    /// How many calls run at once, each in an arena of its own. Further callers wait. 0 is 1.
+    /// How many calls run at once, each in an arena of its own. Further callers wait. 0 means 1.
     pub concurrency: i32,
-    /// After this many seconds without a call, the runtime gives everything back until the next. 0 is never.
+    /// After this many seconds without a call, the runtime frees everything until the next call. 0 means never.
     pub idle_timeout: f64,
-    /// A `CUcontext` to run in, in place of the primary one. It must outlive the runtime and its results on the GPU.
-    /// The device's kind must be CUDA; the context decides its index.
+    /// A `CUcontext` to run in, instead of the primary one. It must outlive the runtime and its results on the GPU. The
+    /// device's kind must be CUDA, and the context decides its index.
     pub cuda_context: *mut c_void,
-    /// Folders in which to look for NVRTC before the usual places.
+    /// Folders to search for NVRTC before the usual places.
     pub nvrtc_folders: Items<Text>,
     pub nvrtc_folder_count: usize,
-    /// 0 and 1 leave the context's stack limit alone. With -1, a context that lowtide creates has it at zero until the
-    /// runtime closes or sleeps. That saves memory, but other code's kernels with recursion or indirect calls then crash.
+    /// The default, 0, and 1 leave the context's stack limit alone. With -1, a context that lowtide creates has a limit
+    /// of zero until the runtime closes or goes idle. That saves memory, but crashes other code's kernels if they use
+    /// recursion or indirect calls.
     pub keep_cuda_stack_limit: i32,
     reserved: i32,
-    /// The GPU that `lowtide_plan` is for, such as "T4" or "RTX 4090", whatever the device. NULL is the card that is
-    /// present, and without one all known cards. A runtime ignores it.
+    /// The GPU that `lowtide_plan` plans for, such as "T4" or "RTX 4090", whatever the device. NULL means the card that
+    /// is present, or all known cards if there is none. A runtime ignores this field.
     pub card: Text,
 }
 
+/// The filter with which a picture is resized.
 pub type lowtide_interpolation = i32;
 pub const LOWTIDE_INTERPOLATION_LINEAR: lowtide_interpolation = 0;
-/// As Pillow's.
+/// Takes the same pixels as Pillow does.
 pub const LOWTIDE_INTERPOLATION_NEAREST: lowtide_interpolation = 1;
-/// As Pillow's, or with `no_antialias` as OpenCV's.
+/// Pillow's cubic filter, or OpenCV's with `no_antialias`.
 pub const LOWTIDE_INTERPOLATION_CUBIC: lowtide_interpolation = 2;
 
 /// The channels that a model takes.
@@ -49,7 +56,7 @@ pub const LOWTIDE_CHANNELS_RGB: lowtide_channel_order = 0;
 pub const LOWTIDE_CHANNELS_BGR: lowtide_channel_order = 1;
 pub const LOWTIDE_CHANNELS_GRAY: lowtide_channel_order = 2;
 
-/// The axes that a model takes.
+/// The order of the axes that a model takes.
 pub type lowtide_image_layout = i32;
 pub const LOWTIDE_LAYOUT_NCHW: lowtide_image_layout = 0;
 pub const LOWTIDE_LAYOUT_NHWC: lowtide_image_layout = 1;
@@ -59,32 +66,33 @@ pub const LOWTIDE_LAYOUT_NHWC: lowtide_image_layout = 1;
 #[repr(C)]
 pub struct lowtide_image {
     pub struct_size: usize,
-    /// The size that the model takes. 0 and 0 keep the picture's.
+    /// The size that the model takes. If both are 0, the picture keeps its own.
     pub height: i32,
     pub width: i32,
-    /// Resizes the shorter side to this and crops the centre. With 0 the picture is stretched.
+    /// The shorter side is resized to this, and the centre is cropped. With 0 the picture is stretched instead.
     pub shorter_side: i32,
     pub interpolation: lowtide_interpolation,
-    /// Not 0: shrinks without averaging, as OpenCV does. Pillow and torchvision average.
+    /// If nonzero, the picture shrinks without averaging, as in OpenCV. Pillow and torchvision average.
     pub no_antialias: i32,
-    /// 0 is 1/255.
+    /// The factor for pixels of 0 to 255. 0 means 1/255.
     pub scale: f32,
-    /// For each of the model's channels, in its order.
+    /// The mean of each of the model's channels, in the model's order.
     pub mean: [f32; 3],
-    /// Three zeros are three ones.
+    /// The standard deviation of each channel. If all three are 0, they are taken to be 1.
     pub std: [f32; 3],
     pub channels: lowtide_channel_order,
     pub layout: lowtide_image_layout,
 }
 
+/// Which part of a file is loaded, and how it runs.
 #[repr(C)]
 pub struct lowtide_model_options {
     pub struct_size: usize,
     pub precision: lowtide_precision,
     reserved: i32,
-    /// Makes the model take pictures.
+    /// If this is not NULL, the model takes pictures.
     pub image: Versioned<lowtide_image>,
-    /// The inputs that `image` applies to. None means the first.
+    /// The inputs that `image` applies to. An empty list means the first input.
     pub image_inputs: Items<Text>,
     pub image_input_count: usize,
     /// The TorchScript method or SavedModel signature to run, in place of the format's default.
@@ -92,22 +100,24 @@ pub struct lowtide_model_options {
     /// An ONNX or TensorFlow graph's inputs by name, in place of those that the file declares or implies.
     pub inputs: Items<Text>,
     pub input_count: usize,
-    /// Its outputs by name, likewise.
+    /// The graph's outputs by name, in place of those that the file declares or implies.
     pub outputs: Items<Text>,
     pub output_count: usize,
 }
 
-// SAFETY: `repr(C)`, with its size first and only numbers and pointers after.
+// SAFETY: the struct is `repr(C)`, starts with its size, and holds only numbers and raw pointers, for which any bytes
+// are valid.
 unsafe impl Extensible for lowtide_runtime_options {
     const FIRST_SIZE: usize = 72;
 }
 
-// SAFETY: as above.
+// SAFETY: the struct is `repr(C)`, starts with its size, and holds only numbers, for which any bytes are valid.
 unsafe impl Extensible for lowtide_image {
     const FIRST_SIZE: usize = 64;
 }
 
-// SAFETY: as above.
+// SAFETY: the struct is `repr(C)`, starts with its size, and holds only numbers and raw pointers, for which any bytes
+// are valid.
 unsafe impl Extensible for lowtide_model_options {
     const FIRST_SIZE: usize = 80;
 }
@@ -175,6 +185,7 @@ fn read_image(given: &lowtide_image) -> Result<Image> {
     })
 }
 
+/// Reads a count that must not be negative. It returns `None` for 0, which stands for the default.
 pub(crate) fn unless_zero(value: impl Into<i64>, what: &str) -> Result<Option<usize>> {
     Ok(Some(size(value.into(), what)?).filter(|&value| value > 0))
 }
@@ -184,7 +195,7 @@ fn names(texts: &Items<Text>, count: usize, what: &str) -> Result<Option<Vec<Str
     (count > 0).then(|| names.collect()).transpose()
 }
 
-/// So that a later release can give the field a meaning.
+/// Requires a reserved field to be zero, so that a later release can give it a meaning.
 pub(crate) fn check_reserved(reserved: i32) -> Result<()> {
     ensure!(reserved == 0, Input, "a reserved field is not 0. Fill a struct with zeros before setting its fields");
     Ok(())

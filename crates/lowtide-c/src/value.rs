@@ -1,24 +1,30 @@
 //! Values
+//!
+//! C may hold a reference to a container and to each of its items, and free them in any order. So each item is counted
+//! on its own. A value also stores a ready-made `Value` that borrows from its items, so that passing it to a model
+//! allocates nothing.
 
 use std::ffi::c_char;
+use std::mem::transmute;
 use std::sync::Arc;
 
 use lowtide::{Tensor, Tree, Value};
 use lowtide_error::{Error, Result, bail, ensure, error};
 
-use crate::arguments::{view_of_tensor, view_of_value};
-use crate::error::{Status, freeing, give, quietly};
+use crate::error::{Status, ignoring_panics, or_default, with_result};
 use crate::handle::{Handle, Lent, terminated};
 use crate::pointer::{Items, Out, Text};
 
-/// Values are walked by recursion, and one may hold another twice, so that its size doubles at each level.
+/// Values are walked by recursion, so their depth is limited.
 const MAX_DEPTH: usize = 32;
+/// A container may hold the same value twice, so that the size doubles at each level. So the size is limited too.
 const MAX_PARTS: usize = 1 << 16;
 
-/// What a model takes or gives: a tensor, a plain value, or a tuple, list or dict of values. It does not change once
-/// made, apart from a tensor's elements. An item taken from it holds none of the other items' memory.
+/// What a model takes or returns: a tensor, a plain value, or a tuple, list or dict of values. It does not change once
+/// made, apart from a tensor's elements. An item that is taken from it keeps none of the other items' memory alive.
 pub struct lowtide_value {
-    /// Its tensors borrow from `content`, and must not be lent for longer than `self` is.
+    /// The value as a model takes it. Its tensors borrow from `content`, so despite `'static` they must not outlive
+    /// `self`.
     pub(crate) view: Value<'static>,
     content: Content,
 }
@@ -30,6 +36,7 @@ enum Content {
     Nested { keys: Vec<Arc<lowtide_value>>, items: Vec<Arc<lowtide_value>> },
 }
 
+/// What a value holds.
 pub type lowtide_kind = i32;
 pub const LOWTIDE_KIND_NONE: lowtide_kind = 0;
 pub const LOWTIDE_KIND_TENSOR: lowtide_kind = 1;
@@ -41,51 +48,57 @@ pub const LOWTIDE_KIND_TUPLE: lowtide_kind = 6;
 pub const LOWTIDE_KIND_LIST: lowtide_kind = 7;
 pub const LOWTIDE_KIND_DICT: lowtide_kind = 8;
 
+/// Makes Python's `None`.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_new_none(value: Out<Handle<lowtide_value>>) -> Status {
-    give_value(value, || Ok(Tree::None))
+    return_value(value, || Ok(Tree::None))
 }
 
+/// Makes a bool.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_new_bool(content: bool, value: Out<Handle<lowtide_value>>) -> Status {
-    give_value(value, || Ok(Tree::Bool(content)))
+    return_value(value, || Ok(Tree::Bool(content)))
 }
 
+/// Makes an int.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_new_int(content: i64, value: Out<Handle<lowtide_value>>) -> Status {
-    give_value(value, || Ok(Tree::Int(content)))
+    return_value(value, || Ok(Tree::Int(content)))
 }
 
+/// Makes a float.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_new_float(content: f64, value: Out<Handle<lowtide_value>>) -> Status {
-    give_value(value, || Ok(Tree::Float(content)))
+    return_value(value, || Ok(Tree::Float(content)))
 }
 
+/// Makes a string, from a copy of the text.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_new_string(content: Text, value: Out<Handle<lowtide_value>>) -> Status {
-    give_value(value, || Ok(Tree::Str(content.get("the string")?.to_owned())))
+    return_value(value, || Ok(Tree::Str(content.get("the string")?.to_owned())))
 }
 
-/// Tuples, lists and dicts take references of their own to what they hold.
+/// Makes a tuple. Tuples, lists and dicts take their own references to what they hold.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_new_tuple(
     items: Items<Handle<lowtide_value>>,
     count: usize,
     value: Out<Handle<lowtide_value>>,
 ) -> Status {
-    give(value, || Ok(Handle::new(lowtide_value::sequence(Tree::Tuple, share_all(&items, count, "items")?))))
+    with_result(value, || Ok(Handle::new(lowtide_value::sequence(Tree::Tuple, share_all(&items, count, "items")?))))
 }
 
+/// Makes a list.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_new_list(
     items: Items<Handle<lowtide_value>>,
     count: usize,
     value: Out<Handle<lowtide_value>>,
 ) -> Status {
-    give(value, || Ok(Handle::new(lowtide_value::sequence(Tree::List, share_all(&items, count, "items")?))))
+    with_result(value, || Ok(Handle::new(lowtide_value::sequence(Tree::List, share_all(&items, count, "items")?))))
 }
 
-/// The keys are distinct strings, numbers or bools.
+/// Makes a dict. The keys must be distinct strings, numbers or bools.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_new_dict(
     keys: Items<Handle<lowtide_value>>,
@@ -93,7 +106,7 @@ pub extern "C" fn lowtide_value_new_dict(
     count: usize,
     value: Out<Handle<lowtide_value>>,
 ) -> Status {
-    give(value, || {
+    with_result(value, || {
         let (keys, mut seen) = (share_all(&keys, count, "keys")?, std::collections::BTreeSet::new());
         for key in &keys {
             let is_plain = matches!(key.view, Tree::Str(_) | Tree::Int(_) | Tree::Float(_) | Tree::Bool(_));
@@ -104,34 +117,35 @@ pub extern "C" fn lowtide_value_new_dict(
     })
 }
 
-/// Another reference to the same value, to be freed on its own.
+/// Returns another reference to the same value, which must be freed on its own.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_retain(value: Lent<lowtide_value>) -> Handle<lowtide_value> {
-    quietly(|| value.share("the value").map(Handle::new))
+    or_default(|| value.share("the value").map(Handle::new))
 }
 
 /// Frees one reference to a value or a tensor.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_free(value: Handle<lowtide_value>) {
-    freeing(|| value.free());
+    ignoring_panics(|| value.free());
 }
 
+/// Returns what kind of value this is.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_kind(value: Lent<lowtide_value>) -> lowtide_kind {
-    quietly(|| Ok(value.get("the value")?.kind().0))
+    or_default(|| Ok(value.get("the value")?.kind().0))
 }
 
-/// The number of items in a tuple, list or dict, or of bytes in a string.
+/// Returns the number of items in a tuple, list or dict, or of bytes in a string.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_size(value: Lent<lowtide_value>) -> usize {
-    quietly(|| match &value.get("the value")?.content {
+    or_default(|| match &value.get("the value")?.content {
         Content::Text(bytes) => Ok(bytes.len() - 1),
         Content::Nested { items, .. } => Ok(items.len()),
         _ => Ok(0),
     })
 }
 
-/// An item of a tuple, list or dict, by position.
+/// Gives a new reference to an item of a tuple, list or dict, by position.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_item(
     value: Lent<lowtide_value>,
@@ -144,7 +158,7 @@ pub extern "C" fn lowtide_value_item(
     })
 }
 
-/// A key of a dict, by position.
+/// Gives a new reference to a key of a dict, by position.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_key(
     dict: Lent<lowtide_value>,
@@ -154,7 +168,7 @@ pub extern "C" fn lowtide_value_key(
     read(&dict, key, |dict| pick(dict.entries()?[0], index))
 }
 
-/// An item of a dict, by its key.
+/// Gives a new reference to an item of a dict, by its key.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_get(dict: Lent<lowtide_value>, key: Text, item: Out<Handle<lowtide_value>>) -> Status {
     read(&dict, item, |dict| {
@@ -167,22 +181,25 @@ pub extern "C" fn lowtide_value_get(dict: Lent<lowtide_value>, key: Text, item: 
     })
 }
 
+/// Reads a bool. Like the next three, it fails for a value of any other kind.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_as_bool(value: Lent<lowtide_value>, content: Out<bool>) -> Status {
     read(&value, content, |value| if let Tree::Bool(it) = value.view { Ok(it) } else { Err(value.is_not("a bool")) })
 }
 
+/// Reads an int.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_as_int(value: Lent<lowtide_value>, content: Out<i64>) -> Status {
     read(&value, content, |value| if let Tree::Int(it) = value.view { Ok(it) } else { Err(value.is_not("an int")) })
 }
 
+/// Reads a float.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_as_float(value: Lent<lowtide_value>, content: Out<f64>) -> Status {
     read(&value, content, |value| if let Tree::Float(it) = value.view { Ok(it) } else { Err(value.is_not("a float")) })
 }
 
-/// The text lasts as long as the value.
+/// Reads a string. The text lasts as long as the value.
 #[unsafe(no_mangle)]
 pub extern "C" fn lowtide_value_as_string(value: Lent<lowtide_value>, content: Out<*const c_char>) -> Status {
     read(&value, content, |value| match &value.content {
@@ -195,7 +212,8 @@ impl lowtide_value {
     pub(crate) fn new(value: Value<'static>) -> Arc<Self> {
         Arc::new(match value {
             Tree::Tensor(mut tensor) => {
-                // SAFETY: the view is stored beside the tensor.
+                // SAFETY: the tensor moves into `content`, where it lives as long as the view. Its elements do not move
+                // with it, and are reached only through the view.
                 let view = Tree::Tensor(unsafe { view_of_tensor(&mut tensor) });
                 Self { view, content: Content::Tensor { owner: Box::new(tensor) } }
             }
@@ -211,13 +229,13 @@ impl lowtide_value {
     }
 
     fn sequence(wrap: fn(Vec<Value<'static>>) -> Value<'static>, items: Vec<Arc<Self>>) -> Self {
-        // SAFETY: the views are stored beside the items.
+        // SAFETY: `content` holds a reference to each item, so their tensors live as long as the view.
         let view = wrap(items.iter().map(|item| unsafe { view_of_value(&item.view) }).collect());
         Self { view, content: Content::Nested { keys: Vec::new(), items } }
     }
 
     fn dict(keys: Vec<Arc<Self>>, items: Vec<Arc<Self>>) -> Self {
-        // SAFETY: the views are stored beside the keys and items.
+        // SAFETY: `content` holds a reference to each key and item, so their tensors live as long as the view.
         let view = |value: &Arc<Self>| unsafe { view_of_value(&value.view) };
         let view = Tree::Dict(keys.iter().map(view).zip(items.iter().map(view)).collect());
         Self { view, content: Content::Nested { keys, items } }
@@ -227,14 +245,15 @@ impl lowtide_value {
         self.view.tensor().ok_or_else(|| self.is_not("a tensor"))
     }
 
-    /// The caller has its address, and so may queue GPU work on it.
+    /// Records that C has the tensor's address, and so may have queued GPU work that must end before the memory is
+    /// reused.
     pub(crate) fn mark_shared(&self) {
         if let Content::Tensor { owner } = &self.content {
             owner.mark_shared();
         }
     }
 
-    /// A dict's keys, and its items.
+    /// Returns a dict's keys and its items.
     fn entries(&self) -> Result<[&[Arc<Self>]; 2]> {
         match (&self.view, &self.content) {
             (Tree::Dict(_), Content::Nested { keys, items }) => Ok([keys, items]),
@@ -260,7 +279,7 @@ impl lowtide_value {
         error!(Input, "the value is {}, not {wanted}", self.kind().1)
     }
 
-    /// Counts this value and all that it holds into `parts`.
+    /// Checks the limits on depth and size. It adds this value and all that it holds to the count in `parts`.
     fn check_size(&self, depth: usize, parts: &mut usize) -> Result<()> {
         *parts += 1;
         ensure!(depth < MAX_DEPTH, Input, "a value is nested more than {MAX_DEPTH} deep");
@@ -270,12 +289,31 @@ impl lowtide_value {
     }
 }
 
-pub(crate) fn give_value(out: Out<Handle<lowtide_value>>, make: impl FnOnce() -> Result<Value<'static>>) -> Status {
-    give(out, || make().map(lowtide_value::new).map(Handle::new))
+/// Makes a writable view whose lifetime the compiler does not check.
+///
+/// # Safety
+/// The view must not be used once `tensor` has been dropped, and the elements must not be accessed through `tensor`.
+unsafe fn view_of_tensor(tensor: &mut Tensor) -> Tensor<'static> {
+    // SAFETY: only the lifetime changes, and the caller keeps `tensor` alive for as long as the view is used.
+    unsafe { transmute::<Tensor<'_>, Tensor<'static>>(tensor.view_mut()) }
+}
+
+/// Makes a read-only view whose lifetime the compiler does not check.
+///
+/// # Safety
+/// The view must not be used once the owners of `value`'s tensors have been dropped.
+unsafe fn view_of_value(value: &Value) -> Value<'static> {
+    // SAFETY: only the lifetime changes, and the caller keeps the owners alive for as long as the view is used.
+    unsafe { transmute::<Value<'_>, Value<'static>>(value.map(Tensor::view)) }
+}
+
+/// Works like [`with_result`], for a function whose result is a new value.
+pub(crate) fn return_value(out: Out<Handle<lowtide_value>>, make: impl FnOnce() -> Result<Value<'static>>) -> Status {
+    with_result(out, || make().map(lowtide_value::new).map(Handle::new))
 }
 
 fn read<T: Default>(value: &Lent<lowtide_value>, out: Out<T>, body: impl Fn(&lowtide_value) -> Result<T>) -> Status {
-    give(out, || body(value.get("the value")?))
+    with_result(out, || body(value.get("the value")?))
 }
 
 fn pick(items: &[Arc<lowtide_value>], index: usize) -> Result<Handle<lowtide_value>> {

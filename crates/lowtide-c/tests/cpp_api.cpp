@@ -217,7 +217,17 @@ static void each_kind_of_error_has_its_class() {
     THROWS(InputError, "null pointer", load(CHAIN)(Tensor()));
 }
 
+static void a_zero_is_not_taken_for_the_default() {
+    THROWS(InputError, "memory_limit of 0", RuntimeOptions().memory_limit(0));
+    THROWS(InputError, "scale must not be 0", Image().scale(0));
+    THROWS(InputError, "std must not be 0", Image().std(0));
+    THROWS(InputError, "std must not be 0", Image().std(1, 0, 1));
+    const FeedGroupOptions impatient = FeedGroupOptions().patience(std::chrono::seconds(0));
+    CHECK(impatient.get()->patience > 0 && impatient.get()->patience < 1e-9);
+}
+
 int main() {
+    RUN(a_zero_is_not_taken_for_the_default);
     RUN(arguments_go_by_position_or_name);
     RUN(results_nest_as_the_sources_do);
     RUN(arguments_nest_too);

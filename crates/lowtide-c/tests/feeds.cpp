@@ -107,11 +107,11 @@ static void frames_and_batches_know_their_pixels() {
     const Model echo = runtime.load(NESTED, ModelOptions().entry("echo").image(Image().channels(ChannelOrder::Bgr)));
     const auto given = [&](const Tensor &pixels) { return echo(pixels).tensor().to_vector<float>(); };
     const auto open_in = [&](Pixels order) { return runtime.open_feed(VIDEO, FeedOptions().pixels(order)); };
-    const std::vector<float> expected = given(open_in(Pixels::Rgb).read()->tensor);
-    const Tensor frame = open_in(Pixels::Bgr).read()->tensor;
+    const std::vector<float> expected = given(open_in(Pixels::Rgb).read().value().tensor);
+    const Tensor frame = open_in(Pixels::Bgr).read().value().tensor;
     CHECK(given(frame) == expected && given(frame.to_host()) == expected);
     CHECK(given(runtime.copy_to_device(frame)) == expected);
-    CHECK(given(FeedGroup({open_in(Pixels::Bgr)}).read()->tensor) == expected);
+    CHECK(given(FeedGroup({open_in(Pixels::Bgr)}).read().value().tensor) == expected);
 }
 
 static void a_program_may_exit_with_feeds_open() {

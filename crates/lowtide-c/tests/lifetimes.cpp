@@ -29,6 +29,15 @@ using Shape = std::vector<int64_t>;
     NEEDS_A_VARIABLE(Value, [1]["name"].tensor().data());
     NEEDS_A_VARIABLE(Value, .key(0).get());
     NEEDS_A_VARIABLE(Frame, .tensor.data());
+    NEEDS_A_VARIABLE(Value, .tensors()[0].data());
+    NEEDS_A_VARIABLE(Value, .tensors().at(0).get());
+    NEEDS_A_VARIABLE(Value, .tensors().front().shape().data());
+    NEEDS_A_VARIABLE(decltype(Feed().read()), ->tensor.data());
+    NEEDS_A_VARIABLE(decltype(Feed().read()), .value().tensor.data());
+    NEEDS_A_VARIABLE(decltype(Feed().begin()), ->tensor.data());
+    NEEDS_A_VARIABLE(decltype(std::declval<FeedGroup>().read()), ->tensor.data());
+    NEEDS_A_VARIABLE(decltype(std::declval<FeedGroup>().read_frames()), [0].tensor.data());
+    NEEDS_A_VARIABLE(decltype(std::declval<FeedGroup>().read_frames()), .begin());
     NEEDS_A_VARIABLE(MemoryPlan, .outputs.tensor().get());
     NEEDS_A_VARIABLE(Argument, .get());
     NEEDS_A_VARIABLE(Model, .get());
@@ -83,7 +92,22 @@ static void an_iterator_keeps_its_feed() {
     CHECK((++frames)->number == 1 && (++batches)->frames.at(0).number == 1 && first.tensor.rank() == 3);
 }
 
+static void items_outlive_their_container() {
+    const Runtime runtime(RuntimeOptions().threads(1));
+    const Feed feed = runtime.open_feed(VIDEO);
+    const Frame &first = *feed.read(), &second = feed.read().value();
+    const std::optional<Frame> third = runtime.open_feed(VIDEO).read();
+    CHECK(first.number == 0 && second.number == 1 && second.tensor.rank() == 3 && third->tensor.data() != nullptr);
+
+    const Model model = load(NESTED, {}, ModelOptions().entry("echo"));
+    const Value result = model(from_blob(six, {2, 3}));
+    const Tensor &of_variable = result.tensors()[0], &of_temporary = model(from_blob(six, {2, 3})).tensors()[0];
+    const std::vector<Tensor> all = model(from_blob(six, {2, 3})).tensors();
+    CHECK(of_variable.data<float>()[1] == -2 && of_temporary.data<float>()[2] == 3 && all[0].data<float>()[3] == -4);
+}
+
 int main() {
+    RUN(items_outlive_their_container);
     RUN(sizes_outlive_their_tensor);
     RUN(a_variable_lends_through_any_chain);
     RUN(options_outlive_their_chain);

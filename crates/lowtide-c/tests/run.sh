@@ -4,7 +4,7 @@
 #     run.sh [--prefix FOLDER] [--valgrind] [--require-gpu]
 #
 # Without --prefix it installs the dev profile to a temporary one. It needs cmake, make, a C and C++ compiler, binutils,
-# pkg-config, python3 and libavcodec. Leaks are looked for with LeakSanitizer, or on request with the slower valgrind.
+# pkg-config and libavcodec. Leaks are looked for with LeakSanitizer, or on request with the slower valgrind.
 # shellcheck disable=SC2317 # `step` calls the tests by name.
 set -uo pipefail
 
@@ -61,7 +61,9 @@ finish() {
     exit $(($(count failed) > 0))
 }
 
-the_header_is_up_to_date() { python3 "$tests/../generate_header.py" --check; }
+the_header_is_up_to_date() {
+    cargo run --quiet --locked --manifest-path crates/lowtide-c/header/Cargo.toml --target-dir target/header
+}
 
 it_installs_to_a_prefix_that_can_be_moved() {
     scripts/install-c.sh --dev "$work/first place" && mv "$work/first place" "$prefix"
@@ -155,7 +157,7 @@ the_reload_example_shows_flat_memory() {
              END { exit !(rounds == 30 && early > 0 && last - early < 0.5) }' "$work/lines"
 }
 
-step_with python3 the_header_is_up_to_date
+step_with cargo the_header_is_up_to_date
 if [[ -z $prefix ]]; then
     prefix=$work/prefix
     step it_installs_to_a_prefix_that_can_be_moved || finish

@@ -42,7 +42,7 @@ private:
 
 namespace detail {
 
-/// The C forms of a list's items, on the stack unless there are many.
+/// Holds the C form of each item of a list, on the stack unless there are many.
 template <typename C> class CArray {
 public:
     template <typename T> explicit CArray(ArrayRef<T> items) : heap_(items.size() > on_stack ? items.size() : 0) {

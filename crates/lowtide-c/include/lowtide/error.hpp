@@ -9,7 +9,7 @@
 
 namespace lowtide {
 
-/// `what()` gives the cause and, where there is one, the remedy.
+/// The base of all of lowtide's exceptions. `what()` gives the cause and, where there is one, the remedy.
 struct Error : std::runtime_error {
     using std::runtime_error::runtime_error;
 };
@@ -37,8 +37,8 @@ struct MemoryLimitError : Error {
         : Error(error.message), needed_bytes(error.needed_bytes), available_bytes(error.available_bytes),
           limit_bytes(error.limit_bytes) {}
 
-    /// What the refused step asked for, what was left, and the limit of the runtime or the cgroup. They are -1 when the
-    /// system or the GPU's driver refused the memory.
+    /// The bytes that the refused step asked for, the bytes that were left, and the limit of the runtime or the cgroup.
+    /// They are -1 when the system or the GPU's driver refused the memory.
     int64_t needed_bytes = -1, available_bytes = -1, limit_bytes = -1;
 };
 
@@ -66,6 +66,7 @@ namespace detail {
 
 template <typename T> using Owned = std::unique_ptr<T, void (*)(T *)>;
 
+/// Throws the exception for a C function's error, if it returned one.
 inline void check(lowtide_error *status) {
     const Owned<lowtide_error> error(status, lowtide_error_free);
     if (!error) return;
@@ -90,7 +91,7 @@ Result call(Function function, const Arguments &...arguments) {
     return result;
 }
 
-/// C would read only as far as a zero byte, and so take another name for this one.
+/// Refuses text with a zero byte, where C would stop reading and so see a different name.
 inline const char *c_string(const std::string &text) {
     if (text.find('\0') != std::string::npos) throw InputError("a name, path or string holds a zero byte");
     return text.c_str();

@@ -5,25 +5,26 @@
 #include <iterator>
 
 #include "feed_options.hpp"
+#include "owners.hpp"
 #include "tensor.hpp"
 
 namespace lowtide {
 
-/// Its tensor keeps its place in the feed's ring until the last copy of it is gone.
+/// One decoded picture. Its tensor keeps its place in the feed's ring until the last copy of the tensor is gone.
 struct Frame {
     Tensor tensor;
     /// Its position in the feed, from 0. A gap means that frames were dropped.
     int64_t number = 0;
-    /// In seconds from the start of the feed.
+    /// Its time in seconds from the start of the feed.
     double time = 0;
-    /// From a group, its feed's position there.
+    /// For a frame from a group, the position of its feed there.
     size_t feed = 0;
 };
 
 /// Frames of several feeds as one tensor of N x H x W x 3 bytes.
 struct Batch {
     Tensor tensor;
-    /// One for each row. They have no tensors of their own.
+    /// The number, time and feed of each row. These frames have no tensors of their own.
     std::vector<Frame> frames;
 };
 
@@ -35,7 +36,7 @@ enum class FeedState : lowtide_feed_state {
     Closed = LOWTIDE_FEED_CLOSED,
 };
 
-/// What is not known yet is empty or 0.
+/// A feed's state and counts at one moment. A field that is not known yet is empty or 0.
 struct FeedStats {
     FeedState state = FeedState::Connecting;
     int64_t decoded = 0, delivered = 0, dropped = 0, damaged = 0, skipped = 0, reconnects = 0;
@@ -45,7 +46,7 @@ struct FeedStats {
     std::string last_error;
 };
 
-/// Any `std::chrono` duration. A negative one sets no limit.
+/// Any `std::chrono` duration converts to this. A negative one sets no limit.
 using Timeout = std::chrono::duration<double>;
 inline constexpr Timeout forever{-1};
 
@@ -59,7 +60,7 @@ inline Frame copy(const lowtide_frame &frame) {
     return {retain(frame.tensor), frame.number, frame.time, frame.feed};
 }
 
-/// For a range-based `for` over what a source's `read` gives.
+/// An input iterator that calls a feed's or a group's `read`, so that they work in a range-based `for`.
 template <typename Source, typename Item> class Reader {
 public:
     using iterator_category = std::input_iterator_tag;
@@ -73,9 +74,10 @@ public:
 
     const Item &operator*() const & { return *item_; }
     Item operator*() && { return *item_; }
-    const Item *operator->() const { return &*item_; }
+    const Item *operator->() const & { return &*item_; }
+    const Item *operator->() && = delete; // It would dangle. Keep the iterator in a variable.
     Reader &operator++() {
-        item_.reset(); // Its place is free for the next.
+        item_.reset(); // This frees its place in the ring for the next frame.
         item_ = source_->read();
         return *this;
     }
@@ -83,22 +85,23 @@ public:
     bool operator!=(const Reader &other) const { return !(*this == other); }
 
 private:
-    /// A copy, so that the iterator may outlive the object that it came from.
+    /// This is a copy, so that the iterator may outlive the object that it came from.
     std::optional<Source> source_;
     std::optional<Item> item_;
 };
 
 } // namespace detail
 
-/// From `Runtime::open_feed`. `for (const Frame &frame : feed)` reads it to its end.
+/// A camera or video from `Runtime::open_feed`. `for (const Frame &frame : feed)` reads it to its end.
 class Feed {
 public:
     Feed() = default;
-    /// Takes over a C handle.
+    /// Takes ownership of a C handle.
     explicit Feed(lowtide_feed *handle) : handle_(handle, lowtide_feed_free) {}
 
-    /// Nothing at the end of a file. Throws `FeedTimeoutError`, or `ClosedError` once any thread closes the feed.
-    std::optional<Frame> read(Timeout timeout = forever) const {
+    /// Reads the next frame, or nothing at the end of a file. It throws `FeedTimeoutError` after `timeout`, and
+    /// `ClosedError` once any thread closes the feed.
+    detail::Optional<Frame> read(Timeout timeout = forever) const {
         const detail::Owned<lowtide_frame> frame(
             detail::call<lowtide_frame *>(lowtide_feed_read, get(), timeout.count()), lowtide_frame_free);
         return frame ? std::optional(detail::copy(*frame)) : std::nullopt;
@@ -106,7 +109,7 @@ public:
     detail::Reader<Feed, Frame> begin() const { return detail::Reader<Feed, Frame>(*this); }
     detail::Reader<Feed, Frame> end() const { return {}; }
 
-    /// It never holds a password.
+    /// The name that messages and reports use. It never contains a password.
     std::string name() const { return detail::string(lowtide_feed_name(get())); }
     bool is_live() const { return lowtide_feed_is_live(get()); }
     FeedStats stats() const {
@@ -128,11 +131,11 @@ public:
         return stats;
     }
 
-    /// Ends its reads, joins its thread and gives back its memory. Frames stay valid.
+    /// Ends any reads in progress, joins the feed's thread and frees its memory. Frames stay valid.
     void close() const { detail::check(lowtide_feed_close(get())); }
     bool is_closed() const { return lowtide_feed_is_closed(get()); }
 
-    /// The C handle, which stays this object's.
+    /// Returns the C handle, which this object still owns.
     lowtide_feed *get() const & { return handle_.get(); }
     lowtide_feed *get() && = delete; // It would dangle. Keep this object in a variable.
 
@@ -150,11 +153,13 @@ public:
             lowtide_feed_group_free);
     }
 
-    /// At most one frame of each feed, stacked on the device. A feed's failure is thrown once, and the next read goes
-    /// on with the others.
-    std::optional<Batch> read(Timeout timeout = forever) const { return read_with(lowtide_feed_group_read, timeout); }
-    /// The same without stacking, so that sizes may differ. It is empty when all feeds have ended.
-    std::vector<Frame> read_frames(Timeout timeout = forever) const {
+    /// Reads at most one frame of each feed, and stacks them on the device. A feed's failure is thrown once, and the
+    /// next read goes on with the others.
+    detail::Optional<Batch> read(Timeout timeout = forever) const {
+        return read_with(lowtide_feed_group_read, timeout);
+    }
+    /// Reads frames without stacking them, so their sizes may differ. The list is empty when all feeds have ended.
+    detail::List<Frame> read_frames(Timeout timeout = forever) const {
         return read_with(lowtide_feed_group_read_frames, timeout).value_or(Batch()).frames;
     }
     detail::Reader<FeedGroup, Batch> begin() const { return detail::Reader<FeedGroup, Batch>(*this); }
@@ -163,7 +168,7 @@ public:
     /// Closes its feeds.
     void close() const { detail::check(lowtide_feed_group_close(get())); }
 
-    /// The C handle, which stays this object's.
+    /// Returns the C handle, which this object still owns.
     lowtide_feed_group *get() const & { return handle_.get(); }
     lowtide_feed_group *get() && = delete; // It would dangle. Keep this object in a variable.
 

@@ -1,6 +1,8 @@
 // Options of feeds, with setters that chain. Include <lowtide.hpp>, not this file.
 #pragma once
 
+#include <limits>
+
 #include "options.hpp"
 
 namespace lowtide {
@@ -54,7 +56,9 @@ private:
 
 class FeedGroupOptions {
 public:
-    LOWTIDE_SETTER(FeedGroupOptions, patience, (std::chrono::duration<double> time), fields_.patience = time.count())
+    /// Zero does not wait at all. C takes 0 for the default, so it is passed as the smallest positive number.
+    LOWTIDE_SETTER(FeedGroupOptions, patience, (std::chrono::duration<double> time),
+                   fields_.patience = time.count() == 0 ? std::numeric_limits<double>::min() : time.count())
     LOWTIDE_SETTER(FeedGroupOptions, padded, (bool on), fields_.padded = on)
 
     const lowtide_feed_group_options *get() const & { return &fields_; }

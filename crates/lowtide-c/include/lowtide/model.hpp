@@ -12,19 +12,20 @@ namespace detail {
 using Arguments = CArray<lowtide_argument>;
 }
 
-/// A loaded model, which any number of threads may call. It closes with its last copy, or when told to.
+/// A loaded model, which any number of threads may call. It closes when its last copy is gone, or at `close`.
 class Model {
 public:
     Model() = default;
-    /// Takes over a C handle.
+    /// Takes ownership of a C handle.
     explicit Model(lowtide_model *handle) : handle_(handle, lowtide_model_free) {}
 
-    /// Gives what the model's source gives. Its tensors are on the GPU if an argument is, and otherwise on the host.
+    /// Calls the model. The result is nested as in the original framework. Its tensors are on the GPU if an argument
+    /// is, and otherwise on the host.
     Value run(ArrayRef<Argument> arguments) const {
         return Value(detail::make(lowtide_model_run, get(), detail::Arguments(arguments).data(), arguments.size()));
     }
 
-    /// `model(image, 0.5, lowtide::named("mask", mask))`.
+    /// Calls the model, as in `model(image, 0.5, lowtide::named("mask", mask))`.
     template <typename... Arguments> Value operator()(const Arguments &...arguments) const {
         return run({Argument(arguments)...});
     }
@@ -36,13 +37,14 @@ public:
         detail::check(lowtide_model_run_into(get(), given.data(), arguments.size(), places.data(), outputs.size()));
     }
 
-    /// What `run` would give, with placeholders for its tensors. It plans as a call does, and takes placeholders.
+    /// Returns what `run` would, with placeholders for its tensors. It makes a plan as a call does, and the arguments
+    /// may be placeholders.
     Value output_types(ArrayRef<Argument> arguments) const {
         const detail::Arguments given(arguments);
         return Value(detail::make(lowtide_model_output_types, get(), given.data(), arguments.size()));
     }
 
-    /// Claims the memory for calls with such arguments now, or throws `MemoryLimitError`. It takes placeholders.
+    /// Allocates the memory for calls with such arguments now, or throws `MemoryLimitError`. They may be placeholders.
     void reserve(ArrayRef<Argument> arguments) const {
         detail::check(lowtide_model_reserve(get(), detail::Arguments(arguments).data(), arguments.size()));
     }
@@ -53,7 +55,7 @@ public:
         return detail::take(detail::call<lowtide_description *>(lowtide_model_description, get()));
     }
     Runtime runtime() const;
-    /// Of the model's whole runtime.
+    /// Reports the memory of the model's whole runtime.
     MemoryReport memory() const {
         return detail::take(detail::call<lowtide_memory_report *>(lowtide_model_memory, get()));
     }
@@ -62,7 +64,7 @@ public:
     void close() const { detail::check(lowtide_model_close(get())); }
     bool is_closed() const { return lowtide_model_is_closed(get()); }
 
-    /// The C handle, which stays this object's.
+    /// Returns the C handle, which this object still owns.
     lowtide_model *get() const & { return handle_.get(); }
     lowtide_model *get() && = delete; // It would dangle. Keep this object in a variable.
 
@@ -70,13 +72,14 @@ private:
     std::shared_ptr<lowtide_model> handle_;
 };
 
-/// Runs models on one device, within one memory limit. It closes with its last copy and last model, or when told to.
+/// Runs models on one device, within one memory limit. It closes when its copies, models and feeds are all gone, or at
+/// `close`.
 class Runtime {
 public:
     explicit Runtime(const RuntimeOptions &options = {})
         : Runtime(
               options.lend([](auto fields) { return detail::call<lowtide_runtime *>(lowtide_runtime_new, fields); })) {}
-    /// Takes over a C handle.
+    /// Takes ownership of a C handle.
     explicit Runtime(lowtide_runtime *handle) : handle_(handle, lowtide_runtime_free) {}
 
     Model load(const std::string &path, const ModelOptions &options = {}) const {
@@ -85,7 +88,8 @@ public:
         });
     }
 
-    /// An rtsp:// camera, or an MP4, Matroska or raw file, of H.264 or H.265. It is decoded on this runtime's device.
+    /// Opens an rtsp:// camera, or an MP4, Matroska or raw file, with H.264 or H.265 video. It is decoded on this
+    /// runtime's device.
     Feed open_feed(const std::string &source, const FeedOptions &options = {}) const {
         return options.lend([&](auto fields) {
             const char *text = detail::c_string(source);
@@ -94,9 +98,9 @@ public:
     }
 
     Device device() const { return Device(lowtide_runtime_device(get())); }
-    /// Such as "CPU (AVX-512, 2 threads)".
+    /// Returns a description such as "CPU (AVX-512, 2 threads)".
     std::string device_description() const { return detail::string(lowtide_runtime_device_description(get())); }
-    /// A contiguous copy on this runtime's device. Like a result, it is the caller's.
+    /// Makes a contiguous copy on this runtime's device. Like a result, the copy belongs to the caller.
     Tensor copy_to_device(const Tensor &tensor) const {
         return Tensor(detail::make(lowtide_runtime_copy_to_device, get(), tensor.get()));
     }
@@ -110,7 +114,7 @@ public:
     void close() const { detail::check(lowtide_runtime_close(get())); }
     bool is_closed() const { return lowtide_runtime_is_closed(get()); }
 
-    /// The C handle, which stays this object's.
+    /// Returns the C handle, which this object still owns.
     lowtide_runtime *get() const & { return handle_.get(); }
     lowtide_runtime *get() && = delete; // It would dangle. Keep this object in a variable.
 
@@ -142,7 +146,8 @@ inline Model load(const std::string &path, const RuntimeOptions &runtime = {}, c
     return Model(detail::open<lowtide_model *>(lowtide_load, path, runtime, model));
 }
 
-/// The memory that a model needs for arguments that may be placeholders. It reads no weights and needs no GPU.
+/// Works out the memory that a model needs for these arguments, which may be placeholders. It reads no weights and
+/// needs no GPU.
 inline MemoryPlan plan(const std::string &path, ArrayRef<Argument> arguments, const RuntimeOptions &runtime = {},
                        const ModelOptions &model = {}) {
     const detail::Arguments given(arguments);

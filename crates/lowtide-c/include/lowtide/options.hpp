@@ -46,7 +46,7 @@ enum class ImageLayout : lowtide_image_layout {
     Nhwc = LOWTIDE_LAYOUT_NHWC,
 };
 
-/// "cpu", "cuda" or "cuda:1".
+/// The CPU or one GPU. It converts from "cpu", "cuda" or "cuda:1".
 class Device {
 public:
     Device() = default;
@@ -88,6 +88,12 @@ template <typename Field, typename Given> void set(Field &field, Given value) {
     field = static_cast<Field>(value);
 }
 
+/// The C structs take 0 for the default. A setter refuses it where the default would be far from what was asked.
+template <typename T> T nonzero(T value, const char *refusal) {
+    if (value == 0) throw InputError(refusal);
+    return value;
+}
+
 } // namespace detail
 
 /// How a picture of H x W x C pixels becomes a model's input: resized, cropped, then (pixel * scale - mean) / std.
@@ -97,12 +103,14 @@ public:
     LOWTIDE_SETTER(Image, shorter_side, (int pixels), fields_.shorter_side = pixels)
     LOWTIDE_SETTER(Image, interpolation, (Interpolation method), detail::set(fields_.interpolation, method))
     LOWTIDE_SETTER(Image, antialias, (bool on), fields_.no_antialias = !on)
-    LOWTIDE_SETTER(Image, scale, (float factor), fields_.scale = factor)
+    LOWTIDE_SETTER(Image, scale, (float factor),
+                   fields_.scale = detail::nonzero(factor, "an image's scale must not be 0"))
     LOWTIDE_SETTER(Image, mean, (float all), mean(all, all, all))
     LOWTIDE_SETTER(Image, mean, (float first, float second, float third),
                    per_channel(fields_.mean, first, second, third))
     LOWTIDE_SETTER(Image, std, (float all), std(all, all, all))
-    LOWTIDE_SETTER(Image, std, (float first, float second, float third), per_channel(fields_.std, first, second, third))
+    LOWTIDE_SETTER(Image, std, (float first, float second, float third),
+                   per_channel(fields_.std, divisor(first), divisor(second), divisor(third)))
     LOWTIDE_SETTER(Image, channels, (ChannelOrder order), detail::set(fields_.channels, order))
     LOWTIDE_SETTER(Image, layout, (ImageLayout axes), detail::set(fields_.layout, axes))
 
@@ -110,6 +118,8 @@ public:
     const lowtide_image *get() && = delete; // It would dangle. Keep this object in a variable.
 
 private:
+    static float divisor(float value) { return detail::nonzero(value, "an image's std must not be 0"); }
+
     static void per_channel(float *field, float first, float second, float third) {
         field[0] = first;
         field[1] = second;
@@ -122,15 +132,17 @@ private:
 class RuntimeOptions {
 public:
     LOWTIDE_SETTER(RuntimeOptions, device, (Device where), fields_.device = where.get())
-    LOWTIDE_SETTER(RuntimeOptions, memory_limit, (int64_t bytes), fields_.memory_limit = bytes)
+    LOWTIDE_SETTER(RuntimeOptions, memory_limit, (int64_t bytes),
+                   fields_.memory_limit = detail::nonzero(bytes, "nothing fits a memory_limit of 0. Raise it"))
     LOWTIDE_SETTER(RuntimeOptions, threads, (int count), fields_.threads = count)
     LOWTIDE_SETTER(RuntimeOptions, concurrency, (int calls), fields_.concurrency = calls)
     LOWTIDE_SETTER(RuntimeOptions, idle_timeout, (std::chrono::duration<double> time),
                    fields_.idle_timeout = time.count())
-    /// A `CUcontext` that outlives the runtime and its results on the GPU. It also sets the device.
+    /// Runs in this `CUcontext`, which must outlive the runtime and its results on the GPU. This also sets the device.
     LOWTIDE_SETTER(RuntimeOptions, cuda_context, (void *context),
                    fields_.device.kind = LOWTIDE_DEVICE_CUDA; fields_.cuda_context = context)
-    /// On by default. Turning it off saves memory, but other code's kernels with recursion or indirect calls crash.
+    /// This is on by default. Turning it off saves memory, but crashes other code's kernels if they use recursion or
+    /// indirect calls.
     LOWTIDE_SETTER(RuntimeOptions, keep_cuda_stack_limit, (bool on), fields_.keep_cuda_stack_limit = on ? 1 : -1)
     /// The GPU that `plan` is for, such as "T4".
     LOWTIDE_SETTER(RuntimeOptions, card, (std::string name), card_ = std::move(name))

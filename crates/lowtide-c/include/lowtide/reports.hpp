@@ -10,7 +10,7 @@ namespace lowtide {
 /// One input or output, as far as the file declares it.
 struct Parameter {
     std::string name;
-    /// The type in the source's words, such as "int". Empty for a plain tensor.
+    /// The type as the model's framework writes it, such as "int". It is empty for a plain tensor.
     std::string annotation;
     DType dtype = DType::Unknown;
     /// -1 stands for a size that the caller chooses, whose name may be in `axis_names`.
@@ -29,7 +29,7 @@ struct Description {
     std::vector<Parameter> inputs, outputs;
     int64_t stored_bytes = 0;
     std::vector<std::string> notes;
-    /// Only `inspect` lists them.
+    /// Every operator that the model may reach. Only `inspect` lists them.
     std::vector<OperatorUse> operators;
 };
 
@@ -43,7 +43,7 @@ struct MemoryPlan {
     int64_t weights_bytes = 0, arena_bytes = 0, plan_bytes = 0, device_bytes = 0;
     /// The results of one call, which are not in the total.
     int64_t output_bytes = 0;
-    /// With placeholders for its tensors.
+    /// The types of the results, with placeholders for their tensors.
     Value outputs;
     size_t steps = 0;
     /// For a GPU, the most that lowtide takes on the host, apart from the driver and NVRTC.
@@ -62,9 +62,9 @@ struct MemoryReport {
     std::vector<MemoryEntry> entries;
     int64_t total_bytes = 0, peak_bytes = 0;
     std::optional<int64_t> limit_bytes;
-    /// Of the whole process, where the operating system and the driver tell.
+    /// These are for the whole process. Each is empty if the operating system or the driver does not report it.
     std::optional<int64_t> resident_bytes, peak_resident_bytes, threads, driver_bytes;
-    /// What is not lowtide's: `resident_bytes` on the CPU or `driver_bytes` on a GPU, less `total_bytes`.
+    /// The memory that is not lowtide's: `resident_bytes` on the CPU or `driver_bytes` on a GPU, minus `total_bytes`.
     std::optional<int64_t> other_bytes{};
     /// The resident program code and mapped files, and what all programs together hold on the GPU.
     std::optional<int64_t> file_bytes{}, card_bytes{};

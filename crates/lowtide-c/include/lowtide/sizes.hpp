@@ -23,8 +23,9 @@ struct SizesRef : ArrayRef<int64_t> {
 
 /// A copy of a tensor's shape or strides. It allocates nothing, and outlives the tensor.
 ///
-/// Pointers follow the rule at `Tensor::data`. A named `Sizes` lends its own items. One that comes straight from a
-/// named tensor lends the tensor's, so `t.shape().begin()` and `t.shape().end()` belong together.
+/// Its pointers follow the rule at `Tensor::data`. A `Sizes` in a variable points to its own items. One that comes
+/// straight from a tensor in a variable points to the tensor's, so `t.shape().begin()` and `t.shape().end()` form a
+/// valid range.
 class Sizes {
 public:
     Sizes() = default;

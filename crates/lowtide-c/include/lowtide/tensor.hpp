@@ -25,7 +25,7 @@ enum class DType : lowtide_dtype {
     F64 = LOWTIDE_DTYPE_F64,
 };
 
-/// `Unknown` for `void`, and for any other type that lowtide has no name for.
+/// Returns the `DType` of a C++ type. It is `Unknown` for `void`, and for any other type that lowtide has no name for.
 template <typename Element> constexpr DType dtype_of() {
     using T = std::remove_cv_t<Element>;
     if (std::is_same_v<T, bool>) return DType::Bool;
@@ -75,14 +75,14 @@ public:
     Tensor() = default;
     explicit Tensor(detail::Reference reference) : reference_(std::move(reference)) {}
 
-    /// False for one that was made by default or moved from.
+    /// Returns false for a tensor that was default-constructed or moved from.
     bool defined() const { return get() != nullptr; }
     DType dtype() const { return static_cast<DType>(lowtide_tensor_dtype(get())); }
     Device device() const { return Device(lowtide_tensor_device(get())); }
     size_t rank() const { return lowtide_tensor_rank(get()); }
     const Sizes shape() const & { return Sizes(lowtide_tensor_shape(get()), rank()); }
     Sizes shape() && { return shape(); }
-    /// In elements.
+    /// The strides count elements, not bytes.
     const Sizes strides() const & { return Sizes(lowtide_tensor_strides(get()), rank()); }
     Sizes strides() && { return strides(); }
     size_t elements() const { return lowtide_tensor_elements(get()); }
@@ -90,11 +90,12 @@ public:
     bool is_contiguous() const { return lowtide_tensor_is_contiguous(get()); }
     bool is_writable() const { return lowtide_tensor_is_writable(get()); }
 
-    /// The first element, on the tensor's device. `T` is the elements' type or `void`, and `const` if it is read-only.
+    /// Returns the address of the first element, on the tensor's device. `T` is the elements' type or `void`, and must
+    /// be `const` for a read-only tensor.
     ///
-    /// Pointers and handles are lent only where something with a name keeps them alive. So `result.tensor().data()`
-    /// compiles, and `model(x).tensor().data()` does not. To tell the two apart, the accessors of a named object return
-    /// `const` values, and the overloads that are deleted take only temporaries that are not `const`.
+    /// A pointer or handle is given out only if a variable keeps it alive. So `result.tensor().data()` compiles, and
+    /// `model(x).tensor().data()` does not. To tell the two apart, the accessors of a variable return `const` values,
+    /// and the deleted overloads match only temporaries that are not `const`.
     template <typename T = void> T *data() const & {
         if constexpr (!std::is_void_v<T>) check_element<T>();
         if (!std::is_const_v<T> && !is_writable()) throw InputError("the tensor is read-only. Ask for data<const T>()");
@@ -102,10 +103,10 @@ public:
     }
     template <typename T = void> T *data() && = delete; // It would dangle. Keep the tensor in a variable.
 
-    /// A contiguous copy on the host, from any device and layout.
+    /// Makes a contiguous copy on the host, from any device and layout.
     Tensor to_host() const { return Tensor(detail::make(lowtide_tensor_to_host, get())); }
 
-    /// The same, as a vector.
+    /// Copies the elements to the host in row-major order.
     template <typename T> std::vector<T> to_vector() const {
         check_element<T>();
         std::vector<T> copy(elements());
@@ -113,7 +114,7 @@ public:
         return copy;
     }
 
-    /// The C handle, which stays this object's.
+    /// Returns the C handle, which this object still owns.
     lowtide_tensor *get() const & { return reference_.get(); }
     lowtide_tensor *get() && = delete; // It would dangle. Keep this object in a variable.
 
@@ -132,7 +133,7 @@ public:
     TensorOptions() = default;
     TensorOptions(DType type) { dtype(type); }
 
-    /// Needed for `void *` and for 16-bit floats.
+    /// The element type must be given for a `void *` and for 16-bit floats.
     LOWTIDE_SETTER(TensorOptions, dtype, (DType type), detail::set(fields_.dtype, type))
     /// Only its kind matters: the driver is asked which GPU holds the pointer.
     LOWTIDE_SETTER(TensorOptions, device, (Device where), fields_.device_kind = where.get().kind)
@@ -161,17 +162,17 @@ Tensor from_blob(T *data, detail::SizesRef shape, detail::SizesRef strides, cons
     return Tensor(detail::make(lowtide_tensor_from_blob, &blob));
 }
 
-/// Row-major with no gaps.
+/// Wraps memory that is row-major with no gaps.
 template <typename T> Tensor from_blob(T *data, detail::SizesRef shape, const TensorOptions &options = {}) {
     return from_blob(data, shape, ArrayRef<int64_t>(), options);
 }
 
-/// On the host.
+/// Makes a tensor of zeros on the host.
 inline Tensor zeros(detail::SizesRef shape, DType dtype = DType::F32) {
     return Tensor(detail::make(lowtide_tensor_zeros, static_cast<lowtide_dtype>(dtype), shape.data(), shape.size()));
 }
 
-/// A type with no elements behind it, for `plan`, `Model::reserve` and `Model::output_types`.
+/// Makes a tensor that has a type and a shape but no elements, for `plan`, `Model::reserve` and `Model::output_types`.
 inline Tensor placeholder(detail::SizesRef shape, DType dtype = DType::F32) {
     const auto code = static_cast<lowtide_dtype>(dtype);
     return Tensor(detail::make(lowtide_tensor_placeholder, code, shape.data(), shape.size()));

@@ -1,6 +1,7 @@
 // What models take and give. Include <lowtide.hpp>, not this file.
 #pragma once
 
+#include "owners.hpp"
 #include "tensor.hpp"
 
 namespace lowtide {
@@ -20,7 +21,7 @@ enum class Kind : lowtide_kind {
 /// A tensor, a plain value, or a tuple, list or dict of values. Asking for another kind throws `InputError`.
 class Value {
 public:
-    /// None.
+    /// Makes Python's `None`.
     Value() : reference_(detail::make(lowtide_value_new_none)) {}
     Value(const Tensor &tensor) : reference_(lowtide_value_retain(tensor.get())) {}
     Value(const char *text) : reference_(detail::make(lowtide_value_new_string, text)) {}
@@ -62,7 +63,7 @@ public:
 
     /// The number of items in a tuple, list or dict.
     size_t size() const { return lowtide_value_size(get()); }
-    /// An item of a tuple, list or dict, by position. It holds none of the other items' memory.
+    /// Returns an item of a tuple, list or dict, by position. It keeps none of the other items' memory alive.
     const Value operator[](size_t index) const & { return Value(detail::make(lowtide_value_item, get(), index)); }
     Value operator[](size_t index) && { return (*this)[index]; }
     /// An item of a dict, by its key.
@@ -74,14 +75,15 @@ public:
     const Value key(size_t index) const & { return Value(detail::make(lowtide_value_key, get(), index)); }
     Value key(size_t index) && { return key(index); }
 
-    /// Every tensor, depth first: the order of `Model::run_into`'s outputs.
-    std::vector<Tensor> tensors() const {
-        std::vector<Tensor> found;
+    /// Returns every tensor, depth first, which is the order of `Model::run_into`'s outputs.
+    const detail::List<Tensor> tensors() const & {
+        detail::List<Tensor> found;
         collect(found);
         return found;
     }
+    detail::List<Tensor> tensors() && { return tensors(); }
 
-    /// The C handle, which stays this object's.
+    /// Returns the C handle, which this object still owns.
     lowtide_value *get() const & { return reference_.get(); }
     lowtide_value *get() && = delete; // It would dangle. Keep this object in a variable.
 

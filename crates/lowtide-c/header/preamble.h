@@ -11,3 +11,16 @@
  * Threads    Any thread may use any handle, several at once, until it is freed.
  * Text       Strings are UTF-8 and end in a zero byte. Paths may be any bytes.
  */
+
+/* Written by cbindgen from the Rust source. Do not edit. */
+
+#ifndef LOWTIDE_H
+#define LOWTIDE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
