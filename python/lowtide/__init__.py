@@ -18,12 +18,12 @@ from ._errors import (
     ModelError,
     UnsupportedError,
 )
-from ._model import Model, Runtime, load
+from ._model import Feed, Model, Runtime, load
 from ._native import Batch, Frame, Tensor
 from ._native import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ._feeds import Feed, FeedGroup
+    from ._feed_group import FeedGroup
     from ._files import inspect, plan
     from ._image import Image
     from ._reports import FeedStats, LiveTensor, MemoryEntry, MemoryPlan, MemoryReport, Peak
@@ -62,17 +62,17 @@ __all__ = [
     "plan",
 ]
 
-# Making dataclasses takes longer than all the rest of the import, so these modules wait until they are used.
+# Making dataclasses takes longer than all the rest of the import, so these modules are imported on first use.
 _ON_DEMAND = {
-    "._feeds": ("Feed", "FeedGroup"),
+    "._feed_group": ("FeedGroup",),
     "._files": ("inspect", "plan"),
     "._image": ("Image",),
     "._reports": ("FeedStats", "LiveTensor", "MemoryEntry", "MemoryPlan", "MemoryReport", "Peak"),
     "._types": ("Inspection", "Operator", "Parameter", "TensorType"),
 }
 
-# Tracebacks and pickles then use the public names, whichever file defines them.
-for _public in (Error, *Error.__subclasses__(), FeedTimeoutError, Model, Runtime, load):
+# This makes tracebacks and pickles use the public names, whichever file defines them.
+for _public in (Error, *Error.__subclasses__(), FeedTimeoutError, Feed, Model, Runtime, load):
     _public.__module__ = __name__
 
 if not TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The `lowtide` command."""
+"""Runs the `lowtide` command, which is written in Rust, with the libraries that this Python has installed."""
 
 import os
 import signal
@@ -16,10 +16,10 @@ def owns_process() -> bool:
 
 
 def main() -> int:
-    # Python's own handler would only take note of Ctrl-C until the command returned.
+    # Python's own handler would only record Ctrl-C, and act on it after the command had returned.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # A program under `watch` inherits all this, and should find things as they were before Python started.
+    # A program under `watch` inherits our signal settings and environment, which should be as before Python started.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     command = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
     if command != "watch" and (folders := nvrtc_folders()):

@@ -1,4 +1,4 @@
-"""What everything that holds memory has in common."""
+"""The context manager that runtimes, models and feeds share."""
 
 from __future__ import annotations
 

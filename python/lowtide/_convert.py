@@ -1,4 +1,4 @@
-"""The rarer kinds of argument and result. The compiled module deals with the rest itself."""
+"""Converts the rarer kinds of argument and result. The native module calls these, and handles the rest itself."""
 
 import contextlib
 import struct
@@ -13,7 +13,7 @@ from ._errors import InputError
 
 ORIENTATION_TAG = 0x0112
 # The `PIL.Image.Transpose` that undoes each EXIF orientation.
-TURNS = {
+TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
     4: "FLIP_TOP_BOTTOM",
@@ -25,7 +25,7 @@ TURNS = {
 
 
 def simplify(value: Any, takes_pictures: bool) -> NDArray[Any] | dict[Any, Any]:
-    """An array or a dict, for an argument that is neither and does not speak DLPack."""
+    """Converts an argument that is no array or dict, and does not support DLPack, into one of those."""
     pillow = sys.modules.get("PIL.Image")
     if pillow is not None and isinstance(value, pillow.Image):
         if not takes_pictures:
@@ -44,23 +44,23 @@ def simplify(value: Any, takes_pictures: bool) -> NDArray[Any] | dict[Any, Any]:
 
 
 def upright(picture: Any) -> Any:
-    """Turns a photo by its EXIF tag, if it is as it came from its file.
+    """Rotates a photo by its EXIF tag, but only if it comes straight from its file.
 
-    Pillow copies the tag to every image that is made from it, even one that has been turned already.
+    Pillow copies the tag to every image that is made from it, even one that has been rotated already.
     """
     if picture.format is not None:
-        # Loading turns a TIFF picture, and removes its tag.
+        # Loading rotates a TIFF picture, and removes its tag.
         picture.load()
         # Pillow raises these for damaged EXIF data, which viewers ignore.
         with contextlib.suppress(SyntaxError, struct.error):
-            if turn := TURNS.get(picture.getexif().get(ORIENTATION_TAG)):
+            if turn := TRANSPOSES.get(picture.getexif().get(ORIENTATION_TAG)):
                 return picture.transpose(sys.modules["PIL.Image"].Transpose[turn])
     return picture
 
 
 def pixels(picture: Any) -> NDArray[Any]:
-    """H x W x 3, or H x W x 1 if grey."""
-    # Pillow clips deep grey pictures when it converts them.
+    """Returns a picture's pixels as H x W x 3, or as H x W x 1 if it is grey."""
+    # Pillow would clip a grey picture of more than 8 bits if it converted it.
     if picture.mode.startswith("I"):
         grey = np.asarray(picture)
         if grey.size and not 0 <= grey.min() <= grey.max() < 2**16:
@@ -72,7 +72,7 @@ def pixels(picture: Any) -> NDArray[Any]:
 
 
 def from_numbers(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """A number, or nested lists of them, for an input that the file declares to be a tensor of `dtype`."""
+    """Converts a number, or nested lists of numbers, for an input that is declared as a tensor of `dtype`."""
     try:
         exact = np.asarray(value)
         if exact.dtype.kind not in "biuf":
@@ -86,7 +86,7 @@ def from_numbers(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def importer_of(array: Any) -> Callable[[Any], Any] | None:
-    """The `from_dlpack` of the library that made `array`."""
-    homes = [array.__array_namespace__()] if hasattr(array, "__array_namespace__") else []
-    homes += [sys.modules.get(kind.__module__.partition(".")[0]) for kind in type(array).__mro__]
-    return next((home.from_dlpack for home in homes if hasattr(home, "from_dlpack")), None)
+    """Finds the `from_dlpack` function of the library that made `array`, if it has one."""
+    modules = [array.__array_namespace__()] if hasattr(array, "__array_namespace__") else []
+    modules += [sys.modules.get(kind.__module__.partition(".")[0]) for kind in type(array).__mro__]
+    return next((module.from_dlpack for module in modules if hasattr(module, "from_dlpack")), None)

@@ -1,4 +1,4 @@
-"""Questions about a model file that need no runtime."""
+"""`inspect` and `plan`, which read a model file without starting a runtime."""
 
 from __future__ import annotations
 

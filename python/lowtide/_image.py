@@ -1,4 +1,4 @@
-"""Picture options."""
+"""The options that make a model take pictures. The native module validates and applies them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

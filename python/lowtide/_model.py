@@ -1,4 +1,4 @@
-"""Runtimes and their models."""
+"""A runtime, and the models and feeds that it opens. They share a file because each refers to the others."""
 
 from __future__ import annotations
 
@@ -9,15 +9,24 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 from . import _native
 from ._closing import Closing
 from ._errors import ModelError
-from ._options import FeedOptions, FilePath, ModelOptions, Options, RuntimeOptions, checked, nvrtc_folders
+from ._options import (
+    FeedOptions,
+    FilePath,
+    ModelOptions,
+    Options,
+    RuntimeOptions,
+    checked,
+    libavcodec_folders,
+    nvrtc_folders,
+)
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from typing_extensions import Self, Unpack
 
-    from ._feeds import Feed
-    from ._reports import MemoryReport
+    from ._native import Frame
+    from ._reports import FeedStats, MemoryReport
     from ._types import Parameter
 
     # A model's path, its options and the digest of each of its files.
@@ -35,7 +44,7 @@ def load(path: FilePath, **options: Unpack[Options]) -> Model:
     try:
         model = runtime.load(path, **given)
     except BaseException:
-        # A traceback that someone keeps would otherwise keep the device.
+        # A stored traceback refers to this frame, and would otherwise keep the device in use.
         runtime.close()
         raise
     model._owns_runtime = True
@@ -50,7 +59,7 @@ class Runtime(Closing):
         memory_limit: The most that it may hold on its device, in bytes or as in "1.5GiB". Results do not count.
         threads: CPU threads for each call. By default the process's cores are shared out among the concurrent calls.
         concurrency: How many calls run at once, each in an arena of its own (default 1). Further callers wait.
-        idle_timeout: After so many seconds without a call, everything goes back until the next call.
+        idle_timeout: After this many seconds without a call, all memory is freed until the next call.
         keep_cuda_stack_limit: True by default. False lowers the stack limit of a new CUDA context until close, which
             saves memory but crashes other code's GPU kernels if they recurse or call through pointers.
     """
@@ -68,7 +77,7 @@ class Runtime(Closing):
             image: An `Image`, which makes the model take pictures.
             image_inputs: The inputs that `image` applies to, if not the first.
             entry: The TorchScript method or SavedModel signature to run.
-            inputs, outputs: An ONNX or TensorFlow graph's ends by name, in place of those that the file gives.
+            inputs, outputs: An ONNX or TensorFlow graph's inputs and outputs by name, in place of the file's own.
         """
         from pathlib import Path
 
@@ -94,8 +103,6 @@ class Runtime(Closing):
             realtime: Play a file as a camera would: at its own rate, dropping what is not read in time.
             repeat: Start a file again at its end.
         """
-        from . import Feed
-
         return Feed._open(self, source, wait, options)
 
     @property
@@ -108,7 +115,7 @@ class Runtime(Closing):
         return self._native.is_closed()
 
     def memory(self) -> MemoryReport:
-        """Every byte by owner, beside what the operating system and the driver report."""
+        """Lists every byte by owner, beside what the operating system and the driver report."""
         return self._native.memory()
 
     def trim(self) -> None:
@@ -127,15 +134,15 @@ class Runtime(Closing):
 
 
 class Model(_native.Model, Closing):
-    """A model from `load` or `Runtime.load`. Call it as you would call its source, from any number of threads.
+    """A model from `load` or `Runtime.load`. Call it as you would in its framework, from any number of threads.
 
         features = model(batch)
         model(batch, out=features)
 
     Arguments go by position or by name: arrays of NumPy, PyTorch or any library with DLPack, plain values, and tuples,
-    lists and dicts of them. Results are nested as the source nests them. They are arrays of the arguments' library, on
-    the GPU if an argument is, and they are yours. A feed's frames give NumPy arrays. `out` gives contiguous arrays to
-    write instead, nested likewise.
+    lists and dicts of them. Results are nested as the framework nests them. They are arrays of the arguments' library,
+    on the GPU if an argument is, and they are yours. A feed's frames give NumPy arrays. With `out`, the results are
+    written into your own contiguous arrays, nested in the same way.
 
     The first call at each set of shapes makes a plan, and claims its memory or raises `MemoryLimitError`.
 
@@ -186,7 +193,7 @@ class Model(_native.Model, Closing):
         return self._is_closed()
 
     def reserve(self, /, *arguments: object, **named: object) -> None:
-        """Takes now the memory that such calls will need, so that a service that does not fit fails when it starts.
+        """Allocates what such calls will need, so that a service that does not fit fails when it starts.
 
         The arguments are those of a call. A shape or a `TensorType` may stand for an array on the host.
         """
@@ -195,7 +202,7 @@ class Model(_native.Model, Closing):
         self._reserve(*with_placeholders(self.inputs, self._options, arguments, named))
 
     def memory(self) -> MemoryReport:
-        """The memory of the model's whole runtime."""
+        """Reports the memory of the model's whole runtime."""
         return self._runtime.memory()
 
     def close(self) -> None:
@@ -213,8 +220,89 @@ class Model(_native.Model, Closing):
         return f"<lowtide.Model {self._path.name!r} on {self.device}{', closed' * self.closed}>"
 
 
+class Feed(Closing):
+    """A camera or a video from `Runtime.open_feed`, which a thread of its own decodes into a fixed ring of frames.
+
+        for frame in feed:
+            model(frame)
+
+    A live feed drops its oldest frames when they are not read in time, and a file drops none.
+    """
+
+    _native: _native.Feed
+    _runtime: Runtime
+
+    def __new__(cls, *arguments: object, **options: object) -> Self:
+        raise TypeError("use Runtime.open_feed() to get a Feed")
+
+    @classmethod
+    def _open(cls, runtime: Runtime, source: FilePath, wait: bool, options: FeedOptions) -> Self:
+        feed, folders = object.__new__(cls), libavcodec_folders() if runtime.device == "cpu" else []
+        feed._runtime = runtime
+        feed._native = _native.Feed(runtime._native, os.fsdecode(source), checked(options, FeedOptions), folders)
+        try:
+            if wait:
+                feed._native.wait_until_open()
+        except BaseException:
+            # A stored traceback refers to this frame, and would otherwise keep the feed open.
+            feed.close()
+            raise
+        return feed
+
+    def read(self, timeout: float | None = None) -> Frame | None:
+        """Returns the next frame, or None at the end of a file.
+
+        It raises `FeedTimeoutError` after `timeout` seconds, `ClosedError` once any thread closes the feed, and
+        `FeedError` if the source fails or you hold every frame of the ring.
+        """
+        return self._native.read(timeout)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Frame:
+        if (frame := self.read()) is None:
+            raise StopIteration
+        return frame
+
+    @property
+    def name(self) -> str:
+        """The name that messages and memory reports use. It never contains a password."""
+        return self._native.name()
+
+    @property
+    def live(self) -> bool:
+        """Whether it drops the frames that are not read in time."""
+        return self._native.is_live()
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._runtime
+
+    @property
+    def closed(self) -> bool:
+        return self._native.is_closed()
+
+    def stats(self) -> FeedStats:
+        """Returns the feed's state and counts at this moment."""
+        return self._native.stats()
+
+    def close(self) -> None:
+        """Ends its reads, joins its thread and gives back its memory. The frames that you hold stay valid."""
+        self._native.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Feed cannot be pickled. Open it in the process that reads it")
+
+    def __repr__(self) -> str:
+        return f"<lowtide.Feed {self.name!r} on {self._runtime.device}{', closed' * self.closed}>"
+
+
 def _unpickle(path: str, options: dict[str, Any], digests: tuple[int, ...]) -> Model:
-    """Never raises, because a pool's worker that cannot unpickle its task dies, and the pool then waits for ever."""
+    """Loads a pickled model, and checks that its files have not changed.
+
+    It never raises, because a pool's worker that cannot unpickle its task dies, and the pool then waits for ever.
+    """
     try:
         model = load(path, **options)
         files = model._files()
@@ -240,13 +328,13 @@ class _Unloaded(Closing):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Model]:  # type: ignore[override]
-        """Lets `isinstance` take it for a model, so that the reason is not hidden behind a complaint about its type."""
+        """Makes `isinstance` accept it as a model, so that a type check does not hide the real error."""
         return Model
 
     def __call__(self, /, *arguments: object, **named: object) -> NoReturn:
         from copy import copy
 
-        # One that was raised again would collect the frames of every call.
+        # Raising the same object again would add every call's frames to its traceback.
         raise copy(self._error)
 
     def __getattr__(self, name: str) -> NoReturn:

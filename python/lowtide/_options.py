@@ -1,4 +1,4 @@
-"""The options of runtimes, models and feeds."""
+"""The names and types of the keyword options, and the search for NVRTC and libavcodec among installed wheels."""
 
 import os
 import sys
@@ -57,13 +57,16 @@ class FeedOptions(TypedDict, total=False):
 
 
 def checked(options: Mapping[str, object], known: type) -> dict[str, Any]:
-    """A copy that later changes to the caller's lists do not reach. The values are checked where they are used."""
+    """Rejects unknown names, and returns a copy that later changes to the caller's lists do not affect.
+
+    The native module checks the values.
+    """
     names = known.__annotations__
     for name in options:
         if name not in names:
             raise TypeError(f"unexpected option {name!r}. The options here are {', '.join(names)}")
     if (image := options.get("image")) is not None:
-        from . import Image
+        from ._image import Image
 
         if not isinstance(image, Image):
             raise InputError(f"image must be a lowtide.Image, not a {type(image).__name__}")
@@ -74,8 +77,8 @@ def checked(options: Mapping[str, object], known: type) -> dict[str, Any]:
 
 
 def nvrtc_folders() -> list[str]:
-    """The user's choice, and then the folders from which this interpreter could import NVIDIA's wheels."""
-    # Importing it takes longer than all the rest of the package.
+    """Lists where to look for NVRTC: in `LOWTIDE_NVRTC`, and then wherever NVIDIA's wheels are installed."""
+    # Importing pathlib takes longer than all the rest of the package.
     from pathlib import Path
 
     folders = [chosen for chosen in os.environ.get("LOWTIDE_NVRTC", "").split(os.pathsep) if chosen]
@@ -86,7 +89,7 @@ def nvrtc_folders() -> list[str]:
 
 
 def libavcodec_folders() -> list[str]:
-    """The user's choice, and then where PyAV keeps its libraries. PyAV itself is not imported."""
+    """Lists where to look for libavcodec: in `LOWTIDE_LIBAVCODEC`, and then in PyAV, which is not imported."""
     from importlib.machinery import PathFinder
     from pathlib import Path
 

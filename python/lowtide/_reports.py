@@ -1,4 +1,4 @@
-"""What a runtime holds, and what a model will need."""
+"""The dataclasses for memory reports, plans and feed statistics. The native module fills them in."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
@@ -62,7 +62,7 @@ class MemoryReport(Table):
         driver_bytes: The whole process on the GPU. Containers often hide it.
         resident_bytes, peak_resident_bytes: The whole process on the host.
         file_bytes: The part of `resident_bytes` that is program code and other mapped files.
-        card_bytes: All programs on the GPU together. The driver tells this in containers too.
+        card_bytes: All programs on the GPU together. The driver reports this in containers too.
         host_entries, host_bytes: What a GPU's runtime holds on the host, apart from the driver and NVRTC.
     """
 

@@ -1,4 +1,8 @@
 //! Turns Python values into a call's arguments.
+//!
+//! Tuples, lists and dicts are walked by recursion, and arrays are borrowed in place through [`Loans`]. Anything rarer,
+//! such as a PIL image, goes to `lowtide._convert` first. The walk also notes which library's arrays came in, since the
+//! results will be of the same kind.
 
 use lowtide::{Argument, Device, Parameter, Tensor, Tree, Value};
 use numpy::PyUntypedArray;
@@ -12,22 +16,23 @@ use crate::arrays::{Access, Library, Loans};
 use crate::errors::{bad_input, raise, refused};
 use crate::{ndarray, options};
 
-/// It also stops a list that holds itself.
+/// The deepest nesting that is accepted. The limit also stops a list that contains itself.
 const MAX_DEPTH: usize = 32;
 
+/// A call's keyword arguments, each with its name.
 pub type Named<'py> = SmallVec<[(PyBackedStr, Bound<'py, PyAny>); 4]>;
 
 pub fn named<'py>(keywords: Option<&Bound<'py, PyDict>>) -> PyResult<Named<'py>> {
     keywords.into_iter().flatten().map(|(name, value)| Ok((name.extract()?, value))).collect()
 }
 
-/// A call's arguments, with what keeps their elements alive.
+/// A call's arguments, together with the Python objects that keep their elements alive.
 #[derive(Default)]
 pub struct Arguments<'a, 'py> {
     list: SmallVec<[Argument<'a>; 4]>,
     loans: Loans<'py>,
-    /// Results follow the first array on a GPU, or else the first array.
-    leader: Option<(Library<'py>, Device)>,
+    /// The library and device for the results. They are those of the first array on a GPU, or else of the first array.
+    result_kind: Option<(Library<'py>, Device)>,
     /// Whether the model was loaded with image options.
     takes_pictures: bool,
 }
@@ -37,6 +42,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
         Self { takes_pictures, ..Self::default() }
     }
 
+    /// Converts and adds a call's arguments. The declared `parameters` say which plain numbers must become tensors.
     pub fn extend(
         &mut self,
         parameters: &[Parameter],
@@ -57,9 +63,9 @@ impl<'a, 'py> Arguments<'a, 'py> {
         &self.list
     }
 
-    /// Whose arrays the results are, and where.
-    pub fn leader(&self) -> (Library<'py>, Device) {
-        self.leader.clone().unwrap_or_default()
+    /// Returns the library whose arrays the results must be, and their device.
+    pub fn result_kind(&self) -> (Library<'py>, Device) {
+        self.result_kind.clone().unwrap_or_default()
     }
 
     fn push(
@@ -82,7 +88,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
         Ok(())
     }
 
-    /// `wants_tensors` decides whether a NumPy scalar is a tensor or a number.
+    /// Converts one value. `wants_tensors` decides whether a NumPy scalar becomes a tensor or a number.
     fn convert(&mut self, value: &Bound<'py, PyAny>, wants_tensors: bool, depth: usize) -> PyResult<Value<'a>> {
         static NUMPY_SCALAR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         static TENSOR_TYPE: PyOnceLock<Py<PyType>> = PyOnceLock::new();
@@ -92,7 +98,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
         }
         let mut nested = |item: Bound<'py, PyAny>| self.convert(&item, wants_tensors, depth + 1);
         if value.is_instance_of::<PyUntypedArray>() {
-            // The usual case goes straight to the end.
+            // A NumPy array is the usual case, so it skips the other checks.
         } else if value.is_none() {
             return Ok(Tree::None);
         } else if let Ok(text) = value.cast::<PyString>() {
@@ -102,7 +108,8 @@ impl<'a, 'py> Arguments<'a, 'py> {
         } else if let Ok(items) = value.cast::<PyList>() {
             return items.iter().map(nested).collect::<PyResult<_>>().map(Tree::List);
         } else if value.is_instance_of::<PyDict>() {
-            // Through `items()`, which is a snapshot here and respects an `OrderedDict`'s order.
+            // `items()` respects the order of an `OrderedDict`. It is copied, because converting a value may run code
+            // that changes the dict.
             let entries: Vec<_> = value.call_method0("items")?.try_iter()?.collect::<PyResult<_>>()?;
             let convert_entry = |entry: Bound<'py, PyAny>| {
                 let key = self.convert(&entry.get_item(0)?, false, depth + 1)?;
@@ -124,8 +131,8 @@ impl<'a, 'py> Arguments<'a, 'py> {
 
         if let Some((tensor, library)) = self.borrow(value)? {
             let goes_first = |(_, device): &(_, Device)| *device == Device::Cpu && tensor.device() != Device::Cpu;
-            if self.leader.as_ref().is_none_or(goes_first) {
-                self.leader = Some((library, tensor.device()));
+            if self.result_kind.as_ref().is_none_or(goes_first) {
+                self.result_kind = Some((library, tensor.device()));
             }
             Ok(Tree::Tensor(tensor))
         } else if value.is_instance(TENSOR_TYPE.import(py, "lowtide._types", "TensorType")?)? {
@@ -138,18 +145,19 @@ impl<'a, 'py> Arguments<'a, 'py> {
         }
     }
 
-    /// An array that stands for plain numbers, and so has no say in the kind of the results.
+    /// Borrows an array that was made from plain numbers, and so does not decide the library of the results.
     fn constant(&mut self, array: &Bound<'py, PyAny>) -> PyResult<Value<'a>> {
         Ok(self.borrow(array)?.map_or(Tree::None, |(tensor, _)| Tree::Tensor(tensor)))
     }
 
     fn borrow(&mut self, value: &Bound<'py, PyAny>) -> PyResult<Option<(Tensor<'a>, Library<'py>)>> {
-        // SAFETY: the tensor goes into `self.list`, which is only lent out for as long as `self` lives.
+        // SAFETY: the tensor is stored in `self.list`, and `as_slice` lends it for no longer than `self`, which owns
+        // the loans.
         unsafe { self.loans.borrow(value, Access::Read) }
     }
 }
 
-/// The rare conversions are written in Python.
+/// Looks up a function of `lowtide._convert`, where the rare conversions are written in Python.
 pub fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     MODULE.get_or_try_init(py, || py.import("lowtide._convert").map(Bound::unbind))?.bind(py).getattr(name)

@@ -1,4 +1,6 @@
 //! Borrows the elements of any library's arrays for the length of one call.
+//!
+//! NumPy arrays, feeds' frames and PyTorch tensors each have a fast path. Every other array is read through DLPack.
 
 use lowtide::{Blob, Device, Tensor};
 use numpy::PyUntypedArray;
@@ -9,41 +11,43 @@ use pyo3::types::{PyCapsule, PyDict};
 use smallvec::SmallVec;
 
 use crate::errors::{bad_input, raise, refused, type_name};
-use crate::feeds::{Batch, Frame};
+use crate::frames::{Batch, Frame};
 use crate::torch::{Torch, is_negated};
 use crate::{dlpack, ndarray};
 
-/// CUDA's legacy default stream, as DLPack numbers it and as lowtide does. A producer makes it wait for the array, and
-/// the call then waits for it.
+/// CUDA's legacy default stream, first as DLPack numbers it and then as lowtide does. The array's library makes this
+/// stream wait until the array is ready, and the call then waits for the stream.
 const DEFAULT_STREAM: (i32, usize) = (1, 0);
 
-/// Whose array it is.
+/// The library that an array belongs to.
 #[derive(Clone, Default)]
 pub enum Library<'py> {
     #[default]
     NumPy,
     Torch(&'static Torch),
-    /// Whichever made this array.
+    /// Any other library, represented by one of its arrays.
     Other(Bound<'py, PyAny>),
 }
 
+/// What the call does with an array.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
-    /// A copy will do where the layout needs one.
+    /// It only reads, so a copy will do if the array cannot be used in place.
     Read,
     Write,
 }
 
-/// Keeps borrowed elements alive, whatever other threads do to the containers that they came in.
+/// Holds a reference to every object whose elements are borrowed. Another thread could otherwise free one by changing
+/// the list or dict that it came in.
 #[derive(Default)]
 pub struct Loans<'py>(SmallVec<[Bound<'py, PyAny>; 8]>);
 
 impl<'py> Loans<'py> {
-    /// `None` if `value` is not an array.
+    /// Views the elements of `value` as a tensor, or returns `None` if it is not an array.
     ///
     /// # Safety
-    /// The tensor is not used after `self` is dropped. As with any library that releases the GIL, it is for the program
-    /// not to write an array on one thread while another uses it.
+    /// The tensor must not be used after `self` is dropped. As with any library that releases the GIL, the Python
+    /// program must not write to an array on one thread while a call uses it on another.
     pub unsafe fn borrow<'a>(
         &mut self,
         value: &Bound<'py, PyAny>,
@@ -51,7 +55,8 @@ impl<'py> Loans<'py> {
     ) -> PyResult<Option<(Tensor<'a>, Library<'py>)>> {
         let py = value.py();
         let unreadable = |cause| refused(py, format_args!("this {} cannot be read", type_name(value)), cause);
-        // SAFETY: in every arm, whatever owns the elements joins `self`.
+        // SAFETY: each `borrow` and `from_blob` needs the elements' owner to outlive the tensor. Every branch pushes
+        // that owner onto `self`, and our caller does not use the tensor after `self` is dropped.
         unsafe {
             if let Ok(array) = value.cast::<PyUntypedArray>() {
                 self.0.push(value.clone());
@@ -73,7 +78,7 @@ impl<'py> Loans<'py> {
                     return Err(bad_input("out= must not require gradients or be a negated view. Give a plain tensor"));
                 }
                 let plain = if negated { &value.call_method0("resolve_neg")? } else { value };
-                let capsule = self.keep(torch.export(plain).map_err(unreadable)?)?;
+                let capsule = self.hold_capsule(torch.export(plain).map_err(unreadable)?)?;
                 let tensor = dlpack::borrow(&capsule, true, |ordinal| torch.current_stream(py, ordinal))?;
                 return Ok(Some((tensor, Library::Torch(torch))));
             }
@@ -84,17 +89,18 @@ impl<'py> Loans<'py> {
             } else {
                 return Ok(None);
             };
-            let tensor = dlpack::borrow(&self.keep(capsule)?, false, |_| Ok(DEFAULT_STREAM.1))?;
+            let tensor = dlpack::borrow(&self.hold_capsule(capsule)?, false, |_| Ok(DEFAULT_STREAM.1))?;
             Ok(Some((tensor, Library::Other(value.clone()))))
         }
     }
 
-    fn keep(&mut self, capsule: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
+    fn hold_capsule(&mut self, capsule: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
         self.0.push(capsule.clone());
         capsule.cast_into().map_err(|_| bad_input("an array's __dlpack__ gave something other than a capsule"))
     }
 }
 
+/// Calls the array's `__dlpack__`, asking for the versioned format.
 fn request_capsule<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let (py, options) = (array.py(), PyDict::new(array.py()));
     if dlpack::device_of(array.call_method0(intern!(py, "__dlpack_device__"))?.extract()?)? != Device::Cpu {
@@ -103,7 +109,7 @@ fn request_capsule<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>
     let (method, max_version) = (array.getattr(intern!(py, "__dlpack__"))?, intern!(py, "max_version"));
     options.set_item(max_version, dlpack::VERSION)?;
     match method.call((), Some(&options)) {
-        // A producer from before DLPack 1.0 does not know the keyword.
+        // A library from before DLPack 1.0 does not know the `max_version` keyword.
         Err(error) if error.is_instance_of::<PyTypeError>(py) => {
             options.del_item(max_version)?;
             method.call((), Some(&options))

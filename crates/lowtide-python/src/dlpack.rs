@@ -1,4 +1,8 @@
-//! DLPack capsules, versioned and legacy, in both directions.
+//! Reads and writes DLPack capsules, in both the versioned and the legacy format.
+//!
+//! DLPack is how Python's array libraries share memory. A capsule points to a C struct that describes a tensor and has
+//! a deleter. A consumer that takes ownership renames the capsule and calls the deleter later. lowtide only borrows its
+//! inputs, so it leaves their capsules unconsumed.
 
 use std::ffi::{CStr, c_void};
 use std::sync::Arc;
@@ -23,7 +27,7 @@ const CUDA: i32 = 2;
 const CUDA_PINNED: i32 = 3;
 const CUDA_MANAGED: i32 = 13;
 
-/// `DLTensor`, with its device and type written out.
+/// DLPack's `DLTensor`, with its nested device and type structs flattened.
 #[repr(C)]
 struct Description {
     data: *mut c_void,
@@ -38,7 +42,7 @@ struct Description {
     byte_offset: u64,
 }
 
-/// `DLManagedTensor`.
+/// DLPack's `DLManagedTensor`.
 #[repr(C)]
 struct Legacy {
     tensor: Description,
@@ -46,7 +50,7 @@ struct Legacy {
     deleter: unsafe extern "C" fn(*mut Self),
 }
 
-/// `DLManagedTensorVersioned`.
+/// DLPack's `DLManagedTensorVersioned`.
 #[repr(C)]
 struct Versioned {
     version: [u32; 2],
@@ -79,17 +83,20 @@ fn type_code(dtype: DType) -> (u8, u8) {
     (code, 8 * dtype.size() as u8)
 }
 
-/// The tensor in a capsule, which is left unconsumed so that its own destructor frees it. `stream` gives the stream to
-/// wait for on a GPU. A legacy capsule cannot say whether it may be written, so `legacy_writable` does.
+/// Views the tensor in a capsule. The capsule is left unconsumed, so its own destructor frees the tensor.
+///
+/// For a tensor on a GPU, `stream` gives the stream to wait for. A legacy capsule cannot say whether its elements may
+/// be written, so `legacy_writable` says that for it.
 ///
 /// # Safety
-/// The capsule outlives the result.
+/// The capsule must outlive the result.
 pub unsafe fn borrow<'a>(
     capsule: &Bound<PyCapsule>,
     legacy_writable: bool,
     stream: impl FnOnce(usize) -> PyResult<usize>,
 ) -> PyResult<Tensor<'a>> {
-    // SAFETY: a capsule's name says what it points to, and every major version begins with the version.
+    // SAFETY: `capsule` is a bound object, so it is live and the GIL is held. DLPack guarantees that a capsule's name
+    // gives the type of its struct, and that every versioned struct starts with its version.
     let (tensor, writable) = unsafe {
         if let Some(managed) = content::<Versioned>(capsule.as_ptr(), VERSIONED_NAME) {
             let [major, minor] = (*managed).version;
@@ -115,11 +122,13 @@ pub unsafe fn borrow<'a>(
     }
     let (mut shape, mut strides, size) = ([0; MAX_RANK], [0; MAX_RANK], dtype.size() as isize);
     for axis in 0..rank {
-        // SAFETY: the shape has one entry for each axis, and so do the strides if there are any.
+        // SAFETY: DLPack guarantees `rank` entries in the shape, and in the strides unless they are null, and `axis <
+        // rank`.
         unsafe {
             shape[axis] = *tensor.shape.add(axis) as usize;
             if !tensor.strides.is_null() {
-                // Going through bytes restores the sign of a stride that its producer divided as an unsigned number.
+                // Some libraries divide a negative stride in bytes as an unsigned number. Multiplying it back restores
+                // its sign.
                 strides[axis] = (*tensor.strides.add(axis) as isize).wrapping_mul(size) / size;
             }
         }
@@ -132,21 +141,24 @@ pub unsafe fn borrow<'a>(
         writable,
         ..Blob::new((tensor.data as usize).wrapping_add(tensor.byte_offset as usize), dtype, &shape[..rank])
     };
-    // SAFETY: the producer keeps the elements allocated while the capsule lives.
+    // SAFETY: DLPack keeps the elements allocated while the capsule lives, and our caller makes it outlive the tensor.
     unsafe { Tensor::from_blob(blob) }.map_err(raise)
 }
 
+/// Returns the pointer in a capsule, if the capsule has this name.
+///
 /// # Safety
-/// `capsule` is a live object, and the GIL is held.
+/// `capsule` must be a live Python object, and the GIL must be held.
 unsafe fn content<T>(capsule: *mut ffi::PyObject, name: &CStr) -> Option<*mut T> {
-    // SAFETY: the caller's promise. Neither call sets an exception this way round.
+    // SAFETY: both functions need only a live object and the GIL, which our caller guarantees. `GetPointer` cannot set
+    // an exception once `IsValid` has passed.
     unsafe {
         let is_valid = ffi::PyCapsule_IsValid(capsule, name.as_ptr()) != 0;
         is_valid.then(|| ffi::PyCapsule_GetPointer(capsule, name.as_ptr()).cast())
     }
 }
 
-/// What an exported capsule points to. It begins with the structure that the consumer sees.
+/// What an exported capsule points to. The struct that the consumer sees comes first, so both have the same address.
 #[repr(C)]
 struct Exported<Managed> {
     managed: Managed,
@@ -154,8 +166,8 @@ struct Exported<Managed> {
     _owner: Arc<Tensor<'static>>,
 }
 
-/// A capsule that shares the tensor's elements, and keeps them alive. `is_copied` tells the consumer that they were
-/// copied for it, so that it need not copy them again.
+/// Makes a capsule that shares the tensor's elements and keeps them alive. `is_copied` tells the consumer that they
+/// were copied for it, so that it need not copy them again.
 pub fn export<'py>(
     py: Python<'py>,
     owner: Arc<Tensor<'static>>,
@@ -195,21 +207,30 @@ fn wrap<'py, Managed>(
     name: &'static CStr,
 ) -> PyResult<Bound<'py, PyAny>> {
     let managed = Box::into_raw(Box::new(exported)).cast::<Managed>();
-    // SAFETY: the box goes to the capsule, or is freed here if there is no capsule.
+    // SAFETY: `py` proves that the GIL is held, and `name` is static as a capsule requires. The box has one owner: the
+    // capsule, or `delete` if making the capsule fails.
     unsafe {
         let capsule = ffi::PyCapsule_New(managed.cast(), name.as_ptr(), Some(delete_unless_consumed::<Managed>));
         Bound::from_owned_ptr_or_err(py, capsule).inspect_err(|_| delete(managed))
     }
 }
 
-/// It needs no GIL, so a consumer may call it on any thread, even after the interpreter has gone.
+/// Frees an exported tensor. It needs no GIL, so a consumer may call it on any thread, even after Python has exited.
+///
+/// # Safety
+/// `managed` must come from [`wrap`], and must not be used again.
 unsafe extern "C" fn delete<Managed>(managed: *mut Managed) {
-    // SAFETY: `wrap` made the pointer from such a box, and DLPack calls a deleter once.
+    // SAFETY: `wrap` made the pointer from a box of this type, and DLPack lets a consumer call the deleter only once.
     drop(unsafe { Box::from_raw(managed.cast::<Exported<Managed>>()) });
 }
 
+/// The destructor of an exported capsule.
+///
+/// # Safety
+/// `capsule` must come from [`wrap`] with the same `Managed`, and the GIL must be held.
 unsafe extern "C" fn delete_unless_consumed<Managed>(capsule: *mut ffi::PyObject) {
-    // SAFETY: Python calls this with the capsule and the GIL. A consumer renames a capsule when it takes its content.
+    // SAFETY: Python calls this once, with the capsule and the GIL. A consumer that takes the tensor renames the
+    // capsule, so one that still has its first name still owns the box.
     unsafe {
         if let Some(managed) = content::<Managed>(capsule, VERSIONED_NAME).or_else(|| content(capsule, LEGACY_NAME)) {
             delete(managed);

@@ -1,4 +1,4 @@
-//! Turns lowtide's errors into the package's exceptions.
+//! Turns lowtide's errors into the package's exceptions. The classes are defined in Python, in `lowtide._errors`.
 
 use std::fmt::Display;
 
@@ -17,6 +17,7 @@ import_exception!(lowtide._errors, MemoryLimitError);
 import_exception!(lowtide._errors, ModelError);
 import_exception!(lowtide._errors, UnsupportedError);
 
+/// Returns the exception that corresponds to the error's kind.
 pub fn raise(error: lowtide::Error) -> PyErr {
     let message = error.to_string();
     match error.kind() {
@@ -39,7 +40,8 @@ pub fn bad_input(message: impl Display) -> PyErr {
     InputError::new_err(message.to_string())
 }
 
-/// Reports another library's refusal as an `InputError`. Interrupts and a lack of memory stay what they are.
+/// Wraps another library's exception in an `InputError`. A `KeyboardInterrupt` or a `MemoryError` is passed on
+/// unchanged.
 pub fn refused(py: Python, what: impl Display, cause: PyErr) -> PyErr {
     if !cause.is_instance_of::<PyException>(py) || cause.is_instance_of::<PyMemoryError>(py) {
         return cause;

@@ -1,8 +1,9 @@
 //! Lets Ctrl-C stop the main thread while it is inside lowtide.
 //!
-//! Python's C-level handler only notes a signal, and the Python-level one runs later on the main thread. Long work asks
-//! now and then whether SIGINT has been noted, and unwinds if so. The program's handler runs only after that, with
-//! nothing held, so it may close or call the model. If it raises nothing, the work starts again.
+//! Python's C-level handler only records a signal, and the program's own handler runs later on the main thread. So long
+//! work checks now and then whether SIGINT has been recorded, and returns early if it has. The program's handler runs
+//! only after that, when no lock is held, so it may close or call the model. If it raises nothing, the work starts
+//! again.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,12 +16,14 @@ use pyo3::types::IntoPyDict;
 
 use crate::errors::raise;
 
-/// Python's `ident` of the main thread, which is the only one that it gives signals to.
+/// Python's `ident` of the main thread, which is the only thread that handles signals.
 static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
+/// Whether the main thread is in [`take_sigint`], where it may be waiting for the GIL.
 static IS_ASKING: AtomicBool = AtomicBool::new(false);
+/// The number of threads that are preparing a fork.
 static FORKS_WAITING: AtomicUsize = AtomicUsize::new(0);
 
-/// Runs `work` without the GIL, and raises its error. It must be safe to run again after an interrupt.
+/// Runs `work` without the GIL, and raises its error. `work` must be safe to run again after an interrupt.
 pub fn detached<T: Send>(py: Python, mut work: impl FnMut() -> lowtide::Result<T> + Send) -> PyResult<T> {
     if thread_id() != MAIN_THREAD.load(SeqCst) {
         return py.detach(work).map_err(raise);
@@ -43,20 +46,21 @@ pub fn detached<T: Send>(py: Python, mut work: impl FnMut() -> lowtide::Result<T
     }
 }
 
-/// Whether SIGINT has come, in which case Python forgets it.
+/// Tells whether SIGINT has arrived, and clears Python's record of it.
 ///
-/// This needs the GIL, which a thread that forks holds while it waits for the calls in progress. So while Python
-/// prepares a fork, nothing is asked. Other forks, such as those of `subprocess`, are let through during the wait for the
-/// GIL, since their children only start another program.
+/// This needs the GIL. A thread that forks holds the GIL while it waits for the calls in progress, which would be a
+/// deadlock. So the check is skipped while Python prepares a fork. Forks that run no Python hooks, such as those of
+/// `subprocess`, are let through while we wait for the GIL, since their children only start another program.
 fn take_sigint() -> bool {
     IS_ASKING.store(true, SeqCst);
-    // SAFETY: the function needs only an attached thread, and `try_attach` gives one.
+    // SAFETY: `PyOS_InterruptOccurred` needs only a thread that holds the GIL, which `try_attach` provides.
     let ask = || Python::try_attach(|_| unsafe { pyo3::ffi::PyOS_InterruptOccurred() } != 0);
     let has_come = FORKS_WAITING.load(SeqCst) == 0 && fork::step_outside(ask) == Some(true);
     IS_ASKING.store(false, SeqCst);
     has_come
 }
 
+/// Stops further checks for SIGINT, and releases the GIL until one that is in progress has finished.
 #[pyfunction]
 fn before_fork(py: Python) {
     FORKS_WAITING.fetch_add(1, SeqCst);
@@ -78,6 +82,7 @@ fn after_fork_in_child() {
     MAIN_THREAD.store(thread_id(), SeqCst);
 }
 
+/// Records the main thread and installs the fork hooks, when the module is imported.
 pub fn register(py: Python) -> PyResult<()> {
     MAIN_THREAD.store(py.import("threading")?.call_method0("main_thread")?.getattr("ident")?.extract()?, SeqCst);
     let handlers = [

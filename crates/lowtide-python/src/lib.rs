@@ -1,4 +1,13 @@
-//! `lowtide._native`: the path of a call, and the bridge to the Rust API. The public classes are in `python/lowtide`.
+//! The extension module `lowtide._native`, which bridges Python and the Rust API.
+//!
+//! The public classes are written in Python, in `python/lowtide`. A call of a model runs entirely here, for speed.
+//!
+//! Read the files in this order. Each one uses only those before it.
+//!
+//! 1. `errors`, `exit` and `interrupt` handle exceptions, the interpreter's exit and Ctrl-C.
+//! 2. `dlpack`, `ndarray` and `torch` speak to the array libraries, and `tensor` and `frames` are lowtide's own arrays.
+//! 3. `arrays` borrows any of those, and `options`, `arguments`, `results` and `reports` convert everything else.
+//! 4. `runtime`, `model` and `feeds` are the objects that the public classes wrap.
 
 mod arguments;
 mod arrays;
@@ -6,6 +15,7 @@ mod dlpack;
 mod errors;
 mod exit;
 mod feeds;
+mod frames;
 mod interrupt;
 mod model;
 mod ndarray;
@@ -23,7 +33,9 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::feeds::{Batch, Feed, FeedGroup, Frame};
+    use crate::feeds::{Feed, FeedGroup};
+    #[pymodule_export]
+    use crate::frames::{Batch, Frame};
     #[pymodule_export]
     use crate::model::Model;
     #[pymodule_export]
@@ -35,7 +47,7 @@ mod _native {
     #[pymodule_export]
     use crate::tensor::Tensor;
 
-    /// The `lowtide` command. The first word is the program's name.
+    /// Runs the `lowtide` command, and returns its exit status. The first word is the program's name.
     #[pyfunction]
     fn command(py: Python, words: Vec<std::ffi::OsString>, owns_process: bool) -> u8 {
         if owns_process {

@@ -1,4 +1,7 @@
-//! The base of `lowtide.Model`. A call runs here from start to end, with no Python code in between.
+//! The base class of `lowtide.Model`. A call runs here from start to end, with no Python code in between.
+//!
+//! For NumPy and PyTorch, the results are allocated by that library and the model writes into them. For any other
+//! library, lowtide allocates them and exports them through DLPack.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -26,7 +29,7 @@ pub struct Model {
 impl Model {
     #[new]
     fn new(py: Python, runtime: &Runtime, path: PathBuf, options: &Bound<PyDict>) -> PyResult<Self> {
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         let options = options::model(options)?;
         let model = detached(py, || runtime.0.load(&path, &options))?;
         Ok(Self { model, takes_pictures: options.image.is_some() })
@@ -39,14 +42,14 @@ impl Model {
         keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, model) = (positional.py(), &self.model);
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         let mut named = arguments::named(keywords)?;
         let out = named.iter().position(|(name, _)| &**name == "out").map(|index| named.remove(index).1);
         let mut arguments = Arguments::new(self.takes_pictures);
         arguments.extend(&model.description().inputs, positional, &named)?;
-        let ((library, device), arguments) = (arguments.leader(), arguments.as_slice());
+        let ((library, device), arguments) = (arguments.result_kind(), arguments.as_slice());
 
-        // Taking the GIL back can cost a busy program milliseconds, so a warm call lets go of it only once.
+        // Taking the GIL back can cost a busy program milliseconds, so a call at a planned shape releases it only once.
         let types = || match model.planned_output_types(arguments) {
             Some(types) => Ok(types),
             None => detached(py, || model.output_types(arguments)),
@@ -64,7 +67,7 @@ impl Model {
 
     fn _reserve<'py>(&self, positional: &Bound<'py, PyTuple>, keywords: &Bound<'py, PyDict>) -> PyResult<()> {
         let py = positional.py();
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         let named = arguments::named(Some(keywords))?;
         let mut arguments = Arguments::new(self.takes_pictures);
         arguments.extend(&self.model.description().inputs, positional, &named)?;
@@ -73,7 +76,7 @@ impl Model {
     }
 
     fn _close(&self, py: Python) {
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         py.detach(|| self.model.close());
     }
 
@@ -81,7 +84,7 @@ impl Model {
         py.detach(|| self.model.is_closed())
     }
 
-    /// The path and the digest of each file.
+    /// Returns the path and the digest of each of the model's files.
     fn _files(&self) -> Vec<(&OsStr, u128)> {
         self.model.files().iter().map(|file| (file.path.as_os_str(), file.digest)).collect()
     }
@@ -96,7 +99,8 @@ impl Model {
 }
 
 impl Model {
-    /// For a library whose arrays may be immutable: lowtide allocates the results, and hands them over by DLPack.
+    /// Calls the model for a library whose arrays may be immutable. lowtide allocates the results, and hands them over
+    /// through DLPack.
     fn run_and_export<'py>(&self, arguments: &[Argument], example: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = example.py();
         let from_dlpack = helper(py, "importer_of")?.call1((example,))?;
@@ -113,7 +117,7 @@ impl Model {
 
 impl Drop for Model {
     fn drop(&mut self) {
-        // Closing waits for the calls of the runtime's other models, and Python can run meanwhile.
+        // Closing may have to wait for the calls of the runtime's other models, so let Python run meanwhile.
         Python::try_attach(|py| py.detach(|| self.model.close()));
     }
 }

@@ -1,4 +1,4 @@
-//! NumPy arrays, through NumPy's C interface.
+//! Reads and makes NumPy arrays through NumPy's C interface, which is much faster than DLPack for small arrays.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::errors::{UnsupportedError, bad_input, raise};
 
-/// What NumPy and PyTorch both call a type.
+/// Returns the name that both NumPy and PyTorch use for an element type.
 pub fn long_name(dtype: DType) -> &'static str {
     match dtype {
         DType::Bool => "bool",
@@ -48,6 +48,7 @@ fn dtype_of(descr: &Bound<PyArrayDescr>) -> PyResult<DType> {
     })
 }
 
+/// Returns NumPy's `dtype` object for an element type.
 pub fn descr_of(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
     static KNOWN: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] = [const { PyOnceLock::new() }; _];
     let find = || {
@@ -61,10 +62,10 @@ pub fn descr_of(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr
     Ok(KNOWN[dtype as usize].get_or_try_init(py, find)?.bind(py).clone())
 }
 
-/// The array's elements in place, or `None` if they are misaligned or in the other byte order.
+/// Views the array's elements in place, or returns `None` if they are misaligned or in the other byte order.
 ///
 /// # Safety
-/// The array outlives the result.
+/// The array must outlive the result.
 pub unsafe fn borrow<'a>(array: &Bound<PyUntypedArray>) -> PyResult<Option<Tensor<'a>>> {
     let descr = array.dtype();
     let dtype = dtype_of(&descr)?;
@@ -73,7 +74,8 @@ pub unsafe fn borrow<'a>(array: &Bound<PyUntypedArray>) -> PyResult<Option<Tenso
     }
     let size = dtype.size() as isize;
     let strides: SmallVec<[isize; MAX_RANK]> = array.strides().iter().map(|stride| stride / size).collect();
-    // SAFETY: these are the array's own fields, and it keeps the elements allocated while it lives.
+    // SAFETY: `array` is a live NumPy array, so its fields describe allocated elements. Our caller makes it outlive the
+    // tensor.
     let tensor = unsafe {
         let fields = &*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr());
         let writable = fields.flags & NPY_ARRAY_WRITEABLE != 0;
@@ -83,24 +85,25 @@ pub unsafe fn borrow<'a>(array: &Bound<PyUntypedArray>) -> PyResult<Option<Tenso
     tensor.map(Some).map_err(raise)
 }
 
-/// A copy that [`borrow`] accepts.
+/// Makes an aligned copy in this machine's byte order, which [`borrow`] accepts.
 pub fn normalised<'py>(array: &Bound<'py, PyUntypedArray>) -> PyResult<Bound<'py, PyAny>> {
     array.call_method1("astype", (descr_of(array.py(), dtype_of(&array.dtype())?)?, "C"))
 }
 
-/// An ordinary array that owns its elements, as from `numpy.empty`.
+/// Makes an ordinary array that owns its elements, as `numpy.empty` does.
 pub fn empty<'py>(py: Python<'py>, ty: &TensorType) -> PyResult<Bound<'py, PyAny>> {
-    // SAFETY: with no data, NumPy allocates its own.
+    // SAFETY: `new_array` accepts a null pointer, and NumPy then allocates the elements.
     unsafe { new_array(py, ty.dtype, &ty.shape, null_mut()) }
 }
 
-/// An array that shares the elements of a contiguous tensor on the host.
+/// Makes an array that shares the elements of a tensor.
 ///
 /// # Safety
-/// `owner` keeps the elements allocated, and they may be written.
+/// The tensor must be contiguous, writable and on the host, and `owner` must keep its elements allocated.
 pub unsafe fn view<'py>(tensor: &Tensor, owner: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let py = owner.py();
-    // SAFETY: the array takes the reference to the owner, and so cannot outlive the elements.
+    // SAFETY: our caller guarantees that `owner` keeps the elements allocated. `SetBaseObject` takes over our reference
+    // to `owner`, so the array cannot outlive them.
     unsafe {
         let array = new_array(py, tensor.dtype(), tensor.shape(), tensor.address() as *mut c_void)?;
         match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr()) {
@@ -110,8 +113,10 @@ pub unsafe fn view<'py>(tensor: &Tensor, owner: Bound<'py, PyAny>) -> PyResult<B
     }
 }
 
+/// Makes an array over `data`, or over new memory if that is null.
+///
 /// # Safety
-/// `data` is null, or holds row-major elements for as long as the array lives.
+/// Unless it is null, `data` must hold row-major elements of this type and shape for as long as the array lives.
 unsafe fn new_array<'py>(
     py: Python<'py>,
     dtype: DType,
@@ -121,7 +126,8 @@ unsafe fn new_array<'py>(
     let descr = descr_of(py, dtype)?.into_dtype_ptr();
     let (rank, sizes) = (shape.len() as c_int, shape.as_ptr().cast_mut().cast());
     let flags = if data.is_null() { 0 } else { NPY_ARRAY_WRITEABLE };
-    // SAFETY: NumPy takes the reference to the type, and only reads the sizes, which are far below `isize::MAX`.
+    // SAFETY: NumPy takes over our reference to `descr`. It only reads `sizes`, which are valid as `isize` because a
+    // tensor's sizes are far below `isize::MAX`. Our caller vouches for `data`.
     unsafe {
         let class = npyffi::get_type_object(py, NpyTypes::PyArray_Type);
         let array =

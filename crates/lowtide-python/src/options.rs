@@ -1,4 +1,7 @@
 //! Reads the keyword options of runtimes, models and feeds.
+//!
+//! Python has already rejected unknown names. This checks each value through a [`Setting`], whose errors name the
+//! option and say what it accepts.
 
 use std::time::Duration;
 
@@ -65,13 +68,13 @@ pub fn seconds(name: &'static str, given: &Bound<PyAny>) -> PyResult<Duration> {
     Setting { name, value: given.clone() }.duration()
 }
 
-/// `None` and infinity set no limit.
+/// Reads a timeout in seconds. `None` and infinity set no limit.
 pub fn timeout(given: &Bound<PyAny>) -> PyResult<Option<Duration>> {
     let is_endless = given.is_none() || given.extract().is_ok_and(|seconds: f64| seconds == f64::INFINITY);
     (!is_endless).then(|| seconds("timeout", given)).transpose()
 }
 
-/// Refuses a `lowtide.Image` that no picture could satisfy.
+/// Raises `InputError` if the fields of a `lowtide.Image` are invalid for every picture.
 #[pyfunction]
 pub fn check_image(given: &Bound<PyAny>) -> PyResult<()> {
     image(given)?.check().map_err(raise)
@@ -80,7 +83,7 @@ pub fn check_image(given: &Bound<PyAny>) -> PyResult<()> {
 fn image(given: &Bound<PyAny>) -> PyResult<Image> {
     let field = |name| given.getattr(name).map(|value| Setting { name, value });
     let antialias = field("antialias")?.read("True or False")?;
-    // Pillow's cubic filter, or else OpenCV's.
+    // Pillow's cubic filter has a coefficient of -0.5, and OpenCV's has -0.75.
     let cubic = Interpolation::Cubic(if antialias { -0.5 } else { -0.75 });
     let interpolations = [
         ("nearest", Interpolation::Nearest(Rounding::HalfUp)),
@@ -111,20 +114,20 @@ pub fn dtype(given: &Bound<PyAny>) -> PyResult<DType> {
     Setting { name: "dtype", value: given.clone() }.choice(&DType::ALL.map(|dtype| (dtype.name(), dtype)))
 }
 
-/// A value with its name, for the error.
+/// An option's value, together with its name for error messages.
 struct Setting<'py> {
     name: &'static str,
     value: Bound<'py, PyAny>,
 }
 
 impl<'py> Setting<'py> {
-    /// `None` stands for the default.
+    /// Looks up an option. One that is absent or is Python's `None` gives `None`, which means the default.
     fn of(options: &Bound<'py, PyDict>, name: &'static str) -> PyResult<Option<Self>> {
         Ok(options.get_item(name)?.filter(|value| !value.is_none()).map(|value| Self { name, value }))
     }
 
     fn must_be(&self, expected: &str) -> PyErr {
-        // It may be a camera's address in the wrong place.
+        // The value is redacted, since it may be a camera's address that was passed in the wrong place.
         bad_input(format_args!("{} must be {expected}, not {}", self.name, redact(&format!("{:?}", self.value))))
     }
 
@@ -159,7 +162,7 @@ impl<'py> Setting<'py> {
         self.value.extract().map(|name| vec![name]).or_else(|_| self.read("a name or a list of names"))
     }
 
-    /// One value serves for all `N`.
+    /// Reads `N` values, or one value that stands for all of them.
     fn one_or<T: FromPyObjectOwned<'py> + Copy, const N: usize>(self, expected: &str) -> PyResult<[T; N]> {
         match self.value.extract::<Vec<T>>().or_else(|_| self.read(expected).map(|one| vec![one]))?[..] {
             [one] => Ok([one; N]),

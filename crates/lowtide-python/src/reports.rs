@@ -1,4 +1,5 @@
-//! Fills in the package's records: memory reports, memory plans, descriptions of files and the counts of feeds.
+//! Converts memory reports, plans, file descriptions and feed statistics to the package's dataclasses. It also holds
+//! `plan` and `inspect`, which return nothing else.
 
 use std::path::PathBuf;
 
@@ -12,7 +13,7 @@ use crate::interrupt::detached;
 use crate::results::to_python;
 use crate::{exit, options};
 
-/// Calls one of the package's classes with keyword arguments.
+/// Constructs one of the package's classes from keyword arguments.
 macro_rules! record {
     ($py:expr, $module:literal, $class:ident { $($field:ident: $value:expr),+ $(,)? }) => {{
         let fields = PyDict::new($py);
@@ -87,7 +88,7 @@ pub fn plan<'py>(
     keywords: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = options.py();
-    let _inside = exit::enter(py);
+    let _call = exit::enter(py);
     let (runtime, model, named) =
         (options::runtime(options)?, options::model(options)?, arguments::named(Some(keywords))?);
     let inspection = detached(py, || lowtide::inspect(&path, &model))?;
@@ -141,7 +142,7 @@ fn peak<'py>(py: Python<'py>, arena: &ArenaMap, step: usize) -> PyResult<Bound<'
 #[pyfunction]
 pub fn inspect<'py>(path: PathBuf, options: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
     let py = options.py();
-    let _inside = exit::enter(py);
+    let _call = exit::enter(py);
     let options = options::model(options)?;
     let lowtide::Inspection { description, operators, .. } = detached(py, || lowtide::inspect(&path, &options))?;
     let operators = tuple_of(py, &operators, |used| {
@@ -165,7 +166,7 @@ pub fn inspect<'py>(path: PathBuf, options: &Bound<'py, PyDict>) -> PyResult<Bou
     )
 }
 
-/// A loaded model's inputs, outputs and notes.
+/// Returns a loaded model's inputs, outputs and notes, as a tuple.
 pub fn description<'py>(py: Python<'py>, description: &Description) -> PyResult<Bound<'py, PyAny>> {
     let notes = PyTuple::new(py, &description.notes)?;
     (parameters(py, &description.inputs)?, parameters(py, &description.outputs)?, notes).into_bound_py_any(py)

@@ -1,4 +1,6 @@
-//! The arrays that a call writes, and the nesting around them.
+//! Prepares the arrays that a call writes its results into, and nests them as the model nests its results.
+//!
+//! The arrays are either newly allocated or taken from the caller's `out=`.
 
 use lowtide::{Tensor, TensorType, Tree};
 use pyo3::IntoPyObjectExt;
@@ -9,7 +11,7 @@ use smallvec::SmallVec;
 use crate::arrays::{Access, Loans};
 use crate::errors::{bad_input, type_name};
 
-/// Where a call writes, in the order of the model's results.
+/// The tensors that a call writes into, in the order of the model's results.
 #[derive(Default)]
 pub struct Outputs<'py> {
     tensors: SmallVec<[Tensor<'py>; 4]>,
@@ -17,7 +19,7 @@ pub struct Outputs<'py> {
 }
 
 impl<'py> Outputs<'py> {
-    /// Makes an array for each result, and gives them nested as the model nests them.
+    /// Makes an array for each result with `empty`, and returns them nested as the model nests them.
     pub fn allocate(
         &mut self,
         py: Python<'py>,
@@ -27,8 +29,8 @@ impl<'py> Outputs<'py> {
         to_python(py, types, &mut |ty| empty(ty).and_then(|array| self.push(&array).map(|()| array)))
     }
 
-    /// Takes the caller's arrays, and gives what the call will return. That is `out` itself, unless the model also
-    /// gives plain values, which cannot be written into it.
+    /// Borrows the caller's arrays, and returns what the call will return. That is `out` itself, unless the model also
+    /// returns plain values, which cannot be written into it.
     pub fn adopt(&mut self, types: &Tree<TensorType>, out: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let mut arrays = SmallVec::new();
         let only_tensors = find_arrays(types, out, &mut arrays)?;
@@ -45,7 +47,8 @@ impl<'py> Outputs<'py> {
     }
 
     fn push(&mut self, array: &Bound<'py, PyAny>) -> PyResult<()> {
-        // SAFETY: the tensor goes into `self.tensors`, which is only lent out for as long as `self` lives.
+        // SAFETY: the tensor is stored in `self.tensors`, and `write` lends it for no longer than `self`, which owns
+        // the loans.
         let borrowed = unsafe { self.loans.borrow(array, Access::Write) }?;
         let (tensor, _) = borrowed.ok_or_else(|| mismatch("an array", array))?;
         self.tensors.push(tensor);
@@ -53,7 +56,7 @@ impl<'py> Outputs<'py> {
     }
 }
 
-/// Finds what stands in `out` in the place of each tensor, and tells whether the results are all tensors.
+/// Collects the object that `out` has in the place of each tensor, and tells whether all the results are tensors.
 fn find_arrays<'py>(
     types: &Tree<TensorType>,
     out: &Bound<'py, PyAny>,
@@ -93,7 +96,7 @@ fn mismatch(expected: &str, given: &Bound<PyAny>) -> PyErr {
     ))
 }
 
-/// Tuples, lists, dicts and plain values, around what `leaf` makes of each tensor.
+/// Converts a tree to Python's tuples, lists, dicts and plain values. `leaf` converts each tensor.
 pub fn to_python<'py, T>(
     py: Python<'py>,
     tree: &Tree<T>,
@@ -119,7 +122,7 @@ pub fn to_python<'py, T>(
     }
 }
 
-/// The tensors of a tree, in the order that [`to_python`] visits them.
+/// Moves a tree's tensors into `found`, in the order that [`to_python`] visits them.
 pub fn take_tensors<T>(tree: Tree<T>, found: &mut Vec<T>) {
     match tree {
         Tree::Tensor(tensor) => found.push(tensor),

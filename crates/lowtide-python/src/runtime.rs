@@ -1,4 +1,4 @@
-//! What `lowtide.Runtime` holds.
+//! The native half of `lowtide.Runtime`. Each method that may wait releases the GIL while it does.
 
 use std::path::PathBuf;
 
@@ -16,7 +16,7 @@ pub struct Runtime(pub lowtide::Runtime);
 impl Runtime {
     #[new]
     fn new(py: Python, options: &Bound<PyDict>, nvrtc_folders: Vec<PathBuf>) -> PyResult<Self> {
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         let mut options = options::runtime(options)?;
         options.nvrtc_folders = nvrtc_folders;
         py.detach(|| lowtide::Runtime::new(&options)).map(Self).map_err(raise)
@@ -31,17 +31,17 @@ impl Runtime {
     }
 
     fn memory<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         reports::memory(py, &py.detach(|| self.0.memory()))
     }
 
     fn trim(&self, py: Python) -> PyResult<()> {
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         detached(py, || self.0.trim())
     }
 
     fn close(&self, py: Python) {
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         py.detach(|| self.0.close());
     }
 

@@ -1,4 +1,4 @@
-//! `lowtide.Tensor`.
+//! `lowtide.Tensor`, which owns a result or a frame and exports it through DLPack and `__array__`.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::{dlpack, exit, ndarray};
 pub struct Tensor(Arc<lowtide::Tensor<'static>>);
 
 impl Tensor {
-    /// From a result, which is contiguous and writable.
+    /// Wraps a result, which must be contiguous and writable.
     pub fn new(result: lowtide::Tensor<'static>) -> Self {
         Self(Arc::new(result))
     }
@@ -30,7 +30,7 @@ impl Tensor {
         py.detach(|| self.0.to_host()).map(Self::new).map_err(raise)
     }
 
-    /// A tensor outlives the runtime that made it, so the copy comes from a runtime of its own, in the same context.
+    /// A tensor may outlive the runtime that made it, so the copy is made by a temporary runtime in the same context.
     fn copy_on_gpu(&self, py: Python) -> PyResult<Self> {
         let options = RuntimeOptions::default().with_device(self.0.device());
         py.detach(|| Runtime::new(&options)?.copy_to_device(&self.0)).map(Self::new).map_err(raise)
@@ -70,8 +70,8 @@ impl Tensor {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let _inside = exit::enter(py);
-        // A result or a copy is complete before anyone sees it, so a stream has nothing to wait for.
+        let _call = exit::enter(py);
+        // A result or a copy is complete before anyone sees it, so the consumer's stream has nothing to wait for.
         match (self.0.device(), stream) {
             (Device::Cpu, Some(_)) => return Err(PyValueError::new_err("a tensor on the CPU takes only stream=None")),
             (_, Some(..-1)) => return Err(PyValueError::new_err("a CUDA stream is an integer of -1 or more")),
@@ -99,13 +99,13 @@ impl Tensor {
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = this.py();
-        let _inside = exit::enter(py);
+        let _call = exit::enter(py);
         let host = match (this.get().0.device() == Device::Cpu, copy) {
             (true, None | Some(false)) => this.clone(),
             (false, Some(false)) => return Err(PyValueError::new_err("NumPy needs a copy of a tensor on the GPU")),
             _ => Bound::new(py, this.get().copy_to_host(py)?)?,
         };
-        // SAFETY: `host` owns these contiguous, writable elements.
+        // SAFETY: `host` is on the CPU and owns its elements, and `Tensor::new` takes only contiguous, writable ones.
         let array = unsafe { ndarray::view(&host.get().0, host.clone().into_any()) }?;
         let Some(dtype) = dtype else { return Ok(array) };
         let converted = array.call_method("astype", (dtype,), Some(&[("copy", false)].into_py_dict(py)?))?;

@@ -1,6 +1,7 @@
-//! PyTorch, if the program has imported it. lowtide never does.
+//! Exchanges tensors with PyTorch, if the program has imported it. lowtide never imports it.
 //!
-//! Its `__dlpack__` is slow, and refuses tensors that require gradients or are on another GPU than the current one.
+//! This uses `to_dlpack` and not the standard `__dlpack__`. That method is slow, and refuses tensors that require
+//! gradients or are not on the current GPU.
 
 use lowtide::{Device, TensorType};
 use pyo3::intern;
@@ -10,6 +11,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::ndarray::long_name;
 
+/// The parts of the `torch` module that a call needs, looked up once.
 pub struct Torch {
     module: Py<PyAny>,
     tensor: Py<PyAny>,
@@ -19,11 +21,12 @@ pub struct Torch {
 }
 
 impl Torch {
-    /// If `value` is one of its tensors.
+    /// Returns the module if `value` is one of its tensors.
     pub fn of(value: &Bound<PyAny>) -> PyResult<Option<&'static Self>> {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         let py = value.py();
-        // Looking fails while PyTorch is absent or half imported, and then there is no tensor of its yet.
+        // The lookup fails while PyTorch is absent or half imported, and in either case `value` cannot be one of its
+        // tensors.
         let Ok(torch) = TORCH.get_or_try_init(py, || Self::find(py)) else { return Ok(None) };
         Ok(value.is_instance(torch.tensor.bind(py))?.then_some(torch))
     }
@@ -39,18 +42,19 @@ impl Torch {
         })
     }
 
-    /// A capsule of the tensor's stored elements. It orders no streams.
+    /// Returns a capsule of the tensor's stored elements. Unlike `__dlpack__`, it synchronises no streams.
     pub fn export<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         self.to_dlpack.bind(tensor.py()).call1((tensor,))
     }
 
-    /// The stream in which this thread's work on a GPU is queued.
+    /// Returns the stream in which PyTorch queues this thread's work on a GPU.
     pub fn current_stream(&self, py: Python, ordinal: usize) -> PyResult<usize> {
         let cuda = self.module.bind(py).getattr(intern!(py, "cuda"))?;
         cuda.call_method1(intern!(py, "current_stream"), (ordinal,))?.getattr(intern!(py, "cuda_stream"))?.extract()
     }
 
-    /// From PyTorch's own allocator, so that a result is an ordinary tensor that owes nothing to lowtide.
+    /// Makes a tensor with PyTorch's own allocator, so that a result is an ordinary tensor that does not depend on
+    /// lowtide.
     pub fn empty<'py>(&self, py: Python<'py>, ty: &TensorType, device: Device) -> PyResult<Bound<'py, PyAny>> {
         let options = PyDict::new(py);
         options.set_item(intern!(py, "dtype"), self.module.getattr(py, long_name(ty.dtype))?)?;
@@ -62,7 +66,7 @@ impl Torch {
     }
 }
 
-/// Whether the tensor's values are the negatives of its stored elements, which DLPack cannot say.
+/// Tells whether the tensor is a lazily negated view of its stored elements, which DLPack cannot express.
 pub fn is_negated(tensor: &Bound<PyAny>) -> PyResult<bool> {
     tensor.call_method0(intern!(tensor.py(), "is_neg"))?.is_truthy()
 }
