@@ -1,4 +1,7 @@
 //! Decides which of a model's parameters each word of the command line is for.
+//!
+//! A word is a literal value or the path of a file, and may start with `NAME=`. Arrays are read at once. Pictures and
+//! videos are only identified here, and are decoded when their turn comes.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -11,14 +14,15 @@ use crate::files::{self, Contents, Picture};
 use crate::literal;
 use crate::shape::ShapeFlag;
 
+/// What the command line gives for one parameter.
 #[derive(Clone)]
 pub enum Input {
     Value(Arc<Value<'static>>),
-    /// Only its type is known.
+    /// A tensor of which only the type is known, from `--shape` or from the model's declaration.
     Type(TensorType),
-    /// One for each call, or one for all.
+    /// One picture for each call, or a single picture that all calls share.
     Pictures(Vec<Picture>),
-    /// Files and cameras, which play at once.
+    /// Video files and cameras, which play at the same time.
     Videos(Vec<OsString>),
 }
 
@@ -37,15 +41,15 @@ struct Binder<'a> {
     inputs: Vec<Option<Input>>,
 }
 
-/// The input for each parameter.
+/// Returns the input for each parameter.
 ///
-/// Named words go first, and the others fill the remaining parameters in order. With `shapes`, parameters that are
-/// still left take the shapes that they declare.
+/// Named words are bound first, and the others fill the remaining parameters in order. If `shapes` is given, any
+/// required parameter that is still left takes the shape that it declares.
 pub fn bind(parameters: &[Parameter], words: &[OsString], shapes: Option<&[ShapeFlag]>) -> Result<Vec<Option<Input>>> {
     fill(Binder { parameters, inputs: vec![None; parameters.len()] }, words, shapes)
 }
 
-/// The same inputs with other shapes. The values that were read already are shared, and not read again.
+/// Returns the same inputs with other shapes. Values that have been read already are shared, not read again.
 pub fn rebind(parameters: &[Parameter], bound: &[Option<Input>], shapes: &[ShapeFlag]) -> Result<Vec<Option<Input>>> {
     let inputs = bound.iter().map(|input| input.clone().filter(|input| !matches!(input, Input::Type(_)))).collect();
     fill(Binder { parameters, inputs }, &[], Some(shapes))
@@ -56,7 +60,8 @@ fn fill(mut binder: Binder, words: &[OsString], shapes: Option<&[ShapeFlag]>) ->
     let words: Vec<_> = words.iter().map(|word| (word, split_name(word))).collect();
     for named in [true, false] {
         for &(word, (name, value)) in words.iter().filter(|(_, (name, _))| name.is_some() == named) {
-            // The word may be a mistyped path, such as `runs/lr=0.2.npy`, as well as a mistyped name.
+            // The word may be a mistyped name, or a mistyped path such as `runs/lr=0.2.npy`, so the error mentions
+            // both.
             if named && let Err(unknown) = binder.find(name) {
                 bail!(Input, "{}: there is no such file, and {unknown}", word.display());
             }
@@ -82,7 +87,8 @@ fn fill(mut binder: Binder, words: &[OsString], shapes: Option<&[ShapeFlag]>) ->
     Ok(binder.inputs)
 }
 
-/// A file that exists is never split, since paths may hold `=` too, and nor is a camera's address.
+/// Splits `NAME=` from the front of a word. The path of an existing file and a camera's address are never split, since
+/// they may contain `=` too.
 pub fn split_name(word: &OsStr) -> (Option<&str>, &OsStr) {
     let is_address = |name: &str| {
         name.contains(":/")
@@ -98,7 +104,7 @@ fn to_tensor(array: &Array) -> Result<Tensor<'static>> {
     Tensor::copy_from_bytes(array.bytes(), array.dtype(), array.shape())
 }
 
-/// With a batch of 1 where the first axis is free.
+/// Returns the type that a parameter declares, with a batch of 1 if its first axis is free.
 fn declared_type(parameter: &Parameter) -> Result<TensorType> {
     let name = &parameter.name;
     ensure!(
@@ -123,7 +129,7 @@ impl Binder<'_> {
     fn add_word(&mut self, name: Option<&str>, word: &OsStr) -> Result<()> {
         let path = Path::new(word);
         let parameter = self.find(name).map(|index| (index, &self.parameters[index]));
-        // A word that is both a file and a value is the file, if the parameter can take one.
+        // A word that is both a file's name and a literal means the file, if the parameter can take one.
         if let (Ok((index, parameter)), Some(text)) = (&parameter, word.to_str()) {
             let takes_files = parameter.annotation.as_ref().is_none_or(|declared| declared.contains("Tensor"));
             if !(takes_files && path.exists()) {
@@ -148,7 +154,8 @@ impl Binder<'_> {
         }
     }
 
-    /// An archive is one list, tuple or dict if the parameter wants that, and otherwise holds several inputs.
+    /// Binds a .npz file. It is one list, tuple or dict if the parameter declares that, and otherwise holds several
+    /// inputs.
     fn add_archive(&mut self, name: Option<&str>, arrays: Vec<(String, Tensor<'static>)>) -> Result<()> {
         let next = self.find(name);
         let declared = next.as_ref().ok().and_then(|&index| self.parameters[index].annotation.as_deref());
@@ -177,7 +184,8 @@ impl Binder<'_> {
         self.set(next?, Input::value(whole))
     }
 
-    /// Pictures beyond the inputs that the model needs are further calls on the last input that took one.
+    /// Binds a picture. Once every required input is filled, further pictures become further calls, and go to the last
+    /// input that took a picture.
     fn add_picture(&mut self, name: Option<&str>, picture: Picture) -> Result<()> {
         let next = self.find(name);
         let is_needed = name.is_some() || next.as_ref().is_ok_and(|&index| !self.parameters[index].optional);
@@ -192,7 +200,7 @@ impl Binder<'_> {
         Ok(())
     }
 
-    /// All videos go to one input.
+    /// Binds a video or camera. All of them go to the same input.
     fn add_video(&mut self, name: Option<&str>, source: &OsStr) -> Result<()> {
         let next = self.find(name);
         match self.inputs.iter_mut().enumerate().find(|(_, input)| matches!(input, Some(Input::Videos(_)))) {
@@ -205,7 +213,7 @@ impl Binder<'_> {
         }
     }
 
-    /// The parameter of that name, or else the first that has no input yet.
+    /// Finds the parameter that has this name. Without a name, it finds the first that has no input yet.
     fn find(&self, name: Option<&str>) -> Result<usize> {
         let takes = || match self.parameters {
             [] => "none".to_owned(),

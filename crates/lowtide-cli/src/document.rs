@@ -1,21 +1,23 @@
-//! A report that is written once, and shown as text or as a page.
+//! A report's structure, which is built once and then rendered as text here, or as HTML by `page`. This also has the
+//! formatting of sizes, rates and durations.
 
 use lowtide::Bytes;
 use lowtide_watch::Measure;
 
-use crate::page::Markup;
+use crate::markup::Markup;
 use crate::terminal::{columns, escape};
 
 const TEXT_WIDTH: usize = 100;
 
+/// The report of `plan`, `soak` or `watch`.
 pub struct Document {
-    /// The command that made it.
+    /// The name of the command that made it.
     pub command: &'static str,
     /// The model or command line that it is about.
     pub subject: String,
     pub headline: String,
     pub badge: (&'static str, Tone),
-    /// A label, a figure and a remark for each. Only the page shows them.
+    /// The key figures, each as a label, a value and a remark. Only the page shows them.
     pub tiles: Vec<[String; 3]>,
     pub notes: Vec<String>,
     pub sections: Vec<Section>,
@@ -34,12 +36,14 @@ pub struct Section {
 }
 
 pub enum Body {
-    /// The first row is the header, and the listed columns hold figures. An indented row is part of the one before.
+    /// Rows of cells, and the indices of the columns that hold numbers. The first row is the header, and an indented
+    /// row is part of the row before it.
     Table(Vec<Vec<String>>, &'static [usize]),
-    /// Each item with an explanation.
+    /// Items, each with an explanation.
     List(Vec<(String, String)>),
-    /// Only the page shows these. Narrow ones stand side by side.
+    /// A chart, which only the page shows.
     Figure(Markup),
+    /// A small chart, which may stand beside another.
     NarrowFigure(Markup),
 }
 
@@ -79,7 +83,7 @@ impl Document {
     }
 }
 
-/// Lines that start with `lead`, and then with as many spaces.
+/// Wraps text into lines. The first starts with `lead`, and the rest are indented to match.
 fn wrapped(lead: &str, text: &str) -> Vec<String> {
     let (mut lines, mut line) = (Vec::new(), lead.to_owned());
     for word in escape(text).split_inclusive(' ') {
@@ -104,7 +108,7 @@ impl Unit {
         if measure.is_bytes() { Self::Bytes } else { Self::Count }
     }
 
-    pub fn show(self, value: f64) -> String {
+    pub fn format(self, value: f64) -> String {
         let (sign, size) = (if value < 0.0 { "-" } else { "" }, value.abs());
         match self {
             Self::Bytes => format!("{sign}{}", Bytes(size.round() as usize)),
@@ -115,15 +119,15 @@ impl Unit {
     }
 
     pub fn change(self, value: f64) -> String {
-        format!("{}{}", if value > 0.0 { "+" } else { "" }, self.show(value))
+        format!("{}{}", if value > 0.0 { "+" } else { "" }, self.format(value))
     }
 
-    /// Per second, minute or hour: the first in which it comes to a KiB, or to one.
+    /// Formats a rate per second, minute or hour, whichever is the first to give at least a KiB or a count of one.
     pub fn rate(self, per_second: f64) -> String {
         let least = if self == Self::Bytes { 1024.0 } else { 1.0 };
         let fitting = [("s", 1.0), ("min", 60.0)].into_iter().find(|(_, seconds)| per_second * seconds >= least);
         let (name, seconds) = fitting.unwrap_or(("h", 3600.0));
-        format!("{}/{name}", self.show(per_second * seconds))
+        format!("{}/{name}", self.format(per_second * seconds))
     }
 }
 

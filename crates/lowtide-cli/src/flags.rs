@@ -9,8 +9,8 @@ use lowtide::{Bytes, Device, Error, Inspection, ModelOptions, Precision, Runtime
 
 static OWNS_PROCESS: AtomicBool = AtomicBool::new(false);
 
-/// Says that the process exists only to run the command. No other code then uses the GPU's context, so the command
-/// saves memory by lowering its stack limit.
+/// Declares that the process exists only to run the command. No other code then uses the GPU's context, so the command
+/// can save memory by lowering the context's stack limit.
 pub fn own_process() {
     OWNS_PROCESS.store(true, Ordering::Relaxed);
 }

@@ -1,4 +1,5 @@
-//! How pictures become a model's input: the user's flags, and what the model's declared shape implies.
+//! Decides how pictures become a model's input. The user's flags come first, and the model's declared shape fills in
+//! the size, the channels and the layout.
 
 use clap::{Args, ValueEnum};
 use lowtide::{ChannelOrder, Dimension, Image, ImageLayout, Interpolation, Parameter, Rounding};
@@ -101,7 +102,8 @@ impl ImageFlags {
     }
 }
 
-/// What is done to pictures. No file says how its model was trained, so the user must be able to see this.
+/// Describes what is done to pictures. No model file says how it was trained, so the user must be able to check these
+/// values.
 pub fn describe(image: &Image) -> String {
     let size = match (image.shorter_side, image.size) {
         (None, None) => "at their own size".to_owned(),

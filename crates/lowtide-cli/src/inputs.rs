@@ -1,4 +1,4 @@
-//! The inputs that a command line gives, and the calls that they make.
+//! Turns a command line into a [`Job`]: a model, its options, and the arguments of each call to make.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -11,12 +11,13 @@ use lowtide_error::ensure;
 use crate::bind::{Input, bind, rebind, split_name};
 use crate::files::Picture;
 use crate::flags::{ModelFlags, RuntimeFlags};
+use crate::host_memory;
 use crate::image_flags::{ImageFlags, describe};
-use crate::room;
 use crate::shape::ShapeFlag;
 use crate::terminal::{Terminal, escape};
 
-/// A decoder's scratch up to this size counts as part of the fixed allowance that a process has beyond its limit.
+/// A decoder's scratch up to this size is allowed even at the limit, as part of the fixed 16 MiB that a process may
+/// take beyond it.
 const FREE_SCRATCH_BYTES: usize = 4 << 20;
 
 /// A model, where to run it, and on what.
@@ -42,20 +43,22 @@ pub struct ShapeFlags {
     pub shapes: Vec<ShapeFlag>,
 }
 
+/// Everything that is needed to load a model and make its calls.
 pub struct Job {
     pub path: PathBuf,
     pub runtime: RuntimeOptions,
     pub model: ModelOptions,
     parameters: Vec<Parameter>,
-    /// For each parameter.
+    /// The input for each parameter, or `None` for an optional one that was left out.
     inputs: Vec<Option<Input>>,
 }
 
-/// Gives a tensor for an input of which only the type is known.
-pub type MakeUp = fn(&TensorType) -> Result<Tensor<'static>>;
+/// Makes a tensor for an input of which only the type is known.
+pub type Filler = fn(&TensorType) -> Result<Tensor<'static>>;
 
 impl JobFlags {
-    /// With `shapes`, inputs that are left out take the shapes that the model declares.
+    /// Inspects the model and binds the inputs. If `shapes` is given, inputs that are left out take the shapes that the
+    /// model declares.
     pub fn job(&self, shapes: Option<&ShapeFlags>) -> Result<Job> {
         let mut model = self.model.options();
         model.precision = self.runtime.precision;
@@ -71,7 +74,7 @@ impl JobFlags {
         let is_picture = |index: &usize| matches!(inputs[*index], Some(Input::Pictures(_) | Input::Videos(_)));
         let pictured: Vec<&Parameter> = (0..parameters.len()).filter(is_picture).map(|at| &parameters[at]).collect();
         let receiver = match pictured.first() {
-            // A model that declares bytes takes pixels as they are.
+            // A model that declares u8 takes the pixels as they are, unless a flag asks for more.
             Some(first) if first.dtype != Some(DType::U8) || self.image.any_given() => Some(*first),
             _ => parameters.first().filter(|_| self.image.any_given()),
         };
@@ -82,12 +85,12 @@ impl JobFlags {
         Ok(Job { path: self.model.path.clone(), runtime: self.runtime.options(), model, parameters, inputs })
     }
 
-    /// The model and the inputs, as far as they are files.
+    /// Lists every word that may be the path of a file that the job reads.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.given.iter().map(|word| Path::new(split_name(word).1)).chain([self.model.path.as_path()])
     }
 
-    /// The same job at other shapes, without reading the model again.
+    /// Makes the same job at other shapes, without reading the model again.
     pub fn reshaped(&self, job: &Job, shapes: &ShapeFlags) -> Result<Job> {
         let inputs = rebind(&job.parameters, &job.inputs, &shapes.shapes)?;
         let (path, runtime, model) = (job.path.clone(), job.runtime.clone(), job.model.clone());
@@ -96,7 +99,7 @@ impl JobFlags {
 }
 
 impl Job {
-    /// Loads the model, and says what will run where.
+    /// Loads the model, and prints where and how it will run.
     pub fn load(&self, terminal: Terminal) -> Result<Model> {
         let model = lowtide::load(&self.path, &self.runtime, &self.model)?;
         model.description().notes.iter().for_each(|note| terminal.note(note));
@@ -106,18 +109,18 @@ impl Job {
         Ok(model)
     }
 
-    /// One, unless an input was given several pictures.
+    /// Returns the number of calls, which is one unless an input was given several pictures.
     pub fn calls(&self) -> usize {
         self.inputs.iter().flatten().map(|input| input.pictures().len()).fold(1, usize::max)
     }
 
-    /// The picture that tells a call from the others.
+    /// Returns the path of the picture that distinguishes this call from the others.
     pub fn picture(&self, call: usize) -> Option<&Path> {
         let varying = self.inputs.iter().flatten().map(Input::pictures).find(|all| all.len() == self.calls())?;
         Some(&varying[call].path)
     }
 
-    /// The input that takes frames, and where they come from.
+    /// Returns the name of the input that takes frames, and the videos or cameras that they come from.
     pub fn videos(&self) -> Option<(&str, &[OsString])> {
         self.parameters.iter().zip(&self.inputs).find_map(|(parameter, input)| match input {
             Some(Input::Videos(sources)) => Some((&*parameter.name, &sources[..])),
@@ -125,21 +128,21 @@ impl Job {
         })
     }
 
-    /// All but frames.
-    pub fn arguments(&self, call: usize, make_up: MakeUp) -> Result<Vec<Argument<'_>>> {
-        self.arguments_with(call, make_up, Picture::decode)
+    /// Returns the arguments of one call, apart from any frames. Its pictures are decoded now.
+    pub fn arguments(&self, call: usize, fill: Filler) -> Result<Vec<Argument<'_>>> {
+        self.arguments_with(call, fill, Picture::decode)
     }
 
-    /// The same for planning. Of a picture, only the header is read.
+    /// Returns the arguments of one call for planning. Only the headers of its pictures are read.
     pub fn placeholders(&self, call: usize) -> Result<Vec<Argument<'_>>> {
         self.arguments_with(call, placeholder, |picture, keeps_grey| placeholder(&picture.needs(keeps_grey)?.pixels))
     }
 
-    /// Plans a call from its pictures' headers, so that one which cannot fit is refused before it is decoded.
-    pub fn admit_pictures(&self, model: &Model, call: usize, make_up: MakeUp) -> Result<()> {
+    /// Plans a call from its pictures' headers, so that a call that cannot fit is refused before they are decoded.
+    pub fn check_pictures_fit(&self, model: &Model, call: usize, fill: Filler) -> Result<()> {
         let Some(path) = self.picture(call).map(Path::display) else { return Ok(()) };
         let (mut pixel_bytes, mut scratch_bytes) = (0, 0);
-        let arguments = self.arguments_with(call, make_up, |picture, keeps_grey| {
+        let arguments = self.arguments_with(call, fill, |picture, keeps_grey| {
             let needs = picture.needs(keeps_grey)?;
             pixel_bytes += needs.pixels.bytes();
             scratch_bytes = needs.scratch_bytes.max(scratch_bytes);
@@ -160,25 +163,26 @@ impl Job {
                 Bytes(left)
             );
         }
-        // The kernel does not count the arena until the call has written to it.
+        // The kernel does not count the arena as used until the first call has written to it.
         let arenas = memory.iter().flat_map(|memory| &memory.entries).filter(|entry| entry.purpose == Purpose::Arena);
         let arena_bytes: usize = arenas.map(|entry| entry.bytes).sum();
         let during_call = result_bytes + if call == 0 { arena_bytes } else { 0 };
-        room::check(pixel_bytes + scratch_bytes.max(during_call), format_args!("{path} and its results"))
+        host_memory::check(pixel_bytes + scratch_bytes.max(during_call), format_args!("{path} and its results"))
     }
 
-    /// `read` is given each picture, and whether a grey one may keep its single channel.
+    /// Builds a call's arguments. `read` turns each picture into a tensor, and is told whether a grey one may keep its
+    /// single channel.
     fn arguments_with(
         &self,
         call: usize,
-        make_up: MakeUp,
+        fill: Filler,
         mut read: impl FnMut(&Picture, bool) -> Result<Tensor<'static>>,
     ) -> Result<Vec<Argument<'_>>> {
         let mut arguments = Vec::new();
         for (parameter, input) in self.parameters.iter().zip(&self.inputs) {
             let value = match input {
                 Some(Input::Value(value)) => views(value),
-                Some(Input::Type(ty)) => Tree::Tensor(make_up(ty)?),
+                Some(Input::Type(ty)) => Tree::Tensor(fill(ty)?),
                 Some(Input::Pictures(all)) => {
                     let declares_grey = matches!(parameter.shape.as_deref(), Some([.., Dimension::Fixed(1)]));
                     Tree::Tensor(read(&all[call % all.len()], self.model.image.is_some() || declares_grey)?)
@@ -190,7 +194,7 @@ impl Job {
         Ok(arguments)
     }
 
-    /// Points to the image flags, which are the usual remedy when a picture does not suit a model.
+    /// Adds a hint about the picture flags to an error. They are the usual remedy when a picture does not suit a model.
     pub fn explain(&self, error: Error) -> Error {
         match &self.model.image {
             Some(image) if matches!(error.kind(), ErrorKind::Input | ErrorKind::MemoryLimit) => {
@@ -204,7 +208,7 @@ impl Job {
     }
 }
 
-/// The same value, with tensors that borrow its elements.
+/// Returns the same value, with tensors that borrow its elements.
 pub fn views<'a>(value: &'a Value) -> Value<'a> {
     value.map(Tensor::view)
 }

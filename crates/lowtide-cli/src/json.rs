@@ -1,4 +1,5 @@
-//! The JSON forms of what several commands report. Their keys are public names.
+//! The JSON forms of errors, models and memory reports, which several commands print. The keys are documented, and must
+//! not change.
 
 use lowtide::{Entry, Error, ErrorKind, MemoryReport, Model, Scalar, Shortfall};
 use serde_json::{Value, json};
@@ -23,7 +24,7 @@ pub fn error(error: &Error) -> Value {
     object
 }
 
-/// The keys that `run` and `bench` share, followed by those of `rest`.
+/// Returns the keys that describe the model and its device, followed by the keys of `rest`.
 pub fn about(model: &Model, rest: Value) -> Value {
     let mut object = json!({
         "model": model.name(),
@@ -55,7 +56,7 @@ pub fn memory(report: &MemoryReport) -> Value {
     })
 }
 
-/// JSON has no NaN or infinity, so those become `null`.
+/// Converts one element. JSON has no NaN or infinity, so those become `null`.
 pub fn scalar(value: Scalar) -> Value {
     match value {
         Scalar::Bool(value) => value.into(),

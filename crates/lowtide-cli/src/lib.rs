@@ -1,4 +1,14 @@
 //! The `lowtide` command. It is a library so that the Python package can offer the same command.
+//!
+//! [`main`] parses the command line and calls one module of `commands`. Read the files in this order. Each group uses
+//! only those before it.
+//!
+//! 1. `json`, `terminal` and `secrets` print safely.
+//! 2. `shape`, `literal`, `flags` and `image_flags` parse what the user types.
+//! 3. `host_memory`, `files`, `bind`, `synthetic` and `inputs` turn that into calls.
+//! 4. `outputs`, `summary` and `saving` print and save the results.
+//! 5. `markup`, `document`, `page` and `progress` draw reports.
+//! 6. `commands` has one module for each command.
 
 #![forbid(unsafe_code)]
 
@@ -7,19 +17,20 @@ mod commands;
 mod document;
 mod files;
 mod flags;
+mod host_memory;
 mod image_flags;
 mod inputs;
 mod json;
 mod literal;
-mod made_up;
+mod markup;
 mod outputs;
 mod page;
 mod progress;
-mod room;
 mod saving;
 mod secrets;
 mod shape;
 mod summary;
+mod synthetic;
 mod terminal;
 
 use std::ffi::OsString;
@@ -60,16 +71,19 @@ enum Command {
     Watch(watch::Arguments),
 }
 
-/// Runs a command line, whose first word is the program's name. The exit status is 0 for success, 1 for a failure and
-/// 2 for a command line that cannot be understood. `watch` gives that of its program.
+/// Runs a command line, whose first word is the program's name, and returns the exit status.
+///
+/// That is 0 for success, 1 for a failure and 2 for a command line that cannot be parsed. `watch` returns the status of
+/// the program that it ran.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let words: Vec<OsString> = args.into_iter().collect();
     let CommandLine { command, json } = match CommandLine::try_parse_from(&words) {
         Ok(parsed) => parsed,
         Err(usage) => {
+            // clap quotes the offending word, so parse again without passwords to get a message that is safe to print.
             let usage =
                 CommandLine::try_parse_from(words.iter().map(|word| secrets::hide(word))).err().unwrap_or(usage);
-            // With its stream closed there is nobody left to tell.
+            // If the stream is closed, there is nowhere left to report that.
             usage.print().and_then(|()| std::io::stdout().flush()).ok();
             return if usage.use_stderr() { 2 } else { 0 };
         }
@@ -83,7 +97,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Soak(arguments) => soak::run(&arguments, terminal),
         Command::Watch(arguments) => watch::run(&arguments, terminal),
     });
-    // A fault in a decoder must not unwind into the program that embeds this command.
+    // A panic, as in a picture's decoder, must not unwind into the program that embeds this command.
     let outcome = catch_unwind(execute).unwrap_or_else(|_| Err(error!(Internal, "lowtide failed. Please report this")));
     outcome.unwrap_or_else(|error| terminal.fail(&secrets::scrub(&error, &words)))
 }

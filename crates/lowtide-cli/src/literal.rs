@@ -1,10 +1,13 @@
-//! Arguments written on the command line: `16000`, `0.5`, `true`, `None`, `[224, 224]`.
+//! Parses arguments that are written on the command line, such as `16000`, `0.5`, `true`, `None` and `[224, 224]`.
+//!
+//! The text is first read as JSON, and then converted to the type that the parameter declares.
 
 use lowtide::{Array, DType, Parameter, Result, Scalar, TensorType, Tree};
 use lowtide_error::{bail, ensure};
 use serde_json::Value;
 
-/// The value for `parameter`: a tensor unless it declares a plain type. `None` if the text is no such literal.
+/// Parses a value for `parameter`. It is a tensor unless the parameter declares a plain type. The result is `None` if
+/// the text is not a literal of that type.
 pub fn parse(text: &str, parameter: &Parameter) -> Result<Option<Tree<Array>>> {
     let declared = parameter.annotation.as_deref();
     if declared == Some("str") || (declared == Some("Optional[str]") && text != "None") {
@@ -20,7 +23,7 @@ pub fn parse(text: &str, parameter: &Parameter) -> Result<Option<Tree<Array>>> {
     }
 }
 
-/// JSON, and what Python and people write instead.
+/// Parses JSON, and also Python's spellings and bare lists such as `1,2,3`.
 fn read(text: &str) -> Option<Value> {
     let word = |text: &str| match text.trim() {
         "True" => Some(true.into()),
@@ -58,7 +61,7 @@ fn tensor(value: &Value, parameter: &Parameter) -> Result<Array> {
     let mut shape: Vec<usize> = lists.map(Vec::len).collect();
     let mut elements = Vec::new();
     flatten(value, &shape, &mut elements)?;
-    // `3` serves an input that is declared as 1 or 1x1.
+    // Add leading axes, so that `3` suits an input that is declared with the shape 1 or 1x1.
     while shape.len() < parameter.shape.as_ref().map_or(0, Vec::len) {
         shape.insert(0, 1);
     }

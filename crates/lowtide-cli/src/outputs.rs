@@ -1,16 +1,16 @@
-//! Names a model's results, and reads their elements where they lie.
+//! Flattens a model's result into a list of named outputs, and reads their elements without copying them.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 
 use lowtide::{Array, DType, Device, Result, Scalar, Tensor, TensorType, Tree, Value};
 
-/// Elements are converted so many at a time, so that no result is held twice.
+/// The number of elements that are converted at a time, so that no result is held twice.
 const PIECE_ELEMENTS: usize = 1 << 14;
 
-/// The tensors and plain values of a result, in order, under names that are unique and the same in every run.
+/// Lists the tensors and plain values of a result in order, under names that are unique and the same in every run.
 ///
-/// A bare result is `output`, the items of a tuple or list are `output_0` and so on, and those of a dict have their
+/// A bare result is `output`. The items of a tuple or list are `output_0` and so on, and those of a dict have their
 /// keys. Deeper items add `_` and their own index or key.
 pub fn named<T>(result: &Tree<T>) -> Vec<(String, &Tree<T>)> {
     let (mut leaves, mut taken) = (Vec::new(), HashSet::new());
@@ -44,7 +44,7 @@ fn collect<'a, T>(tree: &'a Tree<T>, name: Option<&str>, leaves: &mut Vec<(Strin
     }
 }
 
-/// Those of one call, by name.
+/// The outputs of one call, each with its name.
 pub type Outputs<'a> = Vec<(String, Output<'a>)>;
 
 pub enum Output<'a> {
@@ -77,7 +77,8 @@ pub fn arrays<'a>(outputs: &'a Outputs) -> impl Iterator<Item = (&'a str, &'a El
     })
 }
 
-/// The outputs that one input of a batch would have had alone. Every array must have that row on its first axis.
+/// Returns the outputs that one input of a batch would have had alone. Every array must have that row on its first
+/// axis.
 pub fn row_of<'a>(outputs: &'a Outputs, row: usize) -> Outputs<'a> {
     let part = |output: &'a Output| match output {
         Output::Array(Elements { ty, bytes }) => {
@@ -97,7 +98,7 @@ pub struct Elements<'a> {
 }
 
 impl<'a> Elements<'a> {
-    /// Only a tensor on a GPU is copied.
+    /// Borrows a tensor's elements, or copies them if they are on a GPU.
     fn of(tensor: &'a Tensor) -> Result<Self> {
         if tensor.device() == Device::Cpu {
             return Ok(Self { ty: tensor.ty(), bytes: tensor.as_bytes()?.into() });
@@ -115,7 +116,7 @@ impl<'a> Elements<'a> {
         &self.bytes
     }
 
-    /// All the elements in order, as short vectors.
+    /// Returns all the elements in order, as a series of short one-dimensional arrays.
     pub fn pieces(&self) -> impl Iterator<Item = Array> {
         let dtype = self.ty.dtype;
         self.bytes.chunks(PIECE_ELEMENTS * dtype.size()).map(move |bytes| {

@@ -1,4 +1,5 @@
-//! A progress bar on standard error, if that is a terminal. It starts no thread, which a soak would count.
+//! Draws a progress bar on standard error, if that is a terminal. It starts no thread, because `soak` would count one
+//! as growth.
 
 use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
@@ -8,14 +9,14 @@ use crate::document::duration;
 const WIDTH: usize = 30;
 const REDRAW: Duration = Duration::from_millis(100);
 
-/// Goes to the start of the line, and clears it.
+/// The escape sequence that goes to the start of the line and clears it.
 const CLEAR: &str = "\r\x1b[K";
 
 pub struct Progress {
     label: &'static str,
     total: usize,
     start: Instant,
-    /// When to draw next. `None` if nobody is looking.
+    /// When to draw next, or `None` if standard error is not a terminal.
     due: Option<Instant>,
 }
 
@@ -25,7 +26,7 @@ impl Progress {
         Self { label, total, start, due: stderr().is_terminal().then_some(start) }
     }
 
-    pub fn show(&mut self, done: usize) {
+    pub fn update(&mut self, done: usize) {
         if self.due.is_none_or(|due| Instant::now() < due) {
             return;
         }

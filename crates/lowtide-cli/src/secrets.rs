@@ -4,12 +4,13 @@ use std::ffi::{OsStr, OsString};
 
 use lowtide::{Error, redact};
 
-/// A word of the command line without its password.
+/// Returns a word of the command line without its password.
 pub fn hide(word: &OsStr) -> OsString {
     redact(&word.to_string_lossy()).into()
 }
 
-/// A message may quote a word whole or without its `NAME=`, and may escape it.
+/// Removes passwords from an error's message. It may quote a word whole or without its `NAME=`, and may have escaped
+/// it.
 pub fn scrub(error: &Error, words: &[OsString]) -> Error {
     let mut message = error.message().to_owned();
     for word in words.iter().map(|word| word.to_string_lossy()).filter(|word| redact(word) != *word) {
@@ -18,5 +19,5 @@ pub fn scrub(error: &Error, words: &[OsString]) -> Error {
             message = message.replace(part, &shown).replace(&part.escape_debug().to_string(), &shown);
         }
     }
-    Error::new(error.kind(), message)
+    error.clone().reworded(message)
 }

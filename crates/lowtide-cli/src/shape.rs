@@ -1,10 +1,10 @@
-//! Shapes as people type them.
+//! Parses shapes and element types, in the many spellings that people type or paste.
 
 use std::str::FromStr;
 
 use lowtide::DType;
 
-/// `[NAME=]1x3x112x112[:i64]`.
+/// The value of `--shape`, written as `[NAME=]1x3x112x112[:i64]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ShapeFlag {
     pub name: Option<String>,
@@ -16,14 +16,14 @@ impl FromStr for ShapeFlag {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // TensorFlow's names hold colons, so the name comes off first.
+        // TensorFlow's names contain colons, so split off the name before looking for the type.
         let (name, rest) = text.rsplit_once('=').map_or((None, text), |(name, rest)| (Some(name.trim().into()), rest));
         let (sizes, dtype) = rest.split_once(':').map_or((rest, None), |(sizes, dtype)| (sizes, Some(dtype)));
         Ok(Self { name, shape: parse_sizes(sizes)?, dtype: dtype.map(parse_dtype).transpose()? })
     }
 }
 
-/// Whole numbers between `x`, `×`, `*`, commas or spaces, perhaps in brackets.
+/// Parses whole numbers that are separated by `x`, `×`, `*`, commas or spaces, and may be in brackets.
 pub fn parse_sizes(text: &str) -> Result<Vec<usize>, String> {
     let text = text.trim();
     let inside = |(open, close)| text.strip_prefix(open)?.strip_suffix(close);
@@ -33,7 +33,7 @@ pub fn parse_sizes(text: &str) -> Result<Vec<usize>, String> {
     }
     let bare = bare.unwrap_or(text).trim();
     let parts = bare.strip_suffix(',').unwrap_or(bare).split(['x', 'X', '×', '*', ',']);
-    // An empty part is a slip, and stays in so that it fails to parse.
+    // An empty part is a typing mistake. It is kept so that it fails to parse.
     let words =
         parts.flat_map(|part| if part.trim().is_empty() { vec![part] } else { part.split_whitespace().collect() });
     let sizes = words.map(str::parse).collect::<Result<_, _>>();

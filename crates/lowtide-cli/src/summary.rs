@@ -1,4 +1,4 @@
-//! Describes one output, for a reader or as JSON.
+//! Summarises one output as text or as JSON: its type, its range, its first values, and on request its best classes.
 
 use lowtide::{Result, Scalar};
 use lowtide_error::bail;
@@ -12,7 +12,7 @@ const PRINTED_VALUES: usize = 8;
 const JSON_VALUES: usize = 1 << 16;
 const PRINTED_ROWS: usize = 16;
 
-/// Asks for the highest scores of each row.
+/// The user's request, through `--top` or `--labels`, for the highest scores of each row.
 pub struct Ranking {
     pub top: usize,
     pub labels: Option<Vec<String>>,
@@ -25,7 +25,8 @@ struct Class<'a> {
 }
 
 impl Ranking {
-    /// Labels that are one too few or too many would give every class its neighbour's name.
+    /// Fails unless some output can be ranked. The number of labels must match exactly, since one too few or too many
+    /// would give classes their neighbours' names.
     pub fn check(&self, outputs: &Outputs) -> Result<()> {
         if arrays(outputs).any(|(_, array)| self.classes(array).is_some()) {
             return Ok(());
@@ -39,7 +40,7 @@ impl Ranking {
         }
     }
 
-    /// The number of scores in a row, if the array is a vector of them, or a batch of such vectors.
+    /// Returns the number of scores in a row, if the array is a vector of scores or a batch of such vectors.
     fn classes(&self, array: &Elements) -> Option<usize> {
         let shape = &array.ty().shape;
         let row = shape.get(usize::from(shape.len() > 1)..)?;
@@ -48,7 +49,7 @@ impl Ranking {
         (classes > 0 && row.contains(&classes) && is_labelled).then_some(classes)
     }
 
-    /// The best classes of each row. A long row is pruned as it is read, so that it is never held as a whole.
+    /// Returns the best classes of each row. A long row is pruned as it is read, so that it is never held whole.
     fn rank<'a>(&'a self, array: &'a Elements) -> Option<impl Iterator<Item = Vec<Class<'a>>>> {
         let (classes, mut scores) = (self.classes(array)?, array.iter());
         let prune = |best: &mut Vec<Class>| {
@@ -69,7 +70,7 @@ impl Ranking {
     }
 }
 
-/// Of the finite elements.
+/// The statistics of an array's finite elements, and the count of the others.
 struct Statistics {
     min: f64,
     max: f64,

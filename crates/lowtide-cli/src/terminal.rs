@@ -1,4 +1,5 @@
-//! Everything that is printed goes through here, so that names from files stay text and a closed pipe is no crash.
+//! All printing goes through here. It escapes control characters, since names come from untrusted files, and treats a
+//! closed pipe as the end of the output and not as an error.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -23,7 +24,7 @@ impl Terminal {
         if self.json { print(&value.to_string()).map(drop) } else { Ok(()) }
     }
 
-    /// Prints lines that are escaped already, whatever was asked for, and tells whether anyone still reads them.
+    /// Prints text that is already escaped, in either mode. It returns false once the reader has closed the pipe.
     pub fn stream(self, text: &str) -> Result<bool> {
         print(text)
     }
@@ -33,17 +34,17 @@ impl Terminal {
         columns(rows, numeric).iter().try_for_each(|line| self.text(line))
     }
 
-    /// Tells the user something without disturbing standard output.
+    /// Prints a note on standard error, so that it does not mix with the results.
     pub fn note(self, text: impl Display) {
         writeln!(io::stderr(), "note: {}", escape(text)).ok();
     }
 
-    /// Reports the error, and gives the exit status.
+    /// Reports the error, and returns the exit status.
     pub fn fail(self, error: &Error) -> u8 {
         self.fail_with(error, json!({}))
     }
 
-    /// Likewise, where JSON has more to tell than the error.
+    /// Works like [`Terminal::fail`], and prints the keys of `object` beside the JSON error.
     pub fn fail_with(self, error: &Error, mut object: Value) -> u8 {
         writeln!(io::stderr(), "error: {}", escape_lines(error)).ok();
         object["error"] = crate::json::error(error);
@@ -52,11 +53,11 @@ impl Terminal {
     }
 }
 
-/// The lines of [`Terminal::table`].
+/// Lays out the lines of [`Terminal::table`].
 pub fn columns(rows: &[Vec<String>], numeric: &[usize]) -> Vec<String> {
     let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(escape).collect()).collect();
     let width = |column: usize| rows.iter().flat_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
-    // A formatting width above 65,535 panics, and names come from files.
+    // Cap the width, because names come from files and a formatting width above 65,535 panics.
     let widths: Vec<usize> = (0..).map_while(width).map(|width| width.min(100)).collect();
     let line = |row: &Vec<String>| {
         let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
@@ -70,13 +71,14 @@ pub fn columns(rows: &[Vec<String>], numeric: &[usize]) -> Vec<String> {
 fn print(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
-        // The reader has seen enough, as `head` does. Files that were asked for are still written.
+        // A broken pipe means that the reader has seen enough, as with `head`. Files that were asked for are still
+        // written.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => bail!(Input, "cannot print the result: {error}"),
         written => Ok(written.is_ok()),
     }
 }
 
-/// One line, with the characters that would steer a terminal or reorder its text spelled out.
+/// Returns the text as one line, with escapes for the characters that would control a terminal or reorder its text.
 pub fn escape(text: impl Display) -> String {
     let mut shown = String::new();
     for character in text.to_string().chars() {

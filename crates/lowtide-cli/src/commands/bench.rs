@@ -1,4 +1,7 @@
-//! `lowtide bench`.
+//! `lowtide bench`, which measures latency, memory and the time of each layer.
+//!
+//! It times the first result, warms up, and then times calls that write into fixed outputs. Layers are timed afterwards
+//! in separate calls, so that profiling does not disturb the latency.
 
 use std::time::{Duration, Instant};
 
@@ -8,15 +11,15 @@ use serde_json::{Value, json};
 
 use crate::flags::parse_seconds;
 use crate::inputs::{JobFlags, ShapeFlags};
-use crate::made_up::make_up;
+use crate::synthetic::synthetic_tensor;
 use crate::terminal::Terminal;
 
 const MIN_CALLS: usize = 5;
 
-/// Bounds the list of times, which would otherwise show up in the peak memory of a tiny model.
+/// The most calls that are timed. A longer list of times would show up in the peak memory of a tiny model.
 const MAX_CALLS: usize = 100_000;
 
-/// The share of the measuring time that is first spent warming caches and clocks.
+/// The warm-up of caches and clocks lasts for this fraction of the measuring time.
 const WARM_UP_SHARE: f64 = 0.1;
 
 const PROFILED_CALLS: usize = 5;
@@ -40,9 +43,9 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
     let job = arguments.job.job(Some(&arguments.shapes))?;
     let start = Instant::now();
     let model = job.load(terminal)?;
-    job.admit_pictures(&model, 0, make_up)?;
-    // Decoding or making up the inputs is no part of the time to the first result.
-    let (loading, inputs, start) = (start.elapsed(), job.arguments(0, make_up)?, Instant::now());
+    job.check_pictures_fit(&model, 0, synthetic_tensor)?;
+    // Decoding or generating the inputs does not count towards the time to the first result.
+    let (loading, inputs, start) = (start.elapsed(), job.arguments(0, synthetic_tensor)?, Instant::now());
     model.run(&inputs).map_err(|error| job.explain(error))?;
     let first_result = milliseconds(loading + start.elapsed());
 
@@ -54,7 +57,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
     let times = time_calls(&mut call, arguments.seconds, MIN_CALLS)?;
     let [min, p10, median, p90, max] =
         [0, 10, 50, 90, 100].map(|share| milliseconds(times[(times.len() - 1) * share / 100]));
-    // Profiling allocates results of its own.
+    // Profiling allocates its own results, so free these first to keep the peak down.
     drop(outputs);
     let (memory, layers) = (model.memory(), profile(&model, &inputs)?);
     let flops = layers.iter().map(|layer| layer.flops).sum::<u64>();
@@ -87,7 +90,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<()> {
     terminal.object(&crate::json::about(&model, figures))
 }
 
-/// The time of each call, in ascending order.
+/// Calls repeatedly, and returns the time of each call in ascending order.
 fn time_calls(call: &mut impl FnMut() -> Result<()>, duration: Duration, min_calls: usize) -> Result<Vec<Duration>> {
     let (start, mut times) = (Instant::now(), Vec::new());
     while times.len() < min_calls || (start.elapsed() < duration && times.len() < MAX_CALLS) {
@@ -99,7 +102,7 @@ fn time_calls(call: &mut impl FnMut() -> Result<()>, duration: Duration, min_cal
     Ok(times)
 }
 
-/// Each step with its shortest time in several calls.
+/// Profiles several calls, and returns each step with its shortest time.
 fn profile(model: &Model, inputs: &[Argument]) -> Result<Vec<StepTime>> {
     let mut best = model.profile(inputs)?;
     for _ in 1..PROFILED_CALLS {

@@ -1,4 +1,4 @@
-//! `lowtide inspect`.
+//! `lowtide inspect`, which prints a model's format, inputs and outputs, and the operators that lowtide lacks.
 
 use clap::Args;
 use lowtide::{Bytes, DType, Dimension, OperatorUse, Parameter, Result};

@@ -1,4 +1,5 @@
-//! The files that hold inputs and results. An input's kind is told from its content, never from its name.
+//! The formats of the files that hold inputs and results. An input's format is recognised from its first bytes, never
+//! from its name.
 
 pub mod npy;
 pub mod npz;
@@ -13,18 +14,20 @@ use lowtide::{Error, Result, Tensor};
 use lowtide_error::{bail, error};
 pub use picture::Picture;
 
-/// Enough to tell every kind of file.
+/// The number of leading bytes that is enough to recognise every format.
 const SIGNATURE_BYTES: u64 = 12;
 
+/// What an input file turned out to hold.
 pub enum Contents {
     Array(Box<Tensor<'static>>),
     /// Arrays by name, in the archive's order.
     Archive(Vec<(String, Tensor<'static>)>),
     Picture(Picture),
-    /// Or a camera. It is opened once the model is loaded.
+    /// A video file or a camera. It is opened later, once the model has been loaded.
     Video,
 }
 
+/// Reads an array or an archive, or identifies a picture or a video. Errors name the path.
 pub fn read(path: &Path) -> Result<Contents> {
     read_any(path).map_err(|error| error.at(path.display()))
 }
@@ -54,7 +57,8 @@ fn read_any(path: &Path) -> Result<Contents> {
     }
 }
 
-/// AVIF and HEIC are made of the same boxes as MP4, and only their brand tells them from a video.
+/// Names a picture format that would otherwise pass for a video. AVIF and HEIC use the same boxes as MP4, and differ
+/// only in their brand.
 fn foreign_picture(start: &[u8]) -> Option<&'static str> {
     match start.get(4..)?.strip_prefix(b"ftyp")? {
         b"avif" | b"avis" => Some("an AVIF"),
@@ -64,7 +68,7 @@ fn foreign_picture(start: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// Archives and pictures are not read from start to end, so a pipe's bytes go to a file that has no name.
+/// Copies a pipe to an unnamed temporary file, because reading an archive or a picture needs to seek.
 fn copy_pipe(mut pipe: impl Read) -> Result<File> {
     let copied = tempfile::tempfile().and_then(|mut copy| io::copy(&mut pipe, &mut copy).map(|_| copy));
     copied

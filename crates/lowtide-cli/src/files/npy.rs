@@ -1,4 +1,5 @@
-//! NumPy's .npy format: a Python dict that describes an array, and then its bytes.
+//! Reads and writes NumPy's .npy format: a magic string, a version, a Python dict that describes the array, and then
+//! the elements.
 
 use std::io::{self, Read};
 
@@ -7,18 +8,18 @@ use lowtide_error::{bail, ensure};
 use lowtide_ir::Layout;
 
 use super::damaged;
-use crate::room;
+use crate::host_memory;
 use crate::shape::parse_sizes;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
-/// NumPy itself refuses a header of a hundredth of this.
+/// The longest header. NumPy itself refuses one of a hundredth of this size.
 const MAX_HEADER_BYTES: usize = 1 << 20;
 
-/// A multiple of every element's size.
+/// The bytes that are read at a time from a Fortran-order file. It is a multiple of every element's size.
 const PIECE_BYTES: usize = 1 << 16;
 
-/// NumPy's code for an element type, less its byte order. It has none for bf16.
+/// Returns NumPy's code for an element type, without the byte order. NumPy has none for bf16.
 fn code(dtype: DType) -> Option<String> {
     let kind = match dtype {
         DType::BF16 => return None,
@@ -28,7 +29,7 @@ fn code(dtype: DType) -> Option<String> {
     Some(format!("{kind}{}", dtype.size()))
 }
 
-/// Reads the elements straight into the tensor. `length` is that of the file, unless it is a pipe.
+/// Reads an array straight into a new tensor. `length` is the size of the file, or `None` for a pipe.
 pub fn read(mut file: impl Read, length: Option<u64>) -> Result<Tensor<'static>> {
     let unreadable = || damaged(".npy", "its header cannot be read");
     let header = read_header(&mut file).ok_or_else(unreadable)?;
@@ -45,7 +46,7 @@ pub fn read(mut file: impl Read, length: Option<u64>) -> Result<Tensor<'static>>
     if length.is_some_and(|length| length < ty.bytes() as u64) {
         return Err(missing(io::ErrorKind::UnexpectedEof.into()));
     }
-    room::check(ty.bytes(), format_args!("an array of {ty}"))?;
+    host_memory::check(ty.bytes(), format_args!("an array of {ty}"))?;
     let mut tensor = Tensor::zeros(dtype, &ty.shape)?;
     let bytes = tensor.as_bytes_mut()?;
     if order.starts_with("True") { read_fortran_order(&mut file, &ty, bytes) } else { file.read_exact(bytes) }
@@ -71,7 +72,8 @@ fn read_header(file: &mut impl Read) -> Option<Vec<u8>> {
     file.read_exact(&mut header).ok().map(|()| header)
 }
 
-/// The first axis varies fastest in the file. Each element goes to its row-major place as it is read.
+/// Reads a file in which the first axis varies fastest. Each element goes straight to its row-major position, so the
+/// array is held only once.
 fn read_fortran_order(file: &mut impl Read, ty: &TensorType, bytes: &mut [u8]) -> io::Result<()> {
     let reversed_axes: Vec<_> = (0..ty.rank()).rev().collect();
     let mut positions = Layout::contiguous(&ty.shape).permuted(&reversed_axes).positions();
@@ -86,7 +88,7 @@ fn read_fortran_order(file: &mut impl Read, ty: &TensorType, bytes: &mut [u8]) -
     Ok(())
 }
 
-/// Also whether it is big-endian.
+/// Parses the header's `descr` into an element type, and whether it is big-endian.
 fn element_type(descr: &str) -> Result<(DType, bool)> {
     let quoted = descr.strip_prefix('\'').and_then(|rest| rest.split('\'').next()).unwrap_or("V");
     let bare = quoted.trim_start_matches(['<', '>', '|', '=']);
@@ -104,8 +106,10 @@ fn element_type(descr: &str) -> Result<(DType, bool)> {
     bail!(Input, "it holds {found}. Save an array of plain numbers, as from array.astype('float32') or 'int64'")
 }
 
-/// All that comes before the elements, which are not bf16. As in NumPy's own files, it has spare room for the first
-/// axis to grow, so its length does not depend on that size.
+/// Returns everything that comes before the elements of an array, which must not be bf16.
+///
+/// As in NumPy's own files, there is padding for the first axis to grow. The header's length therefore does not depend
+/// on that size, and it can be rewritten in place.
 pub fn header(ty: &TensorType) -> Vec<u8> {
     const GROWTH_DIGITS: usize = 21;
     let sizes: Vec<String> = ty.shape.iter().map(usize::to_string).collect();
@@ -113,7 +117,7 @@ pub fn header(ty: &TensorType) -> Vec<u8> {
         (code(ty.dtype).unwrap_or_default(), sizes.join(", ") + if sizes.len() == 1 { "," } else { "" });
     let text = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
     let spare = GROWTH_DIGITS - sizes.first().map_or(0, String::len);
-    // The data starts at a multiple of 64 bytes, after the magic, the version, the length and a line feed.
+    // The elements must start at a multiple of 64 bytes. The magic, the version, the length and a line feed count too.
     let prefix = MAGIC.len() + 4;
     let width = (prefix + text.len() + spare + 1).next_multiple_of(64) - prefix - 1;
     [MAGIC, &[1, 0], &(width as u16 + 1).to_le_bytes(), format!("{text:width$}\n").as_bytes()].concat()

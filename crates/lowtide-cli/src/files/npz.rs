@@ -11,6 +11,7 @@ use rawzip::{CompressionMethod, RECOMMENDED_BUFFER_SIZE, ZipArchive, ZipArchiveW
 
 use super::{damaged, npy};
 
+/// Reads every array with its name, in the archive's order.
 pub fn read(file: File) -> Result<Vec<(String, Tensor<'static>)>> {
     let broken = |cause: rawzip::Error| damaged(".npz", cause);
     let mut buffer = vec![0; RECOMMENDED_BUFFER_SIZE];
@@ -29,7 +30,7 @@ pub fn read(file: File) -> Result<Vec<(String, Tensor<'static>)>> {
         };
         let mut reader = entry.verifying_reader(reader);
         let array = npy::read(&mut reader, Some(record.uncompressed_size_hint())).map_err(|error| error.at(name))?;
-        // The checksum is verified at the entry's end.
+        // Read to the end of the entry, because that is where its checksum is verified.
         io::copy(&mut reader, &mut io::sink()).map_err(|cause| damaged(".npz", cause))?;
         arrays.push((name.to_owned(), array));
     }
@@ -37,7 +38,7 @@ pub fn read(file: File) -> Result<Vec<(String, Tensor<'static>)>> {
     Ok(arrays)
 }
 
-/// Each entry is an array's name, and the contents of its .npy file.
+/// Writes an uncompressed archive. Each entry is an array's name and the contents of its .npy file.
 pub fn write<'a>(entries: impl Iterator<Item = (&'a str, io::Result<impl Read>)>, file: File) -> io::Result<()> {
     let (mut archive, mut taken) = (ZipArchiveWriter::new(BufWriter::new(file)), HashSet::new());
     for (name, contents) in entries {
@@ -45,7 +46,7 @@ pub fn write<'a>(entries: impl Iterator<Item = (&'a str, io::Result<impl Read>)>
         while !taken.insert(path.clone()) {
             path.insert(path.len() - ".npy".len(), '_');
         }
-        // Only the second marks a name as UTF-8, but it would take TensorFlow's `name:0` for a drive and a path.
+        // Only `conformant` marks a name as UTF-8, but it would take TensorFlow's `name:0` for a drive and a path.
         let path = if path.is_ascii() { EntryPath::verbatim(path.as_bytes()) } else { EntryPath::conformant(&path) };
         let (mut entry, config) = archive.new_file(path).start().map_err(io::Error::other)?;
         let mut writer = config.wrap(&mut entry);
@@ -56,7 +57,8 @@ pub fn write<'a>(entries: impl Iterator<Item = (&'a str, io::Result<impl Read>)>
     archive.finish().map_err(io::Error::other)?.flush()
 }
 
-/// Names come from the model, and must not lead outside the folder of somebody who unzips the file.
+/// Makes a safe path for an array. Names come from the model, and must not lead outside the folder when someone unzips
+/// the file.
 fn entry_path(name: &str) -> String {
     let plain = name.replace(|character: char| character == '\\' || character.is_control(), "_");
     let parts = plain.split('/').map(|part| if matches!(part, "" | "." | "..") { "_" } else { part });

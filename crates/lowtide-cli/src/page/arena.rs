@@ -1,16 +1,16 @@
-//! The arena as a map of offset against step.
+//! Draws a plan's arena as SVG. Each block is a rectangle that spans its steps across and its byte offsets upwards.
 
 use lowtide::{ArenaBlock, ArenaMap, BlockRole};
 
 use super::axes::{Axis, Frame};
-use super::{Markup, Text, legend, tip};
 use crate::document::{Unit, bytes};
+use crate::markup::{Markup, Text, legend, tip};
 
-/// An unrolled network may have a million. The smallest could not be seen anyway.
+/// The most blocks that are drawn. An unrolled network may have a million, and the smallest could not be seen anyway.
 const MAX_BLOCKS: usize = 5000;
 const MAX_COLUMNS: usize = 500;
 
-/// A block shows its name if there is this much room for each letter.
+/// A block is labelled only if it has this much width for each letter of its name.
 const LETTER_WIDTH: f64 = 7.0;
 
 pub fn map(arena: &ArenaMap) -> Markup {
@@ -21,7 +21,7 @@ pub fn map(arena: &ArenaMap) -> Markup {
     for block in blocks.iter().take(MAX_BLOCKS) {
         let (left, right) = (frame.x(block.first_step as f64), frame.x(block.last_step as f64 + 1.0));
         let (top, bottom) = (frame.y((block.offset + block.bytes) as f64), frame.y(block.offset as f64));
-        // A gap sets neighbours apart, where there is room for one.
+        // Leave a gap between neighbours, if the block is large enough.
         let [width, height] =
             [right - left, bottom - top].map(|size| if size > 3.0 { size - 1.0 } else { size.max(1.0) });
         let rows = [
@@ -58,7 +58,7 @@ pub fn map(arena: &ArenaMap) -> Markup {
     svg
 }
 
-/// The bytes that are alive at each step.
+/// Draws the number of bytes that are alive at each step.
 pub fn profile(arena: &ArenaMap) -> Markup {
     let (frame, width) = (frame(arena, 170.0, 3.0), arena.steps.len().div_ceil(MAX_COLUMNS).max(1));
     let mut svg = frame.open("The bytes that are alive at each step");

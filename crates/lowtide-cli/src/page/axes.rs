@@ -1,14 +1,14 @@
-//! The frame of a chart: its scales, grid and labels.
+//! The frame of a chart: its scales, grid and labels. Ticks fall on multiples of 1, 2 or 5 times a power of ten.
 
-use super::{Markup, Text};
 use crate::document::Unit;
+use crate::markup::{Markup, Text};
 
 const LEFT: f64 = 62.0;
 const RIGHT: f64 = 16.0;
 const TOP: f64 = 22.0;
 const BOTTOM: f64 = 26.0;
 
-/// From 0 to `end`, labelled at multiples of `step` in a unit of `scale`.
+/// An axis from 0 to `end`, with a tick at each multiple of `step`. Labels are divided by `scale`.
 pub struct Axis {
     end: f64,
     step: f64,
@@ -27,7 +27,7 @@ impl Axis {
         Self { end, step, scale, prefix: "", suffix }
     }
 
-    /// It ends at the first label above `highest`.
+    /// Makes a vertical axis that ends at the first tick above `highest`.
     pub fn values(highest: f64, unit: Unit, ticks: f64) -> Self {
         let units: &[_] = match unit {
             Unit::Bytes => &[(1.0, " B"), (1024.0, " KiB"), (1_048_576.0, " MiB"), (1_073_741_824.0, " GiB")],
@@ -86,12 +86,12 @@ impl Frame {
         svg
     }
 
-    /// The coordinates of points, for a path.
+    /// Converts points to the coordinates of an SVG path.
     pub fn path(&self, points: impl IntoIterator<Item = (f64, f64)>) -> String {
         points.into_iter().map(|(across, up)| format!("{:.1} {:.1} ", self.x(across), self.y(up))).collect()
     }
 
-    /// A labelled line from top to bottom.
+    /// Draws a labelled vertical line.
     pub fn mark(&self, across: f64, label: &str) -> String {
         let (x, bottom) = (self.x(across), self.y(0.0));
         let (anchor, shift) = if x > self.width - 140.0 { ("end", -6) } else { ("start", 6) };
@@ -102,7 +102,7 @@ impl Frame {
         format!(r#"<path class="mark" d="M{x:.1} 4V{bottom:.1}"/>{text}"#)
     }
 
-    /// The full height between two values, which shows `tip` under the pointer.
+    /// Draws an invisible column between two values, which shows `tip` when the pointer is over it.
     pub fn column(&self, from: f64, to: f64, tip: &str) -> String {
         let (x, width, height) = (self.x(from), self.x(to) - self.x(from), self.y(0.0) - TOP);
         format!(r#"<rect class="column" x="{x:.2}" y="{TOP}" width="{width:.2}" height="{height:.1}" {tip}/>"#)

@@ -1,30 +1,30 @@
-//! Figures stacked over time.
+//! Draws one or more series over time as a stacked area chart in SVG.
 
 use super::axes::{Axis, Frame};
-use super::{Markup, legend, tip};
 use crate::document::{Body, Section, Unit, duration};
+use crate::markup::{Markup, legend, tip};
 
 pub struct Band {
     pub label: String,
-    /// A class of the style sheet.
+    /// The class in page.css that gives its colour.
     pub colour: &'static str,
-    /// One for each of the chart's times.
+    /// Its value at each of the chart's times.
     pub values: Vec<f64>,
 }
 
 pub struct Chart<'a> {
     pub title: &'a str,
     pub unit: Unit,
-    /// In seconds.
+    /// The times of the values, in seconds.
     pub times: &'a [f64],
-    /// From the bottom up.
+    /// The series, from the bottom of the stack upwards.
     pub bands: Vec<Band>,
-    /// Times to point out.
+    /// Times at which to draw a labelled line.
     pub marks: &'a [(f64, String)],
 }
 
 impl Chart<'_> {
-    /// Counts get a small chart.
+    /// Draws the chart. One that shows counts is smaller than one that shows bytes.
     pub fn section(mut self) -> Section {
         let is_stack = self.bands.len() > 1;
         self.bands.retain(|band| !is_stack || band.values.iter().any(|&value| value > 0.0));
@@ -57,9 +57,12 @@ impl Chart<'_> {
         self.marks.iter().for_each(|(time, label)| svg.add(frame.mark(*time, label)));
         for (at, &time) in self.times.iter().enumerate() {
             let (before, after) = (self.times[at.saturating_sub(1)], self.times.get(at + 1).copied().unwrap_or(time));
-            let rows =
-                self.bands.iter().rev().map(|band| (band.label.as_str(), self.unit.show(band.values[at]), band.colour));
-            let rows = rows.chain(is_stack.then(|| ("total", self.unit.show(total(at)), "")));
+            let rows = self
+                .bands
+                .iter()
+                .rev()
+                .map(|band| (band.label.as_str(), self.unit.format(band.values[at]), band.colour));
+            let rows = rows.chain(is_stack.then(|| ("total", self.unit.format(total(at)), "")));
             svg.add(frame.column(before.midpoint(time), time.midpoint(after), &tip(&duration(time), rows)));
         }
         svg.add("</svg>");

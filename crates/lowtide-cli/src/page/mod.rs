@@ -1,10 +1,10 @@
-//! Reports as one self-contained page. The pictures are drawn here, and its script only shows what is under the pointer.
+//! Renders a [`Document`] as one self-contained HTML page. The charts are drawn here as SVG, and the page's script only
+//! shows tooltips.
 
 pub mod arena;
 mod axes;
 pub mod chart;
 
-use std::fmt::{self, Display};
 use std::io::Write;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -14,43 +14,7 @@ use lowtide::Result;
 use lowtide_error::error;
 
 use crate::document::{Body, Document, Section, Tone};
-use crate::terminal::escape;
-
-/// It holds no text of the user's but through [`Text`].
-#[derive(Default)]
-pub struct Markup(String);
-
-impl Markup {
-    fn add(&mut self, markup: impl Display) {
-        self.0 += &markup.to_string();
-    }
-}
-
-/// Prints so that it stays text, in an element or in a quoted attribute.
-struct Text<T>(T);
-
-impl<T: Display> Display for Text<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        escape(&self.0).chars().try_for_each(|character| match character {
-            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", character as u32),
-            _ => write!(f, "{character}"),
-        })
-    }
-}
-
-/// The attribute for what hovering shows: a heading, and rows of a label, a value and perhaps a colour's class.
-fn tip<'a>(heading: &str, rows: impl IntoIterator<Item = (&'a str, String, &'a str)>) -> String {
-    let rows =
-        rows.into_iter().map(|(label, value, colour)| format!("&#10;{}&#9;{}&#9;{colour}", Text(label), Text(value)));
-    format!(r#"data-tip="{}{}""#, Text(heading), rows.collect::<String>())
-}
-
-/// Labels with their colours' classes.
-fn legend<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    let entries =
-        entries.into_iter().map(|(label, colour)| format!(r#"<li><i class="{colour}"></i>{}</li>"#, Text(label)));
-    format!(r#"<ul class="legend">{}</ul>"#, entries.collect::<String>())
-}
+use crate::markup::Text;
 
 #[derive(Args)]
 pub struct PageFlag {
@@ -69,9 +33,9 @@ impl PageFlag {
     }
 }
 
-/// Fails now, and not after a long run. It changes nothing.
+/// Checks that a file can be written, so that a long run does not fail at its end. It leaves the file as it was.
 pub fn check_writable(path: &Path) -> Result<()> {
-    // Opening and closing a pipe would end its reader.
+    // Opening and closing a pipe would give its reader an end of file.
     if path.metadata().is_ok_and(|file| file.file_type().is_fifo()) {
         return Ok(());
     }
@@ -85,7 +49,7 @@ pub fn check_writable(path: &Path) -> Result<()> {
 
 pub fn write_file(path: &Path, text: &str) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    // What a watched program has printed there must stay.
+    // If the path is our own output, append to it, so that what the watched program printed there survives.
     let is_output = ["/dev/stdout", "/dev/stderr"].iter().any(|own| identity(own.as_ref()) == identity(path));
     let file = std::fs::File::options().create(true).write(true).append(is_output).truncate(!is_output).open(path);
     file.and_then(|mut file| writeln!(file, "{text}")).map_err(|cause| unwritable(path, &cause))
@@ -127,8 +91,8 @@ fn render(document: &Document) -> String {
 
 fn section(Section { title, body }: &Section) -> String {
     let (class, body) = match body {
-        Body::Figure(markup) => ("wide", markup.0.clone()),
-        Body::NarrowFigure(markup) => ("narrow", markup.0.clone()),
+        Body::Figure(markup) => ("wide", markup.as_str().to_owned()),
+        Body::NarrowFigure(markup) => ("narrow", markup.as_str().to_owned()),
         Body::List(items) => {
             let item =
                 |(item, explanation): &(String, String)| format!("<li><b>{}</b>{}</li>", Text(item), Text(explanation));

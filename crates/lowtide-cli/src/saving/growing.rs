@@ -15,16 +15,17 @@ use crate::outputs::Elements;
 
 pub struct GrowingArray {
     pub path: PathBuf,
-    /// The file is otherwise opened for each use, since a model may have more outputs than a process has descriptors.
+    /// The open file, after [`GrowingArray::hold`]. Otherwise it is opened for each use, since a model may have more
+    /// outputs than a process may have descriptors.
     held: Option<File>,
-    /// Of one call's result, as it is saved.
+    /// The type of one call's result, as it is saved.
     ty: TensorType,
-    /// The calls whose results the header counts.
+    /// The number of calls whose results the header counts.
     pub calls: usize,
 }
 
 impl GrowingArray {
-    /// NumPy has no bf16, so that is saved as f32, which holds it exactly.
+    /// Creates an empty file. NumPy has no bf16, so that is saved as f32, which holds it exactly.
     pub fn create(path: PathBuf, ty: &TensorType) -> io::Result<Self> {
         let dtype = if ty.dtype == DType::BF16 { DType::F32 } else { ty.dtype };
         File::create_new(&path)?;
@@ -37,7 +38,7 @@ impl GrowingArray {
         Ok(())
     }
 
-    /// Writes one call's result, for [`GrowingArray::commit`] to count.
+    /// Writes one call's result past the end. It does not count until [`GrowingArray::commit`].
     pub fn write(&self, elements: &Elements) -> io::Result<()> {
         let mut file = self.open_at(self.calls)?;
         if elements.ty().dtype == self.ty.dtype {
@@ -52,18 +53,19 @@ impl GrowingArray {
         self.commit(other.calls)
     }
 
+    /// Rewrites the header to count the results of `calls` more calls.
     pub fn commit(&mut self, calls: usize) -> io::Result<()> {
         self.open()?.write_all_at(&self.header(self.calls + calls), 0)?;
         self.calls += calls;
         Ok(())
     }
 
-    /// Cuts off what was written and never counted.
+    /// Truncates whatever was written and not committed.
     pub fn roll_back(&self) -> io::Result<()> {
         self.open()?.set_len(self.offset(self.calls))
     }
 
-    /// The header for the results of so many calls, joined along the first axis as one batch would have given them.
+    /// Returns the header for this many calls' results, joined along the first axis as one batch would have given them.
     pub fn header(&self, calls: usize) -> Vec<u8> {
         let mut joined = self.ty.clone();
         match joined.shape.first_mut() {
@@ -74,7 +76,7 @@ impl GrowingArray {
         npy::header(&joined)
     }
 
-    /// The elements that are counted, without the header.
+    /// Reads the committed elements, without the header.
     pub fn data(&self) -> io::Result<io::Take<File>> {
         Ok(self.open_at(0)?.take((self.calls * self.ty.bytes()) as u64))
     }

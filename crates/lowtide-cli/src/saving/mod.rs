@@ -24,7 +24,7 @@ use crate::outputs::{Elements, Outputs, arrays};
 
 /// The file that `-o` names.
 pub struct OutputFile {
-    /// As the user wrote it.
+    /// The path as the user wrote it.
     path: PathBuf,
     destination: Destination,
     is_archive: bool,
@@ -33,7 +33,7 @@ pub struct OutputFile {
     /// For each feed that has given a result, one part for each array.
     parts: BTreeMap<usize, Vec<GrowingArray>>,
     folder: Option<TempDir>,
-    /// The first feed's part is the destination by now.
+    /// Whether the first feed's part has been moved to the destination.
     is_in_place: bool,
 }
 
@@ -60,7 +60,8 @@ impl OutputFile {
         self.write(feed, &elements).map_err(|cause| unwritable(&self.path, &cause))
     }
 
-    /// Completes the file, feed after feed. With no results it leaves the destination as it was.
+    /// Completes the file, with each feed's results after the previous feed's. If there are no results, it leaves the
+    /// destination as it was.
     pub fn finish(mut self) -> Result<()> {
         let mut feeds: Vec<_> = std::mem::take(&mut self.parts).into_values().collect();
         feeds.retain(|parts| parts.iter().all(|part| part.calls > 0));

@@ -29,6 +29,10 @@ fn inputs_that_do_not_suit_the_model_say_why() {
     lowtide("run identity.pt [[1],[2,3]]").fails(1, &["equal length"]);
     lowtide("plan classifier.pt").fails(1, &["--shape input="]);
     lowtide("run classifier.pt batch.npy --memory-limit 1K").fails(1, &["no room", "Raise the memory limit"]);
+    let refused = lowtide("run classifier.pt batch.npy --memory-limit 1K --json").output().unwrap();
+    let error = serde_json::from_slice::<serde_json::Value>(&refused.stdout).unwrap()["error"].take();
+    assert_eq!(error["limit_bytes"], 1024);
+    assert!(error["needed_bytes"].as_u64().unwrap() > error["available_bytes"].as_u64().unwrap());
     lowtide(&format!("run classifier.pt batch.npy --labels {DIGITS}/labels.txt")).fails(1, &["10 labels", "2x5"]);
 }
 

@@ -1,4 +1,8 @@
 //! `lowtide run` on videos and cameras.
+//!
+//! All the feeds form one group, which is read in short waits so that signals and lost cameras are noticed. The model
+//! is first tried on a whole batch. If it does not give a row for each frame, it is called once for each frame from
+//! then on.
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -9,14 +13,14 @@ use lowtide::{Tensor, TensorType, Tree, Value};
 use lowtide_error::ensure;
 
 use super::flags::FeedFlags;
-use super::log::{Log, Wishes};
+use super::log::{Log, Reporting};
 use super::signals::Signals;
 use super::zeros;
 use crate::inputs::{Job, views};
 use crate::outputs::{Outputs, named, outputs_of, row_of};
 
-/// How long Ctrl-C and the news of a camera may go unnoticed.
-const GLANCE: Duration = Duration::from_millis(50);
+/// The longest wait for frames, which is how long Ctrl-C or a change in a camera's state may go unnoticed.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Run<'a> {
     pub job: &'a Job,
@@ -27,20 +31,21 @@ pub struct Run<'a> {
 }
 
 impl Run<'_> {
-    /// Gives the exit status. Whatever ends the run, the results so far are saved and the report is printed.
-    pub fn play(&self, wishes: Wishes) -> Result<u8> {
+    /// Plays the feeds, and returns the exit status. However the run ends, the results so far are saved and the report
+    /// is printed.
+    pub fn play(&self, reporting: Reporting) -> Result<u8> {
         let others = self.job.arguments(0, zeros)?;
-        let model = self.job.load(wishes.terminal)?;
+        let model = self.job.load(reporting.terminal)?;
         let feeds = self.open(&model)?;
         let mut player = Player {
             run: self,
             model: &model,
             others,
             group: FeedGroup::new(&feeds)?,
-            log: Log::new(wishes, &model, false),
+            log: Log::new(reporting, &model, false),
             is_batching: !self.flags.no_batch && feeds.len() > 1,
             has_compared: Cell::new(false),
-            told: vec![None; feeds.len()],
+            reported_errors: vec![None; feeds.len()],
         };
         let outcome = player.play();
         let stats: Vec<_> = feeds.iter().map(|feed| (feed, feed.stats())).collect();
@@ -56,7 +61,8 @@ impl Run<'_> {
         player.log.end(&model, &stats, outcome)
     }
 
-    /// A file, or a lone camera, must open. One camera of several may be down without holding up the others.
+    /// Opens the feeds. A file or a single camera must open, but one camera of several may be down without holding up
+    /// the others.
     fn open(&self, model: &Model) -> Result<Vec<Feed>> {
         let options = self.flags.options(self.job.model.image.as_ref());
         let open = |source: &OsString| match self.sources.len() > 1 && lowtide_video::is_camera(source) {
@@ -75,65 +81,69 @@ struct Player<'a> {
     group: FeedGroup,
     log: Log,
     is_batching: bool,
-    /// The shapes of a batch's results have been compared with those of one frame's.
+    /// Whether the shapes of a batch's results have been compared with those for a single frame.
     has_compared: Cell<bool>,
-    /// The last trouble of each feed that the user has been told of.
-    told: Vec<Option<Error>>,
+    /// For each feed, the last error that the user has been told about.
+    reported_errors: Vec<Option<Error>>,
 }
 
 impl Player<'_> {
-    /// Gives the exit status.
+    /// Reads and runs batches until the run should stop, and returns the exit status.
     fn play(&mut self) -> Result<u8> {
         let (signals, start) = (Signals::catch()?, Instant::now());
         let is_endless =
             self.run.flags.is_endless(self.run.sources.iter().any(|source| lowtide_video::is_camera(source)));
         while self.run.flags.seconds.is_none_or(|seconds| start.elapsed() < seconds) {
             if let Some(status) = signals.status() {
-                // That is how a camera's run ends, but a file's results are incomplete.
+                // A signal is the normal way to end a run on cameras, but it leaves a video file's results incomplete.
                 return Ok(if self.group.feeds().iter().all(Feed::is_live) { 0 } else { status });
             }
-            // A file that was asked for is completed even if nobody reads the output, unless it would never be complete.
-            if self.is_done() || (self.log.is_unread() && (is_endless || !self.log.is_saving())) {
+            // If nobody reads the output any more, go on only to complete the file of `-o`, and only if the run will
+            // end by itself.
+            if self.is_done() || (self.log.is_pipe_closed() && (is_endless || !self.log.is_saving())) {
                 break;
             }
-            match self.group.read(Some(GLANCE)) {
+            match self.group.read(Some(POLL_INTERVAL)) {
                 Ok(Some(batch)) => self.run_batch(&batch)?,
                 Ok(None) => break,
                 Err(error) if error.kind() == ErrorKind::Timeout || self.is_of_one_feed(&error) => {}
                 Err(error) => return Err(error),
             }
-            self.tell_news();
+            self.report_changes();
         }
         Ok(0)
     }
 
-    /// The others then go on, and it is reported at the end.
+    /// Tells whether an error is one feed's own. The other feeds then go on, and the error is reported at the end.
     fn is_of_one_feed(&self, error: &Error) -> bool {
         self.group.feeds().iter().any(|feed| feed.stats().last_error.as_ref() == Some(error))
     }
 
-    /// A camera that has never answered is tried for as long as the others play, and no longer.
+    /// Tells whether every feed has finished. A camera that has never answered is retried only while others still play.
     fn is_done(&self) -> bool {
         self.group.feeds().iter().map(Feed::stats).all(|stats| {
             let is_empty = stats.delivered + stats.dropped == stats.decoded;
             let has_stopped = is_empty && matches!(stats.state, FeedState::Ended | FeedState::Failed);
-            let is_hopeless = stats.size.is_none() && stats.last_error.is_some();
-            has_stopped || is_hopeless || self.run.flags.frames.is_some_and(|frames| stats.delivered >= frames.get())
+            let never_opened = stats.size.is_none() && stats.last_error.is_some();
+            has_stopped || never_opened || self.run.flags.frames.is_some_and(|frames| stats.delivered >= frames.get())
         })
     }
 
-    fn tell_news(&mut self) {
-        for (feed, told) in self.group.feeds().iter().zip(&mut self.told).filter(|(feed, _)| !feed.is_closed()) {
+    /// Prints a note for each feed that has failed, lost its camera or recovered since the last look.
+    fn report_changes(&mut self) {
+        for (feed, reported) in
+            self.group.feeds().iter().zip(&mut self.reported_errors).filter(|(feed, _)| !feed.is_closed())
+        {
             let stats = feed.stats();
             let trouble = stats.last_error.filter(|_| stats.state != FeedState::Playing);
             match (&trouble, stats.state) {
-                _ if trouble == *told => {}
+                _ if trouble == *reported => {}
                 (Some(error), FeedState::Connecting) => self.log.note(error.clone().with_remedy("Trying again")),
                 (Some(error), _) if self.group.feeds().len() > 1 => self.log.note(error),
                 (Some(_), _) => {}
                 (None, _) => self.log.note(format_args!("{} is playing", feed.name())),
             }
-            *told = trouble;
+            *reported = trouble;
         }
     }
 
@@ -150,9 +160,10 @@ impl Player<'_> {
         Ok(())
     }
 
-    /// `None` if the model takes no batch, or does not give a row for each frame.
+    /// Calls the model on a whole batch. It returns `None` if the model takes no batch, or does not give a row for each
+    /// frame.
     fn call_on_batch(&self, batch: &Batch) -> Option<Value<'static>> {
-        // On a GPU a full batch costs little more than a short one, and much less than a further plan.
+        // On a GPU a padded batch costs little more than a short one, and much less than another plan.
         let frames = if self.model.runtime().device() == Device::Cpu { batch.tensor() } else { batch.padded_tensor() };
         let rows = frames.shape()[0];
         let result = self.call(frames).ok()?;
@@ -161,8 +172,8 @@ impl Player<'_> {
             Tree::Tensor(tensor) => has_rows(&tensor.ty(), rows),
             other => matches!(other, Tree::None),
         };
-        // A first axis may have the batch's size by chance, as three box fields have beside three cameras. It shows
-        // by keeping that size for one frame.
+        // A first axis may equal the batch size by chance, as with three box fields and three cameras. Such an axis
+        // keeps its size when the model is given a single frame.
         if rows > 1 && !self.has_compared.replace(true) {
             let alone = self.model.output_types(&self.arguments(batch.row(0).ok()?));
             if alone.is_ok_and(|types| !types.tensors().into_iter().all(|ty| has_rows(ty, 1))) {
@@ -184,7 +195,7 @@ impl Player<'_> {
     fn record(&mut self, row: &BatchRow, outputs: &Outputs) -> Result<()> {
         let feed = &self.group.feeds()[row.feed];
         self.log.frame(feed, row, outputs)?;
-        // The last feeds stay open for the memory report.
+        // Close a feed that has given enough frames. The last ones stay open, so that the memory report includes them.
         if self.run.flags.frames.is_some_and(|frames| feed.stats().delivered >= frames.get()) && !self.is_done() {
             feed.close();
         }

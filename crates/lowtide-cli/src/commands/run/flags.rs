@@ -1,4 +1,4 @@
-//! How `lowtide run` opens videos and cameras, and when it stops.
+//! The flags that say how `lowtide run` opens videos and cameras, and when it stops.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -51,14 +51,15 @@ impl FeedFlags {
         *self != Self::default()
     }
 
-    /// Whether only the user can end the run.
+    /// Tells whether only the user can end the run.
     pub fn is_endless(&self, has_camera: bool) -> bool {
         (has_camera || self.repeat) && self.frames.is_none() && self.seconds.is_none()
     }
 
     pub fn options(&self, image: Option<&Image>) -> FeedOptions {
         let mut options = FeedOptions::default();
-        // Where a feed scales as the model would, its ring is small, and feeds of all sizes make one batch.
+        // If the feed scales exactly as the model would, let it. Its ring is then small, and feeds of all sizes fit one
+        // batch.
         let is_plain = |image: &&Image| {
             image.shorter_side.is_none() && image.antialias && image.interpolation == Interpolation::Linear
         };

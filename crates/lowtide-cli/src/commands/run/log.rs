@@ -1,6 +1,6 @@
-//! Saves and prints each result as it comes, so that a run may last for ever.
+//! Saves and prints each result as it comes and keeps none, so that a run may last for ever.
 //!
-//! The run's one JSON object goes out in pieces, with a line for each result. That of a single call is one line.
+//! The run's one JSON object is printed in pieces, with a line for each result. For a single call it is one line.
 
 use std::fmt::Display;
 use std::time::Instant;
@@ -14,36 +14,36 @@ use crate::summary::{self, Ranking};
 use crate::terminal::{Terminal, escape};
 
 /// What the user wants done with the results.
-pub struct Wishes {
+pub struct Reporting {
     pub terminal: Terminal,
     pub ranking: Option<Ranking>,
     pub file: Option<OutputFile>,
 }
 
 pub struct Log {
-    wishes: Wishes,
+    reporting: Reporting,
     /// The JSON that is not printed yet.
     pending: String,
     is_single_call: bool,
     results: u64,
     start: Instant,
-    is_unread: bool,
+    is_pipe_closed: bool,
 }
 
 impl Log {
-    pub fn new(wishes: Wishes, model: &Model, is_single_call: bool) -> Self {
+    pub fn new(reporting: Reporting, model: &Model, is_single_call: bool) -> Self {
         let about = crate::json::about(model, json!({})).to_string();
         let pending = format!("{},\"results\":[{}", &about[..about.len() - 1], if is_single_call { "" } else { "\n" });
-        Self { wishes, pending, is_single_call, results: 0, start: Instant::now(), is_unread: false }
+        Self { reporting, pending, is_single_call, results: 0, start: Instant::now(), is_pipe_closed: false }
     }
 
-    /// Whoever read the output has gone, as `head` does.
-    pub fn is_unread(&self) -> bool {
-        self.is_unread
+    /// Tells whether the reader of the output has gone, as `head` does.
+    pub fn is_pipe_closed(&self) -> bool {
+        self.is_pipe_closed
     }
 
     pub fn is_saving(&self) -> bool {
-        self.wishes.file.is_some()
+        self.reporting.file.is_some()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -51,7 +51,7 @@ impl Log {
     }
 
     pub fn note(&self, text: impl Display) {
-        self.wishes.terminal.note(text);
+        self.reporting.terminal.note(text);
     }
 
     pub fn call(&mut self, picture: Option<&str>, outputs: &Outputs) -> Result<()> {
@@ -67,9 +67,9 @@ impl Log {
 
     /// A result is saved before it is printed, so that whatever the user has seen is in the file.
     fn result(&mut self, feed: usize, heading: String, mut object: Value, outputs: &Outputs) -> Result<()> {
-        let (terminal, ranking) = (self.wishes.terminal, self.wishes.ranking.as_ref());
+        let (terminal, ranking) = (self.reporting.terminal, self.reporting.ranking.as_ref());
         ranking.iter().try_for_each(|ranking| ranking.check(outputs))?;
-        self.wishes.file.iter_mut().try_for_each(|file| file.add(feed, outputs))?;
+        self.reporting.file.iter_mut().try_for_each(|file| file.add(feed, outputs))?;
         self.results += 1;
         let text = if terminal.json {
             object["outputs"] = outputs.iter().map(|(name, output)| summary::json(name, output, ranking)).collect();
@@ -81,15 +81,15 @@ impl Log {
         } else {
             outputs.iter().fold(heading, |text, (name, output)| text + "\n" + &summary::text(name, output, ranking))
         };
-        self.is_unread = !terminal.stream(&text)?;
+        self.is_pipe_closed = !terminal.stream(&text)?;
         Ok(())
     }
 
-    /// Completes the file and then prints the report, whose peak so covers the saving too. `outcome` is the run's exit
-    /// status or its failure, and the result is the command's exit status.
+    /// Completes the file and then prints the report, so that the report's peak covers the saving too. `outcome` is the
+    /// run's exit status or its error. The result is the command's exit status.
     pub fn end(mut self, model: &Model, feeds: &[(&Feed, FeedStats)], outcome: Result<u8>) -> Result<u8> {
         let seconds = self.start.elapsed().as_secs_f64();
-        let saved = self.wishes.file.take().map_or(Ok(()), OutputFile::finish);
+        let saved = self.reporting.file.take().map_or(Ok(()), OutputFile::finish);
         let outcome = match (outcome, saved) {
             (Err(first), Err(second)) => Err(first.with_remedy(format_args!("Also, {second}"))),
             (outcome, saved) => saved.and(outcome),
@@ -97,11 +97,11 @@ impl Log {
         if self.is_empty() && feeds.is_empty() {
             return outcome;
         }
-        let printed = match self.wishes.terminal.json {
+        let printed = match self.reporting.terminal.json {
             true => self.print_json(feeds, seconds, &model.memory(), outcome.as_ref().err()),
             false => self.print_text(feeds, seconds, &model.memory()),
         };
-        // JSON has the error already.
+        // The JSON object already contains the error, so print it only as text.
         let outcome = outcome.and_then(|status| printed.map(|()| status));
         Ok(outcome.unwrap_or_else(|error| Terminal { json: false }.fail(&error)))
     }
@@ -125,11 +125,11 @@ impl Log {
         };
         rest["memory"] = crate::json::memory(memory);
         failure.iter().for_each(|error| rest["error"] = crate::json::error(error));
-        self.wishes.terminal.stream(&format!("{}],{}", self.pending, &rest.to_string()[1..])).map(drop)
+        self.reporting.terminal.stream(&format!("{}],{}", self.pending, &rest.to_string()[1..])).map(drop)
     }
 
     fn print_text(&self, feeds: &[(&Feed, FeedStats)], seconds: f64, memory: &MemoryReport) -> Result<()> {
-        let terminal = self.wishes.terminal;
+        let terminal = self.reporting.terminal;
         if !feeds.is_empty() {
             let mut rows = vec![["feed"].iter().chain(&COUNTS).map(ToString::to_string).collect()];
             for (feed, stats) in feeds {

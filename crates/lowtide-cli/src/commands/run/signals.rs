@@ -1,4 +1,4 @@
-//! Lets a run end in good order when it is told to stop.
+//! Catches the signals that ask a run to stop, so that it can complete its file and print its report first.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -8,15 +8,16 @@ use lowtide_error::error;
 use lowtide_os::procfs::ignores_signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
-/// One request often arrives twice: `timeout` signals the process and then its group, and a closing terminal and its
-/// shell each send a hang-up. A further signal after this long ends the process at once.
+/// A further signal after this long ends the process at once. One request often arrives twice in quick succession:
+/// `timeout` signals the process and then its group, and a closing terminal and its shell each send a hang-up.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// The first signal that asked the process to stop, and when it came.
 pub struct Signals(Arc<OnceLock<(i32, Instant)>>);
 
 impl Signals {
-    /// Also turns the signal for a file over the size limit into a failed write, which is handled as a full disk is.
+    /// Starts listening. It also catches `SIGXFSZ`, so that a file over the size limit causes a failed write, as a full
+    /// disk does.
     pub fn catch() -> Result<Self> {
         let failed = |cause| error!(Internal, "cannot listen for Ctrl-C: {cause}");
         // Under `nohup` the user wants the run to outlive the terminal, so SIGHUP must stay ignored.
@@ -35,7 +36,7 @@ impl Signals {
         Ok(signals)
     }
 
-    /// Once a signal has come, the exit status that a shell would show for it.
+    /// Once a signal has come, returns the exit status that a shell would show for it.
     pub fn status(&self) -> Option<u8> {
         self.0.get().map(|&(signal, _)| 128 + signal as u8)
     }

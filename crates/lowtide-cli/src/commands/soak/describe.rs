@@ -1,4 +1,4 @@
-//! What a soak found, in words, charts and JSON.
+//! Presents what a soak found, as a document with charts and as JSON.
 
 use lowtide::Model;
 use lowtide_watch::{GpuScope, Kind, Measure};
@@ -26,18 +26,20 @@ impl Outcome<'_> {
         let mut failures = Vec::new();
         for Summary { measure, calls, reloads, .. } in self.record.summaries() {
             for (growth, round) in [(calls, "call"), (reloads, "reload")] {
-                if let Some(Growth { each, is_too_much: true, .. }) = growth {
+                if let Some(Growth { each, exceeds_tolerance: true, .. }) = growth {
                     failures.push(format!(
                         "{} grew by {} for each {round}",
                         measure.label(),
-                        Unit::of(measure).show(each)
+                        Unit::of(measure).format(each)
                     ));
                 }
             }
         }
-        let kept = self.record.kept().filter(|_| failures.is_empty());
+        let kept = self.record.left_after_close().filter(|_| failures.is_empty());
         failures.extend(
-            kept.map(|(measure, kept)| format!("{} of {} stayed after close", Unit::Bytes.show(kept), measure.label())),
+            kept.map(|(measure, kept)| {
+                format!("{} of {} stayed after close", Unit::Bytes.format(kept), measure.label())
+            }),
         );
         failures
     }
@@ -61,13 +63,13 @@ impl Outcome<'_> {
             [Some(label.to_owned())].into_iter().chain(cells).collect::<Option<Vec<_>>>()
         };
         let rows = [
-            row("before loading", &|summary, unit| Some(unit.show(summary.start))),
+            row("before loading", &|summary, unit| Some(unit.format(summary.start))),
             row("after the first call", &|summary, unit| Some(unit.change(summary.loaded))),
             row("growth over the calls", &|summary, unit| Some(unit.change(summary.calls?.total))),
             row("  for each call", &|summary, unit| Some(unit.change(summary.calls?.each))),
             row("growth over the reloads", &|summary, unit| Some(unit.change(summary.reloads?.total))),
             row("  for each reload", &|summary, unit| Some(unit.change(summary.reloads?.each))),
-            row("peak", &|summary, unit| Some(unit.show(summary.peak))),
+            row("peak", &|summary, unit| Some(unit.format(summary.peak))),
             row("remained after the last close", &|summary, unit| Some(unit.change(summary.remained))),
         ];
         let header: Vec<&str> =
@@ -87,12 +89,12 @@ impl Outcome<'_> {
         let tiles = [
             Some([
                 "held".to_owned(),
-                Unit::Bytes.show(device.loaded),
+                Unit::Bytes.format(device.loaded),
                 format!("{} planned", bytes(self.planned_bytes)),
             ]),
             each("for each call", device.calls, counted(self.calls, "call")),
             each("for each reload", device.reloads, counted(self.reloads, "reload")),
-            Some(["peak".to_owned(), Unit::Bytes.show(device.peak), self.label(device.measure).to_owned()]),
+            Some(["peak".to_owned(), Unit::Bytes.format(device.peak), self.label(device.measure).to_owned()]),
             Some(["remained".to_owned(), change(device.remained), "after the last close".to_owned()]),
         ];
         Document {

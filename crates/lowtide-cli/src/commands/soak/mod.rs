@@ -1,4 +1,7 @@
-//! `lowtide soak`.
+//! `lowtide soak`, which checks that a model's memory stays flat.
+//!
+//! It loads the model, warms up, makes many calls and closes it. Then it reloads it many times. `readings` measures the
+//! process from outside lowtide along the way, and `describe` presents the verdict.
 
 mod describe;
 mod readings;
@@ -11,16 +14,16 @@ use lowtide_error::ensure;
 use self::readings::{Recorder, Stage};
 use self::shapes::ShapeRange;
 use crate::inputs::{Job, JobFlags, ShapeFlags};
-use crate::made_up::make_up;
 use crate::page::PageFlag;
 use crate::progress::Progress;
+use crate::synthetic::synthetic_tensor;
 use crate::terminal::Terminal;
 
-/// The first calls touch memory that the plan has only claimed, and so are not counted.
+/// The first calls touch pages that the plan has only reserved, so they are not counted.
 const WARM_UP_CALLS: usize = 3;
 const MAX_SHAPES: usize = 1024;
 
-/// In the calls, and again in the reloads.
+/// The number of readings that are taken during the calls, and again during the reloads.
 const READINGS: usize = 64;
 
 #[derive(Args)]
@@ -50,11 +53,11 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
     arguments.page.check()?;
     let jobs = jobs(arguments)?;
     let largest = &jobs[0];
-    let inputs = largest.arguments(0, make_up)?;
+    let inputs = largest.arguments(0, synthetic_tensor)?;
     let call = |model: &Model, index: usize| {
         let result = match (index % jobs.len(), index / jobs.len() % largest.calls()) {
             (0, 0) => model.run(&inputs),
-            (shape, picture) => model.run(&jobs[shape].arguments(picture, make_up)?),
+            (shape, picture) => model.run(&jobs[shape].arguments(picture, synthetic_tensor)?),
         };
         result.map(drop).map_err(|error| largest.explain(error))
     };
@@ -85,7 +88,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
         if is_read { recorder.read(Stage::ClosedAgain(index)) } else { Ok(()) }
     })?;
 
-    // Planning shape after shape stirs the heap, and so does a GPU's driver.
+    // Planning many shapes makes the heap's size vary, and so does a GPU's driver. Both need a larger tolerance.
     let is_still = jobs.len() * largest.calls() == 1 && largest.runtime.device == Device::Cpu;
     let usual_tolerance = if is_still { 256 << 10 } else { 2 << 20 };
     let outcome = describe::Outcome {
@@ -103,7 +106,8 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
     Ok(u8::from(!outcome.passed()))
 }
 
-/// One for each set of shapes, the largest first. The warm-up goes through them all, so they are fewer than the calls.
+/// Makes a job for each set of shapes, the largest first. The warm-up goes through all of them, so there are at most
+/// half as many as there are calls.
 fn jobs(arguments: &Arguments) -> Result<Vec<Job>> {
     let sizes = arguments.shapes.iter().map(ShapeRange::count).max().unwrap_or(1);
     let count = sizes.min((arguments.calls as usize / 2).clamp(2, MAX_SHAPES));
@@ -122,7 +126,7 @@ fn jobs(arguments: &Arguments) -> Result<Vec<Job>> {
 fn repeat(label: &'static str, count: usize, mut body: impl FnMut(usize, bool) -> Result<()>) -> Result<()> {
     let mut progress = Progress::new(label, count);
     (0..count).try_for_each(|index| {
-        progress.show(index);
+        progress.update(index);
         body(index, (index + 1) * READINGS / count > index * READINGS / count)
     })
 }

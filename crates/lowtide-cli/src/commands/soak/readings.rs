@@ -1,4 +1,5 @@
-//! What the operating system and the driver say about this process as a soak goes on, and whether it grew.
+//! Records what the operating system and the driver report for this process during a soak, and decides whether it grew.
+//! lowtide's own ledger is not used, since that would hide any memory that it fails to count.
 
 use std::time::Instant;
 
@@ -10,19 +11,20 @@ use lowtide_watch::{ByKind, Census, GpuGauge, GpuReading, GpuScope, Kind, Measur
 /// The driver counts in pages of this size, so one page more or less may be rounding.
 const GPU_PAGE_BYTES: f64 = (2 << 20) as f64;
 
-/// What the heap, or a GPU's driver, may keep after a close.
+/// The most that the heap, or a GPU's driver, may retain after a close.
 const LEFTOVER_BYTES: f64 = (10 << 20) as f64;
 
+/// The point of the soak at which a reading was taken.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
     Start,
     /// After the first call.
     Loaded,
-    /// After so many calls, not counting the warm-up.
+    /// After this many calls, not counting the warm-up.
     Called(usize),
     Closed,
     Reloaded,
-    /// After so many reloads, likewise.
+    /// After closing this many reloads, not counting the first.
     ClosedAgain(usize),
 }
 
@@ -48,7 +50,7 @@ pub struct Record {
     peak_resident_bytes: usize,
 }
 
-/// One figure through the whole soak. All but `start` and `peak` are changes.
+/// One measure over the whole soak. `start` and `peak` are levels, and the other fields are changes.
 pub struct Summary {
     pub measure: Measure,
     pub start: f64,
@@ -63,14 +65,14 @@ pub struct Summary {
 pub struct Growth {
     pub total: f64,
     pub each: f64,
-    pub is_too_much: bool,
+    pub exceeds_tolerance: bool,
 }
 
 impl Recorder {
-    /// The room for readings is taken now, so that it does not count as growth.
+    /// Allocates space for `room` readings now, so that storing them does not count as growth.
     pub fn new(device: Device, room: usize) -> Result<Self> {
         let gauge = if let Device::Cuda(ordinal) = device { Some(GpuGauge::open_one(ordinal)?) } else { None };
-        // What reading the model's description left on the heap would hide some of what loading takes.
+        // Free heap that is left from inspecting the model would hide some of what loading takes.
         lowtide_os::trim_heap();
         Ok(Self { readings: Vec::with_capacity(room), gauge, start: Instant::now() })
     }
@@ -92,7 +94,7 @@ impl Recorder {
         if stage == Stage::Start { Ok(()) } else { self.gpu_scope().map(drop) }
     }
 
-    /// The figure that every reading so far has. A verdict that left some out could pass a leak.
+    /// Chooses the GPU figure that every reading so far has. A verdict that skipped some readings could miss a leak.
     fn gpu_scope(&self) -> Result<GpuScope> {
         let gpu = || self.readings.iter().map(|reading| reading.gpu);
         match self.gauge {
@@ -128,7 +130,7 @@ impl Record {
         }) as f64
     }
 
-    /// The device's own memory comes first.
+    /// Summarises each measure, starting with the memory of the model's device.
     pub fn summaries(&self) -> Vec<Summary> {
         let measures = [Measure::Gpu, Measure::Resident, Measure::Threads, Measure::Descriptors];
         let present = measures.into_iter().filter(|&measure| measure != Measure::Gpu || self.gpu != GpuScope::Unused);
@@ -150,22 +152,23 @@ impl Record {
         }
     }
 
-    /// What the first close left on the device, if growth within the tolerance does not explain it. It shows what was kept
-    /// during the warm-up, such as something for each shape.
-    pub fn kept(&self) -> Option<(Measure, f64)> {
+    /// Returns what the first close left on the device, if that is more than is allowed. This catches memory that
+    /// leaked during the warm-up, such as something for each shape.
+    pub fn left_after_close(&self) -> Option<(Measure, f64)> {
         let measure = if self.gpu == GpuScope::Unused { Measure::Resident } else { Measure::Gpu };
         let closed = self.readings.iter().find(|reading| reading.stage == Stage::Closed)?;
         let kept = self.without_code(closed, measure) - self.without_code(&self.readings[0], measure);
         (kept > LEFTOVER_BYTES + 2.0 * self.tolerance_bytes as f64).then_some((measure, kept))
     }
 
-    /// The kernel brings in and drops pages of code as it likes.
+    /// Returns a figure without the pages of code, which the kernel loads and evicts as it likes.
     fn without_code(&self, reading: &Reading, measure: Measure) -> f64 {
         let code = if measure == Measure::Resident { reading.resident[Kind::Libraries] } else { 0 };
         self.value(reading, measure) - code as f64
     }
 
-    /// From the lowest reading of the first quarter to the lowest of the last, so that a passing rise is no growth.
+    /// Measures growth from the lowest reading of the first quarter to the lowest of the last, so that a temporary rise
+    /// does not count.
     fn growth(&self, measure: Measure, count: fn(Stage) -> Option<usize>) -> Option<Growth> {
         let counted = self
             .readings
@@ -182,6 +185,6 @@ impl Record {
             Measure::Resident => self.tolerance_bytes as f64,
             _ => 0.0,
         };
-        Some(Growth { total, each: total / distance as f64, is_too_much: total > allowed })
+        Some(Growth { total, each: total / distance as f64, exceeds_tolerance: total > allowed })
     }
 }

@@ -1,10 +1,10 @@
-//! Shapes in which some sizes are ranges.
+//! Parses the shapes of `soak`, in which any size may be a range.
 
 use std::str::FromStr;
 
 use crate::shape::ShapeFlag;
 
-/// `[NAME=]1x8..512[/STEP][:i64]`. Both ends are included.
+/// A shape with ranges, written as `[NAME=]1x8..512[/STEP][:i64]`. Both ends of a range are included.
 #[derive(Clone, Debug)]
 pub struct ShapeRange {
     lowest: ShapeFlag,
@@ -13,12 +13,13 @@ pub struct ShapeRange {
 }
 
 impl ShapeRange {
-    /// How many sizes its longest range has.
+    /// Returns the number of sizes in its longest range.
     pub fn count(&self) -> usize {
         self.axes.iter().map(|(_, steps)| steps.saturating_add(1)).max().unwrap_or(1)
     }
 
-    /// With every range at this share of its way. So equal ranges stay equal, as those of tokens and their mask must.
+    /// Returns the shape with every range at this fraction of its length. Equal ranges therefore stay equal, as those
+    /// of tokens and their mask must.
     pub fn at(&self, share: f64) -> ShapeFlag {
         let mut flag = self.lowest.clone();
         for (size, &(step, steps)) in flag.shape.iter_mut().zip(&self.axes) {
@@ -33,7 +34,8 @@ impl FromStr for ShapeRange {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, rest) = text.split_at(text.rfind('=').map_or(0, |at| at + 1));
-        // The same text three times, with each range's low end, high end and step in its place.
+        // Reuse the parser of plain shapes on three copies of the text. They have each range replaced by its low end,
+        // its high end and its step.
         let mut variants = [name; 3].map(str::to_owned);
         let is_range = |letter: char| letter.is_ascii_digit() || matches!(letter, '.' | '-' | '/');
         let letters: Vec<char> = rest.chars().collect();

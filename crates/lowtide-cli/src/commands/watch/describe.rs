@@ -1,4 +1,4 @@
-//! What `watch` found, in words, tables and charts.
+//! Presents what `watch` found, as a document with a headline, tables and charts.
 
 use lowtide_watch::{Finding, GpuScope, Kind, Measure, Pattern, Report, Series};
 
@@ -17,7 +17,7 @@ pub fn document(report: &Report, subject: &Subject) -> Document {
     }
     let shown = report.findings.iter().filter(|finding| finding.series.peak() > 0.0).map(|finding| {
         let unit = Unit::of(finding.measure);
-        let [level, peak] = [finding.trend.level.round(), finding.series.peak()].map(|value| unit.show(value));
+        let [level, peak] = [finding.trend.level.round(), finding.series.peak()].map(|value| unit.format(value));
         vec![label(report, finding.measure).to_owned(), level, peak, pattern(finding.trend.pattern, unit)]
     });
     let title = format!("over {}, in {} samples", duration(report.seconds), report.samples);
@@ -41,8 +41,8 @@ pub fn document(report: &Report, subject: &Subject) -> Document {
         let (Finding { series, trend, .. }, unit) = (report.finding(measure)?, Unit::of(measure));
         Some([
             label(report, measure).to_owned(),
-            unit.show(trend.level.round()),
-            format!("peak {}", unit.show(series.peak())),
+            unit.format(trend.level.round()),
+            format!("peak {}", unit.format(series.peak())),
         ])
     };
     let mut tiles: Vec<_> = [Measure::Resident, Measure::Gpu, Measure::Threads, Measure::Descriptors]
@@ -71,7 +71,7 @@ pub fn document(report: &Report, subject: &Subject) -> Document {
 pub fn headline(report: &Report) -> String {
     let main = report.main();
     let others = || report.findings.iter().filter(|other| other.measure != main.measure);
-    // The rest only echo these.
+    // Only these are worth a second clause. The other measures grow as a consequence of them.
     let telling = [Measure::Gpu, Measure::Resident, Measure::Threads, Measure::Stacks, Measure::Descriptors];
     let growing = others().find(|other| other.growth().is_some() && telling.contains(&other.measure));
     let gpu = others().find(|other| other.measure == Measure::Gpu && other.trend.pattern != Pattern::TooShort);
@@ -84,12 +84,16 @@ pub fn headline(report: &Report) -> String {
 fn clause(report: &Report, &Finding { measure, trend, series }: &Finding) -> String {
     let (unit, name) = (Unit::of(measure), label(report, measure));
     match trend.pattern {
-        Pattern::TooShort => format!("too short for a verdict; {name} reached {}", unit.show(series.peak())),
-        Pattern::Flat => format!("{name} is flat at {}", unit.show(trend.level)),
-        Pattern::LevelsOff { at } => format!("{name} levels off at {}, after {}", unit.show(trend.level), duration(at)),
-        Pattern::Sawtooth { swing, .. } => format!("{name} rises and falls by {}, but does not grow", unit.show(swing)),
+        Pattern::TooShort => format!("too short for a verdict; {name} reached {}", unit.format(series.peak())),
+        Pattern::Flat => format!("{name} is flat at {}", unit.format(trend.level)),
+        Pattern::LevelsOff { at } => {
+            format!("{name} levels off at {}, after {}", unit.format(trend.level), duration(at))
+        }
+        Pattern::Sawtooth { swing, .. } => {
+            format!("{name} rises and falls by {}, but does not grow", unit.format(swing))
+        }
         Pattern::Surges { from } => {
-            format!("{name} surges at the end, from {} to {}", unit.show(from), unit.show(trend.level))
+            format!("{name} surges at the end, from {} to {}", unit.format(from), unit.format(trend.level))
         }
         Pattern::Grows { per_second, .. } => {
             let verb = if measure.is_bytes() { "grows" } else { "grow" };
@@ -116,7 +120,7 @@ fn pattern(pattern: Pattern, unit: Unit) -> String {
         Pattern::LevelsOff { at } => format!("levels off after {}", duration(at)),
         Pattern::Sawtooth { swing, period } => {
             let period = period.map(|period| format!(" every {}", duration(period))).unwrap_or_default();
-            format!("swings by {}{period}", unit.show(swing))
+            format!("swings by {}{period}", unit.format(swing))
         }
         Pattern::Grows { per_second, .. } => format!("grows by {}", unit.rate(per_second)),
     }
@@ -125,7 +129,7 @@ fn pattern(pattern: Pattern, unit: Unit) -> String {
 fn kinds(report: &Report) -> Vec<Vec<String>> {
     let row = |label: String, series: &Series, rate: Option<f64>| {
         let [latest, peak] =
-            [series.at(report.resident().trend.until), series.peak()].map(|size| Unit::Bytes.show(size));
+            [series.at(report.resident().trend.until), series.peak()].map(|size| Unit::Bytes.format(size));
         vec![label, latest, peak, rate.map(|rate| Unit::Bytes.rate(rate)).unwrap_or_default()]
     };
     let mut rows = Vec::new();
@@ -147,7 +151,7 @@ fn charts(report: &Report) -> Vec<Section> {
     let mut stack: Vec<Band> =
         report.kinds.iter().map(|found| band(found.kind.label(), found.kind.key(), found.series)).collect();
     for ((path, series), colour) in report.libraries.iter().zip(LIBRARY_COLOURS) {
-        // It is cut from the band of all libraries, which comes first.
+        // Subtract each library from the band of all libraries, which is the first.
         let mut library = band(file_name(path), colour, series);
         for (own, all) in library.values.iter_mut().zip(&mut stack[0].values) {
             *own = own.min(*all);
@@ -186,7 +190,7 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// As a shell would need it.
+/// Quotes a word as a shell would need it.
 fn quoted(word: &str) -> String {
     let is_plain =
         !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "_-+=.,:/@%".contains(letter));

@@ -1,4 +1,4 @@
-//! What `watch` found, as JSON. The keys are public names.
+//! Presents what `watch` found as JSON. The keys are documented, and must not change.
 
 use lowtide_os::supervisor::Ending;
 use lowtide_watch::{Finding, Measure, Pattern, Report, Series};

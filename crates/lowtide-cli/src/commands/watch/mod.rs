@@ -1,4 +1,7 @@
-//! `lowtide watch`.
+//! `lowtide watch`, which starts a program or attaches to one, samples its memory, and reports the trend.
+//!
+//! The sampling and the analysis are in `lowtide_watch`. The program's signals and exit status pass through a
+//! [`Supervisor`].
 
 mod describe;
 mod json;
@@ -55,7 +58,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
     let (mut supervisor, root, words) = match (arguments.pid, &arguments.command[..]) {
         (None, [program, rest @ ..]) => match Supervisor::spawn(Command::new(program).args(rest)) {
             Ok(supervisor) => {
-                // It may have ended already.
+                // The child may have ended already.
                 let id = supervisor.child().unwrap_or_default();
                 let root = Process::read(id).unwrap_or_else(|| Process::ended(id));
                 (supervisor, root, arguments.command.iter().map(|word| word.to_string_lossy().into_owned()).collect())
@@ -63,7 +66,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
             Err(cause) => {
                 let program = without_password(&program.to_string_lossy());
                 terminal.fail(&error!(Input, "cannot run {program}: {cause}. Check its name and your PATH"));
-                // As shells have it.
+                // These are the statuses that shells use.
                 return Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 });
             }
         },
@@ -82,7 +85,7 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
 
     let subject = Subject { id, words: words.iter().map(|word| without_password(word)).collect(), ending };
     let reported = deliver(&Report::of(&watcher, ending), &subject, arguments, terminal);
-    // The program's own failure matters more than a report that could not be written.
+    // The program's own failure matters more than a failure to write the report.
     let failure = reported.map_or_else(|error| terminal.fail(&error), |()| 0);
     Ok(Some(supervisor.finish()).filter(|&status| status != 0).unwrap_or(failure))
 }
@@ -94,11 +97,12 @@ fn attach(id: u32) -> Result<Process> {
     Ok(process)
 }
 
+/// Samples until the program ends, a signal arrives or `limit` has passed.
 fn follow(watcher: &mut Watcher, supervisor: &mut Supervisor, limit: Duration) -> Option<Ending> {
     loop {
         let pause = watcher.sample();
         let left = limit.saturating_sub(watcher.elapsed());
-        // A program that has let go of its memory is about to give its status.
+        // A child that has no memory left is exiting, so wait for its status without sampling again.
         let pause = pause.or(supervisor.child().map(|_| left))?;
         let ending = supervisor.wait(pause.min(left));
         if ending.is_some() || left.is_zero() {
@@ -115,7 +119,7 @@ fn deliver(report: &Report, subject: &Subject, arguments: &Arguments, terminal: 
         None if terminal.json => terminal.object(&object),
         None if arguments.pid.is_some() => terminal.text(document.text()),
         None => {
-            // Standard output is the program's.
+            // Standard output belongs to the watched program.
             writeln!(std::io::stderr(), "\n{}", document.text()).ok();
             Ok(())
         }
@@ -130,6 +134,7 @@ fn parse_interval(text: &str) -> Result<Duration, &'static str> {
 /// Hides the password in every address such as `rtsp://user:password@camera`, since reports get passed around.
 fn without_password(word: &str) -> String {
     let hide = |piece: &str| if piece.contains("://") { lowtide::redact(piece) } else { piece.to_owned() };
-    // A password may have spaces in it, and a shell's command may have several addresses.
+    // Try the whole word and then each piece. A password may contain spaces, and a shell command may contain several
+    // addresses.
     hide(word).split(' ').map(hide).collect::<Vec<_>>().join(" ")
 }

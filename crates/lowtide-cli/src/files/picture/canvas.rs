@@ -1,4 +1,7 @@
-//! Puts each decoded row straight into its place in the upright picture, so that the pixels are held only once.
+//! Writes each decoded row straight to its place in the upright picture, so that the pixels are held only once.
+//!
+//! Rotations and flips are expressed as a strided layout that maps each stored row and column to a position in the
+//! result.
 
 use lowtide::{DType, Result, TensorType};
 use lowtide_ir::{Layout, Span};
@@ -7,13 +10,13 @@ use super::exif::Orientation;
 
 /// What a picture's file says before any pixel is decoded.
 pub struct Header {
-    /// The height and width as they are stored, before the picture is turned.
+    /// The height and width as they are stored, before any rotation.
     pub size: [usize; 2],
     pub orientation: Orientation,
     pub dtype: DType,
-    /// 1 or 3. Alpha is not counted.
+    /// The number of colour channels, which is 1 or 3. Alpha is not counted.
     pub colours: usize,
-    /// What the decoder holds of the whole picture, beside the pixels.
+    /// The memory that the decoder needs for the whole picture, in addition to the pixels.
     pub scratch_bytes: usize,
 }
 
@@ -28,17 +31,19 @@ impl Header {
     }
 }
 
+/// The destination of a picture's pixels.
 pub struct Canvas<'a> {
     bytes: &'a mut [u8],
     /// The position in `bytes`, counted in pixels, for each stored row and column.
     places: Layout,
-    /// The size of a decoded pixel without its alpha, and of one on the canvas. They differ where grey becomes RGB.
+    /// The size of a decoded pixel without its alpha.
     colour_bytes: usize,
+    /// The size of a pixel on the canvas. It is larger than `colour_bytes` when grey is expanded to RGB.
     pixel_bytes: usize,
 }
 
 impl<'a> Canvas<'a> {
-    /// `bytes` are those of a tensor of [`Header::upright_type`].
+    /// Wraps `bytes`, which must be the elements of a tensor of [`Header::upright_type`].
     pub fn new(header: &Header, channels: usize, bytes: &'a mut [u8]) -> Self {
         let Orientation { is_transposed, reversed_axes } = header.orientation;
         let reversed = reversed_axes.iter().fold(Layout::contiguous(&header.upright_size()), |view, &axis| {
@@ -49,7 +54,7 @@ impl<'a> Canvas<'a> {
         Self { bytes, places, colour_bytes: header.colours * sample_bytes, pixel_bytes: channels * sample_bytes }
     }
 
-    /// `pixels` holds the given columns of a stored row, each with or without alpha after its colours.
+    /// Writes the given columns of one stored row. Each pixel may have an alpha after its colours, which is dropped.
     pub fn put(&mut self, row: usize, columns: Span, pixels: &[u8]) {
         let line = self.places.region([Span::new(row, 1), columns]);
         let (first, step) = (line.offset as usize * self.pixel_bytes, line.strides[1] * self.pixel_bytes as isize);

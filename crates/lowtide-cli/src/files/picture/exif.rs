@@ -1,16 +1,18 @@
-//! Tags in the TIFF structure that EXIF and the Multi-Picture Format (CIPA DC-007) share.
+//! Reads the two tags that lowtide needs from the TIFF structure, which both EXIF and the Multi-Picture Format (CIPA
+//! DC-007) use.
 
 const ORIENTATION_TAG: u32 = 0x0112;
 const PICTURE_LIST_TAG: u32 = 0xb002;
 
-/// The way from stored pixels to upright ones: first swap the axes, and then reverse those that are listed.
+/// How to make stored pixels upright: first swap the axes if `is_transposed`, and then reverse those that are listed.
 #[derive(Clone, Copy)]
 pub struct Orientation {
     pub is_transposed: bool,
-    /// 0 is the upright picture's height, and 1 its width.
+    /// Axis 0 is the upright picture's height, and axis 1 is its width.
     pub reversed_axes: &'static [usize],
 }
 
+/// Reads the orientation tag. Missing or damaged data means that the picture is upright.
 pub fn orientation(exif: &[u8]) -> Orientation {
     let tiff = Tiff(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif));
     let tag = tiff.entry(ORIENTATION_TAG).and_then(|entry| tiff.number(entry + 8, 2));
@@ -27,8 +29,8 @@ pub fn orientation(exif: &[u8]) -> Orientation {
     Orientation { is_transposed, reversed_axes }
 }
 
-/// Counts the pictures after the first in a Multi-Picture index that only serve it, as previews and gain maps do.
-/// The further views of a stereo pair or a panorama are not among them.
+/// Counts the pictures in a Multi-Picture index that are attachments of the first, such as previews and gain maps. The
+/// further views of a stereo pair or a panorama are not attachments.
 pub fn attachments(index: &[u8]) -> Option<usize> {
     const ENTRY_BYTES: usize = 16;
     const FURTHER_VIEW: u32 = 2;
@@ -39,7 +41,7 @@ pub fn attachments(index: &[u8]) -> Option<usize> {
     Some(attributes.filter(|attributes| attributes >> 16 & 0xff != FURTHER_VIEW).count())
 }
 
-/// The bytes from a TIFF header on. The header gives their byte order.
+/// The bytes of a TIFF structure, starting at the header that gives their byte order.
 struct Tiff<'a>(&'a [u8]);
 
 impl Tiff<'_> {
@@ -48,7 +50,8 @@ impl Tiff<'_> {
         Some(if self.0.starts_with(b"MM") { bytes.fold(0, append) } else { bytes.rfold(0, append) })
     }
 
-    /// The first directory is a count, and then entries of 12 bytes: a tag, a type, a count and a value.
+    /// Finds a tag's entry in the first directory. A directory is a count followed by entries of 12 bytes, each with a
+    /// tag, a type, a count and a value.
     fn entry(&self, tag: u32) -> Option<usize> {
         let directory = self.number(4, 4)? as usize;
         let mut entries = (0..self.number(directory, 2)? as usize).map(|index| directory + 2 + 12 * index);

@@ -1,7 +1,9 @@
-//! Tells a photo from a sequence of JPEG pictures, as Motion JPEG is.
+//! Tells a single photo from a sequence of JPEG pictures, such as Motion JPEG.
 //!
-//! Both may have further JPEG pictures after the first one's end marker. Those of a photo are its attachments:
-//! previews, gain maps and depth maps. A thumbnail lies inside a segment, and so is never seen here.
+//! Both may have further JPEG pictures after the first one's end marker. In a photo they are attachments: previews,
+//! gain maps and depth maps. So the file is a sequence only if it has a further picture that is not declared in the
+//! first one's metadata, is not much smaller, and is not in a phone's own trailer. A thumbnail lies inside a segment,
+//! and is never seen here.
 
 use std::io::BufRead;
 
@@ -12,23 +14,25 @@ const END: u8 = 0xd9;
 const APP1: u8 = 0xe1;
 const APP2: u8 = 0xe2;
 
-/// No camera adds more pictures to a photo without declaring them.
+/// No camera adds more pictures than this to a photo without declaring them.
 const MAX_UNDECLARED: usize = 4;
 
 /// What the segments of one picture say.
 #[derive(Default)]
 struct Outline {
-    /// 0 if it has no sound frame header, and so is no picture.
+    /// The number of pixels. It is 0 if there is no valid frame header, in which case this is no picture.
     pixels: usize,
     has_exif: bool,
-    /// The attachments that its Multi-Picture index lists, and those that its XMP does.
+    /// The number of attachments that its Multi-Picture index lists.
     indexed: usize,
+    /// The number of attachments that its XMP metadata lists.
     described: usize,
-    /// The next picture's start marker came in place of this one's end marker.
+    /// Whether the next picture's start marker came in place of this one's end marker.
     runs_into_next: bool,
 }
 
-/// Reads the file from its start. A failure to read ends the search, and is left for the decoder to report.
+/// Tells whether the file, read from its start, is a sequence. A read error ends the search, and is left for the
+/// decoder to report.
 pub fn holds_several(file: &mut impl BufRead) -> bool {
     next_marker(file);
     let first = outline(file);
@@ -51,7 +55,7 @@ pub fn holds_several(file: &mut impl BufRead) -> bool {
     })
 }
 
-/// Reads from after a start marker to after the end marker.
+/// Reads one picture's segments, from just after its start marker to just after its end marker.
 fn outline(file: &mut impl BufRead) -> Outline {
     let (mut outline, mut segment) = (Outline::default(), Vec::new());
     while let Some(marker) = next_marker(file).filter(|&marker| marker != END) {
@@ -85,7 +89,7 @@ fn read_segment(file: &mut impl BufRead, segment: &mut Vec<u8>) -> Option<()> {
     file.read_exact(segment).ok()
 }
 
-/// Skips coded data, in which 0xff is followed by a zero or by a restart marker.
+/// Returns the next marker. It skips entropy-coded data, in which 0xff is followed by a zero or by a restart marker.
 fn next_marker(file: &mut impl BufRead) -> Option<u8> {
     loop {
         file.skip_until(0xff).ok()?;

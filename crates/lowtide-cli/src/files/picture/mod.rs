@@ -16,9 +16,10 @@ use lowtide_error::{ensure, error};
 
 use self::canvas::{Canvas, Header};
 use super::unreadable;
-use crate::room;
+use crate::host_memory;
 
-/// More than any camera gives. A header of a few bytes can claim far more than any machine holds.
+/// The largest picture. It is more than any camera gives, while a header of a few bytes can claim more than any machine
+/// holds.
 const MAX_PIXELS: usize = 1 << 28;
 
 #[derive(Clone, Copy)]
@@ -34,7 +35,7 @@ impl Format {
     }
 }
 
-/// There may be thousands of pictures, so each is opened only when its turn comes.
+/// A picture's file. There may be thousands, so each is opened only when its turn comes.
 #[derive(Clone)]
 pub struct Picture {
     pub path: PathBuf,
@@ -45,25 +46,26 @@ pub struct Picture {
 
 /// The memory that decoding a picture takes.
 pub struct Needs {
-    /// `[1, H, W, C]` of u8 or u16, with one or three channels.
+    /// The type of the pixels: `[1, H, W, C]` of u8 or u16, with one or three channels.
     pub pixels: TensorType,
-    /// What the decoder holds besides, until it is done.
+    /// The decoder's own memory, which is freed when it is done.
     pub scratch_bytes: usize,
 }
 
 impl Picture {
-    /// Reads only the header. A grey picture has one channel if `keeps_grey`, and otherwise three.
+    /// Works out the memory from the header alone. A grey picture has one channel if `keeps_grey`, and otherwise three.
     pub fn needs(&self, keeps_grey: bool) -> Result<Needs> {
         self.header(keeps_grey).map(|(_, needs)| needs).map_err(|error| error.at(self.path.display()))
     }
 
+    /// Decodes the picture into a tensor of the type that [`Picture::needs`] gives.
     pub fn decode(&self, keeps_grey: bool) -> Result<Tensor<'static>> {
         self.read(keeps_grey).map_err(|error| error.at(self.path.display()))
     }
 
     fn read(&self, keeps_grey: bool) -> Result<Tensor<'static>> {
         let (header, Needs { pixels: ty, scratch_bytes }) = self.header(keeps_grey)?;
-        room::check(ty.bytes() + scratch_bytes, format_args!("a picture of {ty}"))?;
+        host_memory::check(ty.bytes() + scratch_bytes, format_args!("a picture of {ty}"))?;
         let mut pixels = Tensor::zeros(ty.dtype, &ty.shape)?;
         let mut canvas = Canvas::new(&header, ty.shape[3], pixels.as_bytes_mut()?);
         match self.format {
@@ -98,7 +100,7 @@ impl Picture {
     }
 }
 
-/// Running only the first would pass for the result of the whole file.
+/// The error for a file with several pictures. Running only the first would look like a result for the whole file.
 fn several_pictures(kind: &str) -> Error {
     error!(
         Input,

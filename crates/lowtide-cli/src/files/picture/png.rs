@@ -16,18 +16,18 @@ pub const SIGNATURE: &[u8] = b"\x89PNG\r\n\x1a\n";
 const ADAM7: &[[usize; 4]] =
     &[[0, 0, 8, 8], [0, 4, 8, 8], [4, 0, 8, 4], [0, 2, 4, 4], [2, 0, 4, 2], [0, 1, 2, 2], [1, 0, 2, 1]];
 
-/// As much as a JPEG file can hold.
+/// The most EXIF data that is read, which is as much as a JPEG file can hold.
 const MAX_EXIF_BYTES: u64 = 1 << 16;
 
 pub fn header(mut file: impl BufRead + Seek) -> Result<Header> {
     let reader = open(&mut file)?;
     let (info, (colour, depth)) = (reader.info(), reader.output_color_type());
-    // Without a frame control before it, the default image is a picture beside the animation's frames.
+    // If no frame control precedes it, the default image is one more picture beside the animation's frames.
     if info.animation_control.is_some_and(|animation| animation.num_frames > 1 || info.frame_control.is_none()) {
         return Err(several_pictures("an animated PNG"));
     }
     let (size, mut exif) = ([info.height as usize, info.width as usize], Vec::new());
-    // A fault among the pixels is the decoder's to report, and one after them does not matter.
+    // Ignore an error here. The decoder reports damage among the pixels, and damage after them does not matter.
     if read_chunks(&mut file, &mut exif).is_ok_and(|after_end| after_end == SIGNATURE) {
         return Err(several_pictures("PNG files joined together"));
     }
@@ -40,7 +40,7 @@ pub fn header(mut file: impl BufRead + Seek) -> Result<Header> {
     })
 }
 
-/// 16-bit samples stay big-endian.
+/// Decodes the pixels onto the canvas. 16-bit samples stay big-endian.
 pub fn decode(file: impl BufRead + Seek, header: &Header, canvas: &mut Canvas) -> Result<()> {
     let (mut reader, [height, width]) = (open(file)?, header.size);
     let passes = if reader.info().interlaced { ADAM7 } else { &[[0, 0, 1, 1]] };
@@ -63,8 +63,8 @@ fn open<R: BufRead + Seek>(file: R) -> Result<Reader<R>> {
     decoder.read_info().map_err(broken)
 }
 
-/// Steps from chunk to chunk, since the EXIF data may follow the pixels and is needed before them. Gives the bytes
-/// that follow the last chunk.
+/// Walks all the chunks to find the EXIF data, which is needed before the pixels but may be stored after them. Returns
+/// the eight bytes that follow the last chunk.
 fn read_chunks(file: &mut (impl Read + Seek), exif: &mut Vec<u8>) -> io::Result<[u8; 8]> {
     const CHECKSUM_BYTES: i64 = 4;
     file.seek(SeekFrom::Start(SIGNATURE.len() as u64))?;

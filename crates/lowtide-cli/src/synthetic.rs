@@ -1,9 +1,10 @@
-//! Values for an input of which only the type is given.
+//! Makes synthetic values for an input of which only the type is given.
 
 use lowtide::{Array, Result, Scalar, Tensor, TensorType};
 
-/// Floats spread from 0 to 1, since a GPU runs faster on zeros. Integers are 1, which suits both token ids and masks.
-pub fn make_up(ty: &TensorType) -> Result<Tensor<'static>> {
+/// Fills a tensor with a repeating pattern. Floats are spread from 0 to 1, since zeros would make a GPU look faster
+/// than it is. Integers are 1, which is valid both as a token id and in a mask.
+pub fn synthetic_tensor(ty: &TensorType) -> Result<Tensor<'static>> {
     const PERIOD: usize = 1021;
     let element =
         |at: usize| Scalar::Float(if ty.dtype.is_float() { (at * 631 % PERIOD) as f64 / PERIOD as f64 } else { 1.0 });
