@@ -242,12 +242,11 @@ def seed_archives() -> None:
 
 
 def seed_inputs() -> None:
-    for path in (ROOT / "crates/lowtide-cli/tests/fixtures").glob("*.np[yz]"):
-        save("inputs", path.read_bytes(), 4000)
+    for path in (ROOT / "crates/lowtide-cli/tests/fixtures").iterdir():
+        if path.suffix in (".npy", ".npz", ".jpg", ".png"):
+            save("inputs", path.read_bytes(), 4000)
     header = b"{'descr': '>i2', 'fortran_order': True, 'shape': (2L, 3L), }\n"
     save("inputs", b"\x93NUMPY\x02\0" + struct.pack("<I", len(header)) + header + bytes(12))
-    for order, mark in (("<", b"II"), (">", b"MM")):
-        save("inputs", mark + struct.pack(f"{order}HIHHHIHH", 42, 8, 1, 0x112, 3, 1, 6, 0))
     for text in (
         "ids:0=1x3\N{MULTIPLICATION SIGN}8:int64",
         "torch.Size([1, 3])",

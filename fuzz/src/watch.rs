@@ -1,4 +1,4 @@
-//! Keeps the inputs that panic or take long, and lets the search go on past them.
+//! Saves the inputs that panic or take too long, and lets the search continue past them.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind, set_hook};
@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use libfuzzer_sys::Corpus;
 
-/// Inputs that take longer are not bred from, or the search would do little else.
+/// An input that takes longer than this is not added to the corpus, or the search would spend most of its time on it.
 const MAX_KEPT: Duration = Duration::from_millis(100);
-/// The time in which a refusal is promised, times what the instrumentation costs in a tight loop.
+/// An input that takes longer than this is a finding. It is the 2 s in which a refusal is promised, times the slowdown
+/// that instrumentation causes in a tight loop.
 const TOO_SLOW: Duration = Duration::from_secs(2 * 6);
 
 /// Where the last panic happened, and its message.
@@ -39,7 +40,7 @@ pub fn watch(input: &[u8], exercise: impl FnOnce()) -> Corpus {
         Ok(()) if took < TOO_SLOW => return Corpus::Reject,
         Ok(()) => (format!("slow-{:x}", hash(input)), format!("it took {took:?}")),
         Err(_) => {
-            // One input for each place, and for each of the internal errors that share a place.
+            // Keep one input for each source location, and for each of the internal errors that share a location.
             let (place, message) = PANIC.lock().unwrap().clone();
             let words: String =
                 message.rsplit(": ").take(1).flat_map(str::chars).filter(|c| c.is_alphabetic()).collect();
@@ -59,10 +60,7 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// A clock on the wall would blame the input for a busy machine.
+/// Wall-clock time would blame the input for a busy machine.
 fn processor_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is valid for the call, which only writes to it.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    Duration::from_secs_f64(lowtide_os::thread_time())
 }
