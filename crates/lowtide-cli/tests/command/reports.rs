@@ -35,7 +35,7 @@ fn a_plan_gives_what_a_run_holds_and_the_smallest_limit_that_works() {
     let within = |command: &str, limit: u64| {
         lowtide(&format!("{command} classifier.pt batch.npy --threads 2 --memory-limit {limit}"))
     };
-    assert_eq!(within("run", total).json()["memory"]["total_bytes"], total);
+    assert_eq!(within("run", total).json()["memory"]["peak_bytes"], total);
     within("run", total - 1).fails(1, &["no room"]);
     within("plan", total - 1).fails(1, &["1 B over the limit"]);
 }
