@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shutil
+import time
 from itertools import pairwise
 
 import lowtide
@@ -66,6 +68,13 @@ def table_in_one_row():
     return [node("Mul", "x table", "y")], {"table": table}, x, x * table
 
 
+def range_as_a_weight():
+    bounds = {"start": np.float32(-8), "stop": np.float32(8), "step": np.float32(2**-19)}
+    nodes = [node("Range", "start stop step", "range"), node("Reshape", "range shape", "w")]
+    x, w = random(1, 2048), np.arange(-8, 8, 2**-19).reshape(2048, 4096)
+    return [*nodes, node("MatMul", "x w", "y")], bounds | {"shape": np.array([2048, 4096])}, x, x @ w
+
+
 def long_recurrence():
     weights = {"W": np.full((1, 16, 4), 0.1, np.float32), "R": np.zeros((1, 16, 4), np.float32)}
     gate, cell = 1 / (1 + np.exp(-0.4)), [0.0]
@@ -93,6 +102,7 @@ LARGE_WEIGHTS = [
     transposed_weight,
     half_weight_beside_unused_ones,
     table_in_one_row,
+    range_as_a_weight,
 ]
 LARGE_GRAPHS = [long_recurrence, long_chain]
 
@@ -116,6 +126,58 @@ def test_a_graph_that_is_too_large_is_refused_before_it_grows(make, limit, tmp_p
     outcome = measure(save(tmp_path, nodes, weights, x.shape), x, limit)
     assert "no room for" in outcome["refusal"]
     assert outcome["growth"] <= limit + ALLOWANCE
+
+
+def test_the_planned_total_is_enough_after_the_file_has_moved(tmp_path, monkeypatch):
+    x, deep = np.ones((1, 1, 8, 8), np.float32), tmp_path.joinpath(*["folder" * 10] * 5)
+    deep.mkdir(parents=True)
+    shutil.copy(DIGITS, deep)
+    monkeypatch.chdir(deep)
+    total = lowtide.plan(DIGITS, x, threads=1).total_bytes
+    for path in (DIGITS.name, deep / DIGITS.name):
+        assert lowtide.load(path, memory_limit=total, threads=1)(x).shape == (1, 10)
+
+
+# Sixteen threads, which all stay alive, plan one shape each in turn.
+PLAN_ON_THREADS = """
+import re, sys, threading, lowtide, numpy as np
+def resident():
+    return int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+limit = lowtide.plan(sys.argv[1], (150, 16, 4), threads=1).total_bytes + (1 << 20)
+model, planned = lowtide.load(sys.argv[1], threads=1, memory_limit=limit), threading.Semaphore(0)
+def plan(batch):
+    model(np.ones((150, batch, 4), np.float32))
+    planned.release()
+    threading.Event().wait()
+before = resident()
+for batch in range(1, 17):
+    threading.Thread(target=plan, args=[batch], daemon=True).start()
+    planned.acquire()
+print(resident() - before - limit)
+"""
+
+
+def test_planning_leaves_no_heap_behind_on_each_thread(tmp_path):
+    nodes, weights, *_ = long_recurrence()
+    path = save(tmp_path, nodes, weights, (150, "batch", 4))
+    assert int(python("-c", PLAN_ON_THREADS, path).stdout) <= ALLOWANCE
+
+
+def test_a_sleeping_model_keeps_room_to_plan_again(tmp_path):
+    nodes, weights, x, expected = long_chain()
+    path = save(tmp_path, nodes, weights, x.shape)
+    (tmp_path / "other").mkdir()
+    other = save(tmp_path / "other", [node("Mul", "x w", "y")], {"w": random(1, MIB // 2)}, (1, 1))
+    limit = lowtide.plan(path, x, threads=1).total_bytes
+    with lowtide.Runtime(threads=1, memory_limit=limit, idle_timeout=0.05) as runtime:
+        model, others = runtime.load(path), []
+        model(x)
+        while any(entry.purpose == "arena" for entry in runtime.memory().entries):
+            time.sleep(0.05)
+        with pytest.raises(lowtide.MemoryLimitError):
+            while True:
+                others.append(runtime.load(other))
+        np.testing.assert_allclose(model(x).ravel(), expected)
 
 
 def test_a_refusal_carries_its_numbers_through_a_pickle():

@@ -37,6 +37,12 @@ impl Weight {
         self.bytes.saturating_sub(stored_bytes.unwrap_or(0).saturating_sub(2 * PART_BYTES))
     }
 
+    /// Returns whether the file holds the elements in another order than the one that they are packed in.
+    pub fn is_stored_transposed(&self) -> bool {
+        let source = self.recipe.as_ref().map(|recipe| &recipe.source);
+        source.is_some_and(|source| source.stored_as().is_some() && !source.is_row_major())
+    }
+
     fn recipe(&self) -> Result<&Recipe> {
         self.recipe.as_ref().ok_or_else(|| error!(Internal, "a weight's recipe is gone"))
     }

@@ -223,6 +223,14 @@ impl Charge {
         Ok(())
     }
 
+    /// Reserves `room` under the limit, or as much of it as is free, without holding any more bytes.
+    pub fn reserve_room(&mut self, room: usize) {
+        let mut books = self.ledger.books();
+        let (before, growth) = (self.claimed(), room.saturating_sub(self.claimed()));
+        self.room = room.min(before + books.check(growth).map_or_else(|over| over.available, |()| growth));
+        books.claimed = books.claimed - before + self.claimed();
+    }
+
     /// Grows to `bytes`, or as far towards them as the limit allows.
     pub fn grow_towards(&mut self, bytes: usize) {
         if let Err(over) = self.resize(bytes) {

@@ -1,12 +1,14 @@
 //! The heap that one piece of work takes for a moment: parsing a file, planning a shape or computing a weight.
 //!
 //! The work reserves bytes here before it allocates them. `malloc` keeps what is freed, so a workspace stays charged for
-//! the most that was ever reserved in it, and trims the heap when it ends.
+//! the most that was ever reserved in it, and gives those pages back when it ends.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use lowtide_error::{Error, Result};
-use lowtide_os::{interrupt, lock, trim_heap};
+use lowtide_os::{interrupt, lock, trim_thread_heap};
 
 use crate::ledger::{Charge, Ledger, OverLimit, Purpose};
 use crate::size::Bytes;
@@ -17,9 +19,6 @@ pub const FREE_WORKSPACE_BYTES: usize = 4 << 20;
 
 /// The ledger is asked for this much at a time.
 const GRANULE: usize = 64 << 10;
-
-/// A workspace that stayed smaller than this leaves too little behind to be worth a walk over the whole heap.
-const TRIMMED_BYTES: usize = FREE_WORKSPACE_BYTES;
 
 /// Clones are handles to the same workspace. The default one counts nothing and refuses nothing.
 #[derive(Clone, Debug, Default)]
@@ -113,10 +112,19 @@ impl State {
     }
 }
 
+/// Whether this thread may leave a small workspace's pages with `malloc`, which makes its next one faster. Only the first
+/// thread that asks may, since every thread's heap is its own and the allowance covers one.
+fn may_keep_heap() -> bool {
+    static KEEPER: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static MARK: u8 = const { 0 });
+    let this_thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
+    KEEPER.compare_exchange(0, this_thread, Relaxed, Relaxed).map_or_else(|keeper| keeper == this_thread, |_| true)
+}
+
 impl Drop for State {
     fn drop(&mut self) {
-        if self.peak() > TRIMMED_BYTES {
-            trim_heap();
+        if self.peak() > GRANULE && (self.peak() > FREE_WORKSPACE_BYTES || !may_keep_heap()) {
+            trim_thread_heap(self.peak());
         }
     }
 }

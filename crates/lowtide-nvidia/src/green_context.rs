@@ -21,8 +21,9 @@ pub struct GreenContext {
 }
 
 impl GreenContext {
-    /// An upper estimate of the GPU memory that the driver takes for one green context.
-    pub const BYTES: usize = 4 << 20;
+    /// An upper estimate of the GPU memory that the driver takes for one green context. The driver keeps that memory
+    /// for the next green context, and frees it only with the primary one.
+    pub const BYTES: usize = 6 << 20;
 
     /// Creates a green context beside `parent`. Gives `None` before CUDA 12.4, and if `parent` is not the primary
     /// context, since a green context would then cause a primary one to be created too.

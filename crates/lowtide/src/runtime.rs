@@ -130,6 +130,10 @@ impl Host for Runtime {
         &self.engine().lanes
     }
 
+    fn may_sleep(&self) -> bool {
+        self.0.timer.is_some()
+    }
+
     fn acquire_lane(&self) -> Result<LaneGuard<'_>> {
         let held = self.lanes().acquire_any()?;
         self.0.timer.iter().try_for_each(|timer| timer.watch(&self.0.engine)).map(|()| held)

@@ -21,7 +21,9 @@ mod rebuild;
 mod recurrent;
 mod resize;
 
+use std::any::TypeId;
 use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 
 use lowtide_error::{Result, ensure};
@@ -42,6 +44,9 @@ use crate::types::{DType, Scalar, TensorType};
 
 /// The largest number of nodes that a graph may have.
 pub const MAX_NODES: usize = 1 << 19;
+
+/// A formula with at most this many elements is evaluated at once, so that shape arithmetic can read it cheaply.
+const MAX_TABULATED_ELEMENTS: usize = 1 << 16;
 
 /// An estimate of one node's memory, including its entry in `by_fingerprint` and the allocator's overhead for its
 /// operand list and its shape.
@@ -182,6 +187,23 @@ impl Builder {
         let affordable = self.budget.spend(2 * ty.elements()).and_then(|()| self.budget.lease(ty.bytes()).map(drop));
         affordable.map_err(|error| error.at(format_args!("a table of type {ty}")))?;
         Ok(self.literal(Array::from_fn(ty, element)))
+    }
+
+    /// Works like [`Builder::tabulate`] for a table that may be as large as a weight, such as a range or an identity
+    /// matrix. A large one is not stored while the model is planned, and is later computed piece by piece.
+    ///
+    /// `captured` must hold every value that `element` captures, since it identifies the table.
+    pub fn formula<F>(&mut self, dtype: DType, shape: &[usize], captured: impl Hash, element: F) -> Result<NodeId>
+    where
+        F: Fn(usize) -> Scalar + Send + Sync + 'static,
+    {
+        let ty = TensorType::new(dtype, shape)?;
+        if ty.elements() <= MAX_TABULATED_ELEMENTS {
+            return self.tabulate(dtype, shape, element);
+        }
+        self.budget.charge(32, CONSTANT_BYTES + size_of::<F>())?;
+        let id = fingerprint(&(TypeId::of::<F>(), captured, &ty));
+        Ok(self.constant(Constant::formula(ty, id, Arc::new(element))))
     }
 
     /// Adds a copy of another graph's node. `operands` must have the same types as the node's original operands.

@@ -69,6 +69,8 @@ struct Inner {
 enum Recipe {
     /// A view of an array in memory.
     Literal(Arc<Array>, Layout),
+    /// A view of a table that is never stored, because a function gives the element at each position.
+    Formula(Arc<dyn Fn(usize) -> Scalar + Send + Sync>, Layout),
     /// A view of elements of the given type in a file. They are cast to the constant's own element type when read.
     Stored(Storage, DType, Layout),
     /// An operator applied to other constants.
@@ -81,6 +83,12 @@ impl Constant {
         let (ty, id) = (array.ty().clone(), fingerprint(&array));
         let layout = Layout::contiguous(&ty.shape);
         Self::new(ty, id, 0, Recipe::Literal(Arc::new(array), layout))
+    }
+
+    /// Creates a constant whose row-major element `i` is `element(i)`. Equal `id`s must stand for equal elements.
+    pub(crate) fn formula(ty: TensorType, id: u128, element: Arc<dyn Fn(usize) -> Scalar + Send + Sync>) -> Self {
+        let layout = Layout::contiguous(&ty.shape);
+        Self::new(ty, id, 0, Recipe::Formula(element, layout))
     }
 
     /// Creates a constant that is a view of little-endian elements in `storage`, at any alignment. It fails if the view
@@ -131,6 +139,9 @@ impl Constant {
             (Recipe::Literal(array, layout), _) => {
                 layout.view(op, &ty.shape).map(|view| Recipe::Literal(array.clone(), view))
             }
+            (Recipe::Formula(element, layout), _) => {
+                layout.view(op, &ty.shape).map(|view| Recipe::Formula(element.clone(), view))
+            }
             (Recipe::Computed(..), _) => None,
         };
         if let Some(recipe) = direct {
@@ -160,7 +171,7 @@ impl Constant {
 
     fn new(ty: TensorType, fingerprint: u128, depth: u32, recipe: Recipe) -> Self {
         let reads_storage = match &recipe {
-            Recipe::Literal(..) => false,
+            Recipe::Literal(..) | Recipe::Formula(..) => false,
             Recipe::Stored(..) => true,
             Recipe::Computed(_, operands) => operands.iter().any(Self::reads_storage),
         };
@@ -182,7 +193,7 @@ impl Constant {
         self.0.reads_storage
     }
 
-    /// Returns whether this is a plain view of a file or an array, so that reading a part costs only that part.
+    /// Returns whether this is a plain view of a file, an array or a formula, so that reading a part costs only that part.
     pub fn is_streamed(&self) -> bool {
         !matches!(self.0.recipe, Recipe::Computed(..))
     }
@@ -265,6 +276,7 @@ impl Constant {
             let (elements, mut bytes) = (constant.ty().elements(), constant.ty().bytes());
             let work = match &constant.0.recipe {
                 Recipe::Literal(..) => elements,
+                Recipe::Formula(..) => 2 * elements,
                 // Unless the elements lie in long runs, the gaps between them are read too.
                 Recipe::Stored(_, stored, layout) => {
                     bytes += if *stored == constant.ty().dtype { 0 } else { elements * stored.size() };
@@ -308,6 +320,10 @@ impl Constant {
         let array = match (cached, &self.0.recipe) {
             (Some(array), _) => array,
             (None, Recipe::Literal(array, layout)) => Arc::new(array.select(layout)),
+            (None, Recipe::Formula(element, layout)) => {
+                let mut positions = layout.positions();
+                Arc::new(Array::from_fn(ty.clone(), |_| element(positions.next().unwrap_or(0))))
+            }
             (None, Recipe::Stored(storage, dtype, layout)) => {
                 Arc::new(read_stored(storage, *dtype, layout)?.cast(ty.dtype))
             }

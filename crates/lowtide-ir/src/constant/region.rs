@@ -56,6 +56,7 @@ impl Constant {
         let view = |layout: &Layout| layout.region(spans(&region));
         let result = match &self.0.recipe {
             Recipe::Literal(array, layout) => self.part(&region, Recipe::Literal(array.clone(), view(layout))),
+            Recipe::Formula(element, layout) => self.part(&region, Recipe::Formula(element.clone(), view(layout))),
             Recipe::Stored(storage, dtype, layout) => {
                 self.part(&region, Recipe::Stored(storage.clone(), *dtype, view(layout)))
             }

@@ -16,10 +16,13 @@ mod picture;
 #[cfg(test)]
 mod tests;
 
+use std::sync::{Arc, Mutex};
+
 use lowtide_error::{Error, ErrorKind, Result, ensure};
-use lowtide_memory::Ledger;
+use lowtide_memory::{Charge, Ledger, Purpose};
 use lowtide_nvidia::cuvid::Cuvid;
 use lowtide_nvidia::{Allocation, GreenContext, OpenDevice};
+use lowtide_os::lock;
 
 use crate::conversion::Conversion;
 use crate::decoder::{Decoder, DecoderSetup, FrameMemory, Hardware, Picture, Sink};
@@ -35,6 +38,24 @@ use picture::DecodedPicture;
 pub struct Gpu {
     device: OpenDevice,
     ledger: Ledger,
+    green_contexts: Arc<Mutex<GreenContexts>>,
+}
+
+/// Accounts for the decoders' green contexts. The driver keeps their memory when they end, so the charge is for the most
+/// that have been open at once.
+struct GreenContexts {
+    charge: Charge,
+    /// Each open decoder holds a clone.
+    token: Arc<()>,
+}
+
+impl GreenContexts {
+    fn add(&mut self) -> Result<Arc<()>> {
+        let bytes = (Arc::strong_count(&self.token) * GreenContext::BYTES).max(self.charge.bytes());
+        let remedy = "Raise the memory limit, or close a feed";
+        self.charge.resize(bytes).map_err(|over| over.refuse("another decoder", remedy))?;
+        Ok(self.token.clone())
+    }
 }
 
 impl Gpu {
@@ -44,7 +65,9 @@ impl Gpu {
 
     /// A decoder charges `ledger` for any surfaces that the driver wants beyond those that its feed has charged.
     pub fn new(device: &OpenDevice, ledger: &Ledger) -> Self {
-        Self { device: device.clone(), ledger: ledger.clone() }
+        let green_contexts =
+            GreenContexts { charge: ledger.open(&"NVDEC".into(), Purpose::Device), token: Arc::new(()) };
+        Self { device: device.clone(), ledger: ledger.clone(), green_contexts: Arc::new(Mutex::new(green_contexts)) }
     }
 }
 
@@ -64,13 +87,15 @@ impl Hardware for Gpu {
             ErrorKind::Unsupported => Error::new(ErrorKind::Feed, error.message()),
             _ => error,
         })?;
-        Ok(coding.decoder_bytes(coding.surfaces(), self.device.page_bytes) + GreenContext::BYTES)
+        Ok(coding.decoder_bytes(coding.surfaces(), self.device.page_bytes))
     }
 
     fn open_decoder(&self, setup: &DecoderSetup) -> Result<Box<dyn Decoder>> {
+        let green_context = lock(&self.green_contexts).add()?;
         Ok(Box::new(GpuDecoder {
             nvdec: Nvdec::new(&self.device, &self.ledger, coding(&setup.format))?,
             setup: *setup,
+            _green_context: green_context,
         }))
     }
 
@@ -104,6 +129,7 @@ fn coding(format: &Format) -> Coding {
 struct GpuDecoder {
     nvdec: Nvdec,
     setup: DecoderSetup,
+    _green_context: Arc<()>,
 }
 
 impl Decoder for GpuDecoder {

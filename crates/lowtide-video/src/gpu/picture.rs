@@ -72,9 +72,9 @@ impl Surfaces {
         }
         let (coding, count) = (self.coding, least.max(self.count));
         let [needed, foreseen] = [count, coding.surfaces()].map(|count| coding.decoder_bytes(count, self.page_bytes));
-        self.extra_surfaces.resize(needed - foreseen).map_err(|over| {
-            error!(MemoryLimit, "no room for the {count} surfaces of {coding}: {over}. Raise the memory limit")
-        })?;
+        self.extra_surfaces
+            .resize(needed - foreseen)
+            .map_err(|over| over.refuse(format_args!("the {count} surfaces of {coding}"), "Raise the memory limit"))?;
         (self.decoder, self.count) = (None, count);
         let context = self.green.as_ref().map_or(&self.stream.context, |green| &green.context);
         self.decoder = Some(coding.create_decoder(self.cuvid, context, count)?);

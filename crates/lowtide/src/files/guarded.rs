@@ -12,9 +12,9 @@ use lowtide_ir::{ByteSource, Checksum, Storage};
 use lowtide_os::{HUGE_PAGE, Thread, interrupt, lock};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use super::BLOCK;
 use super::checks::{self, Checks, Part};
 use super::copy::{self, FileCopy};
+use super::{BLOCK, PATH_BYTES};
 
 /// The blocks that are read at once, and hashed while they are still in the cache.
 const PIECE: usize = 16;
@@ -80,7 +80,7 @@ impl GuardedFile {
 
     /// An upper estimate of its heap: its structures, four copies of its path, and a hash and a flag for each block.
     pub fn heap_bytes(&self) -> usize {
-        896 + 4 * self.path.as_os_str().len() + 9 * self.len().div_ceil(BLOCK)
+        896 + 4 * PATH_BYTES + 9 * self.len().div_ceil(BLOCK)
     }
 
     /// The size of a copy without these `holes`.
@@ -227,6 +227,9 @@ impl GuardedFile {
     /// Calls `visit` with each block's part of `range`, in order.
     fn for_each_block(&self, mut range: Range<usize>, state: &mut State, mut visit: impl FnMut(&[u8])) -> Result<()> {
         while !range.is_empty() {
+            if range.len() > BLOCK {
+                interrupt::check()?;
+            }
             let bytes = &self.block(range.start / BLOCK, state)?[range.start % BLOCK..];
             let bytes = &bytes[..bytes.len().min(range.len())];
             visit(bytes);

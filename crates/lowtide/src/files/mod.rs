@@ -31,6 +31,9 @@ use self::remembered::Remembered;
 /// The unit of hashing, of decoding on demand and of giving back.
 const BLOCK: usize = 16 << 10;
 
+/// What a path is counted as, whatever its length, so that a model's plan still holds when its files have moved.
+const PATH_BYTES: usize = 160;
+
 /// One file of a model, as it was when the model was loaded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -119,8 +122,12 @@ impl ModelFiles {
     pub fn heap_bytes(&self) -> usize {
         let open = lock(&self.open);
         let files: usize = open.iter().map(|open| open.file.heap_bytes() + open.decoded.heap_bytes()).sum();
-        let paths = |(path, real): (&PathBuf, &PathBuf)| 128 + path.as_os_str().len() + real.as_os_str().len();
-        files + lock(&self.real_paths).iter().map(paths).sum::<usize>() + self.remembered.heap_bytes()
+        files + lock(&self.real_paths).len() * (128 + 2 * PATH_BYTES) + self.remembered.heap_bytes()
+    }
+
+    /// Whether any weights are compressed or spelled out, and so must be decoded from their start to be read again.
+    pub fn has_decoded_weights(&self) -> bool {
+        lock(&self.open).iter().any(|open| open.decoded.bytes() > 0)
     }
 
     /// What is left of the copy.

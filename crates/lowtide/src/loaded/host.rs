@@ -14,6 +14,9 @@ pub(crate) trait Host {
     fn ledgers(&self) -> &Ledgers;
     fn lanes(&self) -> &Lanes;
 
+    /// Whether the runtime has an idle timeout.
+    fn may_sleep(&self) -> bool;
+
     /// Waits for a lane, and makes sure that the idle timer is running.
     fn acquire_lane(&self) -> Result<LaneGuard<'_>>;
 

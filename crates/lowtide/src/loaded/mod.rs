@@ -49,7 +49,7 @@ impl Loaded {
     /// Claims room for the weights under the limit, and copies the model's files.
     pub fn new(source: Source, target: Arc<dyn Target>, host: &dyn Host) -> Result<Self> {
         let (name, description, source) = (source.name.clone(), source.description.clone(), Arc::new(source));
-        let mut residency = Residency::new(&name, host.device(), &host.ledgers().device);
+        let mut residency = Residency::new(&name, host.device(), host.ledgers());
         let ([users, planning], plans) = (Default::default(), Mutex::default());
         let loaded = Self {
             name,
@@ -126,6 +126,7 @@ impl Loaded {
             let latest = lock(&self.plans).evict_all().pop().and_then(Arc::into_inner);
             let latest = latest.map(|Prepared { on_device, .. }| on_device);
             source.sleep();
+            residency.replanning.reserve();
             residency.sleep(&source.files, ledger, latest.into_iter());
         }
         true

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use lowtide_compile::{Plan, Weight};
 use lowtide_error::Result;
 use lowtide_ir::ShapeText;
-use lowtide_memory::{Ledger, OverLimit, Purpose, Workspace};
+use lowtide_memory::{FREE_WORKSPACE_BYTES, Ledger, OverLimit, Purpose, Workspace};
 use lowtide_os::lock;
 
 use super::Loaded;
@@ -35,15 +35,19 @@ impl Loaded {
     pub(super) fn plan<'h>(&self, request: &Request, host: &'h dyn Host) -> Result<(Arc<Prepared>, LaneGuard<'h>)> {
         let mut residency = lock(&self.residency);
         let residency = residency.as_mut().ok_or_else(|| self.closed())?;
-        let (prepared, lane) = host.ledgers().with_workspace(
-            "planning",
-            &self.name,
-            || host.empty_caches(),
-            |workspace| {
-                let compiled = self.compile_to_fit(request, residency, host, workspace)?;
-                self.allocate(compiled, request, residency, host, workspace)
-            },
-        )?;
+        residency.replanning.room.keep_room(0);
+        let compile_and_allocate = |workspace: &Workspace| {
+            let compiled = self.compile_to_fit(request, residency, host, workspace)?;
+            Ok((self.allocate(compiled, request, residency, host, workspace)?, workspace.peak()))
+        };
+        let planned =
+            host.ledgers().with_workspace("planning", &self.name, || host.empty_caches(), compile_and_allocate);
+        if let (Ok((_, workspace_bytes)), true) = (&planned, host.may_sleep()) {
+            let bytes = request.source.heap_bytes() + request.source.parsing_bytes.max(*workspace_bytes);
+            residency.replanning.bytes = bytes.saturating_sub(FREE_WORKSPACE_BYTES);
+        }
+        residency.replanning.reserve();
+        let ((prepared, lane), _) = planned?;
         let prepared = Arc::new(prepared);
         let _evicted = lock(&self.plans).insert(prepared.clone());
         Ok((prepared, lane))

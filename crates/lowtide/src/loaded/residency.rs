@@ -22,6 +22,14 @@ pub(crate) struct Residency {
     device: Device,
     stage: Stage,
     weights: Weights,
+    /// Where the runtime may sleep, waking plans again. This keeps room on the host for that, if the graph is so large
+    /// that parsing and planning it take more than the free allowance.
+    pub replanning: Replanning,
+}
+
+pub(crate) struct Replanning {
+    pub room: Charge,
+    pub bytes: usize,
 }
 
 enum Stage {
@@ -37,10 +45,17 @@ enum Stage {
     Running,
 }
 
+impl Replanning {
+    pub fn reserve(&mut self) {
+        self.room.reserve_room(self.bytes);
+    }
+}
+
 impl Residency {
-    pub fn new(name: &Arc<str>, device: Device, ledger: &Ledger) -> Self {
-        let stage = Stage::Asleep(ledger.open(name, Purpose::Weights));
-        Self { name: name.clone(), device, stage, weights: Weights::default() }
+    pub fn new(name: &Arc<str>, device: Device, ledgers: &Ledgers) -> Self {
+        let stage = Stage::Asleep(ledgers.device.open(name, Purpose::Weights));
+        let replanning = Replanning { room: ledgers.host.open(name, Purpose::Workspace), bytes: 0 };
+        Self { name: name.clone(), device, stage, weights: Weights::default(), replanning }
     }
 
     pub fn is_asleep(&self) -> bool {
@@ -105,6 +120,7 @@ impl Residency {
         // On the CPU the copy and the weights share one charge, since the one shrinks as the other grows.
         let (charged, shares_with_copy) = (charge.bytes(), is_first && self.device == Device::Cpu);
         let (mut overlap, mut looked_at) = (ledgers.device.open(&name, Purpose::Weights), 0);
+        let mut unrehearsed = &missing[..];
         let memory = (!missing.is_empty()).then(|| {
             let mut memory = packer.lane.backend()?.allocate(bytes)?;
             missing.iter().try_fold(0, |offset, weight| {
@@ -113,6 +129,11 @@ impl Residency {
                 if shares_with_copy && offset + growth > looked_at + FREE_OVERLAP_BYTES / 4 {
                     looked_at = offset;
                     let excess = (files.held_bytes() + offset + growth).saturating_sub(charged + FREE_OVERLAP_BYTES);
+                    if excess > 0 {
+                        // The overlap takes all the room that it can, so the workspace must have its share first.
+                        let mut weights = std::mem::take(&mut unrehearsed).iter();
+                        weights.try_for_each(|weight| weight.rehearse(target, packer.workspace))?;
+                    }
                     charge_overlap(excess, growth, &mut overlap, files, &ledgers.device);
                 }
                 packer.pack(weight, &mut *memory, offset).map(|()| offset + weight.bytes)

@@ -105,7 +105,13 @@ impl Planner {
         let (plan_bytes, arena_bytes) =
             (plan_bytes(&plan, device, target, lanes), arena_bytes(&plan, target).saturating_mul(lanes));
         let running = weights_bytes.saturating_add(plan_bytes).saturating_add(arena_bytes);
-        let largest = running.max(source.loading_bytes(device, plan.precision));
+        let mut loading = source.loading_bytes(device, plan.precision);
+        if device == Device::Cpu && source.files.has_decoded_weights() {
+            // Without room to hold a transposed weight twice, it would be decoded again for each slab of it.
+            let transposed = plan.weights.iter().filter(|weight| weight.is_stored_transposed());
+            loading = loading.max(weights_bytes) + transposed.map(|weight| weight.bytes).max().unwrap_or(0);
+        }
+        let largest = running.max(loading);
         let (program_bytes, workspace_bytes) = (source.heap_bytes(), workspace_bytes.max(source.parsing_bytes));
         let (weights_bytes, beside_largest, host_bytes) = if device == Device::Cpu {
             (weights_bytes + program_bytes, program_bytes + workspace_bytes.saturating_sub(FREE_WORKSPACE_BYTES), 0)

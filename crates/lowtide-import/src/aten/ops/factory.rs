@@ -37,7 +37,7 @@ pub(super) const OPERATORS: &[Entry] = &[
     contiguous("eye", "n m=None ..", |c| {
         let (rows, dtype) = (c.size("n")?, c.dtype_or(DType::F32)?);
         let columns = c.optional("m", Call::size)?.unwrap_or(rows);
-        c.builder().tabulate(dtype, &[rows, columns], |n| (n / columns == n % columns).into())
+        c.builder().formula(dtype, &[rows, columns], columns, move |n| (n / columns == n % columns).into())
     }),
     general("as_tensor", "data:T dtype=None device=None", |c| {
         let dtype = c.dtype_or(c.promoted(&["data"]))?;
@@ -80,7 +80,8 @@ fn arange(c: &mut Call) -> Result<NodeId> {
         end.to_f64(),
         step.to_f64()
     );
-    c.builder().tabulate(dtype, &[count as usize], |n| match dtype.is_float() {
+    let captured = [start, step].map(|number| (number.to_f64().to_bits(), number.to_i64()));
+    c.builder().formula(dtype, &[count as usize], captured, move |n| match dtype.is_float() {
         true => Scalar::Float(start.to_f64() + step.to_f64() * n as f64),
         false => Scalar::Int(start.to_i64().wrapping_add(step.to_i64().wrapping_mul(n as i64))),
     })
@@ -91,7 +92,7 @@ fn arange(c: &mut Call) -> Result<NodeId> {
 fn spaced(c: &mut Call, base: Option<f64>) -> Result<NodeId> {
     let (start, end, count, dtype) = (c.float("start")?, c.float("end")?, c.size("steps")?, c.dtype_or(DType::F32)?);
     let step = (end - start) / count.saturating_sub(1).max(1) as f64;
-    c.builder().tabulate(dtype, &[count], |n| {
+    c.builder().formula(dtype, &[count], (start.to_bits(), end.to_bits(), base.map(f64::to_bits)), move |n| {
         let value = if n < (count / 2).max(1) { start + step * n as f64 } else { end - step * (count - 1 - n) as f64 };
         base.map_or(value, |base| base.powf(value)).into()
     })

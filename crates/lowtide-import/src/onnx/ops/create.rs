@@ -53,12 +53,13 @@ fn range(b: &mut Builder, c: &Call) -> Result<NodeId> {
         let distance = Scalar::Float(limit - start).cast(if dtype == DType::F32 { dtype } else { DType::F64 }).to_f64();
         let count = (distance / step).ceil();
         ensure!(count.is_finite(), Input, "a range from {start} to {limit} by {step} does not end");
-        return b.tabulate(dtype, &[count as usize], |index| Scalar::Float(start + index as f64 * step));
+        let element = move |index| Scalar::Float(start + index as f64 * step);
+        return b.formula(dtype, &[count as usize], [start, step].map(f64::to_bits), element);
     }
     let [start, limit, step] = [start, limit, step].map(|value| i128::from(value.to_i64()));
     ensure!(step != 0, Input, "a range has step 0");
     let count = (((limit - start) * step.signum()).max(0) as u128).div_ceil(step.unsigned_abs());
-    b.tabulate(dtype, &[count as usize], |index| Scalar::Int((start + index as i128 * step) as i64))
+    b.formula(dtype, &[count as usize], (start, step), move |index| Scalar::Int((start + index as i128 * step) as i64))
 }
 
 /// For each element of a matrix, its column minus its row.

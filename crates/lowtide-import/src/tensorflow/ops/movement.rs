@@ -92,7 +92,7 @@ fn band(c: &mut Call) -> Result<NodeId> {
     let x = c.input(0)?;
     let [.., rows, columns] = c.shape(x)[..] else { bail!(Input, "it expects matrices, not {}", c.builder.ty(x)) };
     let [below, above] = [c.int(1)?, c.int(2)?].map(|count| if count < 0 { i64::MAX } else { count });
-    let kept = c.tabulate(DType::Bool, &[rows, columns], |index| {
+    let kept = c.builder.formula(DType::Bool, &[rows, columns], (below, above), move |index| {
         Scalar::Bool((-below..=above).contains(&((index % columns) as i64 - (index / columns) as i64)))
     })?;
     let zero = c.number_like(x, 0.0);

@@ -60,17 +60,20 @@ fn range(c: &mut Call) -> Result<NodeId> {
     ensure!(step != 0.0 && (limit - start) / step >= 0.0, Input, "{start} never reaches {limit} in steps of {step}");
     if dtype.is_float() {
         // Rounded as TensorFlow rounds, since that decides whether the limit itself is reached.
-        let round = |value: f64| Scalar::Float(value).cast(dtype).to_f64();
+        let round = move |value: f64| Scalar::Float(value).cast(dtype).to_f64();
         let count = round(round(limit - start) / step).ceil() as usize;
-        return c.tabulate(dtype, &[count], |index| Scalar::Float(start + round(index as f64 * step)));
+        let element = move |index| Scalar::Float(start + round(index as f64 * step));
+        return c.builder.formula(dtype, &[count], [start, step].map(f64::to_bits), element);
     }
     let [start, limit, step] = bounds.map(Scalar::to_i64);
     let count = limit.abs_diff(start).div_ceil(step.unsigned_abs().max(1)) as usize;
-    c.tabulate(dtype, &[count], |index| Scalar::Int(start.wrapping_add(step.wrapping_mul(index as i64))))
+    let element = move |index| Scalar::Int(start.wrapping_add(step.wrapping_mul(index as i64)));
+    c.builder.formula(dtype, &[count], (start, step), element)
 }
 
 fn linear_space(c: &mut Call) -> Result<NodeId> {
     let (start, stop, count) = (c.number(0)?.to_f64(), c.number(1)?.to_f64(), c.size(2)?);
     let step = (stop - start) / count.saturating_sub(1).max(1) as f64;
-    c.tabulate(c.builder.dtype(c.input(0)?), &[count], |index| Scalar::Float(start + index as f64 * step))
+    let (dtype, element) = (c.builder.dtype(c.input(0)?), move |index| Scalar::Float(start + index as f64 * step));
+    c.builder.formula(dtype, &[count], [start, step].map(f64::to_bits), element)
 }
