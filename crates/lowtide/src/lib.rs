@@ -76,7 +76,9 @@ pub use lowtide_os::interrupt::interruptible;
 pub use lowtide_video::{BatchRow, Codec, FeedOptions, FeedState, FeedStats, Region, Transport};
 pub use model::{Model, StepTime, load};
 pub use options::{ModelOptions, RuntimeOptions};
-pub use planner::{ArenaBlock, ArenaMap, ArenaStep, BlockRole, LargestBatch, MemoryPlan, largest_batch, plan};
+pub use planner::{
+    ArenaBlock, ArenaMap, ArenaStep, BlockRole, LargestBatch, MemoryPlan, Stage, largest_batch, listing, plan,
+};
 pub use report::MemoryReport;
 pub use runtime::Runtime;
 pub use tensor::{Blob, Tensor};

@@ -1,7 +1,7 @@
 //! `lowtide plan`.
 
-use clap::Args;
-use lowtide::{ArenaBlock, ArenaMap, Bytes, Device, LargestBatch, MemoryPlan, Result, TensorType};
+use clap::{Args, ValueEnum};
+use lowtide::{ArenaBlock, ArenaMap, Bytes, Device, LargestBatch, MemoryPlan, Result, Stage, TensorType};
 use lowtide_error::error;
 use serde_json::{Value, json};
 
@@ -22,10 +22,32 @@ pub struct Arguments {
     /// Plan for this GPU, such as T4, A100 or "RTX 4090" [default: the card that is present, or else all known ones]
     #[arg(long, value_name = "NAME")]
     card: Option<String>,
+    /// Print the model at this stage of compiling, in place of the report
+    #[arg(long, value_name = "STAGE", conflicts_with = "html")]
+    print: Option<PrintedStage>,
     #[command(flatten)]
     page: PageFlag,
     #[command(flatten)]
     job: JobFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PrintedStage {
+    Graph,
+    Rewritten,
+    Narrowed,
+    Plan,
+}
+
+impl From<PrintedStage> for Stage {
+    fn from(stage: PrintedStage) -> Self {
+        match stage {
+            PrintedStage::Graph => Self::Graph,
+            PrintedStage::Rewritten => Self::Rewritten,
+            PrintedStage::Narrowed => Self::Narrowed,
+            PrintedStage::Plan => Self::Plan,
+        }
+    }
 }
 
 struct Planned {
@@ -41,6 +63,12 @@ pub fn run(arguments: &Arguments, terminal: Terminal) -> Result<u8> {
     // The total is mostly wanted as a limit for a program, where the stack limit stays.
     (job.runtime.card, job.runtime.keep_cuda_stack_limit) = (arguments.card.clone(), true);
     let inputs = job.placeholders(0)?;
+    if let Some(stage) = arguments.print {
+        let listing = lowtide::listing(&job.path, &job.runtime, &job.model, &inputs, stage.into());
+        let listing = listing.map_err(|error| job.explain(error))?;
+        terminal.text(&listing)?;
+        return terminal.object(&json!({"listing": listing})).map(|()| 0);
+    }
     let plan = lowtide::plan(&job.path, &job.runtime, &job.model, &inputs).map_err(|error| job.explain(error))?;
     let outputs = named(&plan.outputs).into_iter().filter_map(|(name, leaf)| Some((name, leaf.tensor()?.clone())));
     let planned = Planned {

@@ -102,3 +102,20 @@ fn bench_counts_calls_layers_and_arithmetic() {
         "{text}"
     );
 }
+
+#[test]
+fn plan_prints_each_stage_of_compiling() {
+    let words = format!("plan {DIGITS}/digits.pt --shape 8x3x16x16");
+    let print = |stage: &str| lowtide(&format!("{words} --print {stage}"));
+    for stage in ["graph", "rewritten", "narrowed"] {
+        let graph = print(stage).text();
+        assert!(graph.starts_with("%0: 8x3x16x16:f32 = Input(0)") && graph.contains(" = Conv("), "{graph}");
+    }
+    let plan = print("plan").text();
+    let steps = plan.lines().filter(|line| line.contains(" method=["));
+    assert_eq!(json!(steps.count()), lowtide(&words).json()["steps"], "{plan}");
+    assert_eq!(print("plan").json()["listing"], plan.trim_end());
+    assert!(print("plan --card T4 --precision f16").text().starts_with("plan in f16"));
+    print("fused").fails(2, &["graph, rewritten, narrowed, plan"]);
+    print("plan --html page.html").fails(2, &["--html"]);
+}

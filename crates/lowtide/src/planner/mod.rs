@@ -4,6 +4,7 @@
 
 mod arena_map;
 mod largest_batch;
+mod listing;
 mod memory_plan;
 
 use std::path::Path;
@@ -15,6 +16,7 @@ use lowtide_memory::{FREE_WORKSPACE_BYTES, Workspace};
 
 pub use self::arena_map::{ArenaBlock, ArenaMap, ArenaStep, BlockRole};
 pub use self::largest_batch::{LargestBatch, largest_batch};
+pub use self::listing::{Stage, listing};
 pub use self::memory_plan::MemoryPlan;
 use crate::argument::{Argument, result_device};
 use crate::device::Device;

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use lowtide_compile::{InputLayout, Options, Plan, Precision, Target};
 use lowtide_error::{Error, Result, ensure, redact};
 use lowtide_import::{Description, Dimension, OperatorUse, Parameter};
-use lowtide_ir::{Image, TensorType, Tree};
+use lowtide_ir::{Graph, Image, TensorType, Tree};
 use lowtide_memory::{Charge, Ledger, Purpose, Workspace};
 use lowtide_os::lock;
 
@@ -166,6 +166,12 @@ impl Source {
             _ if precision == Precision::F16 => stored / 2,
             _ => stored,
         }
+    }
+
+    /// Traces the program on `arguments`, without compiling the graph.
+    pub fn graph(&self, arguments: &[Argument], workspace: &Workspace) -> Result<Graph> {
+        let program = self.program.get(&self.files, workspace)?;
+        self.trace_converting(arguments, &program, workspace).map(|(graph, _)| graph)
     }
 
     /// Traces the program on `arguments` and compiles the graph for `target`. The model runs on `device`, and its
