@@ -17,7 +17,7 @@ int main(int count, char **arguments) try {
     const lowtide::Runtime runtime(lowtide::RuntimeOptions().device(arguments[1]).memory_limit(1 << 30));
     const auto model = runtime.load(arguments[2], lowtide::ModelOptions().image(lowtide::Image().mean(0.5f).std(0.5f)));
 
-    // Scaled as they are decoded, so that cameras of any size make one batch. One that is down is tried again.
+    // Frames are scaled as they are decoded, so cameras of any size make one batch. A lost camera is tried again.
     std::vector<lowtide::Feed> feeds;
     for (int index = 3; index < count; ++index) {
         feeds.push_back(runtime.open_feed(arguments[index], lowtide::FeedOptions().size(112, 112).wait(false)));
@@ -42,7 +42,7 @@ int main(int count, char **arguments) try {
                 row += length;
             }
         } catch (const lowtide::FeedTimeoutError &error) {
-            // It lets the loop notice Ctrl-C, and says why cameras are down. Once is enough.
+            // The timeout lets the loop notice Ctrl-C. Its message says why cameras are down, so print it once.
             if (error.what() != last_timeout) std::cerr << (last_timeout = error.what()) << '\n';
         } catch (const lowtide::FeedError &error) {
             std::cerr << error.what() << '\n'; // The other feeds go on.

@@ -3,7 +3,6 @@
 pub mod case;
 pub mod model;
 pub mod mutate;
-mod protobuf;
 mod watch;
 
 pub use watch::watch;

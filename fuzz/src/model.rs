@@ -1,8 +1,9 @@
 //! Takes a case as far as it goes: open, describe, trace, compile, and for a small graph evaluate.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use lowtide_compile::{FilterShape, Kernel, Options, Plan, Precision, ReadRows, Target, WriteBytes};
+use lowtide_compile::{FilterShape, Kernel, Method, Options, Plan, Precision, ReadRows, Target, WriteBytes};
 use lowtide_error::{ErrorKind, Result, error};
 use lowtide_import::{Files, ImportOptions};
 use lowtide_ir::evaluate;
@@ -12,10 +13,10 @@ use serde_json::Value;
 use crate::case::{CALL, Case};
 
 const FOLDER: &str = "/fuzzed";
-/// Of all tensors of a graph together. Larger graphs are compiled but not evaluated.
+/// A graph whose tensors together have more elements than this is compiled but not evaluated.
 const MAX_EVALUATED_ELEMENTS: usize = 1 << 12;
 
-/// A refusal is a good outcome, unless lowtide blames itself.
+/// Runs a case. Any error is an acceptable outcome, except an internal one.
 pub fn exercise(case: &Case) {
     if let Err(error) = run(case) {
         assert!(error.kind() != ErrorKind::Internal, "{error}");
@@ -99,7 +100,20 @@ impl Files for Case {
     }
 }
 
-/// Plans need a device's sizes, and any will do.
+/// The method of every step. The plans are never run, so it needs to describe nothing.
+struct NoScratch;
+
+impl Method for NoScratch {
+    fn name(&self) -> String {
+        "none".to_owned()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+}
+
+/// A plan needs some device's sizes, and for fuzzing any will do.
 struct AnyTarget;
 
 impl Target for AnyTarget {
@@ -119,8 +133,8 @@ impl Target for AnyTarget {
         write(read(0..shape.rows())?.bytes())
     }
 
-    fn scratch_bytes(&self, _: &Kernel) -> usize {
-        0
+    fn choose(&self, _: &Kernel) -> Arc<dyn Method> {
+        Arc::new(NoScratch)
     }
 
     fn executable_bytes(&self, _: &Plan) -> usize {

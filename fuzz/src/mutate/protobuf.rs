@@ -1,6 +1,6 @@
 //! Changes one field of a protobuf message, at any depth, and keeps every length right.
 
-use crate::mutate::{Mutator, is_text};
+use super::{Mutator, is_text};
 
 #[derive(Clone)]
 enum Field<'a> {

@@ -1,10 +1,13 @@
 //! Mutations that mostly keep a file well formed, so that they reach the operators. The rest are libFuzzer's own.
 
+mod protobuf;
+
 use std::ops::Range;
 
+use self::protobuf::read_varint;
 use crate::case::{CALL, Case};
 
-/// What `fuzz_mutator!` calls. `operators` may take one another's place.
+/// Mutates one member of a case, for `fuzz_mutator!`. Any of `operators` may be replaced by another.
 pub fn mutate(data: &mut [u8], size: usize, max_size: usize, seed: u32, operators: &[String]) -> usize {
     let (mut case, mut mutator) = (Case::parse(&data[..size]), Mutator { state: seed.into(), operators });
     let weight = |(name, content): &(String, Vec<u8>)| match name.rsplit('.').next() {
@@ -41,13 +44,13 @@ pub(crate) struct Mutator<'a> {
 }
 
 impl Mutator<'_> {
-    /// 0 if `limit` is.
+    /// Returns a random number below `limit`, or 0 if `limit` is 0.
     pub fn below(&mut self, limit: usize) -> usize {
         self.state = self.state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (self.state >> 33) as usize % limit.max(1)
     }
 
-    /// Small, or next to a power of two where arithmetic or a limit gives way.
+    /// Returns a small integer, or one next to a power of two, where overflows and limits are likeliest to show.
     pub fn integer(&mut self) -> i64 {
         const POWERS: [u32; 12] = [4, 8, 15, 20, 23, 24, 31, 32, 40, 44, 62, 63];
         let near = 1i64.wrapping_shl(POWERS[self.below(POWERS.len())]).wrapping_sub(self.below(2) as i64);
@@ -66,7 +69,7 @@ impl Mutator<'_> {
         changed
     }
 
-    /// Another operator for an operator, and otherwise some word of `whole`.
+    /// Returns a replacement for a word: another operator for an operator, and otherwise some word of `whole`.
     pub fn word_for(&mut self, word: &[u8], whole: &[u8]) -> Vec<u8> {
         if self.operators.iter().any(|operator| operator.as_bytes() == word) {
             return self.operators[self.below(self.operators.len())].clone().into();
@@ -74,7 +77,7 @@ impl Mutator<'_> {
         whole[self.word(whole, u8::is_ascii_alphabetic)].to_vec()
     }
 
-    /// A run of letters, digits and underscores with a first byte that `starts` accepts.
+    /// Picks a run of letters, digits and underscores with a first byte that `starts` accepts.
     fn word(&mut self, text: &[u8], starts: fn(&u8) -> bool) -> Range<usize> {
         let continues = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
         let is_start = |&at: &usize| (starts(&text[at]) || text[at] == b'_') && (at == 0 || !continues(&text[at - 1]));
@@ -83,7 +86,7 @@ impl Mutator<'_> {
         start..start + text[start..].iter().take_while(|byte| continues(byte)).count()
     }
 
-    /// What lies between two commas, brackets or ends of lines.
+    /// Picks the text between two commas, brackets or ends of lines.
     fn item(&mut self, text: &[u8]) -> Range<usize> {
         let from = self.below(text.len());
         let start = text[..from].iter().rposition(|byte| b",([{\n".contains(byte)).map_or(0, |at| at + 1);
@@ -123,7 +126,6 @@ impl Mutator<'_> {
 
 /// Gives each block of a checkpoint's index the checksum that it now needs.
 pub fn mend_checksums(index: &mut [u8]) -> Option<()> {
-    use crate::protobuf::read_varint;
     let handle = |bytes: &mut &[u8]| Some((read_varint(bytes)? as usize, read_varint(bytes)? as usize));
     let mut footer = index.get(index.len().checked_sub(48)?..)?;
     let (start, size) = handle(&mut footer).and_then(|_| handle(&mut footer))?;
