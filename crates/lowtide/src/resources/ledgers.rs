@@ -49,10 +49,12 @@ impl Ledgers {
         let mut attempt = || {
             self.begun.fetch_add(1, SeqCst);
             let workspace = Workspace::new(verb, owner, &self.allowance, &self.host);
-            let outcome = (work(&workspace), workspace.check().is_err());
+            let outcome = work(&workspace);
+            // The check may ask the caller whether to stop, which can block, and a successful outcome may hold a lane.
+            let was_workspace = outcome.is_err() && workspace.check().is_err();
             drop(workspace);
             self.ended.fetch_add(1, SeqCst);
-            outcome
+            (outcome, was_workspace)
         };
         let ended_before = self.ended.load(SeqCst);
         let (refusal, was_workspace) = match self.working.share().map(|_pass| attempt())? {
