@@ -5,7 +5,7 @@
 //! and a struct grows only at its end.
 //!
 //! The exported functions are safe Rust. What the header requires of C's callers is carried by the types in
-//! [`mod@pointer`] and [`handle`].
+//! `pointer` and `handle`.
 //!
 //! Read the files in this order: `pointer`, `handle`, `error`, `device`, `options`, `value`, `tensor`, `runtime`,
 //! `arguments`, `model`, `description`, `memory`, `feed_options`, `feed` and `feed_group`. Each one uses only those
