@@ -31,7 +31,7 @@ pub(super) struct Request<'a> {
 }
 
 impl Loaded {
-    /// Makes the plan and puts it in the cache. Packing weights needs a lane, which the caller then gets to run it on.
+    /// Makes the plan and puts it in the cache. The caller also gets the lane whose arena has been grown for it.
     pub(super) fn plan<'h>(&self, request: &Request, host: &'h dyn Host) -> Result<(Arc<Prepared>, LaneGuard<'h>)> {
         let mut residency = lock(&self.residency);
         let residency = residency.as_mut().ok_or_else(|| self.closed())?;
@@ -141,9 +141,13 @@ impl Loaded {
         };
         // The plan and its recipes are still on the heap, so making the weights cannot reuse what planning took.
         let _planned = workspace.reserve_peak()?;
-        let mut lane = host.acquire_lane()?;
-        let mut packer = Packer { target, files: &request.source.files, ledgers, workspace, lane: &mut lane };
+        let lane = host.acquire_lane()?;
+        // The device stays open without the lane, because the runtime does not sleep while a model is being planned.
+        let (backend, files) = (lane.backend()?, &request.source.files);
+        let lane = residency.packs_from_copy().then_some(lane);
+        let mut packer = Packer { target, backend: &*backend, files, ledgers, workspace, lane };
         let weights = residency.provide(&plan, &mut packer)?;
+        let mut lane = packer.lane.map_or_else(|| host.acquire_lane(), Ok)?;
         let on_device = charge(&ledgers.device, plan_bytes(&plan, host.device(), target, lanes))?;
         let on_host = charge(&ledgers.host, host_plan_bytes(&plan, host.device()))?;
         let arena_bytes = arena_bytes(&plan, target);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lowtide_compile::{Plan, Target, Weight};
+use lowtide_compile::{Backend, Plan, Target, Weight};
 use lowtide_error::{Result, error};
 use lowtide_memory::{Charge, Ledger, Purpose, Workspace};
 use lowtide_os::trim_heap;
@@ -62,6 +62,11 @@ impl Residency {
         matches!(self.stage, Stage::Asleep(_))
     }
 
+    /// Whether the next plan's weights are packed straight from the file's copy, which a lane's threads do.
+    pub fn packs_from_copy(&self) -> bool {
+        self.device == Device::Cpu && matches!(self.stage, Stage::Loading { .. })
+    }
+
     /// What the model holds under the limit that its next weights or its waking can use.
     pub fn claimed(&self) -> usize {
         match &self.stage {
@@ -109,7 +114,7 @@ impl Residency {
     pub fn provide(&mut self, plan: &Plan, packer: &mut Packer) -> Result<BoundWeights> {
         let Packer { target, files, ledgers, .. } = *packer;
         let (name, is_first) = (self.name.clone(), matches!(self.stage, Stage::Loading { .. }));
-        let missing = self.weights.missing(&plan.weights);
+        let (missing, shares_with_copy) = (self.weights.missing(&plan.weights), self.packs_from_copy());
         let mut unclaimed = ledgers.device.open(&name, Purpose::Weights);
         let charge = if let Stage::Loading { claim, .. } = &mut self.stage { claim } else { &mut unclaimed };
         let bytes = block_bytes(missing.iter().copied(), target);
@@ -118,11 +123,11 @@ impl Residency {
             .map_err(|over| over_limit(format_args!("the weights of {name}"), &over))?;
 
         // On the CPU the copy and the weights share one charge, since the one shrinks as the other grows.
-        let (charged, shares_with_copy) = (charge.bytes(), is_first && self.device == Device::Cpu);
+        let charged = charge.bytes();
         let (mut overlap, mut looked_at) = (ledgers.device.open(&name, Purpose::Weights), 0);
         let mut unrehearsed = &missing[..];
         let memory = (!missing.is_empty()).then(|| {
-            let mut memory = packer.lane.backend()?.allocate(bytes)?;
+            let mut memory = packer.backend.allocate(bytes)?;
             missing.iter().try_fold(0, |offset, weight| {
                 let growth = weight.growth_beside_copy();
                 // Summing a copy of many files takes time, so a run of small weights is looked at only now and then.
@@ -165,16 +170,18 @@ fn charge_overlap(excess: usize, growth: usize, overlap: &mut Charge, files: &Mo
 /// What making weights needs.
 pub(crate) struct Packer<'a, 'lanes> {
     pub target: &'a dyn Target,
+    pub backend: &'a dyn Backend,
     pub files: &'a ModelFiles,
     pub ledgers: &'a Ledgers,
     pub workspace: &'a Workspace,
-    pub lane: &'a mut LaneGuard<'lanes>,
+    /// It is held only for packing from the copy, so that making a later shape's weights holds up no call.
+    pub lane: Option<LaneGuard<'lanes>>,
 }
 
 impl Packer<'_, '_> {
     fn pack(&mut self, weight: &Weight, memory: &mut dyn lowtide_compile::Memory, mut offset: usize) -> Result<()> {
-        if let Some(bytes) = memory.on_host()
-            && weight.pack_in_place(self.lane.open_lane()?, self.workspace, &mut bytes[offset..][..weight.bytes])?
+        if let (Some(bytes), Some(lane)) = (memory.on_host(), &mut self.lane)
+            && weight.pack_in_place(lane.open_lane()?, self.workspace, &mut bytes[offset..][..weight.bytes])?
         {
             return Ok(());
         }
