@@ -113,13 +113,13 @@ def test_the_report_has_the_drivers_figure(affine):
 def test_gpu_memory_is_flat_over_10000_face_calls(torch, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from scripts.compare.pytorch.models import build
-    from scripts.compare.pytorch.untrained import enliven
+    from scripts.compare.pytorch.untrained import randomise
 
     torch.manual_seed(0)
     with torch.no_grad():
         face = build("face")
         face.module.eval()
-        enliven(face)
+        randomise(face)
         (x,) = face.draw(1, 112)
         expected = face.module(x)
         torch.jit.trace(face.module, x, check_trace=False).save(tmp_path / "face.pt")
