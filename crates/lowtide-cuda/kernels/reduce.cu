@@ -14,18 +14,19 @@
 
 enum class Op { Sum, Mean, Product, Max, Min, ArgMax, ArgMin };
 constexpr Op op = Op::OP;
+constexpr bool SUMS = op == Op::Sum || op == Op::Mean;
 constexpr int THREADS = 256;
 
 // Floats are summed in f64, so that the mean of equal values is exactly that value. A normalisation that a model builds
 // from separate operators depends on that.
 template <class T>
 INLINE auto term(T x) {
-    if constexpr (is_float<T> && (op == Op::Sum || op == Op::Mean)) return (f64)number(x);
+    if constexpr (is_float<T> && SUMS) return (f64)number(x);
     else return wide(x);
 }
 typedef decltype(term(Input{})) Value;
 
-// The reduction of some elements, or of none if `index` is negative.
+// The reduction of some elements, or of none if `index` is negative. A sum starts from -0, and ignores the index.
 struct State {
     Value value;
     int index;
@@ -42,9 +43,9 @@ struct Args {
 
 // For ArgMax and ArgMin, the earlier index wins a tie, and NaN beats any number.
 INLINE State combine(State a, State b) {
+    if constexpr (SUMS) return {Add(a.value, b.value), 0};
     if (a.index < 0) return b;
     if (b.index < 0) return a;
-    if constexpr (op == Op::Sum || op == Op::Mean) return {Add(a.value, b.value), 0};
     if constexpr (op == Op::Product) return {Mul(a.value, b.value), 0};
     if constexpr (op == Op::Max) return {Max(a.value, b.value), 0};
     if constexpr (op == Op::Min) return {Min(a.value, b.value), 0};
@@ -54,17 +55,20 @@ INLINE State combine(State a, State b) {
 }
 
 KERNEL(THREADS) {
-    await_earlier_steps();
     u32 row = thread_index();
     u32 column = args.columns.divmod(row);
     const u32 lane = args.lanes.divmod(row);
     column += args.teams_per_row.divmod(row) * args.columns.size;
     const bool exists = row < args.outer && column < args.inner;
 
-    State state = {0, -1};
+    State state = {(Value)-0.0, -1};
     const i64 line = (i64)row * args.count * args.inner + column;
     const u32 first = blockIdx.y * args.lanes.size + lane, step = gridDim.y * args.lanes.size;
     const u32 end = exists ? args.count : 0;
+    // Dividing in f64 is slow, so it is done while the earlier step still runs. A narrower result hides the rounding.
+    constexpr bool multiplies = op == Op::Mean && is_float<Output> && !same<Output, f64>;
+    const Value inverse_count = multiplies ? (Value)1 / args.whole_count : 0;
+    await_earlier_steps();
     if (args.earlier_parts) {
         for (u32 i = first; i < end; i += step) state = combine(state, args.earlier_parts[line + (i64)i * args.inner]);
     } else {
@@ -85,5 +89,6 @@ KERNEL(THREADS) {
     const i64 at = ((i64)row * gridDim.y + blockIdx.y) * args.inner + column;
     if (args.parts) args.parts[at] = state;
     else if (op == Op::ArgMax || op == Op::ArgMin) args.output[at] = cast<Output>(state.index);
+    else if (multiplies) args.output[at] = cast<Output>(state.value * inverse_count);
     else args.output[at] = cast<Output>(op == Op::Mean ? state.value / (Value)args.whole_count : state.value);
 }

@@ -69,7 +69,7 @@ impl<V: Vector> Energies<V> {
             let (left, right) = (line[2 * pair + 1], line[2 * pair + 2]);
             *block = left.mul_add(left, right.mul_add(right, *block));
         }
-        self.sides = line[0].mul_add(line[0], line[W - 1].mul_add(line[W - 1], self.sides));
+        self.sides = self.sides + line[0].mul_add(line[0], line[W - 1] * line[W - 1]);
     }
 
     /// Chooses the patch's method from the lower bounds, and measures every window if those do not settle it.

@@ -13,7 +13,7 @@ use crate::conv::layer::Layer;
 use crate::conv::packing::Panel;
 use crate::epilogue::{Epilogue, Pixels};
 use crate::ranges::pieces;
-use crate::simd::{Vector, unroll};
+use crate::simd::{MAX_LANES, Vector, prefetch_near, unroll};
 use crate::window::first_tap;
 
 /// Chooses each patch's method, and transforms one group of its input channels. For each block of channels there is a
@@ -66,6 +66,10 @@ pub unsafe fn inputs<V: Vector, const H: usize, const W: usize>(
                                     line[j] = V::load_some(source.wrapping_offset(j as isize * strides[1]), lanes);
                                 }
                             });
+                        }
+                        // These loads would miss the cache, so the new columns of the next patch are fetched now.
+                        if channel.is_multiple_of(MAX_LANES) {
+                            (W..2 * W - 2).for_each(|j| prefetch_near(source.wrapping_offset(j as isize * strides[1])));
                         }
                         energies.add::<W>(i, &line);
                         *half = transform::inputs::<V, W>(line);
