@@ -15,7 +15,7 @@ from .outputs import compare_outputs
 COMMANDS = """commands:
   export    write the models, their inputs and the framework's outputs
   outputs   compare outputs, and fail if an error is over its bound
-  memory    compare planned memory with measured, and the arena with its lower bound
+  memory    compare planned memory with measured, and the arena with its lower bound. A GPU needs the Python package
   chart     draw a model's memory under PyTorch and under lowtide, whose Python package it needs
   photo     run ResNet-50 and the face model on photos, through the image flags
 """
@@ -67,7 +67,10 @@ def main() -> bool:
     source = "cpu" if command in ("memory", "chart") else device
     requests = [Request(name, written, arguments.folder, arguments.batch, source, arguments.threads) for name in names]
     models = export_all(requests, arguments.jobs)
-    lowtide = Lowtide([arguments.lowtide.resolve()], device, arguments.threads)
+    # `plan` counts the context's stacks, which the command keeps only when it runs inside another program.
+    embedded = [sys.executable, "-c", "from lowtide.__main__ import main; raise SystemExit(main())"]
+    program = embedded if command == "memory" and device == "cuda" else [arguments.lowtide.resolve()]
+    lowtide = Lowtide(program, device, arguments.threads)
 
     if command == "outputs":
         return compare_outputs(lowtide, models, formats, precisions, arguments.jobs, arguments.sweep)

@@ -30,7 +30,7 @@ class Lowtide:
         if done.stdout.startswith("{"):
             report = json.loads(done.stdout)
             if "error" in report:
-                raise LowtideError(**report["error"])
+                raise LowtideError(report["error"]["kind"], report["error"]["message"])
             return report
         raise LowtideError("crash", f"exit status {done.returncode}: {done.stderr.strip()[-200:]}")
 

@@ -11,6 +11,8 @@ from .writers import field, onnx_graph, onnx_ints, onnx_node, tf_callee, tf_func
 MIB = 1 << 20
 # Which half of the budget runs out first is not part of the promise.
 BUDGET = "limit of (208 MiB|134217728 steps)"
+# What a model computes as a weight is bounded by the runtime's memory limit instead.
+NO_ROOM = "no room for running"
 
 
 @dataclass
@@ -84,10 +86,10 @@ TORCHSCRIPT = [
     Bomb("doubling text", BUDGET, lambda: forever("a = torch.add(a, a)", 'a = "text"')),
     slow("doubling list", BUDGET, lambda: forever("torch.extend(a, a)", "a = [1]")),
     Bomb("shape", "larger than any memory", lambda: torchscript("return torch.zeros([4294967296, 4294967296])")),
-    Bomb("range", BUDGET, lambda: torchscript("return torch.arange(10000000000)")),
+    Bomb("range", NO_ROOM, lambda: torchscript("return torch.arange(10000000000)")),
     Bomb(
         "folded",
-        "limit on folding|" + BUDGET,
+        BUDGET,
         lambda: torchscript("return int(torch.sum(torch.exp(torch.ones([200000000]))))"),
     ),
     Bomb(
@@ -129,7 +131,7 @@ EXPORT = [
     Bomb("long keys", BUDGET, long_keys),
     Bomb("deep guard", "cannot be checked", lambda: w.exported([NEGATE], ["(" * 100_000])),
     Bomb("long guard", BUDGET, lambda: w.exported([NEGATE], ["1+" * 3 * MIB + "1"])),
-    Bomb("range", BUDGET, lambda: w.exported([w.export_node("arange", [{"as_int": 1 << 40}], "y")])),
+    Bomb("range", NO_ROOM, lambda: w.exported([w.export_node("arange", [{"as_int": 1 << 40}], "y")])),
 ]
 
 
@@ -196,12 +198,12 @@ ONNX = [
     ),
     Bomb(
         "range",
-        BUDGET,
+        NO_ROOM,
         lambda: onnx_of(onnx_ints("one", 1), onnx_ints("n", 1 << 34), onnx_node("Range", ["one", "n", "one"], ["y"])),
     ),
     Bomb(
         "folded",
-        "limit on folding|" + BUDGET,
+        BUDGET,
         lambda: onnx_shape_from(
             onnx_node("Erf", ["z"], ["e"]), onnx_node("ReduceSum", ["e"], ["t"]), onnx_node("Cast", ["t"], ["s"], to=7)
         ),
@@ -246,7 +248,7 @@ TENSORFLOW = [
     Bomb("declared size", "larger than any memory", lambda: w.graph_def([tf_ints("y", [1 << 30, 1 << 30], 1)])),
     Bomb(
         "range",
-        BUDGET,
+        "too large for a setting",
         lambda: w.graph_def(
             [
                 tf_ints("one", [], 1),
@@ -258,7 +260,7 @@ TENSORFLOW = [
     ),
     Bomb(
         "folded",
-        "limit on folding|" + BUDGET,
+        BUDGET,
         lambda: w.graph_def(
             [
                 tf_ints("big", [1 << 28], 1),
