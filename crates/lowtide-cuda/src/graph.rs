@@ -128,11 +128,12 @@ impl Graph {
     /// Launches the graph on `stream`. It waits between segments, but not after the last.
     ///
     /// # Safety
-    /// The memory that the graph was made with and bound to must stay valid until the stream has finished.
+    /// `stream` must be a live stream of the graph's context. The memory that the graph was made with and bound to must
+    /// stay valid until the stream has finished.
     pub unsafe fn start(&self, driver: &Driver, stream: Handle) -> Result<()> {
         for (index, segment) in self.segments.iter().enumerate() {
             if index > 0 {
-                // SAFETY: the lane that calls this owns the stream.
+                // SAFETY: the caller guarantees that the stream is live.
                 unsafe { driver.synchronize_stream(stream) }?;
                 interrupt::check()?;
             }

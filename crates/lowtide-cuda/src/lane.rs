@@ -164,8 +164,8 @@ impl Lane for CudaLane {
         );
         let current = self.stream.context.enter()?;
         graph.bind(&current, &call)?;
-        // SAFETY: this function's caller upholds its contract until it returns, and the stream is waited for even after
-        // a failure, so no work outlives the call.
+        // SAFETY: the caller of `Lane::run` keeps the call's tensors and the plan's weights valid until it returns. The
+        // stream is waited for even after a failure, so no work outlives them.
         let outcome =
             unsafe { self.enqueue(&current, graph, &call, timings).and(current.synchronize_stream(self.stream.raw())) };
         let fault = decode_fault(self.fault.take());

@@ -66,7 +66,7 @@ impl Workspace {
         self.0.as_ref().map_or(0, |state| lock(state).peak())
     }
 
-    /// Reserves all that has been freed, for when it is not known how much of that is really free.
+    /// Reserves again all that has been released so far. Use it when some of that memory may still be allocated.
     pub fn reserve_peak(&self) -> Result<Reservation> {
         let freed = self.0.as_ref().map(|state| lock(state)).map_or(0, |state| state.peak() - state.reserved);
         self.reserve(freed)
@@ -80,8 +80,8 @@ impl Workspace {
             .map_or_else(|| over.refuse("the work", "Raise the memory limit"), |state| lock(state).refuse(over, peak))
     }
 
-    /// Fails with the first refusal, or else if the work was interrupted. The work may have reworded either, or taken it
-    /// for a sign that some optional step does not apply, and neither must ever change what is computed.
+    /// Fails if a reservation was ever refused, or if the work was interrupted. Call it when the work ends, because the
+    /// work may have swallowed that error and skipped an optional step, which would change the result.
     pub fn check(&self) -> Result<()> {
         self.0.as_ref().and_then(|state| lock(state).refusal.clone()).map_or_else(interrupt::check, Err)
     }

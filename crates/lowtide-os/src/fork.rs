@@ -43,8 +43,8 @@ pub fn enter() -> Inside {
     }
 }
 
-/// Runs `wait`, during which a fork need not wait for this thread. It is for a wait that a forking thread may itself be
-/// holding up. A child that is forked meanwhile cannot use what this thread holds.
+/// Runs `wait`, and lets a fork go ahead meanwhile. That avoids a deadlock when the forking thread holds what this
+/// thread waits for, such as Python's global lock. A child that is forked meanwhile cannot use what this thread holds.
 pub fn step_outside<T>(wait: impl FnOnce() -> T) -> T {
     if !IS_INSIDE.get() {
         return wait();
@@ -70,7 +70,7 @@ impl Drop for Inside {
     }
 }
 
-/// Waits by polling. A condition variable would have a lock of its own, which the child could inherit shut.
+/// Waits by polling. A condition variable would have a lock of its own, which the child could inherit while it is held.
 fn wait_for_zero(count: &AtomicUsize) {
     while count.load(SeqCst) != 0 {
         std::thread::sleep(Duration::from_micros(200));

@@ -3,6 +3,8 @@
 //! Everything here is written for a guest in someone else's process. Memory and threads go back completely when they
 //! are dropped, a fork is safe at any moment, and no setting of the process or of the caller's thread stays changed.
 //! The one exception is `supervisor`, which is for a command that owns its process.
+//!
+//! Each file wraps one facility, and can be read alone. `fork` and `interrupt` are the two that shape the other crates.
 
 mod cgroup;
 mod file;

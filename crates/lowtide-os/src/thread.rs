@@ -9,7 +9,8 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::{FloatMode, Mapping, page_size};
+use crate::float_mode::FloatMode;
+use crate::mapping::{Mapping, page_size};
 
 /// Address space only. The host program's thread-local variables are carved from it too, and may be large.
 const STACK_BYTES: usize = 8 << 20;

@@ -32,7 +32,7 @@
 // 3. `resources` has what a runtime's models share: the ledgers, the open device and the lanes.
 // 4. `source` parses those files, and traces and compiles them for a call's arguments.
 // 5. `loaded` is an open model, with its weights and its plans. `planner` and `inspect` use a source without loading it.
-// 6. `engine` holds a runtime's models and resources, and `idle` puts it to sleep.
+// 6. `engine` holds a runtime's models, resources and `open_feeds`, and `idle` puts it to sleep.
 // 7. The public handles: `runtime`, `model` and `feeds`.
 
 mod argument;

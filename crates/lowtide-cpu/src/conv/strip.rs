@@ -129,8 +129,8 @@ unsafe fn slide<V: Vector, const LOOKUP: u8, const SIZE: usize, const STRIDE: us
     let (channels, span) = (strip.layer.input.shape[3], (STRIP - 1) * STRIDE + SIZE);
     let is_regular = strip.columns.start <= SIZE / 2 && strip.columns.end >= span - SIZE / 2;
     let regular = if is_regular { channels - channels % V::LANES } else { 0 };
-    // SAFETY: the caller guarantees the strip. `regular` is a whole number of vectors, and is nonzero only if
-    // `is_regular` found the inner columns to be inside the input.
+    // SAFETY: the caller guarantees that the strip's rows and columns are readable, and its pixels writable. `regular` is
+    // a whole number of vectors, and is nonzero only if `is_regular` found the inner columns to be inside the input.
     unsafe {
         if regular > 0 {
             V::enable(inlined!(|| slide_channels::<V, LOOKUP, SIZE, STRIDE, true>(strip, 0..regular)));

@@ -141,6 +141,7 @@ impl<'c, 'b> Call<'c, 'b> {
         self.tensors.builder.value(node)?.ok_or_else(|| value_dependent(what))
     }
 
+    /// Reads `value`, which belongs to the argument `name`, as a number. A constant tensor of one element will do.
     pub fn number_from(&mut self, name: &str, value: &Value) -> Result<Scalar> {
         Ok(match value {
             Value::Bool(value) => Scalar::Bool(*value),
@@ -156,18 +157,22 @@ impl<'c, 'b> Call<'c, 'b> {
         })
     }
 
+    /// Reads a number of any type.
     pub fn scalar(&mut self, name: &str) -> Result<Scalar> {
         self.number_from(name, &self.value(name).clone())
     }
 
+    /// Reads a whole number, which may be negative or huge.
     pub fn int(&mut self, name: &str) -> Result<i64> {
         self.scalar(name).map(Scalar::to_i64)
     }
 
+    /// Reads a whole number, and checks it with [`to_size`].
     pub fn size(&mut self, name: &str) -> Result<usize> {
         to_size(name, self.int(name)?)
     }
 
+    /// Reads a number as a float.
     pub fn float(&mut self, name: &str) -> Result<f64> {
         self.scalar(name).map(Scalar::to_f64)
     }
@@ -177,6 +182,7 @@ impl<'c, 'b> Call<'c, 'b> {
         Ok(self.optional(name, Self::scalar)?.is_some_and(Scalar::to_bool))
     }
 
+    /// Reads a string, where `None` counts as empty.
     pub fn text(&self, name: &str) -> Result<String> {
         match self.value(name) {
             Value::Str(text) => Ok(text.clone()),
@@ -185,14 +191,17 @@ impl<'c, 'b> Call<'c, 'b> {
         }
     }
 
+    /// Reads a list of numbers.
     pub fn scalars(&mut self, name: &str) -> Result<Vec<Scalar>> {
         self.items(name).iter().map(|item| self.number_from(name, item)).collect()
     }
 
+    /// Reads a list of whole numbers.
     pub fn ints(&mut self, name: &str) -> Result<Vec<i64>> {
         Ok(self.scalars(name)?.into_iter().map(Scalar::to_i64).collect())
     }
 
+    /// Reads a list of whole numbers, and checks each with [`to_size`].
     pub fn sizes(&mut self, name: &str) -> Result<Vec<usize>> {
         self.ints(name)?.into_iter().map(|value| to_size(name, value)).collect()
     }
@@ -209,6 +218,7 @@ impl<'c, 'b> Call<'c, 'b> {
         resolve_axis(self.int(name)?, rank)
     }
 
+    /// Reads a list of axes of a tensor with `rank` axes.
     pub fn axes(&mut self, name: &str, rank: usize) -> Result<Vec<usize>> {
         self.ints(name)?.into_iter().map(|axis| wrap_axis(axis, rank)).collect()
     }

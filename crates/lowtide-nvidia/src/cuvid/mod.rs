@@ -44,7 +44,8 @@ macro_rules! functions {
                 /// # Safety
                 /// The arguments must meet that function's contract in NVIDIA's Video Codec SDK.
                 pub unsafe fn $method(&self, driver: &Driver, $($argument: $ty),*) -> Result<()> {
-                    // SAFETY: this method's caller upholds the library function's contract.
+                    // SAFETY: the symbol has this signature, and the library is never unloaded. The caller vouches for
+                    // the handles and pointers.
                     driver.invoke(stringify!($symbol), || Some(unsafe { (self.$method)($($argument),*) }))
                 }
             )*

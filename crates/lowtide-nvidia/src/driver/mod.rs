@@ -65,7 +65,8 @@ macro_rules! functions {
                 /// # Safety
                 /// The arguments must meet that function's contract in the CUDA Driver API reference.
                 pub unsafe fn $method(&self, $($argument: $ty),*) -> Result<()> {
-                    // SAFETY: this method's caller upholds the driver function's contract.
+                    // SAFETY: the symbol has this signature, and the library is never unloaded. The caller vouches for
+                    // the handles and pointers.
                     let call = || self.$method.map(|function| unsafe { function($($argument),*) });
                     self.invoke(stringify!($symbol), call)
                 }

@@ -23,14 +23,14 @@ const PIECE: usize = 16;
 /// the kernel's work of clearing those.
 const SHARE: usize = 256;
 
-/// The shares between two looks for an interrupt, which only the calling thread can see: about 50 ms of reading.
+/// Only the calling thread can see an interrupt, so it checks after this many shares. That is about 50 ms of reading.
 const ROUND: usize = 32;
 
 /// More threads than these would only wait for memory.
 const MAX_READERS: usize = 4;
 
-/// Before the copy is taken, reading any of a tensor up to this size verifies all of it. So damage cannot change a
-/// shape in a plan, which takes no copy, and planning still reads no weights.
+/// A tensor up to this size has its checksum verified as soon as any part of it is read. `plan` reads only such small
+/// tensors, which hold shapes, so damage cannot change its answer, and it still need not read the weights.
 const VERIFIED_EARLY_BYTES: usize = 4 << 20;
 
 pub(super) struct GuardedFile {
@@ -119,7 +119,7 @@ impl GuardedFile {
         state.checks.settle(&parts, &self.path)?;
         state.copy = FileCopy::new(bytes);
         holes.iter().for_each(|hole| state.copy.release(hole.clone()));
-        // Only what cannot be summed in parts is left.
+        // The CRCs were verified during the copy. This verifies the checksums that must be computed in one pass.
         self.verify(0..self.len(), usize::MAX, state)?;
         state.checks = Checks::default();
         Ok(())

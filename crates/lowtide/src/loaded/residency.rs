@@ -22,24 +22,24 @@ pub(crate) struct Residency {
     device: Device,
     stage: Stage,
     weights: Weights,
-    /// Where the runtime may sleep, waking plans again. This keeps room on the host for that, if the graph is so large
-    /// that parsing and planning it take more than the free allowance.
     pub replanning: Replanning,
 }
 
+/// A model that wakes from the idle timeout has to be parsed and planned again. For a very large graph that takes more
+/// than the free allowance, so room for it is kept under the limit, where other models cannot take it.
 pub(crate) struct Replanning {
     pub room: Charge,
     pub bytes: usize,
 }
 
 enum Stage {
-    /// Nothing is held but room under the limit to wake in.
+    /// No memory is held. The charge only reserves room under the limit, so that the model can wake.
     Asleep(Charge),
     /// The file's copy is held, until the first plan turns it into weights.
     Loading {
-        /// On the CPU this is for the copy. On a GPU it is for the weights to come.
+        /// On the CPU this charge covers the copy. On a GPU it covers the weights that will be made from it.
         claim: Charge,
-        /// For the copy, where the device is a GPU.
+        /// A GPU runtime charges the copy to the host's ledger.
         _on_host: Charge,
     },
     Running,
@@ -67,7 +67,7 @@ impl Residency {
         self.device == Device::Cpu && matches!(self.stage, Stage::Loading { .. })
     }
 
-    /// What the model holds under the limit that its next weights or its waking can use.
+    /// The room that the model has already claimed under the limit, which waking or making its weights can use.
     pub fn claimed(&self) -> usize {
         match &self.stage {
             Stage::Asleep(claim) | Stage::Loading { claim, .. } => claim.claimed(),
@@ -93,7 +93,8 @@ impl Residency {
         Ok(())
     }
 
-    /// Frees the weights, which no plan may still hold, and keeps their place under the limit with that of `others`.
+    /// Frees the weights, which no plan may still hold. Their room under the limit stays reserved, and so does the room
+    /// of the `others` charges.
     pub fn sleep(&mut self, files: &ModelFiles, ledger: &Ledger, others: impl Iterator<Item = Charge>) {
         let mut room = ledger.open(&self.name, Purpose::Weights);
         others.for_each(|mut other| room.inherit_room(&mut other));
