@@ -89,7 +89,7 @@ TORCHSCRIPT = [
     Bomb("range", NO_ROOM, lambda: torchscript("return torch.arange(10000000000)")),
     Bomb(
         "folded",
-        BUDGET,
+        "limit on folding|" + BUDGET,
         lambda: torchscript("return int(torch.sum(torch.exp(torch.ones([200000000]))))"),
     ),
     Bomb(
@@ -203,7 +203,7 @@ ONNX = [
     ),
     Bomb(
         "folded",
-        BUDGET,
+        "limit on folding|" + BUDGET,
         lambda: onnx_shape_from(
             onnx_node("Erf", ["z"], ["e"]), onnx_node("ReduceSum", ["e"], ["t"]), onnx_node("Cast", ["t"], ["s"], to=7)
         ),
@@ -260,7 +260,7 @@ TENSORFLOW = [
     ),
     Bomb(
         "folded",
-        BUDGET,
+        "limit on folding|" + BUDGET,
         lambda: w.graph_def(
             [
                 tf_ints("big", [1 << 28], 1),
