@@ -187,7 +187,7 @@ impl Model {
     }
 
     /// Waits for calls in progress, and gives back the model's weights, its plans, and the part of the arenas that no
-    /// other model needs. A model from [`load`](crate::load) closes its runtime too. Closing twice does nothing.
+    /// other model needs. A model from [`load`] closes its runtime too. Closing twice does nothing.
     pub fn close(&self) {
         if self.owns_runtime {
             self.runtime.close();
