@@ -36,13 +36,14 @@ mod rewrite;
 mod usage;
 mod weight;
 
-pub use backend::{Backend, Call, Executable, Lane, Memory, ReadRows, Target, WriteBytes};
+pub use backend::{Backend, Call, Executable, Lane, ReadRows, Target, WriteBytes};
 pub use buffer::{ALIGNMENT, Buffer, BufferId, Place};
 pub use check::check;
 pub use kernel::{
     Action, Activation, AttentionKernel, Conv, CumSum, Epilogue, Expansion, FilterShape, Gather, Instruction, Kernel,
     Map, MatMul, Operand, Pool, Reduce, Resample, RowOp, Rows,
 };
+pub use lowtide_memory::Memory;
 pub use method::{Method, allocation_bytes};
 pub use options::{InputLayout, Options};
 pub use pipeline::{Pass, compile, graph_after};

@@ -14,7 +14,6 @@ use lowtide_nvidia::{Allocation, Context, Device, Nvml, OpenDevice};
 
 use crate::card::Card;
 use crate::lane::CudaLane;
-use crate::memory::AllocatedMemory;
 use crate::target::{ContextCost, CudaTarget};
 use crate::tenancy::{Tenancy, Terms};
 
@@ -140,7 +139,7 @@ impl Backend for CudaBackend {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(AllocatedMemory(Allocation::new(&self.device.stream, bytes)?)))
+        Ok(Box::new(Allocation::new(&self.device.stream, bytes)?))
     }
 
     fn open_lane(&self) -> Result<Box<dyn Lane>> {

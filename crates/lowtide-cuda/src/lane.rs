@@ -16,13 +16,12 @@ use lowtide_nvidia::{Arena, Context, Current, Modules, Owned};
 use crate::card::Card;
 use crate::graph::{Addresses, Graph};
 use crate::launch::decode_fault;
-use crate::memory::ArenaMemory;
 
 /// The GPU's implementation of [`Lane`].
 pub struct CudaLane {
     card: Card,
     modules: Arc<Modules>,
-    arena: ArenaMemory,
+    arena: Arena,
     stream: Arc<Owned>,
     /// It is recorded on each of the caller's streams, so that the lane's stream can wait for their work.
     event: Owned,
@@ -68,7 +67,7 @@ impl CudaLane {
         Ok(Self {
             card,
             modules: Arc::clone(modules),
-            arena: ArenaMemory(Arena::new(&stream, card.page_bytes)?),
+            arena: Arena::new(&stream, card.page_bytes)?,
             stream,
             event: Owned::event(context, false)?,
             fault: FaultWord::new(context)?,
@@ -83,7 +82,7 @@ impl CudaLane {
         ports: &'a [Port],
         hosts: &'a [usize],
     ) -> impl Iterator<Item = [usize; 3]> + use<'a> {
-        let arena = self.arena.0.region.address;
+        let arena = self.arena.region.address;
         ports.iter().map(|port| plan.buffer(port.buffer)).zip(hosts).filter_map(move |(buffer, &host)| {
             match buffer.place {
                 Place::Arena { offset, .. } if buffer.bytes > 0 => Some([arena + offset, host, buffer.bytes]),
@@ -130,7 +129,7 @@ impl CudaLane {
 
 impl Lane for CudaLane {
     fn resize_arena(&mut self, bytes: usize) -> Result<()> {
-        self.arena.0.resize(bytes)
+        self.arena.resize(bytes)
     }
 
     fn arena(&mut self) -> &mut dyn Memory {
@@ -139,8 +138,7 @@ impl Lane for CudaLane {
 
     fn prepare(&mut self, plan: &Arc<Plan>, weights: &[usize]) -> Result<Box<dyn Executable>> {
         ensure!(weights.len() == plan.weights.len(), Internal, "a plan was given the wrong number of weights");
-        let addresses =
-            Addresses { arena: self.arena.0.region.address, weights, fault_word: self.fault.device_address };
+        let addresses = Addresses { arena: self.arena.region.address, weights, fault_word: self.fault.device_address };
         Ok(Box::new(Graph::new(&self.stream.context, &self.card, &self.modules, plan, &addresses)?))
     }
 
@@ -156,7 +154,7 @@ impl Lane for CudaLane {
         // A stray access would ruin the context for everyone who shares it, so these cheap checks are worth making.
         let plan = &graph.plan;
         ensure!(
-            plan.arena_bytes <= self.arena.0.region.bytes
+            plan.arena_bytes <= self.arena.region.bytes
                 && call.inputs.len() == plan.inputs.len()
                 && call.outputs.len() == plan.outputs.len(),
             Internal,

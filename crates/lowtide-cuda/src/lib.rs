@@ -13,7 +13,7 @@
 //! 1. `card` describes a GPU, `pack` lays out filters, and `kernels` embeds the CUDA sources of the folder `kernels/`.
 //! 2. `launch` chooses each step's kernel and computes its grid and arguments, with `tensor_map` for sm_90.
 //! 3. `target` tells the planner the sizes of everything. Up to here, nothing needs a GPU.
-//! 4. `graph` records a plan's launches, and `lane` runs one call at a time, in the arena that `memory` wraps.
+//! 4. `graph` records a plan's launches, and `lane` runs one call at a time, in its arena.
 //! 5. `tenancy` decides which runtime pays for a shared context, `backend` opens a GPU, and `planning` finds the cards
 //!    to plan for without opening one.
 
@@ -25,7 +25,6 @@ mod kernel_tests;
 mod kernels;
 mod lane;
 mod launch;
-mod memory;
 mod pack;
 mod planning;
 mod target;

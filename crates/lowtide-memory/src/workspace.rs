@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use lowtide_error::{Error, Result};
-use lowtide_os::{interrupt, lock, trim_thread_heap};
+use lowtide_os::{interrupt, lock, thread_id, trim_thread_heap};
 
 use crate::ledger::{Charge, Ledger, OverLimit, Purpose};
 use crate::size::Bytes;
@@ -116,8 +116,7 @@ impl State {
 /// thread that asks may, since every thread's heap is its own and the allowance covers one.
 fn may_keep_heap() -> bool {
     static KEEPER: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static MARK: u8 = const { 0 });
-    let this_thread = MARK.with(|mark| std::ptr::from_ref(mark).addr());
+    let this_thread = thread_id();
     KEEPER.compare_exchange(0, this_thread, Relaxed, Relaxed).map_or_else(|keeper| keeper == this_thread, |_| true)
 }
 

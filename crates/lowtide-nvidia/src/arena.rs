@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use lowtide_error::{Result, ensure};
+use lowtide_memory::Memory;
 
 use crate::driver::{Driver, PageAccess, PageProperties};
 use crate::memory::Region;
@@ -85,6 +86,21 @@ impl Arena {
 
     fn end(&self) -> usize {
         self.region.address + self.region.bytes
+    }
+}
+
+/// Other code never sees an arena's address, so it has no readers to wait for.
+impl Memory for Arena {
+    fn address(&self) -> usize {
+        self.region.address
+    }
+
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.region.read(offset, bytes)
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.region.write(offset, bytes)
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use lowtide_error::{Result, ensure};
+use lowtide_memory::Memory;
 
 use crate::driver::Driver;
 use crate::owned::Owned;
@@ -69,17 +70,32 @@ impl Allocation {
         unsafe { current.allocate(&mut address, bytes.max(1)) }?;
         Ok(Self { region: Region { stream: Arc::clone(stream), address, bytes }, readers: AtomicU64::new(0) })
     }
+}
+
+impl Memory for Allocation {
+    fn address(&self) -> usize {
+        self.region.address
+    }
+
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.region.read(offset, bytes)
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.region.write(offset, bytes)
+    }
 
     /// Records that the work which anyone has queued in the context so far may still read this memory.
     ///
     /// It covers the whole context because the stream that a consumer once named is no guide: the consumer may have
     /// used another stream too, or destroyed that one.
-    pub fn note_readers(&self) {
+    fn note_readers(&self) -> Result<()> {
         self.readers.store(self.region.stream.context.mark_queued_work(), Ordering::SeqCst);
+        Ok(())
     }
 
     /// Waits for the work that [`Allocation::note_readers`] recorded, so that the memory can be overwritten.
-    pub fn await_readers(&self) -> Result<()> {
+    fn await_readers(&self) -> Result<()> {
         self.region.stream.context.await_queued_work(self.readers.load(Ordering::SeqCst))
     }
 }

@@ -5,8 +5,8 @@
 
 use std::any::Any;
 
-use lowtide_compile::Memory;
 use lowtide_error::Result;
+use lowtide_memory::Memory;
 
 use crate::conversion::Conversion;
 use crate::format::Format;

@@ -13,9 +13,8 @@ mod scale;
 use std::any::Any;
 use std::path::PathBuf;
 
-use lowtide_compile::Memory;
 use lowtide_error::{Result, error};
-use lowtide_memory::Bytes;
+use lowtide_memory::{Bytes, Memory};
 use lowtide_os::{Mapping, page_size};
 
 use self::library::Library;

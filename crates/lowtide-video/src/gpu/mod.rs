@@ -5,7 +5,7 @@
 //! ```
 //!
 //! This file implements the feed's [`Hardware`], [`Decoder`] and [`Picture`] traits. Below it, in reading order:
-//! `memory` allocates frames, `coding` sizes and creates a decoder, `convert` makes the kernel's arguments, `picture`
+//! `memory` sizes frames, `coding` sizes and creates a decoder, `convert` makes the kernel's arguments, `picture`
 //! gets a picture out of a surface, and `parser` drives it all from NVIDIA's parser.
 
 mod coding;
@@ -29,7 +29,7 @@ use crate::decoder::{Decoder, DecoderSetup, FrameMemory, Hardware, Picture, Sink
 use crate::format::{Format, Pixels, Region};
 use coding::Coding;
 use convert::RgbConversion;
-use memory::{GpuFrame, allocation_bytes};
+use memory::allocation_bytes;
 use parser::Nvdec;
 use picture::DecodedPicture;
 
@@ -104,7 +104,7 @@ impl Hardware for Gpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn FrameMemory>> {
-        Ok(Box::new(GpuFrame(Allocation::new(&self.device.stream, bytes)?)))
+        Ok(Box::new(Allocation::new(&self.device.stream, bytes)?))
     }
 
     unsafe fn stack(&self, frames: &[&dyn FrameMemory], bytes: usize, batch: &mut dyn FrameMemory) -> Result<()> {

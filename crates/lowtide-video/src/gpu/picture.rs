@@ -7,9 +7,8 @@ use std::collections::HashSet;
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 
-use lowtide_compile::Memory;
 use lowtide_error::{Result, ensure, error};
-use lowtide_memory::{Charge, Ledger, Purpose};
+use lowtide_memory::{Charge, Ledger, Memory, Purpose};
 use lowtide_nvidia::cuvid::{self, Cuvid, DecodeStatus, MapSettings};
 use lowtide_nvidia::driver::{Driver, Handle, LaunchConfig, RowCopy};
 use lowtide_nvidia::{GreenContext, Module, OpenDevice, Owned};

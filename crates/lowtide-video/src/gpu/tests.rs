@@ -1,6 +1,6 @@
 //! Tests that the picture kernel compiles, and that NVDEC gets the surfaces that its parser asks for.
 
-use lowtide_compile::Memory;
+use lowtide_memory::Memory;
 use lowtide_nvidia::driver::Driver;
 use lowtide_nvidia::{Compiler, Context, Device};
 
@@ -36,7 +36,7 @@ fn decode(ledger: &Ledger, dpb_frames: usize) -> Result<Vec<Vec<u8>>> {
     let (device, crop) = (open()?, Region { left: 0, top: 0, width: 170, height: 146 });
     let coding = Coding { codec: Codec::H265, chroma: Chroma::Yuv420, bits: 8, width: 176, height: 152, dpb_frames };
     let (mut nvdec, mut pictures, bytes) = (Nvdec::new(&device, ledger, coding)?, Vec::new(), 170 * 146 * 3 / 2);
-    let mut frame = GpuFrame(Allocation::new(&device.stream, bytes)?);
+    let mut frame = Allocation::new(&device.stream, bytes)?;
     let mut collect = |picture: DecodedPicture| {
         let mut samples = vec![0; bytes];
         // SAFETY: the frame is on this device, and has the crop's size.
